@@ -1,0 +1,1 @@
+"""Speed beside the fastest peers. `python -m benchmarks` runs every suite."""

@@ -1,0 +1,5 @@
+"""Runs the command line as `python -m ulterior`."""
+
+from ulterior.cli.app import main
+
+main()

@@ -1,0 +1,47 @@
+"""Options that several commands share, so that each is spelled and explained once."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, TypeAlias
+
+from cyclopts import Parameter
+
+from ulterior.core.errors import InputError
+
+Json: TypeAlias = Annotated[bool, Parameter(help="Print the result as one JSON object.")]
+Out: TypeAlias = Annotated[Path | None, Parameter(help="Save the result, for `ulterior.load`.")]
+Discount: TypeAlias = Annotated[
+    float | None, Parameter(help="From 0 to 1. Required unless there is a horizon.")
+]
+Horizon: TypeAlias = Annotated[
+    int | None, Parameter(help="The number of decisions in an episode. By default, no limit.")
+]
+Terminal: TypeAlias = Annotated[
+    tuple[str, ...],
+    Parameter(help="A state that ends the episode. May be repeated.", allow_leading_hyphen=True),
+]
+Columns: TypeAlias = Annotated[
+    tuple[str, ...],
+    Parameter(name="--column", help="Your own name for a column: state=zone. May be repeated."),
+]
+Fixed: TypeAlias = Annotated[
+    tuple[str, ...],
+    Parameter(name="--fix", help="Hold a weight at a value: cost=-1. May be repeated."),
+]
+
+
+def assignments(option: str, texts: Sequence[str]) -> dict[str, str]:
+    """Return {"a": "b"} for the values ["a=b"] of `option`."""
+    for text in texts:
+        if not all(text.rpartition("=")):
+            raise InputError(f"{option} {text}: write it as NAME=VALUE.")
+    return {name.strip(): value.strip() for name, value in (text.rsplit("=", 1) for text in texts)}
+
+
+def numeric_assignments(option: str, texts: Sequence[str]) -> dict[str, float]:
+    """Return {"a": 1.5} for the values ["a=1.5"] of `option`."""
+    values = assignments(option, texts)
+    try:
+        return {name: float(value) for name, value in values.items()}
+    except ValueError as error:
+        raise InputError(f"{option} takes NAME=NUMBER: {error}.") from error

@@ -1,0 +1,110 @@
+"""What commands print: results on standard output; progress and errors on standard error."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ulterior.core.progress import Progress, watching
+from ulterior.core.text import printable
+
+if TYPE_CHECKING:
+    from rich.status import Status
+
+    from ulterior.core.archive import Saveable
+
+_QUIET_SECONDS = 1.5
+_SECONDS_BETWEEN_LOG_LINES = 10.0
+
+
+class _Display:
+    """Shows nothing for a quick job; then a live line on a terminal, or a plain log elsewhere."""
+
+    def __init__(self) -> None:
+        self._due = time.monotonic() + _QUIET_SECONDS
+        self._status: Status | None = None
+
+    def show(self, progress: Progress) -> None:
+        if (now := time.monotonic()) < self._due:
+            return
+        share = "" if progress.fraction is None else f" {progress.fraction:.0%}"
+        line = printable(f"{progress.task}{share}  {progress.detail}".rstrip())
+        if not sys.stderr.isatty():
+            print(line, file=sys.stderr, flush=True)
+            self._due = now + _SECONDS_BETWEEN_LOG_LINES
+            return
+        from rich.console import Console
+        from rich.text import Text
+
+        if self._status is None:
+            self._status = Console(stderr=True).status("")
+            self._status.start()
+        self._status.update(Text(line))
+        self._due = now + 0.1
+
+    def clear(self) -> None:
+        if self._status is not None:
+            self._status.stop()
+            self._status = None
+
+
+_displays: list[_Display] = []
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    """Display the progress of whatever runs in this block."""
+    _displays.append(display := _Display())
+    try:
+        with watching(display.show):
+            yield
+    finally:
+        _displays.pop().clear()
+
+
+def print_text(text: str) -> None:
+    """Print to standard output, as plain text: a label is never read as markup."""
+    for display in _displays:
+        display.clear()
+    print("\n".join(map(printable, text.split("\n"))))
+
+
+def print_json(content: Mapping[str, Any]) -> None:
+    """Print one strict JSON object, in which NaN and the infinities are null."""
+    print_text(json.dumps(_plain(content), indent=2, allow_nan=False))
+
+
+def print_error(message: str) -> None:
+    print(f"ulterior: {printable(message)}", file=sys.stderr)
+
+
+def check_out(out: Path | None, *inputs: Path | None) -> None:
+    """Raise before any work if `out` could not be written, or would overwrite an input."""
+    from ulterior.core.errors import InputError
+    from ulterior.core.files import check_writable
+
+    if out is None:
+        return
+    check_writable(out)
+    if out.exists() and any(path and path.exists() and out.samefile(path) for path in inputs):
+        raise InputError(f"{out} is one of the inputs, and would be lost. Choose another name.")
+
+
+def keep(result: "Saveable", out: Path | None) -> None:
+    """Save `result` if the user asked for that."""
+    if out is not None:
+        result.save(out)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,1 @@
+"""What every layer stands on: errors, compiled kernels, threads, progress and saved files."""

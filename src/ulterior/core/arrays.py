@@ -1,0 +1,63 @@
+"""Small array operations that several layers need."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulterior.core.errors import InputError
+from ulterior.core.types import Floats, Ints
+
+A = TypeVar("A", bound=NDArray[Any])
+
+
+def as_floats(name: str, values: Any) -> Floats:
+    """Return `values` as a float array (not a copy if it is one), or say why it is not one."""
+    try:
+        return np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be a rectangular array of numbers ({error}).") from error
+
+
+def frozen(array: A) -> A:
+    """Return a read-only view of `array`."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def unsigned(indices: Ints) -> Ints:
+    """Return a view that spares kernels the check for negative indices."""
+    return indices.view(f"u{indices.itemsize}")
+
+
+def offsets_of(lengths: Ints) -> Ints:
+    """Return where each segment starts, and the total last: [2, 3] gives [0, 2, 5]."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def segment_of(offsets: Ints) -> Ints:
+    """Return each element's segment: offsets [0, 2, 5] give [0, 0, 1, 1, 1]."""
+    return np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
+
+
+def positions_in(ordered: NDArray[Any], wanted: NDArray[Any]) -> Ints:
+    """Return where each of `wanted` stands in the sorted array `ordered`, or −1."""
+    if len(ordered) == 0:
+        return np.full(np.shape(wanted), -1)
+    found = np.minimum(np.searchsorted(ordered, wanted), len(ordered) - 1)
+    return np.where(ordered[found] == wanted, found, -1)
+
+
+def renumber(keys: Ints, n_possible: int) -> tuple[Ints, Ints]:
+    """Return the distinct `keys` in order, and each key's position among them.
+
+    Keys lie in [0, n_possible). Where that range is small, a table replaces the sort.
+    """
+    if n_possible > 4 * len(keys) + 1024:
+        return np.unique(keys, return_inverse=True)
+    present = np.zeros(n_possible, np.bool_)
+    present[keys] = True
+    return np.flatnonzero(present), (np.cumsum(present, dtype=np.int32) - 1)[keys]

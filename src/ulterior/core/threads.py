@@ -1,0 +1,69 @@
+"""Plain threads for kernels, safe after a fork and when called from several threads.
+
+Work is always cut into parts by the size of the problem, never by the number of threads, so
+results do not depend on how many there are.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from ulterior.core.errors import InputError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def thread_count() -> int:
+    """Return how many threads to use: `ULTERIOR_THREADS`, or every core that is allowed."""
+    if setting := os.environ.get("ULTERIOR_THREADS"):
+        if not setting.isdecimal() or int(setting) < 1:
+            raise InputError(f"ULTERIOR_THREADS is {setting!r}; give a whole number above 0.")
+        return int(setting)
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max_workers=256, thread_name_prefix="ulterior")
+
+
+if hasattr(os, "register_at_fork"):  # A forked child has none of its parent's threads.
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def together(work: Callable[[], object], most: int) -> None:
+    """Call `work` here and on up to `most` − 1 other threads, and wait for them all.
+
+    The calls must share the job among themselves, such that one call alone would finish it.
+    """
+    others = (
+        [_pool().submit(work) for _ in range(min(most, thread_count()) - 1)] if most > 1 else []
+    )
+    try:
+        work()
+    finally:
+        for other in others:
+            if not other.cancel():
+                other.result()
+
+
+def map_threads(function: Callable[[T], R], parts: Sequence[T]) -> list[R]:
+    """Return `[function(part) for part in parts]`, computed on all threads."""
+    results: dict[int, R] = {}
+    waiting = iter(range(len(parts)))
+
+    def work() -> None:
+        try:
+            for index in waiting:
+                results[index] = function(parts[index])
+        finally:
+            for _ in waiting:  # After an error or Ctrl-C, leave the other threads nothing to start.
+                pass
+
+    together(work, len(parts))
+    return [results[index] for index in range(len(parts))]

@@ -1,0 +1,10 @@
+from .demonstrations import Demonstrations as Demonstrations
+from .demonstrations import Occupancy as Occupancy
+from .features import Features as Features
+from .labels import Labels as Labels
+from .mdp import MDP as MDP
+from .pairs import Pairs as Pairs
+from .policy import DeterministicPolicy as DeterministicPolicy
+from .policy import Policy as Policy
+from .policy import StochasticPolicy as StochasticPolicy
+from .policy import TabularPolicy as TabularPolicy

@@ -1,0 +1,107 @@
+"""The names that users give to states, actions, links and the like."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulterior.core.archive import Saveable
+from ulterior.core.arrays import positions_in
+from ulterior.core.errors import InputError, suggestion
+from ulterior.core.types import Ints
+
+ZERO_DECIMALS = r"^(-?[0-9]+)[.,]0+$"
+"""Matches 12.0 and 12,0, which spreadsheets write for the label 12."""
+
+_MOST_TO_SUGGEST_FROM = 50_000
+
+
+def label_key(label: object) -> str:
+    """Return the text by which a label is matched: 12, 12.0 and " 12" agree, 007 and 7 do not."""
+    return re.sub(ZERO_DECIMALS, r"\1", str(label).strip())
+
+
+def label_array(labels: Iterable[Any]) -> NDArray[Any]:
+    """Return a flat array of numbers if every label is one, and otherwise of text."""
+    if isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind in "iufU":
+        return labels
+    items = list(labels)
+    if all(isinstance(item, int | np.integer) and not isinstance(item, bool) for item in items):
+        if all(-(2**63) <= item < 2**63 for item in items):
+            return np.array(items, np.int64)
+    elif all(isinstance(item, float) for item in items):
+        return np.array(items)
+    return np.array([str(item) for item in items], np.str_)
+
+
+@dataclass(frozen=True, eq=False)
+class Labels(Saveable):
+    """Distinct labels for the indices 0 to `count` − 1. With no `names`, each index is its own."""
+
+    count: int
+    names: NDArray[Any] | None = None
+
+    @classmethod
+    def of(cls, labels: Iterable[Any] | None, count: int, what: str) -> Self:
+        """Return a user's labels for `count` things called `what`, checked."""
+        if labels is None:
+            return cls(count)
+        made = cls(count, label_array(labels).copy())
+        if len(made.values) != count:
+            raise InputError(f"There are {count:,} {what}s but {len(made.values):,} labels.")
+        repeats = np.flatnonzero(made.find(made.values) != np.arange(count))
+        if len(repeats):
+            raise InputError(f"Two {what}s have the label {made[repeats[0]]!r}.")
+        return made
+
+    @cached_property
+    def values(self) -> NDArray[Any]:
+        """Every label, as an array of numbers or of text."""
+        return np.arange(self.count) if self.names is None else self.names
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.values.tolist())
+
+    def __getitem__(self, index: int | np.integer[Any]) -> Any:
+        return int(index) if self.names is None else self.names[index].item()
+
+    def find(self, labels: Iterable[Any]) -> Ints:
+        """Return the index of each label, or −1 where there is no such label."""
+        wanted = label_array(labels)
+        if wanted.dtype.kind == "i" and self.values.dtype.kind == "i":
+            if self.names is None:
+                return np.where((wanted >= 0) & (wanted < self.count), wanted, -1)
+            order, ordered = self._sorted
+            found = positions_in(ordered, wanted)
+            return np.where(found >= 0, order[found], -1) if self.count else found
+        known = self._by_key
+        return np.array([known.get(label_key(label), -1) for label in wanted.tolist()], np.int64)
+
+    def index(self, label: object, what: str) -> int:
+        """Return the index of one label, or raise an error that suggests the nearest."""
+        if self.names is None and isinstance(label, int | np.integer) and 0 <= label < self.count:
+            return int(label)
+        if (found := self._by_key.get(label_key(label))) is None:
+            raise InputError(f"There is no {what} {label!r}.{self.suggest(label)}")
+        return found
+
+    def suggest(self, label: object, among: Ints | None = None) -> str:
+        """Return " Did you mean 'x'?" for the label nearest to a mistyped one, or ""."""
+        candidates = self.values if among is None else self.values[among]
+        return suggestion(str(label), candidates[:_MOST_TO_SUGGEST_FROM].astype(str).tolist())
+
+    @cached_property
+    def _sorted(self) -> tuple[Ints, NDArray[Any]]:
+        order = np.argsort(self.values, kind="stable")
+        return order, self.values[order]
+
+    @cached_property
+    def _by_key(self) -> dict[str, int]:
+        return {label_key(label): index for index, label in enumerate(self)}

@@ -1,0 +1,183 @@
+"""The Markov decision process that planning, learning and imitation all share."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ulterior.core.archive import Saveable
+from ulterior.core.arrays import frozen
+from ulterior.core.errors import InputError, counted
+from ulterior.core.types import Bools, Floats, Sparse
+from ulterior.model import assembly
+from ulterior.model.labels import Labels
+from ulterior.model.pairs import Pairs
+
+_ROUNDING = 1e-12
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class MDP(Saveable):
+    """A finite Markov decision process: immutable, and validated once.
+
+    Args:
+        transitions: Probabilities of shape (S, A, S), or a sparse matrix of shape (S·A, S) with
+            row `s * A + a`. A row of zeros is an unavailable action. Sums within 0.005 of 1 are
+            rescaled, and `notes` says so.
+        rewards: Shape (S, A), (S,) or (S, A, S); −inf marks an unavailable action. Zero if omitted.
+        discount: In [0, 1]. Defaults to 1 with a horizon, and must be given without one, where 1
+            means total reward until the episode ends.
+        horizon: The number of decisions, at times 0 to H − 1; None for no limit.
+        start: Probabilities of shape (S,), a {state: probability} mapping, or one state.
+        terminal: States (or a boolean mask) that earn their reward once and end the episode.
+        states, actions: Labels, as numbers or text. By default the indices.
+
+    Attributes:
+        pairs: The available (state, action) pairs.
+        pair_transitions: CSR matrix (pairs, S), with sorted indices and no stored zeros. What a
+            row lacks of 1 is its chance to end the episode; a terminal state's row is empty.
+        pair_rewards: Each pair's expected reward.
+        notes: Whatever was adjusted while reading the input, in plain words.
+
+    Example:
+        >>> MDP([[[0, 1]], [[1, 0]]], [[1], [0]], discount=0.9)
+        MDP(2 states, 1 action, 2 transitions, discount=0.9)
+    """
+
+    pairs: Pairs
+    pair_transitions: Sparse
+    pair_rewards: Floats
+    discount: float
+    horizon: int | None
+    start: Floats | None
+    notes: tuple[str, ...]
+
+    def __init__(
+        self,
+        transitions: ArrayLike | Sparse,
+        rewards: ArrayLike | None = None,
+        *,
+        discount: float | None = None,
+        horizon: int | None = None,
+        start: Any = None,
+        terminal: Any = None,
+        states: Iterable[Any] | None = None,
+        actions: Iterable[Any] | None = None,
+    ) -> None:
+        timing = assembly.check_timing(discount, horizon)
+        rows = assembly.rows_from_arrays(transitions, rewards, states, actions)
+        self._assemble(rows, timing, start, terminal)
+
+    @classmethod
+    def from_rows(
+        cls,
+        rows: assembly.Rows,
+        *,
+        discount: float | None = None,
+        horizon: int | None = None,
+        start: Any = None,
+        terminal: Any = None,
+    ) -> Self:
+        """Return the MDP with one row of transitions for each available pair."""
+        mdp = cls.__new__(cls)
+        mdp._assemble(rows, assembly.check_timing(discount, horizon), start, terminal)
+        return mdp
+
+    def _assemble(
+        self, rows: assembly.Rows, timing: tuple[float, int | None], start: Any, terminal: Any
+    ) -> None:
+        pairs, transitions, rewards, notes = assembly.assemble(rows, terminal)
+        vars(self).update(
+            pairs=pairs,
+            pair_transitions=transitions,
+            pair_rewards=frozen(rewards),
+            discount=timing[0],
+            horizon=timing[1],
+            start=assembly.check_start(start, pairs.state_labels),
+            notes=notes,
+        )
+
+    @classmethod
+    def from_saved_fields(cls, saved: dict[str, Any]) -> Self:
+        mdp = cls.__new__(cls)
+        vars(mdp).update({field.name: saved[field.name] for field in fields(cls)})
+        vars(mdp).update(pair_rewards=frozen(mdp.pair_rewards))
+        return mdp
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with another `discount`, `horizon`, `start`, `rewards` or `pair_rewards`.
+
+        The copy shares the transitions, so it costs next to nothing.
+        """
+        discount, horizon = assembly.check_timing(
+            changes.pop("discount", self.discount), changes.pop("horizon", self.horizon)
+        )
+        changed = copy.copy(self)
+        vars(changed).update(discount=discount, horizon=horizon)
+        for name, value in changes.items():
+            if name == "start":
+                vars(changed).update(start=assembly.check_start(value, self.states))
+            elif name in ("rewards", "pair_rewards"):
+                rewards = assembly.check_rewards(value, self.pairs, by_pair=name != "rewards")
+                vars(changed).update(pair_rewards=frozen(rewards))
+            else:
+                raise InputError(f"replace() cannot change {name!r}; build a new MDP for that.")
+        return changed
+
+    @property
+    def n_states(self) -> int:
+        return self.pairs.n_states
+
+    @property
+    def n_actions(self) -> int:
+        return self.pairs.n_actions
+
+    @property
+    def states(self) -> Labels:
+        """The states' labels, in the order of every array."""
+        return self.pairs.state_labels
+
+    @property
+    def actions(self) -> Labels:
+        """The actions' labels, in the order of every array."""
+        return self.pairs.action_labels
+
+    @property
+    def terminal(self) -> Bools:
+        """Whether each state is terminal."""
+        return self.pairs.terminal
+
+    @property
+    def rewards(self) -> Floats:
+        """Expected rewards of shape (S, A), with −inf for unavailable actions."""
+        return self.pairs.to_grid(self.pair_rewards, -np.inf)
+
+    @cached_property
+    def ending(self) -> Floats:
+        """Each pair's probability of ending the episode: 1 in a terminal state, usually else 0."""
+        lacking: Floats = 1 - self.pair_transitions @ np.ones(self.n_states)
+        return np.where(lacking > _ROUNDING, lacking, 0.0)
+
+    @cached_property
+    def arrivals(self) -> Sparse:
+        """The transposed transitions, as CSR (S, pairs): for each state, the pairs leading to it."""
+        return self.pair_transitions.T.tocsr()
+
+    def start_distribution(self, start: Any = None) -> Floats:
+        """Return `start`, else this MDP's own, else the uniform one over non-terminal states."""
+        chosen = self.start if start is None else assembly.check_start(start, self.states)
+        if chosen is None:
+            open_states = ~self.terminal | self.terminal.all()
+            return np.asarray(open_states / open_states.sum())
+        return chosen
+
+    def __repr__(self) -> str:
+        sizes = [(self.n_states, "state"), (self.n_actions, "action")]
+        parts = [counted(*size) for size in sizes]
+        parts += [counted(self.pair_transitions.nnz, "transition")]
+        parts += [f"discount={self.discount:g}"] + [f"horizon={self.horizon}"] * bool(self.horizon)
+        return f"MDP({', '.join(parts)})"

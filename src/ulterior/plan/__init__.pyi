@@ -1,0 +1,1 @@
+from .solution import Solution as Solution

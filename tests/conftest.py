@@ -1,0 +1,54 @@
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Seeded and quick. No deadline: a first call may compile.
+settings.register_profile(
+    "ulterior",
+    derandomize=True,
+    max_examples=40,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("ulterior")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public decision logs, which are not shipped with the project."""
+    if not os.environ.get("ULTERIOR_DATA"):
+        pytest.skip("ULTERIOR_DATA does not name the folder of real data")
+    return Path(os.environ["ULTERIOR_DATA"])
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out, parse_constant=lambda name: pytest.fail(f"{name} in JSON"))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the `ulterior` command in this process."""
+    from ulterior.cli.app import main
+
+    def run(*arguments):
+        code = 0
+        try:
+            main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            code = stop.code
+        return Outcome(code, *capsys.readouterr())
+
+    return run
