@@ -1,4 +1,4 @@
-"""Checks the parts of an MDP, whatever their source, and puts them in the form that kernels read."""
+"""Checks the parts of an MDP, from any source, and puts them in the form that kernels read."""
 
 import numbers
 from collections.abc import Iterable, Mapping

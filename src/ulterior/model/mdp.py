@@ -164,7 +164,7 @@ class MDP(Saveable):
 
     @cached_property
     def arrivals(self) -> Sparse:
-        """The transposed transitions, as CSR (S, pairs): for each state, the pairs leading to it."""
+        """The transitions transposed, as CSR (S, pairs): the pairs that lead to each state."""
         return self.pair_transitions.T.tocsr()
 
     def start_distribution(self, start: Any = None) -> Floats:

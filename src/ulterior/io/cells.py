@@ -1,0 +1,127 @@
+"""How the text of a cell becomes a label or a number."""
+
+import sys
+import uuid
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import duckdb
+import numpy as np
+from numpy.typing import NDArray
+
+from ulterior.core.errors import InputError
+from ulterior.core.types import Bools, Ints
+from ulterior.io.sources import FORMULA_GUARD
+from ulterior.model.labels import ZERO_DECIMALS, Labels
+
+NOT_A_NUMBER = -sys.float_info.max
+"""What `number_sql` gives for text that is no number. A blank gives NaN."""
+
+_SPACES = " \t\u00a0"
+_ROUNDED_ID = r"[0-9]([.,][0-9]+)?[eE]\+[1-9][0-9]"
+_GROUPED = r"[-+]?[1-9][0-9]{0,2}%s[0-9]{3}"  # 1,234 and 1.234 may each be about 1 or about 1000.
+_DECIMAL = r"[-+]?[0-9]*%s[0-9]+([eE][-+]?[0-9]+)?"
+
+
+def number_sql(column: str, is_text: bool) -> str:
+    """Return SQL for a column's cells as floats."""
+    quick = f"TRY_CAST({column} AS DOUBLE)"
+    text = f"lower(trim({column}{'' if is_text else '::VARCHAR'}, '{_SPACES}'))"
+    return f"""coalesce({quick}, TRY_CAST(translate({text}, ',−', '.-') AS DOUBLE), CASE
+        WHEN {column} IS NULL OR {text} IN ('', 'na', 'n/a', '#n/a', 'null') THEN 'nan'::DOUBLE
+        WHEN {text} = 'true' THEN 1 WHEN {text} = 'false' THEN 0 ELSE {NOT_A_NUMBER!r} END)"""
+
+
+class Lexicon:
+    """The distinct texts of one column, each with a code, and the labels that they stand for."""
+
+    def __init__(self, connection: duckdb.DuckDBPyConnection, survey: str, position: int) -> None:
+        kind = f"{survey}_{position}"
+        connection.execute(
+            f"CREATE TYPE {kind} AS ENUM (SELECT unnest(texts{position}) FROM {survey})"
+        )
+        self.code_sql = f"enum_code(coalesce(c{position}::VARCHAR, '')::{kind})"
+        guard = FORMULA_GUARD.replace("'", "''")
+        self._texts = connection.sql(
+            f"""SELECT regexp_replace(trim(raw, '{_SPACES}'), '{guard}', '\\1') AS text,
+                       regexp_replace(text, '{ZERO_DECIMALS}', '\\1') AS key,
+                       coalesce(TRY_CAST(key AS BIGINT), 0) AS whole
+                FROM (SELECT unnest(texts{position}) AS raw FROM {survey})"""
+        )
+        facts = self._texts.project(
+            f"text = '', whole::VARCHAR = key, whole, regexp_full_match(text, '{_ROUNDED_ID}')"
+        ).fetchnumpy()
+        self._blank, self._is_whole, self._whole, rounded = map(np.asarray, facts.values())
+        self.rounded: Bools = rounded
+        self.size = len(rounded)
+
+    def labels(self, used: Ints) -> tuple[Ints, Labels]:
+        """Return the labels that the codes `used` stand for, and each one's index (−1: blank)."""
+        filled = used[~self._blank[used]]
+        if self._is_whole[filled].all():
+            names, index = np.unique(self._whole[filled], return_inverse=True)
+        else:
+            names, index = self._written_labels(filled)
+        recoded = np.full(len(used), -1, np.int32)
+        recoded[~self._blank[used]] = index
+        return recoded, Labels(len(names), names)
+
+    def _written_labels(self, filled: Ints) -> tuple[NDArray[Any], Ints]:
+        """Return labels that are not all integers: as floats if that loses nothing, else text."""
+        fetched = self._texts.project(
+            "text, key, coalesce(TRY_CAST(key AS DOUBLE), 'nan'::DOUBLE) AS value, "
+            f"isfinite(value) AND key = regexp_replace(value::VARCHAR, '{ZERO_DECIMALS}', '\\1')"
+        ).fetchnumpy()
+        text, key, value, exact = (np.asarray(array)[filled] for array in fetched.values())
+        if exact.all():
+            return np.unique(value, return_inverse=True)
+        text, key = text.astype(str), key.astype(str)
+        # Numbers sort by value, and the shortest spelling of a label is the one that is shown.
+        order = np.lexsort((np.strings.str_len(text), key, value))
+        is_first = np.append(True, key[order][1:] != key[order][:-1])
+        index = np.empty(len(order), np.int64)
+        index[order] = np.cumsum(is_first) - 1
+        return text[order][is_first], index
+
+
+def survey(
+    connection: duckdb.DuckDBPyConnection,
+    rows: duckdb.DuckDBPyRelation,
+    label_positions: Collection[int],
+    number_columns: Mapping[str, str],
+    table_name: str,
+) -> dict[int, Lexicon]:
+    """Scan the rows once: gather each label column's texts, and check the decimal marks."""
+    commas = [f"contains({column}, ',')" for column in number_columns]
+    found = [f"coalesce(bool_or({' OR '.join(commas) or 'false'}), false) AS commas"]
+    found += [
+        f"coalesce(list(DISTINCT coalesce(c{at}::VARCHAR, '')), ['']) AS texts{at}"
+        for at in label_positions
+    ]
+    name = f"survey_{uuid.uuid4().hex}"
+    rows.aggregate(", ".join(found)).create(name)
+    if connection.table(name).project("commas").fetchall()[0][0]:
+        _check_decimal_marks(rows, number_columns, table_name)
+    return {position: Lexicon(connection, name, position) for position in label_positions}
+
+
+def _check_decimal_marks(
+    rows: duckdb.DuckDBPyRelation, columns: Mapping[str, str], table_name: str
+) -> None:
+    """Raise if a number such as 1,234 can be read two ways, and the table does not settle it."""
+    every_cell = rows.project(f"trim(unnest([{', '.join(columns)}])) AS cell")
+    examples = []
+    for mark in (",", r"\."):
+        grouped = f"regexp_full_match(cell, '{_GROUPED % mark}')"
+        decimal = f"regexp_full_match(cell, '{_DECIMAL % mark}') AND NOT {grouped}"
+        examples += [f"min(cell) FILTER ({grouped})", f"min(cell) FILTER ({decimal})"]
+    unsure_comma, sure_comma, unsure_point, sure_point = every_cell.aggregate(
+        ", ".join(examples)
+    ).fetchall()[0]
+    if unsure_comma and sure_comma and not sure_point:
+        unsure_comma = None
+    if unsure := unsure_comma or (sure_comma and unsure_point):
+        raise InputError(
+            f"{table_name}: in {unsure!r}, the mark could be a decimal mark or could separate "
+            "thousands. Save the numbers with decimal points and no thousands separator."
+        )
