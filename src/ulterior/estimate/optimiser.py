@@ -1,0 +1,197 @@
+"""Maximises an objective with no step size to tune: L-BFGS, steered by the model's curvature.
+
+Newton's method needs the fewest steps, but a Hessian costs several gradients. So a cheap curvature
+is the preconditioner, renewed only when a step shows it to be stale, and the secant pairs of L-BFGS
+correct it in between. The exact Hessian is computed once, to confirm the top and give the errors.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from ulterior.core import progress
+from ulterior.core.types import Floats
+from ulterior.estimate.directions import COLLAPSED, directions_of
+from ulterior.estimate.line_search import Point, line_search
+from ulterior.estimate.objective import Curvature, Objective
+
+# The Newton decrement is the squared distance to the top, measured in standard errors.
+_AIM = 1e-10
+_CONFIRMED = 1e-8
+_GOOD_ENOUGH_AT_ROUNDING = 1e-5
+_RELATIVE_AIM_WITHOUT_MATRIX = 1e-13
+_STALE = 0.15  # A step that leaves more of its slope than this was planned on poor curvature.
+_SADDLE = -1e-6
+_PAIRS_KEPT = 20
+
+
+@dataclass(frozen=True)
+class Maximum:
+    """Where the search ended; the objective was last evaluated there.
+
+    Attributes:
+        first: The curvature at the start.
+        information: Minus the exact Hessian, unless there are too many weights for a matrix.
+        passed_ceiling: Whether the value rose so high that there can be no maximum.
+    """
+
+    point: Point
+    iterations: int
+    converged: bool
+    first: Curvature
+    information: Curvature | None
+    passed_ceiling: bool
+
+
+def maximise(
+    objective: Objective, start: Floats, max_iterations: int, ceiling: float = math.inf
+) -> Maximum | None:
+    """Climb from `start`; return None if the objective diverges there."""
+    search = _Search(objective, start)
+    return search.run(max_iterations, ceiling) if search.begin() else None
+
+
+class _Search:
+    def __init__(self, objective: Objective, start: Floats) -> None:
+        self._objective, self._start = objective, start
+        self._pairs: deque[tuple[Floats, Floats]] = deque(maxlen=_PAIRS_KEPT)
+        self._last_evaluated: Floats | None = None
+        self._exact = False  # Whether the curvature in use is the exact Hessian.
+        self._age = 0  # Steps taken since it was computed.
+        self._way_off_saddle: Floats | None = None
+
+    def begin(self) -> bool:
+        if (point := self._evaluate(self._start)) is None:
+            return False
+        self._point = point
+        self._first = self._objective.curvature(self._start)
+        self._has_matrix = self._first.matrix.ndim == 2
+        self._use(self._first)
+        return True
+
+    def run(self, max_iterations: int, ceiling: float) -> Maximum:
+        iterations, converged = 0, False
+        while iterations < max_iterations and self._point.value <= ceiling:
+            direction = self._direction()
+            decrement = float(self._point.gradient @ direction)
+            progress.report("Fitting", f"step {iterations}, about {decrement / 2:.2g} left to gain")
+            confirming = self._age == 0 and (self._exact or not self._has_matrix)
+            if decrement < self._aim() * (_CONFIRMED / _AIM if confirming else 1):
+                if not confirming:
+                    self._renew(exact=self._has_matrix)
+                    continue
+                if not self._leave_saddle():
+                    converged = True
+                    self._point = self._polished(direction)
+                    break
+            elif (point := line_search(self._evaluate, self._point, direction)) is not None:
+                self._advance(point, direction)
+            elif confirming:
+                converged = decrement < _GOOD_ENOUGH_AT_ROUNDING
+                break
+            else:
+                self._renew(exact=self._has_matrix)
+                continue
+            iterations += 1
+        return self._finish(iterations, converged, self._point.value > ceiling)
+
+    def _aim(self) -> float:
+        relative = 1e-18 if self._has_matrix else _RELATIVE_AIM_WITHOUT_MATRIX
+        return max(_AIM, relative * abs(self._point.value))
+
+    def _evaluate(self, weights: Floats) -> Point | None:
+        self._last_evaluated = weights
+        result = self._objective.evaluate(weights)
+        if result is None or not (math.isfinite(result[0]) and np.isfinite(result[1]).all()):
+            return None
+        return Point(weights, *result)
+
+    def _settle(self) -> None:
+        """Make the present point the one that the objective last evaluated."""
+        if self._last_evaluated is not self._point.weights:
+            self._evaluate(self._point.weights)
+
+    def _renew(self, exact: bool) -> None:
+        self._settle()
+        self._exact = exact
+        compute = self._objective.information if exact else self._objective.curvature
+        self._use(compute(self._point.weights))
+
+    def _use(self, curvature: Curvature) -> None:
+        """Make `curvature` the preconditioner, leaving out the directions that do not matter."""
+        self._curvature, self._age = curvature, 0
+        self._pairs.clear()
+        if not self._has_matrix:
+            alive = curvature.matrix > curvature.noise
+            self._inverse = alive / np.where(alive, curvature.matrix, 1)
+            return
+        found = directions_of(curvature, self._first, self._point.weights - self._start)
+        sizes = np.maximum(np.abs(found.curvatures), 1e-15)
+        # A flat direction that is still steep has been overshot, not exhausted.
+        gains = (found.basis.T @ self._point.gradient) ** 2 / np.maximum(sizes, COLLAPSED)
+        live = ~found.collapsed() | (gains > 1e-2)
+        self._inverse = (found.basis[:, live] / sizes[live]) @ found.basis[:, live].T
+        self._way_off_saddle = None
+        if len(sizes) and found.curvatures[0] < _SADDLE:
+            self._way_off_saddle = found.basis[:, 0] / math.sqrt(sizes[0])
+
+    def _direction(self) -> Floats:
+        """Return the quasi-Newton step, by the two-loop recursion."""
+        direction, shares = self._point.gradient.copy(), []
+        for step, fall in reversed(self._pairs):
+            shares.append(step @ direction / (step @ fall))
+            direction -= shares[-1] * fall
+        if self._has_matrix:
+            direction = self._inverse @ direction
+        else:
+            direction *= self._inverse
+            if self._pairs:  # A diagonal gives the proportions, and the last step the scale.
+                step, fall = self._pairs[-1]
+                direction *= step @ fall / (fall @ (self._inverse * fall))
+        for step, fall in self._pairs:
+            direction += (shares.pop() - fall @ direction / (step @ fall)) * step
+        return direction
+
+    def _advance(self, point: Point, direction: Floats) -> None:
+        before, self._point = self._point, point
+        step, fall = point.weights - before.weights, before.gradient - point.gradient
+        promised, bend = before.gradient @ step, step @ fall
+        if bend > 1e-8 * promised > 0:
+            self._pairs.append((step, fall))
+        self._age += 1
+        planned = before.gradient @ direction
+        stale = (
+            max(abs(bend / promised - 1), abs(promised / planned - 1)) > _STALE if bend else True
+        )
+        cost = self._objective.curvature_cost
+        if self._has_matrix and self._age >= (cost if stale else 6 + 3 * cost):
+            self._renew(self._exact)
+
+    def _leave_saddle(self) -> bool:
+        """Step uphill from a stationary point that is no maximum, if this is one."""
+        if self._way_off_saddle is not None:
+            for length in (1, -1, 0.1, -0.1, 0.01, -0.01):
+                trial = self._evaluate(self._point.weights + length * self._way_off_saddle)
+                if trial is not None and trial.value > self._point.value + 0.01 * length**2:
+                    self._point = trial
+                    self._renew(exact=False)
+                    return True
+        return False
+
+    def _polished(self, direction: Floats) -> Point:
+        """Take the last Newton step, which is too short to change the Hessian."""
+        if self._has_matrix and direction.any():
+            trial = self._evaluate(self._point.weights + direction)
+            slope = self._point.gradient @ direction
+            if trial is not None and trial.gradient @ self._inverse @ trial.gradient < slope:
+                return trial
+        return self._point
+
+    def _finish(self, iterations: int, converged: bool, passed_ceiling: bool) -> Maximum:
+        if self._has_matrix and not (self._exact and self._age == 0):
+            self._renew(exact=True)
+        self._settle()
+        information = self._curvature if self._has_matrix else None
+        return Maximum(self._point, iterations, converged, self._first, information, passed_ceiling)

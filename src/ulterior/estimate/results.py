@@ -1,0 +1,267 @@
+"""Fitted weights, their errors, and the table and caveats that report them."""
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from ulterior.core import text
+from ulterior.core.archive import Saveable
+from ulterior.core.errors import InputError, counted, listing
+from ulterior.core.types import Bools, Floats
+from ulterior.estimate.inference import ErrorKind
+
+_MOST_ROWS_SHOWN = 60
+_FEW_UNITS = 30
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Estimate(Saveable):
+    """Weights that maximise an objective, and how well the data fix them.
+
+    Attributes:
+        names: The features' names, in the order of every array.
+        covariance: Shape (d, d), or None. It holds for any combination of the weights that does
+            not change along `flat_directions`.
+        flat_directions: Columns along which the weights can move without changing the fit; None
+            if there are too many weights to check.
+        l2: Each weight's penalty.
+        objective: The value reached, without the penalty.
+        errors: How the covariance was found.
+        error_unit: What robust or outer-product errors treat as independent, and
+            `n_error_units` how many of those there are.
+    """
+
+    names: tuple[str, ...]
+    weights: Floats
+    covariance: Floats | None
+    flat_directions: Floats | None
+    is_fixed: Bools
+    is_unidentified: Bools
+    is_unbounded: Bools
+    l2: Floats
+    objective: float
+    converged: bool
+    iterations: int
+    errors: ErrorKind
+    error_unit: str | None
+    n_error_units: float | None
+
+    def _named(self, mask: Bools) -> tuple[str, ...]:
+        return tuple(self.names[index] for index in np.flatnonzero(mask))
+
+    @property
+    def unidentified(self) -> tuple[str, ...]:
+        """The features whose weights the data cannot tell from other values."""
+        return self._named(self.is_unidentified)
+
+    @property
+    def unbounded(self) -> tuple[str, ...]:
+        """The features whose weights would grow without limit."""
+        return self._named(self.is_unbounded)
+
+    @property
+    def fixed(self) -> dict[str, float]:
+        """The weights that were held at given values."""
+        held = self.weights[self.is_fixed].tolist()
+        return dict(zip(self._named(self.is_fixed), held, strict=True))
+
+    @property
+    def std_errors(self) -> Floats:
+        """Each weight's standard error, or NaN where it has none."""
+        if self.covariance is None:
+            return np.full(len(self.names), np.nan)
+        without = self.is_fixed | self.is_unidentified | self.is_unbounded
+        return np.where(without, np.nan, np.sqrt(np.abs(self.covariance.diagonal())))
+
+    @property
+    def degrees_of_freedom(self) -> float | None:
+        """Those of Student's t, which robust errors use; None where the normal is used."""
+        robust = self.errors == "robust" and self.covariance is not None
+        return self.n_error_units - 1 if robust and self.n_error_units else None
+
+    def critical_value(self, level: float = 0.95) -> float:
+        """Return how many standard errors an interval of this level reaches to each side."""
+        if not 0 < level < 1:
+            raise InputError(f"level is {level!r}; give a number between 0 and 1, such as 0.95.")
+        if self.degrees_of_freedom is None:
+            return NormalDist().inv_cdf(0.5 + level / 2)
+        from scipy.special import stdtrit
+
+        return float(stdtrit(self.degrees_of_freedom, 0.5 + level / 2))
+
+    def intervals(self, level: float = 0.95) -> Floats:
+        """Return each weight's confidence interval, shape (d, 2); NaN where it has no error."""
+        reach = self.critical_value(level) * self.std_errors
+        return np.column_stack([self.weights - reach, self.weights + reach])
+
+    @property
+    def statistics(self) -> Floats:
+        """Each weight divided by its standard error."""
+        errors = self.std_errors
+        return np.asarray(self.weights / np.where(errors > 0, errors, np.nan))
+
+    @property
+    def p_values(self) -> Floats:
+        """Two-sided p-values for each weight being zero."""
+        sizes = np.abs(self.statistics)
+        if self.degrees_of_freedom is None:
+            return np.array([math.erfc(size / math.sqrt(2)) for size in sizes])
+        from scipy.special import stdtr
+
+        return np.asarray(2 * stdtr(self.degrees_of_freedom, -sizes))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Fit(Estimate):
+    """An estimate of a reward, with what is needed to report it. Each kind of fit extends this.
+
+    Build one from an estimate as `Kind(**vars(estimate), ...)`.
+
+    Attributes:
+        log_likelihood: Of the observed decisions at these weights; NaN if the data define none.
+        n_observations: The number of independent terms in the likelihood.
+        notes: Remarks on the model and the data, which `caveats` adds to its own.
+    """
+
+    log_likelihood: float
+    n_observations: float
+    notes: tuple[str, ...] = ()
+
+    def title(self) -> str:
+        """Return the first line of the summary."""
+        return "Fitted weights"
+
+    def facts(self) -> dict[str, str]:
+        """Return the lines above the summary's table. A subclass puts its own first."""
+        outcome = "yes" if self.converged else "NO"
+        return {
+            "Log-likelihood": text.number(self.log_likelihood, 10),
+            "Converged": f"{outcome}, after {counted(self.iterations, 'step')}",
+            "Standard errors": self._error_method(),
+        }
+
+    def _error_method(self) -> str:
+        if self.covariance is None:
+            return "none"
+        if self.errors == "robust":
+            return f"robust, by {self.error_unit} ({self.n_error_units:,.0f} of them)"
+        return "inverse Hessian" if self.errors == "hessian" else "outer product of the scores"
+
+    def caveats(self) -> list[str]:
+        """Return, in plain words, whatever limits the meaning of these weights."""
+        said = []
+        if not self.converged:
+            said.append(
+                "The fit did not converge, so these are not the best weights and their errors "
+                "cannot be trusted. Allow more iterations, or add an L2 penalty."
+            )
+        if self.unidentified:
+            said.append(
+                f"The data cannot fix the weights of: {listing(self.unidentified, 10)}. Other "
+                "values fit exactly as well, as happens with a constant, a duplicate or a feature "
+                "that no decision affects. The other weights and their errors are still right."
+            )
+        if self.unbounded:
+            said.append(
+                f"No finite weight is best for: {listing(self.unbounded, 10)}. The fit improves "
+                "for ever as they grow, as happens when an option is always or never taken. The "
+                "values shown are just large enough; any weight with an error is still right."
+            )
+        if self.l2.any():
+            said.append(
+                f"An L2 penalty of {self.l2.max():g} pulls weights toward zero, and alone decides "
+                "any that the data leave open. Intervals do not allow for that bias."
+            )
+        return [*said, *self._caveats_on_errors(), *self.notes]
+
+    def _caveats_on_errors(self) -> list[str]:
+        if self.flat_directions is None and self.errors != "none":
+            return [
+                f"With {counted(len(self.names), 'weight')}, no standard errors were computed, and "
+                "unidentified or unbounded weights were not looked for."
+            ]
+        if self.covariance is None and self.errors != "none":
+            if self.n_error_units is None:
+                return ["There are no standard errors: the Hessian here is not that of a maximum."]
+            return [
+                f"There are no standard errors: {self.errors} errors need more independent units "
+                f"than weights, and there are {self.n_error_units:,.0f} (by {self.error_unit})."
+            ]
+        if (freedom := self.degrees_of_freedom) is not None and freedom < _FEW_UNITS - 1:
+            return [
+                f"Robust errors rest on only {freedom + 1:,.0f} units (by {self.error_unit}), "
+                "and with so few they tend to be too small."
+            ]
+        return []
+
+    def summary(self, level: float = 0.95) -> str:
+        """Return the facts of the fit, the table of weights, and then any caveat."""
+        facts = self.facts()
+        width = max(map(len, facts))
+        lines = [f"{name:<{width}}  {text.printable(fact)}" for name, fact in facts.items()]
+        parts = [
+            self.title(),
+            "\n".join(lines),
+            self._table(level),
+            text.paragraphs(self.caveats()),
+        ]
+        return "\n\n".join(filter(None, parts))
+
+    def status(self, index: int) -> str:
+        """Return why a weight has no error ("fixed", "unbounded", "unidentified"), or ""."""
+        kinds = {
+            "fixed": self.is_fixed,
+            "unbounded": self.is_unbounded,
+            "unidentified": self.is_unidentified,
+        }
+        return next((kind for kind, mask in kinds.items() if mask[index]), "")
+
+    def _table(self, level: float) -> str:
+        letter = "z" if self.degrees_of_freedom is None else "t"
+        header = ["feature", "weight", "std. error", letter, f"P>|{letter}|"]
+        header += [f"[{(1 - level) / 2:.4g}", f"{(1 + level) / 2:.4g}]"]
+        errors, statistics, p_values = self.std_errors, self.statistics, self.p_values
+        intervals = self.intervals(level)
+        rows = [
+            [
+                self.names[index],
+                text.number(self.weights[index]),
+                self.status(index) or text.number(errors[index], 5),
+                "-" if math.isnan(statistics[index]) else f"{statistics[index]:.2f}",
+                "<0.001" if p_values[index] < 0.001 else text.number(round(p_values[index], 3)),
+                *(text.number(end, 5) for end in intervals[index]),
+            ]
+            for index in range(min(len(self.names), _MOST_ROWS_SHOWN))
+        ]
+        hidden = len(self.names) - len(rows)
+        return text.table(header, rows) + f"\n... and {hidden:,} more" * (hidden > 0)
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the findings as plain values, with None where there is no number."""
+
+        def by_name(values: list[Any]) -> dict[str, Any]:
+            return dict(zip(self.names, values, strict=True))
+
+        def or_none(values: Floats) -> Any:
+            return np.where(np.isnan(values), np.array(None), values).tolist()
+
+        return {
+            "weights": by_name(self.weights.tolist()),
+            "std_errors": by_name(or_none(self.std_errors)),
+            "intervals": by_name(or_none(self.intervals())),
+            "log_likelihood": or_none(np.array(self.log_likelihood)),
+            "n_observations": self.n_observations,
+            "converged": self.converged,
+            "iterations": self.iterations,
+            "errors": self.errors,
+            "unidentified": list(self.unidentified),
+            "unbounded": list(self.unbounded),
+            "fixed": self.fixed,
+            "caveats": self.caveats(),
+        }
+
+    def __repr__(self) -> str:
+        return self.summary()
