@@ -1,0 +1,188 @@
+"""What a policy would have earned, judged from the log of another."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from ulterior.bandits.checks import check_share
+from ulterior.bandits.log import Log
+from ulterior.bandits.mean_bounds import lower_bound, upper_bound
+from ulterior.bandits.overlap import Overlap, measure_overlap
+from ulterior.bandits.reward_models import predict_rewards
+from ulterior.bandits.targets import probabilities_of
+from ulterior.core import text
+from ulterior.core.archive import Saveable
+from ulterior.core.errors import InputError, counted
+from ulterior.core.types import Floats
+
+_METHODS = {
+    "importance_weighted": "importance weighting",
+    "self_normalized": "self-normalised",
+    "doubly_robust": "doubly robust",
+}
+_RISK_FOR_SAFE_BOUNDS = 0.1
+_FEW_EFFECTIVE_ROWS = 100
+
+
+@dataclass(frozen=True)
+class Estimate(Saveable):
+    """A mean reward, or NaN if the log cannot fix it, with a confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Evaluation(Saveable):
+    """Three estimates of a policy's mean reward, from the weights w = π(a|x) / propensity.
+
+    Attributes:
+        importance_weighted: The mean of w r, which is unbiased.
+        self_normalized: Σ w r / Σ w, which usually varies less.
+        doubly_robust: A reward model's prediction, plus the mean of w × the model's error.
+        level: The confidence level of the intervals.
+        effective_sample_size: (Σ w)² / Σ w².
+        logged_mean: The mean reward of the logger itself.
+        supported: False if the policy takes arms of which the log says too little. Then there are
+            no estimates, and the intervals allow those choices any reward.
+    """
+
+    importance_weighted: Estimate
+    self_normalized: Estimate
+    doubly_robust: Estimate
+    level: float
+    n_rows: int
+    effective_sample_size: float
+    mean_weight: float
+    max_weight: float
+    logged_mean: float
+    supported: bool
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return every field as plain values."""
+        return asdict(self)
+
+    def summary(self) -> str:
+        """Return the estimates as a table, with any caveats."""
+        rows = [
+            [name, *(text.number(end, 4) for end in asdict(getattr(self, field)).values())]
+            for field, name in _METHODS.items()
+        ]
+        level = f"{100 * self.level:g}%"
+        facts = (
+            f"{counted(self.n_rows, 'decision')}; effective sample size "
+            f"{self.effective_sample_size:,.0f}; largest weight {self.max_weight:.4g}. "
+            f"The logger's own mean reward was {self.logged_mean:.4g}."
+        )
+        table = text.table(["estimate", "mean reward", f"{level} low", f"{level} high"], rows)
+        return f"{table}\n\n{text.paragraphs([facts, *self.notes])}"
+
+
+def evaluate(
+    log: Log,
+    policy: Any,
+    *,
+    level: float = 0.95,
+    reward_model: Any = None,
+    min_propensity: float | None = None,
+) -> Evaluation:
+    """Estimate the mean reward that `policy` would have earned in the log's contexts.
+
+    Each interval allows for a reward at either end of the range on a row with the largest
+    possible weight, whether or not one was logged.
+
+    Args:
+        log: Decisions to which the policy was not fitted.
+        policy: "uniform"; {arm: probability}; probabilities of shape (arms,) or (rows, arms); a
+            function from a context to an arm; or a policy with `action_probabilities(contexts)`.
+        level: The confidence level, at least 0.5.
+        reward_model: For the doubly robust estimate. By default a ridge regression for each arm,
+            which predicts each row from the others. Or a scikit-learn regressor, which is
+            cross-fitted, or predictions of shape (rows, arms) that were made from other data.
+        min_propensity: The least probability that the logger could give any arm, if that is known.
+            By default it is judged from the log. With 0 the intervals assume nothing about it.
+    """
+    if check_share("level", level) < 0.5:
+        raise InputError(f"level is {level}; give a confidence level such as 0.95.")
+    if min_propensity is not None:
+        check_share("min_propensity", min_propensity, ends=True)
+    if not len(log):
+        raise InputError("The log has no decisions.")
+    contexts = policy.contexts_of(log) if hasattr(policy, "contexts_of") else log.contexts
+    overlap = measure_overlap(log, probabilities_of(policy, contexts, log.arms), min_propensity)
+    weights, (low, high) = overlap.weights, log.reward_range
+    effective = weights.sum() ** 2 / (weights @ weights or 1.0)
+    estimates = low + (high - low) * _estimates(log, overlap, reward_model, (1 - level) / 2)
+    return Evaluation(
+        **{name: Estimate(*row) for name, row in zip(_METHODS, estimates.tolist(), strict=True)},
+        level=level,
+        n_rows=len(log),
+        effective_sample_size=float(effective),
+        mean_weight=float(weights.mean()),
+        max_weight=float(weights.max()),
+        logged_mean=float(log.rewards.mean()),
+        supported=overlap.gap is None,
+        notes=_notes(overlap, effective),
+    )
+
+
+def _estimates(log: Log, overlap: Overlap, reward_model: Any, risk: float) -> Floats:
+    """Return a row (value, low, high) for each method, on the scale [0, 1].
+
+    Each averages (the policy's predicted reward) + w (r − the logged arm's predicted reward). They
+    differ in the predictions: zero, a constant, or a model's.
+    """
+    rewards, weights = log.reward_vectors().rewards, overlap.weights
+    # Two bounds hold whatever the logger was: E[w r] ≤ value ≤ 1 − E[w (1 − r)]. They cap the
+    # others, which grow with the largest weight, at the price of a small share of the risk.
+    safe_risk = risk * (1 if overlap.largest == math.inf else _RISK_FOR_SAFE_BOUNDS)
+    floor = lower_bound(weights * rewards, 0.0, safe_risk)
+    ceiling = 1 - lower_bound(weights * (1 - rewards), 0.0, safe_risk)
+    if overlap.gap is not None:
+        return np.tile([np.nan, *sorted(np.clip([floor, ceiling], 0, 1))], (len(_METHODS), 1))
+
+    constant = weights @ rewards / weights.sum() if weights.any() else 0.0
+    predictions = [
+        (np.zeros(len(log)), np.zeros(len(log))),
+        (constant * (1 - overlap.missed), np.full(len(log), constant)),
+        predict_rewards(log, overlap.covered, reward_model),
+    ]
+    rows = np.empty((len(_METHODS), 3))
+    for row, (expected, logged) in zip(rows, predictions, strict=True):
+        terms = expected + weights * (rewards - logged)
+        ends = floor, ceiling
+        if overlap.largest < math.inf:
+            least = (expected - overlap.largest * logged).min()
+            most = (expected + overlap.largest * (1 - logged)).max()
+            low = lower_bound(terms, least, risk - safe_risk)
+            high = upper_bound(terms + overlap.missed, most, risk - safe_risk)
+            ends = max(low, floor), min(high, ceiling)
+        row[:] = terms.mean(), *sorted(np.clip(ends, 0, 1))
+    rows[1, 0] = constant if weights.any() else np.nan
+    return rows
+
+
+def _notes(overlap: Overlap, effective: float) -> tuple[str, ...]:
+    if overlap.gap is not None:
+        return (
+            f"The log cannot fix this policy's value: {overlap.gap}. The bounds allow those "
+            "choices any reward.",
+        )
+    notes = []
+    if (share := overlap.missed.mean()) > 1e-9:
+        notes.append(
+            f"{100 * share:.2g}% of the policy's choices are of arms that the logger did not or "
+            "could not take. The intervals allow those any reward."
+        )
+    if overlap.largest == math.inf:
+        notes.append(
+            f"The weights average {overlap.weights.mean():.3g}. The intervals allow any reward "
+            "for the shortfall from 1, which may be choices that the logger seldom makes."
+        )
+    if effective < _FEW_EFFECTIVE_ROWS:
+        notes.append("Few rows carry the estimates: go by the intervals.")
+    return tuple(notes)

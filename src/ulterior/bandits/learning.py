@@ -1,0 +1,174 @@
+"""A policy learned from a log, through a reward-sensitive classification oracle."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from ulterior.bandits.checks import check_contexts, check_share
+from ulterior.bandits.evaluation import Evaluation, evaluate
+from ulterior.bandits.log import Feature, Log
+from ulterior.bandits.oracles import Classifier, LinearOracle, as_oracle
+from ulterior.core import text
+from ulterior.core.archive import Saveable
+from ulterior.core.arrays import as_floats
+from ulterior.core.errors import InputError, counted, listing
+from ulterior.core.types import Floats, Seed
+from ulterior.model.labels import Labels, label_key
+
+_ARMS_SHOWN = 15
+_ROWS_FOR_SHARES = 20_000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LearnedPolicy(Saveable):
+    """A policy from contexts to arms. It can be saved if it came from the built-in oracle.
+
+    Attributes:
+        classifier: The oracle's answer.
+        features: The features' sources, if the log named them.
+        n_rows: How many decisions it was learned from.
+        shares: How often it takes each arm in those decisions' contexts.
+        evaluation: Its value on the decisions that were held out, if any were.
+    """
+
+    arms: Labels
+    classifier: Classifier
+    n_features: int
+    features: tuple[Feature, ...] | None
+    n_rows: int
+    shares: Floats
+    evaluation: Evaluation | None = None
+
+    @property
+    def policy(self) -> Self:
+        """Itself, as every saved result with a policy has this attribute."""
+        return self
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the columns that a context consists of."""
+        return list(dict.fromkeys(column for column, _ in self.features or ()))
+
+    def act(
+        self,
+        observation: Any = (),
+        *,
+        step: int | None = None,
+        greedy: bool = False,
+        seed: Seed = None,
+    ) -> Any:
+        """Return the arm for one context: a list of numbers, or {column: value}."""
+        if isinstance(observation, Mapping) or hasattr(observation, "to_dict"):
+            observation = self._encode(dict(observation)) if self.features else observation
+        chances = self.action_probabilities([observation])[0]
+        if greedy or chances.max() == 1:
+            return self.arms[chances.argmax()]
+        return self.arms[np.random.default_rng(seed).choice(len(chances), p=chances)]
+
+    def action_probabilities(self, observations: Any) -> Floats:
+        """Return π(a|x), of shape (contexts, arms). Arms that tie for the best score share."""
+        if self.features and hasattr(observations, "columns"):
+            columns = {name: observations[name] for name in observations.columns}
+            observations = self._encode(columns).T
+        return _greedy(self.classifier, check_contexts(observations, self.n_features))
+
+    def contexts_of(self, log: Log) -> Floats:
+        """Return another log's contexts with this policy's features, matched by name."""
+        if not self.n_features:
+            return log.contexts[:, :0]
+        if self.features is None or log.features is None or self.features == log.features:
+            return log.contexts
+        positions = {feature: position for position, feature in enumerate(log.features)}
+        has_text = {column for column, level in log.features if level is not None}
+        contexts = np.zeros((len(log), self.n_features))
+        for index, (column, level) in enumerate(self.features):
+            if (column, level) in positions:
+                contexts[:, index] = log.contexts[:, positions[column, level]]
+            elif level is None or column not in has_text:
+                kind = "numbers" if level is None else "categories"
+                raise InputError(f"The policy needs the context column {column!r}, as {kind}.")
+        return contexts
+
+    def _encode(self, values: Mapping[str, Any]) -> Floats:
+        """Return the features, along the first axis, for a value or an array in each column."""
+        if missing := [column for column in self.columns if column not in values]:
+            raise InputError(f"The context lacks {listing(map(repr, missing))}.")
+        features = self.features or ()
+        with_text = {column for column, level in features if level is not None}
+        keys = {column: np.vectorize(label_key)(values[column]) for column in with_text}
+        return np.array(
+            [
+                as_floats(column, values[column]) if level is None else keys[column] == level
+                for column, level in features
+            ],
+            np.float64,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what the summary says, as plain values."""
+        return {
+            "n_rows": self.n_rows,
+            "context": self.columns,
+            "shares": dict(zip(self.arms, self.shares.tolist(), strict=True)),
+            "evaluation": self.evaluation and self.evaluation.to_dict(),
+        }
+
+    def summary(self) -> str:
+        """Return how often the policy takes each arm, and its value on held-out decisions."""
+        taken = np.argsort(-self.shares, kind="stable")[: np.count_nonzero(self.shares)]
+        rows = [[str(self.arms[arm]), f"{self.shares[arm]:.1%}"] for arm in taken[:_ARMS_SHOWN]]
+        if len(rest := taken[_ARMS_SHOWN:]):
+            rows.append([f"({len(rest):,} more)", f"{self.shares[rest].sum():.1%}"])
+        parts = [
+            f"A policy learned from {counted(self.n_rows, 'decision')} "
+            f"with {counted(self.n_features, 'feature')}.",
+            text.table(["arm", "share of choices"], rows),
+        ]
+        if self.evaluation is not None:
+            parts += ["Its value on the decisions that were held out:", self.evaluation.summary()]
+        return "\n\n".join(parts)
+
+    def __repr__(self) -> str:
+        sizes = counted(len(self.arms), "arm"), counted(self.n_features, "feature")
+        return f"LearnedPolicy({', '.join(sizes)})"
+
+
+def learn_policy(
+    log: Log, oracle: Any = None, *, holdout: float = 0.25, level: float = 0.95, seed: Seed = 0
+) -> LearnedPolicy:
+    """Hand the log's importance-weighted reward vectors to an oracle, and return its policy.
+
+    Args:
+        log: The decisions to learn from.
+        oracle: By default `LinearOracle()`. Otherwise a scikit-learn estimator, a list of policies
+            to search, or any `Oracle`.
+        holdout: The share of the rows kept from the oracle, on which its policy is evaluated. A
+            policy looks too good on the rows that it was fitted to. With 0, it learns from all.
+        level: The confidence level of that evaluation.
+        seed: Fixes which rows are held out.
+    """
+    solver = as_oracle(LinearOracle() if oracle is None else oracle)
+    n_held = int(np.ceil(check_share("holdout", holdout, ends=True) * len(log)))
+    if n_held >= len(log):
+        raise InputError(
+            f"With holdout={holdout}, none of {counted(len(log), 'decision')} is left to fit."
+        )
+    order = log.shuffled_rows(seed)
+    training = log.take(order[n_held:])
+    classifier = solver.fit(training.reward_vectors())
+    shares = _greedy(classifier, training.contexts[:_ROWS_FOR_SHARES]).mean(axis=0)
+    n_features = log.contexts.shape[1]
+    policy = LearnedPolicy(log.arms, classifier, n_features, log.features, len(training), shares)
+    if not n_held:
+        return policy
+    return replace(policy, evaluation=evaluate(log.take(order[:n_held]), policy, level=level))
+
+
+def _greedy(classifier: Classifier, contexts: Floats) -> Floats:
+    scores = as_floats("The oracle's scores", classifier.scores(contexts))
+    if scores.ndim != 2 or len(scores) != len(contexts) or np.isnan(scores).any():
+        raise InputError("The oracle's scores must be numbers, of shape (contexts, arms).")
+    best = scores == scores.max(axis=1, keepdims=True)
+    return np.asarray(best / best.sum(axis=1, keepdims=True))

@@ -1,0 +1,151 @@
+"""Logged decisions, and the importance-weighted reward vectors made from them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from ulterior.bandits.checks import (
+    Arms,
+    Range,
+    check_arms,
+    check_contexts,
+    check_range,
+    reward_fault,
+)
+from ulterior.core.archive import Saveable
+from ulterior.core.arrays import as_floats, frozen
+from ulterior.core.errors import InputError, counted
+from ulterior.core.types import Floats, Ints, Seed
+from ulterior.model.labels import Labels, label_array
+
+Feature: TypeAlias = tuple[str, str | None]
+"""A column's name and, if the feature is 1 where that column holds a certain text, the text."""
+
+SMALLEST_PROPENSITY = 1e-100
+
+
+class RewardVectors(NamedTuple):
+    """What an oracle learns from: for each context, r̂[a] = r / p at the arm taken, and 0 elsewhere.
+
+    Over the draw of the arm, r̂'s mean is the vector of all the arms' mean rewards. The vectors
+    are kept by their parts, and `dense` spells them out. Rewards are scaled to [0, 1].
+    """
+
+    contexts: Floats
+    actions: Ints
+    rewards: Floats
+    weights: Floats
+    arms: Labels
+
+    def dense(self) -> Floats:
+        """Return the vectors as an array of shape (decisions, arms)."""
+        vectors = np.zeros((len(self.actions), len(self.arms)))
+        vectors[np.arange(len(vectors)), self.actions] = self.rewards * self.weights
+        return vectors
+
+    def rows_by_arm(self) -> list[Ints]:
+        """Return, for each arm, the rows in which it was taken."""
+        ends = np.bincount(self.actions, minlength=len(self.arms)).cumsum()
+        return list(np.split(np.argsort(self.actions, kind="stable"), ends[:-1]))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Log(Saveable):
+    """Decisions with their rewards and propensities. Build one with `Log.of`.
+
+    Attributes:
+        actions: The arm taken in each decision, as an index into `arms`.
+        propensities: The probability with which it was taken.
+        contexts: What was known beforehand, of shape (decisions, features); perhaps no features.
+        features: Where each feature came from, if the contexts were named.
+    """
+
+    arms: Labels
+    actions: Ints
+    rewards: Floats
+    propensities: Floats
+    contexts: Floats
+    reward_range: Range
+    features: tuple[Feature, ...] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        actions: Iterable[Any],
+        rewards: Any,
+        propensities: Any,
+        contexts: Any = None,
+        *,
+        arms: Arms | None = None,
+        reward_range: Range = (0.0, 1.0),
+        feature_names: Sequence[str] | None = None,
+    ) -> Self:
+        """Return a checked log. `actions` are arms' labels, and `arms` defaults to those seen."""
+        taken = label_array(np.asarray(actions) if hasattr(actions, "__array__") else actions)
+        if not len(taken):
+            raise InputError("The log has no decisions.")
+        seen, codes = np.unique(taken, return_inverse=True)
+        names = check_arms(seen if arms is None else arms)
+        labels = Labels.of(names, len(names), "arm")
+        indices = np.array([labels.index(label, "arm") for label in seen.tolist()])
+        rows = np.empty((len(taken), 0)) if contexts is None else check_contexts(contexts).copy()
+        if feature_names is None:
+            feature_names = getattr(contexts, "columns", None)
+        return cls(
+            labels,
+            frozen(indices[codes]),
+            frozen(as_floats("rewards", rewards).copy()),
+            frozen(as_floats("propensities", propensities).copy()),
+            frozen(rows),
+            check_range(reward_range),
+            None if feature_names is None else tuple((str(name), None) for name in feature_names),
+        ).checked()
+
+    def checked(self, place: Callable[[int], str] = "Row {} of the log".format) -> Self:
+        """Return this log, or raise an error that names the `place` of its first bad row."""
+        shapes = self.rewards.shape, self.propensities.shape, self.contexts.shape[:1]
+        for name, shape in zip(("rewards", "propensities", "contexts"), shapes, strict=True):
+            if shape != (len(self),):
+                raise InputError(f"There are {len(self):,} actions, but {name} has shape {shape}.")
+        if self.features is not None and len(self.features) != self.contexts.shape[1]:
+            raise InputError(
+                f"There are {self.contexts.shape[1]} features but {len(self.features)} names."
+            )
+        low, high = self.reward_range
+        if not (valid := (low <= self.rewards) & (self.rewards <= high)).all():
+            row = int(valid.argmin())
+            raise InputError(f"{place(row)}: {reward_fault(self.rewards[row], (low, high))}")
+        valid = (self.propensities >= SMALLEST_PROPENSITY) & (self.propensities <= 1)
+        if not valid.all():
+            row = int(valid.argmin())
+            raise InputError(
+                f"{place(row)}: the propensity is {self.propensities[row]:g}. Give the probability "
+                "with which the logged arm was chosen: above 0, and at most 1."
+            )
+        return self
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+    def __repr__(self) -> str:
+        sizes = len(self), len(self.arms), self.contexts.shape[1]
+        return f"Log({', '.join(map(counted, sizes, ('decision', 'arm', 'feature')))})"
+
+    def take(self, rows: Ints | slice) -> Self:
+        """Return the log of only these rows."""
+        columns = ("actions", "rewards", "propensities", "contexts")
+        return replace(self, **{name: getattr(self, name)[rows] for name in columns})
+
+    def shuffled_rows(self, seed: Seed) -> Ints:
+        """Return the rows in a random order that does not depend on the order they came in."""
+        rng = np.random.default_rng(seed)
+        digest = np.einsum("nd,d->n", self.contexts, rng.random(self.contexts.shape[1]))
+        return rng.permutation(np.lexsort((digest, self.propensities, self.rewards, self.actions)))
+
+    def reward_vectors(self) -> RewardVectors:
+        """Return the classification problem to which learning from this log reduces."""
+        low, high = self.reward_range
+        scaled = (self.rewards - low) / (high - low)
+        return RewardVectors(self.contexts, self.actions, scaled, 1 / self.propensities, self.arms)

@@ -1,0 +1,89 @@
+"""How well a log covers the choices of the policy that is evaluated on it.
+
+The importance weight w = π(a|x) / p has the mean 1 if the logger could take every arm that the
+policy takes. A mean that falls short reveals choices that the log misses.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ulterior.bandits.log import Log
+from ulterior.bandits.mean_bounds import lower_bound, upper_bound
+from ulterior.core.errors import InputError, listing
+from ulterior.core.types import Floats
+
+_TOLERATED_SHARE = 0.01  # Of choices that the log misses; they widen the intervals all the same.
+_SUSPICIOUS, _CONCLUSIVE = 1e-2, 1e-5  # Chances of so poor a mean weight in a sound log.
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """The importance weights, and what they leave out.
+
+    Attributes:
+        covered: The policy's probabilities, with 0 for each arm that the logger cannot have taken.
+        missed: For each row, the probability so left out.
+        largest: The largest weight that could occur; infinite if there is no telling.
+        gap: Why the log cannot fix the policy's value, or None if it can.
+    """
+
+    weights: Floats
+    covered: Floats
+    missed: Floats
+    largest: float
+    gap: str | None
+
+
+def measure_overlap(log: Log, target: Floats, min_propensity: float | None) -> Overlap:
+    """Compare the policy's probabilities `target`, of shape (rows, arms), with the log."""
+    if min_propensity is not None and min_propensity > log.propensities.min() * (1 + 1e-6):
+        raise InputError(
+            f"min_propensity is {min_propensity:g}, but the log holds {log.propensities.min():g}."
+        )
+    chosen = target[np.arange(len(log)), log.actions]
+    weights = chosen / log.propensities
+    rarest = np.full(len(log.arms), min_propensity or np.inf)
+    np.minimum.at(rarest, log.actions, log.propensities)
+    likeliest = target.max(axis=0)
+    unseen = np.flatnonzero(np.isinf(rarest) & (likeliest > 0))
+    forced = np.flatnonzero((log.propensities == 1) & (chosen < 1))
+
+    covered, missed = target, np.zeros(len(log))
+    if len(unseen) or len(forced):
+        covered = target.copy()
+        covered[:, unseen] = covered[forced] = 0
+        covered[forced, log.actions[forced]] = chosen[forced]
+        missed = np.maximum(1 - covered.sum(axis=1), 0)
+    # The arms not taken share the logger's remaining probability, so one weighs at least this.
+    free = log.propensities < 1
+    untaken = (1 - missed - chosen)[free] / (1 - log.propensities[free])
+    largest = max(1.0, (likeliest / rarest).max(), untaken.max(initial=0))
+
+    totals, gap = weights + missed, None
+    _refuse_excess(totals)
+    if missed.mean() > _TOLERATED_SHARE:
+        gap = f"{missed.mean():.1%} of the policy's choices are of arms that " + (
+            f"the log never shows ({listing(map(repr, log.arms.values[unseen].tolist()))})"
+            if target[:, unseen].sum() >= missed.sum() / 2
+            else "the logger could not have taken, as its own choice had the propensity 1"
+        )
+    elif not min_propensity and upper_bound(totals, largest, _SUSPICIOUS) < 1 - 1e-6:
+        if upper_bound(totals, largest, _CONCLUSIVE) < 1 - _TOLERATED_SHARE:
+            gap = (
+                f"the importance weights average {weights.mean():.3g}, not 1, so the policy takes "
+                "arms that the logger seldom or never could"
+            )
+        largest = math.inf
+    unbounded = gap is not None or min_propensity == 0
+    return Overlap(weights, covered, missed, math.inf if unbounded else largest, gap)
+
+
+def _refuse_excess(weights: Floats) -> None:
+    if lower_bound(weights, 0.0, _CONCLUSIVE / 100) > 1 + _TOLERATED_SHARE:
+        raise InputError(
+            f"The importance weights average {weights.mean():.3g}, where a sound log gives about "
+            "1. Either the propensities are too small, or the log was filtered after the fact, or "
+            "the policy was fitted to these very rows; evaluate it on others."
+        )

@@ -1,0 +1,189 @@
+"""Bandits compared by their regret over many seeds."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ulterior.bandits.checks import check_share
+from ulterior.bandits.draws import new_streams
+from ulterior.bandits.live import Bandit
+from ulterior.bandits.multi_armed import MultiArmed
+from ulterior.bandits.problems import Problem
+from ulterior.bandits.runs import Plan, Runs, play_compiled, play_live
+from ulterior.core import text
+from ulterior.core.archive import Saveable
+from ulterior.core.errors import InputError, check_count, counted, listing
+from ulterior.core.memory import require_memory
+from ulterior.core.types import Floats, Ints, Seed
+from ulterior.model.labels import Labels, label_key
+
+_POINTS = 200
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RegretCurve(Saveable):
+    """One bandit's regret: the summed gaps between the best arm's mean and the chosen arm's.
+
+    Attributes:
+        regret: The regret so far, of shape (seeds, the simulation's `rounds`).
+        pulls: How often each arm was played, of shape (seeds, arms).
+        level: The confidence level of `band`, and the share of runs within `spread`.
+    """
+
+    regret: Floats
+    pulls: Ints
+    level: float
+
+    @property
+    def mean(self) -> Floats:
+        """The mean regret over the seeds."""
+        return np.asarray(self.regret.mean(axis=0))
+
+    @property
+    def band(self) -> Floats:
+        """Student's interval for the mean at each point, as rows (low, high); NaN for one seed."""
+        from scipy.special import stdtrit
+
+        n_seeds = len(self.regret)
+        if n_seeds == 1:
+            return np.full((2, self.regret.shape[1]), np.nan)
+        error = self.regret.std(axis=0, ddof=1) / math.sqrt(n_seeds)
+        margin = stdtrit(n_seeds - 1, (1 + self.level) / 2) * error
+        return np.array([np.maximum(self.mean - margin, 0), self.mean + margin])
+
+    @property
+    def spread(self) -> Floats:
+        """The range in which single runs fall, as rows (low, high)."""
+        return np.quantile(self.regret, [(1 - self.level) / 2, (1 + self.level) / 2], axis=0)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Simulation(Saveable):
+    """The `curves` of several bandits by name, each measured after the numbers of `rounds`."""
+
+    arms: Labels
+    rounds: Ints
+    curves: dict[str, RegretCurve]
+    n_seeds: int
+    delay: int
+    level: float
+
+    @property
+    def horizon(self) -> int:
+        return int(self.rounds[-1])
+
+    def __getitem__(self, name: str) -> RegretCurve:
+        return self.curves[name]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return each bandit's final regret, curve, bands and mean pulls, as plain values."""
+        bandits = {
+            name: {
+                "regret": float(curve.mean[-1]),
+                "pulls": dict(zip(self.arms, curve.pulls.mean(axis=0).tolist(), strict=True)),
+                **{part: getattr(curve, part).tolist() for part in ("mean", "band", "spread")},
+            }
+            for name, curve in self.curves.items()
+        }
+        settings = {name: getattr(self, name) for name in ("horizon", "n_seeds", "delay", "level")}
+        return {**settings, "rounds": self.rounds.tolist(), "bandits": bandits}
+
+    def summary(self) -> str:
+        """Return a table of the final regrets, the lowest first."""
+
+        def span(ends: Floats) -> str:
+            return "-" if np.isnan(ends).any() else " to ".join(map(_short, ends))
+
+        rows = [
+            [name, _short(curve.mean[-1]), span(curve.band[:, -1]), span(curve.spread[:, -1])]
+            for name, curve in sorted(self.curves.items(), key=lambda item: item[1].mean[-1])
+        ]
+        level = f"{100 * self.level:g}%"
+        header = ["bandit", "mean regret", f"{level} interval", f"{level} of runs"]
+        late = f", with rewards {counted(self.delay, 'round')} late" if self.delay else ""
+        return (
+            f"Simulated: {counted(len(self.arms), 'arm')}, {counted(self.horizon, 'round')}, "
+            f"{counted(self.n_seeds, 'seed')}{late}.\n\n{text.table(header, rows)}"
+        )
+
+    def __repr__(self) -> str:
+        return f"Simulation({listing(self.curves)}; {counted(self.horizon, 'round')})"
+
+
+def _short(regret: float) -> str:
+    return f"{regret:,.0f}" if regret >= 1000 else text.number(regret, 4)
+
+
+def simulate(
+    bandits: Bandit | Iterable[Bandit] | Mapping[str, Bandit],
+    problem: Any,
+    horizon: int,
+    *,
+    n_seeds: int = 100,
+    delay: int = 0,
+    level: float = 0.95,
+    seed: Seed = None,
+) -> Simulation:
+    """Play copies of each bandit, from its present state, for `horizon` rounds and many seeds.
+
+    Args:
+        bandits: One, several, or {name: bandit}. They are left as they are, and their own seeds
+            play no part. All meet the same contexts and the same luck.
+        problem: A `Problem`, or just the means of arms that pay 0 or 1, as a list or {arm: mean}.
+        delay: How many further choices are made before a reward arrives.
+        level: The confidence level of the bands.
+    """
+    named = _named(bandits)
+    horizon, n_seeds = check_count("horizon", horizon), check_count("n_seeds", n_seeds)
+    delay, level = check_count("delay", delay, least=0), check_share("level", level)
+    if not isinstance(problem, Problem):
+        first = next(iter(named.values()))
+        problem = Problem.of_means(problem, arms=first.arms, reward_range=first.reward_range)
+    n_arms, (low, high) = len(problem.arms), problem.reward_range
+    for name, bandit in named.items():
+        _check_match(name, bandit, problem)
+    cells = (len(named) + 2) * (_POINTS + n_arms) + 16 * n_arms + 2 * min(delay, horizon)
+    require_memory(8.0 * n_seeds * cells, "This simulation", "Use fewer seeds.")
+
+    rounds = np.unique(np.linspace(0, horizon, _POINTS + 1)[1:].round().clip(1).astype(np.int64))
+    plan = Plan(problem, rounds, min(delay, horizon), new_streams(seed, n_seeds, 2))
+    curves = {}
+    for name, bandit in named.items():
+        regret, pulls = _play(bandit, plan, f"Simulating {name}")
+        curves[name] = RegretCurve((high - low) * regret, pulls, level)
+    return Simulation(Labels.of(problem.arms, n_arms, "arm"), rounds, curves, n_seeds, delay, level)
+
+
+def _play(bandit: Bandit, plan: Plan, task: str) -> Runs:
+    if isinstance(bandit, MultiArmed):
+        return play_compiled(bandit, plan, task)
+    return play_live(bandit, plan, task)
+
+
+def _named(bandits: Any) -> dict[str, Bandit]:
+    if not isinstance(bandits, Mapping):
+        listed = list(bandits) if isinstance(bandits, Iterable) else [bandits]
+        names = [type(bandit).__name__ for bandit in listed]
+        bandits = {
+            f"{name} {index + 1}" if names.count(name) > 1 else name: bandit
+            for index, (name, bandit) in enumerate(zip(names, listed, strict=True))
+        }
+    if not bandits or not all(isinstance(bandit, Bandit) for bandit in bandits.values()):
+        raise InputError("Give one or more bandits to simulate, such as UCB(3).")
+    return {str(name): bandit for name, bandit in bandits.items()}
+
+
+def _check_match(name: str, bandit: Bandit, problem: Problem) -> None:
+    if list(map(label_key, bandit.arms)) != list(map(label_key, problem.arms)):
+        raise InputError(
+            f"{name} has the arms {listing(map(repr, bandit.arms))}, but the problem has "
+            f"{listing(map(repr, problem.arms))}. Create it with problem.arms, in that order."
+        )
+    if bandit.reward_range != problem.reward_range:
+        raise InputError(
+            f"{name} has the reward_range {bandit.reward_range}, but the problem has "
+            f"{problem.reward_range}."
+        )
