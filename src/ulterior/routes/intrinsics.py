@@ -1,0 +1,187 @@
+"""The few machine operations that `arithmetic` and `dense` need and Numba does not offer.
+
+An operation on floats takes either one float or a vector of eight (see `core.lanes`).
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
+
+from ulterior.core.lanes import WIDTH
+
+_INTEGER, _DOUBLE, _INDEX = ir.IntType(64), ir.DoubleType(), ir.IntType(32)
+_MANTISSA_BITS, _EXPONENT_BIAS = 52, 1023
+_EXPONENT_OF_ZERO = -1e15
+
+# A whole number below 2^52, added to 2^52, appears in the low bits of the sum.
+_SHIFTER = 2.0**_MANTISSA_BITS + _EXPONENT_BIAS
+_BITS_OF_2_TO_52 = (_EXPONENT_BIAS + _MANTISSA_BITS) << _MANTISSA_BITS
+
+
+def _like(value: Any, element: Any) -> Any:
+    """Return the type `element`, or a vector of it if `value` is a vector."""
+    is_vector = isinstance(value.type, ir.VectorType)
+    return ir.VectorType(element, value.type.count) if is_vector else element
+
+
+def _constant(like: Any, number: float) -> Any:
+    return like.type([number] * WIDTH if isinstance(like.type, ir.VectorType) else number)
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def _unary(emit: Callable[..., Any], result: Any = None) -> Any:
+    def define(_typing: Any, x: Any) -> Any:
+        return (result or x)(x), lambda _context, builder, _signature, args: emit(builder, *args)
+
+    return intrinsic(define)
+
+
+def _binary(emit: Callable[..., Any]) -> Any:
+    def define(_typing: Any, x: Any, y: Any) -> Any:
+        return x(x, x), lambda _context, builder, _signature, args: emit(builder, *args)
+
+    return intrinsic(define)
+
+
+def _larger(builder: Any, x: Any, y: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", x, y), x, y)
+
+
+def _unless_zero(builder: Any, mantissa: Any, exponent: Any) -> Any:
+    is_zero = builder.fcmp_ordered("==", mantissa, _constant(mantissa, 0.0))
+    return builder.select(is_zero, _constant(exponent, _EXPONENT_OF_ZERO), exponent)
+
+
+def _two_to(builder: Any, power: Any) -> Any:
+    """2^power for a whole power up to 1023; zero where that would underflow."""
+    power = _larger(builder, power, _constant(power, -_EXPONENT_BIAS))
+    bits = builder.bitcast(builder.fadd(power, _constant(power, _SHIFTER)), _like(power, _INTEGER))
+    return builder.bitcast(builder.shl(bits, _constant(bits, _MANTISSA_BITS)), power.type)
+
+
+def _exponent_of(builder: Any, x: Any) -> Any:
+    """floor(log2 |x|), as a float."""
+    bits = builder.bitcast(x, _like(x, _INTEGER))
+    field = builder.and_(builder.lshr(bits, _constant(bits, _MANTISSA_BITS)), _constant(bits, 2047))
+    shifted = builder.bitcast(builder.or_(field, _constant(bits, _BITS_OF_2_TO_52)), x.type)
+    return builder.fsub(shifted, _constant(x, _SHIFTER), flags=["contract"])
+
+
+def _shuffle(builder: Any, x: Any, y: Any, order: list[int]) -> Any:
+    return builder.shuffle_vector(x, y, ir.VectorType(_INDEX, len(order))(order))
+
+
+def _fold(combine: Callable[..., Any]) -> Any:
+    def emit(builder: Any, x: Any) -> Any:
+        for step in (4, 2, 1):
+            x = combine(builder, x, _shuffle(builder, x, x, [i ^ step for i in range(WIDTH)]))
+        return builder.extract_element(x, _INDEX(0))
+
+    return _unary(emit, types.float64)
+
+
+larger = _binary(_larger)
+unless_zero = _binary(_unless_zero)
+two_to = _unary(_two_to)
+exponent_of = _unary(_exponent_of)
+largest_lane = _fold(_larger)
+sum_of_lanes = _fold(ir.IRBuilder.fadd)
+
+
+def _floats_in(matrix: Any) -> int:
+    return 2 if isinstance(matrix.dtype, types.Complex) else 1
+
+
+def _row_piece(context: Any, builder: Any, kind: Any, args: Any) -> tuple[Any, Any, Any]:
+    """Return the address of matrix[i, j : j + 8], whether the row holds it all, and a mask."""
+    matrix, i, j = context.make_array(kind)(context, builder, args[0]), args[1], args[2]
+    count = WIDTH * _floats_in(kind)
+    row = cgutils.pointer_add(
+        builder, matrix.data, builder.mul(i, builder.extract_value(matrix.strides, 0))
+    )
+    address = builder.bitcast(builder.gep(row, [j]), ir.VectorType(_DOUBLE, count).as_pointer())
+    left = builder.sub(builder.extract_value(matrix.shape, 1), j)
+    columns = ir.VectorType(_INTEGER, count)([lane // _floats_in(kind) for lane in range(count)])
+    lefts = builder.insert_element(columns, left, _INDEX(0))
+    mask = builder.icmp_signed("<", columns, _shuffle(builder, lefts, lefts, [0] * count))
+    return address, builder.icmp_signed(">=", left, _INTEGER(WIDTH)), mask
+
+
+def _define_read(_typing: Any, matrix: Any, i: Any, j: Any, lanes: Any) -> Any:
+    """read(matrix, i, j, any_vector): eight elements, as a vector for each float in an element."""
+    parts = _floats_in(matrix)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, _, mask = _row_piece(context, builder, matrix, args)
+        vector = ir.VectorType(_DOUBLE, WIDTH * parts)
+        name = f"llvm.masked.load.v{vector.count}f64.p0"
+        floats = _call(builder, name, vector, address, _INDEX(8), mask, vector(None))
+        orders = [list(range(part, vector.count, parts)) for part in range(parts)]
+        vectors = [_shuffle(builder, floats, floats, order) for order in orders]
+        return context.make_tuple(builder, signature.return_type, vectors)
+
+    return types.UniTuple(lanes, parts)(matrix, types.int64, types.int64, lanes), generate
+
+
+def _define_write(_typing: Any, matrix: Any, i: Any, j: Any, vectors: Any) -> Any:
+    """write(matrix, i, j, vectors): the reverse of `read`."""
+
+    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        address, _, mask = _row_piece(context, builder, matrix, args)
+        parts = cgutils.unpack_tuple(builder, args[3])
+        order = [lane + WIDTH * part for lane in range(WIDTH) for part in range(len(parts))]
+        floats = _shuffle(builder, parts[0], parts[-1], order)
+        name = f"llvm.masked.store.v{len(order)}f64.p0"
+        _call(builder, name, ir.VoidType(), floats, address, _INDEX(8), mask)
+
+    return types.none(matrix, types.int64, types.int64, vectors), generate
+
+
+def _matrix_at(context: Any, builder: Any, kind: Any, data: Any, rows: Any, columns: Any) -> Any:
+    matrix = context.make_array(kind)(context, builder)
+    size = _INTEGER(kind.dtype.bitwidth // 8)
+    strides = [builder.mul(columns, size), size]
+    populate_array(matrix, data, [rows, columns], strides, size, meminfo=None)
+    return matrix._getvalue()
+
+
+def _define_window(_typing: Any, array: Any, start: Any, rows: Any, columns: Any) -> Any:
+    """window(array, start, rows, columns): a matrix that views a contiguous array from `start`.
+
+    Unlike a slice it holds no reference, which threads would fight to count.
+    """
+    kind = types.Array(array.dtype, 2, "A")
+
+    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        data = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
+        return _matrix_at(context, builder, kind, data, args[2], args[3])
+
+    return kind(array, types.int64, types.int64, types.int64), generate
+
+
+def _define_on_stack(_typing: Any, like: Any, rows: Any, columns: Any) -> Any:
+    """on_stack(like, rows, columns): an unset matrix of a constant size, for this call only."""
+    kind = types.Array(like.dtype, 2, "A")
+
+    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        size = rows.literal_value * columns.literal_value
+        data = cgutils.alloca_once(builder, context.get_data_type(like.dtype), size)
+        data.align = 64
+        return _matrix_at(context, builder, kind, data, args[1], args[2])
+
+    return kind(like, rows, columns), generate
+
+
+read = intrinsic(_define_read)
+write = intrinsic(_define_write)
+window = intrinsic(_define_window)
+on_stack = intrinsic(prefer_literal=True)(_define_on_stack)

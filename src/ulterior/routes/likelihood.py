@@ -1,0 +1,183 @@
+"""The log-likelihood of trips: Σ weight × (reward of the route taken − log Z[o, d])."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from ulterior.core.errors import InputError, UnboundedError
+from ulterior.core.types import Bools, Floats, Sparse
+from ulterior.estimate.estimation import MOST_WEIGHTS_FOR_MATRIX
+from ulterior.estimate.inference import Scores
+from ulterior.estimate.objective import Curvature
+from ulterior.routes.features import RouteFeatures
+from ulterior.routes.graph import DivergenceError
+from ulterior.routes.journeys import NONE, Ends, Journeys
+from ulterior.routes.trips import Trips
+
+# Steps for differences, as a change in a typical trip's reward. A central difference is then right
+# to about eight figures, and a one-sided one to five.
+_CENTRAL_STEP, _ONE_SIDED_STEP = 1e-4, 1e-5
+_ROUNDING = 1e-13
+
+
+@dataclass(eq=False)
+class RouteLikelihood:
+    """An `Objective`, concave in the weights. It is a plain sum, so shards of trips add up.
+
+    Attributes:
+        design: Each arc's features.
+        earned: Each trip's features, summed along its route.
+        counts: Each trip's weight.
+        base: A reward on each arc that no weight multiplies.
+        diagonal: Whether there are too many weights for a matrix of curvature.
+    """
+
+    journeys: Journeys
+    design: Sparse
+    earned: Sparse
+    counts: Floats
+    diagonal: bool = False
+    base: Floats | float = 0.0
+    _last: tuple[Floats, Floats] | None = field(default=None, init=False)
+
+    @classmethod
+    def of(cls, trips: Trips, features: RouteFeatures, ends: Ends) -> Self:
+        """Return the likelihood of `trips` on their network."""
+        if (forbidden := ends.forbids(trips)).any():
+            raise InputError(
+                f"Trip {trips.ids[forbidden.argmax()].item()!r} passes its destination before it "
+                f"ends ({forbidden.sum():,} in all do), which first arrival forbids. Drop that "
+                "option, or those trips."
+            )
+        matrices = features.matrices(trips.network)
+        places = trips.origins(ends.origin), trips.destinations(ends.destination)
+        journeys = Journeys(trips.network, matrices, ends, *places)
+        diagonal = features.offsets is not None or len(features.terms) > MOST_WEIGHTS_FOR_MATRIX
+        earned = ends.features_of(trips, matrices)
+        return cls(journeys, journeys.design, earned, trips.weights, diagonal)
+
+    def reweighted(self, counts: Floats) -> Self:
+        """Return the likelihood with other weights on the trips. The two share working memory."""
+        return replace(self, counts=counts)
+
+    def restricted(self, free: Bools, weights: Floats, toll: float = 0.0) -> Self:
+        """Return it, up to a constant, as a function of the `free` weights, with a toll a link."""
+        base = self.rewards(np.where(free, 0, weights)) - toll * (self.journeys.arc_links != NONE)
+        columns = np.flatnonzero(free)
+        return replace(
+            self,
+            design=self.design[:, columns],
+            earned=self.earned[:, columns],
+            diagonal=len(columns) > MOST_WEIGHTS_FOR_MATRIX,
+            base=base,
+        )
+
+    def rewards(self, weights: Floats) -> Floats:
+        return np.asarray(self.design @ weights + self.base)
+
+    def log_probabilities(self, weights: Floats) -> Floats | None:
+        """Return each trip's, or None where the sums diverge."""
+        try:
+            return np.asarray(self.earned @ weights - self.journeys.values(self.rewards(weights)))
+        except DivergenceError:
+            return None
+
+    def evaluate(self, weights: Floats) -> tuple[float, Floats] | None:
+        try:
+            values, flows = self.journeys.flows(self.rewards(weights), self.counts)
+        except DivergenceError:
+            return None
+        if not np.isfinite(values).all():
+            return None
+        self._last = weights.copy(), flows
+        value = np.sum(self.counts * (self.earned @ weights - values))
+        return float(value), self._observed - flows @ self.design
+
+    def flows(self, weights: Floats) -> Floats:
+        """Return each arc's expected flow."""
+        if self._last is not None and np.array_equal(self._last[0], weights):
+            return self._last[1]
+        return self.journeys.flows(self.rewards(weights), self.counts)[1]
+
+    @property
+    def curvature_cost(self) -> float:
+        return 0.1 if self.diagonal else float(self.design.shape[1])
+
+    def curvature(self, weights: Floats) -> Curvature:
+        if self.diagonal:  # As if each arc's count were Poisson.
+            squares = np.abs(self.flows(weights)) @ self._squares
+            return Curvature(squares, np.zeros(len(weights)))
+        return self._covariance(weights, central=False)
+
+    def information(self, weights: Floats) -> Curvature:
+        return self._covariance(weights, central=True)
+
+    def scores(self, weights: Floats) -> Scores:
+        """Return each trip's gradient."""
+
+        def values(at: Floats) -> Floats:
+            return self.journeys.values(self.rewards(at))
+
+        expected = _differences(values, weights, _CENTRAL_STEP / self._scales(weights), None)
+        return Scores(self.earned.toarray() - expected, "trip", self.counts)
+
+    def _covariance(self, weights: Floats, central: bool) -> Curvature:
+        """Return the covariance of the features, which is the derivative of their mean.
+
+        Means are differenced, not gradients, so that a feature that has all but vanished keeps
+        its precision.
+        """
+
+        def means(at: Floats) -> Floats:
+            return np.asarray(self.flows(at) @ self.design)
+
+        steps = (_CENTRAL_STEP if central else _ONE_SIDED_STEP) / self._scales(weights)
+        matrix = _differences(means, weights, steps, None if central else means(weights))
+        noise = _ROUNDING * (np.abs(self.flows(weights)) @ self._sizes) / steps
+        return Curvature((matrix + matrix.T) / 2, noise)
+
+    def _scales(self, weights: Floats) -> Floats:
+        """Return about how much each feature varies among routes, or on one arc if that is more."""
+        flows = np.abs(self.flows(weights))
+        squares, sizes = flows @ self._squares, flows @ self._sizes
+        on_an_arc = squares / np.where(sizes > 0, sizes, 1)
+        scales = np.maximum(np.sqrt(squares / self.counts.sum()), on_an_arc)
+        return np.where(scales > 0, scales, 1.0)
+
+    @cached_property
+    def _observed(self) -> Floats:
+        return np.asarray(self.counts @ self.earned)
+
+    @cached_property
+    def _sizes(self) -> Sparse:
+        return abs(self.design)
+
+    @cached_property
+    def _squares(self) -> Sparse:
+        return self.design.power(2)
+
+
+def _differences(
+    function: Callable[[Floats], Floats], at: Floats, steps: Floats, here: Floats | None
+) -> Floats:
+    """Return the Jacobian: by central differences, or one-sided ones if given the value `here`."""
+
+    def column(index: int) -> Floats:
+        for shrink in (1, 1e-2, 1e-4):
+            step = np.zeros(len(at))
+            step[index] = steps[index] * shrink
+            try:
+                if here is not None:
+                    return np.asarray((here - function(at - step)) / step[index])
+                return np.asarray((function(at + step) - function(at - step)) / (2 * step[index]))
+            except DivergenceError:
+                continue
+        raise UnboundedError(
+            "The best weights lie where the sum over routes is about to diverge: some cycle that "
+            "no trip comes near costs nothing. Remove it, or add the feature 'constant'."
+        )
+
+    return np.column_stack([column(index) for index in range(len(at))])

@@ -1,0 +1,293 @@
+"""A route choice model with known weights, and what it predicts."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ulterior.core.archive import Saveable
+from ulterior.core.arrays import as_floats, offsets_of, positions_in
+from ulterior.core.errors import InputError, UnboundedError, check_count, counted
+from ulterior.core.memory import require_memory
+from ulterior.core.types import Floats, Ints, Seed
+from ulterior.model.labels import label_array
+from ulterior.routes.best import best_routes
+from ulterior.routes.features import FeatureMatrices, RouteFeatures, attribute_name
+from ulterior.routes.graph import DivergenceError
+from ulterior.routes.journeys import NONE, Ends, Journeys
+from ulterior.routes.network import Network, Place, as_attribute
+from ulterior.routes.results import Flows, Table
+from ulterior.routes.sampling import sample_routes
+from ulterior.routes.trips import Trips
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RouteModel(Saveable):
+    """P(route | its ends) = exp(weights · the route's features) / Z.
+
+    Origins and destinations are labels of links or of nodes, as `ends` says; see `between`.
+
+    Attributes:
+        weights: Those of the named features, and then any offsets.
+        closed: Links that cannot be entered.
+        undetermined: Features whose weights the data did not fix.
+        destination_counts: How many of the fitted trips went to each link, or node.
+    """
+
+    network: Network
+    features: RouteFeatures
+    weights: Floats
+    ends: Ends
+    closed: tuple[int, ...] = ()
+    undetermined: tuple[str, ...] = ()
+    destination_counts: Floats | None = None
+
+    @classmethod
+    def of(cls, network: Network, weights: Mapping[str, float], ends: Ends | None = None) -> Self:
+        """Return the model with these weights, by feature. Its ends are links by default."""
+        features = RouteFeatures.of(network, list(weights))
+        values = as_floats("weights", list(weights.values()))
+        if len(features.terms) != len(values) or not np.isfinite(values).all():
+            raise InputError("Give one finite weight for each feature, or for each name=category.")
+        return cls(network=network, features=features, weights=values, ends=ends or Ends())
+
+    def between(self, origin: Place, destination: Place) -> Self:
+        """Return the model for journeys from a "link" or a "node" to a "link" or a "node"."""
+        counts = self.destination_counts if destination == self.ends.destination else None
+        ends = Ends(origin, destination, self.ends.first_arrival)
+        return replace(self, ends=ends, destination_counts=counts)
+
+    def changed(
+        self,
+        *,
+        close: Iterable[Any] = (),
+        attributes: Mapping[str, Mapping[Any, Any]] | None = None,
+    ) -> Self:
+        """Return the model after closing some links, and setting {attribute: {link: value}}."""
+        network = self.network
+        for name, values in (attributes or {}).items():
+            name = attribute_name(network, name)
+            network = network.with_attributes({name: self._changed_attribute(name, values)})
+        closed = network.indices("link", [close] if isinstance(close, str) else close)
+        return replace(self, network=network, closed=(*self.closed, *closed.tolist()))
+
+    def offsets(self) -> Table:
+        """Return each link's offset, or each turn's."""
+        links, values = self.network.links.values, self.weights[len(self.features.terms) :]
+        if self.features.offsets is None:
+            raise InputError("This model was fitted without offsets.")
+        if self.features.offsets == "link":
+            return {"link_id": links, "offset": values}
+        before, after = self.network.turns
+        return {"from_link": links[before], "to_link": links[after], "offset": values}
+
+    def log_probabilities(self, trips: Trips) -> Floats:
+        """Return each trip's log-probability given its ends; −inf if the model forbids it."""
+        trips, ends = self.own(trips), self.ends
+        earned = ends.features_of(trips, self._matrices) @ self.weights
+        places = trips.origins(ends.origin), trips.destinations(ends.destination)
+        with self._journeys(*places) as (journeys, rewards):
+            values = journeys.values(rewards)
+        shut = np.isin(trips.links, self.closed) & (~trips.is_first | (ends.origin == "node"))
+        forbidden = ends.forbids(trips) | np.logical_or.reduceat(shut, trips.start[:-1])
+        return np.where(forbidden, -np.inf, earned - values)
+
+    def likely_routes(self, origins: Any, destinations: Any, k: int = 1) -> Trips:
+        """Return the `k` most likely routes of each pair, or as many as there are, best first.
+
+        Their `columns` are origin, destination, rank (from 1) and probability.
+        """
+        with self._journeys(*self._places(origins, destinations)) as (journeys, rewards):
+            values = self._reachable_values(journeys, rewards)
+            found = best_routes(journeys, rewards, check_count("k", k))
+        pairs = np.repeat(np.arange(len(found)), [len(routes) for routes in found])
+        earned = np.array([rewards[arcs].sum() for routes in found for arcs in routes])
+        links = [journeys.links_of(i, arcs) for i, routes in enumerate(found) for arcs in routes]
+        rank = np.arange(len(pairs)) - np.searchsorted(pairs, pairs) + 1
+        probability = np.exp(earned - values[pairs])
+        return self._as_trips(journeys, pairs, links, rank=rank, probability=probability)
+
+    def sample(
+        self, origins: Any, destinations: Any, count: int = 1, *, seed: Seed = None
+    ) -> Trips:
+        """Draw `count` routes for each pair. Their `columns` are origin and destination."""
+        count = check_count("count", count)
+        with self._journeys(*self._places(origins, destinations)) as (journeys, rewards):
+            self._reachable_values(journeys, rewards)
+            require_memory(1e3 * count * len(journeys.starts), "Sampling", "Draw fewer routes.")
+            pairs = np.repeat(np.arange(len(journeys.starts)), count)
+            links = sample_routes(journeys, rewards, pairs, np.random.default_rng(seed))
+        return self._as_trips(journeys, pairs, links)
+
+    def flows(self, origins: Any, destinations: Any, demands: ArrayLike = 1.0) -> Flows:
+        """Return the expected flow on every link when `demands` travel between the pairs."""
+        places = self._places(origins, destinations)
+        counts = _amounts("demands", demands, len(places[0]))
+        with self._journeys(*places) as (journeys, rewards):
+            values, arc_flows = journeys.flows(rewards, counts)
+            served = np.where(np.isfinite(values), counts, 0)
+            if stranded := np.count_nonzero(counts > served):
+                message = f"No route joins {counted(stranded, 'pair')}; their demand is left out."
+                warnings.warn(message, stacklevel=2)
+                arc_flows = journeys.flows(rewards, served)[1]
+        n_links = len(self.network.links)
+        flows = np.bincount(journeys.arc_links - NONE, arc_flows, n_links + 1)[1:]
+        if self.ends.origin == "link":
+            flows += np.bincount(places[0], served, n_links)
+        return Flows(
+            links={"link_id": self.network.links.values, "flow": np.maximum(flows, 0)},
+            pairs=self._ends_table(journeys) | {"demand": counts, "expected_utility": values},
+        )
+
+    def destination_probabilities(
+        self, beginnings: Trips, destinations: Any = None, prior: ArrayLike = 1.0
+    ) -> Table:
+        """Return the probability of each destination, given how each trip has begun.
+
+        By Bayes' rule, it is proportional to prior(d) × Z[last link, d] / Z[origin, d]. By default
+        the candidates are the fitted trips' destinations, in proportion to their counts.
+        """
+        trips, ends = self.own(beginnings), self.ends
+        candidates, shares = self._candidates(destinations, prior)
+        shape = len(trips), len(candidates)
+        require_memory(400.0 * shape[0] * shape[1], "Every trip and destination", "Give fewer.")
+
+        def values(place: Place, origins: Ints) -> Floats:
+            pairs = np.repeat(origins, shape[1]), np.tile(candidates, shape[0])
+            with self.between(place, ends.destination)._journeys(*pairs) as (journeys, rewards):
+                return journeys.values(rewards).reshape(shape)
+
+        onward = values("link", trips.destinations("link"))
+        whole = values(ends.origin, trips.origins(ends.origin))
+        logs = onward - np.where(np.isfinite(whole), whole, np.inf) + np.log(shares)
+        if ends.first_arrival:
+            which, places = ends.passed(trips)
+            passed = positions_in(candidates, places)
+            logs[which[passed >= 0], passed[passed >= 0]] = -np.inf
+        if (lost := np.isinf(top := logs.max(axis=1))).any():
+            raise InputError(f"Trip {trips.ids[lost.argmax()].item()!r} can reach no destination.")
+        chances = np.exp(logs - top[:, None])
+        order = np.argsort(-chances, axis=1, kind="stable")
+        chances = np.take_along_axis(chances, order, 1) / chances.sum(axis=1, keepdims=True)
+        return {
+            "trip_id": np.repeat(trips.ids, shape[1]),
+            "destination": self.network.labels(ends.destination).values[candidates[order.ravel()]],
+            "probability": chances.ravel(),
+        }
+
+    def own(self, trips: Trips) -> Trips:
+        """Return `trips` on this model's network, matching their links by label."""
+        if trips.network.links is self.network.links:
+            return replace(trips, network=self.network)
+        used, links = np.unique(trips.links, return_inverse=True)
+        links = self.network.indices("link", trips.network.links.values[used])[links]
+        if not (self.network.can_turn(links[:-1], links[1:]) | trips.is_first[1:]).all():
+            raise InputError("These trips make turns that the model's network does not have.")
+        return replace(trips, network=self.network, links=links)
+
+    def __repr__(self) -> str:
+        named = zip(self.features.names, self.weights, strict=False)
+        return f"RouteModel({', '.join(f'{name}: {weight:.6g}' for name, weight in named)})"
+
+    @cached_property
+    def _matrices(self) -> FeatureMatrices:
+        return self.features.matrices(self.network)
+
+    @contextmanager
+    def _journeys(self, origins: Ints, destinations: Ints) -> Iterator[tuple[Journeys, Floats]]:
+        """Yield the journeys and their arcs' rewards, and explain any divergence."""
+        journeys = Journeys(self.network, self._matrices, self.ends, origins, destinations)
+        rewards = journeys.design @ self.weights
+        rewards[np.isin(journeys.arc_links, self.closed)] = -np.inf
+        try:
+            yield journeys, rewards
+        except DivergenceError:
+            raise UnboundedError(
+                "The sum over routes diverges: with these weights and attributes, going round and "
+                "round costs too little. Make links costlier, as by the feature 'constant'."
+            ) from None
+
+    def _places(self, origins: Any, destinations: Any) -> tuple[Ints, Ints]:
+        """Return the indices of the pairs' ends. A single label serves every pair."""
+        starts = self.network.indices(self.ends.origin, _labels(origins))
+        goals = self.network.indices(self.ends.destination, _labels(destinations))
+        n_pairs = max(len(starts), len(goals))
+        if not n_pairs or {len(starts), len(goals)} - {1, n_pairs}:
+            raise InputError(f"There are {len(starts):,} origins and {len(goals):,} destinations.")
+        return np.resize(starts, n_pairs), np.resize(goals, n_pairs)
+
+    def _ends_table(self, journeys: Journeys) -> Table:
+        return {
+            "origin": self.network.labels(self.ends.origin).values[journeys.origins],
+            "destination": self.network.labels(self.ends.destination).values[journeys.destinations],
+        }
+
+    def _reachable_values(self, journeys: Journeys, rewards: Floats) -> Floats:
+        values = journeys.values(rewards)
+        stays = self.ends.origin == self.ends.destination == "node"
+        for faulty, why in [
+            (np.isinf(values), "there is none"),
+            (stays & (journeys.origins == journeys.destinations), "they are the same node"),
+        ]:
+            if faulty.any():
+                start, goal = (v[faulty.argmax()] for v in self._ends_table(journeys).values())
+                raise InputError(
+                    f"Cannot give a route from {self.ends.origin} {start.item()!r} to "
+                    f"{self.ends.destination} {goal.item()!r}: {why}."
+                )
+        return values
+
+    def _as_trips(self, journeys: Journeys, pairs: Ints, links: list[Ints], **more: Any) -> Trips:
+        ends = {name: labels[pairs] for name, labels in self._ends_table(journeys).items()}
+        return Trips(
+            network=self.network,
+            ids=np.arange(len(links)),
+            start=offsets_of(np.array([len(route) for route in links])),
+            links=np.concatenate(links, dtype=np.int32),
+            weights=np.ones(len(links)),
+            given_as=self.ends.origin,
+            columns=ends | more,
+        )
+
+    def _candidates(self, destinations: Any, prior: ArrayLike) -> tuple[Ints, Floats]:
+        counts = self.destination_counts
+        if destinations is not None:
+            listed = self.network.indices(self.ends.destination, _labels(destinations))
+            counts = np.bincount(listed, _amounts("prior", prior, len(listed)))
+        if counts is None or not counts.any():
+            raise InputError("Give the possible destinations, with a prior that is not all zero.")
+        return np.flatnonzero(counts), counts[counts > 0]
+
+    def _changed_attribute(self, name: str, values: Mapping[Any, Any]) -> Any:
+        named = zip(self.features.names, self.features.terms, strict=True)
+        users = [feature for feature, term in named if name in dict(term)]
+        if name not in self.network.link_attributes or not users:
+            raise InputError(f"{name} is not a link attribute that this model uses.")
+        if loose := [feature for feature in users if feature in self.undetermined]:
+            raise InputError(
+                f"The data did not fix the weight of {loose[0]}, so the effect of changing {name} "
+                "is unknown. Refit with that weight held at a value."
+            )
+        column, new = self.network.link_attributes[name].copy(), as_attribute([*values.values()])
+        if column.dtype.kind != "U":
+            new = as_floats(name, new)
+        elif unknown := set(new.tolist()) - set(column.tolist()):
+            raise InputError(f"No link had {name} {unknown.pop()!r}, so it has no weight.")
+        column[self.network.indices("link", values)] = new
+        return column
+
+
+def _labels(labels: Any) -> Any:
+    return label_array([labels] if np.ndim(labels) == 0 else labels)
+
+
+def _amounts(name: str, amounts: ArrayLike, count: int) -> Floats:
+    values = as_floats(name, amounts)
+    if values.shape not in [(), (count,)] or not (np.isfinite(values) & (values >= 0)).all():
+        raise InputError(f"{name} must be one number of 0 or more, or {count:,} of them.")
+    return np.broadcast_to(values, count).copy()

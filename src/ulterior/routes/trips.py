@@ -1,0 +1,214 @@
+"""Observed or sampled trips, each a sequence of links."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ulterior.core.archive import Saveable
+from ulterior.core.arrays import as_floats, offsets_of, segment_of
+from ulterior.core.errors import InputError, counted
+from ulterior.core.types import Bools, Floats, Ints
+from ulterior.model.labels import label_array
+from ulterior.routes.features import link_numbers
+from ulterior.routes.network import Network, Place
+
+_DROP = "To leave out such trips: --drop-broken (drop_broken=True in Python)."
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Trips(Saveable):
+    """Unbroken trips on a network. Make them with `read_trips` or `Trips.of`.
+
+    Attributes:
+        ids: Each trip's label.
+        start, links: Trip t takes `links[start[t] : start[t + 1]]`, as indices into the network.
+        weights: How many trips each counts as.
+        given_as: Whether they were written as links or as nodes.
+        columns: Anything else that is known about each trip, by name.
+        n_dropped: How many broken trips were left out when these were read.
+        reading: The options of `read_trips`, so that further trips can be read alike.
+    """
+
+    network: Network
+    ids: NDArray[Any]
+    start: Ints
+    links: Ints
+    weights: Floats
+    given_as: Place = "link"
+    columns: dict[str, NDArray[Any]] = field(default_factory=dict)
+    n_dropped: int = 0
+    reading: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        network: Network,
+        sequences: Iterable[Sequence[Any]],
+        given_as: Place = "link",
+        *,
+        drop_broken: bool = False,
+        parallel: str | None = None,
+    ) -> "Trips":
+        """Return trips from lists of link labels, or node labels; see `read_trips` for options."""
+        lists = [list(sequence) for sequence in sequences]
+        labels = label_array(label for sequence in lists for label in sequence)
+        start = offsets_of(np.array([len(sequence) for sequence in lists], np.int64))
+        stops = Stops(np.arange(len(lists)), start, labels, np.arange(len(labels)), given_as)
+
+        def place(stop: int) -> str:
+            trip = np.searchsorted(start, stop, "right") - 1
+            return f"Trip {trip}, step {stop - start[trip]}"
+
+        if not lists or not all(lists):
+            raise InputError("Give at least one trip, and no empty ones.")
+        return join_stops(network, stops, place, drop_broken, parallel)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, trip: int) -> list[Any]:
+        """Return the labels of a trip's links."""
+        trip = range(len(self))[trip]
+        links = self.links[self.start[trip] : self.start[trip + 1]]
+        return list(self.network.links.values[links].tolist())
+
+    def select(self, which: ArrayLike | slice) -> Self:
+        """Return some trips, by a mask, a slice or positions, which may repeat."""
+        chosen = np.arange(len(self))[which if isinstance(which, slice) else np.asarray(which)]
+        if not len(chosen):
+            raise InputError("No trips were selected.")
+        start = offsets_of(np.diff(self.start)[chosen])
+        steps = np.arange(start[-1]) + (self.start[chosen] - start[:-1])[segment_of(start)]
+        return replace(
+            self,
+            ids=self.ids[chosen],
+            start=start,
+            links=self.links[steps],
+            weights=self.weights[chosen],
+            columns={name: values[chosen] for name, values in self.columns.items()},
+        )
+
+    def weighted(self, weights: ArrayLike) -> Self:
+        """Return the same trips, each counted as often as its weight says."""
+        values = as_floats("weights", weights)
+        if values.shape != (len(self),) or not (np.isfinite(values) & (values >= 0)).all():
+            raise InputError(f"Give a weight of 0 or more for each of the {len(self):,} trips.")
+        return replace(self, weights=values)
+
+    @cached_property
+    def is_first(self) -> Bools:
+        """Which of `links` begin a trip."""
+        first = np.zeros(len(self.links), np.bool_)
+        first[self.start[:-1]] = True
+        return first
+
+    def origins(self, place: Place) -> Ints:
+        """Return each trip's first link, or its first node."""
+        links = self.links[self.start[:-1]]
+        return links if place == "link" else self.network.link_ends("A node origin")[0][links]
+
+    def arrivals(self, place: Place) -> Ints:
+        """Return the link, or the node, that each step reaches."""
+        if place == "link":
+            return self.links
+        return self.network.link_ends("A node destination")[1][self.links]
+
+    def destinations(self, place: Place) -> Ints:
+        """Return each trip's last link, or its last node."""
+        return self.arrivals(place)[self.start[1:] - 1]
+
+    def table(self) -> dict[str, NDArray[Any]]:
+        """Return the columns trip_id, step and link_id."""
+        trip = segment_of(self.start)
+        return {
+            "trip_id": self.ids[trip],
+            "step": np.arange(len(trip)) - self.start[trip],
+            "link_id": self.network.links.values[self.links],
+        }
+
+    def __repr__(self) -> str:
+        return f"Trips({counted(len(self), 'trip')}, {counted(len(self.links), 'link')})"
+
+
+@dataclass(frozen=True)
+class Stops:
+    """Trips as they were written: the label of stop s is `labels[codes[s]]`."""
+
+    ids: NDArray[Any]
+    start: Ints
+    labels: NDArray[Any]
+    codes: Ints
+    given_as: Place
+
+    def label(self, stop: int) -> Any:
+        return self.labels[self.codes[stop]].item()
+
+
+def join_stops(
+    network: Network,
+    stops: Stops,
+    place: Callable[[int], str],
+    drop_broken: bool,
+    parallel: str | None,
+) -> Trips:
+    """Check that each stop can follow the last, and return the trips. `place` locates a fault."""
+    kind, known = stops.given_as, network.labels(stops.given_as)
+    indices = known.find(stops.labels)[stops.codes]
+    trip_of, broken = segment_of(stops.start), np.zeros(len(stops.ids), np.bool_)
+
+    def refuse(faulty: Ints, why: Callable[[int], str]) -> None:
+        broken[trip_of[faulty]] = True
+        if len(faulty) and (not drop_broken or broken.all()):
+            remedy = "Every trip is broken." if broken.all() else _DROP
+            raise InputError(f"{place(faulty[0])}: {why(faulty[0])} {remedy}")
+
+    def unknown(stop: int) -> str:
+        return f"there is no {kind} {stops.label(stop)!r}.{known.suggest(stops.label(stop))}"
+
+    def gap(stop: int) -> str:
+        return f"{kind} {stops.label(stop)!r} cannot follow {kind} {stops.label(stop - 1)!r}."
+
+    refuse(np.flatnonzero(indices < 0), unknown)
+    steps, links = np.arange(len(indices)), indices  # Each step's stop, and its link.
+    if kind == "node":
+        refuse(stops.start[:-1][np.diff(stops.start) == 1], lambda _: "the trip has only one node.")
+        steps = np.flatnonzero(np.diff(trip_of) == 0) + 1
+        links, has_twin = _links_between(network, indices[steps - 1], indices[steps], parallel)
+        refuse(steps[links < 0], gap)
+        if (has_twin := has_twin & ~broken[trip_of[steps]]).any():
+            stop = steps[has_twin.argmax()]
+            raise InputError(
+                f"{place(stop)}: several links lead from node {stops.label(stop - 1)!r} to "
+                f"{stops.label(stop)!r}. Give trips as links, or take the link with the least of "
+                "an attribute: --parallel length (parallel= in Python)."
+            )
+    later = np.flatnonzero(np.diff(trip_of[steps]) == 0) + 1
+    refuse(steps[later[~network.can_turn(links[later - 1], links[later])]], gap)
+    return Trips(
+        network=network,
+        ids=stops.ids[~broken],
+        start=offsets_of(np.diff(stops.start)[~broken] - (kind == "node")),
+        links=links[~broken[trip_of[steps]]].astype(np.int32),
+        weights=np.ones(np.count_nonzero(~broken)),
+        given_as=kind,
+        n_dropped=int(broken.sum()),
+    )
+
+
+def _links_between(
+    network: Network, before: Ints, after: Ints, parallel: str | None
+) -> tuple[Ints, Bools]:
+    """Return the link between each pair of nodes, or −1; and whether another would do as well."""
+    tails, heads = network.link_ends("A trip given as nodes")
+    n = np.int64(len(network.labels("node")))
+    keys, wanted = tails * n + heads, before * n + after
+    order = np.lexsort([keys] if parallel is None else [link_numbers(network, parallel), keys])
+    ordered = np.append(keys[order], [n * n, n * n + 1])
+    found = np.searchsorted(ordered, wanted)
+    exists = (ordered[found] == wanted) & (before >= 0) & (after >= 0)
+    links = np.where(exists, np.append(order, -1)[found], -1)
+    return links, exists & (ordered[found + 1] == wanted) & (parallel is None)
