@@ -1,6 +1,7 @@
 """The `ulterior` command. Each subcommand's module is imported only when it is run."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 
 from cyclopts import App, Parameter
@@ -32,7 +33,8 @@ for _name, _target in _COMMANDS.items():
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, and turn a fault in its input into one message and a non-zero exit."""
     try:
-        with showing_progress():
+        with showing_progress(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print_error(f"warning: {message}")
             app(arguments)
     except UlteriorError as error:
         print_error(str(error))

@@ -5,13 +5,12 @@ part of the earlier steps is done. No thread ever waits for one that has not sta
 number of them, down to one, finishes the job:
 
     relay = new_relay()                         # in Python; then `together(kernel, n_parts)`
-    while (task := take(relay, n_steps, n_parts)) >= 0:
-        step, part = divmod(task, n_parts)
+    for step, part in tasks(relay, n_steps, n_parts):
         ...
-        finish(relay)
 """
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -45,20 +44,15 @@ _fetch_add = intrinsic(_define_fetch_add)
 
 
 @inner
-def take(relay: Ints, n_steps: int, n_parts: int) -> int:
-    """Return the next task, step * n_parts + part, once it can start; or −1 if none is left."""
-    task: int = _fetch_add(relay, _TAKEN, 1)
-    if task >= n_steps * n_parts:
-        return -1
-    spins = 0
-    while _fetch_add(relay, _DONE, 0) < task - task % n_parts:
-        spins += 1
-        if spins > _SPINS_BEFORE_YIELDING:  # The thread that we wait for may need this core.
-            _yield_core()
-    return task
-
-
-@inner
-def finish(relay: Ints) -> None:
-    """Publish the results of the task last taken."""
-    _fetch_add(relay, _DONE, 1)
+def tasks(relay: Ints, n_steps: int, n_parts: int) -> Iterator[tuple[int, int]]:
+    """Yield this thread's share of the (step, part) tasks. The loop over them must not break."""
+    task = _fetch_add(relay, _TAKEN, 1)
+    while task < n_steps * n_parts:
+        spins = 0
+        while _fetch_add(relay, _DONE, 0) < task - task % n_parts:
+            spins += 1
+            if spins > _SPINS_BEFORE_YIELDING:  # The thread that we wait for may need this core.
+                _yield_core()
+        yield task // n_parts, task % n_parts
+        _fetch_add(relay, _DONE, 1)
+        task = _fetch_add(relay, _TAKEN, 1)

@@ -18,6 +18,8 @@ SUM_TOLERANCE = 0.005 + 1e-12
 """How far from 1 probabilities may sum, as when thirds are typed as 0.333."""
 
 _WORTH_SAYING = 1e-6  # Less than this is the rounding of single precision.
+_EXACT = 3e-16
+_ROWS_AT_A_TIME = 1 << 16
 _MOST_TRANSITIONS = 2**31 - 1
 
 
@@ -191,8 +193,11 @@ def _normalise(rows: Rows, kept: Bools) -> tuple[str, ...]:
             f"{rows.source}: the probabilities of {rows.describe(bad[0])} sum to "
             f"{totals[bad[0]]:.6g}, not 1{others}. List every next state once."
         )
-    if gaps.any():
-        matrix.data /= np.repeat(totals, np.diff(matrix.indptr))
+    for first in range(0, len(totals), _ROWS_AT_A_TIME):
+        block = slice(first, first + _ROWS_AT_A_TIME)
+        if gaps[block].max() > _EXACT:
+            starts = matrix.indptr[first : block.stop + 1]
+            matrix.data[starts[0] : starts[-1]] /= np.repeat(totals[block], np.diff(starts))
     if n_rescaled := int(np.count_nonzero(gaps > _WORTH_SAYING)):
         worst = gaps.argmax()
         return (

@@ -41,6 +41,7 @@ class MDP(Saveable):
         pair_transitions: CSR matrix (pairs, S), with sorted indices and no stored zeros. What a
             row lacks of 1 is its chance to end the episode; a terminal state's row is empty.
         pair_rewards: Each pair's expected reward.
+        can_end: Whether any row sums to less than 1.
         notes: Whatever was adjusted while reading the input, in plain words.
 
     Example:
@@ -51,6 +52,7 @@ class MDP(Saveable):
     pairs: Pairs
     pair_transitions: Sparse
     pair_rewards: Floats
+    can_end: bool
     discount: float
     horizon: int | None
     start: Floats | None
@@ -95,6 +97,7 @@ class MDP(Saveable):
             pairs=pairs,
             pair_transitions=transitions,
             pair_rewards=frozen(rewards),
+            can_end=rows.ending is not None or bool(pairs.terminal.any()),
             discount=timing[0],
             horizon=timing[1],
             start=assembly.check_start(start, pairs.state_labels),

@@ -141,6 +141,11 @@ class DeterministicPolicy(TabularPolicy):
 
 
 @runtime_checkable
+class _Tabulates(Protocol):
+    def over_pairs(self, pairs: Pairs) -> TabularPolicy: ...
+
+
+@runtime_checkable
 class _KnowsProbabilities(Protocol):
     def action_probabilities(self, observations: Any) -> Floats: ...
 
@@ -164,6 +169,8 @@ def _convert(policy: Any, pairs: Pairs) -> TabularPolicy:
         if policy.pairs.same_as(pairs):
             return policy
         return _from_probabilities(_relabelled(policy, pairs), pairs)
+    if isinstance(policy, _Tabulates):
+        return policy.over_pairs(pairs)
     if isinstance(policy, _KnowsProbabilities):
         return _from_probabilities(policy.action_probabilities(pairs.state_labels.values), pairs)
     if callable(policy):

@@ -1,0 +1,83 @@
+"""The exact value of any policy."""
+
+from typing import Any
+
+import numpy as np
+
+from ulterior.core.errors import UnboundedError, check_positive
+from ulterior.core.types import Floats
+from ulterior.model.mdp import MDP
+from ulterior.model.policy import as_tabular
+from ulterior.plan.linear import ChainSystem
+from ulterior.plan.solution import Solution
+
+_EPSILON = float(np.finfo(float).eps)
+
+
+def evaluate_policy(mdp: MDP, policy: Any, temperature: float = 0.0) -> Solution:
+    """Return the `values` and `q` that `policy` earns, at time 0.
+
+    Solves V = r_π + γ P_π V: by a backward sweep with a horizon, and as a linear system with none.
+
+    Args:
+        policy: Any result's policy; probabilities (S, A) or (H, S, A); action indices (S,); or a
+            function from state to action.
+        temperature: If above 0, each step also earns this much times the policy's entropy.
+
+    Raises:
+        UnboundedError: At discount 1 with no horizon, if the policy earns or pays for ever.
+
+    Example:
+        >>> cycle = MDP([[[0, 1]], [[1, 0]]], [[3], [0]], discount=0.5)
+        >>> evaluate_policy(cycle, [0, 0]).values
+        array([4., 2.])
+    """
+    temperature = check_positive("temperature", temperature, or_zero=True)
+    tabular = as_tabular(policy, mdp.pairs, mdp.horizon)
+    # The rounding of one backup, for each unit of the largest value.
+    terms = np.diff(mdp.pair_transitions.indptr).max() + np.diff(mdp.pairs.offsets).max()
+    rounding, largest_reward = _EPSILON * (terms + 2), np.abs(mdp.pair_rewards).max()
+
+    def back_up(probabilities: Floats, ahead: Floats) -> Floats:
+        q = mdp.pair_rewards + mdp.discount * (mdp.pair_transitions @ ahead)
+        if temperature:
+            q -= temperature * np.log(np.maximum(probabilities, 1e-300))
+        return mdp.pairs.sum_by_state(probabilities * q)
+
+    values = ahead = np.zeros(mdp.n_states)
+    if mdp.horizon is None:
+        probabilities = tabular.pair_probabilities()
+        values, duration = _solve(mdp, probabilities, back_up(probabilities, values))
+        ahead, residual = values, np.abs(back_up(probabilities, values) - values).max()
+        bound = duration * (residual + rounding * (largest_reward + np.abs(values).max()))
+    else:
+        bound = 0.0
+        for step in reversed(range(mdp.horizon)):
+            ahead, values = values, back_up(tabular.pair_probabilities(step), values)
+            bound = mdp.discount * bound + rounding * (largest_reward + np.abs(values).max())
+    return Solution(mdp, values, ahead, tabular, float(bound), mdp.horizon or 1, "policy evaluation")
+
+
+def _solve(mdp: MDP, probabilities: Floats, rewards: Floats) -> tuple[Floats, float]:
+    """Return the values of each state's expected `rewards`, and the longest discounted episode."""
+    system = ChainSystem(mdp)
+    if mdp.discount < 1:
+        system.set_policy(probabilities)
+        return system.solve(rewards), 1 / (1 - mdp.discount)
+    from ulterior.plan.reachability import recurrent_states
+
+    endless = recurrent_states(mdp, probabilities)
+    if len(earning := np.flatnonzero(endless & (rewards != 0))):
+        raise UnboundedError(
+            f"The policy's total reward is not finite: it returns to state "
+            f"{mdp.states[earning[0]]!r} for ever, and earns {rewards[earning[0]]:g} each time. "
+            "Give a horizon or a discount below 1."
+        )
+    system.set_policy(probabilities * ~endless[mdp.pairs.states])
+    values, steps = system.solve(np.column_stack([rewards, np.ones(mdp.n_states)])).T
+    if not 0.5 < steps.min() <= steps.max() < 0.1 / _EPSILON:
+        raise UnboundedError(
+            f"From state {mdp.states[np.abs(steps).argmax()]!r} the policy takes too long to end "
+            "for its total reward to be computed. Give a horizon or a discount below 1."
+        )
+    return values.copy(), 2 * float(steps.max())

@@ -1,0 +1,126 @@
+"""Solves (I − γ P_π) x = b, the linear system behind values and occupancies with no horizon.
+
+The two sparse methods fail on opposite models. A well-connected chain mixes fast, so BiCGSTAB
+needs few steps, while its LU factors fill in. A grid or a queue mixes slowly, but its factors stay
+sparse. So a large system is tried iteratively, and factored from then on if that drags.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import lapack
+
+from ulterior.core.arrays import segment_of
+from ulterior.core.types import Floats, Ints, Sparse
+from ulterior.model.mdp import MDP
+
+_MOST_STATES_DENSE = 200
+_MOST_STATES_FACTORED_AT_ONCE = 1500
+_WORTH_DENSE = 1 / 8  # Factors fuller than this are faster without the bookkeeping.
+_STEPS_BETWEEN_RESTARTS = 100
+_BACKWARD_ERROR = 2e-15
+
+
+def chain_of(mdp: MDP, probabilities: Floats) -> Sparse:
+    """Return P_π, the (S, S) transitions under each pair's probability."""
+    shape = (mdp.n_states, len(probabilities))
+    choices = sparse.csr_array((probabilities, np.arange(shape[1]), mdp.pairs.offsets), shape=shape)
+    return choices @ mdp.pair_transitions
+
+
+class ChainSystem:
+    """I − γ P_π for one MDP and one policy after another. A singular system gives NaN."""
+
+    def __init__(self, mdp: MDP) -> None:
+        self._mdp, size = mdp, mdp.n_states
+        self._dense = size <= _MOST_STATES_DENSE
+        self._iterative = size > _MOST_STATES_FACTORED_AT_ONCE
+        self._factored: Callable[[Floats, bool], Floats] | None = None
+
+    def set_policy(self, probabilities: Floats) -> None:
+        """Use the policy with these probabilities for each pair."""
+        self._probabilities, self._factored = probabilities, None
+        if not self._dense:
+            chain = chain_of(self._mdp, probabilities * self._mdp.discount)
+            self._matrix = sparse.eye_array(self._mdp.n_states, format="csr") - chain
+
+    def solve(self, rhs: Floats, *, transposed: bool = False, slack: float = 0.0) -> Floats:
+        """Solve for a vector or for each column. The residual may be `slack` times `rhs`."""
+        if self._iterative:
+            matrix, columns = self._matrix.T if transposed else self._matrix, []
+            for column in np.atleast_2d(rhs.T):
+                if (solution := _iterate(matrix, np.ascontiguousarray(column), slack)) is None:
+                    break
+                columns.append(solution)
+            else:
+                return np.array(columns).T.reshape(rhs.shape)
+            self._iterative = False
+        if self._factored is None:
+            self._factored = self._factor_dense() if self._dense else self._factor_sparse()
+        return self._factored(rhs, transposed)
+
+    @cached_property
+    def _entries(self) -> tuple[Ints, Ints]:
+        """Each transition's pair, and its flat position in a dense (S, S) matrix."""
+        transitions = self._mdp.pair_transitions
+        pairs = segment_of(transitions.indptr)
+        rows = self._mdp.pairs.states[pairs].astype(np.int64)
+        return pairs, rows * self._mdp.n_states + transitions.indices
+
+    def _factor_dense(self) -> Callable[[Floats, bool], Floats]:
+        size, (pairs, positions) = self._mdp.n_states, self._entries
+        entries = -self._mdp.discount * self._probabilities[pairs] * self._mdp.pair_transitions.data
+        matrix = np.bincount(positions, entries, size * size).astype(np.float64, copy=False)
+        matrix[:: size + 1] += 1
+        # LAPACK reads by columns, so these are the factors of the transpose.
+        factors, pivots, singular = lapack.dgetrf(matrix.reshape(size, size).T, overwrite_a=True)
+        if singular:
+            return _no_solution
+        return lambda rhs, transposed: lapack.dgetrs(factors, pivots, rhs, trans=not transposed)[0]
+
+    def _factor_sparse(self) -> Callable[[Floats, bool], Floats]:
+        from scipy.sparse.linalg import splu
+
+        matrix, size = self._matrix.tocsc(), self._mdp.n_states
+        degree = max(np.diff(matrix.indptr).max(), np.diff(self._matrix.indptr).max())
+        # Minimum degree gives the sparser factors, but takes quadratic time at a hub.
+        ordering = "COLAMD" if degree > 10 * math.sqrt(size) else "MMD_AT_PLUS_A"
+        try:  # The matrix is diagonally dominant, so it needs no pivoting.
+            factors = splu(matrix, ordering, diag_pivot_thresh=0, options={"SymmetricMode": True})
+        except RuntimeError:
+            return _no_solution
+        self._dense = factors.nnz > _WORTH_DENSE * size**2
+        return lambda rhs, transposed: factors.solve(rhs, "T" if transposed else "N")
+
+
+def _no_solution(rhs: Floats, _transposed: bool) -> Floats:
+    return np.full(rhs.shape, np.nan)
+
+
+def _iterate(matrix: Sparse, rhs: Floats, slack: float) -> Floats | None:
+    """Return the solution by restarted BiCGSTAB, or None if factoring would be quicker."""
+    from scipy.sparse.linalg import bicgstab
+
+    solution, size = np.zeros_like(rhs), np.linalg.norm(rhs)
+    for _ in range(3 + math.isqrt(len(rhs)) // _STEPS_BETWEEN_RESTARTS):
+        residual = rhs - matrix @ solution
+        allowed = max(slack * size, _BACKWARD_ERROR * (size + np.linalg.norm(solution)))
+        if (left := np.linalg.norm(residual)) <= allowed:
+            return solution
+        # A guess of pure noise: a sparse first residual would make the method break down.
+        guess = np.random.default_rng(0).normal(size=len(rhs)) * (1e-3 / math.sqrt(len(rhs)))
+        with np.errstate(all="ignore"):
+            step, _ = bicgstab(
+                matrix,
+                residual / left,
+                guess,
+                rtol=max(0.5 * allowed / left, 1e-10),
+                maxiter=_STEPS_BETWEEN_RESTARTS,
+            )
+        if not np.isfinite(step).all():
+            break
+        solution += left * step
+    return None

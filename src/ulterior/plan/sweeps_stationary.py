@@ -1,0 +1,119 @@
+"""The soft sweeps with no horizon: Newton's method on the Bellman equation, and linear systems."""
+
+import numpy as np
+
+from ulterior.core import progress
+from ulterior.core.errors import ConvergenceError, UnboundedError
+from ulterior.core.lanes import aligned_zeros
+from ulterior.core.types import Floats, Ints
+from ulterior.model.mdp import MDP
+from ulterior.plan import sweep_kernels as kernels
+from ulterior.plan.linear import ChainSystem
+from ulterior.plan.sweep_kernels import Cells
+from ulterior.plan.sweeps import NO_KEYS, Sweeps, Weighting
+
+_EPSILON = float(np.finfo(float).eps)
+_NEAR_ROUNDING = 1e-11
+_LONGEST_EPISODE = 1e11  # Beyond this, rounding cannot tell a finite total from an infinite one.
+_LOOSE_SOLVE = 1e-7
+
+
+class StationarySweeps(Sweeps):
+    """Each solve starts from the last one's policy, so a small change of rewards is quick.
+
+    Attributes:
+        iterations: The Newton steps of the last solve.
+        error_bound: How far its values can be from the true ones.
+        worst_state: After a solve that diverged, a state whose value shows it.
+    """
+
+    def __init__(self, mdp: MDP) -> None:
+        super().__init__(mdp)
+        self._system = ChainSystem(mdp)
+        self._values = aligned_zeros(2, self._layout.width)
+        self._slot_policy = aligned_zeros(1, self._layout.n_slots)
+        self._policy = _first_policy(mdp)
+        self._factored: Floats | None = None
+        self.iterations, self.error_bound, self.worst_state = 0, np.inf, 0
+
+    def solve(self, pair_rewards: Floats, keys: Ints = NO_KEYS) -> Floats | None:
+        rewards, policy = self._layout.to_slots(pair_rewards, -np.inf), self._policy
+        backed_up, values = self._values[:, : self.mdp.n_states]
+        surprise = -np.log(np.maximum(policy, 1e-300))
+        gain = self.mdp.pairs.sum_by_state(policy * (pair_rewards + surprise))
+        values[:], previous, largest = 0, np.inf, np.abs(pair_rewards).max()
+        for self.iterations in range(1, 1000 + self.mdp.n_states):
+            if (duration := self._duration(policy)) is None:
+                return None
+            values += self._system.solve(gain, slack=_LOOSE_SOLVE / duration)
+            self._backward(rewards, self._values, self._slot_policy)
+            policy, gain = self._slot_policy[0, self._layout.slots], backed_up - values
+            residual, size = np.abs(gain).max(), 1 + largest + np.abs(values).max()
+            if not np.isfinite(residual):
+                return None
+            if residual <= 4 * _EPSILON * size or previous / 2 < residual < _NEAR_ROUNDING * size:
+                break
+            previous = residual
+            if self._layout.work > 1e6:
+                progress.report("Soft values", f"step {self.iterations}, residual {residual:.2g}")
+        else:
+            raise ConvergenceError(f"Soft values stopped short, at a residual of {residual:.2g}.")
+        if (duration := self._duration(policy)) is None:
+            return None
+        self._policy, self.error_bound = policy, 2 * duration * (residual + 8 * _EPSILON * size)
+        return np.asarray(values[keys])
+
+    def _duration(self, policy: Floats) -> float | None:
+        """Set up the policy's system. Return its longest discounted episode, or None if endless."""
+        self._use(policy)
+        if self.mdp.discount < 1:
+            return 1 / (1 - self.mdp.discount)
+        steps = self._system.solve(np.ones(self.mdp.n_states), slack=1e-9)
+        if steps.min() > 0.5 and steps.max() < _LONGEST_EPISODE:
+            return float(steps.max())
+        self.worst_state = int(self._values[0, : self.mdp.n_states].argmax())
+        return None
+
+    def _use(self, policy: Floats) -> None:
+        if self._factored is not policy:
+            self._system.set_policy(policy)
+            self._factored = policy
+
+    def policy_at(self, step: int, pairs: slice = slice(None)) -> Floats:
+        return self._policy[pairs]
+
+    def flows(self, sources: Cells) -> Floats:
+        return np.asarray(self._policy * self._weights(sources, "masses")[self.mdp.pairs.states])
+
+    def _weights(self, cells: Cells, by: Weighting) -> Floats:
+        given = np.zeros(self.mdp.n_states)
+        given[cells.keys] = cells.values
+        if by == "cells":
+            return given
+        masses = self._system.solve(given, transposed=True)
+        return masses if by == "masses" else np.maximum(masses, 0)
+
+    def _sweep_derivative(self, work: kernels.Tangents, cells: Cells, by: Weighting) -> None:
+        # From ∇V = 0, one step gives the expected features; from the true ∇V, all that is wanted.
+        weights = self._weights(cells, by)[None]
+        self._derivative(0, self._slot_policy, 0 * weights, work._replace(probes=NO_KEYS))
+        used = work.slopes[0].any(axis=0)
+        if used.any():
+            work.slopes[1][:, used] = self._system.solve(work.slopes[0][:, used])
+        self._derivative(0, self._slot_policy, weights, work)
+
+
+def _first_policy(mdp: MDP) -> Floats:
+    """Return a policy whose value is finite, whatever the rewards."""
+    if mdp.discount < 1:
+        return np.asarray(1 / np.diff(mdp.pairs.offsets)[mdp.pairs.states])
+    from ulterior.plan.reachability import pairs_toward_end
+
+    chosen = pairs_toward_end(mdp)
+    if chosen.min() < 0:
+        raise UnboundedError(
+            f"With discount 1 and no horizon every episode must be able to end, but from state "
+            f"{mdp.states[chosen.argmin()]!r} none can. Declare the states where episodes end "
+            "terminal, or give a horizon or a discount below 1."
+        )
+    return np.bincount(chosen, minlength=len(mdp.pairs)).astype(np.float64)

@@ -1,0 +1,96 @@
+"""Where a policy spends its time."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+
+from ulterior.core.errors import InputError, UnboundedError, check_choice, check_count
+from ulterior.core.memory import require_memory
+from ulterior.core.types import Floats
+from ulterior.model.mdp import MDP
+from ulterior.model.policy import TabularPolicy, as_tabular
+from ulterior.plan.linear import ChainSystem, chain_of
+
+OccupancyKind = Literal["discounted", "average", "per-step"]
+
+
+def occupancy(
+    mdp: MDP,
+    policy: Any,
+    kind: OccupancyKind = "discounted",
+    *,
+    start: Any = None,
+    steps: int | None = None,
+    by_pair: bool = False,
+) -> Floats:
+    """Return how much `policy` uses each (state, action), given P_h(s, a), its chance at time h.
+
+    | kind         | formula        | shape     | sums to, if no episode ends       |
+    |--------------|----------------|-----------|-----------------------------------|
+    | "discounted" | Σ_h γ^h P_h    | (S, A)    | Σ_h γ^h: H, or 1 / (1 − γ)        |
+    | "average"    | Σ_h P_h / H    | (S, A)    | 1                                 |
+    | "per-step"   | P_h            | (H, S, A) | 1 at each step, so H in all       |
+
+    The discounted occupancy times the rewards is the policy's expected return. A terminal state
+    is visited once, and its visit is shared equally among the actions.
+
+    Args:
+        start: In place of the MDP's own; with neither, uniform over the non-terminal states.
+        steps: H, if not the MDP's horizon. With no horizon, "average" and "per-step" need it.
+        by_pair: Return one entry for each available pair, in place of (S, A).
+    """
+    check_choice("kind", kind, ("discounted", "average", "per-step"))
+    tabular = as_tabular(policy, mdp.pairs, mdp.horizon)
+    first = mdp.start_distribution(start)
+    length = check_steps(mdp, steps)
+    if length is None:
+        if kind != "discounted":
+            raise InputError(f"With no horizon, the {kind} occupancy needs steps=.")
+        masses = _discounted(mdp, tabular.pair_probabilities(), first)
+    elif kind == "per-step":
+        require_memory(16.0 * length * len(mdp.pairs), "This occupancy", "Ask for the average.")
+        masses = np.array(list(_each_step(mdp, tabular, first, length)))
+    else:
+        masses = np.zeros(len(mdp.pairs))
+        for step, flows in enumerate(_each_step(mdp, tabular, first, length)):
+            masses += flows * (mdp.discount**step if kind == "discounted" else 1 / length)
+    return masses if by_pair else mdp.pairs.to_grid(masses, 0.0, share=True)
+
+
+def check_steps(mdp: MDP, steps: int | None) -> int | None:
+    """Return how many steps to follow a policy for: `steps`, or else the horizon."""
+    if steps is None:
+        return mdp.horizon
+    if mdp.horizon is not None and check_count("steps", steps) > mdp.horizon:
+        raise InputError(f"steps is {steps}, beyond the horizon of {mdp.horizon}.")
+    return check_count("steps", steps)
+
+
+def _each_step(mdp: MDP, policy: TabularPolicy, masses: Floats, length: int) -> Iterator[Floats]:
+    for step in range(length):
+        flows = policy.pair_probabilities(step) * masses[mdp.pairs.states]
+        yield flows
+        masses = mdp.arrivals @ flows
+
+
+def _discounted(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
+    if mdp.discount == 1:
+        probabilities = require_ending(mdp, probabilities, start)
+    system = ChainSystem(mdp)
+    system.set_policy(probabilities)
+    masses = np.maximum(system.solve(start, transposed=True), 0)
+    return np.asarray(probabilities * masses[mdp.pairs.states])
+
+
+def require_ending(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
+    """Raise unless episodes from `start` surely end; return the policy on the states they visit."""
+    from ulterior.plan.reachability import reachable_states, recurrent_states
+
+    reached = reachable_states(chain_of(mdp, probabilities), start > 0)
+    if (endless := reached & recurrent_states(mdp, probabilities)).any():
+        raise UnboundedError(
+            f"Episodes need not end: the policy can return to state "
+            f"{mdp.states[endless.argmax()]!r} for ever. Give steps= or a horizon."
+        )
+    return np.asarray(probabilities * reached[mdp.pairs.states])
