@@ -31,3 +31,12 @@ def inner(function: F) -> F:
 def inline(function: F) -> F:
     """Like `inner`, for a small helper in a hot loop, where a call would cost too much."""
     return cast(F, numba.njit(forceinline=True, **_OPTIONS)(function))
+
+
+def scalar(function: F) -> F:
+    """Like `inline`, for loops over a few scattered entries. It cannot allocate arrays.
+
+    Sums keep their order, so they are not vectorised: setting that up costs more than a short loop.
+    """
+    options = {**_OPTIONS, "fastmath": False, "_nrt": False}
+    return cast(F, numba.njit(forceinline=True, **options)(function))

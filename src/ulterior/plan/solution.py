@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from ulterior.core.archive import Saveable
+from ulterior.core.errors import counted
+from ulterior.core.text import number, paragraphs, table
 from ulterior.core.types import Floats
 from ulterior.model.mdp import MDP
 from ulterior.model.policy import TabularPolicy
@@ -18,6 +21,9 @@ class Solution(Saveable):
         next_values: The values at time 1 if there is a horizon, and otherwise `values` again.
         error_bound: No entry of `values` is further than this from the true one.
         method: The algorithm that was used.
+        history: The iterates that led here, if they were asked for.
+        relative_values: Only for the long-run average, which `values` then holds: how much more
+            than its average each state earns in all, up to a constant.
     """
 
     mdp: MDP
@@ -27,10 +33,15 @@ class Solution(Saveable):
     error_bound: float
     iterations: int
     method: str
+    history: tuple["Solution", ...] = ()
+    relative_values: Floats | None = None
 
     @cached_property
     def pair_q(self) -> Floats:
         """Q at time 0, with one entry for each available pair."""
+        if self.relative_values is not None:
+            ahead: Floats = self.mdp.pair_transitions @ self.relative_values
+            return self.mdp.pair_rewards - self.values[self.mdp.pairs.states] + ahead
         expected: Floats = self.mdp.pair_transitions @ self.next_values
         return self.mdp.pair_rewards + self.mdp.discount * expected
 
@@ -38,6 +49,29 @@ class Solution(Saveable):
     def q(self) -> Floats:
         """Q at time 0, of shape (S, A), with −inf for unavailable actions."""
         return self.mdp.pairs.to_grid(self.pair_q, float("-inf"))
+
+    def action_labels(self) -> list[Any]:
+        """Return each state's most probable action at time 0, or None in a terminal state."""
+        labels = [*self.mdp.actions, None]
+        return [labels[action] for action in self.policy.greedy_actions(0).tolist()]
+
+    def summary(self, most_rows: int = 30) -> str:
+        """Return the first states' values and actions as a table, and how far to trust them."""
+        mdp, n_hidden = self.mdp, self.mdp.n_states - most_rows
+        rows = [
+            (str(state), "(ends)" if action is None else str(action), number(value, 8))
+            for state, action, value in zip(
+                mdp.states, self.action_labels(), self.values[:most_rows], strict=False
+            )
+        ]
+        header = "state", "action", "value" if self.relative_values is None else "average"
+        timing = f" at time 0 of {mdp.horizon:,}" if mdp.horizon else ""
+        proof = (
+            f"Every value{timing} is within {self.error_bound:.2g} of the true one "
+            f"({self.method}, {counted(self.iterations, 'iteration')})."
+        )
+        more = f"\n... and {counted(n_hidden, 'more state')}" * (n_hidden > 0)
+        return f"{table(header, rows, 2)}{more}\n\n{paragraphs([proof, *mdp.notes])}"
 
     def __repr__(self) -> str:
         return f"Solution({self.method}, {self.mdp!r}, error_bound={self.error_bound:.2g})"

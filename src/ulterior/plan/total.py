@@ -1,0 +1,135 @@
+"""Total reward until the episode ends, with no discount.
+
+Nothing contracts here, and Bellman's equation has many solutions wherever a policy can roam for
+free. So each such set of states is merged into one, which may stop with reward 0, and policy
+iteration goes only through policies that surely end.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ulterior.core.errors import UnboundedError
+from ulterior.core.types import Bools, Floats, Ints
+from ulterior.model.labels import Labels
+from ulterior.plan.backups import EPSILON
+from ulterior.plan.components import NONE, Components, Quotient, end_components, heading_for
+from ulterior.plan.discounted import Answer
+from ulterior.plan.improvement import NOISE, EndlessGainError, Evaluator, Step, improving_policies
+from ulterior.plan.problem import Problem
+from ulterior.plan.waves import distances_to, spread_from_goal
+
+_REMEDY = "Give a discount below 1 or a horizon, or ask for the long-run average."
+
+
+def solve_total(problem: Problem, states: Labels) -> Answer:
+    """Solve a problem with no discount and no horizon."""
+    episodes = Episodes.with_free_roaming(problem, states)
+    steps = episodes.improve(*episodes.head_start())
+    return episodes.prove(steps, "policy iteration with Gauss-Seidel")
+
+
+class Episodes:
+    """A merged problem in which every state can end, and the proof of an answer to it."""
+
+    def __init__(self, quotient: Quotient, original: Problem, states: Labels) -> None:
+        self.quotient, self.problem, self._states = quotient, quotient.problem, states
+        # Merging adds up probabilities, so rounding follows the rows as they were.
+        self._rounding = (int(np.diff(original.row_starts).max()) + 4) * EPSILON
+        self._ends = self.problem.ends()
+        self.surely_ending = _surely_ending(self.problem, self._ends)
+        if (stuck := self.surely_ending == NONE).any():
+            raise UnboundedError(
+                f"From {self._describe(stuck.argmax())} the episode can never end and the rewards "
+                "never stop, so their total is infinite or undefined. Declare a terminal state "
+                f"if one is missing. Otherwise: {_REMEDY.lower()}"
+            )
+
+    @classmethod
+    def with_free_roaming(cls, problem: Problem, states: Labels) -> "Episodes":
+        """Return the episodes of `problem`, in which earning nothing for ever counts as ending."""
+        free = end_components(problem, problem.rewards == 0)
+        return cls(Quotient(problem, free, np.zeros(free.size)), problem, states)
+
+    def head_start(self) -> tuple[Ints, Floats]:
+        """Return a policy and values that are often optimal already."""
+        chosen = self.surely_ending.copy()
+        values = Evaluator(self.problem).values_of(chosen)
+        spread_from_goal(self.problem, values, chosen, EPSILON * np.abs(values).max())
+        return chosen, values
+
+    def improve(self, chosen: Ints, guess: Floats | None = None) -> Iterator[Step]:
+        """Yield the steps of policy iteration, from `chosen` mended wherever it never ends."""
+        distances = distances_to(self.problem.keeping(chosen), self._ends[chosen])
+        chosen = np.where(np.isfinite(distances), chosen, self.surely_ending)
+        try:
+            yield from improving_policies(self.problem, chosen, guess)
+        except EndlessGainError as error:
+            raise UnboundedError(
+                "The total reward is infinite: a policy can return to "
+                f"{self._describe(error.state)} for ever, and gain each time. {_REMEDY}"
+            ) from None
+
+    def prove(self, steps: Iterable[Step], method: str) -> Answer:
+        """Return the last of the `steps` in the original states, with its error bound."""
+        [(count, last)] = deque(enumerate(steps, 1), maxlen=1)
+        chosen, values = self.quotient.expand(last.chosen), last.values[self.quotient.block]
+        return Answer(values, chosen, self.error_bound(last), count, method)
+
+    def error_bound(self, step: Step) -> float:
+        """Return how far the values can be from those of the policy, and from the optimal ones.
+
+        V* − V is exactly the optimal value of the problem whose rewards are the advantages
+        r + PV − V. Those are tiny, so it can be solved with every rounding error added on.
+        """
+        problem, values = self.problem, step.values
+        advantages = problem.rewards + problem.matrix() @ values - values[problem.owners()]
+        size = max(np.abs(values).max(), np.abs(problem.rewards[step.chosen]).max())
+        if not (rounding := self._rounding * size):
+            return 0.0
+        alone = problem.keeping(step.chosen)
+        alone = alone.earning(np.abs(advantages[step.chosen]) + rounding)
+        below = _ceiling(alone, np.arange(problem.n_states), rounding)
+        # A cycle of ties gains nothing, and must not be paid for its rounding on every turn.
+        ties = end_components(problem, advantages > -NOISE * rounding)
+        self._check_cycles(ties, values < -NOISE * rounding)
+        gaps = problem.earning(advantages + rounding)
+        if not ties.size:
+            return max(below, _ceiling(gaps, step.chosen, rounding))
+        merged = Quotient(gaps, ties, None).problem
+        return below + max(_ceiling(merged, _surely_ending(merged, merged.ends()), rounding), 0)
+
+    def _check_cycles(self, ties: Components, losing: Bools) -> None:
+        """Raise if rewards that cancel around a cycle can at times sum to more than ending does."""
+        paying = self.problem.owners()[ties.inner & (self.problem.rewards > 0)]
+        if (undefined := losing & np.isin(ties.of_state, ties.of_state[paying])).any():
+            raise UnboundedError(
+                f"From {self._describe(undefined.argmax())} it is better never to end, on a "
+                f"cycle whose rewards cancel, so their total is undefined. {_REMEDY}"
+            )
+
+    def _describe(self, merged_state: int | np.intp) -> str:
+        return f"state {self._states[(self.quotient.block == merged_state).argmax()]!r}"
+
+
+def _surely_ending(problem: Problem, ends: Bools) -> Ints:
+    """Return a pair for each state that leads toward the end, or `NONE` where there is none."""
+    quickest = problem.best_pairs(-(problem.matrix() @ np.ones(problem.n_states)))
+    heading = heading_for(problem, ends[quickest], np.ones_like(ends))
+    return np.where(ends[quickest], quickest, heading)
+
+
+def _ceiling(problem: Problem, chosen: Ints, slack: float) -> float:
+    """Return a number that no policy's total reward exceeds, or infinity if none is found.
+
+    If U solves the problem with `slack` added to each reward, to within `slack`, then TU ≤ U.
+    """
+    padded = problem.earning(problem.rewards + slack)
+    try:
+        for step in improving_policies(padded, chosen):
+            if step.residual <= slack:
+                return float(step.values.max())
+    except EndlessGainError:
+        pass
+    return np.inf
