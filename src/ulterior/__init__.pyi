@@ -1,4 +1,5 @@
 from . import bandits as bandits
+from . import io as io
 from . import learn as learn
 from . import routes as routes
 from .bandits import UCB as UCB
@@ -8,13 +9,17 @@ from .core.errors import UlteriorError as UlteriorError
 from .imitate import behavior_cloning as behavior_cloning
 from .imitate import dagger as dagger
 from .imitate import maxent_irl as maxent_irl
+from .io import fit_tables as fit_tables
 from .io import from_gymnasium as from_gymnasium
+from .io import read_features as read_features
 from .io import read_mdp as read_mdp
+from .io import read_steps as read_steps
 from .model import MDP as MDP
 from .model import Demonstrations as Demonstrations
 from .model import Features as Features
 from .model import Occupancy as Occupancy
 from .model import Policy as Policy
+from .model import count_mdp as count_mdp
 from .plan import evaluate_policy as evaluate_policy
 from .plan import occupancy as occupancy
 from .plan import policy_iteration as policy_iteration

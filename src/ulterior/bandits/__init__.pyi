@@ -1,8 +1,8 @@
 from .contextual import ContextualExploreThenCommit as ContextualExploreThenCommit
 from .contextual import EpsilonGreedy as EpsilonGreedy
 from .contextual import LinUCB as LinUCB
-from .evaluation import Estimate as Estimate
-from .evaluation import Evaluation as Evaluation
+from .evaluation import OffPolicyValue as OffPolicyValue
+from .evaluation import RewardEstimate as RewardEstimate
 from .evaluation import evaluate as evaluate
 from .learning import LearnedPolicy as LearnedPolicy
 from .learning import learn_policy as learn_policy
@@ -20,7 +20,7 @@ from .oracles import LinearOracle as LinearOracle
 from .oracles import LinearScores as LinearScores
 from .oracles import Oracle as Oracle
 from .oracles import PolicySearch as PolicySearch
-from .problems import Problem as Problem
+from .problems import BanditProblem as BanditProblem
 from .simulation import RegretCurve as RegretCurve
 from .simulation import Simulation as Simulation
 from .simulation import simulate as simulate

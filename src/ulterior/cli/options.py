@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 from cyclopts import Parameter
 
@@ -27,6 +27,10 @@ Columns: TypeAlias = Annotated[
 Fixed: TypeAlias = Annotated[
     tuple[str, ...],
     Parameter(name="--fix", help="Hold a weight at a value: cost=-1. May be repeated."),
+]
+Errors: TypeAlias = Annotated[
+    Literal["hessian", "outer-product", "robust", "none"] | None,
+    Parameter(help="How to find standard errors. By default, whichever way is valid."),
 ]
 
 

@@ -100,6 +100,16 @@ def keep(result: "Saveable", out: Path | None) -> None:
         result.save(out)
 
 
+def deliver(result: Any, as_json: bool, out: Path | None) -> None:
+    """Print a result's `summary()` or `as_json()`, and save it if the user asked for that."""
+    # Printed first, so that a full disk does not lose a long computation.
+    if as_json:
+        print_json(result.as_json())
+    else:
+        print_text(result.summary())
+    keep(result, out)
+
+
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         value = value.tolist()

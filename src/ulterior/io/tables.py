@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -27,10 +27,7 @@ from ulterior.io.sources import (
     open_source,
     reading,
 )
-from ulterior.model.labels import Labels
-
-BLANK = -1
-"""The code of a blank cell in a column of labels."""
+from ulterior.model.labels import BLANK, LabelColumn, Labels
 
 _ROWS_SEARCHED_FOR_HEADER = 50
 
@@ -38,13 +35,6 @@ _ROWS_SEARCHED_FOR_HEADER = 50
 def header_key(header: str) -> str:
     """Return the form in which headers are compared: "Next State" is next_state."""
     return re.sub(r"[\s_-]+", "", header).casefold()
-
-
-class LabelColumn(NamedTuple):
-    """Each row's index into `labels`, or `BLANK`. The labels are distinct and sorted."""
-
-    codes: Ints
-    labels: Labels
 
 
 class Table:

@@ -1,7 +1,7 @@
 """Checks the parts of an MDP, from any source, and puts them in the form that kernels read."""
 
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,7 @@ class Rows:
         matrix: CSR probabilities (rows, S), which `assemble` may change in place.
         ending: Each row's probability of ending the episode at once, if any has one.
         source: What to call the input in a message.
+        first_arrival: Says where in the input a state is first a next state, for a message.
     """
 
     states: Ints
@@ -41,6 +42,7 @@ class Rows:
     action_labels: Labels
     ending: Floats | None = None
     source: str = "transitions"
+    first_arrival: Callable[[object], str | None] = lambda _: None
 
     def describe(self, row: int | np.integer[Any]) -> str:
         state, action = self.state_labels[self.states[row]], self.action_labels[self.actions[row]]
@@ -54,7 +56,6 @@ def rows_from_entries(
     probabilities: Floats,
     rewards: Floats | None,
     labels: tuple[Labels, Labels],
-    source: str = "transitions",
 ) -> Rows:
     """Gather single transitions, in any order, given as indices into the (state, action) labels.
 
@@ -74,7 +75,7 @@ def rows_from_entries(
         earned = np.bincount(row, probabilities * np.where(probabilities > 0, rewards, 0))
         np.divide(earned, total, out=expected, where=total > 0)
     ending = np.bincount(row, probabilities * ends).astype(np.float64) if ends.any() else None
-    return Rows(keys // n_actions, keys % n_actions, matrix, expected, *labels, ending, source)
+    return Rows(keys // n_actions, keys % n_actions, matrix, expected, *labels, ending)
 
 
 def rows_from_arrays(
@@ -214,8 +215,8 @@ def _check_no_dead_end(rows: Rows, dead: Bools, alive: Bools) -> None:
         named = rows.state_labels.names is not None
         hint = rows.state_labels.suggest(label, np.flatnonzero(alive)) if named else ""
         raise InputError(
-            f"{rows.source}: state {label!r} has no action{others}.{hint} If episodes end there, "
-            "declare it terminal (--terminal, or terminal= in Python)."
+            f"{rows.first_arrival(label) or rows.source}: state {label!r} has no action{others}."
+            f"{hint} If episodes end there, declare it terminal (--terminal, or terminal= in Python)."
         )
 
 

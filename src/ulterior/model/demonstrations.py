@@ -12,7 +12,7 @@ from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats, offsets_of, segment_of
 from ulterior.core.errors import InputError, counted
 from ulterior.core.types import Floats, Ints
-from ulterior.model.labels import label_array
+from ulterior.model.labels import LabelColumn, Labels
 
 UNKNOWN = -1
 """A next state that was not recorded."""
@@ -46,7 +46,8 @@ class Demonstrations(Saveable):
         offsets: Episode e owns the rows `offsets[e]` to `offsets[e + 1] − 1`.
         ordered: False for unordered draws, where each row is alone and its time is unknown.
         weights: One for each row, or None; and `weight_kind` says what they mean.
-        groups: {name: a label for each row}.
+        groups: {name: a column of labels, with a code for each row}.
+        episode_labels: What each episode is called.
 
     Example:
         >>> Demonstrations(states=[[0, 1, 1], [2, 0]], actions=[[1, 0, 0], [1]])
@@ -61,7 +62,8 @@ class Demonstrations(Saveable):
     ordered: bool
     weights: Floats | None
     weight_kind: WeightKind | None
-    groups: dict[str, Any]
+    groups: dict[str, LabelColumn]
+    episode_labels: Labels
 
     def __init__(
         self,
@@ -73,15 +75,11 @@ class Demonstrations(Saveable):
         sampling_weights: ArrayLike | None = None,
         groups: Mapping[str, Iterable[Any]] | None = None,
     ) -> None:
-        (visited, n_visited), (taken, lengths) = (
-            _joined("states", states),
-            _joined("actions", actions),
-        )
+        visited, n_visited = _joined("states", states)
+        taken, lengths = _joined("actions", actions)
         _check_lengths(n_visited, lengths)
-        offsets, (weights, kind) = (
-            offsets_of(lengths),
-            pick_weights(frequency_weights, sampling_weights),
-        )
+        weights, kind = pick_weights(frequency_weights, sampling_weights)
+        offsets = offsets_of(lengths)
         episode = segment_of(offsets)
         position = np.arange(len(taken)) - offsets[episode]
         at = offsets_of(n_visited)[episode] + position
@@ -95,17 +93,18 @@ class Demonstrations(Saveable):
             return values[episode]
 
         starts = _indices("first_step", np.asarray(first_step))
+        if weights is not None:
+            weights = for_each_row("weights", as_floats("weights", weights))
+        columns = {name: LabelColumn.of(labels) for name, labels in (groups or {}).items()}
         made = self.from_rows(
             visited[at],
             taken,
             offsets,
             next_states=np.where(position + 1 < n_visited[episode], following, UNKNOWN),
             steps=position + (for_each_row("first_step", starts) if starts.ndim else starts),
-            weights=None
-            if weights is None
-            else for_each_row("weights", as_floats("weights", weights)),
+            weights=weights,
             weight_kind=kind,
-            groups={k: for_each_row(k, label_array(v)) for k, v in (groups or {}).items()},
+            groups={name: (for_each_row(name, at), of) for name, (at, of) in columns.items()},
         )
         vars(self).update(vars(made))
 
@@ -134,7 +133,8 @@ class Demonstrations(Saveable):
         ordered: bool = True,
         weights: Floats | None = None,
         weight_kind: WeightKind | None = None,
-        groups: dict[str, Any] | None = None,
+        groups: Mapping[str, tuple[Ints, Labels]] | None = None,
+        episode_labels: Labels | None = None,
     ) -> Self:
         """Return demonstrations from arrays laid out as the attributes are."""
         if steps is None:
@@ -149,7 +149,8 @@ class Demonstrations(Saveable):
             ordered=ordered,
             weights=weights,
             weight_kind=weight_kind,
-            groups=groups or {},
+            groups={name: LabelColumn(*column) for name, column in (groups or {}).items()},
+            episode_labels=episode_labels or Labels(len(offsets) - 1),
         )
         if not len(states):
             raise InputError("The demonstrations hold no decisions.")
@@ -198,14 +199,19 @@ class Demonstrations(Saveable):
             ordered=self.ordered,
             weights=None if self.weights is None else self.weights[rows],
             weight_kind=self.weight_kind,
-            groups={name: labels[rows] for name, labels in self.groups.items()},
+            groups={name: (codes[rows], labels) for name, (codes, labels) in self.groups.items()},
+            episode_labels=Labels(len(picked), self.episode_labels.values[picked]),
         )
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with other values for some attributes, such as `weights`."""
+        return self.from_rows(**self.saved_fields() | changes)
 
     def describe(self, row: int | np.integer[Any]) -> str:
         """Return where a row is, for a message."""
         if not self.ordered:
             return f"draw {row}"
-        return f"episode {self.episode_of[row]}, step {self.steps[row]}"
+        return f"episode {self.episode_labels[self.episode_of[row]]!r}, step {self.steps[row]}"
 
     def __repr__(self) -> str:
         if not self.ordered:

@@ -4,18 +4,21 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.archive import Saveable
-from ulterior.core.arrays import positions_in
+from ulterior.core.arrays import positions_in, renumber
 from ulterior.core.errors import InputError, suggestion
 from ulterior.core.types import Ints
 
 ZERO_DECIMALS = r"^(-?[0-9]+)[.,]0+$"
 """Matches 12.0 and 12,0, which spreadsheets write for the label 12."""
+
+BLANK = -1
+"""The code of a blank cell in a column of labels."""
 
 _MOST_TO_SUGGEST_FROM = 50_000
 
@@ -97,6 +100,19 @@ class Labels(Saveable):
         candidates = self.values if among is None else self.values[among]
         return suggestion(str(label), candidates[:_MOST_TO_SUGGEST_FROM].astype(str).tolist())
 
+    def union(self, *others: "Labels") -> "Labels":
+        """Return these labels and the others', once each. Numbers come in order of size."""
+        merged = self
+        for other in others:
+            parts = merged.values, other.values[merged.find(other.values) < 0]
+            if len(parts[1]):
+                if parts[0].dtype.kind == parts[1].dtype.kind != "U":
+                    names = np.sort(np.concatenate(parts))
+                else:
+                    names = np.concatenate([part.astype(str) for part in parts])
+                merged = Labels(len(names), names)
+        return merged
+
     @cached_property
     def _sorted(self) -> tuple[Ints, NDArray[Any]]:
         order = np.argsort(self.values, kind="stable")
@@ -105,3 +121,23 @@ class Labels(Saveable):
     @cached_property
     def _by_key(self) -> dict[str, int]:
         return {label_key(label): index for index, label in enumerate(self)}
+
+
+class LabelColumn(NamedTuple):
+    """Each row's index into `labels`, or `BLANK`. The labels are distinct and sorted."""
+
+    codes: Ints
+    labels: Labels
+
+    @classmethod
+    def of(cls, values: Iterable[Any]) -> "LabelColumn":
+        """Return the column that holds these labels, one for each row."""
+        names, codes = np.unique(label_array(values), return_inverse=True)
+        return cls(codes.astype(np.int32), Labels(len(names), names))
+
+    def compacted(self) -> "LabelColumn":
+        """Return the same column, without the labels that no row holds."""
+        used, codes = renumber(self.codes + 1, len(self.labels) + 1)
+        has_blank = int(used[0] == 0)
+        names = self.labels.values[used[has_blank:] - 1]
+        return LabelColumn(codes - has_blank, Labels(len(names), names))

@@ -42,6 +42,7 @@ class MDP(Saveable):
             row lacks of 1 is its chance to end the episode; a terminal state's row is empty.
         pair_rewards: Each pair's expected reward.
         can_end: Whether any row sums to less than 1.
+        counts: If the transitions were counted from a log, the steps behind each pair's row.
         notes: Whatever was adjusted while reading the input, in plain words.
 
     Example:
@@ -56,6 +57,7 @@ class MDP(Saveable):
     discount: float
     horizon: int | None
     start: Floats | None
+    counts: Floats | None
     notes: tuple[str, ...]
 
     def __init__(
@@ -101,6 +103,7 @@ class MDP(Saveable):
             discount=timing[0],
             horizon=timing[1],
             start=assembly.check_start(start, pairs.state_labels),
+            counts=None,
             notes=notes,
         )
 

@@ -100,7 +100,9 @@ def backward(
             own, best, total = _span(starts[group], starts[group + 1]), spread(-np.inf), spread(0.0)
             for k in own:
                 at = slices[k] * WIDTH
-                q = load(rewards, at) + spread(discount) * _slice_times(transitions, slices[k], ahead)
+                q = load(rewards, at) + spread(discount) * _slice_times(
+                    transitions, slices[k], ahead
+                )
                 store(shares, at, q)
                 best = maximum(best, q)
             for k in own:

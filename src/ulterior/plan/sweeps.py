@@ -68,6 +68,10 @@ class Sweeps(ABC):
         """Return each pair's discounted flow, summed over time."""
 
     @abstractmethod
+    def flows_by_step(self, sources: Cells) -> Floats:
+        """Return each pair's discounted flow at each time, shape (H or 1, pairs)."""
+
+    @abstractmethod
     def _sweep_derivative(self, work: kernels.Tangents, cells: Cells, by: Weighting) -> None: ...
 
     def differentiate(

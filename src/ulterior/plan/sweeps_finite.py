@@ -38,7 +38,10 @@ class FiniteSweeps(Sweeps):
             "Use a shorter horizon, or a discount with none.",
         )
         self._slabs = [range(k * length, min((k + 1) * length, horizon)) for k in range(n_slabs)]
-        self._values, self._policy = aligned_zeros(length + 1, width), aligned_zeros(length, n_slots)
+        self._values, self._policy = (
+            aligned_zeros(length + 1, width),
+            aligned_zeros(length, n_slots),
+        )
         self._masses, self._visits = aligned_zeros(length + 1, width), np.zeros((length, width))
         self._flows, self._total_flows = aligned_zeros(2, n_slots), aligned_zeros(n_slots)
         self._values_after = np.zeros((n_slabs, width))
@@ -64,12 +67,23 @@ class FiniteSweeps(Sweeps):
 
     def flows(self, sources: Cells) -> Floats:
         self._total_flows.fill(0)
-        for index in self._visiting("Flows", backward=False):
-            arrived = self._push(index, sources)[-1]
-            if index + 1 < len(self._slabs):
-                self._masses_before[index + 1] = arrived
-        self._sources = sources
+        for _ in self._pushing(sources):
+            pass
         return self._total_flows[self._layout.slots]
+
+    def flows_by_step(self, sources: Cells) -> Floats:
+        slots, states = self._layout.slots, self.mdp.pairs.states
+        slabs = [policy[:, slots] * masses[:, states] for policy, masses in self._pushing(sources)]
+        return np.concatenate(slabs)
+
+    def _pushing(self, sources: Cells) -> Iterator[tuple[Floats, Floats]]:
+        """Push the sources through every slab in turn, and yield its policy and its masses."""
+        for index in self._visiting("Flows", backward=False):
+            masses = self._push(index, sources)
+            if index + 1 < len(self._slabs):
+                self._masses_before[index + 1] = masses[-1]
+            yield self._hold(index), masses[:-1]
+        self._sources = sources
 
     def _sweep_derivative(self, work: kernels.Tangents, cells: Cells, by: Weighting) -> None:
         if by != "cells" and self._sources is not cells:

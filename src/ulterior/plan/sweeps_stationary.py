@@ -85,6 +85,9 @@ class StationarySweeps(Sweeps):
     def flows(self, sources: Cells) -> Floats:
         return np.asarray(self._policy * self._weights(sources, "masses")[self.mdp.pairs.states])
 
+    def flows_by_step(self, sources: Cells) -> Floats:
+        return self.flows(sources)[None]
+
     def _weights(self, cells: Cells, by: Weighting) -> Floats:
         given = np.zeros(self.mdp.n_states)
         given[cells.keys] = cells.values

@@ -1,10 +1,12 @@
 from .city import generate_city as generate_city
 from .features import RouteFeatures as RouteFeatures
 from .fitting import RouteFit as RouteFit
+from .fitting import Specification as Specification
 from .fitting import fit as fit
 from .journeys import Ends as Ends
 from .likelihood import RouteLikelihood as RouteLikelihood
 from .model import RouteModel as RouteModel
 from .network import Network as Network
 from .results import Flows as Flows
+from .scoring import Score as Score
 from .trips import Trips as Trips

@@ -1,0 +1,265 @@
+"""Maximum Entropy inverse RL: the weights of a reward under which observed decisions are likely."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ulterior.core.arrays import as_floats
+from ulterior.core.errors import ConvergenceWarning, InputError, check_choice, check_count
+from ulterior.core.types import Floats
+from ulterior.estimate.estimation import (
+    MAX_ITERATIONS,
+    NoMaximumError,
+    check_penalty,
+    estimate,
+    hold,
+)
+from ulterior.estimate.inference import ErrorKind, Scores
+from ulterior.estimate.results import Estimate
+from ulterior.imitate.decisions import Decisions
+from ulterior.imitate.maxent_fit import MaxEntFit
+from ulterior.imitate.mixture import Mixture, ascend
+from ulterior.imitate.objective import Estimator, RewardObjective, WeightObjective
+from ulterior.imitate.scores import clusters_of, scores_by_cluster, scores_by_decision
+from ulterior.model.demonstrations import Demonstrations, Occupancy
+from ulterior.model.features import Features
+from ulterior.model.mdp import MDP
+from ulterior.plan.soft import solve_or_raise
+
+GRADIENT_ITERATIONS = 1000
+
+_MATCHED = 1e-6
+_TAMING_PENALTY = 1e-3
+_BEYOND_REACH = (
+    "No policy matches these feature counts: by chance they lie beyond what any can earn on "
+    "average, as happens with a deterministic expert under random dynamics. "
+)
+
+
+def maxent_irl(
+    mdp: MDP,
+    features: Any,
+    demonstrations: Demonstrations | Occupancy | Floats,
+    *,
+    names: Sequence[str] | None = None,
+    estimator: Estimator | None = None,
+    errors: ErrorKind | None = None,
+    cluster: str | None = None,
+    fixed: Mapping[str, float] | None = None,
+    l2: ArrayLike = 0.0,
+    initial: ArrayLike | None = None,
+    solver: Literal["newton", "gradient"] = "newton",
+    step_size: float | None = None,
+    max_iterations: int | None = None,
+) -> MaxEntFit:
+    """Find w such that the soft-optimal policy for r = w · φ explains the demonstrations.
+
+    The MDP's own rewards, if it has any, play no part.
+
+    Args:
+        features: An array (S, d) or (S, A, d), dense or sparse, or whatever `Features.of` takes.
+        demonstrations: Episodes, unordered draws, or an exact occupancy.
+        names: The features' names.
+        estimator: "likelihood" maximises Σ log π(a|s). "matching" equates the expert's feature
+            counts with the policy's. The default is the first wherever the data allow it.
+        errors: "hessian", "outer-product", "robust" or "none". The default is the inverse Hessian
+            where that is valid, and robust errors for matching, sampling weights or a `cluster`.
+        cluster: The group of the demonstrations by which robust errors are clustered, if not by
+            episode.
+        fixed: Weights to hold at given values, by name.
+        l2: Subtract ½ l2 · w² from the objective; one number, or one for each feature.
+        initial: Weights to start from.
+        solver: "gradient" takes `max_iterations` plain steps of `step_size` on the matching
+            objective, and returns the last weights and the mixture of every iterate's policy.
+
+    Example:
+        >>> coin = MDP([[[1.0], [1.0]]], discount=0.9)
+        >>> shown = Demonstrations(states=[[0, 0, 0, 0]], actions=[[1, 1, 1, 0]])
+        >>> maxent_irl(coin, [[[0], [1]]], shown).weights.round(4)  # log 3
+        array([1.0986])
+    """
+    check_choice("solver", solver, ("newton", "gradient"))
+    features, observed = Features.of(features, mdp.pairs, names), _observed(demonstrations)
+    decisions = Decisions.of(mdp, observed)
+    if solver == "gradient":
+        if estimator == "likelihood" or errors not in (None, "none") or cluster:
+            raise InputError("The gradient solver only matches features, and gives no errors.")
+        estimator, errors = "matching", "none"
+    elif step_size is not None:
+        raise InputError('Only solver="gradient" takes a step_size; the default needs none.')
+    steps = GRADIENT_ITERATIONS if solver == "gradient" else MAX_ITERATIONS
+    steps = steps if max_iterations is None else check_count("max_iterations", max_iterations)
+    job = _Job(features, observed, errors, cluster, fixed, check_penalty(l2, len(features)), steps)
+    objective = WeightObjective(RewardObjective(decisions, estimator), features)
+    start = _feasible_start(objective, job, initial)
+    if solver == "gradient":
+        mixture = ascend(objective, start, steps, step_size, fixed, l2)
+        return job.result(objective, job.last_iterate(mixture), mixture)
+    try:
+        return job.result(objective, job.maximise(objective, start))
+    except NoMaximumError:
+        return _without_match(objective, job, start)
+
+
+def _observed(demonstrations: Any) -> Demonstrations | Occupancy:
+    if isinstance(demonstrations, Demonstrations | Occupancy):
+        return demonstrations
+    if isinstance(demonstrations, np.ndarray) and demonstrations.dtype.kind == "f":
+        return Occupancy(demonstrations)
+    raise InputError(
+        f"The demonstrations are a {type(demonstrations).__name__}. Give Demonstrations(states, "
+        "actions), what read_steps returns, or an Occupancy."
+    )
+
+
+@dataclass(frozen=True)
+class _Job:
+    """The caller's choices, which hold for whichever objective is maximised."""
+
+    features: Features
+    observed: Demonstrations | Occupancy
+    errors: ErrorKind | None
+    cluster: str | None
+    fixed: Mapping[str, float] | None
+    l2: Floats
+    max_iterations: int
+    notes: tuple[str, ...] = field(default=())
+
+    def maximise(self, objective: WeightObjective, start: Floats) -> Estimate:
+        errors, shown = self._error_kind(objective.rewards.estimator), self.observed
+
+        def scores(_weights: Floats) -> Scores:
+            if errors == "robust" and isinstance(shown, Demonstrations):
+                return scores_by_cluster(objective, shown, self.cluster)
+            return scores_by_decision(objective)
+
+        # Where features can be matched, the maximum is minus an entropy, and never above zero.
+        capped = objective.rewards.estimator == "matching" and not (self.l2.any() or self.fixed)
+        return estimate(
+            objective,
+            self.features.names,
+            start,
+            fixed=self.fixed,
+            l2=self.l2,
+            errors=errors,
+            scores=scores,
+            max_iterations=self.max_iterations,
+            ceiling=1e-6 * objective.rewards.decisions.weights.sum() if capped else math.inf,
+        )
+
+    def _error_kind(self, estimator: Estimator) -> ErrorKind:
+        if isinstance(shown := self.observed, Occupancy):
+            if self.errors not in (None, "none") or self.cluster:
+                raise InputError("An exact occupancy is no sample, so it has no standard errors.")
+            return "none"
+        if self.cluster:
+            clusters_of(shown, self.cluster)
+            if self.errors not in (None, "robust"):
+                raise InputError(f"Only robust errors can be clustered, not {self.errors!r} ones.")
+        if self.errors == "outer-product" and estimator == "matching":
+            raise InputError("Outer-product errors are for the likelihood; use robust ones.")
+        plain = estimator == "likelihood" and shown.weight_kind != "sampling" and not self.cluster
+        return self.errors or ("hessian" if plain else "robust")
+
+    def last_iterate(self, mixture: Mixture) -> Estimate:
+        free = hold(mixture.iterates[-1], self.features.names, self.fixed)[1]
+        gaps = np.abs(mixture.gaps)
+        converged = bool((gaps[-1] <= _MATCHED * gaps.max(axis=0) + 1e-13).all())
+        if not converged:
+            message = (
+                f"After {len(gaps):,} gradient steps, features differ by {gaps[-1].max():.2g}."
+            )
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        return Estimate(
+            names=self.features.names,
+            weights=mixture.iterates[-1],
+            covariance=None,
+            flat_directions=None,
+            is_fixed=~free,
+            is_unidentified=np.zeros_like(free),
+            is_unbounded=np.zeros_like(free),
+            l2=self.l2 * free,
+            objective=mixture.objective,
+            converged=converged,
+            iterations=len(gaps),
+            errors="none",
+            error_unit=None,
+            n_error_units=None,
+        )
+
+    def result(
+        self, objective: WeightObjective, found: Estimate, mixture: Mixture | None = None
+    ) -> MaxEntFit:
+        rewards, tallied = objective.rewards, objective.rewards.decisions.tallied
+        mdp, policy = rewards.solved(self.features.rewards(found.weights))
+        log_likelihood = math.nan
+        if rewards.estimator == "likelihood":
+            log_likelihood = min(found.objective, 0.0)
+        elif tallied.timed:
+            log_likelihood = float(np.sum(tallied.weights * tallied.log_probabilities(policy)))
+        reproduced = bool(found.unbounded) and tallied.timed
+        return MaxEntFit(
+            **vars(found),
+            log_likelihood=log_likelihood,
+            n_observations=float(tallied.weights.sum()),
+            notes=self.notes,
+            mdp=mdp,
+            features=self.features,
+            demonstrations=self.observed,
+            policy=policy if mixture is None else mixture.policy,
+            estimator=rewards.estimator,
+            cluster=self.cluster,
+            reproduces_expert=reproduced and bool(tallied.odds_against_best(policy).min() > 0.999),
+            iterates=None if mixture is None else mixture.iterates,
+        )
+
+
+def _without_match(objective: WeightObjective, job: _Job, start: Floats) -> MaxEntFit:
+    """Return the most useful finite weights when the matching objective rises without limit."""
+    decisions = objective.rewards.decisions
+    if decisions.timed:
+        job = replace(job, notes=(_BEYOND_REACH + "The likelihood was maximised in its place.",))
+        objective = WeightObjective(RewardObjective(decisions, "likelihood"), job.features)
+    else:
+        objective.evaluate(start)
+        first = objective.curvature(start).matrix
+        note = "A slight penalty keeps the weights finite; many others would do as well."
+        l2 = _TAMING_PENALTY * (first if first.ndim == 1 else first.diagonal())
+        job = replace(job, l2=l2, errors="none", cluster=None, notes=(_BEYOND_REACH + note,))
+    return job.result(objective, job.maximise(objective, start))
+
+
+def _feasible_start(objective: WeightObjective, job: _Job, initial: ArrayLike | None) -> Floats:
+    """Return weights at which the soft values are finite.
+
+    With discount 1 and no horizon they seldom are at w = 0, since entropy alone adds up for ever.
+    A discount keeps them finite, and as it nears 1 the best weights enter the feasible region.
+    """
+    names, rewards = job.features.names, objective.rewards
+    given = np.zeros(len(names)) if initial is None else as_floats("initial", initial)
+    if given.shape != (len(names),) or not np.isfinite(given).all():
+        raise InputError(f"initial must be {len(names):,} finite weights, one for each feature.")
+    start = hold(given, names, job.fixed)[0]
+    if rewards.mdp.horizon is not None or rewards.mdp.discount < 1:
+        return start
+    for discount in 1 - np.logspace(-1, -7, 7):
+        if objective.evaluate(start) is not None:
+            return start
+        eased = replace(rewards.decisions, mdp=rewards.mdp.replace(discount=discount))
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            start = estimate(
+                WeightObjective(RewardObjective(eased, "likelihood"), job.features),
+                names,
+                start,
+                fixed=job.fixed,
+                l2=job.l2,
+                errors="none",
+                max_iterations=100,
+            ).weights
+    solve_or_raise(rewards.sweeps, job.features.rewards(start))
+    return start

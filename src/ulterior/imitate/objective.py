@@ -1,0 +1,149 @@
+"""An estimator's objective: first in the reward of each pair, then in the weights of features."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+from ulterior.core.arrays import renumber
+from ulterior.core.errors import check_choice
+from ulterior.core.lanes import WIDTH, padded
+from ulterior.core.types import Floats, Ints
+from ulterior.estimate.estimation import MOST_WEIGHTS_FOR_MATRIX
+from ulterior.estimate.objective import Curvature
+from ulterior.imitate import contrasts
+from ulterior.imitate.decisions import Decisions, tally
+from ulterior.model.features import Features
+from ulterior.model.mdp import MDP
+from ulterior.model.policy import TabularPolicy
+from ulterior.plan.soft import soft_policy, sweeps_for
+from ulterior.plan.sweep_kernels import Cells
+from ulterior.plan.sweeps import Weighting
+
+Estimator: TypeAlias = Literal["likelihood", "matching"]
+ESTIMATORS = ("likelihood", "matching")
+
+_MOST_NUMBERS_FOR_MATRIX = 4e8
+_SQUARED_ROUNDING = 1e-20
+
+
+class RewardObjective:
+    """totals · r − Σ sources · V, as a function of the reward r of each pair.
+
+    Both estimators take this form, and one backward and one forward sweep give its gradient.
+
+    Args:
+        estimator: By default the likelihood, unless the times that it needs are unknown.
+    """
+
+    def __init__(self, decisions: Decisions, estimator: Estimator | None = None) -> None:
+        self.estimator = estimator or ("likelihood" if decisions.timed else "matching")
+        check_choice("estimator", self.estimator, ESTIMATORS)
+        self.mdp, self.decisions = decisions.mdp, decisions
+        self.contrast = (
+            contrasts.likelihood(decisions.tallied)
+            if self.estimator == "likelihood"
+            else contrasts.matching(decisions)
+        )
+        self.totals, self.sources = _collect(self.contrast)
+        self.sweeps = sweeps_for(self.mdp)
+
+    def evaluate(self, pair_rewards: Floats) -> tuple[float, Floats] | None:
+        """Return the value and its gradient, or None if the soft values diverge."""
+        if (values := self.sweeps.solve(pair_rewards, self.sources.keys)) is None:
+            return None
+        # einsum, since BLAS would wake threads that then compete with the sweeps for the cores.
+        value = np.einsum("i,i", self.totals, pair_rewards)
+        value -= np.einsum("i,i", self.sources.values, values)
+        return float(value), self.totals - self.sweeps.flows(self.sources)
+
+    def solved(self, pair_rewards: Floats) -> tuple[MDP, TabularPolicy]:
+        """Return the MDP with the rewards that were last evaluated, and their soft policy."""
+        mdp = self.mdp.replace(pair_rewards=pair_rewards)
+        return mdp, soft_policy(mdp, self.sweeps)
+
+
+def _collect(contrast: contrasts.Contrast) -> tuple[Floats, Cells]:
+    """Rewrite each Q as r + γ P V, and gather the coefficients of r and of V."""
+    decisions, mdp, q = contrast.decisions, contrast.decisions.mdp, contrast.q
+    n_states, n_pairs, n_times = mdp.n_states, len(mdp.pairs), mdp.horizon or 1
+    times, pairs = decisions.split(q.keys)
+    totals = np.bincount(pairs, q.weights, n_pairs).astype(np.float64)
+    totals += np.bincount(contrast.rewards.keys, contrast.rewards.weights, n_pairs)
+    keys, weights = [_cell_keys(decisions, contrast.values.keys)], [contrast.values.weights]
+    if len(pairs):
+        taken = sparse.csr_array((q.weights, (times, pairs)), shape=(n_times, n_pairs))
+        arrived = taken @ mdp.pair_transitions
+        delay = int(mdp.horizon is not None)
+        within = arrived.indptr[: n_times + 1 - delay]
+        later = np.repeat(np.arange(delay, n_times) * n_states, np.diff(within))
+        keys.append(later + arrived.indices[: len(later)])
+        weights.append(-mdp.discount * arrived.data[: len(later)])
+    if contrast.start_shares is not None:
+        keys.append(np.arange(n_states))
+        weights.append(contrast.start_shares.sum() * contrasts.opening_distribution(decisions))
+    return totals, Cells(*tally(np.concatenate(keys), np.concatenate(weights), n_times * n_states))
+
+
+def _cell_keys(decisions: Decisions, keys: Ints) -> Ints:
+    times, pairs = decisions.split(keys)
+    return times * decisions.mdp.n_states + decisions.mdp.pairs.states[pairs]
+
+
+class WeightObjective:
+    """A `RewardObjective` for r = w · φ, with the curvatures that `estimate` asks for."""
+
+    def __init__(self, rewards: RewardObjective, features: Features) -> None:
+        self.rewards, mdp = rewards, rewards.mdp
+        n_numbers = padded(len(features)) * (features.matrix.shape[0] + 2.0 * mdp.n_states)
+        self.has_matrix = len(features) <= MOST_WEIGHTS_FOR_MATRIX and (
+            n_numbers <= _MOST_NUMBERS_FOR_MATRIX or not sparse.issparse(features.matrix)
+        )
+        if not (mdp.can_end or sparse.issparse(features.matrix)):
+            # A shift of every reward changes nothing here, but a large one would cost precision.
+            usual = features.of_pairs(rewards.totals.argmax()[None])
+            features = replace(features, matrix=features.matrix - usual)
+        self.features = features
+
+    @property
+    def curvature_cost(self) -> float:
+        blocks = padded(len(self.features)) / WIDTH
+        if self.rewards.mdp.horizon is None:
+            return 0.5 + blocks / 4 + blocks**2 / 50
+        return blocks * (1.3 + blocks / 25)
+
+    def evaluate(self, weights: Floats) -> tuple[float, Floats] | None:
+        if (result := self.rewards.evaluate(self.features.rewards(weights))) is None:
+            return None
+        return result[0], self.features.totals(result[1])
+
+    def curvature(self, weights: Floats) -> Curvature:
+        if not self.has_matrix:
+            return self._rough_diagonal
+        if self.rewards.estimator == "likelihood":
+            return self._covariance(self._visits, "cells")  # The Fisher matrix.
+        return self._covariance(self.rewards.sources, "positive masses")
+
+    def information(self, weights: Floats) -> Curvature:
+        return self._covariance(self.rewards.sources, "masses")
+
+    def _covariance(self, cells: Cells, by: Weighting) -> Curvature:
+        found = self.rewards.sweeps.differentiate(self.features, cells, by)
+        return Curvature(found.covariance, _SQUARED_ROUNDING * found.sizes)
+
+    @cached_property
+    def _visits(self) -> Cells:
+        decisions, mdp = self.rewards.decisions.tallied, self.rewards.mdp
+        n_cells = (mdp.horizon or 1) * mdp.n_states
+        keys, index = renumber(_cell_keys(decisions, decisions.keys), n_cells)
+        return Cells(keys, np.bincount(index, decisions.weights).astype(np.float64))
+
+    @cached_property
+    def _rough_diagonal(self) -> Curvature:
+        """Each feature's sum of squares over the decisions, as if every pair were seen a little."""
+        totals = np.abs(self.rewards.totals)
+        squares = replace(self.features, matrix=self.features.matrix**2)
+        diagonal = squares.totals(totals + totals.mean())
+        return Curvature(diagonal, np.zeros(len(diagonal)))

@@ -1,0 +1,114 @@
+"""Reads and writes the tables that define an MDP: its transitions and its start."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ulterior.core.arrays import segment_of
+from ulterior.core.errors import InputError
+from ulterior.core.files import FilePath
+from ulterior.core.types import Floats
+from ulterior.io.sources import TableSource, is_path, write_table
+from ulterior.io.tables import Columns, Table
+from ulterior.model.assembly import Rows, check_start, check_timing, rows_from_entries
+from ulterior.model.labels import Labels
+from ulterior.model.mdp import MDP
+from ulterior.model.pairs import END
+
+_LABELS = ("state", "action", "next_state")
+
+
+def read_mdp(
+    transitions: TableSource,
+    *,
+    discount: float | None = None,
+    horizon: int | None = None,
+    terminal: Any = None,
+    start: Any = None,
+    columns: Mapping[str, str] | None = None,
+) -> MDP:
+    """Return the MDP of a table `state, action, next_state, probability`, and perhaps `reward`.
+
+    Repeated rows add up, and a pair with no row is unavailable.
+
+    Args:
+        terminal: The labels of the states that end an episode.
+        start: A table `state, probability`, or a {state: probability} mapping.
+        columns: Your own names for the columns, as {"state": "zone"}.
+    """
+    check_timing(discount, horizon)
+    table = TransitionTable(transitions, columns)
+    rows = table.rows(table.states, table.actions)
+    first = read_start(start, rows.state_labels, columns)
+    return MDP.from_rows(rows, discount=discount, horizon=horizon, start=first, terminal=terminal)
+
+
+class TransitionTable:
+    """A transitions table that has been read, with the `states` and `actions` that it names."""
+
+    def __init__(self, source: TableSource, columns: Mapping[str, str] | None) -> None:
+        table = Table(source, "transitions", [*_LABELS, "probability"], columns)
+        numbers = ["probability", "reward"] if table.has("reward") else ["probability"]
+        self._read = read = table.read(_LABELS, numbers, infinite_ok=["reward"])
+        _check_not_negative(read)
+        self.states = read.labels["state"].labels.union(read.labels["next_state"].labels)
+        self.actions = read.labels["action"].labels
+
+    def rows(self, states: Labels, actions: Labels) -> Rows:
+        """Return its rows, under labels that include its own."""
+        read, name = self._read, self._read.table.name
+        rows = rows_from_entries(
+            read.indices("state", states, name),
+            read.indices("action", actions, name),
+            read.indices("next_state", states, name),
+            read.numbers["probability"],
+            read.numbers.get("reward"),
+            (states, actions),
+        )
+        return replace(rows, source=name, first_arrival=self._first_arrival)
+
+    def _first_arrival(self, state: object) -> str | None:
+        codes, labels = self._read.labels["next_state"]
+        found = labels.find([state])[0]
+        return self._read.place((codes == found).argmax()) if found >= 0 else None
+
+
+def read_start(start: Any, states: Labels, columns: Mapping[str, str] | None) -> Floats | None:
+    """Return the start probabilities, from a table or from anything that `MDP` takes."""
+    is_table = is_path(start) or hasattr(start, "columns")
+    if not (is_table or (isinstance(start, Mapping) and np.ndim(next(iter(start.values()), 0)))):
+        return check_start(start, states)
+    read = Table(start, "start", ["state", "probability"], columns).read(["state"], ["probability"])
+    _check_not_negative(read)
+    named = read.indices("state", states, "the transitions")
+    try:
+        return check_start(np.bincount(named, read.numbers["probability"], len(states)), states)
+    except InputError as error:
+        raise InputError(f"{read.table.name}: {error}") from None
+
+
+def _check_not_negative(read: Columns) -> None:
+    if (probabilities := read.numbers["probability"]).min() < 0:
+        row = (probabilities < 0).argmax()
+        raise read.fault(row, f"the probability is {probabilities[row]:g}; give 0 to 1.")
+
+
+def write_transitions(mdp: MDP, path: FilePath) -> None:
+    """Write the table from which `read_mdp` rebuilds the MDP, given its terminal states."""
+    pairs, matrix = mdp.pairs, mdp.pair_transitions
+    ends = pairs.actions == END
+    if mdp.ending[~ends].any():
+        raise InputError("A table cannot hold moves that end an episode outside a terminal state.")
+    earning = np.flatnonzero(ends & (mdp.pair_rewards != 0))  # Written as a move to itself.
+    owners = np.append(segment_of(matrix.indptr), earning)
+    written = {
+        "state": mdp.states.values[pairs.states[owners]],
+        "action": mdp.actions.values[np.maximum(pairs.actions[owners], 0)],
+        "next_state": mdp.states.values[np.append(matrix.indices, pairs.states[earning])],
+        "probability": np.append(matrix.data, np.ones(len(earning))),
+    }
+    if mdp.pair_rewards.any():
+        written["reward"] = mdp.pair_rewards[owners]
+    write_table(written, path)

@@ -1,0 +1,5 @@
+"""Learning to act from experience: model-based RL, exploration and policy gradients."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,15 @@
+from .critic import Critic as Critic
+from .evaluation import Evaluation as Evaluation
+from .evaluation import evaluate as evaluate
+from .exploration import Exploration as Exploration
+from .exploration import ucbvi as ucbvi
+from .gradients import fisher_product as fisher_product
+from .gradients import sampled_gradient as sampled_gradient
+from .lock import CombinationLock as CombinationLock
+from .rollouts import Episodes as Episodes
+from .rollouts import collect_episodes as collect_episodes
+from .settings import Settings as Settings
+from .simulator import Recipe as Recipe
+from .training import Training as Training
+from .training import train as train
+from .updates import Adam as Adam

@@ -1,0 +1,96 @@
+"""Checks that demonstrations could have come from an MDP, and finds each row's pair."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ulterior.core.errors import InputError
+from ulterior.core.types import Bools, Ints
+from ulterior.model.demonstrations import ENDED, UNKNOWN, Demonstrations
+from ulterior.model.mdp import MDP
+
+_ROWS_AT_A_TIME = 1 << 18
+
+
+def pairs_taken(
+    mdp: MDP, demonstrations: Demonstrations, place: Callable[[int], str] | None = None
+) -> Ints:
+    """Return each row's pair, or raise an error that says where a row is, by `place`."""
+    taken = np.empty(demonstrations.n_steps, np.int32)
+    for first in range(0, len(taken), _ROWS_AT_A_TIME):
+        rows = slice(first, first + _ROWS_AT_A_TIME)
+        try:
+            taken[rows] = _checked_pairs(mdp, demonstrations, rows)
+        except _RowError as fault:
+            row, message = fault.args
+            where = (place or demonstrations.describe)(first + row)
+            raise InputError(f"{where}: {message}") from None
+    return taken
+
+
+class _RowError(Exception):
+    """Holds a row's position in its block, and what is wrong with it."""
+
+
+def _refuse(wrong: Bools, message: Callable[[int], str]) -> None:
+    if wrong.any():
+        row = int(wrong.argmax())
+        raise _RowError(row, message(row))
+
+
+def _checked_pairs(mdp: MDP, shown: Demonstrations, rows: slice) -> Ints:
+    states, actions, ahead = shown.states[rows], shown.actions[rows], shown.next_states[rows]
+    _refuse(
+        (states < 0) | (states >= mdp.n_states),
+        lambda row: f"state index {states[row]} is not from 0 to {mdp.n_states - 1}.",
+    )
+    _refuse(
+        (ahead < ENDED) | (ahead >= mdp.n_states),
+        lambda row: f"the next state's index {ahead[row]} is not from 0 to {mdp.n_states - 1}.",
+    )
+    deciding = ~mdp.terminal[states]
+    _refuse(
+        deciding & ((actions < 0) | (actions >= mdp.n_actions)),
+        lambda row: f"action index {actions[row]} is not from 0 to {mdp.n_actions - 1}.",
+    )
+    pairs = mdp.pairs.find(states, actions)
+    _refuse(
+        pairs < 0,
+        lambda row: (
+            f"action {mdp.actions[actions[row]]!r} is unavailable in state "
+            f"{mdp.states[states[row]]!r}: the transitions have no row for it."
+        ),
+    )
+    if mdp.horizon is not None and shown.ordered:
+        steps = shown.steps[rows]
+        _refuse(
+            deciding & ((steps < 0) | (steps >= mdp.horizon)),
+            lambda row: (
+                f"this decision is at time {steps[row]}, but a horizon of {mdp.horizon} has the "
+                f"times 0 to {mdp.horizon - 1}. Give a longer horizon."
+            ),
+        )
+    _check_moves(mdp, states, pairs, ahead, deciding)
+    return pairs
+
+
+def _check_moves(mdp: MDP, states: Ints, pairs: Ints, ahead: Ints, deciding: Bools) -> None:
+    _refuse(
+        ~deciding & (ahead >= 0) & (ahead != states),  # Repeating the last state is mere padding.
+        lambda row: (
+            f"state {mdp.states[states[row]]!r} is terminal, but the episode goes on to "
+            f"{mdp.states[ahead[row]]!r}. Start a new episode there."
+        ),
+    )
+    chances = mdp.pair_transitions[pairs, np.maximum(ahead, 0)]
+    if (ended := ahead == ENDED).any():
+        chances[ended] = mdp.ending[pairs[ended]]
+
+    def impossible(row: int) -> str:
+        outcome = "end the episode" if ended[row] else f"lead to {mdp.states[ahead[row]]!r}"
+        return (
+            f"the transitions say that {mdp.pairs.describe(pairs[row])} cannot {outcome}, but "
+            "here it does. Correct the log or the transitions."
+        )
+
+    _refuse(deciding & (ahead != UNKNOWN) & (chances == 0), impossible)
