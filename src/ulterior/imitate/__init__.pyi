@@ -1,2 +1,10 @@
+from .aggregation import DAgger as DAgger
+from .aggregation import dagger as dagger
+from .aggregation_record import Aggregation as Aggregation
+from .aggregation_record import Round as Round
+from .cloning import Cloning as Cloning
+from .cloning import behavior_cloning as behavior_cloning
+from .cloning_data import Examples as Examples
+from .cloning_learners import EstimatorPolicy as EstimatorPolicy
 from .maxent import maxent_irl as maxent_irl
 from .maxent_fit import MaxEntFit as MaxEntFit

@@ -87,6 +87,15 @@ class Decisions:
         keys, totals = tally(self.keys, self.weights, (self.mdp.horizon or 1) * len(self.mdp.pairs))
         return Decisions(self.mdp, keys, totals, self.timed)
 
+    def cells(self, keys: Ints) -> Ints:
+        """Return time * S + state for each of `keys`."""
+        times, pairs = self.split(keys)
+        return times * self.mdp.n_states + self.mdp.pairs.states[pairs]
+
+    def never_vary(self) -> bool:
+        """Return whether each state, at each time, shows only one action."""
+        return bool(np.diff(self.cells(self.tallied.keys)).all())
+
     def log_probabilities(self, policy: TabularPolicy) -> Floats:
         """Return log π(a|s) of each decision."""
         chances = self._looked_up(policy, relative=False)

@@ -101,9 +101,16 @@ def maxent_irl(
         mixture = ascend(objective, start, steps, step_size, fixed, l2)
         return job.result(objective, job.last_iterate(mixture), mixture)
     try:
-        return job.result(objective, job.maximise(objective, start))
+        fit = job.result(objective, job.maximise(objective, start))
     except NoMaximumError:
         return _without_match(objective, job, start)
+    if fit.estimator == "matching" and _may_be_deterministic(decisions, fit):
+        # Luck in the moves can pass for noise in the choices, which hides such an expert.
+        exact = _by_likelihood(
+            objective, job, start, "Matching cannot see that the expert never errs. "
+        )
+        return exact if exact.reproduces_expert else fit
+    return fit
 
 
 def _observed(demonstrations: Any) -> Demonstrations | Occupancy:
@@ -221,17 +228,27 @@ class _Job:
 
 def _without_match(objective: WeightObjective, job: _Job, start: Floats) -> MaxEntFit:
     """Return the most useful finite weights when the matching objective rises without limit."""
-    decisions = objective.rewards.decisions
-    if decisions.timed:
-        job = replace(job, notes=(_BEYOND_REACH + "The likelihood was maximised in its place.",))
-        objective = WeightObjective(RewardObjective(decisions, "likelihood"), job.features)
-    else:
-        objective.evaluate(start)
-        first = objective.curvature(start).matrix
-        note = "A slight penalty keeps the weights finite; many others would do as well."
-        l2 = _TAMING_PENALTY * (first if first.ndim == 1 else first.diagonal())
-        job = replace(job, l2=l2, errors="none", cluster=None, notes=(_BEYOND_REACH + note,))
+    if objective.rewards.decisions.timed:
+        return _by_likelihood(objective, job, start, _BEYOND_REACH)
+    objective.evaluate(start)
+    first = objective.curvature(start).matrix
+    note = "A slight penalty keeps the weights finite; many others would do as well."
+    l2 = _TAMING_PENALTY * (first if first.ndim == 1 else first.diagonal())
+    job = replace(job, l2=l2, errors="none", cluster=None, notes=(_BEYOND_REACH + note,))
     return job.result(objective, job.maximise(objective, start))
+
+
+def _by_likelihood(matching: WeightObjective, job: _Job, start: Floats, why: str) -> MaxEntFit:
+    job = replace(job, notes=(why + "The likelihood was maximised in its place.",))
+    rewards = RewardObjective(matching.rewards.decisions, "likelihood")
+    objective = WeightObjective(rewards, job.features)
+    return job.result(objective, job.maximise(objective, start))
+
+
+def _may_be_deterministic(decisions: Decisions, fit: MaxEntFit) -> bool:
+    if fit.reproduces_expert or fit.l2.any() or not (decisions.timed and decisions.never_vary()):
+        return False
+    return bool(np.mean(decisions.odds_against_best(fit.policy) > 0.5) > 0.9)
 
 
 def _feasible_start(objective: WeightObjective, job: _Job, initial: ArrayLike | None) -> Floats:

@@ -7,10 +7,9 @@ from typing import Literal, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from ulterior.core.arrays import renumber
 from ulterior.core.errors import check_choice
 from ulterior.core.lanes import WIDTH, padded
-from ulterior.core.types import Floats, Ints
+from ulterior.core.types import Floats
 from ulterior.estimate.estimation import MOST_WEIGHTS_FOR_MATRIX
 from ulterior.estimate.objective import Curvature
 from ulterior.imitate import contrasts
@@ -72,7 +71,7 @@ def _collect(contrast: contrasts.Contrast) -> tuple[Floats, Cells]:
     times, pairs = decisions.split(q.keys)
     totals = np.bincount(pairs, q.weights, n_pairs).astype(np.float64)
     totals += np.bincount(contrast.rewards.keys, contrast.rewards.weights, n_pairs)
-    keys, weights = [_cell_keys(decisions, contrast.values.keys)], [contrast.values.weights]
+    keys, weights = [decisions.cells(contrast.values.keys)], [contrast.values.weights]
     if len(pairs):
         taken = sparse.csr_array((q.weights, (times, pairs)), shape=(n_times, n_pairs))
         arrived = taken @ mdp.pair_transitions
@@ -85,11 +84,6 @@ def _collect(contrast: contrasts.Contrast) -> tuple[Floats, Cells]:
         keys.append(np.arange(n_states))
         weights.append(contrast.start_shares.sum() * contrasts.opening_distribution(decisions))
     return totals, Cells(*tally(np.concatenate(keys), np.concatenate(weights), n_times * n_states))
-
-
-def _cell_keys(decisions: Decisions, keys: Ints) -> Ints:
-    times, pairs = decisions.split(keys)
-    return times * decisions.mdp.n_states + decisions.mdp.pairs.states[pairs]
 
 
 class WeightObjective:
@@ -137,8 +131,7 @@ class WeightObjective:
     def _visits(self) -> Cells:
         decisions, mdp = self.rewards.decisions.tallied, self.rewards.mdp
         n_cells = (mdp.horizon or 1) * mdp.n_states
-        keys, index = renumber(_cell_keys(decisions, decisions.keys), n_cells)
-        return Cells(keys, np.bincount(index, decisions.weights).astype(np.float64))
+        return Cells(*tally(decisions.cells(decisions.keys), decisions.weights, n_cells))
 
     @cached_property
     def _rough_diagonal(self) -> Curvature:

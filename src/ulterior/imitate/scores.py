@@ -71,11 +71,11 @@ def _gradients(objective: WeightObjective, contrast: Contrast, units: Ints, n_un
     probes, index = renumber(np.concatenate(asked), n_keys)
     of_q, of_starts, of_values = np.split(index, np.cumsum([len(q.keys), len(start_keys)]))
     found = objective.rewards.sweeps.differentiate(features, NO_CELLS, "cells", probes)
+    owned = rewards.keys if features.by_pair else features.pairs.states[rewards.keys]
+    rows = by_unit(rewards, owned, features.matrix.shape[0]) @ features.dense()
     if values is q:
-        rows = by_unit(q, of_q, len(probes)) @ (found.q_slopes - found.value_slopes)
+        rows += by_unit(q, of_q, len(probes)) @ (found.q_slopes - found.value_slopes)
     else:
-        owned = rewards.keys if features.by_pair else features.pairs.states[rewards.keys]
-        rows = by_unit(rewards, owned, features.matrix.shape[0]) @ features.dense()
         rows += by_unit(q, of_q, len(probes)) @ found.q_slopes
         rows -= by_unit(values, of_values, len(probes)) @ found.value_slopes
     if contrast.start_shares is not None:

@@ -10,6 +10,9 @@ from .mdp_tables import read_mdp as read_mdp
 from .mdp_tables import write_transitions as write_transitions
 from .route_geojson import write_geojson as write_geojson
 from .route_networks import read_network as read_network
+from .route_scenarios import read_changes as read_changes
+from .route_scenarios import read_demand as read_demand
+from .route_scenarios import read_destinations as read_destinations
 from .route_trips import read_trips as read_trips
 from .sources import write_table as write_table
 from .step_tables import StepFormat as StepFormat

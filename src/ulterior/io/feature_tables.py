@@ -50,7 +50,7 @@ def read_features(
     row_of[owners[rows]] = rows
     _check_repeats(read, mdp.pairs, values, rows, row_of[owners[rows]], states[rows], by_pair)
     if row_of.min() < 0 and not fill_zero:
-        first, others = row_of.argmin(), np.count_nonzero(row_of < 0) - 1
+        first, others = row_of.argmin(), int((row_of < 0).sum()) - 1
         missing = mdp.pairs.describe(first) if by_pair else f"state {mdp.states[first]!r}"
         more = f" (nor for {counted(others, 'other')})" * (others > 0)
         raise InputError(

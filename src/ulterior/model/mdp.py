@@ -20,6 +20,12 @@ from ulterior.model.pairs import Pairs
 _ROUNDING = 1e-12
 
 
+def chance_of_ending(transitions: Sparse) -> Floats:
+    """Return what each row lacks of 1, beyond rounding."""
+    lacking: Floats = 1 - transitions @ np.ones(transitions.shape[1])
+    return np.where(lacking > _ROUNDING, lacking, 0.0)
+
+
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class MDP(Saveable):
     """A finite Markov decision process: immutable, and validated once.
@@ -165,8 +171,7 @@ class MDP(Saveable):
     @cached_property
     def ending(self) -> Floats:
         """Each pair's probability of ending the episode: 1 in a terminal state, usually else 0."""
-        lacking: Floats = 1 - self.pair_transitions @ np.ones(self.n_states)
-        return np.where(lacking > _ROUNDING, lacking, 0.0)
+        return chance_of_ending(self.pair_transitions)
 
     @cached_property
     def arrivals(self) -> Sparse:

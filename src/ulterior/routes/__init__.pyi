@@ -3,10 +3,12 @@ from .features import RouteFeatures as RouteFeatures
 from .fitting import RouteFit as RouteFit
 from .fitting import Specification as Specification
 from .fitting import fit as fit
+from .geometry import link_lines as link_lines
 from .journeys import Ends as Ends
 from .likelihood import RouteLikelihood as RouteLikelihood
 from .model import RouteModel as RouteModel
 from .network import Network as Network
+from .results import Demand as Demand
 from .results import Flows as Flows
 from .scoring import Score as Score
 from .trips import Trips as Trips

@@ -1,0 +1,74 @@
+"""`ulterior demo`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ulterior.cli import options
+from ulterior.cli import terminal as display
+from ulterior.core import text
+from ulterior.core.errors import InputError
+
+if TYPE_CHECKING:
+    from ulterior.estimate.results import Fit
+
+_MARKER = "README.txt"
+_ABOUT = "Simulated data, written by `ulterior demo`, which overwrites it each time it runs.\n"
+
+
+def demo(
+    *, folder: Path = Path("ulterior-demo"), seed: int = 0, json: options.Json = False
+) -> None:
+    """Simulate an expert, write its tables, and recover its reward from them.
+
+    Args:
+        folder: Where to write the tables and the results.
+        seed: Of the simulation.
+    """
+    from ulterior.cli.demo_park import DISCOUNT, GOAL, demo_park
+    from ulterior.cli.demo_routes import demo_routes
+
+    park, city = _claimed(folder), folder / "city"
+    city.mkdir(exist_ok=True)
+    walks, trips = demo_park(park, seed), demo_routes(city, seed)
+    walks[0].save(park / "park.fit")
+    trips[0].save(city / "city.fit")
+    if json:
+        display.print_json(_findings(*walks) | {"routes": _findings(*trips), "folder": str(folder)})
+        return
+    tables = " ".join(f"--{name} {park / name}.csv" for name in ("transitions", "features"))
+    parts = [
+        "Simulated walkers cross a park to a cafe. From their steps alone, what do they care about?",
+        _comparison(*walks),
+        f"Their tables are in {park}. To fit them yourself:",
+        f"  ulterior fit {park / 'steps.csv'} {tables} --discount {DISCOUNT} --terminal {GOAL}",
+        "Simulated drivers cross a generated city, each to a destination of their own.",
+        _comparison(*trips),
+        f"Their tables are in {city}.",
+    ]
+    display.print_text("\n\n".join(parts))
+
+
+def _claimed(folder: Path) -> Path:
+    """Make the folder, unless it holds files that the demo might overwrite and did not write."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        marker = folder / _MARKER
+        ours = marker.is_file() and marker.read_bytes() == _ABOUT.encode()
+        if not ours and any(folder.iterdir()):
+            raise InputError(f"{folder} holds other files. Give a new or empty --folder.")
+        marker.write_bytes(_ABOUT.encode())
+    except OSError as error:
+        raise InputError(f"Cannot write in {folder}: {error.strerror}.") from error
+    return folder
+
+
+def _findings(fit: "Fit", true: dict[str, float]) -> dict[str, Any]:
+    return fit.as_json() | {"true_weights": true}
+
+
+def _comparison(fit: "Fit", true: dict[str, float]) -> str:
+    rows = [
+        [name, f"{true[name]:g}", f"{weight:.3f}", f"{low:.3f} to {high:.3f}"]
+        for name, weight, (low, high) in zip(fit.names, fit.weights, fit.intervals(), strict=True)
+    ]
+    return text.table(["feature", "true", "recovered", "95% interval"], rows)

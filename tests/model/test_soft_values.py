@@ -1,0 +1,142 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from scipy import sparse
+from scipy.special import logsumexp
+from worlds import grid, mdp_of, plain_soft_values, small_worlds, trajectories
+
+import ulterior as ul
+from ulterior.core.errors import UnboundedError
+from ulterior.plan import sweeps_finite
+
+
+@given(small_worlds())
+def test_values_and_occupancy_agree_with_enumerating_trajectories(world):
+    _, rewards, discount, horizon, _, start = world
+    mdp = mdp_of(world)
+    solution = ul.soft_value_iteration(mdp)
+    policy = solution.policy.probabilities()
+    plain, soft = np.zeros((2, mdp.n_states))
+    visits = np.zeros((horizon, *rewards.shape))
+    for first in range(mdp.n_states):
+        for chance, steps in trajectories(world, policy, first):
+            for time, state, action in steps:
+                earned = rewards[state, action or 0]
+                surprise = 0 if action is None else -np.log(policy[time, state, action])
+                plain[first] += chance * discount**time * earned
+                soft[first] += chance * discount**time * (earned + surprise)
+                shared = chance * start[first] / (mdp.n_actions if action is None else 1)
+                visits[time, state, slice(None) if action is None else action] += shared
+    np.testing.assert_allclose(solution.values, soft, atol=1e-12)
+    np.testing.assert_allclose(solution.values, plain_soft_values(world)[0][0], atol=1e-12)
+    np.testing.assert_allclose(ul.evaluate_policy(mdp, policy).values, plain, atol=1e-12)
+    np.testing.assert_allclose(ul.occupancy(mdp, policy, "per-step"), visits, atol=1e-13)
+    np.testing.assert_allclose(ul.occupancy(mdp, policy, "average"), visits.mean(0), atol=1e-13)
+    discounted = np.tensordot(discount ** np.arange(horizon), visits, 1)
+    np.testing.assert_allclose(ul.occupancy(mdp, policy), discounted, atol=1e-13)
+
+
+@given(small_worlds(horizons=[None]))
+def test_no_horizon_is_the_limit_of_a_long_one(world):
+    mdp, (values, logs) = mdp_of(world), plain_soft_values(world)
+    solution = ul.soft_value_iteration(mdp)
+    np.testing.assert_allclose(solution.values, values[0], atol=1e-11)
+    assert np.abs(solution.values - values[0]).max() <= solution.error_bound + 1e-13
+    deciding = ~mdp.terminal
+    np.testing.assert_allclose(np.asarray(solution.policy)[deciding], np.exp(logs[0])[deciding])
+    summed = ul.occupancy(mdp, solution.policy, steps=700)
+    np.testing.assert_allclose(ul.occupancy(mdp, solution.policy), summed, atol=1e-11)
+
+
+def test_deterministic_moves_give_the_log_sum_over_all_paths():
+    transitions, rewards = grid(2, slip=0), np.random.default_rng(0).normal(size=(4, 4))
+    world = transitions, rewards, 1.0, 4, np.zeros(4, bool), None
+    paths = trajectories(world, np.ones((4, 4, 4)), 0)
+    totals = [sum(rewards[state, action] for _, state, action in steps) for _, steps in paths]
+    assert ul.soft_value_iteration(mdp_of(world)).values[0] == pytest.approx(logsumexp(totals))
+
+
+@pytest.mark.parametrize("horizon", [1, 10, 10_000])
+def test_zero_reward_and_two_actions_is_worth_log_two_a_step(horizon):
+    mdp = ul.MDP(np.full((3, 2, 3), 1 / 3), horizon=horizon)
+    np.testing.assert_allclose(ul.soft_value_iteration(mdp).values, horizon * np.log(2), 1e-12)
+
+
+@pytest.mark.parametrize("timing", [{"horizon": 47}, {"discount": 0.9999}])
+def test_rewards_of_a_thousand_do_not_overflow(timing):
+    mdp = ul.MDP(np.ones((1, 2, 1)), [[1000, -1000]], **timing)
+    solution = ul.soft_value_iteration(mdp)
+    assert solution.values[0] == pytest.approx(1000 * timing.get("horizon", 10_000))
+    np.testing.assert_allclose(solution.policy.probabilities(0), [[1, 0]], atol=1e-300)
+
+
+def test_temperature_moves_between_the_best_and_the_uniform_policy():
+    mdp = ul.MDP(np.ones((1, 2, 1)), [[1, 0]], discount=0.5)
+    for temperature in (0.01, 1, 50):
+        expected = 2 * temperature * np.logaddexp(1 / temperature, 0)
+        assert ul.soft_value_iteration(mdp, temperature).values[0] == pytest.approx(expected)
+
+
+def test_total_reward_is_a_geometric_series_or_an_error_that_names_the_state():
+    def world(cost):
+        moves = [[[1, 0], [0, 1]], [[0, 0], [0, 0]]]
+        labels = {"states": ["wait", "done"], "terminal": "done"}
+        return ul.MDP(moves, [[cost, 0], [2, 2]], discount=1, **labels)
+
+    assert ul.soft_value_iteration(world(-1)).values[0] == pytest.approx(2 - np.log(1 - 1 / np.e))
+    with pytest.raises(UnboundedError, match="'wait'"):
+        ul.soft_value_iteration(world(0.1))
+
+
+@pytest.mark.parametrize("timing", [{"horizon": 12}, {"discount": 0.95}])
+def test_a_model_large_enough_for_threads_agrees_with_scipy_at_any_thread_count(
+    timing, monkeypatch
+):
+    rng, n_states = np.random.default_rng(0), 6001
+    ahead = rng.integers(n_states, size=(n_states * 3, 4))
+    places = np.arange(n_states * 3).repeat(4), ahead.ravel()
+    matrix = sparse.csr_array((np.full(ahead.size, 0.25), places), shape=(n_states * 3, n_states))
+    rewards, values = rng.normal(size=(n_states, 3)), np.zeros(n_states)
+    mdp = ul.MDP(matrix, rewards, **timing)
+    for _ in range(mdp.horizon or 600):
+        values = logsumexp(rewards + mdp.discount * (matrix @ values).reshape(-1, 3), axis=1)
+    found = []
+    for threads in "13":
+        monkeypatch.setenv("ULTERIOR_THREADS", threads)
+        found.append(ul.soft_value_iteration(mdp).values)
+    np.testing.assert_array_equal(*found)
+    np.testing.assert_allclose(found[0], values, atol=1e-10)
+
+
+def test_a_horizon_held_in_slabs_gives_the_same_fit(monkeypatch):
+    rng = np.random.default_rng(0)
+    mdp, features = ul.MDP(grid(4), horizon=23, discount=0.97), rng.normal(size=(16, 3))
+    shown = ul.simulate(mdp, np.full((16, 4), 0.25), 60, steps=17, seed=0)
+    whole = [ul.maxent_irl(mdp, features, shown, estimator=e) for e in ("likelihood", "matching")]
+    monkeypatch.setattr(sweeps_finite, "SLAB_BYTES", 4000)
+    monkeypatch.setattr(sweeps_finite, "_MOST_BYTES_WHOLE", 0)
+    for fit in whole:
+        again = ul.maxent_irl(mdp, features, shown, estimator=fit.estimator)
+        np.testing.assert_allclose(again.weights, fit.weights, atol=1e-10)
+        np.testing.assert_allclose(again.std_errors, fit.std_errors, atol=1e-10)
+        np.testing.assert_allclose(np.asarray(again.policy), np.asarray(fit.policy), atol=1e-10)
+
+
+@given(small_worlds(horizons=[3]))
+def test_simulated_visits_follow_the_occupancy(world):
+    mdp = mdp_of(world)
+    policy, n_episodes = ul.soft_value_iteration(mdp).policy, 20_000
+    shown = ul.simulate(mdp, policy, n_episodes, seed=0)
+    seen = np.zeros((3, len(mdp.pairs)))
+    np.add.at(seen, (shown.steps, mdp.pairs.find(shown.states, shown.actions)), 1 / n_episodes)
+    expected = ul.occupancy(mdp, policy, "per-step", by_pair=True)
+    assert (np.abs(seen - expected) <= 5 * np.sqrt(expected / n_episodes) + 2 / n_episodes).all()
+
+
+def test_simulation_repeats_with_its_seed_and_refuses_endless_episodes():
+    mdp, uniform = ul.MDP(grid(3), discount=0.9), np.full((9, 4), 0.25)
+    first, second = (ul.simulate(mdp, uniform, 5, steps=40, seed=3) for _ in range(2))
+    np.testing.assert_array_equal(first.states, second.states)
+    assert [len(episode.states) for episode in first] == [40] * 5
+    with pytest.raises(UnboundedError, match="steps="):
+        ul.simulate(mdp, uniform, 5)
