@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -9,12 +10,11 @@ import numpy as np
 from ulterior.bandits.checks import Arms, Range, check_share
 from ulterior.bandits.draws import pick
 from ulterior.bandits.ledger import Ledger, Ticket
-from ulterior.bandits.live import UNASKED, Bandit
+from ulterior.bandits.live import UNASKED, Bandit, T
 from ulterior.bandits.log import RewardVectors
 from ulterior.bandits.online_ridge import OnlineRidge
-from ulterior.bandits.oracles import Classifier, LinearOracle, Oracle, as_oracle
+from ulterior.bandits.oracles import Classifier, LinearOracle, Oracle, as_oracle, scores_of
 from ulterior.bandits.rules import ACTIVE, N_ACTIVE, PULLS
-from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError, check_count, check_positive
 from ulterior.core.types import Floats, Seed
 
@@ -53,8 +53,9 @@ class Contextual(Bandit):
 class LinUCB(Contextual):
     """Plays the arm with the highest θ_a · x + alpha √(xᵀ A_a⁻¹ x) (Li and others, 2010).
 
-    θ_a is the ridge regression of arm a's rewards, scaled to [0, 1], on the contexts x with a 1
-    appended, and A_a = ridge · I + Σ x xᵀ. `Bandit` describes the other arguments.
+    θ_a is the ridge regression of arm a's rewards, scaled to [−½, ½], on the contexts x with a 1
+    appended, and A_a = ridge · I + Σ x xᵀ. Such rewards have a standard deviation of at most ½, so
+    the default `alpha` is at least 1.5 standard errors. `Bandit` describes the other arguments.
     """
 
     _model: OnlineRidge
@@ -63,13 +64,13 @@ class LinUCB(Contextual):
         self,
         arms: Arms,
         *,
-        alpha: float = 1.0,
+        alpha: float = 0.75,
         ridge: float = 1.0,
         reward_range: Range = (0.0, 1.0),
         log: bool = False,
         seed: Seed = None,
     ) -> None:
-        super().__init__(arms, reward_range, log, seed)
+        super().__init__(arms, reward_range=reward_range, log=log, seed=seed)
         self._alpha = check_positive("alpha", alpha, or_zero=True)
         self._ridge = check_positive("ridge", ridge)
 
@@ -86,7 +87,8 @@ class LinUCB(Contextual):
 
     def _learn(self, ticket: Ticket, reward: float) -> None:
         super()._learn(ticket, reward)
-        self._model.learn(ticket[1], np.frombuffer(ticket[3]), reward, 1.0)
+        # Shrinking toward 0, not ½, would bury a good arm for ever after one unlucky reward.
+        self._model.learn(ticket[1], np.frombuffer(ticket[3]), reward - 0.5, 1.0)
 
 
 class OracleBandit(Contextual):
@@ -103,6 +105,8 @@ class OracleBandit(Contextual):
         self._examples = Ledger()
         self._fit_size = 0, 0  # The rows and the arms behind the present classifier.
         self._classifier: Classifier | None = None
+        self._upcoming: Any = None  # The contexts of a batch, until they are scored together.
+        self._scored: dict[bytes, Floats] = {}
         if isinstance(oracle, LinearOracle) and oracle.ridge != "auto":
             self._ridge = oracle.ridge
 
@@ -117,21 +121,35 @@ class OracleBandit(Contextual):
     def _fit_is_due(self, n_new: int) -> bool:
         return len(self._examples) >= _GROWTH_BETWEEN_FITS * self._fit_size[0]
 
+    def _for_each(self, decide: Callable[[Any], T], contexts: Floats | list[None]) -> list[T]:
+        # An estimator takes about as long for a thousand contexts as for one.
+        self._upcoming = contexts
+        try:
+            return super()._for_each(decide, contexts)
+        finally:
+            self._upcoming, self._scored = None, {}
+
     def _scores(self, context: Floats) -> Floats:
         if self._model is not None:
             return self._model.scores(context, 0.0)
+        if self._upcoming is None:
+            return self._classify(context[None])[0]  # type: ignore[no-any-return]
+        if not self._scored:
+            scores = self._classify(self._upcoming)
+            self._scored = dict(zip(map(bytes, self._upcoming), scores, strict=True))
+        return self._scored[bytes(context)].copy()
+
+    def _classify(self, contexts: Floats) -> Floats:
+        """Return the oracle's scores, calling it again first if that is due."""
         n_new = len(self._examples) - self._fit_size[0]
         if n_new and self._fit_is_due(n_new):
             self._fit_size, self._classifier = (len(self._examples), len(self._labels)), None
-        scores = np.full(len(self._labels), -np.inf)
+        scores = np.full((len(contexts), len(self._labels)), -np.inf)
         n_rows, n_arms = self._fit_size
         if n_rows:
             if self._classifier is None:
                 self._classifier = self._fit(n_rows, n_arms)
-            given = as_floats("The oracle's scores", self._classifier.scores(context[None]))
-            if given.shape != (1, n_arms) or np.isnan(given).any():
-                raise InputError(f"The oracle gave the scores {given}; expected (1, {n_arms}).")
-            scores[:n_arms] = given[0]
+            scores[:, :n_arms] = scores_of(self._classifier, contexts, n_arms)
         return scores
 
     def _fit(self, n_rows: int, n_arms: int) -> Classifier:
@@ -188,7 +206,7 @@ class EpsilonGreedy(OracleBandit):
         log: bool = False,
         seed: Seed = None,
     ) -> None:
-        super().__init__(arms, reward_range, log, seed)
+        super().__init__(arms, reward_range=reward_range, log=log, seed=seed)
         self._epsilon = None if epsilon is None else check_share("epsilon", epsilon, ends=True)
         self._refit_every = None if refit_every is None else check_count("refit_every", refit_every)
         self._adopt(LinearOracle(ridge=1.0) if oracle is None else oracle)
@@ -210,9 +228,9 @@ class ContextualExploreThenCommit(OracleBandit):
     """Plays at random for N rounds, calls the oracle on those, and follows it from then on.
 
     Unless `n_explore` gives it, N = T^(2/3) K^(1/3) for K arms and the horizon T. If rewards from
-    those rounds are late, the oracle is called again as they come. Adding an arm starts another N
-    rounds at random. `oracle` is as for `EpsilonGreedy`, but by default `LinearOracle()`. `Bandit`
-    describes the other arguments.
+    those rounds are late, the oracle is called again as they come. Adding an arm starts afresh
+    with another N rounds. `oracle` is as for `EpsilonGreedy`, but by default `LinearOracle()`.
+    `Bandit` describes the other arguments.
     """
 
     def __init__(
@@ -226,30 +244,31 @@ class ContextualExploreThenCommit(OracleBandit):
         log: bool = False,
         seed: Seed = None,
     ) -> None:
-        super().__init__(arms, reward_range, log, seed)
+        super().__init__(arms, reward_range=reward_range, log=log, seed=seed)
         if n_explore is None:
             if horizon is None:
                 raise InputError("Explore-then-commit needs horizon= or n_explore=.")
             horizon = check_count("horizon", horizon)
             n_explore = min(round(math.cbrt(horizon**2 * len(self._labels))), horizon)
         self.n_explore = self._commit_at = check_count("n_explore", n_explore)
-        self._n_random = 0
         self._adopt(LinearOracle() if oracle is None else oracle)
 
     def _plan(self, context: Floats) -> tuple[Floats, float]:
         if self._n_decisions >= self._commit_at:
             return self._scores(context), 0.0
-        self._n_random += 1
         return np.zeros(len(self._labels)), 1.0
 
     def _fit_is_due(self, n_new: int) -> bool:
-        return len(self._examples) >= self._n_random or super()._fit_is_due(n_new)
+        return len(self._examples) >= self.n_explore or super()._fit_is_due(n_new)
 
     def _learn(self, ticket: Ticket, reward: float) -> None:
         super()._learn(ticket, reward)
-        if ticket[0] < self._commit_at:
+        if self._commit_at - self.n_explore <= ticket[0] < self._commit_at:
             self._teach(ticket, reward)
 
-    def _widen(self) -> None:
-        super()._widen()
-        self._commit_at = self._n_decisions + self.n_explore
+    def add_arm(self, label: Any) -> None:
+        with self._lock:
+            super().add_arm(label)
+            # The earlier vectors are 0 at this arm, and would count against it for ever.
+            self._examples, self._fit_size = Ledger(), (0, 0)
+            self._commit_at = self._n_decisions + self.n_explore

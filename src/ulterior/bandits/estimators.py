@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ulterior.bandits.log import RewardVectors
+from ulterior.bandits.targets import certain
 from ulterior.core.errors import InputError
 from ulterior.core.types import Floats, Ints
 
@@ -20,8 +21,7 @@ class PredictedArm:
     n_arms: int
 
     def scores(self, contexts: Floats) -> Floats:
-        predicted = self.estimator.predict(contexts).reshape(-1, 1)
-        return np.asarray(predicted == np.arange(self.n_arms), np.float64)
+        return certain(self.estimator.predict(contexts).ravel(), self.n_arms)
 
 
 @dataclass(frozen=True)

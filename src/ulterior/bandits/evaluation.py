@@ -27,7 +27,7 @@ _FEW_EFFECTIVE_ROWS = 100
 
 
 @dataclass(frozen=True)
-class Estimate(Saveable):
+class RewardEstimate(Saveable):
     """A mean reward, or NaN if the log cannot fix it, with a confidence interval."""
 
     value: float
@@ -36,7 +36,7 @@ class Estimate(Saveable):
 
 
 @dataclass(frozen=True)
-class Evaluation(Saveable):
+class OffPolicyValue(Saveable):
     """Three estimates of a policy's mean reward, from the weights w = π(a|x) / propensity.
 
     Attributes:
@@ -50,9 +50,9 @@ class Evaluation(Saveable):
             no estimates, and the intervals allow those choices any reward.
     """
 
-    importance_weighted: Estimate
-    self_normalized: Estimate
-    doubly_robust: Estimate
+    importance_weighted: RewardEstimate
+    self_normalized: RewardEstimate
+    doubly_robust: RewardEstimate
     level: float
     n_rows: int
     effective_sample_size: float
@@ -89,7 +89,7 @@ def evaluate(
     level: float = 0.95,
     reward_model: Any = None,
     min_propensity: float | None = None,
-) -> Evaluation:
+) -> OffPolicyValue:
     """Estimate the mean reward that `policy` would have earned in the log's contexts.
 
     Each interval allows for a reward at either end of the range on a row with the largest
@@ -98,7 +98,7 @@ def evaluate(
     Args:
         log: Decisions to which the policy was not fitted.
         policy: "uniform"; {arm: probability}; probabilities of shape (arms,) or (rows, arms); a
-            function from a context to an arm; or a policy with `action_probabilities(contexts)`.
+            function from a context to an arm; or a policy with `action_probabilities` or `act`.
         level: The confidence level, at least 0.5.
         reward_model: For the doubly robust estimate. By default a ridge regression for each arm,
             which predicts each row from the others. Or a scikit-learn regressor, which is
@@ -117,8 +117,11 @@ def evaluate(
     weights, (low, high) = overlap.weights, log.reward_range
     effective = weights.sum() ** 2 / (weights @ weights or 1.0)
     estimates = low + (high - low) * _estimates(log, overlap, reward_model, (1 - level) / 2)
-    return Evaluation(
-        **{name: Estimate(*row) for name, row in zip(_METHODS, estimates.tolist(), strict=True)},
+    return OffPolicyValue(
+        **{
+            name: RewardEstimate(*row)
+            for name, row in zip(_METHODS, estimates.tolist(), strict=True)
+        },
         level=level,
         n_rows=len(log),
         effective_sample_size=float(effective),

@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from ulterior.bandits.checks import check_contexts, check_share
-from ulterior.bandits.evaluation import Evaluation, evaluate
+from ulterior.bandits.evaluation import OffPolicyValue, evaluate
 from ulterior.bandits.log import Feature, Log
-from ulterior.bandits.oracles import Classifier, LinearOracle, as_oracle
+from ulterior.bandits.oracles import Classifier, LinearOracle, as_oracle, scores_of
 from ulterior.core import text
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats
@@ -30,6 +30,7 @@ class LearnedPolicy(Saveable):
         features: The features' sources, if the log named them.
         n_rows: How many decisions it was learned from.
         shares: How often it takes each arm in those decisions' contexts.
+        fingerprint: Sums by which its log is recognised.
         evaluation: Its value on the decisions that were held out, if any were.
     """
 
@@ -39,7 +40,8 @@ class LearnedPolicy(Saveable):
     features: tuple[Feature, ...] | None
     n_rows: int
     shares: Floats
-    evaluation: Evaluation | None = None
+    fingerprint: Floats
+    evaluation: OffPolicyValue | None = None
 
     @property
     def policy(self) -> Self:
@@ -72,10 +74,20 @@ class LearnedPolicy(Saveable):
         if self.features and hasattr(observations, "columns"):
             columns = {name: observations[name] for name in observations.columns}
             observations = self._encode(columns).T
-        return _greedy(self.classifier, check_contexts(observations, self.n_features))
+        contexts = check_contexts(observations, self.n_features)
+        return _greedy(self.classifier, contexts, len(self.arms))
 
     def contexts_of(self, log: Log) -> Floats:
         """Return another log's contexts with this policy's features, matched by name."""
+        contexts = self._matched_contexts(log)
+        if np.allclose(_fingerprint(log, contexts), self.fingerprint, rtol=1e-10, atol=0):
+            raise InputError(
+                "The policy was learned from this very log, on which it would look too good. "
+                "Evaluate it on another, or go by the held-out estimate that came with it."
+            )
+        return contexts
+
+    def _matched_contexts(self, log: Log) -> Floats:
         if not self.n_features:
             return log.contexts[:, :0]
         if self.features is None or log.features is None or self.features == log.features:
@@ -158,17 +170,29 @@ def learn_policy(
     order = log.shuffled_rows(seed)
     training = log.take(order[n_held:])
     classifier = solver.fit(training.reward_vectors())
-    shares = _greedy(classifier, training.contexts[:_ROWS_FOR_SHARES]).mean(axis=0)
-    n_features = log.contexts.shape[1]
-    policy = LearnedPolicy(log.arms, classifier, n_features, log.features, len(training), shares)
+    shares = _greedy(classifier, training.contexts[:_ROWS_FOR_SHARES], len(log.arms))
+    policy = LearnedPolicy(
+        arms=log.arms,
+        classifier=classifier,
+        n_features=log.contexts.shape[1],
+        features=log.features,
+        n_rows=len(training),
+        shares=shares.mean(axis=0),
+        fingerprint=_fingerprint(log, log.contexts),
+    )
     if not n_held:
         return policy
     return replace(policy, evaluation=evaluate(log.take(order[:n_held]), policy, level=level))
 
 
-def _greedy(classifier: Classifier, contexts: Floats) -> Floats:
-    scores = as_floats("The oracle's scores", classifier.scores(contexts))
-    if scores.ndim != 2 or len(scores) != len(contexts) or np.isnan(scores).any():
-        raise InputError("The oracle's scores must be numbers, of shape (contexts, arms).")
+def _fingerprint(log: Log, contexts: Floats) -> Floats:
+    """Return sums that tell one log from another, whatever the order of its rows or arms."""
+    by_arm = np.bincount(log.actions), np.bincount(log.actions, log.rewards)
+    sums = [part @ other for part in by_arm for other in by_arm]
+    return np.array([len(log), *sums, log.propensities.sum(), np.abs(contexts).sum()])
+
+
+def _greedy(classifier: Classifier, contexts: Floats, n_arms: int) -> Floats:
+    scores = scores_of(classifier, contexts, n_arms)
     best = scores == scores.max(axis=1, keepdims=True)
     return np.asarray(best / best.sum(axis=1, keepdims=True))

@@ -5,8 +5,8 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple, Self
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -28,8 +28,10 @@ from ulterior.core import text
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError, check_count, counted, listing
-from ulterior.core.types import Seed
+from ulterior.core.types import Floats, Seed
 from ulterior.model.labels import Labels
+
+T = TypeVar("T")
 
 UNASKED = -1
 """The id on a ticket for a reward that follows no decision of this bandit's."""
@@ -55,7 +57,9 @@ class Bandit(Saveable, ABC):
 
     _never_changed: tuple[str, ...] = ()  # Attributes whose values copies may share.
 
-    def __init__(self, arms: Arms, reward_range: Range, log: bool, seed: Seed) -> None:
+    def __init__(
+        self, arms: Arms, *, reward_range: Range = (0.0, 1.0), log: bool = False, seed: Seed = None
+    ) -> None:
         self.reward_range = check_range(reward_range)
         self._labels = check_arms(arms)
         self._indices = {label: index for index, label in enumerate(self._labels)}
@@ -94,14 +98,17 @@ class Bandit(Saveable, ABC):
     def choose_many(self, contexts: Any) -> list[Any]:
         """Return an arm for each row of `contexts` or, given a number, that many arms."""
         with self._lock:
-            return [self.choose(context) for context in self._batch(contexts)]
+            return self._for_each(self.choose, self._batch(contexts))
 
     def decide_many(self, contexts: Any) -> list[Decision]:
         """Return a decision for each row of `contexts` or, given a number, that many."""
         with self._lock:
-            return [self.decide(context) for context in self._batch(contexts)]
+            return self._for_each(self.decide, self._batch(contexts))
 
-    def _batch(self, contexts: Any) -> Iterable[Any]:
+    def _for_each(self, decide: Callable[[Any], T], contexts: Floats | list[None]) -> list[T]:
+        return [decide(context) for context in contexts]
+
+    def _batch(self, contexts: Any) -> Floats | list[None]:
         if np.isscalar(contexts):
             return [None] * check_count("The number of decisions", contexts, least=0)
         return check_contexts(contexts, self._n_features)

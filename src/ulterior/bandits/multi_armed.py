@@ -1,13 +1,14 @@
 """Bandits that learn one mean reward for each arm."""
 
 import math
+from typing import ClassVar
 
 import numpy as np
 
 from ulterior.bandits import rules
 from ulterior.bandits.checks import Arms, Range, check_share
 from ulterior.bandits.live import Bandit
-from ulterior.bandits.rules import ACTIVE, DELTA, HORIZON, N_EXPLORE, RULE, SCORE
+from ulterior.bandits.rules import ACTIVE, DELTA, HORIZON, N_EXPLORE, PULL_BY_RULE, RULE, SCORE
 from ulterior.bandits.win_chances import win_chance
 from ulterior.core.errors import InputError, check_count
 from ulterior.core.types import Floats, Seed
@@ -16,13 +17,17 @@ from ulterior.core.types import Floats, Seed
 class MultiArmed(Bandit):
     """A bandit whose whole rule is compiled, so that the simulator can run it without Python."""
 
+    _rule: ClassVar[int]
+
     def _pull(self, context: bytes, exact: bool) -> tuple[int, float]:
-        return rules.choose_arm(self._table, self._settings, self._stream)
+        return PULL_BY_RULE[self._rule](self._table, self._settings, self._stream)
 
     def kernel_state(self) -> tuple[Floats, Floats]:
         """Return copies of the kernels' table, without the retired arms, and their settings."""
         with self._lock:
-            return self._table.compress(self._table[ACTIVE] > 0, axis=1), self._settings.copy()
+            settings = self._settings.copy()
+            settings[RULE] = self._rule
+            return self._table.compress(self._table[ACTIVE] > 0, axis=1), settings
 
 
 class ExploreThenCommit(MultiArmed):
@@ -32,6 +37,8 @@ class ExploreThenCommit(MultiArmed):
     makes the worst regret grow as T^(2/3). An arm added later gets its N tries too. `Bandit`
     describes the other arguments.
     """
+
+    _rule = rules.EXPLORE_THEN_COMMIT
 
     def __init__(
         self,
@@ -44,7 +51,7 @@ class ExploreThenCommit(MultiArmed):
         log: bool = False,
         seed: Seed = None,
     ) -> None:
-        super().__init__(arms, reward_range, log, seed)
+        super().__init__(arms, reward_range=reward_range, log=log, seed=seed)
         if n_explore is None:
             if horizon is None:
                 raise InputError("Explore-then-commit needs horizon= or n_explore=.")
@@ -53,7 +60,7 @@ class ExploreThenCommit(MultiArmed):
             level = math.log(n_arms / check_share("delta", delta))
             n_explore = max(1, min(round((share * math.sqrt(level) / 2) ** (2 / 3)), int(share)))
         self.n_explore = check_count("n_explore", n_explore)
-        self._settings[[RULE, N_EXPLORE]] = rules.EXPLORE_THEN_COMMIT, self.n_explore
+        self._settings[N_EXPLORE] = self.n_explore
 
 
 class UCB(MultiArmed):
@@ -68,6 +75,8 @@ class UCB(MultiArmed):
         >>> bandit.update(bandit.choose(), 1.0)
     """
 
+    _rule = rules.UPPER_BOUND
+
     def __init__(
         self,
         arms: Arms,
@@ -78,8 +87,8 @@ class UCB(MultiArmed):
         log: bool = False,
         seed: Seed = None,
     ) -> None:
-        super().__init__(arms, reward_range, log, seed)
-        self._settings[[RULE, DELTA]] = rules.UPPER_BOUND, check_share("delta", delta)
+        super().__init__(arms, reward_range=reward_range, log=log, seed=seed)
+        self._settings[DELTA] = check_share("delta", delta)
         self._settings[HORIZON] = 0 if horizon is None else check_count("horizon", horizon)
 
 
@@ -90,11 +99,7 @@ class KLUCB(MultiArmed):
     `Bandit` describes the arguments.
     """
 
-    def __init__(
-        self, arms: Arms, *, reward_range: Range = (0.0, 1.0), log: bool = False, seed: Seed = None
-    ) -> None:
-        super().__init__(arms, reward_range, log, seed)
-        self._settings[RULE] = rules.KL_UPPER_BOUND
+    _rule = rules.KL_UPPER_BOUND
 
 
 class ThompsonSampling(MultiArmed):
@@ -105,11 +110,7 @@ class ThompsonSampling(MultiArmed):
     quadrature, and only when they are asked for. `Bandit` describes the arguments.
     """
 
-    def __init__(
-        self, arms: Arms, *, reward_range: Range = (0.0, 1.0), log: bool = False, seed: Seed = None
-    ) -> None:
-        super().__init__(arms, reward_range, log, seed)
-        self._settings[RULE] = rules.THOMPSON
+    _rule = rules.THOMPSON
 
     def _pull(self, context: bytes, exact: bool) -> tuple[int, float]:
         arm, propensity = super()._pull(context, exact)

@@ -12,6 +12,7 @@ from ulterior.bandits.online_ridge import OnlineRidge
 from ulterior.bandits.targets import probabilities_of
 from ulterior.bandits.tuned_ridge import fit_tuned_ridge
 from ulterior.core.archive import Saveable
+from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError, check_positive
 from ulterior.core.types import Floats
 from ulterior.model.labels import Labels
@@ -107,6 +108,17 @@ class PolicySearch:
         )
         best = int(totals.argmax())
         return BestInList(self.policies[best], best, totals, vectors.arms)
+
+
+def scores_of(classifier: Classifier, contexts: Floats, n_arms: int) -> Floats:
+    """Return a classifier's scores, checked, since it may be a user's own."""
+    scores = as_floats("The oracle's scores", classifier.scores(contexts))
+    if scores.shape != (len(contexts), n_arms) or np.isnan(scores).any():
+        raise InputError(
+            f"The oracle's scores have shape {scores.shape}; "
+            f"expected {len(contexts), n_arms}, with no NaN."
+        )
+    return scores
 
 
 def as_oracle(oracle: Any) -> Oracle:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ulterior.bandits.log import Log
 from ulterior.bandits.mean_bounds import lower_bound, upper_bound
+from ulterior.bandits.targets import require_table
 from ulterior.core.errors import InputError, listing
 from ulterior.core.types import Floats
 
@@ -52,6 +53,7 @@ def measure_overlap(log: Log, target: Floats, min_propensity: float | None) -> O
 
     covered, missed = target, np.zeros(len(log))
     if len(unseen) or len(forced):
+        require_table(*target.shape)
         covered = target.copy()
         covered[:, unseen] = covered[forced] = 0
         covered[forced, log.actions[forced]] = chosen[forced]

@@ -21,7 +21,7 @@ from ulterior.model.labels import label_array
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
+class BanditProblem:
     """Arms and how they pay. Build one with `of_means`, `of_rewards` or `of_classes`.
 
     Attributes:

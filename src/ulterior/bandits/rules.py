@@ -6,11 +6,12 @@ some are late; bonuses use the pulls, so that a batch of choices spreads over th
 """
 
 import math
+from typing import TypeAlias
 
 import numpy as np
 
 from ulterior.bandits.draws import Stream, beta, pick_best, uniform
-from ulterior.core.jit import inline, inner, kernel
+from ulterior.core.jit import inline, kernel
 from ulterior.core.types import Floats
 
 N_ROWS = 7
@@ -20,6 +21,9 @@ ACTIVE, PULLS, COUNT, TOTAL, LATECOMER, VERDICT, SCORE = range(N_ROWS)
 N_SETTINGS = 6
 RULE, N_ACTIVE, TIME, HORIZON, DELTA, N_EXPLORE = range(N_SETTINGS)
 EXPLORE_THEN_COMMIT, UPPER_BOUND, KL_UPPER_BOUND, THOMPSON = range(4)
+
+Pull: TypeAlias = tuple[int, float]
+"""An arm's index, and its chance among the arms that tied for the best score."""
 
 _ALMOST_ONE = 1 - 1e-12
 
@@ -31,17 +35,28 @@ def _mean(table: Floats, arm: int) -> float:
 
 
 @inline
-def _score_upper_bounds(table: Floats, settings: Floats) -> None:
+def _pull_best(table: Floats, settings: Floats, stream: Stream) -> Pull:
+    arm, ties = pick_best(table[SCORE], stream)
+    table[PULLS, arm] += 1
+    settings[TIME] += 1
+    return arm, 1 / ties
+
+
+@kernel
+def pull_upper_bound(table: Floats, settings: Floats, stream: Stream) -> Pull:
+    """Pull the arm with the highest mean + √(ln(KT/δ) / pulls)."""
     rounds = max(settings[HORIZON], settings[TIME] + 1)
     level = math.log(settings[N_ACTIVE] * rounds / settings[DELTA])
     for arm in range(table.shape[1]):
         # An untried arm divides by zero, and so scores infinity.
         bound = _mean(table, arm) + math.sqrt(level / table[PULLS, arm])
         table[SCORE, arm] = bound if table[ACTIVE, arm] else -np.inf
+    return _pull_best(table, settings, stream)
 
 
-@inner
-def _score_explore_then_commit(table: Floats, settings: Floats) -> None:
+@kernel
+def pull_explore_then_commit(table: Floats, settings: Floats, stream: Stream) -> Pull:
+    """Pull the least tried arm until each has had its tries, and then the best of those tries."""
     exploring = False
     for arm in range(table.shape[1]):
         if table[ACTIVE, arm]:
@@ -49,6 +64,7 @@ def _score_explore_then_commit(table: Floats, settings: Floats) -> None:
     for arm in range(table.shape[1]):
         score = -table[PULLS, arm] if exploring else table[VERDICT, arm]
         table[SCORE, arm] = score if table[ACTIVE, arm] else -np.inf
+    return _pull_best(table, settings, stream)
 
 
 @inline
@@ -74,8 +90,9 @@ def _kl_bound(mean: float, level: float, to_beat: float) -> float:
         q = lower
 
 
-@inner
-def _score_kl_bounds(table: Floats, settings: Floats) -> None:
+@kernel
+def pull_kl_bound(table: Floats, settings: Floats, stream: Stream) -> Pull:
+    """Pull the arm with the highest q for which pulls × KL(mean, q) ≤ ln t."""
     log_time, n_arms = math.log(max(settings[TIME], 1.0)), table.shape[1]
     # The last winner usually wins again, and its bound spares most of the others' root-finding.
     leader, best = int(table[SCORE].argmax()), 0.0
@@ -88,6 +105,7 @@ def _score_kl_bounds(table: Floats, settings: Floats) -> None:
         else:
             table[SCORE, arm] = _kl_bound(_mean(table, arm), log_time / table[PULLS, arm], best)
             best = max(best, table[SCORE, arm])
+    return _pull_best(table, settings, stream)
 
 
 @inline
@@ -96,8 +114,9 @@ def posterior(table: Floats, arm: int) -> tuple[float, float]:
     return 1 + table[TOTAL, arm], 1 + (table[COUNT, arm] - table[TOTAL, arm])
 
 
-@inner
-def _score_posterior_draws(table: Floats, stream: Stream) -> None:
+@kernel
+def pull_posterior_draw(table: Floats, settings: Floats, stream: Stream) -> Pull:
+    """Pull the arm with the highest draw from its posterior."""
     for arm in range(table.shape[1]):
         if not table[ACTIVE, arm]:
             table[SCORE, arm] = -np.inf
@@ -106,23 +125,23 @@ def _score_posterior_draws(table: Floats, stream: Stream) -> None:
         else:
             a, b = posterior(table, arm)
             table[SCORE, arm] = beta(a, b, stream)
+    return _pull_best(table, settings, stream)
 
 
-@kernel
-def choose_arm(table: Floats, settings: Floats, stream: Stream) -> tuple[int, float]:
-    """Pull an arm. Return it, and its chance among the arms that tied for the best score."""
+PULL_BY_RULE = pull_explore_then_commit, pull_upper_bound, pull_kl_bound, pull_posterior_draw
+"""Live use calls its own rule directly, and so waits for only that one to compile."""
+
+
+@inline
+def pull(table: Floats, settings: Floats, stream: Stream) -> Pull:
+    """Call the rule that the settings name, from another kernel."""
     if settings[RULE] == UPPER_BOUND:
-        _score_upper_bounds(table, settings)
-    elif settings[RULE] == EXPLORE_THEN_COMMIT:
-        _score_explore_then_commit(table, settings)
-    elif settings[RULE] == KL_UPPER_BOUND:
-        _score_kl_bounds(table, settings)
-    else:
-        _score_posterior_draws(table, stream)
-    arm, ties = pick_best(table[SCORE], stream)
-    table[PULLS, arm] += 1
-    settings[TIME] += 1
-    return arm, 1 / ties
+        return pull_upper_bound(table, settings, stream)
+    if settings[RULE] == EXPLORE_THEN_COMMIT:
+        return pull_explore_then_commit(table, settings, stream)
+    if settings[RULE] == KL_UPPER_BOUND:
+        return pull_kl_bound(table, settings, stream)
+    return pull_posterior_draw(table, settings, stream)
 
 
 @kernel

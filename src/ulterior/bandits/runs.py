@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from ulterior.bandits.draws import Stream, uniform
 from ulterior.bandits.live import Bandit
 from ulterior.bandits.multi_armed import MultiArmed
-from ulterior.bandits.problems import Problem
-from ulterior.bandits.rules import choose_arm, record_reward
+from ulterior.bandits.problems import BanditProblem
+from ulterior.bandits.rules import pull, record_reward
 from ulterior.core import progress
 from ulterior.core.jit import inline, kernel
 from ulterior.core.threads import map_threads
@@ -26,28 +26,28 @@ _ROUNDS_BETWEEN_REPORTS = 1024
 
 
 @dataclass(frozen=True)
-class Plan:
+class Schedule:
     """What is to be played. Each seed has two `streams`: the bandit's and the world's."""
 
-    problem: Problem
+    problem: BanditProblem
     rounds: Ints
     delay: int
     streams: Stream
 
 
 class Runs(NamedTuple):
-    """For each seed: the regret (scaled) after each of the plan's rounds, and each arm's pulls."""
+    """For each seed: the regret (scaled) after each scheduled round, and each arm's pulls."""
 
     regret: Floats
     pulls: Ints
 
     @classmethod
-    def start(cls, plan: Plan) -> "Runs":
-        n_seeds, n_arms = len(plan.streams), len(plan.problem.arms)
-        return cls(np.zeros((n_seeds, len(plan.rounds))), np.zeros((n_seeds, n_arms), np.int64))
+    def start(cls, schedule: Schedule) -> "Runs":
+        n_seeds, n_arms = len(schedule.streams), len(schedule.problem.arms)
+        return cls(np.zeros((n_seeds, len(schedule.rounds))), np.zeros((n_seeds, n_arms), np.int64))
 
 
-def _gaps(problem: Problem) -> Floats:
+def _gaps(problem: BanditProblem) -> Floats:
     return np.asarray(problem.means.max(axis=1, keepdims=True) - problem.means)
 
 
@@ -64,25 +64,25 @@ def _draw_reward(mean: float, pool: Floats, offsets: Ints, arm: int, stream: Str
     return 1.0 if draw < mean else 0.0
 
 
-def play_live(template: Bandit, plan: Plan, task: str) -> Runs:
+def play_live(template: Bandit, schedule: Schedule, task: str) -> Runs:
     """Drive a copy of the bandit for each seed, as a user would."""
-    runs, problem, gaps = Runs.start(plan), plan.problem, _gaps(plan.problem)
+    runs, problem, gaps = Runs.start(schedule), schedule.problem, _gaps(schedule.problem)
     low, high = template.reward_range
     indices = {label: index for index, label in enumerate(template.arms)}
-    marks, horizon = plan.rounds.tolist(), int(plan.rounds[-1])
-    for seed, (own, world) in enumerate(plan.streams.copy()):
+    marks, horizon = schedule.rounds.tolist(), int(schedule.rounds[-1])
+    for seed, (own, world) in enumerate(schedule.streams.copy()):
         bandit, regret, mark = template.replica(own), 0.0, 0
         late: deque[tuple[int, float]] = deque()
         for time in range(horizon):
             if time % _ROUNDS_BETWEEN_REPORTS == 0:
-                progress.report(task, fraction=(seed + time / horizon) / len(plan.streams))
+                progress.report(task, fraction=(seed + time / horizon) / len(schedule.streams))
             row = _draw_row(len(gaps), world)
             decision = bandit.decide(problem.contexts[row])
             arm = indices[decision.arm]
             mean = problem.means[row, arm]
             reward = _draw_reward(mean, problem.pool, problem.offsets, arm, world)
             late.append((decision.id, min(low + (high - low) * reward, high)))
-            if len(late) > plan.delay:
+            if len(late) > schedule.delay:
                 bandit.credit(*late.popleft())
             runs.pulls[seed, arm] += 1
             regret += gaps[row, arm]
@@ -91,15 +91,15 @@ def play_live(template: Bandit, plan: Plan, task: str) -> Runs:
     return runs
 
 
-def play_compiled(template: MultiArmed, plan: Plan, task: str) -> Runs:
+def play_compiled(template: MultiArmed, schedule: Schedule, task: str) -> Runs:
     """Run the bandit's kernels for each seed, on all threads."""
-    runs, problem, n_seeds = Runs.start(plan), plan.problem, len(plan.streams)
+    runs, problem, n_seeds = Runs.start(schedule), schedule.problem, len(schedule.streams)
     tables, settings = (np.stack([part] * n_seeds) for part in template.kernel_state())
-    late = np.zeros((n_seeds, plan.delay + 1, 2))
-    states = tables, settings, plan.streams.copy(), late, *runs
-    world = problem.means, _gaps(problem), problem.pool, problem.offsets, plan.rounds
+    late = np.zeros((n_seeds, schedule.delay + 1, 2))
+    states = tables, settings, schedule.streams.copy(), late, *runs
+    world = problem.means, _gaps(problem), problem.pool, problem.offsets, schedule.rounds
 
-    horizon, budget = int(plan.rounds[-1]), max(1, _SCORES_PER_CALL // len(problem.arms))
+    horizon, budget = int(schedule.rounds[-1]), max(1, _SCORES_PER_CALL // len(problem.arms))
     stretch = min(horizon, budget)
     group = budget // stretch
     for start in range(0, horizon, stretch):
@@ -140,7 +140,7 @@ def _play_seeds(
         total = regret[seed, -1]  # The last entry holds the running total between calls.
         for time in range(start, stop):
             row = _draw_row(len(means), world)
-            arm, _ = choose_arm(table, settings, own)
+            arm, _ = pull(table, settings, own)
             queue[slot, 0] = arm
             queue[slot, 1] = _draw_reward(means[row, arm], pool, offsets, arm, world)
             slot = slot + 1 if slot + 1 < ring else 0

@@ -11,8 +11,8 @@ from ulterior.bandits.checks import check_share
 from ulterior.bandits.draws import new_streams
 from ulterior.bandits.live import Bandit
 from ulterior.bandits.multi_armed import MultiArmed
-from ulterior.bandits.problems import Problem
-from ulterior.bandits.runs import Plan, Runs, play_compiled, play_live
+from ulterior.bandits.problems import BanditProblem
+from ulterior.bandits.runs import Runs, Schedule, play_compiled, play_live
 from ulterior.core import text
 from ulterior.core.archive import Saveable
 from ulterior.core.errors import InputError, check_count, counted, listing
@@ -132,16 +132,16 @@ def simulate(
     Args:
         bandits: One, several, or {name: bandit}. They are left as they are, and their own seeds
             play no part. All meet the same contexts and the same luck.
-        problem: A `Problem`, or just the means of arms that pay 0 or 1, as a list or {arm: mean}.
+        problem: A `BanditProblem`, or the means of arms that pay 0 or 1: a list or {arm: mean}.
         delay: How many further choices are made before a reward arrives.
         level: The confidence level of the bands.
     """
     named = _named(bandits)
     horizon, n_seeds = check_count("horizon", horizon), check_count("n_seeds", n_seeds)
     delay, level = check_count("delay", delay, least=0), check_share("level", level)
-    if not isinstance(problem, Problem):
+    if not isinstance(problem, BanditProblem):
         first = next(iter(named.values()))
-        problem = Problem.of_means(problem, arms=first.arms, reward_range=first.reward_range)
+        problem = BanditProblem.of_means(problem, arms=first.arms, reward_range=first.reward_range)
     n_arms, (low, high) = len(problem.arms), problem.reward_range
     for name, bandit in named.items():
         _check_match(name, bandit, problem)
@@ -149,18 +149,18 @@ def simulate(
     require_memory(8.0 * n_seeds * cells, "This simulation", "Use fewer seeds.")
 
     rounds = np.unique(np.linspace(0, horizon, _POINTS + 1)[1:].round().clip(1).astype(np.int64))
-    plan = Plan(problem, rounds, min(delay, horizon), new_streams(seed, n_seeds, 2))
+    schedule = Schedule(problem, rounds, min(delay, horizon), new_streams(seed, n_seeds, 2))
     curves = {}
     for name, bandit in named.items():
-        regret, pulls = _play(bandit, plan, f"Simulating {name}")
+        regret, pulls = _play(bandit, schedule, f"Simulating {name}")
         curves[name] = RegretCurve((high - low) * regret, pulls, level)
     return Simulation(Labels.of(problem.arms, n_arms, "arm"), rounds, curves, n_seeds, delay, level)
 
 
-def _play(bandit: Bandit, plan: Plan, task: str) -> Runs:
+def _play(bandit: Bandit, schedule: Schedule, task: str) -> Runs:
     if isinstance(bandit, MultiArmed):
-        return play_compiled(bandit, plan, task)
-    return play_live(bandit, plan, task)
+        return play_compiled(bandit, schedule, task)
+    return play_live(bandit, schedule, task)
 
 
 def _named(bandits: Any) -> dict[str, Bandit]:
@@ -176,7 +176,7 @@ def _named(bandits: Any) -> dict[str, Bandit]:
     return {str(name): bandit for name, bandit in bandits.items()}
 
 
-def _check_match(name: str, bandit: Bandit, problem: Problem) -> None:
+def _check_match(name: str, bandit: Bandit, problem: BanditProblem) -> None:
     if list(map(label_key, bandit.arms)) != list(map(label_key, problem.arms)):
         raise InputError(
             f"{name} has the arms {listing(map(repr, bandit.arms))}, but the problem has "

@@ -8,7 +8,7 @@ import numpy as np
 from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError, listing
 from ulterior.core.memory import require_memory
-from ulterior.core.types import Floats
+from ulterior.core.types import Floats, Ints
 from ulterior.model.assembly import SUM_TOLERANCE
 from ulterior.model.labels import Labels
 
@@ -21,29 +21,43 @@ def probabilities_of(policy: Any, contexts: Floats, arms: Labels) -> Floats:
     if isinstance(policy, Mapping):
         table = _aligned(as_floats("policy", list(policy.values())), list(policy), arms)
         return _checked(table, shape)
-    require_memory(16.0 * shape[0] * shape[1], "The policy's probabilities", "Use fewer rows.")
+    require_table(*shape)
     if hasattr(policy, "action_probabilities"):
         table = as_floats("The policy's probabilities", policy.action_probabilities(contexts))
         if hasattr(policy, "arms"):
             table = _aligned(table, list(policy.arms), arms)
+    elif hasattr(policy, "act"):  # One draw for each context keeps the estimates unbiased.
+        rng = np.random.default_rng(0)
+        return _of_choices([policy.act(context, seed=rng) for context in contexts], arms)
     elif callable(policy):
-        return certain([policy(context) for context in contexts], arms)
-    elif isinstance(policy, str) or hasattr(policy, "act"):
+        return _of_choices([policy(context) for context in contexts], arms)
+    elif isinstance(policy, str) or hasattr(policy, "decide"):
         raise InputError(
             f'policy is {policy!r}. Give "uniform", {{arm: probability}}, probabilities, '
-            "a function from context to arm, or an object with action_probabilities(contexts)."
+            "a function from context to arm, or a policy from learn_policy."
         )
     else:
         table = as_floats("policy", policy)
     return _checked(table, shape)
 
 
-def certain(choices: Any, arms: Labels) -> Floats:
-    """Return the probabilities of a policy that makes these `choices`, one for each context."""
+def certain(choices: Ints, n_arms: int) -> Floats:
+    """Return the probabilities of a policy that takes the arm with this index in each context."""
+    require_table(len(choices), n_arms)
+    return np.asarray(choices[:, None] == np.arange(n_arms), np.float64)
+
+
+def require_table(n_rows: int, n_arms: int) -> None:
+    """Refuse a table of probabilities that would not fit in memory, with its working copies."""
+    job = f"A policy's probabilities for {n_rows:,} rows and {n_arms:,} arms"
+    require_memory(24.0 * n_rows * n_arms, job, "Use fewer rows.")
+
+
+def _of_choices(choices: list[Any], arms: Labels) -> Floats:
     indices = arms.find(choices)
     if len(indices) and indices.min() < 0:
         raise _unknown(choices[indices.argmin()], arms)
-    return np.asarray(indices[:, None] == np.arange(len(arms)), np.float64)
+    return certain(indices, len(arms))
 
 
 def _aligned(table: Floats, labels: list[Any], arms: Labels) -> Floats:

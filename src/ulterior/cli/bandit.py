@@ -12,9 +12,9 @@ from ulterior.cli.terminal import check_out, keep, print_json, print_text
 from ulterior.core.errors import InputError, check_choice
 
 if TYPE_CHECKING:
-    from ulterior.bandits import Bandit, Evaluation, LearnedPolicy, Problem, Simulation
+    from ulterior.bandits import Bandit, BanditProblem, LearnedPolicy, OffPolicyValue, Simulation
 
-app = App(help="Simulate bandits, and learn and evaluate policies from their logs.")
+app = App(name="bandit", help="Simulate bandits, and learn and evaluate policies from their logs.")
 
 LogTable: TypeAlias = Annotated[
     Path, Parameter(help="A table with the columns arm, reward and propensity.")
@@ -47,7 +47,7 @@ def simulate(
     seeds: int | None = None,
     delay: int = 0,
     epsilon: float = 0.1,
-    alpha: float = 1.0,
+    alpha: float = 0.75,
     n_explore: int | None = None,
     context: Context = (),
     categorical: Categorical = (),
@@ -78,7 +78,9 @@ def simulate(
     if (table is None) == (not means):
         raise InputError("Give either a table of the arms, or --means 0.1,0.2,0.3.")
     if table is None:
-        problem = ul.bandits.Problem.of_means(_items(means), reward_range=reward_range)
+        if context or categorical or columns:
+            raise InputError("--context, --categorical and --column need a table, not --means.")
+        problem = ul.bandits.BanditProblem.of_means(_items(means), reward_range=reward_range)
     else:
         problem = ul.io.read_bandit_problem(
             table,
@@ -99,7 +101,12 @@ def simulate(
 
 
 def _bandit(
-    name: str, problem: "Problem", horizon: int, n_explore: int | None, epsilon: float, alpha: float
+    name: str,
+    problem: "BanditProblem",
+    horizon: int,
+    n_explore: int | None,
+    epsilon: float,
+    alpha: float,
 ) -> "Bandit":
     bandits, committing = ul.bandits, {"horizon": horizon, "n_explore": n_explore}
     kinds: dict[str, tuple[Any, dict[str, Any]]] = {
@@ -214,7 +221,7 @@ def _items(values: Sequence[str]) -> list[str]:
 
 
 def _finish(
-    result: "Simulation | LearnedPolicy | Evaluation", json: bool, out: Path | None
+    result: "Simulation | LearnedPolicy | OffPolicyValue", json: bool, out: Path | None
 ) -> None:
     keep(result, out)
     if json:

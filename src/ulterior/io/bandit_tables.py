@@ -15,7 +15,8 @@ from ulterior.bandits.checks import (
     reward_fault,
 )
 from ulterior.bandits.log import Feature, Log
-from ulterior.bandits.problems import Problem
+from ulterior.bandits.problems import BanditProblem
+from ulterior.bandits.targets import certain
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.memory import require_memory
@@ -69,8 +70,7 @@ def read_bandit_choices(
     """Return the probabilities of the policy whose choice for each row of `log` is in `column`."""
     read = _open(source, "log", _LOG_COLUMNS, columns).read([column])
     choices = read.indices(column, log.arms, "the log's arms (list them all with --arms)")
-    require_memory(9.0 * len(log) * len(log.arms), "The policy's probabilities", "Use fewer rows.")
-    return np.asarray(choices[:, None] == np.arange(len(log.arms)), np.float64)
+    return certain(choices, len(log.arms))
 
 
 def write_bandit_log(log: Log, path: FilePath) -> None:
@@ -95,7 +95,7 @@ def read_bandit_problem(
     categorical: Collection[str] = (),
     columns: Mapping[str, str] | None = None,
     reward_range: Range = (0.0, 1.0),
-) -> Problem:
+) -> BanditProblem:
     """Read a problem to simulate, from a table of one of three kinds.
 
     With `arm` and `mean`, each arm pays the top or the bottom of the range. With `arm` and
@@ -109,7 +109,9 @@ def read_bandit_problem(
         numbers, categories = _context_columns(table, context, categorical, ["best_arm"])
         read = table.read(["best_arm", *categories], numbers)
         codes, labels = read.labels["best_arm"]
-        problem = Problem.of_classes(_contexts(read, numbers, categories)[0], labels.values[codes])
+        problem = BanditProblem.of_classes(
+            _contexts(read, numbers, categories)[0], labels.values[codes]
+        )
         return replace(problem, reward_range=(low, high))
 
     table = _open(source, "problem", ["arm"], columns, known)
@@ -129,11 +131,13 @@ def read_bandit_problem(
     counts = np.bincount(codes)
     groups = np.split(values[np.lexsort((values, codes))], counts.cumsum()[:-1])
     if kinds == ["reward"]:
-        return Problem.of_rewards(dict(zip(labels, groups, strict=True)), reward_range=(low, high))
+        return BanditProblem.of_rewards(
+            dict(zip(labels, groups, strict=True)), reward_range=(low, high)
+        )
     if counts.max() > 1:
         row = np.flatnonzero(codes == counts.argmax())[1]
         raise read.fault(row, f"arm {labels[codes[row]]!r} has a mean already; keep one row.")
-    return Problem.of_means(np.concatenate(groups), arms=labels, reward_range=(low, high))
+    return BanditProblem.of_means(np.concatenate(groups), arms=labels, reward_range=(low, high))
 
 
 def _open(

@@ -1,0 +1,1 @@
+"""Bandits beside SMPyBandits and Vowpal Wabbit."""

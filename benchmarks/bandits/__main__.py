@@ -1,0 +1,96 @@
+"""Live decisions and the simulator, beside SMPyBandits and Vowpal Wabbit."""
+
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.datasets import load_digits
+
+import ulterior as ul
+from benchmarks.bandits import workloads
+from benchmarks.bandits.workloads import HORIZON, LIVE_ROUNDS, MEANS, N_SEEDS
+from benchmarks.harness import best_time, compare, peer_python, run_cases, run_process, seconds
+
+
+def ask_peer(case: str, *arguments: Any) -> dict[str, float]:
+    # From Python 3.11 on, SMPyBandits' simulator fails when it seeds its worker processes.
+    python = peer_python("bandits", "3.10", ["smpybandits", "scipy<1.14", "vowpalwabbit"])
+    return run_process([python, "-m", "benchmarks.bandits.peer", case, *arguments]).json
+
+
+def live() -> None:
+    payouts = workloads.payouts()
+
+    def play() -> float:
+        bandit, total = ul.UCB(len(MEANS), horizon=LIVE_ROUNDS, seed=0), 0.0
+        for rewards in payouts:
+            arm = bandit.choose()
+            bandit.update(arm, rewards[arm])
+            total += rewards[arm]
+        return total / len(payouts)
+
+    ours, reward = best_time(play, repeats=3)
+    peer = ask_peer("smpybandits_live")
+    compare(f"UCB, {LIVE_ROUNDS:,} live rounds", ours, "SMPyBandits", peer["seconds"], target=4)
+    print(f"  mean reward {reward:.3f}; SMPyBandits {peer['reward']:.3f}")
+
+
+def simulator() -> None:
+    bandit = ul.UCB(len(MEANS), horizon=HORIZON)
+    ours, result = best_time(
+        lambda: ul.bandits.simulate(bandit, MEANS, HORIZON, n_seeds=N_SEEDS, seed=0)
+    )
+    peer = ask_peer("smpybandits_simulator")
+    work = f"Simulating UCB, {N_SEEDS} seeds × {HORIZON:,} rounds"
+    compare(work, ours, "SMPyBandits", peer["seconds"], target=200)
+    print(f"  regret {result['UCB'].mean[-1]:.0f}; SMPyBandits {peer['regret']:.0f}")
+
+
+def digits() -> None:
+    images, classes = load_digits(return_X_y=True)
+    images, answers = images / 16, classes.tolist()
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(path := Path(folder) / "digits.npz", images=images, classes=classes)
+        peer = ask_peer("vowpal_wabbit_digits", path)
+
+    def play(kind: Any, seed: int) -> float:
+        bandit, order, total = kind(10, seed=seed), workloads.passes(len(answers), seed), 0
+        for row in order:
+            arm = bandit.choose(images[row])
+            reward = arm == answers[row]
+            bandit.update(arm, reward)
+            total += reward
+        return total / len(order)
+
+    for kind, wanted in (ul.bandits.EpsilonGreedy, peer["reward"]), (ul.bandits.LinUCB, 0.90):
+        ours, reward = workloads.over_shuffles(partial(play, kind))
+        compare(f"Digits, {kind.__name__}", ours, "Vowpal Wabbit", peer["seconds"], target=2)
+        print(
+            f"  mean reward {reward:.3f}; Vowpal Wabbit {peer['reward']:.3f} "
+            f"(target {wanted:.3f}: {'met' if reward >= wanted else 'MISSED'})"
+        )
+
+
+def large_log() -> None:
+    """The commands on a simulated log of a million decisions, 20 arms and 10 features."""
+    rng = np.random.default_rng(0)
+    contexts, actions = rng.normal(size=(1_000_000, 10)), rng.integers(20, size=1_000_000)
+    logits = np.einsum("nd,nd->n", contexts, rng.normal(size=(20, 10))[actions]) / 3 - 2
+    rewards = rng.logistic(size=len(logits)) < logits
+    log = ul.bandits.Log.of(actions, rewards, np.full(len(actions), 1 / 20), contexts)
+    context = ",".join(f"x{n}" for n in range(10))
+    with tempfile.TemporaryDirectory() as folder:
+        table, policy = Path(folder) / "log.parquet", Path(folder) / "policy.ul"
+        ul.io.write_bandit_log(log, table)
+        for command in (
+            ["learn", table, "--context", context, "--out", policy],
+            ["evaluate", table, "--context", context, "--policy", "uniform"],
+        ):
+            run = run_process([sys.executable, "-m", "ulterior", "bandit", *command])
+            print(f"bandit {command[0]}, 1M rows: {seconds(run.seconds)}, {run.peak_gb:.2f} GB")
+
+
+run_cases([live, simulator, digits, large_log])
