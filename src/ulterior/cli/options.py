@@ -34,6 +34,11 @@ Errors: TypeAlias = Annotated[
 ]
 
 
+def listed(values: Sequence[str]) -> list[str]:
+    """Return the items of an option that may be repeated, or list them with commas."""
+    return [item.strip() for value in values for item in value.split(",") if item.strip()]
+
+
 def assignments(option: str, texts: Sequence[str]) -> dict[str, str]:
     """Return {"a": "b"} for the values ["a=b"] of `option`."""
     for text in texts:

@@ -1,0 +1,1 @@
+"""Policy gradients, cloning and DAgger, beside Stable-Baselines3 and imitation."""

@@ -1,0 +1,45 @@
+"""`ulterior evaluate`: a saved policy's mean return in a Gymnasium environment."""
+
+from pathlib import Path
+from typing import Any
+
+import ulterior as ul
+from ulterior.cli.environments import EnvOptions, env_options
+from ulterior.cli.options import Json, Out
+from ulterior.cli.terminal import check_out, deliver
+from ulterior.core.errors import InputError
+
+
+def evaluate(
+    file: Path,
+    env_id: str | None = None,
+    *,
+    episodes: int = 100,
+    greedy: bool = False,
+    level: float = 0.95,
+    options: EnvOptions = (),
+    seed: int = 0,
+    json: Json = False,
+    out: Out = None,
+) -> None:
+    """Run a saved policy for some episodes, and give its mean return with an interval.
+
+    Args:
+        file: Any saved result that has a policy.
+        env_id: By default the environment in which the policy was learned.
+        episodes: How many to run.
+        greedy: Take the most probable action, and do not draw one.
+        level: The confidence level of the interval.
+        seed: Fixes the random draws.
+    """
+    check_out(out, file)
+    saved = ul.load(file)
+    if not isinstance(policy := getattr(saved, "policy", saved), ul.Policy):
+        raise InputError(f"{file} holds no policy.")
+    known: Any = getattr(saved, "recipe", None)
+    if not (env_id := env_id or (known.id if known else getattr(saved, "env_id", None))):
+        raise InputError(f"{file} does not say where its policy acts. Name the environment.")
+    kept = known.options if known and known.id == env_id else {}
+    recipe = ul.learn.Recipe(env_id, kept | env_options(options))
+    result = ul.learn.evaluate(recipe, policy, episodes, greedy=greedy, level=level, seed=seed)
+    deliver(result, json, out)

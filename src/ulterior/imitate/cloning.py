@@ -1,0 +1,174 @@
+"""Behaviour cloning: imitation as supervised learning."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ulterior.core import text
+from ulterior.core.archive import Saveable
+from ulterior.core.errors import InputError, counted
+from ulterior.core.types import Bools, Seed
+from ulterior.imitate.cloning_data import Examples
+from ulterior.imitate.cloning_learners import (
+    EstimatorPolicy,
+    Learner,
+    error_of,
+    fitted,
+    is_regressor,
+    untrained,
+)
+from ulterior.model.distributions import Categorical, distribution_for_data, distribution_for_space
+from ulterior.model.encoding import Encoder
+from ulterior.model.parametric import HIDDEN
+
+_FEWEST_EPISODES_TO_SPLIT = 3
+
+
+class _Score(NamedTuple):
+    loss: float = np.nan
+    error: float = np.nan
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cloning(Saveable):
+    """A cloned policy, and how well it predicts decisions that it had not seen.
+
+    The held-out figures come from a first fit without those rows, and are NaN if there are none.
+    The policy then learns from every row.
+
+    Attributes:
+        training_loss, held_out_loss: The mean of −ln π(a|s); for a regressor, the squared error.
+        training_error, held_out_error: The share of greedy actions that differ from the expert's;
+            for continuous actions, the root mean square difference.
+        baseline_error: The held-out error of always taking the commonest, or the mean, action.
+        by_episode: Whether whole episodes were held out.
+        env_id: The environment of the decisions, if it is known.
+    """
+
+    policy: Learner
+    n_decisions: int
+    n_held_out: int
+    by_episode: bool
+    training_loss: float
+    training_error: float
+    held_out_loss: float
+    held_out_error: float
+    baseline_error: float
+    env_id: str | None = None
+
+    def summary(self) -> str:
+        discrete = isinstance(self.policy.distribution, Categorical)
+        squared = isinstance(self.policy, EstimatorPolicy) and not discrete
+        header = ["", "rows", "mean squared error" if squared else "negative log-likelihood"]
+        header += ["share wrong" if discrete else "RMS error"]
+        scores = [("training", self.n_decisions, self.training_loss, self.training_error)]
+        if self.n_held_out:
+            scores += [("held out", self.n_held_out, self.held_out_loss, self.held_out_error)]
+            scores += [("one action always", self.n_held_out, np.nan, self.baseline_error)]
+        rows = [(name, f"{n:,}", text.number(a, 4), text.number(b, 4)) for name, n, a, b in scores]
+        title = f"{self.policy!r}, cloned from {counted(self.n_decisions, 'decision')}"
+        notes = ["The policy's own mistakes lead to states that no row shows: evaluate it too."]
+        if self.n_held_out and not self.by_episode:
+            notes += [
+                "Single rows were held out, which flatters it if neighbouring rows are alike."
+            ]
+        return "\n\n".join([title, text.table(header, rows), text.paragraphs([" ".join(notes)])])
+
+    def as_json(self) -> dict[str, Any]:
+        figures = {name: value for name, value in vars(self).items() if name != "policy"}
+        return {"policy": repr(self.policy), **figures}
+
+    def __repr__(self) -> str:
+        return f"Cloning({self.policy!r}, held_out_loss={self.held_out_loss:.4g})"
+
+
+def behavior_cloning(
+    observations: Any,
+    actions: Any = None,
+    *,
+    policy: Any = "auto",
+    hidden: Sequence[int] = HIDDEN,
+    episodes: Any = None,
+    holdout: float = 0.1,
+    continuous: bool | None = None,
+    env: Any = None,
+    seed: Seed = None,
+) -> Cloning:
+    """Learn the policy that best predicts an expert's action from the observation.
+
+    Args:
+        observations: A row for each decision: an array, a list or a data frame. Text is a label,
+            and so is an observation that is one integer. With no `actions`, this is `Examples`,
+            `Episodes` or `Demonstrations`.
+        policy, hidden: A family, as for `make_policy`, which minimises the negative log-likelihood;
+            or any scikit-learn classifier or regressor.
+        episodes: Each row's episode, so that whole episodes can be held out.
+        holdout: The share of the decisions on which the held-out loss is measured.
+        continuous: Whether actions are quantities. By default they are labels if they are text,
+            integers or single whole numbers.
+        env: A Gymnasium id or environment. Its spaces then say what the observations and actions
+            can be, including those that the expert never showed.
+
+    Example:
+        >>> clone = behavior_cloning(["wet", "dry", "wet"], ["bus", "walk", "bus"])
+        >>> clone.policy.act("dry", greedy=True)
+        'walk'
+    """
+    if not (isinstance(holdout, Real) and 0 <= holdout < 1):
+        raise InputError(f"holdout is {holdout!r}; give a share from 0 to below 1, such as 0.1.")
+    data, rng = Examples.of(observations, actions, episodes), np.random.default_rng(seed)
+    if env is not None:
+        data = _in_spaces(data, env)
+    if continuous is None:
+        continuous = is_regressor(policy)
+    distribution = data.distribution or distribution_for_data(data.actions, continuous)
+    encoder = data.encoder or Encoder.for_data(data.observations)
+    learner = untrained(policy, encoder, distribution, hidden, rng).having_seen(data.observations)
+    inputs, draws = learner.inputs(data.observations), distribution.to_draws(data.actions)
+    (held, by_episode), held_out, baseline = _held_out(data, holdout, rng), _Score(), np.nan
+    if held.any():
+        learner = fitted(learner, inputs[~held], draws[~held])
+        held_out = _score(learner, data.observations[held], draws[held])
+        baseline = error_of(distribution, _usual(draws[~held]), draws[held])
+    learner = fitted(learner, inputs, draws)
+    sizes, training = (len(data), int(held.sum())), _score(learner, data.observations, draws)
+    return Cloning(learner, *sizes, by_episode, *training, *held_out, baseline, data.env_id)
+
+
+def _in_spaces(data: Examples, env: Any) -> Examples:
+    from ulterior.learn.simulator import simulating
+
+    with simulating(env) as simulator:
+        encoder = Encoder.for_space(simulator.observation_space)
+        distribution = distribution_for_space(simulator.action_space)
+    env_id = env if isinstance(env, str) else None
+    return replace(data.as_plain_rows(), encoder=encoder, distribution=distribution, env_id=env_id)
+
+
+def _held_out(data: Examples, share: float, rng: np.random.Generator) -> tuple[Bools, bool]:
+    """Return the rows to hold out, and whether they are whole episodes."""
+    if data.episodes is not None and share:
+        episodes = np.unique(data.episodes)
+        if len(episodes) >= _FEWEST_EPISODES_TO_SPLIT:
+            count = min(max(round(share * len(episodes)), 1), len(episodes) - 1)
+            return np.isin(data.episodes, rng.choice(episodes, count, replace=False)), True
+    return rng.permutation(len(data)) < int(share * len(data)), False
+
+
+def _usual(draws: Any) -> Any:
+    return np.bincount(draws).argmax() if draws.ndim == 1 else draws.mean(axis=0, keepdims=True)
+
+
+def _score(learner: Learner, observations: Any, draws: Any) -> _Score:
+    distribution = learner.distribution
+    error = error_of(distribution, learner.draw(observations, None), draws)
+    if not isinstance(learner, EstimatorPolicy):
+        logs = distribution.log_likelihood(learner.outputs(learner.inputs(observations)), draws)[0]
+    elif isinstance(distribution, Categorical):
+        logs = np.log(learner.action_probabilities(observations)[np.arange(len(draws)), draws])
+    else:
+        return _Score(error**2, error)
+    return _Score(-float(logs.mean()), error)

@@ -1,0 +1,132 @@
+"""The supervised learners of cloning and DAgger: our own policies, or scikit-learn's estimators."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulterior.core.errors import InputError
+from ulterior.core.types import Floats
+from ulterior.imitate.cloning_likelihood import LEAST_COUNT, most_likely
+from ulterior.model.distributions import Categorical, Distribution
+from ulterior.model.encoding import Encoder
+from ulterior.model.parametric import BatchedPolicy, ParametricPolicy, make_policy
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EstimatorPolicy(BatchedPolicy):
+    """A policy that asks a scikit-learn estimator, with numbers standardised and labels one-hot.
+
+    It draws from a classifier's `predict_proba` if there is one, and otherwise takes the
+    prediction. Until it is fitted, it acts at random.
+    """
+
+    encoder: Encoder
+    distribution: Distribution
+    estimator: Any
+    fitted: Any = None
+
+    def having_seen(self, observations: Any) -> Self:
+        return replace(self, encoder=self.encoder.having_seen(observations), fitted=None)
+
+    def inputs(self, observations: Any) -> Floats:
+        return self.encoder.features(observations)
+
+    def fitted_to(self, inputs: Floats, draws: NDArray[Any]) -> Self:
+        """Return the policy with a fresh copy of the estimator, fitted to these rows."""
+        from sklearn.base import clone
+        from sklearn.dummy import DummyClassifier
+
+        # Many classifiers refuse a single class, which is all that a first round may show.
+        lone = isinstance(self.distribution, Categorical) and draws.min() == draws.max()
+        estimator = DummyClassifier() if lone else clone(self.estimator)
+        estimator.fit(inputs, draws.ravel() if draws.size == len(draws) else draws)
+        return replace(self, fitted=estimator)
+
+    def draw(self, observations: Any, rng: np.random.Generator | None) -> NDArray[Any]:
+        if isinstance(choices := self.distribution, Categorical):
+            chances = self._chances(observations, choices)
+            return choices.draw(np.log(np.maximum(chances, 1e-300)), rng)
+        inputs = self.inputs(observations)
+        if self.fitted is None:
+            return choices.draw(np.zeros((len(inputs), 2 * choices.n_outputs)), rng)
+        return np.reshape(self.fitted.predict(inputs), (len(inputs), -1))
+
+    def _log_probabilities(self, observations: Any, choices: Categorical) -> Floats:
+        return choices.log_probabilities(np.log(self._chances(observations, choices) + LEAST_COUNT))
+
+    def _chances(self, observations: Any, choices: Categorical) -> Floats:
+        inputs = self.inputs(observations)
+        chances = np.zeros((len(inputs), choices.n_outputs))
+        if self.fitted is None:
+            chances[:] = 1 / choices.n_outputs
+        elif hasattr(self.fitted, "predict_proba"):
+            chances[:, self.fitted.classes_] = self.fitted.predict_proba(inputs)
+        else:
+            chances[np.arange(len(inputs)), self.fitted.predict(inputs)] = 1
+        return chances
+
+    def saved_fields(self) -> dict[str, Any]:
+        raise InputError(
+            f"A policy made of a {type(self.estimator).__name__} cannot be saved: saved files hold "
+            "data, and never code. Use a tabular, linear or neural policy."
+        )
+
+    def __repr__(self) -> str:
+        return f"EstimatorPolicy({self.estimator!r})"
+
+
+Learner: TypeAlias = ParametricPolicy | EstimatorPolicy
+
+
+def is_regressor(choice: Any) -> bool | None:
+    """Return whether `choice` is a regressor or a classifier, or None if it is no estimator."""
+    if isinstance(choice, str):
+        return None
+    if not all(hasattr(choice, method) for method in ("fit", "predict", "__sklearn_tags__")):
+        raise InputError(
+            f"policy is a {type(choice).__name__}. Give 'tabular', 'linear', 'neural' or a "
+            "scikit-learn estimator, such as RandomForestClassifier()."
+        )
+    from sklearn import base
+
+    return not base.is_classifier(choice)
+
+
+def untrained(
+    choice: Any,
+    encoder: Encoder,
+    distribution: Distribution,
+    hidden: Sequence[int],
+    rng: np.random.Generator,
+) -> Learner:
+    """Return the learner for a family's name or a scikit-learn estimator."""
+    if (regressor := is_regressor(choice)) is None:
+        return make_policy(encoder, distribution, choice, hidden=hidden, seed=rng)
+    if regressor == isinstance(distribution, Categorical):
+        kind, remedy = ("discrete", "classifier") if regressor else ("continuous", "regressor")
+        raise InputError(f"The actions are {kind}: give a {remedy}, not {type(choice).__name__}.")
+    from sklearn.base import clone
+
+    unseeded = [
+        k for k, v in choice.get_params().items() if k.endswith("random_state") and v is None
+    ]
+    seeds = dict.fromkeys(unseeded, int(rng.integers(2**31)))
+    return EstimatorPolicy(encoder, distribution, clone(choice).set_params(**seeds))
+
+
+def fitted(learner: Learner, inputs: NDArray[Any], draws: Any) -> Learner:
+    """Return the learner fitted to these rows."""
+    if isinstance(learner, EstimatorPolicy):
+        return learner.fitted_to(inputs, draws)
+    return most_likely(learner, inputs, draws)
+
+
+def error_of(distribution: Distribution, guesses: Any, draws: Any) -> float:
+    """Return the share of discrete guesses that are wrong, or else the root mean square error."""
+    if isinstance(distribution, Categorical):
+        return float(np.mean(guesses != draws))
+    misses = (distribution.to_actions(guesses) - distribution.to_actions(draws)).astype(np.float64)
+    return float(np.sqrt(np.mean(misses**2)))

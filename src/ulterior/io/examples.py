@@ -1,0 +1,169 @@
+"""Decisions to clone, from a table or a Minari data set."""
+
+import fnmatch
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulterior.core import progress
+from ulterior.core.errors import InputError, UlteriorError, listing
+from ulterior.imitate.cloning_data import Examples
+from ulterior.io.sources import TableSource
+from ulterior.io.tables import Columns, Table, header_key
+from ulterior.model.batches import as_batch
+from ulterior.model.distributions import distribution_for_data, distribution_for_space
+from ulterior.model.encoding import Encoder, ObservationPart
+
+
+def read_examples(
+    source: TableSource,
+    observations: Sequence[str] = ("state",),
+    actions: Sequence[str] = ("action",),
+    *,
+    categorical: Collection[str] = (),
+    continuous: bool | None = None,
+    columns: Mapping[str, str] | None = None,
+) -> Examples:
+    """Read a table with a row for each decision, and optionally the column `episode`.
+
+    Args:
+        source: A CSV or Parquet file, or a data frame.
+        observations: The columns that were known before the decision; "x*" stands for all that
+            begin so. No other is used, since it might give the action away. A column of text holds
+            labels, and so does `state`.
+        actions: The column, or the columns, of the action.
+        categorical: Observation columns whose numbers are codes for categories.
+        continuous: Whether actions are quantities. By default, they are if any has a fraction.
+        columns: Your own names for `state`, `action` and `episode`.
+    """
+    seen, taken = _as_list(observations), _as_list(actions)
+    plain = [name for name in (*seen, *taken) if "*" not in name and name != "state"]
+    table = Table(source, "decisions", plain, columns)
+    if seen == ["state"] and not table.has("state"):
+        raise InputError(
+            f"{table.name} has no column 'state'. Name those that describe each situation, with "
+            f"--observations (observations= in Python), among {listing(table.headers, 12)}."
+        )
+    taken, coded = _expanded(table, taken), _expanded(table, _as_list(categorical))
+    seen = _expanded(table, seen, but=taken)
+    if leaked := [name for name in seen if name in taken]:
+        raise InputError(f"{leaked[0]!r} is the action, so it cannot be an observation as well.")
+    if unused := [name for name in coded if name not in seen]:
+        raise InputError(f"{unused[0]!r} is categorical, but is not one of the observations.")
+    coded += [table.header("state")] if table.has("state") else []
+    labels = [name for name in seen if name in coded or table.is_text(name)]
+    labels += taken if len(taken) == 1 and not continuous and table.is_text(taken[0]) else []
+    numbers = [name for name in (*seen, *taken) if name not in labels]
+    read = table.read([*labels, *["episode"] * table.has("episode")], numbers)
+    chosen = _actions(read, taken, continuous)
+    return Examples(
+        as_batch({name: _values(read, name) for name in seen}),
+        chosen,
+        read.labels["episode"].codes if table.has("episode") else None,
+        Encoder(tuple(_part(read, at, name) for at, name in enumerate(seen)), tuple(seen)),
+        distribution_for_data(chosen, continuous),
+    )
+
+
+def _as_list(names: Collection[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _expanded(table: Table, patterns: Sequence[str], but: Sequence[str] = ()) -> list[str]:
+    """Return the headers that these names or patterns stand for, once each."""
+    found: list[str] = []
+    for pattern in patterns:
+        if "*" not in pattern:
+            found.append(table.header(pattern))
+            continue
+        others = table.others("episode", *but)
+        matches = [
+            name for name in others if fnmatch.fnmatch(header_key(name), header_key(pattern))
+        ]
+        if not matches:
+            raise InputError(f"{table.name} has no column like {pattern!r}: {listing(others, 12)}.")
+        found += matches
+    return list(dict.fromkeys(found))
+
+
+def _values(read: Columns, name: str) -> NDArray[Any]:
+    if name in read.numbers:
+        return read.numbers[name]
+    codes, labels = read.labels[name]
+    return labels.values[codes]
+
+
+def _part(read: Columns, position: int, name: str) -> ObservationPart:
+    labels = read.labels[name].labels if name in read.labels else None
+    return ObservationPart((position,), labels=labels, complete=False)
+
+
+def _actions(read: Columns, names: Sequence[str], continuous: bool | None) -> NDArray[Any]:
+    """Return labels for one discrete column, and otherwise rows, as an environment takes them."""
+    if names[0] in read.labels:
+        return _values(read, names[0])
+    rows = np.column_stack([read.numbers[name] for name in names])
+    whole = not (rows % 1).any()
+    if continuous or (continuous is None and not whole):
+        return rows
+    if whole:
+        rows = np.column_stack([read.whole_numbers(name) for name in names])
+    return rows[:, 0] if len(names) == 1 else rows
+
+
+def read_minari(dataset: Any) -> Examples:
+    """Read a Minari data set: one that is open, its folder, or the id of one on this machine."""
+    if isinstance(dataset, str | Path):
+        dataset = _opened(dataset)
+    observations, actions = [], []
+    for episode in dataset.iterate_episodes():
+        observations.append(_rows(episode.observations)[:-1])  # Nothing follows the last one.
+        actions.append(episode.actions)
+        progress.report("Reading episodes", "", len(actions) / len(dataset))
+    distribution = distribution_for_space(dataset.action_space)
+    if not actions:
+        raise InputError("The Minari data set holds no episodes.")
+    return Examples(
+        np.concatenate(observations),
+        np.concatenate(actions),
+        np.repeat(np.arange(len(actions)), list(map(len, actions))),
+        Encoder.for_space(dataset.observation_space),
+        distribution,
+        # An id with a colon would make Gymnasium import a module that the file names.
+        dataset.env_spec.id.rpartition(":")[2] if dataset.env_spec else None,
+    )
+
+
+def _rows(observations: Any) -> NDArray[Any]:
+    """Return Minari's dict or tuple of arrays as one array with named fields."""
+    if isinstance(observations, tuple):
+        observations = dict(enumerate(observations))
+    if isinstance(observations, Mapping):
+        return as_batch({key: _rows(part) for key, part in observations.items()})
+    return np.asarray(observations)
+
+
+def _opened(name: str | Path) -> Any:
+    try:
+        import minari
+        from minari.dataset.minari_storage import MinariStorage
+        from minari.storage import get_dataset_path
+    except ImportError as error:
+        raise UlteriorError("To read Minari data sets: pip install 'ulterior[minari]'") from error
+
+    folder = Path(name) if Path(name).is_dir() else Path(get_dataset_path(str(name)))
+    folder = folder / "data" if (folder / "data").is_dir() else folder
+    if not folder.is_dir():
+        raise InputError(f"{name} is neither a file nor a Minari data set on this machine.")
+    try:
+        # Without stated spaces, Minari would run the code that the data set names to find them.
+        if not {"observation_space", "action_space"} <= set(
+            MinariStorage.read_raw_metadata(folder)
+        ):
+            raise ValueError("it does not state its spaces")
+        return minari.MinariDataset(folder)
+    except (AssertionError, ImportError, KeyError, OSError, ValueError) as error:
+        raise InputError(f"Cannot read the Minari data set {name}: {error}") from error

@@ -1,0 +1,199 @@
+"""Whole episodes of a policy in an environment."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from gymnasium.spaces import Discrete
+from numpy.typing import NDArray
+
+from ulterior.core.arrays import offsets_of, segment_of
+from ulterior.core.errors import InputError, check_count
+from ulterior.core.types import Bools, Floats, Ints, Seed
+from ulterior.learn.simulator import Environment, Simulator, simulating
+from ulterior.model.batches import as_batch
+from ulterior.model.distributions import Categorical
+from ulterior.model.parametric import BatchedPolicy
+from ulterior.model.policy import Policy
+
+Behaviour: TypeAlias = Policy | Callable[[Any], Any]
+"""A policy, or a plain function from an observation to an action."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Episodes:
+    """Episodes laid end to end: T observations, actions and rewards, and a last observation.
+
+    Attributes:
+        draws: The actions as the policy drew them, before any relabelling or clipping.
+        lengths, last_observations: One entry for each episode.
+        terminated: Whether each episode reached an end, and was not merely cut by a time limit.
+    """
+
+    observations: NDArray[Any]
+    actions: NDArray[Any]
+    draws: NDArray[Any]
+    rewards: Floats
+    lengths: Ints
+    last_observations: NDArray[Any]
+    terminated: Bools
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def offsets(self) -> Ints:
+        """Episode e holds the rows `offsets[e]` to `offsets[e + 1]` − 1."""
+        return offsets_of(self.lengths)
+
+    @cached_property
+    def episodes(self) -> Ints:
+        """Each row's episode."""
+        return segment_of(self.offsets)
+
+    @cached_property
+    def times(self) -> Ints:
+        """Each row's step within its episode, from 0."""
+        return np.arange(len(self.rewards)) - self.offsets[self.episodes]
+
+    @property
+    def returns(self) -> Floats:
+        """Each episode's total reward, undiscounted."""
+        return np.add.reduceat(self.rewards, self.offsets[:-1])
+
+    def sum_ahead(self, values: Floats, decay: float) -> Floats:
+        """Return Σ_k decay^k values[t + k] for each row t, up to the end of its episode."""
+        sums, carried = values.astype(np.float64), np.full(len(values), float(decay))
+        carried[self.offsets[1:] - 1] = 0
+        reach = 1
+        while reach < self.lengths.max():  # Each pass doubles the number of terms in every sum.
+            sums[:-reach] += carried[:-reach] * sums[reach:]
+            carried[:-reach] *= carried[reach:]
+            reach *= 2
+        return sums
+
+    def __repr__(self) -> str:
+        return f"Episodes({len(self):,} episodes, {len(self.rewards):,} steps)"
+
+
+def collect_episodes(
+    env: Environment, policy: Behaviour, episodes: int, *, seed: Seed = None, greedy: bool = False
+) -> Episodes:
+    """Run `policy` for a number of whole episodes, each from a fresh reset.
+
+    The result depends on the arguments alone, and never on what the environment did before.
+
+    Args:
+        env: A Gymnasium id, an environment, a vector environment, or a function that makes one.
+        policy: A policy, or a plain function from an observation to an action.
+        greedy: Take the policy's most probable action, and do not draw one.
+    """
+    with simulating(env) as simulator:
+        return Episodes.joined(list(in_waves(simulator, policy, episodes, seed, greedy)))
+
+
+def seed_number(seed: Seed) -> int:
+    """Return a number from which every later draw of a long job can be derived, and saved."""
+    if not (seed is None or isinstance(seed, np.random.Generator)):
+        return check_count("seed", seed, 0)
+    return int(np.random.default_rng(seed).integers(2**63))
+
+
+def in_waves(
+    simulator: Simulator, policy: Behaviour, episodes: int, seed: Seed, greedy: bool = False
+) -> Iterator[Episodes]:
+    """Yield the episodes in groups that run side by side, each group from a seed of its own."""
+    episodes = check_count("episodes", episodes)
+    check_suits(policy, simulator)
+    sizes = [min(simulator.width, left) for left in range(episodes, 0, -simulator.width)]
+    seeds = np.random.default_rng(seed_number(seed)).integers(2**63, size=len(sizes))
+    for size, wave_seed in zip(sizes, seeds, strict=True):
+        yield _wave(simulator, policy, size, np.random.default_rng(wave_seed), greedy)
+
+
+def _wave(
+    simulator: Simulator, policy: Any, size: int, rng: np.random.Generator, greedy: bool
+) -> Episodes:
+    observations = simulator.reset(rng.integers(2**31 - 2**16, size=size).tolist())
+    last, terminated = observations.copy(), np.zeros(size, np.bool_)
+    running, log = np.arange(size), []
+    for step in range(simulator.step_limit):
+        if isinstance(policy, BatchedPolicy):
+            draws: Any = policy.draw(observations, None if greedy else rng)
+            actions = policy.distribution.to_actions(draws)
+        else:
+            given = answers(policy, observations, itertools.repeat(step), rng, greedy)
+            actions = draws = as_batch(list(given))
+            check_actions(actions, simulator.action_space)
+        outcome = simulator.step(running, actions)
+        log.append((running, observations, actions, draws, outcome.rewards))
+        observations = outcome.observations
+        ended = outcome.terminated | outcome.truncated
+        if ended.any() or step + 1 == simulator.step_limit:
+            last = last.astype(np.result_type(last, observations), copy=False)
+            last[running], terminated[running] = observations, outcome.terminated
+            running, observations = running[~ended], observations[~ended]
+            if not len(running):
+                break
+    owners, *columns = map(np.concatenate, zip(*log, strict=True))
+    order = np.argsort(owners, kind="stable")
+    seen, taken, drawn, rewards = (column[order] for column in columns)
+    if not np.isfinite(rewards).all():
+        raise InputError(f"The environment gave the reward {rewards[~np.isfinite(rewards)][0]}.")
+    return Episodes(seen, taken, drawn, rewards, np.bincount(owners), last, terminated)
+
+
+def answers(
+    policy: Behaviour,
+    observations: NDArray[Any],
+    steps: Iterable[int],
+    rng: np.random.Generator,
+    greedy: bool,
+    batched: bool = False,
+) -> Iterator[Any]:
+    """Yield any policy's or function's action for each observation, made at these `steps`."""
+    each = observations.tolist() if observations.ndim == 1 else observations.copy()
+    if isinstance(policy, BatchedPolicy):
+        yield from policy.act_batch(observations, greedy=greedy, seed=rng)
+    elif callable(act := getattr(policy, "act", None)):
+        for seen, step in zip(each, steps, strict=False):
+            yield act(seen, step=step, greedy=greedy, seed=rng)
+    elif not callable(policy):
+        remedy = " Use its .policy." if hasattr(policy, "policy") else ""
+        raise InputError(f"A {type(policy).__name__} is not a policy, nor a function.{remedy}")
+    elif batched:
+        actions = policy(observations.copy())
+        if (shape := np.shape(actions))[:1] != (len(each),):
+            raise InputError(f"For {len(each):,} observations, the function gave shape {shape}.")
+        yield from actions
+    else:
+        for seen in each:
+            if (action := policy(seen)) is None:
+                raise InputError(f"For the observation {seen}, the function returned no action.")
+            yield action
+
+
+def check_actions(actions: NDArray[Any], space: Any) -> None:
+    """Raise unless these actions have the space's shape and, if it is discrete, lie within it."""
+    if isinstance(space, Discrete):
+        allowed = range(space.start, space.start + space.n)
+        wrong = [a for a in actions.tolist() if not isinstance(a, int) or a not in allowed]
+    else:
+        wrong = actions.tolist() if space.shape not in (None, actions.shape[1:]) else []
+    if wrong:
+        raise InputError(f"The action {wrong[0]!r} is not one of the environment's: {space}.")
+
+
+def check_suits(policy: Any, simulator: Simulator) -> None:
+    """Raise if a learned policy could take an action that the environment does not have."""
+    if isinstance(policy, BatchedPolicy):
+        distribution, n = policy.distribution, policy.distribution.n_outputs
+        draws: Any = np.arange(n) if isinstance(distribution, Categorical) else np.zeros((1, n))
+        check_actions(distribution.to_actions(draws), simulator.action_space)

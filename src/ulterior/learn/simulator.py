@@ -1,0 +1,184 @@
+"""Copies of an environment that are stepped side by side, however the environment was given."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+from numpy.typing import NDArray
+
+from ulterior.core.archive import Saveable
+from ulterior.core.errors import InputError
+from ulterior.core.types import Bools, Floats, Ints
+from ulterior.model.batches import as_batch
+
+STEP_LIMIT = 10_000
+"""Where episodes are cut if the environment declares no time limit."""
+
+_COPIES = 32
+_REFUSALS = (gym.error.Error, AssertionError, ImportError, LookupError, TypeError, ValueError)
+
+
+class Outcome(NamedTuple):
+    """What followed one action in each running copy."""
+
+    observations: NDArray[Any]
+    rewards: Floats
+    terminated: Bools
+    truncated: Bools
+
+
+@dataclass(frozen=True)
+class Recipe(Saveable):
+    """An environment's id with arguments for `gymnasium.make`. Calling it makes the environment.
+
+    Example:
+        >>> Recipe("FrozenLake-v1", {"map_name": "8x8", "max_episode_steps": 200})().spec.id
+        'FrozenLake-v1'
+    """
+
+    id: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __call__(self) -> gym.Env[Any, Any]:
+        try:
+            return gym.make(self.id, **{"disable_env_checker": True, **self.options})
+        except _REFUSALS as error:
+            cause = str(error).partition(" was raised from")[0].rstrip(".")
+            raise InputError(f"Cannot make the environment {self.id!r}: {cause}.") from error
+
+    def require_same(self, other: Self) -> None:
+        """Raise if work that began in this environment is about to go on in another."""
+        if self.id.rpartition(":")[2] != other.id.rpartition(":")[2]:
+            raise InputError(f"The saved work is for {self.id}, not {other.id}.")
+
+    @classmethod
+    def from_saved_fields(cls, fields: dict[str, Any]) -> Self:
+        # Gymnasium imports whatever module stands before a colon, and a file must run no code.
+        return cls(fields["id"].rpartition(":")[2], fields["options"])
+
+
+class Simulator:
+    """Runs up to `width` episodes at once, and keeps its copies of the environment for reuse.
+
+    An id or a function gives as many copies as are needed. One environment is used as it is, since
+    it may not survive being copied.
+
+    Attributes:
+        recipe: How to make it again, if it was given by its id.
+    """
+
+    def __init__(self, env: "Environment | None") -> None:
+        env = Recipe(env) if isinstance(env, str) else env
+        self.recipe = env if isinstance(env, Recipe) else None
+        self._make = env if callable(env) else None
+        first = self._make() if self._make else env
+        if not isinstance(first, gym.Env | VectorEnv):
+            raise InputError(
+                f"The environment is a {type(first).__name__}. Give a Gymnasium id such as "
+                "'CartPole-v1', an environment, or a function that makes one."
+            )
+        self._copies: list[Any] = [first]
+        self._vector = _Vector(first) if isinstance(first, VectorEnv) else None
+        if isinstance(first, VectorEnv):
+            self.width = first.num_envs
+            self.observation_space: Any = first.single_observation_space
+            self.action_space: Any = first.single_action_space
+        else:
+            self.width = _COPIES if self._make else 1
+            self.observation_space, self.action_space = first.observation_space, first.action_space
+        limit = first.spec.max_episode_steps if first.spec else None
+        self.has_limit, self.step_limit = bool(limit), limit or STEP_LIMIT
+        self._nested = isinstance(self.observation_space, gym.spaces.Dict | gym.spaces.Tuple)
+
+    def reset(self, seeds: list[int]) -> NDArray[Any]:
+        """Start an episode for each seed, and return the first observations."""
+        if self._vector:
+            return self._stacked(self._vector.reset(seeds))
+        while len(self._copies) < len(seeds) and self._make:
+            if (made := self._make()).unwrapped is self._copies[0].unwrapped:
+                raise InputError("The function must make a new environment each time it is called.")
+            self._copies.append(made)
+        return self._stacked([self._copies[at].reset(seed=s)[0] for at, s in enumerate(seeds)])
+
+    def step(self, running: Ints, actions: NDArray[Any]) -> Outcome:
+        """Take an action in each of the episodes `running`."""
+        each = actions.tolist() if actions.ndim == 1 else actions
+        if self._vector:
+            columns = self._vector.step(running, each)
+        else:
+            steps = [self._copies[at].step(a) for at, a in zip(running.tolist(), each, strict=True)]
+            columns = list(zip(*steps, strict=True))
+        return Outcome(
+            self._stacked(columns[0]),
+            np.array(columns[1], np.float64).reshape(len(running)),
+            np.array(columns[2], np.bool_),
+            np.array(columns[3], np.bool_),
+        )
+
+    def _stacked(self, observations: Any) -> NDArray[Any]:
+        # Always a copy: many environments write each observation over the last.
+        return as_batch(copy.deepcopy(observations)) if self._nested else np.array(observations)
+
+    def close(self) -> None:
+        """Close the environments that were made here."""
+        for made in self._copies if self._make else []:
+            made.close()
+
+
+Environment: TypeAlias = str | gym.Env[Any, Any] | VectorEnv | Callable[[], Any] | Simulator
+"""A Gymnasium id, an environment, a vector environment, or a function that makes either."""
+
+
+@contextmanager
+def simulating(env: Environment | None) -> Iterator[Simulator]:
+    """Yield `env` as a `Simulator`, which is closed afterwards unless it already was one."""
+    if isinstance(env, Simulator):
+        yield env
+        return
+    simulator = Simulator(env)
+    try:
+        yield simulator
+    finally:
+        simulator.close()
+
+
+class _Vector:
+    """Takes each copy's first episode from a Gymnasium vector environment, whatever its autoreset.
+
+    A copy whose episode has ended goes on being stepped, and what it returns is dropped.
+    """
+
+    def __init__(self, envs: VectorEnv) -> None:
+        self._envs = envs
+        self._mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._actions: list[Any] = []
+
+    def reset(self, seeds: list[int]) -> list[Any]:
+        observations, _ = self._envs.reset(seed=seeds[0])
+        self._actions = []
+        return list(iterate(self._envs.observation_space, observations))[: len(seeds)]
+
+    def step(self, running: Ints, actions: Any) -> list[Any]:
+        envs, space = self._envs, self._envs.single_action_space
+        self._actions = self._actions or [actions[0]] * envs.num_envs
+        for at, action in zip(running, actions, strict=True):
+            self._actions[at] = action
+        empty: Any = create_empty_array(space, envs.num_envs)
+        batch = concatenate(space, self._actions, empty)
+        observations, rewards, terminated, truncated, info = envs.step(batch)
+        following = list(iterate(envs.observation_space, observations))
+        ended = np.logical_or(terminated, truncated)
+        if self._mode == AutoresetMode.SAME_STEP:
+            for at in np.flatnonzero(ended):
+                following[at] = info["final_obs"][at]
+        elif self._mode == AutoresetMode.DISABLED and ended.any():
+            following = copy.deepcopy(following)
+            envs.reset(options={"reset_mask": ended})
+        kept = [following[at] for at in running]
+        return [kept, rewards[running], terminated[running], truncated[running]]

@@ -1,0 +1,251 @@
+"""Training by policy gradients in an environment: REINFORCE, actor-critic and natural gradient."""
+
+import math
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ulterior.core import progress, text
+from ulterior.core.archive import Saveable
+from ulterior.core.errors import ConvergenceWarning, InputError, check_count, counted
+from ulterior.core.files import FilePath, check_writable
+from ulterior.core.types import Floats, Ints, Seed
+from ulterior.learn.critic import Critic
+from ulterior.learn.evaluation import Evaluation, confirm
+from ulterior.learn.gradients import Experience
+from ulterior.learn.rollouts import collect_episodes, seed_number
+from ulterior.learn.settings import Settings
+from ulterior.learn.simulator import Environment, Recipe, Simulator, simulating
+from ulterior.learn.updates import Adam, step_within
+from ulterior.model.approximators import one_blas_thread
+from ulterior.model.parametric import HIDDEN, ParametricPolicy, make_policy
+
+_DEFAULT_STEPS = 100_000
+_DEFAULT_STEPS_WITH_TARGET = 1_000_000
+_SECONDS_BETWEEN_CHECKPOINTS = 10.0
+_FEWEST_EPISODES = 4
+
+
+class LearningCurve(NamedTuple):
+    """For each batch: the steps taken so far, and the number and mean return of its episodes."""
+
+    steps: Ints
+    episodes: Ints
+    returns: Floats
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Training(Saveable):
+    """A trained policy, with all that is needed to go on exactly where training stopped.
+
+    Attributes:
+        critic: The learned values; None for REINFORCE.
+        budget: The steps asked for. Training ends with the batch of episodes that reaches them.
+        confirmation: The fresh episodes that confirmed `target_return`, if any did.
+        recipe: How to make the environment again, if it was given by its id.
+    """
+
+    policy: ParametricPolicy
+    critic: Critic | None
+    settings: Settings
+    seed: int
+    recipe: Recipe | None
+    budget: int = 0
+    target_return: float | None = None
+    confirmation: Evaluation | None = None
+    adam: Adam = field(default_factory=Adam)
+    batches: Floats = field(default_factory=lambda: np.zeros((0, 3)))
+
+    @property
+    def curve(self) -> LearningCurve:
+        steps, episodes, returns = self.batches.T
+        return LearningCurve(steps.astype(np.int64).cumsum(), episodes.astype(np.int64), returns)
+
+    @property
+    def steps(self) -> int:
+        """The environment steps learned from, which leaves out those that checked the target."""
+        return int(self.batches[:, 0].sum())
+
+    @property
+    def reached(self) -> bool:
+        """Whether fresh episodes confirmed `target_return`."""
+        return self.confirmation is not None
+
+    @property
+    def finished(self) -> bool:
+        """Whether it reached its target or used its budget, and was not interrupted."""
+        return self.reached or self.steps >= self.budget
+
+    def resume(
+        self,
+        env: Environment | None = None,
+        *,
+        steps: int | None = None,
+        target_return: float | None = None,
+        checkpoint: FilePath | None = None,
+    ) -> Self:
+        """Go on training. N steps and then N more give exactly the result of 2N at once.
+
+        Args:
+            env: Needed only if the environment was not given by its id.
+            steps: How many more. By default, what is left of the earlier budget.
+            target_return: A new target. An earlier one holds until it has been reached.
+        """
+        if env is None and self.recipe is None:
+            raise InputError("This training's environment was not given by an id; give it again.")
+        if target_return is None and not self.reached:
+            target_return = self.target_return
+        if target_return is not None and not math.isfinite(target_return):
+            raise InputError(f"target_return is {target_return}; give a finite number.")
+        budget = self._budget_after(steps, target_return)
+        start = replace(self, budget=budget, target_return=target_return, confirmation=None)
+        with simulating(self.recipe if env is None else env) as simulator, one_blas_thread():
+            if self.recipe and simulator.recipe:
+                self.recipe.require_same(simulator.recipe)
+            trained = start._run(simulator, checkpoint)
+        if target_return is not None and not trained.reached:
+            warnings.warn(trained._verdict(), ConvergenceWarning, stacklevel=2)
+        return trained
+
+    def _budget_after(self, steps: int | None, target_return: float | None) -> int:
+        if steps is None:
+            if not self.finished:
+                return self.budget
+            steps = _DEFAULT_STEPS if target_return is None else _DEFAULT_STEPS_WITH_TARGET
+        return min(self.budget, self.steps) + check_count("steps", steps)
+
+    def _run(self, simulator: Simulator, checkpoint: FilePath | None) -> Self:
+        if checkpoint is not None:
+            check_writable(checkpoint)
+        state, due = self, time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
+        try:
+            while not state.finished:
+                state = state._updated(simulator)
+                detail = f"{state.steps:,} steps, return {state.curve.returns[-1]:.5g}"
+                progress.report("Training", detail, min(state.steps / state.budget, 1))
+                if checkpoint is not None and time.monotonic() >= due:
+                    state.save(checkpoint)
+                    due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
+        finally:  # Also on Ctrl-C: `state` is only ever replaced whole.
+            if checkpoint is not None and state.steps:
+                state.save(checkpoint)
+        return state
+
+    def _updated(self, simulator: Simulator) -> Self:
+        """Return the state after one batch of episodes, whose seed depends on its number alone."""
+        settings, rng = self.settings, np.random.default_rng([self.seed, 1, len(self.batches)])
+        episodes = collect_episodes(simulator, self.policy, self._n_episodes(), seed=rng)
+        policy, critic, adam = (
+            self.policy.having_seen(episodes.observations),
+            self.critic,
+            self.adam,
+        )
+        if critic is not None:
+            critic = replace(critic, encoder=policy.encoder)
+            critic = critic.refitted(episodes, settings.discount, settings.trace)
+        experience = Experience.of(
+            policy, episodes, settings.estimator, settings.discount, critic, settings.trace
+        )
+        if settings.algorithm == "npg":
+            policy = step_within(settings.kl_radius, experience, experience.fisher(rng))
+        else:
+            policy, adam = adam.step(experience, settings.rate_for(policy.family))
+        mean_return, confirmation = episodes.returns.mean(), None
+        if self.target_return is not None and mean_return >= self.target_return:
+            confirmation = confirm(simulator, policy, self.target_return, rng)
+        batches = np.vstack([self.batches, [len(episodes.rewards), len(episodes), mean_return]])
+        return replace(
+            self,
+            policy=policy,
+            critic=critic,
+            adam=adam,
+            batches=batches,
+            confirmation=confirmation,
+        )
+
+    def _n_episodes(self) -> int:
+        if not len(self.batches):
+            return _FEWEST_EPISODES
+        steps, episodes, _ = self.batches[-1]
+        # Small batches learn quickly at first, and larger ones settle the policy later.
+        wanted = self.settings.batch_steps or max(1000, 10 * math.sqrt(self.steps))
+        return max(round(float(wanted * episodes / steps)), _FEWEST_EPISODES)
+
+    def _verdict(self) -> str:
+        if self.confirmation is None:
+            return (
+                f"The target return of {self.target_return:g} was not reached in {self.steps:,} "
+                "steps. Resume with more steps, or change the settings."
+            )
+        return f"Fresh episodes confirm the target of {self.target_return:g}."
+
+    def summary(self) -> str:
+        curve, where = self.curve, f" on {self.recipe.id}" if self.recipe else ""
+        shown = np.unique(np.linspace(0, len(curve.steps) - 1, 10).round().astype(int)).tolist()
+        rows = [(f"{curve.steps[at]:,}", text.number(curve.returns[at], 5)) for at in shown]
+        blocks = [
+            f"{self.settings.algorithm}{where}, {self.policy.family} policy: {self.steps:,} steps "
+            f"in {counted(int(curve.episodes.sum()), 'episode')}",
+            text.table(["steps", "mean return"], rows, text_columns=0),
+        ]
+        blocks += [text.paragraphs([self._verdict()])] if self.target_return is not None else []
+        blocks += [self.confirmation.summary()] if self.confirmation else []
+        return "\n\n".join(blocks)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "algorithm": self.settings.algorithm,
+            "policy": self.policy.family,
+            "seed": self.seed,
+            "steps": self.steps,
+            "target_return": self.target_return,
+            "reached": self.reached,
+            "confirmation": self.confirmation and self.confirmation.as_json(),
+            "curve": self.curve._asdict(),
+        }
+
+    def __repr__(self) -> str:
+        return f"Training({self.settings.algorithm}, {self.policy!r}, {self.steps:,} steps)"
+
+
+def train(
+    env: Environment,
+    algorithm: str = "npg",
+    *,
+    policy: str | ParametricPolicy = "auto",
+    hidden: Sequence[int] = HIDDEN,
+    steps: int | None = None,
+    target_return: float | None = None,
+    checkpoint: FilePath | None = None,
+    seed: Seed = None,
+    **settings: Any,
+) -> Training:
+    """Learn a policy that maximises the discounted return, by acting in an environment.
+
+    Args:
+        env: A Gymnasium id, an environment, a vector environment, or a function that makes one.
+        algorithm: "npg", "actor-critic" or "reinforce".
+        policy, hidden: A family, as for `make_policy`; or a policy to start from, such as a clone.
+        steps: Stop after this many. By default 100,000, or 1,000,000 if there is a target.
+        target_return: Stop once the 95% interval of fresh episodes' mean return lies above this.
+        checkpoint: A file that is kept up to date, also on Ctrl-C; see `Training.resume`.
+        settings: The other fields of `Settings`, such as `discount`.
+
+    Example:
+        >>> train("CartPole-v1", policy="linear", target_return=475, seed=0).reached
+        True
+    """
+    chosen, root = Settings(algorithm, **settings), seed_number(seed)
+    rng = np.random.default_rng([root, 0])
+    with simulating(env) as simulator:
+        if not isinstance(policy, ParametricPolicy):
+            spaces = simulator.observation_space, simulator.action_space
+            policy = make_policy(*spaces, policy, hidden=hidden, seed=rng)
+        critic = None if algorithm == "reinforce" else Critic.untrained(policy.encoder, rng)
+        return Training(policy, critic, chosen, root, simulator.recipe).resume(
+            simulator, steps=steps, target_return=target_return, checkpoint=checkpoint
+        )
