@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath, replacing
-from ulterior.routes.geometry import link_lines
+from ulterior.routes.geometry import in_degrees, link_lines
 from ulterior.routes.network import Network
 from ulterior.routes.trips import Trips
 
@@ -40,7 +41,11 @@ def write_geojson(
 def _features(
     network: Network, chains: Any, columns: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
-    start, points = (array.tolist() for array in link_lines(network, "A map"))
+    offsets, coordinates = link_lines(network, "A map")
+    if not in_degrees(coordinates):
+        message = "The coordinates are not longitude and latitude; tell the map their projection."
+        warnings.warn(message, stacklevel=3)
+    start, points = offsets.tolist(), coordinates.tolist()
     rows = zip(*(values.tolist() for values in columns.values()), strict=True)
     for chain, row in zip(chains, rows, strict=True):
         line = [points[start[chain[0]]]]

@@ -10,14 +10,15 @@ import numpy as np
 from ulterior.core.errors import InputError
 from ulterior.core.types import Ints
 from ulterior.io.route_graphs import from_networkx
-from ulterior.io.route_tntp import read_tntp_links, read_tntp_nodes
-from ulterior.io.sources import TableSource, is_path
+from ulterior.io.route_tntp import is_tntp, read_tntp_links, read_tntp_nodes
+from ulterior.io.sources import TableSource
 from ulterior.io.tables import Columns, Table, header_key
 from ulterior.model.labels import Labels
 from ulterior.routes.features import attribute_name
 from ulterior.routes.network import Attribute, Network, is_blank
 
 _LINK_ENDS = [("from_node", "to_node"), ("from_node_id", "to_node_id")]
+_TURN_ENDS = [("from_link", "to_link"), ("ib_link_id", "ob_link_id")]
 _COORDINATES = [("lon", "lat"), ("longitude", "latitude"), ("x_coord", "y_coord"), ("x", "y")]
 _NOT_ATTRIBUTES = ("geometry", "wkt")
 
@@ -35,7 +36,8 @@ def read_network(
     Args:
         links: A table of link_id, from_node, to_node and attributes; a GMNS link table; a .tntp
             file; or a NetworkX or OSMnx graph.
-        turns: A table of from_link, to_link and attributes. If given, these are the only turns.
+        turns: A table of from_link, to_link and attributes, or a GMNS movement table. If given,
+            these are the only turns.
         nodes: A table of node_id, lon and lat; a GMNS node table; or a .tntp file.
         columns: Your own names for columns, as {our name: yours}.
         fill: A value for the blanks of an attribute, by name. A blank is otherwise an error, if
@@ -46,15 +48,15 @@ def read_network(
     network = None
     if hasattr(links, "is_multigraph"):
         network = from_networkx(links)
-    elif _is_tntp(links):
+    elif is_tntp(links):
         network = read_tntp_links(Path(links))
     elif links is not None:
         network = _read_links(Table(links, "links", ["link_id"], columns), turns is None)
     if turns is not None:
-        network = _with_turns(network, Table(turns, "turns", ["from_link", "to_link"], columns))
+        network = _with_turns(network, Table(turns, "turns", columns=columns))
     assert network is not None
     if nodes is not None:
-        source = read_tntp_nodes(Path(nodes)) if _is_tntp(nodes) else nodes
+        source = read_tntp_nodes(Path(nodes)) if is_tntp(nodes) else nodes
         network = _with_coordinates(network, Table(source, "nodes", ["node_id"], columns))
     return _filled(network, fill or {})
 
@@ -79,10 +81,6 @@ def read_attributes(
     return {name: read.numbers[name] for name in names}, {}
 
 
-def _is_tntp(source: Any) -> bool:
-    return is_path(source) and Path(source).suffix.lower() == ".tntp"
-
-
 def _first_present(table: Table, choices: Sequence[tuple[str, str]]) -> tuple[str, str]:
     return next((pair for pair in choices if all(map(table.has, pair))), choices[0])
 
@@ -92,7 +90,7 @@ def _attributes_beside(table: Table, *keys: str) -> tuple[dict[str, Attribute], 
     return read_attributes(table, names) if names else ({}, {})
 
 
-def _check_distinct(read: Columns, keys: Ints, what: str) -> Ints:
+def check_distinct(read: Columns, keys: Ints, what: str) -> Ints:
     """Return the order that sorts `keys`, or name a row that repeats one."""
     order = np.argsort(keys, kind="stable")
     if len(repeats := np.flatnonzero(np.diff(keys[order]) == 0)):
@@ -114,7 +112,7 @@ def _read_links(table: Table, needs_nodes: bool) -> Network:
     has_nodes = needs_nodes or any(map(table.has, ends))
     read = table.read(["link_id", *ends] if has_nodes else ["link_id"])
     codes, links = read.labels["link_id"]
-    order = _check_distinct(read, codes, table.header("link_id"))
+    order = check_distinct(read, codes, table.header("link_id"))
     attributes, unreadable = _attributes_beside(table, "link_id", *ends)
     attributes = {name: values[order] for name, values in attributes.items()}
     network = Network(links=links, link_attributes=attributes, unreadable=unreadable)
@@ -146,7 +144,7 @@ def _with_reverses(network: Network, two_way: Ints) -> Network:
 
 
 def _with_turns(network: Network | None, table: Table) -> Network:
-    keys = "from_link", "to_link"
+    keys = _first_present(table, _TURN_ENDS)
     read = table.read(keys)
     if network is None:
         links, turns = _united(read, *keys)
@@ -156,7 +154,7 @@ def _with_turns(network: Network | None, table: Table) -> Network:
     if network.nodes is not None and not (meet := network.can_turn(*turns)).all():
         before, after = (network.links[link] for link in turns[:, meet.argmin()])
         raise read.fault(meet.argmin(), f"link {after!r} does not begin where {before!r} ends.")
-    order = _check_distinct(read, turns[0] * len(network.links) + turns[1], "turn")
+    order = check_distinct(read, turns[0] * len(network.links) + turns[1], "turn")
     attributes, unreadable = _attributes_beside(table, *keys)
     return replace(
         network,
@@ -171,7 +169,7 @@ def _with_coordinates(network: Network, table: Table) -> Network:
     read = table.read(["node_id"], axes, blank_ok=axes)
     codes, labels = read.labels["node_id"]
     points = np.column_stack([read.numbers[axis] for axis in axes])
-    points = points[_check_distinct(read, codes, table.header("node_id"))]
+    points = points[check_distinct(read, codes, table.header("node_id"))]
     found = labels.find(network.labels("node").values)
     return replace(network, coordinates=np.vstack([points, [np.nan, np.nan]])[found])
 

@@ -8,10 +8,15 @@ import numpy as np
 
 from ulterior.core.errors import InputError
 from ulterior.core.types import Floats
+from ulterior.io.sources import TableSource, is_path
 from ulterior.routes.network import Network
 
 # The format fixes the order of the columns; the files' own headers vary.
 _LINK_COLUMNS = ("capacity", "length", "free_flow_time", "b", "power", "speed", "toll", "link_type")
+
+
+def is_tntp(source: TableSource) -> bool:
+    return is_path(source) and Path(source).suffix.lower() == ".tntp"
 
 
 def read_tntp_links(path: Path) -> Network:
@@ -33,12 +38,30 @@ def read_tntp_nodes(path: Path) -> dict[str, Floats]:
     return dict(zip(("node_id", "x", "y"), _read(path, least_columns=3)[1].T, strict=False))
 
 
-def _read(path: Path, least_columns: int) -> tuple[dict[str, int], Floats]:
-    """Return the whole numbers among the metadata, and the rows."""
+def read_tntp_demand(path: Path) -> dict[str, list[str]]:
+    """Return the columns origin_node, destination_node and demand."""
+    _, *parts = re.split(r"(?i)origin\s+(\S+)", _text(path))
+    rows = [
+        (origin, destination, demand)
+        for origin, entries in zip(parts[::2], parts[1::2], strict=True)
+        for destination, demand in re.findall(r"([^\s;]+)\s*:\s*([^\s;]+)", entries)
+    ]
+    if not rows:
+        raise InputError(f"{path} lists no demand under any 'Origin'.")
+    headers = "origin_node", "destination_node", "demand"
+    return dict(zip(headers, map(list, zip(*rows, strict=True)), strict=True))
+
+
+def _text(path: Path) -> str:
     try:
-        text = path.read_text("utf-8-sig", errors="replace")
+        return path.read_text("utf-8-sig", errors="replace")
     except OSError as error:
         raise InputError(f"Cannot open {path}: {error.strerror}.") from error
+
+
+def _read(path: Path, least_columns: int) -> tuple[dict[str, int], Floats]:
+    """Return the whole numbers among the metadata, and the rows."""
+    text = _text(path)
     metadata = {key.upper(): int(value) for key, value in re.findall(r"<(.+?)>[ \t]*(\d+)", text)}
     rows: list[list[float]] = []
     for number, line in enumerate(text.splitlines(), 1):

@@ -1,8 +1,8 @@
-"""Reads trips, and tables of origins and destinations."""
+"""Reads trips, as sequences of links or of nodes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,11 +65,12 @@ def read_trips(
     if faults:
         raise InputError(next(iter(faults.values())))
     if weight is not None:
-        trips = trips.weighted(by_trip(weight, _not_negative(read, weight)))
+        trips = trips.weighted(by_trip(weight, not_negative(read, weight)))
     return replace(
         trips,
         columns={name: by_trip(name, values) for name, values in kept.items()},
-        reading={"columns": dict(columns or {}), "drop_broken": drop_broken, "parallel": parallel},
+        reading={"columns": dict(columns or {}), "drop_broken": drop_broken, "parallel": parallel}
+        | {"weight": weight, "keep": tuple(keep)},
     )
 
 
@@ -88,45 +89,9 @@ def _in_order(read: Columns) -> Ints:
     return order
 
 
-def _not_negative(read: Columns, name: str) -> Floats:
+def not_negative(read: Columns, name: str) -> Floats:
+    """Return a column of numbers, or name a row that is below zero."""
     values = read.numbers[name]
     if values.min() < 0:
         raise read.fault(values.argmin(), f"{name} is {values.min():g}; give 0 or more.")
     return values
-
-
-class Places(NamedTuple):
-    """Labels of links or of nodes."""
-
-    kind: Place
-    labels: NDArray[Any]
-
-
-def read_places(
-    source: TableSource,
-    network: Network,
-    kinds: Mapping[str, Place],
-    amount: str,
-    columns: Mapping[str, str] | None = None,
-) -> tuple[list[Places], Floats]:
-    """Read a table of places, such as origins and destinations, and an optional `amount`.
-
-    `kinds` says what each column holds, unless its name does, as "origin_node".
-    """
-    table = Table(source, amount, columns=columns)
-    chosen: dict[str, Place] = {}
-    for name, usual in kinds.items():
-        spelled: dict[str, Place] = {f"{name}_link": "link", f"{name}_node": "node"}
-        column = next(filter(table.has, spelled), name)
-        chosen[column] = spelled.get(column, usual)
-    if not table.has(amount) and (others := table.others(*chosen)) and all(map(table.has, chosen)):
-        raise InputError(
-            f"{table.name} has no column {amount!r}. If that is {others[0]!r}, say so: "
-            f"--column {amount}={others[0]}. To count each row as 1, remove the other columns."
-        )
-    read = table.read(list(chosen), [amount] * table.has(amount))
-    places = []
-    for column, kind in chosen.items():
-        known = network.labels(kind)
-        places.append(Places(kind, known.values[read.indices(column, known, f"the {kind}s")]))
-    return places, _not_negative(read, amount) if table.has(amount) else np.ones(read.n_rows)

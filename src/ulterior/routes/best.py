@@ -6,44 +6,51 @@ each one found offers every detour that leaves it after its own last.
 """
 
 import heapq
-import itertools
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse import csgraph
 
-from ulterior.core.arrays import offsets_of
-from ulterior.core.progress import report
+from ulterior.core.jit import inner, kernel
 from ulterior.core.types import Floats, Ints
 from ulterior.routes.arithmetic import to_logs
 from ulterior.routes.elimination import DESTINATION
-from ulterior.routes.graph import Graph
-from ulterior.routes.journeys import Journeys
+from ulterior.routes.journeys import NONE, Journeys
+from ulterior.routes.paths import Paths, check_room, find_paths
+from ulterior.routes.segments import grouped
 
 
-def best_routes(journeys: Journeys, rewards: Floats, k: int) -> list[list[Ints]]:
-    """Return, for each journey, the arcs of its `k` best routes."""
+class _Arcs(NamedTuple):
+    """The arcs, which are in order of their tails; `into` lists them in order of their heads."""
+
+    start: Ints
+    tails: Ints
+    heads: Ints
+    costs: Floats
+    passes: Ints
+    into_start: Ints
+    into: Ints
+
+
+def best_paths(journeys: Journeys, rewards: Floats, k: int) -> Paths:
+    """Return each journey's `k` best paths, best first, or as many as there are."""
+    check_room(k * len(journeys.goals))
     graph, costs = journeys.graph, _costs(journeys, rewards)
-    by_head = np.argsort(graph.heads, kind="stable")
-    backwards = graph.tails[by_head], offsets_of(np.bincount(graph.heads, minlength=graph.n_states))
-    found: list[list[Ints]] = [[] for _ in journeys.goals]
-    goal = None
-    for done, journey in enumerate(np.argsort(journeys.goals).tolist()):
-        if journeys.goals[journey] != goal:
-            report("Finding routes", fraction=done / len(found))
-            goal, usable = journeys.goals[journey], costs
-            if journeys.ends.first_arrival:
-                usable = np.where(journeys.arcs_past(journey), np.inf, costs)
-            arcs = sparse.csr_array((usable[by_head], *backwards), (graph.n_states,) * 2)
-            tree = _BestWays(graph, usable, *csgraph.dijkstra(arcs, True, goal, True))
-        found[journey] = tree.routes_from(journeys.starts[journey], k)
-    return found
+    into = grouped(graph.heads, graph.n_states)
+    arcs = _Arcs(graph.arc_start, graph.tails, graph.heads, costs, journeys.arc_passes, *into)
+    ends = np.array([journeys.starts, journeys.goals, journeys.destinations], np.int64)
+
+    def find(_: int, batch: Ints) -> Paths:
+        served, start, taken = _list_routes(arcs, *ends.take(batch, axis=1), k)
+        return Paths(batch[served], start, taken)
+
+    return find_paths("Finding routes", journeys, np.arange(ends.shape[1]), find)
 
 
 def _costs(journeys: Journeys, rewards: Floats) -> Floats:
     """Return costs that are never negative, and that rank a journey's routes as `rewards` do.
 
-    With u = log Σ_d Z[·, d], no arc has reward + u[head] above u[tail], and u cancels along a route.
+    With u = log Σ_d Z[·, d], no arc has reward + u[head] above u[tail], and along a route u
+    cancels.
     """
     graph, costs = journeys.graph, np.where(journeys.sums.useful, -rewards, np.inf)
     if (costs >= 0).all():
@@ -55,44 +62,61 @@ def _costs(journeys: Journeys, rewards: Floats) -> Floats:
     return np.maximum(costs + potential[graph.tails] - potential[graph.heads], 0)
 
 
-class _BestWays:
-    """The best way from every state to one goal."""
+@kernel
+def _list_routes(
+    arcs: _Arcs, starts: Ints, goals: Ints, destinations: Ints, k: int
+) -> tuple[Ints, Ints, Ints]:
+    """Return each route's journey, where its arcs start, and the arcs. Equal goals are adjacent."""
+    remaining, best_arc = np.empty(len(arcs.start) - 1), np.empty(len(arcs.start) - 1, np.int64)
+    served, start, taken = [0][:0], [0], [0][:0]
+    for journey, goal in enumerate(goals):
+        if journey == 0 or goal != goals[journey - 1]:
+            # The best route needs the tree only as far as its origin; detours may go anywhere.
+            needed = starts[goals == goal] if k == 1 else np.arange(len(remaining))
+            _grow_tree(arcs, goal, destinations[journey], needed, remaining, best_arc)
+        # An offer is an extra cost, a stretch of `taken` to follow, and then a detour.
+        offers = [(remaining[starts[journey]], 0, 0, NONE)]
+        for rank in range(k):
+            if not offers or offers[0][0] == np.inf:
+                break
+            cost, first, end, detour = heapq.heappop(offers)
+            state = starts[journey]
+            for step in range(first, end):
+                taken.append(taken[step])
+            if detour != NONE:
+                taken.append(detour)
+                state = arcs.heads[detour]
+            while True:
+                for arc in range(arcs.start[state], arcs.start[state + 1] * (rank + 1 < k)):
+                    if arc != best_arc[state] and arcs.passes[arc] != destinations[journey]:
+                        extra = arcs.costs[arc] + remaining[arcs.heads[arc]] - remaining[state]
+                        heapq.heappush(offers, (cost + extra, start[-1], len(taken), arc))
+                if state == goal:
+                    break
+                taken.append(best_arc[state])
+                state = arcs.heads[best_arc[state]]
+            served.append(journey)
+            start.append(len(taken))
+    return np.array(served), np.array(start), np.array(taken)
 
-    def __init__(self, graph: Graph, costs: Floats, remaining: Floats, following: Ints) -> None:
-        self._graph, self._costs, self._remaining = graph, costs, remaining
-        on_tree = graph.heads == following[graph.tails]
-        on_tree &= costs + remaining[graph.heads] <= remaining[graph.tails]  # Of parallel arcs.
-        self._best_arc = np.full(graph.n_states, -1)
-        self._best_arc[graph.tails[on_tree]] = np.flatnonzero(on_tree)
 
-    def routes_from(self, start: int, k: int) -> list[Ints]:
-        routes: list[Ints] = []
-        order = itertools.count()  # Breaks ties.
-        # An offer is its extra cost, and a route to follow for some arcs before taking a detour.
-        offers: list[tuple[float, int, list[int], int, int]] = []
-        extra, arcs, state = 0.0, [], start
-        while True:
-            fixed = len(arcs)
-            states = [state]
-            while (arc := self._best_arc.item(states[-1])) >= 0:
-                arcs.append(arc)
-                states.append(self._graph.heads.item(arc))
-            routes.append(np.array(arcs, np.int64))
-            if len(routes) == k:
-                return routes
-            for kept, state in enumerate(states, fixed):
-                for cost, detour in self._detours(state):
-                    heapq.heappush(offers, (extra + cost, next(order), arcs, kept, detour))
-            if not offers:
-                return routes
-            extra, _, arcs, kept, detour = heapq.heappop(offers)
-            arcs, state = [*arcs[:kept], detour], self._graph.heads.item(detour)
-
-    def _detours(self, state: int) -> list[tuple[float, int]]:
-        graph, remaining = self._graph, self._remaining
-        return [
-            (cost - remaining.item(state), arc)
-            for arc in range(graph.arc_start[state], graph.arc_start[state + 1])
-            if arc != self._best_arc.item(state)
-            and (cost := self._costs.item(arc) + remaining.item(graph.heads.item(arc))) < np.inf
-        ]
+@inner
+def _grow_tree(
+    arcs: _Arcs, goal: int, destination: int, needed: Ints, remaining: Floats, best_arc: Ints
+) -> None:
+    """Set the least cost to `goal`, and the arc to take, until all `needed` states have theirs."""
+    remaining.fill(np.inf)
+    remaining[goal], best_arc[goal] = 0, NONE
+    frontier, n_known = [(0.0, goal)], 0
+    while frontier and n_known < len(needed):
+        cost, state = heapq.heappop(frontier)
+        while n_known < len(needed) and remaining[needed[n_known]] <= cost:
+            n_known += 1
+        if cost > remaining[state]:
+            continue
+        for entry in range(arcs.into_start[state], arcs.into_start[state + 1]):
+            arc = arcs.into[entry]
+            tail = arcs.tails[arc]
+            if cost + arcs.costs[arc] < remaining[tail] and arcs.passes[arc] != destination:
+                remaining[tail], best_arc[tail] = cost + arcs.costs[arc], arc
+                heapq.heappush(frontier, (remaining[tail], tail + 0))

@@ -12,7 +12,7 @@ def link_lines(network: Network, need: str) -> tuple[Ints, Floats]:
     """Return where each link's points start, and the points. `need` is named in any error."""
     tails, heads = network.link_ends(need)
     if network.coordinates is None:
-        raise InputError(f"{need} needs coordinates: give a nodes table with node_id, lon, lat.")
+        raise InputError(f"{need} needs coordinates: give --nodes, with node_id, lon and lat.")
     if (unknown := np.isnan(network.coordinates).any(axis=1)).any():
         node = network.labels("node")[unknown.argmax()]
         raise InputError(f"{need} needs coordinates, and node {node!r} has none.")
@@ -26,11 +26,16 @@ def link_lines(network: Network, need: str) -> tuple[Ints, Floats]:
     return start, points
 
 
+def in_degrees(points: Floats) -> bool:
+    """Return whether points can be longitudes and latitudes, and so are taken to be."""
+    return bool((np.abs(points) <= [180, 90]).all())
+
+
 def turn_angles(network: Network, need: str) -> Floats:
     """Return each turn's angle in degrees: 0 is straight on, 90 is left and −90 is right."""
     start, points = link_lines(network, need)
     steps = np.diff(points, axis=0)
-    if (np.abs(points) <= [180, 90]).all():  # Degrees: meridians draw together toward the poles.
+    if in_degrees(points):  # Meridians draw together toward the poles.
         steps[:, 0] = ((steps[:, 0] + 180) % 360 - 180) * np.cos(np.radians(points[1:, 1]))
     directions = steps[:, 0] + 1j * steps[:, 1]
     before, after = network.turns

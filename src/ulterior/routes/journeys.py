@@ -14,11 +14,13 @@ from scipy import sparse
 
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import positions_in, segment_of
-from ulterior.core.errors import InputError, check_choice
+from ulterior.core.errors import check_choice
 from ulterior.core.types import Bools, Floats, Ints, Sparse
+from ulterior.routes.arrivals import Doors, FirstArrivals
 from ulterior.routes.features import FeatureMatrices
 from ulterior.routes.graph import Graph
 from ulterior.routes.network import Network, Place
+from ulterior.routes.segments import grouped, members
 from ulterior.routes.sums import RouteSums
 from ulterior.routes.trips import Trips
 
@@ -103,32 +105,24 @@ class Journeys:
         self.origins, self.destinations = origins, destinations
         by_turn = features.turns is not None or network.given_turns is not None
         state: Place = "link" if by_turn else "node"
-        if by_turn and ends.first_arrival and ends.destination == "node":
-            raise InputError(
-                "First arrival at a node is not available where turns matter. Make each trip's "
-                "last link its destination: --destination link (destination= in Python)."
-            )
         sinks = np.unique(destinations if ends.destination != state else destinations[:0])
         sources = np.unique(origins if ends.origin != state else origins[:0])
-        if ends.first_arrival:
+        if ends.first_arrival and not by_turn:
             sources = np.union1d(sources, sinks)
+        self._state, self._sources, self._n_own = state, sources, len(network.labels(state))
         self.graph, self.arc_links, self._arc_turns = _arcs(network, state, sources, sinks)
-        n_own = len(network.labels(state))
-
-        def states(place: Place, indices: Ints, extra: Ints, first_extra: int) -> Ints:
-            return indices if place == state else first_extra + np.searchsorted(extra, indices)
-
-        self.starts = states(ends.origin, origins, sources, n_own)
-        self.goals = states(ends.destination, destinations, sinks, n_own + len(sources))
-        # Under first arrival, Z[o, d] is divided by the routes that leave d and return, Z[d, d].
-        self._returns = self.starts[:0]
-        if ends.first_arrival:
-            self._returns = states(ends.destination, destinations, sources, n_own)
+        self.starts, self.goals = origins, destinations
+        if ends.origin != state:
+            self.starts = self._n_own + np.searchsorted(sources, origins)
+        if ends.destination != state:
+            self.goals = self._n_own + len(sources) + np.searchsorted(sinks, destinations)
 
     @cached_property
     def sums(self) -> RouteSums:
-        goals = np.append(self.goals, self.goals[: len(self._returns)])
-        return RouteSums(self.graph, np.append(self.starts, self._returns), goals)
+        if not self.ends.first_arrival:
+            return RouteSums(self.graph, self.starts, self.goals)
+        more = self._first_arrivals.pairs
+        return RouteSums(self.graph, *map(np.append, (self.starts, self.goals), more))
 
     @cached_property
     def design(self) -> Sparse:
@@ -142,32 +136,61 @@ class Journeys:
         design = rows(links, self.arc_links)
         return design if turns is None else design + rows(turns, self._arc_turns)
 
+    @cached_property
+    def stays(self) -> Bools:
+        """Which journeys lead from a node to the same node."""
+        between_nodes = self.ends.origin == self.ends.destination == "node"
+        return np.asarray(between_nodes & (self.origins == self.destinations))
+
+    @cached_property
+    def arc_passes(self) -> Ints:
+        """The destination whose journeys may not take each arc, as it leads past it; or `NONE`."""
+        tails, heads, n_own = self.graph.tails, self.graph.heads, self._n_own
+        passes = np.full(len(tails), NONE)
+        if not self.ends.first_arrival:
+            return passes
+        if self.ends.destination == self._state:
+            return np.where(tails < n_own, tails, passes)
+        if self._state == "link":
+            turning = self._arc_turns != NONE
+            passes[turning] = self.network.link_ends("A node destination")[1][tails[turning]]
+            return passes
+        passes[:] = self.arc_links
+        passes[tails >= n_own] = self._sources[tails[tails >= n_own] - n_own]
+        return np.where(heads < n_own, passes, NONE)
+
     def values(self, rewards: Floats) -> Floats:
         """Return each journey's log Z, its expected utility, given each arc's reward."""
-        return self._net(self.sums.log_totals(rewards))
+        if self.ends.first_arrival:
+            return self._on_first_arrival(rewards, np.zeros(len(self.starts)))[0]
+        return self.sums.log_totals(rewards)
 
     def flows(self, rewards: Floats, counts: Floats) -> tuple[Floats, Floats]:
         """Return the `values`, and each arc's expected flow if `counts` make each journey."""
-        logs, flows = self.sums.flows(rewards, np.append(counts, -counts[: len(self._returns)]))
-        return self._net(logs), flows
+        if self.ends.first_arrival:
+            values, counts = self._on_first_arrival(rewards, counts)
+            return values, self.sums.flows(rewards, counts)[1]
+        return self.sums.flows(rewards, counts)
 
-    def _net(self, logs: Floats) -> Floats:
-        n = len(self.starts)
-        return logs[:n] - logs[n:] if self.ends.first_arrival else logs
+    def _on_first_arrival(self, rewards: Floats, counts: Floats) -> tuple[Floats, Floats]:
+        """Return the values, and the signed counts for `sums` that give their flows."""
+        logs = self.sums.log_totals(rewards)[len(counts) :]
+        values, gradient = self._first_arrivals.values(logs, np.where(self.stays, 0, counts))
+        return np.where(self.stays, 0, values), np.append(np.zeros(len(counts)), gradient)
 
-    def arcs_past(self, journey: int) -> Bools:
-        """Return the arcs by which a route would go on past a journey's destination."""
-        graph, goal, back = self.graph, self.goals[journey], self._returns[journey]
-        if back == goal:
-            return np.asarray(graph.tails == goal)
-        on_goal = (graph.tails == back) | (self.arc_links == self.destinations[journey])
-        return np.asarray(on_goal & (graph.heads != goal))
-
-    def links_of(self, journey: int, arcs: Ints) -> Ints:
-        """Return the links of a route that was found as arcs."""
-        links = self.arc_links[arcs]
-        given = self.origins[journey : journey + (self.ends.origin == "link")]
-        return np.concatenate([given, links[links != NONE]])
+    @cached_property
+    def _first_arrivals(self) -> FirstArrivals:
+        places, first, which = np.unique(self.destinations, return_index=True, return_inverse=True)
+        start, entered = np.arange(len(places) + 1), self.goals[first]
+        left = entered
+        if self._state == "link" and self.ends.destination == "node":
+            heads = self.network.link_ends("A node destination")[1]
+            into_start, into = grouped(heads, len(self.network.labels("node")))
+            start, doors = members(into_start, places)
+            entered = left = into[doors]
+        elif self._state != self.ends.destination:
+            left = self._n_own + np.searchsorted(self._sources, places)
+        return FirstArrivals(Doors(start, entered, left), self.starts, which)
 
 
 def _arcs(network: Network, state: Place, sources: Ints, sinks: Ints) -> _Arcs:

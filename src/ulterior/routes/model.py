@@ -9,20 +9,24 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import softmax
 
 from ulterior.core.archive import Saveable
-from ulterior.core.arrays import as_floats, offsets_of, positions_in
+from ulterior.core.arrays import as_floats, positions_in, segment_of
 from ulterior.core.errors import InputError, UnboundedError, check_count, counted
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.model.labels import label_array
-from ulterior.routes.best import best_routes
-from ulterior.routes.features import FeatureMatrices, RouteFeatures, attribute_name
+from ulterior.routes.best import best_paths
+from ulterior.routes.changes import with_changes
+from ulterior.routes.features import FeatureMatrices, RouteFeatures, attribute_name, link_numbers
 from ulterior.routes.graph import DivergenceError
 from ulterior.routes.journeys import NONE, Ends, Journeys
-from ulterior.routes.network import Network, Place, as_attribute
-from ulterior.routes.results import Flows, Table
-from ulterior.routes.sampling import sample_routes
+from ulterior.routes.network import Network, Place, Table
+from ulterior.routes.paths import Paths
+from ulterior.routes.results import Demand, Flows
+from ulterior.routes.sampling import sample_paths
+from ulterior.routes.scoring import Score
 from ulterior.routes.trips import Trips
 
 
@@ -65,15 +69,20 @@ class RouteModel(Saveable):
     def changed(
         self,
         *,
-        close: Iterable[Any] = (),
-        attributes: Mapping[str, Mapping[Any, Any]] | None = None,
+        close: Any = (),
+        attributes: Mapping[str, Mapping[Any, Any] | ArrayLike] | None = None,
     ) -> Self:
-        """Return the model after closing some links, and setting {attribute: {link: value}}."""
+        """Return the model after closing some links, and changing attributes.
+
+        Each attribute takes all its new values, or just some: {link: value}, or for an attribute
+        of turns, {(from_link, to_link): value}.
+        """
         network = self.network
         for name, values in (attributes or {}).items():
             name = attribute_name(network, name)
-            network = network.with_attributes({name: self._changed_attribute(name, values)})
-        closed = network.indices("link", [close] if isinstance(close, str) else close)
+            self._check_effect_known(name)
+            network = with_changes(network, name, values)
+        closed = network.indices("link", _labels(close))
         return replace(self, network=network, closed=(*self.closed, *closed.tolist()))
 
     def offsets(self) -> Table:
@@ -89,13 +98,24 @@ class RouteModel(Saveable):
     def log_probabilities(self, trips: Trips) -> Floats:
         """Return each trip's log-probability given its ends; −inf if the model forbids it."""
         trips, ends = self.own(trips), self.ends
-        earned = ends.features_of(trips, self._matrices) @ self.weights
         places = trips.origins(ends.origin), trips.destinations(ends.destination)
         with self._journeys(*places) as (journeys, rewards):
-            values = journeys.values(rewards)
-        shut = np.isin(trips.links, self.closed) & (~trips.is_first | (ends.origin == "node"))
-        forbidden = ends.forbids(trips) | np.logical_or.reduceat(shut, trips.start[:-1])
-        return np.where(forbidden, -np.inf, earned - values)
+            return self._log_probabilities(trips, journeys.values(rewards))
+
+    def score(self, trips: Trips, length: str | None = None) -> Score:
+        """Return how well this model predicts `trips`, which are best held out from its fit.
+
+        `length` is the attribute by which routes overlap. By default, every link counts alike.
+        """
+        trips, (origin, destination) = self.own(trips), (self.ends.origin, self.ends.destination)
+        lengths = np.ones(len(self.network.links))
+        if length is not None:
+            lengths = link_numbers(self.network, length)
+        places = trips.origins(origin), trips.destinations(destination)
+        with self._journeys(*places) as (journeys, rewards):
+            logs = self._log_probabilities(trips, journeys.values(rewards))
+            paths = best_paths(journeys, rewards, 1)
+        return Score.of(trips, logs, paths.journeys, *paths.links(journeys), lengths)
 
     def likely_routes(self, origins: Any, destinations: Any, k: int = 1) -> Trips:
         """Return the `k` most likely routes of each pair, or as many as there are, best first.
@@ -104,13 +124,13 @@ class RouteModel(Saveable):
         """
         with self._journeys(*self._places(origins, destinations)) as (journeys, rewards):
             values = self._reachable_values(journeys, rewards)
-            found = best_routes(journeys, rewards, check_count("k", k))
-        pairs = np.repeat(np.arange(len(found)), [len(routes) for routes in found])
-        earned = np.array([rewards[arcs].sum() for routes in found for arcs in routes])
-        links = [journeys.links_of(i, arcs) for i, routes in enumerate(found) for arcs in routes]
+            paths = best_paths(journeys, rewards, check_count("k", k))
+        pairs = paths.journeys
+        earned = np.bincount(segment_of(paths.start), rewards[paths.arcs], len(pairs))
         rank = np.arange(len(pairs)) - np.searchsorted(pairs, pairs) + 1
-        probability = np.exp(earned - values[pairs])
-        return self._as_trips(journeys, pairs, links, rank=rank, probability=probability)
+        return self._as_trips(
+            journeys, paths, rank=rank, probability=np.exp(earned - values[pairs])
+        )
 
     def sample(
         self, origins: Any, destinations: Any, count: int = 1, *, seed: Seed = None
@@ -119,13 +139,16 @@ class RouteModel(Saveable):
         count = check_count("count", count)
         with self._journeys(*self._places(origins, destinations)) as (journeys, rewards):
             self._reachable_values(journeys, rewards)
-            require_memory(1e3 * count * len(journeys.starts), "Sampling", "Draw fewer routes.")
-            pairs = np.repeat(np.arange(len(journeys.starts)), count)
-            links = sample_routes(journeys, rewards, pairs, np.random.default_rng(seed))
-        return self._as_trips(journeys, pairs, links)
+            paths = sample_paths(journeys, rewards, count, np.random.default_rng(seed))
+        return self._as_trips(journeys, paths)
 
-    def flows(self, origins: Any, destinations: Any, demands: ArrayLike = 1.0) -> Flows:
-        """Return the expected flow on every link when `demands` travel between the pairs."""
+    def flows(self, origins: Any, destinations: Any = None, demands: ArrayLike = 1.0) -> Flows:
+        """Return the expected flow on every link when `demands` travel between the pairs.
+
+        In place of all three, give a `Demand`, such as `read_demand` returns.
+        """
+        if isinstance(origins, Demand):
+            return self.between(*origins.places).flows(*origins[1:])
         places = self._places(origins, destinations)
         counts = _amounts("demands", demands, len(places[0]))
         with self._journeys(*places) as (journeys, rewards):
@@ -134,7 +157,6 @@ class RouteModel(Saveable):
             if stranded := np.count_nonzero(counts > served):
                 message = f"No route joins {counted(stranded, 'pair')}; their demand is left out."
                 warnings.warn(message, stacklevel=2)
-                arc_flows = journeys.flows(rewards, served)[1]
         n_links = len(self.network.links)
         flows = np.bincount(journeys.arc_links - NONE, arc_flows, n_links + 1)[1:]
         if self.ends.origin == "link":
@@ -145,16 +167,25 @@ class RouteModel(Saveable):
         )
 
     def destination_probabilities(
-        self, beginnings: Trips, destinations: Any = None, prior: ArrayLike = 1.0
+        self,
+        beginnings: Trips,
+        destinations: Any = None,
+        prior: ArrayLike = 1.0,
+        *,
+        top: int | None = None,
     ) -> Table:
         """Return the probability of each destination, given how each trip has begun.
 
         By Bayes' rule, it is proportional to prior(d) × Z[last link, d] / Z[origin, d]. By default
-        the candidates are the fitted trips' destinations, in proportion to their counts.
+        the candidates are the fitted trips' destinations, in proportion to their counts. Each
+        trip's rows are the likeliest first, and only its `top` few if that is given.
         """
         trips, ends = self.own(beginnings), self.ends
         candidates, shares = self._candidates(destinations, prior)
-        shape = len(trips), len(candidates)
+        shape, kept = (
+            (len(trips), len(candidates)),
+            None if top is None else check_count("top", top),
+        )
         require_memory(400.0 * shape[0] * shape[1], "Every trip and destination", "Give fewer.")
 
         def values(place: Place, origins: Ints) -> Floats:
@@ -169,15 +200,13 @@ class RouteModel(Saveable):
             which, places = ends.passed(trips)
             passed = positions_in(candidates, places)
             logs[which[passed >= 0], passed[passed >= 0]] = -np.inf
-        if (lost := np.isinf(top := logs.max(axis=1))).any():
+        if (lost := np.isinf(logs.max(axis=1))).any():
             raise InputError(f"Trip {trips.ids[lost.argmax()].item()!r} can reach no destination.")
-        chances = np.exp(logs - top[:, None])
-        order = np.argsort(-chances, axis=1, kind="stable")
-        chances = np.take_along_axis(chances, order, 1) / chances.sum(axis=1, keepdims=True)
+        order = np.argsort(-logs, axis=1, kind="stable")[:, :kept]
         return {
-            "trip_id": np.repeat(trips.ids, shape[1]),
+            "trip_id": np.repeat(trips.ids, order.shape[1]),
             "destination": self.network.labels(ends.destination).values[candidates[order.ravel()]],
-            "probability": chances.ravel(),
+            "probability": np.take_along_axis(softmax(logs, axis=1), order, 1).ravel(),
         }
 
     def own(self, trips: Trips) -> Trips:
@@ -212,6 +241,13 @@ class RouteModel(Saveable):
                 "round costs too little. Make links costlier, as by the feature 'constant'."
             ) from None
 
+    def _log_probabilities(self, trips: Trips, values: Floats) -> Floats:
+        ends = self.ends
+        shut = np.isin(trips.links, self.closed) & (~trips.is_first | (ends.origin == "node"))
+        forbidden = ends.forbids(trips) | np.logical_or.reduceat(shut, trips.start[:-1])
+        earned = ends.features_of(trips, self._matrices) @ self.weights
+        return np.where(forbidden, -np.inf, earned - values)
+
     def _places(self, origins: Any, destinations: Any) -> tuple[Ints, Ints]:
         """Return the indices of the pairs' ends. A single label serves every pair."""
         starts = self.network.indices(self.ends.origin, _labels(origins))
@@ -229,10 +265,9 @@ class RouteModel(Saveable):
 
     def _reachable_values(self, journeys: Journeys, rewards: Floats) -> Floats:
         values = journeys.values(rewards)
-        stays = self.ends.origin == self.ends.destination == "node"
         for faulty, why in [
             (np.isinf(values), "there is none"),
-            (stays & (journeys.origins == journeys.destinations), "they are the same node"),
+            (journeys.stays, "they are the same node"),
         ]:
             if faulty.any():
                 start, goal = (v[faulty.argmax()] for v in self._ends_table(journeys).values())
@@ -242,14 +277,15 @@ class RouteModel(Saveable):
                 )
         return values
 
-    def _as_trips(self, journeys: Journeys, pairs: Ints, links: list[Ints], **more: Any) -> Trips:
+    def _as_trips(self, journeys: Journeys, paths: Paths, **more: Any) -> Trips:
+        pairs, (start, links) = paths.journeys, paths.links(journeys)
         ends = {name: labels[pairs] for name, labels in self._ends_table(journeys).items()}
         return Trips(
             network=self.network,
-            ids=np.arange(len(links)),
-            start=offsets_of(np.array([len(route) for route in links])),
-            links=np.concatenate(links, dtype=np.int32),
-            weights=np.ones(len(links)),
+            ids=np.arange(len(pairs)),
+            start=start,
+            links=links,
+            weights=np.ones(len(pairs)),
             given_as=self.ends.origin,
             columns=ends | more,
         )
@@ -263,27 +299,21 @@ class RouteModel(Saveable):
             raise InputError("Give the possible destinations, with a prior that is not all zero.")
         return np.flatnonzero(counts), counts[counts > 0]
 
-    def _changed_attribute(self, name: str, values: Mapping[Any, Any]) -> Any:
+    def _check_effect_known(self, attribute: str) -> None:
         named = zip(self.features.names, self.features.terms, strict=True)
-        users = [feature for feature, term in named if name in dict(term)]
-        if name not in self.network.link_attributes or not users:
-            raise InputError(f"{name} is not a link attribute that this model uses.")
+        users = [feature for feature, term in named if attribute in dict(term)]
+        if not users:
+            raise InputError(f"This model does not use {attribute}, so a change has no effect.")
         if loose := [feature for feature in users if feature in self.undetermined]:
             raise InputError(
-                f"The data did not fix the weight of {loose[0]}, so the effect of changing {name} "
-                "is unknown. Refit with that weight held at a value."
+                f"The data did not fix the weight of {loose[0]}, so the effect of changing "
+                f"{attribute} is unknown. Refit with that weight held at a value."
             )
-        column, new = self.network.link_attributes[name].copy(), as_attribute([*values.values()])
-        if column.dtype.kind != "U":
-            new = as_floats(name, new)
-        elif unknown := set(new.tolist()) - set(column.tolist()):
-            raise InputError(f"No link had {name} {unknown.pop()!r}, so it has no weight.")
-        column[self.network.indices("link", values)] = new
-        return column
 
 
 def _labels(labels: Any) -> Any:
-    return label_array([labels] if np.ndim(labels) == 0 else labels)
+    single = isinstance(labels, str) or not isinstance(labels, Iterable)
+    return label_array([labels] if single else labels)
 
 
 def _amounts(name: str, amounts: ArrayLike, count: int) -> Floats:

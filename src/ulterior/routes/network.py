@@ -10,13 +10,17 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ulterior.core.archive import Saveable
-from ulterior.core.arrays import offsets_of, positions_in, segment_of
+from ulterior.core.arrays import positions_in, segment_of
 from ulterior.core.errors import InputError, counted
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.labels import Labels, label_array
+from ulterior.routes.segments import grouped, members
 
 Place: TypeAlias = Literal["link", "node"]
+
+Table: TypeAlias = dict[str, NDArray[Any]]
+"""Columns by name. `write_table`, pandas and Polars all take one."""
 
 Attribute: TypeAlias = NDArray[Any]
 """Numbers, with NaN for a blank; or text, with "" for a blank."""
@@ -72,19 +76,35 @@ class Network(Saveable):
             heads=ends[len(tails) :],
         ).with_attributes(attributes or {})
 
-    def with_attributes(self, attributes: Mapping[str, ArrayLike]) -> Self:
-        """Return this network with some link attributes added or replaced."""
+    def with_attributes(
+        self, attributes: Mapping[str, ArrayLike], of: Literal["link", "turn"] = "link"
+    ) -> Self:
+        """Return this network with some attributes of links, or of turns, added or replaced."""
         columns = {name: as_attribute(values) for name, values in attributes.items()}
+        count = len(self.links) if of == "link" else self.turns.shape[1]
         for name, column in columns.items():
-            if column.shape != (len(self.links),):
-                raise InputError(
-                    f"{name} has shape {column.shape}, but there are {len(self.links):,} links."
-                )
+            if column.shape != (count,):
+                raise InputError(f"{name} has shape {column.shape}, for {counted(count, of)}.")
         _ = self.graphs  # The copy has the same shape, so it shares the plans made for that.
-        changed = copy.copy(self)
+        changed, owner = copy.copy(self), f"{of}_attributes"
         unreadable = {name: why for name, why in self.unreadable.items() if name not in columns}
-        vars(changed).update(link_attributes=self.link_attributes | columns, unreadable=unreadable)
+        vars(changed).update({owner: vars(self)[owner] | columns, "unreadable": unreadable})
         return changed
+
+    def table(self) -> Table:
+        """Return the links table: link_id, from_node and to_node if known, and the attributes."""
+        table = {"link_id": self.links.values}
+        if self.nodes is not None:
+            table |= {"from_node": self.nodes.values[self.tails]}
+            table |= {"to_node": self.nodes.values[self.heads]}
+        return table | self.link_attributes
+
+    def node_table(self) -> Table:
+        """Return the nodes table: node_id, and lon and lat if known."""
+        table = {"node_id": self.labels("node").values}
+        if self.coordinates is not None:
+            table["lon"], table["lat"] = self.coordinates.T
+        return table
 
     @cached_property
     def graphs(self) -> dict[Any, Any]:
@@ -119,17 +139,15 @@ class Network(Saveable):
         if self.given_turns is not None:
             return self.given_turns
         tails, heads = self.link_ends("Finding the turns")
-        leaving = np.argsort(tails, kind="stable")
-        n_leaving = np.bincount(tails, minlength=len(self.labels("node")))
-        start = offsets_of(n_leaving[heads])
+        leaving_start, leaving = grouped(tails, len(self.labels("node")))
+        n_turns = np.diff(leaving_start)[heads].sum()
         require_memory(
-            200.0 * start[-1],
-            f"A network of {counted(start[-1], 'turn')}",
+            200.0 * n_turns,
+            f"A network of {counted(n_turns, 'turn')}",
             "Leave out turn features, and turns are not needed.",
         )
-        before = segment_of(start)
-        shift = offsets_of(n_leaving)[heads] - start[:-1]
-        return np.array([before, leaving[shift[before] + np.arange(start[-1])]])
+        start, after = members(leaving_start, heads)
+        return np.array([segment_of(start), leaving[after]])
 
     def find_turns(self, before: Ints, after: Ints) -> Ints:
         """Return the index of the turn between each pair of links, or −1."""

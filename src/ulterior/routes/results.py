@@ -1,18 +1,29 @@
-"""Predicted traffic, as tables."""
+"""The demand for travel, and the traffic that it makes."""
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core.errors import InputError
+from ulterior.core import text
+from ulterior.core.errors import InputError, counted
+from ulterior.core.types import Floats
+from ulterior.routes.network import Place, Table
 
-Table: TypeAlias = dict[str, NDArray[Any]]
-"""Columns by name. `write_table`, pandas and Polars all take one."""
+_LINKS_SHOWN = 10
 
 
-@dataclass(frozen=True, eq=False)
+class Demand(NamedTuple):
+    """How many travel from each origin to its destination, which are `places`: links or nodes."""
+
+    places: tuple[Place, Place]
+    origins: NDArray[Any]
+    destinations: NDArray[Any]
+    demands: Floats
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Flows:
     """Where a demand travels.
 
@@ -38,6 +49,35 @@ class Flows:
             _compared(self.links, before.links, "flow"),
             _compared(self.pairs, before.pairs, "expected_utility"),
         )
+
+    def as_json(self) -> dict[str, Any]:
+        return {"links": self.links, "pairs": self.pairs, "unserved": self.unserved}
+
+    def summary(self) -> str:
+        """Return the totals, and the links with the most flow or, if compared, the most change."""
+        demand, compared = self.pairs["demand"], "flow_change" in self.links
+        lines = [f"A demand of {demand.sum():,.10g} between {counted(len(demand), 'pair')}."]
+        if self.unserved:
+            lines.append(f"No route serves {self.unserved:,.10g} of it.")
+        if compared:
+            change = self.pairs["expected_utility_change"]
+            served = np.isfinite(change)
+            lines.append(
+                "The expected utility of those who still travel changes by "
+                f"{text.number(demand[served] @ change[served])} in all."
+            )
+        size = np.abs(self.links["flow_change" if compared else "flow"])
+        top = np.argsort(-size, kind="stable")[:_LINKS_SHOWN]
+        labels, *numbers = (column[top].tolist() for column in self.links.values())
+        rows = [
+            [str(label), *map(text.number, row)]
+            for label, *row in zip(labels, *numbers, strict=True)
+        ]
+        heading = "The largest changes:" if compared else "The busiest links:"
+        return "\n".join([*lines, "", heading, text.table(list(self.links), rows)])
+
+    def __repr__(self) -> str:
+        return self.summary()
 
 
 def _compared(after: Table, before: Table, name: str) -> Table:

@@ -11,15 +11,15 @@ import numpy as np
 
 from ulterior.core.errors import UnboundedError
 from ulterior.core.jit import inner, kernel
-from ulterior.core.progress import report
-from ulterior.core.threads import map_threads
 from ulterior.core.types import Bools, Floats, Ints
-from ulterior.routes.arithmetic import Numbers, as_float, over, times
-from ulterior.routes.elimination import DESTINATION, ORIGIN, Layout, climb, descend
-from ulterior.routes.journeys import Journeys
+from ulterior.routes.arithmetic import Numbers, as_float, over, plus, times
+from ulterior.routes.dense import dot
+from ulterior.routes.elimination import factors_of
+from ulterior.routes.intrinsics import window
+from ulterior.routes.journeys import NONE, Journeys
+from ulterior.routes.paths import Paths, check_room, find_paths
 from ulterior.routes.tree import Tree
 
-_STATES_IN_A_BATCH, _FEWEST_IN_A_BATCH, _MOST_IN_A_BATCH = 10_000_000, 100, 2_000
 _LONGEST_ROUTE = 10_000_000
 
 
@@ -29,102 +29,127 @@ class _Arcs(NamedTuple):
     start: Ints
     heads: Ints
     weights: Numbers
+    passes: Ints
     rank: Ints
     block_of: Ints
 
 
-def sample_routes(
-    journeys: Journeys, rewards: Floats, which: Ints, generator: np.random.Generator
-) -> list[Ints]:
-    """Return the links of one random route for each journey in `which`."""
-    graph, factors = journeys.graph, journeys.sums.factors(rewards)
-    plan, layout = graph.plan, factors.whole_layout(1)
-    arcs = _Arcs(graph.arc_start, graph.heads, factors.weights, plan.rank, plan.block_of)
-    order = np.argsort(journeys.goals[which], kind="stable")
-    size = np.clip(_STATES_IN_A_BATCH // graph.n_states, _FEWEST_IN_A_BATCH, _MOST_IN_A_BATCH)
-    batches = np.split(order, range(size, len(order), size))
-    generators = generator.spawn(len(batches))
-    routes: list[Ints] = [order] * len(order)
+class _Column(NamedTuple):
+    """Z[·, goal] in the blocks that are `known`, and room to work out more."""
 
-    def draw(index: int) -> None:
-        report("Sampling routes", fraction=index / len(batches))
-        batch = which[batches[index]]
-        ends = journeys.starts[batch].astype(np.int64), journeys.goals[batch].astype(np.int64)
-        taken, stops = _walk(plan.tree, factors.values, layout, arcs, *ends, generators[index])
-        if len(stops) < len(batch):
+    totals: Numbers
+    known: Bools
+    pending: Ints
+    scratch: Numbers
+
+
+def sample_paths(
+    journeys: Journeys, rewards: Floats, count: int, generator: np.random.Generator
+) -> Paths:
+    """Return `count` random paths for each journey."""
+    check_room(count * len(journeys.goals))
+    graph, factors, plan = journeys.graph, journeys.sums.factors(rewards), journeys.graph.plan
+    arcs = _Arcs(
+        graph.arc_start, graph.heads, factors.weights, journeys.arc_passes, plan.rank, plan.block_of
+    )
+    ends = np.array([journeys.starts, journeys.goals, journeys.destinations], np.int64)
+    seed, n_blocks = generator.integers(2**63), len(plan.tree.parent)
+
+    def draw(number: int, batch: Ints) -> Paths:
+        totals, scratch = np.zeros((2, graph.n_states), factors.kind)
+        column = _Column(
+            totals, np.zeros(n_blocks, np.bool_), np.empty(n_blocks, np.int64), scratch
+        )
+        dice = np.random.default_rng([seed, number])
+        start, taken = _walk(plan.tree, factors.values, arcs, column, *ends.take(batch, 1), dice)
+        if len(start) <= len(batch):
             raise UnboundedError(f"A route passed {_LONGEST_ROUTE:,} links: loops cost too little.")
-        for place, journey, route in zip(
-            batches[index], batch, np.split(taken, stops), strict=False
-        ):
-            routes[place] = _ended(journeys, journey, journeys.links_of(journey, route))
+        return Paths(batch, start, taken)
 
-    map_threads(draw, range(len(batches)))
-    return routes
-
-
-def _ended(journeys: Journeys, journey: int, links: Ints) -> Ints:
-    """Under first arrival, cut a route there: what follows is independent of what came before."""
-    if not journeys.ends.first_arrival:
-        return links
-    places = links
-    if journeys.ends.destination == "node":
-        places = journeys.network.link_ends("A node destination")[1][links]
-    return links[: np.argmax(places == journeys.destinations[journey]) + 1]
+    return find_paths("Sampling routes", journeys, np.repeat(np.arange(ends.shape[1]), count), draw)
 
 
 @kernel
 def _walk(
     tree: Tree,
     factors: Numbers,
-    layout: Layout,
     arcs: _Arcs,
+    column: _Column,
     starts: Ints,
     goals: Ints,
-    generator: np.random.Generator,
+    destinations: Ints,
+    dice: np.random.Generator,
 ) -> tuple[Ints, Ints]:
-    """Return the arcs of all the routes, and where each route stops."""
-    totals = np.zeros((1, len(arcs.rank)), factors.dtype)  # Z[·, goal], in the blocks `known`.
-    known = np.zeros(len(tree.parent), np.bool_)
-    taken, stops = [0][:0], [0][:0]
+    """Return where each route starts, and their arcs; fewer if one would not end."""
+    start, taken, totals = [0], [0][:0], column.totals
     for trip, goal in enumerate(goals):
         if trip == 0 or goal != goals[trip - 1]:
-            for block in np.flatnonzero(known):
-                known[block] = False
-                totals[0, tree.state_start[block] : tree.state_start[block + 1]] = 0
-            totals[0, arcs.rank[goal]] = 1
-            above_goal = _unknown_above(tree, known, arcs.block_of[arcs.rank[goal]])
-            climb(tree, above_goal, factors, DESTINATION, layout, totals)
-            descend(tree, above_goal, factors, ORIGIN, layout, totals, totals, factors[:0])
+            _aim(tree, factors, column, arcs.rank[goal], arcs.block_of[arcs.rank[goal]])
         state = starts[trip]
+        _reveal(tree, factors, column, arcs.block_of[arcs.rank[state]])
         for _ in range(_LONGEST_ROUTE):
             # Whatever chance the arcs leave over is that of stopping, which only the goal has.
-            chance, chosen = generator.random(), -1
-            for arc in range(arcs.start[state] - 1, arcs.start[state + 1]):
-                here = arcs.rank[state if arc < arcs.start[state] else arcs.heads[arc]]
-                if not known[arcs.block_of[here]]:
-                    blocks = _unknown_above(tree, known, arcs.block_of[here])
-                    descend(tree, blocks, factors, ORIGIN, layout, totals, totals, factors[:0])
-                if arc >= arcs.start[state] and chance >= 0:
-                    onward = times(arcs.weights[arc], totals[0, here])
-                    share = as_float(over(onward, totals[0, arcs.rank[state]]))
-                    chance -= share
-                    chosen = arc if share > 0 else chosen
+            chance, chosen = dice.random(), NONE
+            for arc in range(arcs.start[state], arcs.start[state + 1]):
+                there = arcs.rank[arcs.heads[arc]]
+                if not column.known[arcs.block_of[there]]:
+                    _reveal(tree, factors, column, arcs.block_of[there])
+                onward = times(arcs.weights[arc], totals[there])
+                share = as_float(over(onward, totals[arcs.rank[state]]))
+                if share > 0:
+                    chance, chosen = chance - share, arc
+                    if chance < 0:
+                        break
             if state == goal and chance >= 0:
-                stops.append(len(taken))
+                start.append(len(taken))
                 break
             taken.append(chosen)
             state = arcs.heads[chosen]
+            if arcs.passes[chosen] == destinations[trip]:  # Not a first arrival, so draw again.
+                state = starts[trip]
+                while len(taken) > start[-1]:
+                    taken.pop()
         else:
             break
-    return np.array(taken), np.array(stops)
+    return np.array(start), np.array(taken)
 
 
 @inner
-def _unknown_above(tree: Tree, known: Bools, block: int) -> Ints:
-    """Return a block and its ancestors as far as the first that is known, and mark them known."""
-    blocks = []
-    while block >= 0 and not known[block]:
-        known[block] = True
-        blocks.append(block)
-        block = tree.parent[block]
-    return np.array(blocks)
+def _aim(tree: Tree, factors: Numbers, column: _Column, goal: int, block: int) -> None:
+    """Forget the last goal, and climb from this one."""
+    totals, top = column.totals, block
+    for other in range(len(column.known)):
+        if column.known[other]:
+            column.known[other] = False
+            for state in range(tree.state_start[other], tree.state_start[other + 1]):
+                totals[state] = 0
+    totals[goal] = 1
+    while top >= 0:
+        entries, boundary = factors_of(tree, factors, top)[2], tree.boundary_start[top]
+        for i in range(entries.shape[0]):
+            own = totals[tree.state_start[top] + i]
+            for j in range(entries.shape[1]):
+                state = tree.boundary[boundary + j]
+                totals[state] = plus(totals[state], times(own, entries[i, j]))
+        top = tree.parent[top]
+    _reveal(tree, factors, column, block)
+
+
+@inner
+def _reveal(tree: Tree, factors: Numbers, column: _Column, block: int) -> None:
+    """Work out the totals of a block, after those of any ancestors that are not yet known."""
+    totals, n_pending = column.totals, 0
+    while block >= 0 and not column.known[block]:
+        column.known[block], column.pending[n_pending] = True, block
+        block, n_pending = tree.parent[block], n_pending + 1
+    for turn in range(n_pending - 1, -1, -1):
+        block = column.pending[turn]
+        loops, exits, _ = factors_of(tree, factors, block)
+        (p, b), first = exits.shape, tree.state_start[block]
+        leaving, beyond = window(column.scratch, 0, 1, p), window(column.scratch, p, 1, b)
+        for j in range(b):
+            beyond[0, j] = totals[tree.boundary[tree.boundary_start[block] + j]]
+        for i in range(p):
+            leaving[0, i] = plus(totals[first + i], dot(exits, i, beyond, 0, b))
+        for i in range(p):
+            totals[first + i] = dot(loops, i, leaving, 0, p)

@@ -19,6 +19,7 @@ from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.jit import kernel
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Floats, Ints, Sparse
+from ulterior.routes.segments import grouped
 
 WIDEST_BLOCK = 128
 _FREE_ZEROS = 100  # Handling a block at all costs about as much as this many entries.
@@ -115,8 +116,8 @@ def plan_elimination(n_states: int, tails: Ints, heads: Ints) -> Plan:
         return places.astype(np.uint32)
 
     arc_blocks = block_of[np.minimum(rank[tails], rank[heads])]
-    arc_start, arcs = _grouped(arc_blocks, len(parent))
-    child_start, children = _grouped(parent + 1, len(parent) + 1)
+    arc_start, arcs = grouped(arc_blocks, len(parent))
+    child_start, children = grouped(parent + 1, len(parent) + 1)
     sizes = widths + n_boundary
     work = sizes**2.0 * (widths + WORK_FOR_ENTRY) + _WORK_FOR_BLOCK
     depth, first_below, part_of, wave_of = _measure(parent, widths, work)
@@ -157,11 +158,6 @@ def _dissect(graph: Sparse) -> Ints:
     index = pymetis.zero_copy_dtype()
     adjacency = pymetis.CSRAdjacency(graph.indptr.astype(index), graph.indices.astype(index))
     return np.asarray(pymetis.nested_dissection(adjacency)[1], np.int64)
-
-
-def _grouped(groups: Ints, n_groups: int) -> tuple[Ints, Ints]:
-    """Return where each group starts, and the members in order of their group."""
-    return offsets_of(np.bincount(groups, minlength=n_groups)), np.argsort(groups, kind="stable")
 
 
 @kernel

@@ -14,7 +14,8 @@ from ulterior.core.errors import InputError, counted
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.labels import label_array
 from ulterior.routes.features import link_numbers
-from ulterior.routes.network import Network, Place
+from ulterior.routes.network import Network, Place, Table
+from ulterior.routes.segments import members
 
 _DROP = "To leave out such trips: --drop-broken (drop_broken=True in Python)."
 
@@ -81,8 +82,7 @@ class Trips(Saveable):
         chosen = np.arange(len(self))[which if isinstance(which, slice) else np.asarray(which)]
         if not len(chosen):
             raise InputError("No trips were selected.")
-        start = offsets_of(np.diff(self.start)[chosen])
-        steps = np.arange(start[-1]) + (self.start[chosen] - start[:-1])[segment_of(start)]
+        start, steps = members(self.start, chosen)
         return replace(
             self,
             ids=self.ids[chosen],
@@ -121,14 +121,15 @@ class Trips(Saveable):
         """Return each trip's last link, or its last node."""
         return self.arrivals(place)[self.start[1:] - 1]
 
-    def table(self) -> dict[str, NDArray[Any]]:
-        """Return the columns trip_id, step and link_id."""
+    def table(self) -> Table:
+        """Return a row for each step: trip_id, step, link_id, and the trip's other `columns`."""
         trip = segment_of(self.start)
-        return {
+        steps = {
             "trip_id": self.ids[trip],
             "step": np.arange(len(trip)) - self.start[trip],
             "link_id": self.network.links.values[self.links],
         }
+        return steps | {name: v[trip] for name, v in self.columns.items() if name not in steps}
 
     def __repr__(self) -> str:
         return f"Trips({counted(len(self), 'trip')}, {counted(len(self.links), 'link')})"

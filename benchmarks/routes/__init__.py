@@ -1,0 +1,1 @@
+"""Route choice, beside the usual method on SciPy."""

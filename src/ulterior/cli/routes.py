@@ -1,0 +1,97 @@
+"""`ulterior routes`: fit a model of route choice to trips, and predict with it."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import App, Parameter
+
+import ulterior as ul
+from ulterior.cli import routes_predictions as predictions
+from ulterior.cli.options import Columns, Errors, Fixed, Json, Out, assignments, numeric_assignments
+from ulterior.cli.terminal import check_out, deliver
+
+app = App(help="Fit a model of route choice to trips, and predict routes and flows with it.")
+
+
+@app.command(sort_key=0)
+def fit(
+    trips: Path,
+    /,
+    *,
+    features: tuple[str, ...],
+    links: Path | None = None,
+    turns: Path | None = None,
+    nodes: Path | None = None,
+    origin: Literal["link", "node"] | None = None,
+    destination: Literal["link", "node"] | None = None,
+    first_arrival: bool = False,
+    offsets: Literal["link", "turn"] | None = None,
+    penalty: float | Literal["auto"] = 1.0,
+    fixed: Fixed = (),
+    l2: Annotated[float, Parameter(name="--l2")] = 0.0,
+    errors: Errors = None,
+    max_iterations: int = 5000,
+    columns: Columns = (),
+    fill: tuple[str, ...] = (),
+    drop_broken: bool = False,
+    parallel: str | None = None,
+    weight: str | None = None,
+    keep: tuple[str, ...] = (),
+    json: Json = False,
+    out: Out = None,
+) -> None:
+    """Find what travellers trade off when they choose a route.
+
+    Args:
+        trips: A table of trip_id, step, and link_id or node_id.
+        features: Attributes of links or turns; constant, u_turn, left_turn or right_turn; a
+            category, as road=main; or a product, as length*road. Separate them with commas.
+        links: A table of link_id, from_node, to_node and attributes; or a GMNS or TNTP file.
+        turns: A table of from_link, to_link and attributes. If given, these are the only turns.
+        nodes: A table of node_id, lon and lat, for turn angles and maps.
+        origin: Whether a trip's first link is given, or only its first node. By default, whichever
+            the trips list.
+        destination: Likewise for the end of a trip.
+        first_arrival: A trip must end the first time that it reaches its destination.
+        offsets: Also fit a penalised reward for each link, or for each turn.
+        penalty: The L2 penalty on the offsets; auto chooses it on a fifth of the trips.
+        l2: An L2 penalty on the features' weights.
+        max_iterations: The most steps that the fit may take.
+        fill: A value for an attribute's blanks: lanes=1. May be repeated.
+        drop_broken: Leave out, and count, trips with a gap or an unknown label.
+        parallel: Where several links join two nodes of a trip, take the least of this attribute.
+        weight: A column that says how many trips each counts as.
+        keep: Columns of the trips to save with the fit, each with one value for a trip.
+    """
+    check_out(out, trips, links, turns, nodes)
+    renames, held = assignments("--column", columns), numeric_assignments("--fix", fixed)
+    network = ul.io.read_network(
+        links, turns, nodes, columns=renames, fill=assignments("--fill", fill)
+    )
+    observed = ul.io.read_trips(
+        trips,
+        network,
+        columns=renames,
+        drop_broken=drop_broken,
+        parallel=parallel,
+        weight=weight,
+        keep=predictions.listed(keep),
+    )
+    result = ul.routes.fit(
+        observed,
+        predictions.listed(features),
+        origin=origin,
+        destination=destination,
+        first_arrival=first_arrival,
+        offsets=offsets,
+        penalty=penalty,
+        fixed=held,
+        l2=l2,
+        errors=errors or "hessian",
+        max_iterations=max_iterations,
+    )
+    deliver(result, json, out)
+
+
+for _place, _command in enumerate(predictions.COMMANDS, 1):
+    app.command(_command, sort_key=_place)
