@@ -90,4 +90,6 @@ def ten_million() -> None:
     print(f"{run.output.strip()}; peak {run.peak_gb:.2f} GB (target 6 GB: {verdict})")
 
 
-run_cases([garnet, grid, shuffled_grid, dense, taxi, queue, inventory, growth, replacement, ten_million])
+run_cases(
+    [garnet, grid, shuffled_grid, dense, taxi, queue, inventory, growth, replacement, ten_million]
+)

@@ -49,7 +49,7 @@ def distance(values, exact):
 
 
 def linear_program(mdp):
-    """The least V with V(s) ≥ r(s, a) + discount × E V(s′) for every pair."""
+    """The least V with V(s) ≥ r(s, a) + discount × E V(next state) for every pair."""
     n_pairs = len(mdp.pairs)
     own = sparse.csr_array((np.ones(n_pairs), (np.arange(n_pairs), mdp.pairs.states)))
     constraints = mdp.discount * mdp.pair_transitions - own
@@ -88,7 +88,9 @@ def from_moves(successors, probabilities, rewards, **options):
     entries = np.broadcast_to(probabilities, successors.shape).ravel().astype(float)
     rows = np.repeat(np.arange(n_states * n_actions), width)
     shape = n_states * n_actions, n_states
-    return ul.MDP(sparse.csr_array((entries, (rows, successors.ravel())), shape), rewards, **options)
+    return ul.MDP(
+        sparse.csr_array((entries, (rows, successors.ravel())), shape), rewards, **options
+    )
 
 
 def slippery_moves(side):

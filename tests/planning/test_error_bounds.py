@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-import ulterior as ul
 from planning.oracles import (
     ALMOST_ONE,
     distance,
@@ -18,6 +16,8 @@ from planning.oracles import (
     linear_program,
     small_mdps,
 )
+
+import ulterior as ul
 from ulterior.core.errors import UnboundedError
 
 pytestmark = pytest.mark.filterwarnings("error::ulterior.core.errors.ConvergenceWarning")
@@ -64,7 +64,10 @@ def test_total_reward_is_within_the_bound_or_truly_infinite(solver, mdp):
 @given(small_mdps(), st.sampled_from([0.1, 1e-6]))
 def test_average_reward_is_within_the_bound(mdp, tol):
     found = ul.solve(mdp, tol, average=True)
-    for values in exact_optimum(mdp, ALMOST_ONE), exact_values(mdp, found.policy.chosen, ALMOST_ONE):
+    for values in (
+        exact_optimum(mdp, ALMOST_ONE),
+        exact_values(mdp, found.policy.chosen, ALMOST_ONE),
+    ):
         assert distance(found.values, (1 - ALMOST_ONE) * values) <= found.error_bound + ORACLE_ERROR
     taken = found.pair_q[found.policy.chosen]
     np.testing.assert_allclose(taken, found.relative_values, rtol=0, atol=2 * tol)

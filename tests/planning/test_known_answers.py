@@ -3,14 +3,16 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from planning.oracles import from_moves, linear_program, slippery_moves
 
 import ulterior as ul
-from planning.oracles import from_moves, linear_program, slippery_moves
 from ulterior.core.errors import ConvergenceWarning, InputError, UnboundedError
 
 pytestmark = pytest.mark.filterwarnings("error::ulterior.core.errors.ConvergenceWarning")
 
-every_solver = pytest.mark.parametrize("solver", [ul.solve, ul.value_iteration, ul.policy_iteration])
+every_solver = pytest.mark.parametrize(
+    "solver", [ul.solve, ul.value_iteration, ul.policy_iteration]
+)
 
 
 def assert_close(actual, expected, atol=1e-6):

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from planning.oracles import from_moves, plain_values, slippery_moves
 
 import ulterior as ul
-from planning.oracles import from_moves, plain_values, slippery_moves
 from ulterior.plan import krylov
 
 pytestmark = pytest.mark.filterwarnings("error::ulterior.core.errors.ConvergenceWarning")
@@ -117,4 +117,6 @@ def test_a_solution_survives_saving(tmp_path, average):
     loaded = ul.load(tmp_path / "best.ult")
     np.testing.assert_array_equal(loaded.q, found.q)
     assert (loaded.summary(), len(loaded.history)) == (found.summary(), len(found.history))
-    np.testing.assert_array_equal(ul.solve(loaded.mdp, average=average).q, ul.solve(mdp, average=average).q)
+    np.testing.assert_array_equal(
+        ul.solve(loaded.mdp, average=average).q, ul.solve(mdp, average=average).q
+    )

@@ -11,16 +11,21 @@ F = TypeVar("F", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 
 
-def kernel(function: F) -> F:
+def kernel(function: F, **options: Any) -> F:
     """Compile `function` on first call, cached on disk and free of the interpreter lock.
 
     Numba's cache notices an edit only to the kernel's own file. Never use `parallel=True`, which
     does not survive a fork or a second calling thread; see `core.threads`.
     """
     try:
-        return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
+        return cast(F, numba.njit(cache=True, **_OPTIONS, **options)(function))
     except RuntimeError:  # A read-only install with no writable cache folder.
-        return inner(function)
+        return cast(F, numba.njit(**_OPTIONS, **options)(function))
+
+
+def lean_kernel(function: F) -> F:
+    """A `kernel` that allocates nothing, and so need not count references; see `lean`."""
+    return kernel(function, _nrt=False)
 
 
 def inner(function: F) -> F:
@@ -33,10 +38,15 @@ def inline(function: F) -> F:
     return cast(F, numba.njit(forceinline=True, **_OPTIONS)(function))
 
 
-def scalar(function: F) -> F:
-    """Like `inline`, for loops over a few scattered entries. It cannot allocate arrays.
+def lean(function: F) -> F:
+    """Like `inline`, but it counts no references to arrays, and so cannot allocate any.
 
-    Sums keep their order, so they are not vectorised: setting that up costs more than a short loop.
+    Where a helper takes a tuple of arrays, that counting can cost more than the work.
     """
-    options = {**_OPTIONS, "fastmath": False, "_nrt": False}
-    return cast(F, numba.njit(forceinline=True, **options)(function))
+    return cast(F, numba.njit(forceinline=True, _nrt=False, **_OPTIONS)(function))
+
+
+def scalar(function: F) -> F:
+    """Like `lean`, with sums kept in order: over a few scattered entries, vectors are slower."""
+    options = {**_OPTIONS, "fastmath": False}
+    return cast(F, numba.njit(forceinline=True, _nrt=False, **options)(function))

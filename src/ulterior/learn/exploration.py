@@ -13,6 +13,7 @@ from ulterior.core.jit import kernel
 from ulterior.core.memory import require_memory
 from ulterior.core.progress import report
 from ulterior.core.types import Floats, Ints, Seed
+from ulterior.learn.simulator import Recipe
 from ulterior.model.labels import Labels
 from ulterior.model.pairs import Pairs
 from ulterior.model.policy import DeterministicPolicy
@@ -56,7 +57,7 @@ def ucbvi(
     Each episode follows the best plan in the model counted so far, in which a pair that was tried
     n times earns, beside its mean reward,
 
-        bonus × (√(variance of the next value × log(episodes) / n) + range of the values / n).
+        bonus × (√(variance of the outcome × log(episodes) / n) + (best possible − Q) / (n + 1)).
 
     An untried pair is worth the most that is possible. So the agent walks to whatever it knows
     least about, however far off. The constants are smaller than the regret proof needs.
@@ -72,7 +73,7 @@ def ucbvi(
         >>> float(ucbvi(CombinationLock(5, seed=0), 500, seed=0).values[0])
         1.0
     """
-    env = _open(env)
+    env = Recipe(env)() if isinstance(env, str) else env
     episodes, horizon = check_count("episodes", episodes), _horizon_of(env, horizon)
     bonus = check_positive("bonus", bonus, or_zero=True)
     rng = np.random.default_rng(seed)
@@ -90,13 +91,6 @@ def ucbvi(
     values = record.plan(plan, None, 0.0, rng)
     visits = np.reshape(record.visits, (record.n_states, record.n_actions))
     return Exploration(DeterministicPolicy(record.pairs(), plan), values, returns, visits)
-
-
-def _open(env: gym.Env[Any, Any] | str) -> gym.Env[Any, Any]:
-    try:
-        return gym.make(env) if isinstance(env, str) else env
-    except gym.error.Error as error:
-        raise InputError(str(error)) from error
 
 
 def _horizon_of(env: gym.Env[Any, Any], horizon: int | None) -> int:
@@ -239,7 +233,8 @@ def _plan_backward(
                     q = np.inf if bonus >= 0 else least - 1
                 elif bonus > 0:
                     variance = max(squares[pair] * share - q * q, 0.0)
-                    q += bonus * (np.sqrt(variance * log_term * share) + (most - least) * share)
+                    hope = (most - q) / (visits[pair] + 1)
+                    q += bonus * (np.sqrt(variance * log_term * share) + hope)
                 # Comparing before the cap sends ties at the cap to the pair that is known least.
                 if q > best:
                     best = q

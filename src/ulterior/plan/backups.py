@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulterior.core.jit import inline, kernel, scalar
+from ulterior.core.jit import kernel, lean, scalar
 from ulterior.core.threads import map_threads
 from ulterior.core.types import Floats, Ints
 from ulterior.plan.problem import Problem
@@ -142,7 +142,7 @@ class Bellman:
         return zip(*results, strict=True)
 
 
-@inline
+@lean
 def _expected(
     row_starts: Ints, successors: Ints, probabilities: Floats, pair: Any, values: Floats
 ) -> float:
@@ -166,7 +166,7 @@ def sparse_dot(weights: Floats, columns: Ints, start: Any, stop: Any, vector: Fl
     return total
 
 
-@inline
+@lean
 def _chosen_q(problem: Problem, held: _Held, state: Any, pair: Any, values: Floats) -> float:
     """Return the Q of the pair that `state` takes, by way of its copy if copies are kept."""
     _, row_starts, successors, probabilities, rewards, discount, _ = problem
@@ -254,7 +254,13 @@ def _improve(
 
 @kernel
 def _follow(
-    problem: Problem, begin: int, end: int, chosen: Ints, held: _Held, values: Floats, backed: Floats
+    problem: Problem,
+    begin: int,
+    end: int,
+    chosen: Ints,
+    held: _Held,
+    values: Floats,
+    backed: Floats,
 ) -> tuple[float, float, float]:
     lowest, highest, size = np.inf, -np.inf, 0.0
     for state in range(np.uint64(begin), np.uint64(end)):

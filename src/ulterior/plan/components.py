@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 from ulterior.core.arrays import segment_of
 from ulterior.core.jit import kernel
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.plan.problem import Problem, from_rows
-from ulterior.plan.waves import distances_to
+from ulterior.plan.reachability import heading_for_end
 
 NONE = -1
 
@@ -29,10 +30,8 @@ class Components(NamedTuple):
 
 def end_components(problem: Problem, allowed: Bools) -> Components:
     """Return the maximal end components that use only the `allowed` pairs."""
-    from scipy.sparse.csgraph import connected_components
-
     owners, matrix, n_states = problem.owners(), problem.matrix(), problem.n_states
-    inner = allowed & ~problem.ends()
+    inner = allowed & (problem.ending() == 0)
     labels = np.zeros(n_states, np.int32)
     while len(pairs := np.flatnonzero(inner)):
         rows = matrix[pairs]
@@ -78,19 +77,6 @@ def _drop_dead_ends(bounds: Ints, arrivals: Ints, owners: Ints, exits: Ints, kep
                     n_waiting += 1
 
 
-def heading_for(problem: Problem, goals: Bools, allowed: Bools) -> Ints:
-    """Return an allowed pair for each state that may bring it nearer a goal, or else `NONE`."""
-    distances = distances_to(problem.keeping(np.flatnonzero(allowed)), goals)
-    matrix, owners = problem.matrix(), problem.owners()
-    row = segment_of(matrix.indptr)
-    nears = np.zeros(len(owners), np.bool_)
-    nears[row[distances[matrix.indices] < distances[owners[row]]]] = True
-    # The nearest on average: a pair that only slips the right way could take for ever.
-    expected = matrix @ np.minimum(distances, problem.n_states)
-    chosen = problem.best_pairs(np.where(nears & allowed, -expected, -np.inf))
-    return np.where((nears & allowed)[chosen], chosen, NONE)
-
-
 class Quotient:
     """A problem in which each end component is one state, since moving within it is free.
 
@@ -132,11 +118,10 @@ class Quotient:
         original, inner = self._original, self._components.inner
         exits = self._origin[chosen]
         exits = exits[exits != NONE]
-        at_exit = np.zeros(original.n_states, np.bool_)
-        at_exit[doors := original.owners()[exits]] = True
         expanded = original.best_pairs(inner * 1.0) if staying is None else staying.copy()
         if inner.any():
-            heading = heading_for(original, at_exit, inner)
-            expanded = np.where(heading == NONE, expanded, heading)
-        expanded[doors] = exits
+            kept = np.union1d(np.flatnonzero(inner), exits)
+            heading = heading_for_end(original.keeping(kept), 1.0 * ~inner[kept])
+            expanded = np.where(heading == NONE, expanded, kept[heading])
+        expanded[original.owners()[exits]] = exits
         return expanded

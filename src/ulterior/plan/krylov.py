@@ -8,9 +8,13 @@ fill that is dropped. It is exact for a chain that moves one step at a time, or 
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
+from ulterior.core.errors import ConvergenceError
 from ulterior.core.jit import inner, kernel, scalar
 from ulterior.core.types import Floats, Ints
+from ulterior.plan.backups import sparse_dot
+from ulterior.plan.linear import sparse_factors
 from ulterior.plan.problem import Problem
 
 _MOST_ITERATIONS = 300
@@ -56,10 +60,13 @@ class PolicySolver:
             if (found := _bicgstab(problem, chosen, order, right, accuracy)) is not None:
                 return found
             self.methods.append("direct solves")
-        from scipy import sparse
-        from scipy.sparse.linalg import spsolve
-
-        return spsolve((sparse.eye_array(len(right)) - problem.discount * problem.matrix()[chosen]).tocsc(), right)
+        chain = problem.discount * problem.matrix()[chosen]
+        factors = sparse_factors(sparse.eye_array(len(right), format="csr") - chain)
+        if factors is None:
+            raise ConvergenceError(
+                "Episodes last too long for their values to be computed. Lower the discount."
+            )
+        return np.asarray(factors.solve(right))
 
 
 def _bicgstab(
@@ -152,10 +159,8 @@ def _split(problem: Problem, chosen: Ints, order: Ints) -> tuple[Any, ...]:
 
 @scalar
 def _part_sum(bounds: Ints, columns: Ints, weights: Floats, part: int, vector: Floats) -> float:
-    total = 0.0
-    for entry in range(np.uint64(bounds[np.uint64(part)]), np.uint64(bounds[np.uint64(part + 1)])):
-        total += weights[entry] * vector[columns[entry]]
-    return total
+    start, stop = bounds[np.uint64(part)], bounds[np.uint64(part + 1)]
+    return sparse_dot(weights, columns, start, stop, vector)
 
 
 @inner

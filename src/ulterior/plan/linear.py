@@ -8,6 +8,7 @@ sparse. So a large system is tried iteratively, and factored from then on if tha
 import math
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -82,18 +83,24 @@ class ChainSystem:
         return lambda rhs, transposed: lapack.dgetrs(factors, pivots, rhs, trans=not transposed)[0]
 
     def _factor_sparse(self) -> Callable[[Floats, bool], Floats]:
-        from scipy.sparse.linalg import splu
-
-        matrix, size = self._matrix.tocsc(), self._mdp.n_states
-        degree = max(np.diff(matrix.indptr).max(), np.diff(self._matrix.indptr).max())
-        # Minimum degree gives the sparser factors, but takes quadratic time at a hub.
-        ordering = "COLAMD" if degree > 10 * math.sqrt(size) else "MMD_AT_PLUS_A"
-        try:  # The matrix is diagonally dominant, so it needs no pivoting.
-            factors = splu(matrix, ordering, diag_pivot_thresh=0, options={"SymmetricMode": True})
-        except RuntimeError:
+        if (factors := sparse_factors(self._matrix)) is None:
             return _no_solution
-        self._dense = factors.nnz > _WORTH_DENSE * size**2
+        self._dense = factors.nnz > _WORTH_DENSE * self._mdp.n_states**2
         return lambda rhs, transposed: factors.solve(rhs, "T" if transposed else "N")
+
+
+def sparse_factors(system: Sparse) -> Any:
+    """Return the LU factors of I − γ P, given as CSR, or None if it is singular."""
+    from scipy.sparse.linalg import splu
+
+    matrix = system.tocsc()
+    degree = max(np.diff(matrix.indptr).max(), np.diff(system.indptr).max())
+    # Minimum degree gives the sparser factors, but takes quadratic time at a hub.
+    ordering = "COLAMD" if degree > 10 * math.sqrt(matrix.shape[0]) else "MMD_AT_PLUS_A"
+    try:  # The matrix is diagonally dominant, so it needs no pivoting.
+        return splu(matrix, ordering, diag_pivot_thresh=0, options={"SymmetricMode": True})
+    except RuntimeError:
+        return None
 
 
 def _no_solution(rhs: Floats, _transposed: bool) -> Floats:

@@ -6,10 +6,8 @@ import numpy as np
 from scipy import sparse
 
 from ulterior.core.arrays import frozen, offsets_of, segment_of, unsigned
-from ulterior.core.types import Bools, Floats, Ints, Sparse
-from ulterior.model.mdp import MDP
-
-_ROUNDING = 1e-12
+from ulterior.core.types import Floats, Ints, Sparse
+from ulterior.model.mdp import MDP, chance_of_ending
 
 
 class Problem(NamedTuple):
@@ -41,9 +39,9 @@ class Problem(NamedTuple):
         """Return each pair's state."""
         return segment_of(self.offsets)
 
-    def ends(self) -> Bools:
-        """Return whether each pair may end the episode."""
-        return np.asarray(self.matrix() @ np.ones(self.n_states) < 1 - _ROUNDING)
+    def ending(self) -> Floats:
+        """Return each pair's chance of ending the episode."""
+        return chance_of_ending(self.matrix())
 
     def earning(self, rewards: Floats) -> "Problem":
         """Return this problem with other rewards."""
@@ -63,18 +61,18 @@ class Problem(NamedTuple):
 
 def from_mdp(mdp: MDP) -> Problem:
     """Return views of the arrays of `mdp`."""
-    return _from_parts(mdp.pairs.offsets, mdp.pair_transitions, mdp.pair_rewards, mdp)
+    return from_parts(mdp.pairs.offsets, mdp.pair_transitions, mdp.pair_rewards, mdp)
 
 
 def from_rows(owners: Ints, matrix: Sparse, rewards: Floats, like: Problem) -> Problem:
     """Return the problem with these rows, which are in the order of their `owners`."""
     matrix.sum_duplicates()
     offsets = offsets_of(np.bincount(owners, minlength=matrix.shape[1]))
-    return _from_parts(offsets, matrix, rewards, like)
+    return from_parts(offsets, matrix, rewards, like)
 
 
-def _from_parts(offsets: Ints, matrix: Sparse, rewards: Floats, like: MDP | Problem) -> Problem:
-    # Always the same array types, so that each kernel is compiled once.
+def from_parts(offsets: Ints, matrix: Sparse, rewards: Floats, like: MDP | Problem) -> Problem:
+    """Return a problem with the usual array types, so that each kernel is compiled once."""
     return Problem(
         offsets,
         unsigned(matrix.indptr.astype(np.int32, copy=False)),

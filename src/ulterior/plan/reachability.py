@@ -4,28 +4,45 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
+from ulterior.core.arrays import segment_of
 from ulterior.core.types import Bools, Floats, Ints, Sparse
 from ulterior.model.mdp import MDP
 from ulterior.plan.linear import chain_of
+from ulterior.plan.problem import Problem, from_mdp
 
 
 def pairs_toward_end(mdp: MDP) -> Ints:
-    """Return for each state a pair that heads for the end of the episode, or −1 if none can.
+    """Return for each state a pair that heads for the end of the episode, or −1 if none can."""
+    return heading_for_end(from_mdp(mdp), mdp.ending)
+
+
+def heading_for_end(problem: Problem, ending: Floats) -> Ints:
+    """Like `pairs_toward_end`, given each pair's chance of `ending`.
 
     Taking these pairs ends the episode surely if every state has one. Likely moves are preferred,
     since a policy that merely *can* end may need exponentially long to do so.
     """
-    n_states, n_pairs = mdp.n_states, len(mdp.pairs)
-    moves, enders = mdp.pair_transitions.tocoo(), np.flatnonzero(mdp.ending)
-    # The nodes are the states, then the pairs, then the end. Edges run backward in time.
-    end = n_states + n_pairs
-    tails = np.concatenate([moves.col, np.full(len(enders), end), n_states + np.arange(n_pairs)])
-    heads = np.concatenate([n_states + moves.row, n_states + enders, mdp.pairs.states])
-    tries = 1 / np.maximum(np.concatenate([moves.data, mdp.ending[enders], np.ones(n_pairs)]), 1e-9)
-    edges = (tails.astype(np.int32), heads.astype(np.int32))
-    graph = sparse.csr_array((tries, edges), shape=(end + 1, end + 1))
-    reached_by = csgraph.dijkstra(graph, indices=end, return_predecessors=True)[1][:n_states]
-    return np.where(reached_by >= 0, reached_by - n_states, -1)
+    matrix, owners = problem.matrix(), problem.owners()
+    distances = _tries_to_end(matrix, owners, ending)
+    row = segment_of(matrix.indptr)
+    nears = ending > 0
+    nears[row[distances[matrix.indices] < distances[owners][row]]] = True
+    beyond = 2 * distances.max(where=np.isfinite(distances), initial=1)
+    expected = matrix @ np.minimum(distances, beyond)
+    chosen = problem.best_pairs(np.where(nears, -expected, -np.inf))
+    return np.where(nears[chosen], chosen, -1)
+
+
+def _tries_to_end(matrix: Sparse, owners: Ints, ending: Floats) -> Floats:
+    """Return each state's distance to the end, where a move of probability p has length 1 / p."""
+    end = matrix.shape[1]
+    arrivals, enders = matrix.T.tocsr(), np.flatnonzero(ending)
+    # The nodes are the states and then the end. Edges run backward in time.
+    tries = 1 / np.maximum(np.append(arrivals.data, ending[enders]), 1e-9)
+    heads = owners[np.append(arrivals.indices, enders)]
+    starts = np.append(arrivals.indptr, len(heads)).astype(np.int32)
+    graph = sparse.csr_array((tries, heads, starts), shape=(end + 1, end + 1))
+    return np.asarray(csgraph.dijkstra(graph, indices=end)[:end])
 
 
 def recurrent_states(mdp: MDP, probabilities: Floats) -> Bools:

@@ -1,5 +1,6 @@
 """The result that every planner returns."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -55,23 +56,43 @@ class Solution(Saveable):
         labels = [*self.mdp.actions, None]
         return [labels[action] for action in self.policy.greedy_actions(0).tolist()]
 
-    def summary(self, most_rows: int = 30) -> str:
-        """Return the first states' values and actions as a table, and how far to trust them."""
-        mdp, n_hidden = self.mdp, self.mdp.n_states - most_rows
+    def state_table(self, columns: Mapping[str, Floats], most_rows: int) -> str:
+        """Return the first states, their actions and these numbers, as a plain-text table."""
+        shown = [values[:most_rows] for values in columns.values()]
         rows = [
-            (str(state), "(ends)" if action is None else str(action), number(value, 8))
-            for state, action, value in zip(
-                mdp.states, self.action_labels(), self.values[:most_rows], strict=False
+            (str(state), "(ends)" if action is None else str(action), *(number(v, 8) for v in row))
+            for state, action, *row in zip(
+                self.mdp.states, self.action_labels(), *shown, strict=False
             )
         ]
-        header = "state", "action", "value" if self.relative_values is None else "average"
-        timing = f" at time 0 of {mdp.horizon:,}" if mdp.horizon else ""
+        n_hidden = self.mdp.n_states - len(rows)
+        more = f"\n... and {counted(n_hidden, 'more state')}" * (n_hidden > 0)
+        return table(("state", "action", *columns), rows, 2) + more
+
+    def summary(self, most_rows: int = 30) -> str:
+        """Return the first states' values and actions as a table, and how far to trust them."""
+        name = "value" if self.relative_values is None else "average"
+        timing = f" at time 0 of {self.mdp.horizon:,}" if self.mdp.horizon else ""
         proof = (
-            f"Every value{timing} is within {self.error_bound:.2g} of the true one "
+            f"Every {name}{timing} is within {self.error_bound:.2g} of the true one "
             f"({self.method}, {counted(self.iterations, 'iteration')})."
         )
-        more = f"\n... and {counted(n_hidden, 'more state')}" * (n_hidden > 0)
-        return f"{table(header, rows, 2)}{more}\n\n{paragraphs([proof, *mdp.notes])}"
+        listed = self.state_table({name: self.values}, most_rows)
+        return f"{listed}\n\n{paragraphs([proof, *self.mdp.notes])}"
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the values and actions at time 0 by state label, and how far to trust them."""
+        columns = {"values": self.values.tolist(), "policy": self.action_labels()}
+        if self.relative_values is not None:
+            columns["relative_values"] = self.relative_values.tolist()
+        states = list(self.mdp.states)
+        return {
+            **{name: dict(zip(states, column, strict=True)) for name, column in columns.items()},
+            "error_bound": self.error_bound,
+            "method": self.method,
+            "iterations": self.iterations,
+            "notes": list(self.mdp.notes),
+        }
 
     def __repr__(self) -> str:
         return f"Solution({self.method}, {self.mdp!r}, error_bound={self.error_bound:.2g})"

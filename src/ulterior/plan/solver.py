@@ -61,7 +61,7 @@ def solve(mdp: MDP, tol: float = 1e-6, *, average: bool = False) -> Solution:
 def backward_induction(mdp: MDP, *, history: bool = False) -> Solution:
     """Return the optimal values at time 0 and the policy for every time, exact but for rounding.
 
-    V_H = 0, and V_h(s) = max_a r(s, a) + discount × E V_{h+1}(s′).
+    V_H = 0, and V_h(s) = max_a r(s, a) + discount × E V_{h+1}(next state).
 
     Args:
         history: Keep the solution of each shorter horizon: `history[k]` has k + 1 steps to go.
@@ -84,7 +84,10 @@ def backward_induction(mdp: MDP, *, history: bool = False) -> Solution:
             report("Planning backward", "", left / horizon)
         chosen[-left] = bellman.chosen
         if history or left == horizon:
-            shorter, policy = mdp.replace(horizon=left), DeterministicPolicy(mdp.pairs, chosen[-left:])
+            shorter, policy = (
+                mdp.replace(horizon=left),
+                DeterministicPolicy(mdp.pairs, chosen[-left:]),
+            )
             stages.append(
                 Solution(shorter, values, later, policy, error_bound, left, "backward induction")
             )

@@ -14,11 +14,12 @@ from ulterior.core.errors import UnboundedError
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.labels import Labels
 from ulterior.plan.backups import EPSILON
-from ulterior.plan.components import NONE, Components, Quotient, end_components, heading_for
+from ulterior.plan.components import NONE, Components, Quotient, end_components
 from ulterior.plan.discounted import Answer
 from ulterior.plan.improvement import NOISE, EndlessGainError, Evaluator, Step, improving_policies
 from ulterior.plan.problem import Problem
-from ulterior.plan.waves import distances_to, spread_from_goal
+from ulterior.plan.reachability import heading_for_end
+from ulterior.plan.waves import spread_from_goal
 
 _REMEDY = "Give a discount below 1 or a horizon, or ask for the long-run average."
 
@@ -37,8 +38,8 @@ class Episodes:
         self.quotient, self.problem, self._states = quotient, quotient.problem, states
         # Merging adds up probabilities, so rounding follows the rows as they were.
         self._rounding = (int(np.diff(original.row_starts).max()) + 4) * EPSILON
-        self._ends = self.problem.ends()
-        self.surely_ending = _surely_ending(self.problem, self._ends)
+        self._ending = self.problem.ending()
+        self.surely_ending = heading_for_end(self.problem, self._ending)
         if (stuck := self.surely_ending == NONE).any():
             raise UnboundedError(
                 f"From {self._describe(stuck.argmax())} the episode can never end and the rewards "
@@ -61,8 +62,8 @@ class Episodes:
 
     def improve(self, chosen: Ints, guess: Floats | None = None) -> Iterator[Step]:
         """Yield the steps of policy iteration, from `chosen` mended wherever it never ends."""
-        distances = distances_to(self.problem.keeping(chosen), self._ends[chosen])
-        chosen = np.where(np.isfinite(distances), chosen, self.surely_ending)
+        never = heading_for_end(self.problem.keeping(chosen), self._ending[chosen]) == NONE
+        chosen = np.where(never, self.surely_ending, chosen)
         try:
             yield from improving_policies(self.problem, chosen, guess)
         except EndlessGainError as error:
@@ -98,7 +99,7 @@ class Episodes:
         if not ties.size:
             return max(below, _ceiling(gaps, step.chosen, rounding))
         merged = Quotient(gaps, ties, None).problem
-        return below + max(_ceiling(merged, _surely_ending(merged, merged.ends()), rounding), 0)
+        return below + max(_ceiling(merged, heading_for_end(merged, merged.ending()), rounding), 0)
 
     def _check_cycles(self, ties: Components, losing: Bools) -> None:
         """Raise if rewards that cancel around a cycle can at times sum to more than ending does."""
@@ -111,13 +112,6 @@ class Episodes:
 
     def _describe(self, merged_state: int | np.intp) -> str:
         return f"state {self._states[(self.quotient.block == merged_state).argmax()]!r}"
-
-
-def _surely_ending(problem: Problem, ends: Bools) -> Ints:
-    """Return a pair for each state that leads toward the end, or `NONE` where there is none."""
-    quickest = problem.best_pairs(-(problem.matrix() @ np.ones(problem.n_states)))
-    heading = heading_for(problem, ends[quickest], np.ones_like(ends))
-    return np.where(ends[quickest], quickest, heading)
 
 
 def _ceiling(problem: Problem, chosen: Ints, slack: float) -> float:

@@ -9,22 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from ulterior.core.arrays import segment_of
+from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.jit import inner, kernel, scalar
 from ulterior.core.types import Bools, Floats, Ints
-from ulterior.plan.problem import Problem
+from ulterior.plan.problem import Problem, from_parts
 
 _MOST_LEVELS_IN_WINDOW = 64
 _SWEEPS_TO_HALVE = 4
+_ENTRIES_WORTH_COPYING = range(100_000, 40_000_000)  # Fewer are in cache; more cost memory.
 _WORK_PER_CALL = 200_000_000  # Between calls, Ctrl-C is heard.
-
-
-def distances_to(problem: Problem, goals: Bools) -> Floats:
-    """Return the fewest steps in which each state can reach a goal, or infinity."""
-    order, starts = _search_backward(problem, goals, False)
-    distances = np.full(problem.n_states, np.inf)
-    distances[order] = segment_of(starts)
-    return distances
 
 
 def spread_from_goal(problem: Problem, values: Floats, chosen: Ints, settled: float) -> None:
@@ -33,7 +26,31 @@ def spread_from_goal(problem: Problem, values: Floats, chosen: Ints, settled: fl
     It works best from below. `chosen` follows along, and a state counts as settled once a backup
     moves it by no more than `settled`. Nothing is proved here: a plain backup must check it.
     """
-    order, starts = _search_backward(problem, _most_promising(problem, values), True)
+    order, starts = _search_backward(problem, _most_promising(problem, values))
+    if len(problem.successors) not in _ENTRIES_WORTH_COPYING:
+        _spread(problem, order, starts, values, chosen, settled)
+        return
+    # However the states are numbered, the window is then one run of memory.
+    copy, pairs = _renumbered(problem, order)
+    ordered, taken = values[order], np.empty_like(chosen)
+    _spread(copy, np.arange(len(order), dtype=order.dtype), starts, ordered, taken, settled)
+    values[order], chosen[order] = ordered, pairs[taken]
+
+
+def _renumbered(problem: Problem, order: Ints) -> tuple[Problem, Ints]:
+    """Return a copy with its states in `order` and its successors unsorted, and its pairs."""
+    offsets = offsets_of(np.diff(problem.offsets)[order])
+    pairs = np.arange(offsets[-1]) + (problem.offsets[order] - offsets[:-1])[segment_of(offsets)]
+    rank = np.empty(len(order), np.int32)
+    rank[order] = np.arange(len(order))
+    rows = problem.matrix()[pairs]
+    rows.indices = rank[rows.indices]
+    return from_parts(offsets, rows, problem.rewards[pairs], problem), pairs
+
+
+def _spread(
+    problem: Problem, order: Ints, starts: Ints, values: Floats, chosen: Ints, settled: float
+) -> None:
     tail = head = 0
     while head < len(starts) - 1:
         tail, head = _roll(problem, order, starts, tail, head, values, chosen, settled)
@@ -145,10 +162,10 @@ def _predecessors(problem: Problem) -> tuple[Ints, Ints]:
 
 
 @kernel
-def _search_backward(problem: Problem, goals: Bools, everyone: bool) -> tuple[Ints, Ints]:
-    """Return the states that can reach a goal, nearest first, and where each level starts.
+def _search_backward(problem: Problem, goals: Bools) -> tuple[Ints, Ints]:
+    """Return the states, nearest to a goal first, and where each level starts.
 
-    With `everyone`, the others join the first level, since nothing later bears on their values.
+    Those that cannot reach one join the first level, since nothing later bears on their values.
     """
     bounds, sources = _predecessors(problem)
     n_states = len(goals)
@@ -170,7 +187,7 @@ def _search_backward(problem: Problem, goals: Bools, everyone: bool) -> tuple[In
                     seen[source], order[n_found] = True, source
                     n_found += 1
     n_left = n_states - n_found
-    if everyone and n_left:
+    if n_left:
         for place in range(n_found - 1, -1, -1):
             order[place + n_left] = order[place]
         for level in range(1, n_levels + 1):
@@ -179,5 +196,4 @@ def _search_backward(problem: Problem, goals: Bools, everyone: bool) -> tuple[In
             if not seen[state]:
                 n_left -= 1
                 order[n_left] = state
-        n_found = n_states
-    return order[:n_found], starts[: n_levels + 1]
+    return order, starts[: n_levels + 1]

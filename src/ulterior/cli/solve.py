@@ -1,0 +1,67 @@
+"""`ulterior solve`: the optimal values and policy of a table of transitions."""
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ulterior as ul
+from ulterior.cli.options import Columns, Discount, Horizon, Json, Out, Terminal, assignments
+from ulterior.cli.terminal import check_out, deliver
+from ulterior.core.errors import InputError
+
+if TYPE_CHECKING:
+    from ulterior.plan import Solution
+
+
+def solve(
+    transitions: Path,
+    *,
+    discount: Discount = None,
+    horizon: Horizon = None,
+    terminal: Terminal = (),
+    average: bool = False,
+    tol: float = 1e-6,
+    columns: Columns = (),
+    table: Path | None = None,
+    json: Json = False,
+    out: Out = None,
+) -> None:
+    """Find the optimal values and policy of a known model, with a bound on their error.
+
+    Args:
+        transitions: A table with the columns state, action, next_state, probability and reward.
+        average: Maximise the long-run average reward for each step, with no discount or horizon.
+        tol: The largest error allowed in any value.
+        table: Write each state's action and value, at time 0, to a CSV or Parquet file.
+    """
+    check_out(out, transitions)
+    check_out(table, transitions)
+    if out and table and out.resolve() == table.resolve():
+        raise InputError(f"--out and --table both name {out}. Give each its own file.")
+    if average and (horizon is not None or discount not in (None, 1)):
+        raise InputError("--average has no discount and no horizon. Leave them out.")
+    mdp = ul.read_mdp(
+        transitions,
+        discount=1.0 if average else discount,
+        horizon=horizon,
+        terminal=terminal,
+        columns=assignments("--column", columns),
+    )
+    if not mdp.pair_rewards.any():
+        warnings.warn(
+            "every reward is 0, so every policy is optimal. If the rewards stand under another "
+            "name: --column reward=YOURS.",
+            stacklevel=1,
+        )
+    found = ul.solve(mdp, tol, average=average)
+    deliver(found, json, out)
+    if table is not None:
+        ul.io.write_table(_columns(found), table)
+
+
+def _columns(found: "Solution") -> dict[str, Any]:
+    actions = ["" if action is None else str(action) for action in found.action_labels()]
+    columns = {"state": found.mdp.states.values, "action": actions, "value": found.values}
+    if found.relative_values is not None:
+        columns["relative_value"] = found.relative_values
+    return columns
