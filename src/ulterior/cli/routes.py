@@ -10,7 +10,10 @@ from ulterior.cli import routes_predictions as predictions
 from ulterior.cli.options import Columns, Errors, Fixed, Json, Out, assignments, numeric_assignments
 from ulterior.cli.terminal import check_out, deliver
 
-app = App(help="Fit a model of route choice to trips, and predict routes and flows with it.")
+app = App(
+    name="routes",
+    help="Fit a model of route choice to trips, and predict routes and flows with it.",
+)
 
 
 @app.command(sort_key=0)

@@ -79,7 +79,9 @@ class RouteFeatures(Saveable):
     def matrices(self, network: Network) -> FeatureMatrices:
         """Return every link's and every turn's features."""
         columns = {name: _column(network, name) for term in self.terms for name, _ in term}
+        # A blank is allowed where it is a category of its own.
         categorical = {name for name, _ in self.baselines}
+        categorical |= {name for term in self.terms for name, level in term if level == _BLANK}
         by_turn = self.offsets == "turn" or any(column.of_turns for column in columns.values())
         sizes = len(network.links), network.turns.shape[1] if by_turn else 0
         blocks: tuple[list[Sparse], list[Sparse]] = [], []

@@ -120,7 +120,8 @@ def plan_elimination(n_states: int, tails: Ints, heads: Ints) -> Plan:
     child_start, children = grouped(parent + 1, len(parent) + 1)
     sizes = widths + n_boundary
     work = sizes**2.0 * (widths + WORK_FOR_ENTRY) + _WORK_FOR_BLOCK
-    depth, first_below, part_of, wave_of = _measure(parent, widths, work)
+    light = min(max(work.sum() / _PARTS, _LEAST_SHARED_WORK), _MOST_WORK_IN_A_PART)
+    depth, first_below, part_of, wave_of = _measure(parent, widths, work, light)
     front_at, workspace = _place_fronts(parent, sizes**2, part_of)
     tree = Tree(
         state_start=state_start,
@@ -222,15 +223,16 @@ def _find_boundaries(
 
 
 @kernel
-def _measure(parent: Ints, widths: Ints, work: Floats) -> tuple[Ints, Ints, Ints, Ints]:
+def _measure(
+    parent: Ints, widths: Ints, work: Floats, light: float
+) -> tuple[Ints, Ints, Ints, Ints]:
     """Return each block's depth, first descendant, part and wave.
 
-    The first wave's parts are runs of light subtrees. Each heavier block is a part by itself.
+    The first wave's parts are runs of subtrees whose work is `light`. Any other block is a part.
     """
     n = len(parent)
     depth, first_below = np.full(n, 0), np.full(n, n)
     part_of, wave_of, work_below = np.full(n, 0), np.full(n, 0), np.full(n, 0.0)
-    light = min(max(work.sum() / _PARTS, _LEAST_SHARED_WORK), _MOST_WORK_IN_A_PART)
     part, work_in_part = 0, 0.0
     for block in range(n):
         above = parent[block]
