@@ -16,8 +16,7 @@ from benchmarks.harness import best_time, compare, peer_python, run_cases, run_p
 
 
 def ask_peer(case: str, *arguments: Any) -> dict[str, float]:
-    # From Python 3.11 on, SMPyBandits' simulator fails when it seeds its worker processes.
-    python = peer_python("bandits", "3.10", ["smpybandits", "scipy<1.14", "vowpalwabbit"])
+    python = peer_python("bandits", "3.11", ["smpybandits", "scipy<1.14", "vowpalwabbit"])
     return run_process([python, "-m", "benchmarks.bandits.peer", case, *arguments]).json
 
 
@@ -93,4 +92,13 @@ def large_log() -> None:
             print(f"bandit {command[0]}, 1M rows: {seconds(run.seconds)}, {run.peak_gb:.2f} GB")
 
 
-run_cases([live, simulator, digits, large_log])
+def first_call() -> None:
+    """A whole process that makes one decision, with an empty and then a filled Numba cache."""
+    script = "import ulterior as ul; b = ul.UCB(3); b.update(b.choose(), 1)"
+    with tempfile.TemporaryDirectory() as cache:
+        for state in "compiling", "cached":
+            run = run_process([sys.executable, "-c", script], {"NUMBA_CACHE_DIR": cache})
+            print(f"First UCB decision, {state}: {seconds(run.seconds)}")
+
+
+run_cases([live, simulator, digits, large_log, first_call])

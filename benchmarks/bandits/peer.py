@@ -36,6 +36,10 @@ def smpybandits_simulator() -> dict[str, float]:
     from SMPyBandits.Environment import Evaluator
     from SMPyBandits.Policies import UCB
 
+    # It seeds its workers with NumPy's integers, which `random.seed` refuses from Python 3.11 on.
+    randint = np.random.randint
+    np.random.randint = lambda *args, **options: np.asarray(randint(*args, **options)).tolist()
+
     def simulate(horizon: int) -> tuple[float, float]:
         evaluator = Evaluator(
             {

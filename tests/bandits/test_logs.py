@@ -14,18 +14,25 @@ from ulterior.bandits.mean_bounds import upper_bound
 METHODS = "importance_weighted", "self_normalized", "doubly_robust"
 
 
-def draw_log(rng, n_rows, logger, means):
+def draw_log(rng, n_rows, logger, means, features=None):
     """A simulated log. `logger` and `means` have a row for each of some equally likely contexts."""
     logger, means = np.atleast_2d(logger), np.atleast_2d(means)
     kinds = rng.integers(len(means), size=n_rows)
     actions = (rng.random((n_rows, 1)) > logger[kinds].cumsum(axis=1)[:, :-1]).sum(axis=1)
     rewards = rng.random(n_rows) < means[kinds, actions]
-    contexts = np.eye(len(means))[kinds]
+    contexts = (np.eye(len(means)) if features is None else features)[kinds]
     return Log.of(actions, rewards, logger[kinds, actions], contexts, arms=means.shape[1])
 
 
 def intervals(value):
     return np.array([[getattr(value, name).low, getattr(value, name).high] for name in METHODS])
+
+
+def assert_covers(values, truth):
+    """Fails with a chance of 1% at most if the intervals cover at the rate of 95%."""
+    ends = np.array([intervals(value) for value in values])
+    covered = ((ends[..., 0] <= truth) & (truth <= ends[..., 1])).sum(axis=0)
+    assert covered.min() >= stats.binom.ppf(0.01, len(values), 0.95)
 
 
 def test_the_three_estimates_match_their_formulas():
@@ -65,13 +72,26 @@ SETTINGS = {  # The rows, the logger, the mean rewards and the policy.
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_intervals_cover_at_their_stated_rate(setting):
     n_rows, logger, means, policy = SETTINGS[setting]
-    rng, truth, n_logs = np.random.default_rng(0), np.mean(np.atleast_2d(means) @ policy), 300
-    ends = np.array(
-        [intervals(evaluate(draw_log(rng, n_rows, logger, means), policy)) for _ in range(n_logs)]
-    )
-    covered = ((ends[..., 0] <= truth) & (truth <= ends[..., 1])).sum(axis=0)
-    print(setting, covered / n_logs, np.ptp(ends, axis=2).mean(axis=0))
-    assert covered.min() >= stats.binom.ppf(0.01, n_logs, 0.95)
+    rng, truth = np.random.default_rng(0), np.mean(np.atleast_2d(means) @ policy)
+    logs = (draw_log(rng, n_rows, logger, means) for _ in range(300))
+    assert_covers([evaluate(log, policy) for log in logs], truth)
+
+
+@pytest.mark.parametrize("sharpness", [1, 4])
+def test_intervals_cover_where_a_softmax_logger_shuns_the_rewarding_arms(sharpness):
+    rng = np.random.default_rng(0)
+    scores = rng.normal(size=(2000, 3))
+    logger, means = special.softmax(sharpness * scores, axis=1), special.expit(-3 * scores - 3)
+    logs = (draw_log(rng, 1000, logger, means, scores) for _ in range(150))
+    assert_covers([evaluate(log, "uniform") for log in logs], means.mean())
+
+
+def test_without_an_assumption_intervals_cover_what_nothing_in_the_log_reveals():
+    n_rows, logger, means, policy = SETTINGS["tiny in one context of three arms"]
+    rng, blank = np.random.default_rng(0), np.empty((10, 0))
+    logs = [draw_log(rng, n_rows, logger, means, blank) for _ in range(100)]
+    assert "min_propensity" in evaluate(logs[0], policy).summary()
+    assert_covers([evaluate(log, policy, min_propensity=0) for log in logs], 0.118)
 
 
 @pytest.mark.parametrize("n_rows", [300, 3000, 30_000])
@@ -83,14 +103,20 @@ def test_intervals_on_well_behaved_logs_are_near_the_normal_width(n_rows, policy
     terms = [w * r, w * (r - w @ r / w.sum()) / w.mean(), w * (r - means[log.actions])]
     normal = 2 * 1.96 * np.std(terms, axis=1) / math.sqrt(n_rows)
     ratios = np.ptp(intervals(evaluate(log, policy)), axis=1) / normal
-    print(ratios)
-    assert ratios.max() <= 1.5
+    assert 0.9 <= ratios.min() <= ratios.max() <= 1.5
 
 
 @pytest.mark.parametrize(("ones", "n"), [(0, 20), (1, 10), (3, 1000), (19, 20), (500, 1000)])
 def test_the_bound_for_coin_flips_is_clopper_and_pearsons(ones, n):
     exact = stats.beta.ppf(0.975, ones + 1, n - ones)
     assert upper_bound(1.0 * (np.arange(n) < ones), 1.0, 0.025) == pytest.approx(exact, rel=0.01)
+
+
+def test_the_bound_is_the_quantile_of_the_randomly_weighted_mean():
+    rng = np.random.default_rng(0)
+    values = rng.lognormal(sigma=1.5, size=60)
+    means = rng.dirichlet(np.ones(61), 100_000) @ np.append(values, 200)
+    assert upper_bound(values, 200, 0.025) == pytest.approx(np.quantile(means, 0.975), rel=0.02)
 
 
 def test_twenty_zero_rewards_leave_room_above_zero():
@@ -117,8 +143,7 @@ def test_a_ucb_log_gives_bounds_that_say_it_cannot_judge_another_policy():
 
 def test_intervals_cover_on_the_logs_of_a_learning_bandit():
     logs = [live_log(EpsilonGreedy(2, log=True, seed=n), [0.4, 0.6], 400, n) for n in range(100)]
-    ends = np.array([intervals(evaluate(log, {0: 1.0})) for log in logs])
-    assert ((ends[..., 0] <= 0.4) & (ends[..., 1] >= 0.4)).sum(axis=0).min() >= 90
+    assert_covers([evaluate(log, {0: 1.0}) for log in logs], 0.4)
 
 
 def test_an_arm_that_the_log_never_shows():
@@ -191,7 +216,7 @@ def test_a_reward_model_narrows_the_interval(model):
 
 def test_the_order_of_rows_does_not_matter():
     log = logistic_log(0)
-    assert learn_policy(log).to_dict() == learn_policy(log.take(slice(None, None, -1))).to_dict()
+    assert learn_policy(log).as_json() == learn_policy(log.take(slice(None, None, -1))).as_json()
 
 
 def test_a_saved_policy_is_judged_on_another_log_but_never_on_its_own(tmp_path):

@@ -37,7 +37,6 @@ def test_worst_case_regret_grows_at_the_rate_of_the_theory(kind, exponent):
     horizons = [1_000, 10_000, 100_000]
     worst = [max(regret(T, gap) for gap in np.geomspace(0.004, 1, 13)) for T in horizons]
     slope = np.polyfit(np.log(horizons), np.log(worst), 1)[0]
-    print(kind.__name__, slope)
     assert slope == pytest.approx(exponent, abs=0.06)
 
 
@@ -77,7 +76,7 @@ def test_contexts_help_where_they_decide_the_best_arm():
 def test_a_simulation_is_saved_whole(tmp_path):
     result = simulate([UCB(3), UCB(3, 100)], MEANS, 100, n_seeds=5, seed=0)
     result.save(tmp_path / "regret.ul")
-    assert ul.load(tmp_path / "regret.ul").to_dict() == result.to_dict()
+    assert ul.load(tmp_path / "regret.ul").as_json() == result.as_json()
     assert list(result.curves) == ["UCB 1", "UCB 2"]
 
 

@@ -158,7 +158,7 @@ class OracleBandit(Contextual):
                 "This bandit's oracle is code, which a saved file never holds. Resume with "
                 "ulterior.load(path).with_oracle(oracle)."
             )
-        actions, rewards, propensities, contexts = (c[:n_rows] for c in self._examples.columns())
+        actions, rewards, propensities, contexts = self._examples.columns(n_rows)
         arms = self._all_arms(n_arms)
         return self._oracle.fit(RewardVectors(contexts, actions, rewards, 1 / propensities, arms))
 

@@ -109,4 +109,5 @@ def _weight_keyword(estimator: Any) -> str | None:
 def _resampled(weights: Floats) -> Ints:
     """Return as many rows as there are, each repeated in proportion to its weight."""
     running = weights.cumsum()
-    return running.searchsorted((np.arange(len(weights)) + 0.5) * running[-1] / len(weights))
+    marks = (np.arange(len(weights)) + 0.5) * running[-1] / len(weights)
+    return np.asarray(running.searchsorted(marks))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -62,7 +63,7 @@ class OffPolicyValue(Saveable):
     supported: bool
     notes: tuple[str, ...]
 
-    def to_dict(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         """Return every field as plain values."""
         return asdict(self)
 
@@ -108,10 +109,12 @@ def evaluate(
     """
     if check_share("level", level) < 0.5:
         raise InputError(f"level is {level}; give a confidence level such as 0.95.")
-    if min_propensity is not None:
-        check_share("min_propensity", min_propensity, ends=True)
     if not len(log):
         raise InputError("The log has no decisions.")
+    if min_propensity is not None:
+        least = log.propensities.min()
+        if check_share("min_propensity", min_propensity, ends=True) > least * (1 + 1e-6):
+            raise InputError(f"min_propensity is {min_propensity:g}, but the log holds {least:g}.")
     contexts = policy.contexts_of(log) if hasattr(policy, "contexts_of") else log.contexts
     overlap = measure_overlap(log, probabilities_of(policy, contexts, log.arms), min_propensity)
     weights, (low, high) = overlap.weights, log.reward_range
@@ -148,23 +151,24 @@ def _estimates(log: Log, overlap: Overlap, reward_model: Any, risk: float) -> Fl
     if overlap.gap is not None:
         return np.tile([np.nan, *sorted(np.clip([floor, ceiling], 0, 1))], (len(_METHODS), 1))
 
-    constant = weights @ rewards / weights.sum() if weights.any() else 0.0
+    zero = log.reward_range[0] / np.subtract(*log.reward_range)  # A reward of 0, scaled.
+    constant = weights @ rewards / (weights.sum() or 1.0)
     predictions = [
-        (np.zeros(len(log)), np.zeros(len(log))),
-        (constant * (1 - overlap.missed), np.full(len(log), constant)),
+        *((guess * (1 - overlap.missed), np.full(len(log), guess)) for guess in (zero, constant)),
         predict_rewards(log, overlap.covered, reward_model),
     ]
-    rows = np.empty((len(_METHODS), 3))
+    rows, deviate = np.empty((len(_METHODS), 3)), NormalDist().inv_cdf(1 - risk)
     for row, (expected, logged) in zip(rows, predictions, strict=True):
         terms = expected + weights * (rewards - logged)
-        ends = floor, ceiling
+        # Where the weights happen to run high, the caps alone would pinch the interval shut.
+        value, margin = terms.mean(), deviate * terms.std() / len(log) ** 0.5
+        low, high = min(floor, value - margin), max(ceiling, value + margin)
         if overlap.largest < math.inf:
-            least = (expected - overlap.largest * logged).min()
-            most = (expected + overlap.largest * (1 - logged)).max()
-            low = lower_bound(terms, least, risk - safe_risk)
-            high = upper_bound(terms + overlap.missed, most, risk - safe_risk)
-            ends = max(low, floor), min(high, ceiling)
-        row[:] = terms.mean(), *sorted(np.clip(ends, 0, 1))
+            least = (expected - overlap.largest * logged.clip(min=0)).min()
+            most = (expected + overlap.largest * (1 - logged).clip(min=0)).max()
+            low = max(low, lower_bound(terms, least, risk - safe_risk))
+            high = min(high, upper_bound(terms + overlap.missed, most, risk - safe_risk))
+        row[:] = value, *np.clip([low, high], 0, 1)
     rows[1, 0] = constant if weights.any() else np.nan
     return rows
 
@@ -184,7 +188,13 @@ def _notes(overlap: Overlap, effective: float) -> tuple[str, ...]:
     if overlap.largest == math.inf:
         notes.append(
             f"The weights average {overlap.weights.mean():.3g}. The intervals allow any reward "
-            "for the shortfall from 1, which may be choices that the logger seldom makes."
+            "for a shortfall from 1, which may be choices that the logger seldom makes."
+        )
+    elif overlap.judged:
+        notes.append(
+            f"Going by the propensities in the log, the intervals take {overlap.largest:.4g} as "
+            "the largest possible weight. If the logger could be surer still, give "
+            "min_propensity= (--min-propensity)."
         )
     if effective < _FEW_EFFECTIVE_ROWS:
         notes.append("Few rows carry the estimates: go by the intervals.")

@@ -118,13 +118,13 @@ class LearnedPolicy(Saveable):
             np.float64,
         )
 
-    def to_dict(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         """Return what the summary says, as plain values."""
         return {
             "n_rows": self.n_rows,
             "context": self.columns,
             "shares": dict(zip(self.arms, self.shares.tolist(), strict=True)),
-            "evaluation": self.evaluation and self.evaluation.to_dict(),
+            "evaluation": self.evaluation and self.evaluation.as_json(),
         }
 
     def summary(self) -> str:

@@ -4,13 +4,12 @@ import copy
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from ulterior.bandits import ledger, rules
+from ulterior.bandits import rules
 from ulterior.bandits.checks import (
     LARGEST_CONTEXT,
     Arms,
@@ -70,7 +69,7 @@ class Bandit(Saveable, ABC):
         self._stream = new_streams(seed)
         self._n_decisions = 0
         self._n_features: int | None = None
-        self._waiting: Waiting = [OrderedDict() for _ in self._labels]
+        self._waiting = Waiting()
         self._journal = Ledger() if log else None
         self._lock = threading.RLock()
 
@@ -116,7 +115,7 @@ class Bandit(Saveable, ABC):
     def _issue(self, context: Any, exact: bool) -> Ticket:
         raw = b"" if context is None and self._n_features == 0 else self._encode(context)
         arm, propensity = self._pull(raw, exact)
-        ticket = self._waiting[arm][self._n_decisions] = self._n_decisions, arm, propensity, raw
+        self._waiting.add(ticket := (self._n_decisions, arm, propensity, raw))
         self._n_decisions += 1
         if self._journal is not None:
             self._journal.append(arm, propensity, math.nan, raw)
@@ -172,7 +171,8 @@ class Bandit(Saveable, ABC):
                 for arm, context in zip(arms, contexts, strict=True):
                     tickets.append(self._claim(arm, context))
             except BaseException:
-                self._put_back(tickets)
+                claimed = [ticket for ticket in tickets if ticket[0] != UNASKED]
+                self._waiting = Waiting(claimed + self._waiting.tickets())
                 raise
             for ticket, reward in zip(tickets, rewards, strict=True):
                 self._settle(ticket, reward)
@@ -195,36 +195,23 @@ class Bandit(Saveable, ABC):
         if type(arm) is Decision:
             return self._claim_by_id(arm.id)
         index = self._index(arm)
-        tickets = self._waiting[index]
-        if context is not None:
-            raw = self._encode(context)
-            id_ = next((ticket[0] for ticket in tickets.values() if ticket[3] == raw), None)
-            return self._unasked(index, raw) if id_ is None else tickets.pop(id_)
-        if not tickets:
-            return self._unasked(index, None)
-        if self._n_features and len({ticket[3] for ticket in tickets.values()}) > 1:
+        raw = None if context is None else self._encode(context)
+        if self._n_features and raw is None and self._waiting.is_mixed(index):
             raise InputError(
-                f"{len(tickets):,} choices of arm {arm!r} await rewards. Say which this is: give "
-                "its context too, or use decide() and pass the Decision to update()."
+                f"Several choices of arm {arm!r} await rewards. Say which this is: give its "
+                "context too, or use decide() and pass the Decision to update()."
             )
-        return tickets.popitem(False)[1]
+        return self._waiting.take_oldest(index, raw) or self._unasked(index, raw)
 
     def _unasked(self, arm: int, context: bytes | None) -> Ticket:
         return UNASKED, arm, math.nan, context or b""
 
     def _claim_by_id(self, id_: int) -> Ticket:
-        for tickets in self._waiting:
-            if id_ in tickets:
-                return tickets.pop(id_)
+        if ticket := self._waiting.take_by_id(id_):
+            return ticket
         if check_count("The decision's id", id_, least=0) < self._n_decisions:
             raise InputError(f"Decision {id_} has had its reward already, or was discarded.")
         raise InputError(f"There is no decision {id_}; {self._n_decisions:,} have been made.")
-
-    def _put_back(self, tickets: list[Ticket]) -> None:
-        for ticket in tickets:
-            if ticket[0] != UNASKED:
-                self._waiting[ticket[1]][ticket[0]] = ticket
-        self._waiting = [OrderedDict(sorted(tickets.items())) for tickets in self._waiting]
 
     def _settle(self, ticket: Ticket, reward: float) -> None:
         low, high = self.reward_range
@@ -247,7 +234,6 @@ class Bandit(Saveable, ABC):
             if index < 0:
                 self._labels, index = check_arms([*self._labels, label]), len(self._labels)
                 self._indices[self._labels[index]] = index
-                self._waiting.append(OrderedDict())
                 self._widen()
             elif self._table[ACTIVE, index]:
                 raise InputError(f"The arm {label!r} is already in play.")
@@ -288,7 +274,7 @@ class Bandit(Saveable, ABC):
     def pending(self) -> list[int]:
         """The ids of the decisions that await their rewards, the oldest first."""
         with self._lock:
-            return sorted(id_ for tickets in self._waiting for id_ in tickets)
+            return [ticket[0] for ticket in self._waiting.tickets()]
 
     def log(self, pending: float | Literal["drop"] | None = None) -> Log:
         """Return every decision so far, in order, with its context, propensity and reward.
@@ -337,7 +323,7 @@ class Bandit(Saveable, ABC):
     def __getstate__(self) -> dict[str, Any]:
         """Return a snapshot that later decisions leave untouched."""
         with self._lock:
-            state = {**vars(self), "_waiting": ledger.pack(self._waiting)}
+            state = {**vars(self), "_waiting": self._waiting.pack()}
             del state["_lock"]
             return {
                 name: value if name in self._never_changed else copy.deepcopy(value)
@@ -346,8 +332,7 @@ class Bandit(Saveable, ABC):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
-        ids, tickets = state["_waiting"]
-        self._waiting = ledger.unpack(ids, tickets, len(self._labels))
+        self._waiting = Waiting.unpack(*state["_waiting"])
 
     def saved_fields(self) -> dict[str, Any]:
         return self.__getstate__()

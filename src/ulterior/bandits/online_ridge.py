@@ -44,7 +44,8 @@ class OnlineRidge(Saveable):
     def learn_many(self, arms: Ints, contexts: Floats, rewards: Floats, weights: Floats) -> None:
         batch = max(1, 10**8 // self.factors[0].size)  # Short calls keep Ctrl-C prompt.
         for start in range(0, len(arms), batch):
-            rows = (column[start : start + batch] for column in (arms, contexts, rewards, weights))
+            at = slice(start, start + batch)
+            rows = arms[at], contexts[at], rewards[at], weights[at]
             _learn_many(self.factors, self.coefficients, *rows)
 
     def scores(self, context: Floats, alpha: float) -> Floats:

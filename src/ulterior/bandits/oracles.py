@@ -130,4 +130,4 @@ def as_oracle(oracle: Any) -> Oracle:
             f"oracle is {oracle!r}; give LinearOracle(), a scikit-learn estimator, a list of "
             "policies, or an object with a method fit(vectors)."
         )
-    return EstimatorOracle(oracle) if hasattr(oracle, "get_params") else oracle  # type: ignore[no-any-return]
+    return EstimatorOracle(oracle) if hasattr(oracle, "get_params") else oracle

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ulterior.bandits.log import Log
+from ulterior.bandits.log import Log, RewardVectors
 from ulterior.bandits.mean_bounds import lower_bound, upper_bound
 from ulterior.bandits.targets import require_table
+from ulterior.bandits.tuned_ridge import fit_tuned_ridge
 from ulterior.core.errors import InputError, listing
-from ulterior.core.types import Floats
+from ulterior.core.types import Floats, Ints
+from ulterior.model.labels import Labels
 
 _TOLERATED_SHARE = 0.01  # Of choices that the log misses; they widen the intervals all the same.
 _SUSPICIOUS, _CONCLUSIVE = 1e-2, 1e-5  # Chances of so poor a mean weight in a sound log.
@@ -27,6 +29,7 @@ class Overlap:
         covered: The policy's probabilities, with 0 for each arm that the logger cannot have taken.
         missed: For each row, the probability so left out.
         largest: The largest weight that could occur; infinite if there is no telling.
+        judged: Whether propensities vary with the row, so that `largest` rests on those seen.
         gap: Why the log cannot fix the policy's value, or None if it can.
     """
 
@@ -34,30 +37,19 @@ class Overlap:
     covered: Floats
     missed: Floats
     largest: float
+    judged: bool
     gap: str | None
 
 
 def measure_overlap(log: Log, target: Floats, min_propensity: float | None) -> Overlap:
     """Compare the policy's probabilities `target`, of shape (rows, arms), with the log."""
-    if min_propensity is not None and min_propensity > log.propensities.min() * (1 + 1e-6):
-        raise InputError(
-            f"min_propensity is {min_propensity:g}, but the log holds {log.propensities.min():g}."
-        )
     chosen = target[np.arange(len(log)), log.actions]
     weights = chosen / log.propensities
     rarest = np.full(len(log.arms), min_propensity or np.inf)
     np.minimum.at(rarest, log.actions, log.propensities)
     likeliest = target.max(axis=0)
     unseen = np.flatnonzero(np.isinf(rarest) & (likeliest > 0))
-    forced = np.flatnonzero((log.propensities == 1) & (chosen < 1))
-
-    covered, missed = target, np.zeros(len(log))
-    if len(unseen) or len(forced):
-        require_table(*target.shape)
-        covered = target.copy()
-        covered[:, unseen] = covered[forced] = 0
-        covered[forced, log.actions[forced]] = chosen[forced]
-        missed = np.maximum(1 - covered.sum(axis=1), 0)
+    covered, missed = _split_by_cover(log, target, chosen, unseen)
     # The arms not taken share the logger's remaining probability, so one weighs at least this.
     free = log.propensities < 1
     untaken = (1 - missed - chosen)[free] / (1 - log.propensities[free])
@@ -78,8 +70,33 @@ def measure_overlap(log: Log, target: Floats, min_propensity: float | None) -> O
                 "arms that the logger seldom or never could"
             )
         largest = math.inf
-    unbounded = gap is not None or min_propensity == 0
-    return Overlap(weights, covered, missed, math.inf if unbounded else largest, gap)
+    judged = min_propensity is None and bool((log.propensities > rarest[log.actions]).any())
+    if gap or min_propensity == 0 or (judged and _has_blind_spot(log.contexts, totals, largest)):
+        largest = math.inf
+    return Overlap(weights, covered, missed, largest, judged, gap)
+
+
+def _split_by_cover(
+    log: Log, target: Floats, chosen: Floats, unseen: Ints
+) -> tuple[Floats, Floats]:
+    """Return `Overlap.covered` and `Overlap.missed`."""
+    forced = np.flatnonzero((log.propensities == 1) & (chosen < 1))
+    if not (len(unseen) or len(forced)):
+        return target, np.zeros(len(log))
+    require_table(*target.shape)
+    covered = target.copy()
+    covered[:, unseen] = covered[forced] = 0
+    covered[forced, log.actions[forced]] = chosen[forced]
+    return covered, np.maximum(1 - covered.sum(axis=1), 0)
+
+
+def _has_blind_spot(contexts: Floats, weights: Floats, largest: float) -> bool:
+    """Return whether the weights fall short of 1 in some region, as the other rows predict it."""
+    if not contexts.shape[1] or largest == math.inf:
+        return False
+    as_one_arm = np.zeros(len(weights), np.int64), weights, np.ones(len(weights)), Labels(1)
+    suspect = fit_tuned_ridge(RewardVectors(contexts, *as_one_arm)).left_out < 0.5
+    return upper_bound(weights[suspect], largest, _SUSPICIOUS) < 1 - 1e-6
 
 
 def _refuse_excess(weights: Floats) -> None:

@@ -78,7 +78,7 @@ class Simulation(Saveable):
     def __getitem__(self, name: str) -> RegretCurve:
         return self.curves[name]
 
-    def to_dict(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         """Return each bandit's final regret, curve, bands and mean pulls, as plain values."""
         bandits = {
             name: {

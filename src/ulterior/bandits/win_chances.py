@@ -33,7 +33,7 @@ def win_chance(table: Floats, arm: int) -> float:
     own, bottom = 0, 0.0
     for j, rival in enumerate(rivals):
         own = j if rival == arm else own
-        a[j], b[j] = posterior(table, rival)
+        a[j], b[j] = posterior(table, int(rival))
         log_beta = math.lgamma(a[j]) + math.lgamma(b[j]) - math.lgamma(a[j] + b[j])
         log_scale[j] = math.log(2) - log_beta
         width[j] = 1 / math.sqrt(2 * (a[j] + b[j]))

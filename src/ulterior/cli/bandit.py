@@ -1,18 +1,17 @@
 """`ulterior bandit`: simulate bandits, and learn and evaluate policies from their logs."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from cyclopts import App, Parameter
 
 import ulterior as ul
-from ulterior.cli.options import Columns, Json, Out, assignments
-from ulterior.cli.terminal import check_out, keep, print_json, print_text
+from ulterior.cli.options import Columns, Json, Out, assignments, listed
+from ulterior.cli.terminal import check_out, deliver
 from ulterior.core.errors import InputError, check_choice
 
 if TYPE_CHECKING:
-    from ulterior.bandits import Bandit, BanditProblem, LearnedPolicy, OffPolicyValue, Simulation
+    from ulterior.bandits import Bandit, BanditProblem, LearnedPolicy
 
 app = App(name="bandit", help="Simulate bandits, and learn and evaluate policies from their logs.")
 
@@ -80,24 +79,24 @@ def simulate(
     if table is None:
         if context or categorical or columns:
             raise InputError("--context, --categorical and --column need a table, not --means.")
-        problem = ul.bandits.BanditProblem.of_means(_items(means), reward_range=reward_range)
+        problem = ul.bandits.BanditProblem.of_means(listed(means), reward_range=reward_range)
     else:
         problem = ul.io.read_bandit_problem(
             table,
-            _items(context),
-            categorical=_items(categorical),
+            listed(context),
+            categorical=listed(categorical),
             columns=assignments("--column", columns),
             reward_range=reward_range,
         )
     contextual = problem.contexts.shape[1] > 0
-    names = _items(algorithm) or (_CONTEXTUAL if contextual else _MULTI_ARMED)
+    names = listed(algorithm) or (_CONTEXTUAL if contextual else _MULTI_ARMED)
     bandits = {name: _bandit(name, problem, horizon, n_explore, epsilon, alpha) for name in names}
     if seeds is None:
         seeds = 10 if contextual else 100
     result = ul.bandits.simulate(
         bandits, problem, horizon, n_seeds=seeds, delay=delay, level=level, seed=seed
     )
-    _finish(result, json, out)
+    deliver(result, json, out)
 
 
 def _bandit(
@@ -150,12 +149,12 @@ def learn(
     check_out(out, log)
     decisions = ul.io.read_bandit_log(
         log,
-        _items(context),
-        categorical=_items(categorical),
+        listed(context),
+        categorical=listed(categorical),
         columns=assignments("--column", columns),
         reward_range=reward_range,
     )
-    _finish(ul.bandits.learn_policy(decisions, holdout=holdout, level=level, seed=seed), json, out)
+    deliver(ul.bandits.learn_policy(decisions, holdout=holdout, level=level, seed=seed), json, out)
 
 
 @app.command
@@ -188,7 +187,7 @@ def evaluate(
             "Name one policy: --policy uniform, --policy FILE, --arm LABEL or --policy-column NAME."
         )
     target: Any = policy if arm is None else {arm: 1.0}
-    known, coded, saved = _items(context), _items(categorical), None
+    known, coded, saved = listed(context), listed(categorical), None
     if policy not in (None, "uniform"):
         target = _load_policy(saved := Path(target))
         known = target.columns + known
@@ -200,31 +199,16 @@ def evaluate(
         known,
         categorical=coded,
         columns=renames,
-        arms=_items(arms) or None,
+        arms=listed(arms) or None,
         reward_range=reward_range,
     )
     if policy_column is not None:
         target = ul.io.read_bandit_choices(log, policy_column, decisions, columns=renames)
     result = ul.bandits.evaluate(decisions, target, level=level, min_propensity=min_propensity)
-    _finish(result, json, out)
+    deliver(result, json, out)
 
 
 def _load_policy(path: Path) -> "LearnedPolicy":
     if not isinstance(policy := ul.load(path), ul.bandits.LearnedPolicy):
         raise InputError(f"{path} holds a {type(policy).__name__}, not a learned bandit policy.")
     return policy
-
-
-def _items(values: Sequence[str]) -> list[str]:
-    """Return the items of an option that may be repeated, or list them with commas."""
-    return [item.strip() for value in values for item in value.split(",") if item.strip()]
-
-
-def _finish(
-    result: "Simulation | LearnedPolicy | OffPolicyValue", json: bool, out: Path | None
-) -> None:
-    keep(result, out)
-    if json:
-        print_json(result.to_dict())
-    else:
-        print_text(result.summary())
