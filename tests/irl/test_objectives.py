@@ -32,6 +32,13 @@ def sample(world, cut):
     return mdp, features, rng.normal(size=3), shown
 
 
+def scores_of(objective, shown, weights):
+    scorer = scores_by_cluster(objective, shown, None)
+    objective.evaluate(weights)
+    objective.information(weights)
+    return scorer(weights).rows
+
+
 def objective_of(mdp, features, shown, estimator):
     rewards = RewardObjective(Decisions.of(mdp, shown), estimator)
     return WeightObjective(rewards, ul.Features.of(features, mdp.pairs))
@@ -93,13 +100,12 @@ def test_gradient_and_hessian_agree_with_finite_differences(estimator, world, cu
 def test_each_episodes_score_is_the_gradient_of_that_episode_alone(estimator, world):
     mdp, features, weights, shown = sample(world, cut=False)
     objective = objective_of(mdp, features, shown, estimator)
-    objective.evaluate(weights)
     alone = [
         objective_of(mdp, features, shown.select([index]), estimator).evaluate(weights)[1]
         for index, episode in enumerate(shown)
         if not mdp.terminal[episode.states[0]]
     ]
-    np.testing.assert_allclose(scores_by_cluster(objective, shown, None).rows, alone, atol=1e-9)
+    np.testing.assert_allclose(scores_of(objective, shown, weights), alone, atol=1e-9)
 
 
 @given(small_worlds(horizons=[None]))
@@ -108,5 +114,6 @@ def test_the_scores_of_unordered_draws_add_up_to_the_gradient(world):
     draws = ul.Demonstrations.unordered(shown.states, shown.actions)
     objective = objective_of(mdp, features, draws, "matching")
     _, gradient = objective.evaluate(weights)
-    scores = scores_by_cluster(objective, draws, None)
-    np.testing.assert_allclose(scores.rows.sum(axis=0), gradient, atol=1e-9)
+    np.testing.assert_allclose(
+        scores_of(objective, draws, weights).sum(axis=0), gradient, atol=1e-9
+    )

@@ -1,5 +1,6 @@
 """Small array operations that several layers need."""
 
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -41,6 +42,13 @@ def offsets_of(lengths: Ints) -> Ints:
 def segment_of(offsets: Ints) -> Ints:
     """Return each element's segment: offsets [0, 2, 5] give [0, 0, 1, 1, 1]."""
     return np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
+
+
+def groups_of(keys: Ints) -> Iterator[tuple[int, Ints]]:
+    """Yield each distinct key in order, with the positions that hold it."""
+    order = np.argsort(keys, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else []:
+        yield int(keys[rows[0]]), rows
 
 
 def positions_in(ordered: NDArray[Any], wanted: NDArray[Any]) -> Ints:

@@ -8,3 +8,5 @@ from .cloning_data import Examples as Examples
 from .cloning_learners import EstimatorPolicy as EstimatorPolicy
 from .maxent import maxent_irl as maxent_irl
 from .maxent_fit import MaxEntFit as MaxEntFit
+from .neural_reward import NeuralReward as NeuralReward
+from .neural_reward import neural_irl as neural_irl

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ulterior.core.arrays import renumber
+from ulterior.core.arrays import offsets_of, renumber, segment_of
 from ulterior.core.errors import InputError
 from ulterior.core.types import Floats, Ints
 from ulterior.model.binding import pairs_taken
@@ -98,26 +98,21 @@ class Decisions:
 
     def log_probabilities(self, policy: TabularPolicy) -> Floats:
         """Return log π(a|s) of each decision."""
-        chances = self._looked_up(policy, relative=False)
-        return np.log(np.maximum(chances, _TINY))
+        return np.log(np.maximum(policy.probabilities_of(*self.split(self.keys)), _TINY))
 
     def odds_against_best(self, policy: TabularPolicy) -> Floats:
         """Return each decision's probability over that of its state's most probable action."""
-        return self._looked_up(policy, relative=True)
-
-    def _looked_up(self, policy: TabularPolicy, relative: bool) -> Floats:
         pairs = self.mdp.pairs
         distinct, index = renumber(self.keys, (self.mdp.horizon or 1) * len(pairs))
         times, taken = self.split(distinct)
-        starts = np.flatnonzero(np.diff(times, prepend=-1, append=-1)).tolist()
-        found = np.empty(len(distinct))
-        for first, stop in zip(starts, starts[1:], strict=False):
-            chances, wanted = policy.pair_probabilities(int(times[first])), taken[first:stop]
-            found[first:stop] = chances[wanted]
-            if relative:
-                best = np.maximum.reduceat(chances, pairs.offsets[:-1])
-                found[first:stop] /= best[pairs.states[wanted]]
-        return found[index]
+        first, stop = pairs.offsets[[pairs.states[taken], pairs.states[taken] + 1]]
+        starts = offsets_of(stop - first)
+        owner = segment_of(starts)
+        rivals = policy.probabilities_of(
+            times[owner], np.arange(len(owner)) + (first - starts[:-1])[owner]
+        )
+        odds = rivals[starts[:-1] + taken - first] / np.maximum.reduceat(rivals, starts[:-1])
+        return np.asarray(odds[index])
 
 
 def tally(keys: Ints, weights: Floats, n_possible: int) -> tuple[Ints, Floats]:

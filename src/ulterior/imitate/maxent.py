@@ -19,7 +19,7 @@ from ulterior.estimate.estimation import (
     estimate,
     hold,
 )
-from ulterior.estimate.inference import ErrorKind, Scores
+from ulterior.estimate.inference import ErrorKind
 from ulterior.estimate.results import Estimate
 from ulterior.imitate.decisions import Decisions
 from ulterior.imitate.maxent_fit import MaxEntFit
@@ -139,12 +139,9 @@ class _Job:
 
     def maximise(self, objective: WeightObjective, start: Floats) -> Estimate:
         errors, shown = self._error_kind(objective.rewards.estimator), self.observed
-
-        def scores(_weights: Floats) -> Scores:
-            if errors == "robust" and isinstance(shown, Demonstrations):
-                return scores_by_cluster(objective, shown, self.cluster)
-            return scores_by_decision(objective)
-
+        scores = scores_by_decision(objective) if errors == "outer-product" else None
+        if errors == "robust" and isinstance(shown, Demonstrations):
+            scores = scores_by_cluster(objective, shown, self.cluster)
         # Where features can be matched, the maximum is minus an entropy, and never above zero.
         capped = objective.rewards.estimator == "matching" and not (self.l2.any() or self.fixed)
         return estimate(
@@ -202,18 +199,18 @@ class _Job:
     def result(
         self, objective: WeightObjective, found: Estimate, mixture: Mixture | None = None
     ) -> MaxEntFit:
-        rewards, tallied = objective.rewards, objective.rewards.decisions.tallied
+        rewards, decisions = objective.rewards, objective.rewards.decisions
         mdp, policy = rewards.solved(self.features.rewards(found.weights))
         log_likelihood = math.nan
         if rewards.estimator == "likelihood":
             log_likelihood = min(found.objective, 0.0)
-        elif tallied.timed:
-            log_likelihood = float(np.sum(tallied.weights * tallied.log_probabilities(policy)))
-        reproduced = bool(found.unbounded) and tallied.timed
+        elif decisions.timed:
+            log_likelihood = float(np.sum(decisions.weights * decisions.log_probabilities(policy)))
+        reproduced = bool(found.unbounded) and decisions.timed
         return MaxEntFit(
             **vars(found),
             log_likelihood=log_likelihood,
-            n_observations=float(tallied.weights.sum()),
+            n_observations=float(decisions.weights.sum()),
             notes=self.notes,
             mdp=mdp,
             features=self.features,
@@ -221,7 +218,8 @@ class _Job:
             policy=policy if mixture is None else mixture.policy,
             estimator=rewards.estimator,
             cluster=self.cluster,
-            reproduces_expert=reproduced and bool(tallied.odds_against_best(policy).min() > 0.999),
+            reproduces_expert=reproduced
+            and bool(decisions.odds_against_best(policy).min() > 0.999),
             iterates=None if mixture is None else mixture.iterates,
         )
 
@@ -246,9 +244,8 @@ def _by_likelihood(matching: WeightObjective, job: _Job, start: Floats, why: str
 
 
 def _may_be_deterministic(decisions: Decisions, fit: MaxEntFit) -> bool:
-    if fit.reproduces_expert or fit.l2.any() or not (decisions.timed and decisions.never_vary()):
-        return False
-    return bool(np.mean(decisions.odds_against_best(fit.policy) > 0.5) > 0.9)
+    predictable = fit.log_likelihood > math.log(0.5) * fit.n_observations
+    return predictable and not (fit.reproduces_expert or fit.l2.any()) and decisions.never_vary()
 
 
 def _feasible_start(objective: WeightObjective, job: _Job, initial: ArrayLike | None) -> Floats:

@@ -1,7 +1,7 @@
 """An estimator's objective: first in the reward of each pair, then in the weights of features."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -19,7 +19,7 @@ from ulterior.model.mdp import MDP
 from ulterior.model.policy import TabularPolicy
 from ulterior.plan.soft import soft_policy, sweeps_for
 from ulterior.plan.sweep_kernels import Cells
-from ulterior.plan.sweeps import Weighting
+from ulterior.plan.sweeps import NO_KEYS, Derivatives
 
 Estimator: TypeAlias = Literal["likelihood", "matching"]
 ESTIMATORS = ("likelihood", "matching")
@@ -87,7 +87,12 @@ def _collect(contrast: contrasts.Contrast) -> tuple[Floats, Cells]:
 
 
 class WeightObjective:
-    """A `RewardObjective` for r = w · φ, with the curvatures that `estimate` asks for."""
+    """A `RewardObjective` for r = w · φ, with the curvatures that `estimate` asks for.
+
+    Attributes:
+        probes: Sorted keys time * pairs + pair, for which `information` leaves ∇Q and ∇V in
+            `slopes`.
+    """
 
     def __init__(self, rewards: RewardObjective, features: Features) -> None:
         self.rewards, mdp = rewards, rewards.mdp
@@ -99,14 +104,15 @@ class WeightObjective:
             # A shift of every reward changes nothing here, but a large one would cost precision.
             usual = features.of_pairs(rewards.totals.argmax()[None])
             features = replace(features, matrix=features.matrix - usual)
-        self.features = features
+        self.features, self.probes = features, NO_KEYS
 
     @property
     def curvature_cost(self) -> float:
         blocks = padded(len(self.features)) / WIDTH
         if self.rewards.mdp.horizon is None:
             return 0.5 + blocks / 4 + blocks**2 / 50
-        return blocks * (1.3 + blocks / 25)
+        # Outer products are taken in every state for matching, but only where visited otherwise.
+        return blocks * (1.5 + blocks * (0.4 if self.rewards.estimator == "matching" else 0.1))
 
     def evaluate(self, weights: Floats) -> tuple[float, Floats] | None:
         if (result := self.rewards.evaluate(self.features.rewards(weights))) is None:
@@ -116,16 +122,16 @@ class WeightObjective:
     def curvature(self, weights: Floats) -> Curvature:
         if not self.has_matrix:
             return self._rough_diagonal
+        differentiate = partial(self.rewards.sweeps.differentiate, self.features)
         if self.rewards.estimator == "likelihood":
-            return self._covariance(self._visits, "cells")  # The Fisher matrix.
-        return self._covariance(self.rewards.sources, "positive masses")
+            return _as_curvature(differentiate(self._visits, "cells"))  # The Fisher matrix.
+        return _as_curvature(differentiate(self.rewards.sources, "positive masses"))
 
     def information(self, weights: Floats) -> Curvature:
-        return self._covariance(self.rewards.sources, "masses")
-
-    def _covariance(self, cells: Cells, by: Weighting) -> Curvature:
-        found = self.rewards.sweeps.differentiate(self.features, cells, by)
-        return Curvature(found.covariance, _SQUARED_ROUNDING * found.sizes)
+        sweeps, sources = self.rewards.sweeps, self.rewards.sources
+        found = sweeps.differentiate(self.features, sources, "masses", self.probes)
+        self.slopes = found.q_slopes, found.value_slopes
+        return _as_curvature(found)
 
     @cached_property
     def _visits(self) -> Cells:
@@ -140,3 +146,7 @@ class WeightObjective:
         squares = replace(self.features, matrix=self.features.matrix**2)
         diagonal = squares.totals(totals + totals.mean())
         return Curvature(diagonal, np.zeros(len(diagonal)))
+
+
+def _as_curvature(found: Derivatives) -> Curvature:
+    return Curvature(found.covariance, _SQUARED_ROUNDING * found.sizes)

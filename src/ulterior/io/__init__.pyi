@@ -3,6 +3,8 @@ from .bandit_tables import read_bandit_log as read_bandit_log
 from .bandit_tables import read_bandit_problem as read_bandit_problem
 from .bandit_tables import write_bandit_log as write_bandit_log
 from .environments import from_gymnasium as from_gymnasium
+from .examples import read_examples as read_examples
+from .examples import read_minari as read_minari
 from .feature_tables import read_features as read_features
 from .feature_tables import write_features as write_features
 from .fit_tables import fit_tables as fit_tables

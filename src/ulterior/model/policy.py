@@ -7,7 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from ulterior.core.archive import Saveable
-from ulterior.core.arrays import as_floats
+from ulterior.core.arrays import as_floats, groups_of
 from ulterior.core.errors import InputError
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Floats, Ints, Seed
@@ -61,6 +61,15 @@ class TabularPolicy(Saveable, ABC):
     def pair_probabilities(self, step: int | None = None) -> Floats:
         """Return π(a|s) at `step`, with one entry for each available pair."""
         return self._probabilities_at(self._checked(step))
+
+    def probabilities_of(self, steps: Ints, pairs: Ints) -> Floats:
+        """Return π(a|s) for each of `pairs`, at the matching one of `steps`."""
+        if self.horizon is None:
+            return self._probabilities_at(0)[pairs]
+        found = np.empty(len(pairs))
+        for step, rows in groups_of(steps):
+            found[rows] = self.pair_probabilities(step)[pairs[rows]]
+        return found
 
     def probabilities(self, step: int | None = None) -> Floats:
         """Return π(a|s) as (S, A); or (H, S, A) if it depends on time and no step is given."""

@@ -1,13 +1,15 @@
 """Soft value iteration: the best policy when entropy is rewarded too."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ulterior.core.errors import UnboundedError, check_positive
-from ulterior.core.types import Floats
+from ulterior.core.types import Floats, Ints
 from ulterior.model.mdp import MDP
 from ulterior.model.pairs import Pairs
 from ulterior.model.policy import StochasticPolicy, TabularPolicy
@@ -107,13 +109,23 @@ class SoftPolicy(TabularPolicy):
     def horizon(self) -> int | None:
         return self.mdp.horizon
 
-    def _probabilities_at(self, step: int, pairs: slice = slice(None)) -> Floats:
+    @contextmanager
+    def _solved(self) -> Iterator[FiniteSweeps]:
         cache = vars(self)
         with cache["_lock"]:
             if cache["_sweeps"] is None:
                 solve_or_raise(sweeps := sweeps_for(self.mdp), self.mdp.pair_rewards)
                 cache["_sweeps"] = sweeps
-            return np.asarray(cache["_sweeps"].policy_at(step, pairs))
+            yield cache["_sweeps"]
+
+    def _probabilities_at(self, step: int) -> Floats:
+        with self._solved() as sweeps:
+            return sweeps.policy_at(step)
 
     def _choices(self, state: int, step: int) -> Floats:
-        return self._probabilities_at(step, slice(*self.pairs.offsets[state : state + 2]))
+        with self._solved() as sweeps:
+            return sweeps.policy_at(step, slice(*self.pairs.offsets[state : state + 2]))
+
+    def probabilities_of(self, steps: Ints, pairs: Ints) -> Floats:
+        with self._solved() as sweeps:
+            return sweeps.policy_of(steps, pairs)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulterior.core.jit import inline, inner, kernel
+from ulterior.core.jit import lean, lean_kernel
 from ulterior.core.lanes import WIDTH, exp, gather, load, log, maximum, spread, store
 from ulterior.core.relay import tasks
 from ulterior.core.types import Floats, Ints
@@ -55,12 +55,12 @@ class Cells(NamedTuple):
     values: Floats
 
 
-@inline
+@lean
 def _span(first: int, stop: int) -> range:
     return range(np.uint64(first), np.uint64(stop))
 
 
-@inline
+@lean
 def _slice_times(matrix: Sliced, index: int, vector: Floats) -> Any:
     total = spread(0.0)
     for term in _span(matrix.starts[index], matrix.starts[index + np.uint64(1)]):
@@ -70,7 +70,7 @@ def _slice_times(matrix: Sliced, index: int, vector: Floats) -> Any:
     return total
 
 
-@inner
+@lean
 def _first_at_least(keys: Ints, key: int) -> int:
     low, high = 0, len(keys)
     while low < high:
@@ -79,7 +79,7 @@ def _first_at_least(keys: Ints, key: int) -> int:
     return low
 
 
-@kernel
+@lean_kernel
 def backward(
     relay: Ints,
     first: int,
@@ -115,7 +115,7 @@ def backward(
             store(here, group * WIDTH, best + log(total))
 
 
-@kernel
+@lean_kernel
 def forward(
     relay: Ints,
     first: int,
@@ -166,8 +166,10 @@ class Tangents(NamedTuple):
         features: Shape (rows, D), and `feature_rows` the row of each pair.
         slopes: ∇V at two steps, by the parity of the time; shape (2, S, D).
         queues: Each part's room for rows of ∇Q; shape (parts, QUEUE + most actions, D).
+        queue_weights: The weight of each queued row.
         covariances: Each part's Σ weight · Cov(∇Q), in the lower triangle; shape (parts, D, D).
-        sizes: Each part's Σ |weight| · (∇V)², which sets the scale of rounding; shape (parts, D).
+        sizes: Each part's Σ |weight| · (∇V)², which sets the scale of rounding; shape (parts, D)
+            and some padding, which keeps the parts of different threads out of one cache line.
         probes: Sorted keys time * pairs + pair, at which `probed` (n, 2, D) takes ∇Q and ∇V.
     """
 
@@ -175,13 +177,14 @@ class Tangents(NamedTuple):
     feature_rows: Ints
     slopes: Floats
     queues: Floats
+    queue_weights: Floats
     covariances: Floats
     sizes: Floats
     probes: Ints
     probed: Floats
 
 
-@kernel
+@lean_kernel
 def derivative(
     relay: Ints,
     first: int,
@@ -200,12 +203,13 @@ def derivative(
 
     Here the lanes are features, not states, and `parts` are ranges of states.
     """
-    features, feature_rows, slopes, queues, covariances, sizes, probes, probed = work
-    n_pairs, width, row_weights = len(slots), features.shape[1], np.empty(queues.shape[1])
+    features, feature_rows, slopes, queues, queue_weights, covariances, sizes, probes, probed = work
+    n_pairs, width = len(slots), features.shape[1]
     for done, part in tasks(relay, stop - first, len(parts) - 1):
         step = stop - 1 - done
         time, shares, queue, queued = slab_start + step, policy[step], queues[part], 0
-        ahead, here, size = slopes[1 - time % 2], slopes[time % 2], sizes[part].copy()
+        ahead, here, size = slopes[1 - time % 2], slopes[time % 2], sizes[part]
+        row_weights = queue_weights[part]
         probe = _first_at_least(probes, time * n_pairs + offsets[parts[part]])
         for state in range(parts[part], parts[part + 1]):
             low, high, weight = offsets[state], offsets[state + 1], weights[step, state]
@@ -229,20 +233,25 @@ def derivative(
             for lane in range(0, width, WIDTH):
                 mean = load(here, state * width + lane)
                 store(size, lane, load(size, lane) + spread(abs(weight)) * mean * mean)
-                for row in range(queued, queued + high - low):
-                    store(queue, row * width + lane, load(queue, row * width + lane) - mean)
-            for pair in _span(low, high):
-                row_weights[queued] = weight * shares[slots[pair]]
-                queued += 1
+            # Welford's recurrence, from the last action down: n actions need n − 1 outer products.
+            last, so_far = queued + high - low - 1, shares[slots[high - 1]]
+            for row in range(last - 1, queued - 1, -1):
+                share = shares[slots[low + row - queued]]
+                pull = share / max(so_far + share, 1e-300)
+                for lane in range(0, width, WIDTH):
+                    mean = load(queue, last * width + lane)
+                    offset = load(queue, row * width + lane) - mean
+                    store(queue, row * width + lane, offset)
+                    store(queue, last * width + lane, mean + spread(pull) * offset)
+                row_weights[row], so_far = weight * so_far * pull, so_far + share
+            queued = last
             if queued >= QUEUE:
                 _add_outer_products(covariances, part, queue, row_weights, queued)
                 queued = 0
         _add_outer_products(covariances, part, queue, row_weights, queued)
-        for lane in range(0, width, WIDTH):
-            store(sizes, part * width + lane, load(size, lane))
 
 
-@inline
+@lean
 def _row_times(matrix: Rows, row: int, block: Floats, lane: int) -> Any:
     total, width = spread(0.0), block.shape[1]
     for at in _span(matrix.starts[row], matrix.starts[row + np.uint64(1)]):
@@ -250,7 +259,7 @@ def _row_times(matrix: Rows, row: int, block: Floats, lane: int) -> Any:
     return total
 
 
-@inline
+@lean
 def _add_outer_products(sums: Floats, part: int, rows: Floats, weights: Floats, count: int) -> None:
     """Add Σ weight · row rowᵀ to the lower triangle of sums[part], eight by eight in registers."""
     width = rows.shape[1]

@@ -110,8 +110,9 @@ class Sweeps(ABC):
             feature_rows=unsigned(rows),
             slopes=aligned_zeros(2, pairs.n_states, width),
             queues=aligned_zeros(n_parts, queue, width),
+            queue_weights=aligned_zeros(n_parts, queue + 2 * WIDTH),
             covariances=aligned_zeros(n_parts, width, width),
-            sizes=aligned_zeros(n_parts, width),
+            sizes=aligned_zeros(n_parts, width + 4 * WIDTH),
             probes=NO_KEYS,
             probed=np.empty((0, 2, width)),
         )

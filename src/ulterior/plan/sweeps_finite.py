@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ulterior.core import progress
+from ulterior.core.arrays import groups_of
 from ulterior.core.lanes import aligned_zeros
 from ulterior.core.memory import free_memory, require_memory
 from ulterior.core.types import Floats, Ints
@@ -64,6 +65,15 @@ class FiniteSweeps(Sweeps):
     def policy_at(self, step: int, pairs: slice = slice(None)) -> Floats:
         index, offset = divmod(step, len(self._policy))
         return np.asarray(self._hold(index)[offset, self._layout.slots[pairs]])
+
+    def policy_of(self, steps: Ints, pairs: Ints) -> Floats:
+        """Return π for each of `pairs`, at the matching one of `steps`."""
+        slots, found = self._layout.slots[pairs], np.empty(len(pairs))
+        if len(self._slabs) == 1:
+            return np.asarray(self._hold(0)[steps, slots])
+        for index, rows in groups_of(steps // len(self._policy)):
+            found[rows] = self._hold(index)[steps[rows] - self._slabs[index].start, slots[rows]]
+        return found
 
     def flows(self, sources: Cells) -> Floats:
         self._total_flows.fill(0)
