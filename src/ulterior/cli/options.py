@@ -32,6 +32,14 @@ Errors: TypeAlias = Annotated[
     Literal["hessian", "outer-product", "robust", "none"] | None,
     Parameter(help="How to find standard errors. By default, whichever way is valid."),
 ]
+Ray: TypeAlias = Annotated[
+    str | None,
+    Parameter(help="Share the work out on the Ray cluster at this address: HOST:PORT, or auto."),
+]
+Checkpoint: TypeAlias = Annotated[
+    Path | None,
+    Parameter(help="Keep the fit's progress in this file, and go on from it if it exists."),
+]
 
 
 def listed(values: Sequence[str]) -> list[str]:
