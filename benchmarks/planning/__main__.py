@@ -53,11 +53,11 @@ def garnet() -> None:
 
 
 def grid() -> None:
-    side_by_side("Grid", models.grid(), target=5)
+    side_by_side("Grid", models.grid(), target=5, first=2)
 
 
 def shuffled_grid() -> None:
-    side_by_side("Grid, shuffled", models.shuffled(models.grid()), target=5)
+    side_by_side("Grid, shuffled", models.shuffled(models.grid()), target=5, first=2)
 
 
 def dense() -> None:

@@ -79,6 +79,36 @@ def test_average_reward_solves_the_optimality_equation(model):
     np.testing.assert_allclose(found.q.max(axis=1), found.relative_values, rtol=0, atol=1e-6)
 
 
+def test_total_reward_is_proved_where_a_policy_can_dawdle_almost_for_ever():
+    found = ul.solve(lake(1.0, side=100))
+    earned = ul.evaluate_policy(found.mdp, found.policy).values
+    assert np.abs(earned - found.values).max() <= found.error_bound < 1e-8
+    # Sweeps from the policy's own values rise toward the optimal ones, and never past them.
+    mdp, rising = found.mdp, earned
+    for _ in range(1000):
+        q = mdp.pair_rewards + mdp.pair_transitions @ rising
+        rising = np.maximum.reduceat(q, mdp.pairs.offsets[:-1])
+    assert (rising - found.values).max() <= found.error_bound
+
+
+def test_the_average_along_a_chain_of_one_way_doors():
+    states = np.arange(600)[:, None, None]
+    successors = np.concatenate([states ^ 1, np.minimum(states + 2, 598 + states % 2)], axis=1)
+    rewards = np.random.default_rng(0).random((600, 2)) * [1, 0]
+    found = ul.solve(from_moves(successors, 1.0, rewards, discount=1), average=True)
+    in_each_room = rewards[:, 0].reshape(-1, 2).mean(axis=1)
+    best_ahead = np.maximum.accumulate(in_each_room[::-1])[::-1]
+    np.testing.assert_allclose(found.values, best_ahead.repeat(2), rtol=0, atol=1e-6)
+
+
+def test_the_numbering_of_the_states_changes_nothing():
+    order = np.random.default_rng(0).permutation(100 * 100)
+    moves, rewards = np.argsort(order)[slippery_moves(100)[order]], -1.0 * (order > 0)
+    shuffled = from_moves(moves, [0.8, 0.1, 0.1], rewards, discount=0.999, terminal=order == 0)
+    assert_optimal(found := ul.solve(shuffled))
+    np.testing.assert_allclose(found.values, ul.solve(grid(0.999, 100)).values[order], 0, 2e-6)
+
+
 def test_the_method_follows_the_model():
     assert ul.solve(garnet(0.99)).method == "modified policy iteration"
     assert ul.solve(grid(0.99)).method == "modified policy iteration with Gauss-Seidel"

@@ -10,7 +10,7 @@ from ulterior.core.errors import InputError, check_count
 from ulterior.core.types import Seed
 
 
-class CombinationLock(gym.Env[int, int]):
+class CombinationLock(gym.Env[Any, Any]):
     """A lock that opens only for one sequence of `length` actions.
 
     The state is the number of right actions in a row, and a wrong one sends it back to 0. Opening

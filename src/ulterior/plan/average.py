@@ -23,6 +23,7 @@ from ulterior.plan.total import Episodes
 
 _FIRST_LEAK = 1e-3
 _LEAST_LEAK = 1e-13
+_ROUNDS_OF_A_TRIAL = 100  # Before it is known that all states share one average.
 
 
 class _Shared(NamedTuple):
@@ -37,17 +38,18 @@ class _Shared(NamedTuple):
 
 def solve_average(problem: Problem, states: Labels, tol: float) -> tuple[Answer, Floats]:
     """Return each state's best average, and relative values. After the end, nothing is earned."""
-    shared = None if problem.can_end else _shared_gain(problem, tol)
+    shared = None if problem.can_end else _shared_gain(problem, tol, _ROUNDS_OF_A_TRIAL)
     if shared is None or shared.error_bound > tol:
         components = end_components(problem, np.ones(len(problem.rewards), np.bool_))
         if shared is None or components.size > 1:
             return _solve_by_components(problem, components, states, tol)
+        shared = _shared_gain(problem, tol)
     gains, method = np.full(problem.n_states, shared.gain), "vanishing discount"
     answer = Answer(gains, shared.chosen, shared.error_bound, shared.iterations, method)
     return answer, shared.relative
 
 
-def _shared_gain(problem: Problem, tol: float) -> _Shared:
+def _shared_gain(problem: Problem, tol: float, most_rounds: float = np.inf) -> _Shared:
     """Raise the discount until one average is proved for all states, or that stops helping."""
     undiscounted = Bellman(problem)
     leak, rounds = _FIRST_LEAK, 0
@@ -55,7 +57,7 @@ def _shared_gain(problem: Problem, tol: float) -> _Shared:
     while True:
         search = Search(problem._replace(discount=1 - leak), relative=best is not None)
         start = search.bellman.first if best is None else search.bellman.improve(best.relative)
-        values = search.narrow(start, tol / 2).values
+        values = search.narrow(start, tol / 2, most_rounds).values
         rounds += search.rounds
         backup = undiscounted.improve(relative := values - values[0])
         gain, error = (backup.lowest + backup.highest) / 2, backup.span / 2 + backup.rounding
@@ -75,7 +77,7 @@ def _solve_by_components(
     episodes = Episodes(quotient, problem, states)
     [(count, last)] = deque(enumerate(episodes.improve(*episodes.head_start()), 1), maxlen=1)
     values, chosen = last.values[quotient.block], quotient.expand(last.chosen, staying)
-    error = inner_error + episodes.error_bound(last)
+    error = inner_error + episodes.error_bound(last, tol / 2)
     # A state that moves on collects r − gain along the way, and then the value where it settles.
     settled = quotient.stays(last.chosen)
     everyone = np.arange(problem.n_states)

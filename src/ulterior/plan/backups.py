@@ -197,9 +197,10 @@ def _begin(
         best, winner = -np.inf, first
         for pair in range(first, stop):
             reward = ceilings[pair] = rewards[pair]
-            winner = pair if reward > best else winner
+            winner = np.uint64(pair) if reward > best else winner
             best = max(best, reward)
-            longest = max(longest, np.int64(row_starts[pair + np.uint64(1)] - row_starts[pair]))
+            length: Any = np.int64(row_starts[pair + np.uint64(1)] - row_starts[pair])
+            longest = max(longest, length)
         chosen[state], backed[state] = winner, best
         lowest, highest = min(lowest, best), max(highest, best)
         if row_starts[stop] - row_starts[first] == stop - first:
@@ -245,7 +246,7 @@ def _improve(
                 q = rewards[pair] + discount * ahead
                 ceilings[pair] = q - drift
                 if q > best:
-                    best, winner, to_beat = q, pair, q - drift
+                    best, winner, to_beat = q, np.uint64(pair), q - drift
         n_switched += winner != kept
         chosen[state], backed[state] = winner, best
         lowest, highest = min(lowest, best - values[state]), max(highest, best - values[state])

@@ -118,10 +118,10 @@ class Quotient:
         original, inner = self._original, self._components.inner
         exits = self._origin[chosen]
         exits = exits[exits != NONE]
-        expanded = original.best_pairs(inner * 1.0) if staying is None else staying.copy()
+        expanded = original.best_pairs(inner.astype(float)) if staying is None else staying.copy()
         if inner.any():
             kept = np.union1d(np.flatnonzero(inner), exits)
-            heading = heading_for_end(original.keeping(kept), 1.0 * ~inner[kept])
+            heading = heading_for_end(original.keeping(kept), np.where(inner[kept], 0.0, 1.0))
             expanded = np.where(heading == NONE, expanded, kept[heading])
         expanded[original.owners()[exits]] = exits
         return expanded

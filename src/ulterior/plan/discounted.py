@@ -20,6 +20,7 @@ from ulterior.plan.waves import spread_from_goal
 _MOST_ENTRIES_FOR_A_WAVE = 40  # For each state. With more, a sweep of every action costs too much.
 _ROUNDS_BEFORE_A_WAVE = 12
 _INEXACT_ROUNDS = 40
+_TIGHTENING = 0.15
 _SLOW_RATE = 0.8
 _SWEEPS_TO_JUDGE = 3
 _PATIENCE = 8
@@ -82,26 +83,28 @@ class Search:
         ways = ["Gauss-Seidel"] * self._used_a_wave + self._solver.methods
         return "modified policy iteration" + (f" with {' and '.join(ways)}" if ways else "")
 
-    def narrow(self, backup: Backup, span: float) -> Backup:
+    def narrow(self, backup: Backup, span: float, most_rounds: float = np.inf) -> Backup:
         """Return a greedy backup whose residuals lie within `span`, or as near as rounding lets."""
         n_states = self._problem.n_states
         next_wave = 0 if self._has_goal else _ROUNDS_BEFORE_A_WAVE
-        narrowest, idle = np.inf, 0
+        narrowest, idle, laxity = np.inf, 0, 1.0
         for round_ in itertools.count():
             target = max(span, 2 * backup.rounding)
-            if not backup.span > target or idle > _PATIENCE:
+            if not backup.span > target or idle > _PATIENCE or round_ >= most_rounds:
                 break
             report("Solving", f"residual {backup.span:.1e}")
             if round_ == next_wave and self._suits_waves and backup.n_switched:
                 values, next_wave = self._wave(backup, target), 2 * round_ + _ROUNDS_BEFORE_A_WAVE
             else:
                 # A policy that is about to change is not worth evaluating closely.
-                share = min((backup.n_switched / n_states) ** 0.5, 0.1) * (round_ < _INEXACT_ROUNDS)
+                share = laxity * min((backup.n_switched / n_states) ** 0.5, 0.1)
                 values = self._evaluate(backup, max(target / 2, share * backup.span))
             backup = self.bellman.improve(values)
             self.rounds += 1
             only_noise = not backup.n_switched or backup.span < 1e4 * backup.rounding
             idle = idle + only_noise if backup.span > 0.9 * narrowest else 0
+            if backup.span > narrowest or round_ >= _INEXACT_ROUNDS:
+                laxity *= _TIGHTENING  # Rough values may be sending the policy in circles.
             narrowest = min(narrowest, backup.span)
         return backup
 

@@ -120,7 +120,7 @@ def _early_entry(bounds: Ints, columns: Ints, weights: Floats, row: int, column:
 @kernel
 def _split(problem: Problem, chosen: Ints, order: Ints) -> tuple[Any, ...]:
     _, row_starts, successors, probabilities, _, discount, _ = problem
-    n_states, n_entries = len(order), 0
+    n_states, n_entries = len(order), np.int64(0)
     rank = np.empty(n_states, np.uint32)
     for row in range(n_states):
         rank[order[row]] = row

@@ -54,7 +54,7 @@ def solve(mdp: MDP, tol: float = 1e-6, *, average: bool = False) -> Solution:
     elif mdp.discount < 1:
         solution = as_solution(mdp, solve_discounted(from_mdp(mdp), tol))
     else:
-        solution = as_solution(mdp, solve_total(from_mdp(mdp), mdp.states))
+        solution = as_solution(mdp, solve_total(from_mdp(mdp), mdp.states, tol))
     return checked(solution, tol)
 
 

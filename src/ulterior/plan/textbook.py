@@ -112,7 +112,7 @@ def _undiscounted_value_iteration(
         if backup.largest <= tol:
             break
     steps = episodes.improve(bellman.chosen, backup.values)
-    answer = episodes.prove(steps, "value iteration, then policy iteration")
+    answer = episodes.prove(steps, tol, "value iteration, then policy iteration")
     answer = answer._replace(iterations=count + answer.iterations)
     return kept.attach(as_solution(mdp, answer), episodes.quotient)
 
@@ -152,5 +152,5 @@ def policy_iteration(
     if episodes is None:
         answer = Answer(step.values, step.chosen, step.residual / (1 - mdp.discount), count, method)
         return checked(kept.attach(as_solution(mdp, answer)), tol)
-    answer = episodes.prove([step], method)._replace(iterations=count)
+    answer = episodes.prove([step], tol, method)._replace(iterations=count)
     return checked(kept.attach(as_solution(mdp, answer), episodes.quotient), tol)

@@ -22,13 +22,16 @@ from ulterior.plan.reachability import heading_for_end
 from ulterior.plan.waves import spread_from_goal
 
 _REMEDY = "Give a discount below 1 or a horizon, or ask for the long-run average."
+_WIDEST_SLACK = 16  # In roundings.
+_LEVEL_WIDTH = 1000  # In roundings.
+_LONGEST_EPISODE = 1e13  # Beyond this many steps, no digit of a value is left.
 
 
-def solve_total(problem: Problem, states: Labels) -> Answer:
+def solve_total(problem: Problem, states: Labels, tol: float) -> Answer:
     """Solve a problem with no discount and no horizon."""
     episodes = Episodes.with_free_roaming(problem, states)
     steps = episodes.improve(*episodes.head_start())
-    return episodes.prove(steps, "policy iteration with Gauss-Seidel")
+    return episodes.prove(steps, tol, "policy iteration with Gauss-Seidel")
 
 
 class Episodes:
@@ -39,6 +42,7 @@ class Episodes:
         # Merging adds up probabilities, so rounding follows the rows as they were.
         self._rounding = (int(np.diff(original.row_starts).max()) + 4) * EPSILON
         self._ending = self.problem.ending()
+        self._may_merge_levels = True
         self.surely_ending = heading_for_end(self.problem, self._ending)
         if (stuck := self.surely_ending == NONE).any():
             raise UnboundedError(
@@ -72,13 +76,13 @@ class Episodes:
                 f"{self._describe(error.state)} for ever, and gain each time. {_REMEDY}"
             ) from None
 
-    def prove(self, steps: Iterable[Step], method: str) -> Answer:
+    def prove(self, steps: Iterable[Step], tol: float, method: str) -> Answer:
         """Return the last of the `steps` in the original states, with its error bound."""
         [(count, last)] = deque(enumerate(steps, 1), maxlen=1)
         chosen, values = self.quotient.expand(last.chosen), last.values[self.quotient.block]
-        return Answer(values, chosen, self.error_bound(last), count, method)
+        return Answer(values, chosen, self.error_bound(last, tol), count, method)
 
-    def error_bound(self, step: Step) -> float:
+    def error_bound(self, step: Step, tol: float) -> float:
         """Return how far the values can be from those of the policy, and from the optimal ones.
 
         V* − V is exactly the optimal value of the problem whose rewards are the advantages
@@ -95,11 +99,33 @@ class Episodes:
         # A cycle of ties gains nothing, and must not be paid for its rounding on every turn.
         ties = end_components(problem, advantages > -NOISE * rounding)
         self._check_cycles(ties, values < -NOISE * rounding)
-        gaps = problem.earning(advantages + rounding)
-        if not ties.size:
-            return max(below, _ceiling(gaps, step.chosen, rounding))
-        merged = Quotient(gaps, ties, None).problem
-        return below + max(_ceiling(merged, heading_for_end(merged, merged.ending()), rounding), 0)
+        gaps, chosen = problem.earning(advantages + rounding), step.chosen
+        if ties.size:
+            gaps = Quotient(gaps, ties, None).problem
+            chosen = heading_for_end(gaps, gaps.ending())
+        # Where `tol` has room for it, a wider slack spares a long search through mere noise.
+        slack = rounding * float(np.clip(tol / below / 10, 1, _WIDEST_SLACK))
+        above = max(_ceiling(gaps, chosen, slack), 0)
+        if above == np.inf and self._may_merge_levels:
+            above = self._excess_with_levels_merged(values, _LEVEL_WIDTH * rounding)
+        return below + above
+
+    def _excess_with_levels_merged(self, values: Floats, width: float) -> float:
+        """Return how far the optimal values can exceed `values`, by another route.
+
+        Where values are all but level, a policy can dawdle for so long that its rounding adds up
+        to anything. Letting it jump freely within each level ends that, and can only add value.
+        """
+        found, level = np.unique(np.round(values / width), return_inverse=True)
+        levels = Components(len(found), level, np.zeros(len(self._ending), np.bool_))
+        merged = Quotient(self.problem, levels, None).problem
+        try:
+            relaxed = Episodes.with_free_roaming(merged, Labels(len(found)))
+            relaxed._may_merge_levels = False
+            answer = relaxed.prove(relaxed.improve(*relaxed.head_start()), width, "")
+        except UnboundedError:
+            return np.inf
+        return float((answer.values[level] - values).max(initial=0)) + answer.error_bound
 
     def _check_cycles(self, ties: Components, losing: Bools) -> None:
         """Raise if rewards that cancel around a cycle can at times sum to more than ending does."""
@@ -122,6 +148,8 @@ def _ceiling(problem: Problem, chosen: Ints, slack: float) -> float:
     padded = problem.earning(problem.rewards + slack)
     try:
         for step in improving_policies(padded, chosen):
+            if step.values.max() > _LONGEST_EPISODE * slack:
+                break
             if step.residual <= slack:
                 return float(step.values.max())
     except EndlessGainError:

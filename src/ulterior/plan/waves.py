@@ -80,7 +80,7 @@ def _back_up(problem: Problem, state: Any, values: Floats) -> tuple[float, Any]:
         if stay:
             q = q / (1 - discount * stay) if discount * stay < 1 else -np.inf
         if q > best:
-            best, winner = q, pair
+            best, winner = q, np.uint64(pair)
     return best, winner
 
 
