@@ -1,4 +1,4 @@
-"""Whole fits, with standard errors, from arrays that are already in memory unless a case says so."""
+"""Whole fits, with standard errors, from arrays in memory unless a case says so."""
 
 import json
 import sys
@@ -37,7 +37,7 @@ def fit(work, estimator="matching"):
 
 
 def against_peer(label, ours, found, function, runs, target):
-    """Run a peer on what `found` was fitted to, and print both times and how far the answers differ."""
+    """Run a peer on what `found` was fitted to, and compare the times and the answers."""
     mdp, shown, name = found.mdp, found.demonstrations, function.partition("_")[0]
     features = found.features.matrix
     with tempfile.NamedTemporaryFile(suffix=".npz") as file:

@@ -195,7 +195,9 @@ def logistic_log(seed, n_rows=4000):
 
 
 @pytest.mark.parametrize(
-    "oracle", [None, LogisticRegression(), LinearRegression(), [np.argmin, np.argmax]], ids=repr
+    "oracle",
+    [None, LogisticRegression(), LinearRegression(), [np.argmin, np.argmax]],
+    ids=["built in", "classifier", "regressor", "listed"],
 )
 def test_a_learned_policy_is_near_the_best_and_knows_its_value(oracle):
     policy, contexts = learn_policy(logistic_log(0), oracle), logistic_log(1, 20_000).contexts

@@ -55,7 +55,7 @@ def test_the_likelihood_is_the_sum_of_log_probabilities(world, cut):
 
 @given(small_worlds())
 def test_the_likelihoods_of_all_trajectories_sum_to_one(world):
-    transitions, rewards, *_ = world
+    _, rewards, *_ = world
     mdp, total = mdp_of(world), 0.0
     available = np.broadcast_to(np.isfinite(rewards), (mdp.horizon, *rewards.shape))
     first = mdp.n_states - 1

@@ -77,6 +77,8 @@ def _graph_without_cuts():
 @pytest.mark.parametrize("make", [_street_graph, _graph_without_cuts])
 def test_each_method_and_number_on_many_blocks_and_batches(make, method, kind, monkeypatch):
     monkeypatch.setattr(climbs, "_NUMBERS_IN_A_BATCH", 20_000)
+    monkeypatch.setattr(climbs, "_NUMBERS_IN_A_SHEET", 1)
+    monkeypatch.setattr(climbs, "_FEWEST_IN_A_SHEET", 30)
     monkeypatch.setattr(climbs, "_LEAST_SHARED_WORK", 1e4)
     monkeypatch.setattr(tree, "_LEAST_SHARED_WORK", 1e4)
     graph, generator = make(), np.random.default_rng(1)

@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core.jit import inline, inner, kernel
+from ulterior.core.jit import lean, lean_kernel
 from ulterior.core.types import Floats, Seed
 
 Stream: TypeAlias = NDArray[np.uint64]
@@ -21,7 +21,7 @@ def new_streams(seed: Seed, *shape: int) -> Stream:
     return np.random.default_rng(seed).integers(2**64, size=(*shape, 1), dtype=np.uint64)
 
 
-@inline
+@lean
 def uniform(stream: Stream) -> float:
     """Draw from the open interval (0, 1)."""
     stream[0] += np.uint64(0x9E3779B97F4A7C15)
@@ -32,7 +32,7 @@ def uniform(stream: Stream) -> float:
     return float(np.int64(bits >> np.uint64(11) | np.uint64(1))) * 2.0**-53
 
 
-@inline
+@lean
 def _gamma(shape: float, stream: Stream) -> float:
     """Draw from Gamma(shape), for shape ≥ 1 (Marsaglia and Tsang, 2000)."""
     d = shape - 1 / 3
@@ -50,14 +50,14 @@ def _gamma(shape: float, stream: Stream) -> float:
             return d * v
 
 
-@inner
+@lean
 def beta(a: float, b: float, stream: Stream) -> float:
     """Draw from Beta(a, b), for a and b of at least 1."""
     first = _gamma(a, stream)
     return first / (first + _gamma(b, stream))
 
 
-@inline
+@lean
 def _nth_at_least(scores: Floats, floor: float, n: int) -> int:
     for arm in range(len(scores)):
         if scores[arm] >= floor:
@@ -67,7 +67,7 @@ def _nth_at_least(scores: Floats, floor: float, n: int) -> int:
     return 0
 
 
-@inline
+@lean
 def pick_best(scores: Floats, stream: Stream) -> tuple[int, int]:
     """Return an arm with the highest score, drawn evenly from those that tie, and their number."""
     top, best = scores[0], 0
@@ -82,7 +82,7 @@ def pick_best(scores: Floats, stream: Stream) -> tuple[int, int]:
     return best, ties
 
 
-@kernel
+@lean_kernel
 def pick(scores: Floats, active: Floats, epsilon: float, stream: Stream) -> tuple[int, float]:
     """Return the best active arm or, with chance `epsilon`, any; and the chance of that choice.
 

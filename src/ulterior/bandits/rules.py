@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ulterior.bandits.draws import Stream, beta, pick_best, uniform
-from ulterior.core.jit import inline, kernel
+from ulterior.core.jit import lean, lean_kernel
 from ulterior.core.types import Floats
 
 N_ROWS = 7
@@ -28,13 +28,13 @@ Pull: TypeAlias = tuple[int, float]
 _ALMOST_ONE = 1 - 1e-12
 
 
-@inline
+@lean
 def _mean(table: Floats, arm: int) -> float:
     """Return an arm's mean reward; until one arrives, the best possible."""
     return table[TOTAL, arm] / table[COUNT, arm] if table[COUNT, arm] else 1.0
 
 
-@inline
+@lean
 def _pull_best(table: Floats, settings: Floats, stream: Stream) -> Pull:
     arm, ties = pick_best(table[SCORE], stream)
     table[PULLS, arm] += 1
@@ -42,7 +42,7 @@ def _pull_best(table: Floats, settings: Floats, stream: Stream) -> Pull:
     return arm, 1 / ties
 
 
-@kernel
+@lean_kernel
 def pull_upper_bound(table: Floats, settings: Floats, stream: Stream) -> Pull:
     """Pull the arm with the highest mean + √(ln(KT/δ) / pulls)."""
     rounds = max(settings[HORIZON], settings[TIME] + 1)
@@ -54,7 +54,7 @@ def pull_upper_bound(table: Floats, settings: Floats, stream: Stream) -> Pull:
     return _pull_best(table, settings, stream)
 
 
-@kernel
+@lean_kernel
 def pull_explore_then_commit(table: Floats, settings: Floats, stream: Stream) -> Pull:
     """Pull the least tried arm until each has had its tries, and then the best of those tries."""
     exploring = False
@@ -67,13 +67,13 @@ def pull_explore_then_commit(table: Floats, settings: Floats, stream: Stream) ->
     return _pull_best(table, settings, stream)
 
 
-@inline
+@lean
 def _divergence(p: float, q: float) -> float:
     """Return the Kullback–Leibler divergence of a coin p from a coin q, for p < q < 1."""
     return p * math.log(max(p, 1e-300) / q) + (1 - p) * math.log((1 - p) / (1 - q))
 
 
-@inline
+@lean
 def _kl_bound(mean: float, level: float, to_beat: float) -> float:
     """Return the largest q with KL(mean, q) ≤ level, or 0 if that is clearly below `to_beat`."""
     if mean >= _ALMOST_ONE or level == 0:
@@ -90,7 +90,7 @@ def _kl_bound(mean: float, level: float, to_beat: float) -> float:
         q = lower
 
 
-@kernel
+@lean_kernel
 def pull_kl_bound(table: Floats, settings: Floats, stream: Stream) -> Pull:
     """Pull the arm with the highest q for which pulls × KL(mean, q) ≤ ln t."""
     log_time, n_arms = math.log(max(settings[TIME], 1.0)), table.shape[1]
@@ -108,13 +108,13 @@ def pull_kl_bound(table: Floats, settings: Floats, stream: Stream) -> Pull:
     return _pull_best(table, settings, stream)
 
 
-@inline
+@lean
 def posterior(table: Floats, arm: int) -> tuple[float, float]:
     """Return the parameters of an arm's Beta posterior, from a uniform prior."""
     return 1 + table[TOTAL, arm], 1 + (table[COUNT, arm] - table[TOTAL, arm])
 
 
-@kernel
+@lean_kernel
 def pull_posterior_draw(table: Floats, settings: Floats, stream: Stream) -> Pull:
     """Pull the arm with the highest draw from its posterior."""
     for arm in range(table.shape[1]):
@@ -132,7 +132,7 @@ PULL_BY_RULE = pull_explore_then_commit, pull_upper_bound, pull_kl_bound, pull_p
 """Live use calls its own rule directly, and so waits for only that one to compile."""
 
 
-@inline
+@lean
 def pull(table: Floats, settings: Floats, stream: Stream) -> Pull:
     """Call the rule that the settings name, from another kernel."""
     if settings[RULE] == UPPER_BOUND:
@@ -144,7 +144,7 @@ def pull(table: Floats, settings: Floats, stream: Stream) -> Pull:
     return pull_posterior_draw(table, settings, stream)
 
 
-@kernel
+@lean_kernel
 def record_reward(table: Floats, settings: Floats, stream: Stream, arm: int, reward: float) -> None:
     """Add a reward to an arm's record."""
     table[COUNT, arm] += 1

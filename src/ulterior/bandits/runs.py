@@ -17,7 +17,7 @@ from ulterior.bandits.multi_armed import MultiArmed
 from ulterior.bandits.problems import BanditProblem
 from ulterior.bandits.rules import pull, record_reward
 from ulterior.core import progress
-from ulterior.core.jit import inline, kernel
+from ulterior.core.jit import inline, kernel, lean_kernel
 from ulterior.core.threads import map_threads
 from ulterior.core.types import Floats, Ints
 
@@ -51,12 +51,12 @@ def _gaps(problem: BanditProblem) -> Floats:
     return np.asarray(problem.means.max(axis=1, keepdims=True) - problem.means)
 
 
-@kernel
+@lean_kernel
 def _draw_row(n_rows: int, stream: Stream) -> int:
     return int(uniform(stream) * n_rows) if n_rows > 1 else 0
 
 
-@kernel
+@lean_kernel
 def _draw_reward(mean: float, pool: Floats, offsets: Ints, arm: int, stream: Stream) -> float:
     draw = uniform(stream)
     if len(pool):

@@ -37,7 +37,7 @@ def demo(
         return
     tables = " ".join(f"--{name} {park / name}.csv" for name in ("transitions", "features"))
     parts = [
-        "Simulated walkers cross a park to a cafe. From their steps alone, what do they care about?",
+        "Simulated walkers cross a park to a cafe. What do their steps say they care about?",
         _comparison(*walks),
         f"Their tables are in {park}. To fit them yourself:",
         f"  ulterior fit {park / 'steps.csv'} {tables} --discount {DISCOUNT} --terminal {GOAL}",

@@ -1,6 +1,6 @@
 """The `ulterior routes` commands that use a saved fit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
@@ -178,7 +178,7 @@ def destinations(
     _finish(table, _first_rows(table, len(table["trip_id"])) + dropped, content, out)
 
 
-COMMANDS = score, likely, sample, flows, destinations
+COMMANDS: list[Callable[..., None]] = [score, likely, sample, flows, destinations]
 
 
 def listed(values: Sequence[str]) -> list[str]:

@@ -44,6 +44,11 @@ def segment_of(offsets: Ints) -> Ints:
     return np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
 
 
+def sums_by(keys: Ints, weights: Floats, n_keys: int = 0) -> Floats:
+    """Return the total weight of each key from 0, and of at least `n_keys` of them."""
+    return np.asarray(np.bincount(keys, weights, n_keys), np.float64)
+
+
 def groups_of(keys: Ints) -> Iterator[tuple[int, Ints]]:
     """Yield each distinct key in order, with the positions that hold it."""
     order = np.argsort(keys, kind="stable")

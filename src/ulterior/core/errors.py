@@ -4,7 +4,7 @@ import difflib
 import math
 import numbers
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, SupportsInt
 
 
 class UlteriorError(Exception):
@@ -39,9 +39,9 @@ def listing(items: Iterable[object], most: int = 5) -> str:
     return " and ".join(filter(None, [", ".join(texts[:-1]), *texts[-1:]]))
 
 
-def counted(count: int, noun: str) -> str:
+def counted(count: SupportsInt, noun: str) -> str:
     """Return "1 state" or "1,200 states"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return f"{int(count):,} {noun}{'' if int(count) == 1 else 's'}"
 
 
 def suggestion(text: str, known: Sequence[str]) -> str:
@@ -57,16 +57,20 @@ def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
         raise InputError(f"{name} is {value!r}; choose from {listing(map(repr, choices), 20)}.")
 
 
+def _is_real(value: object) -> bool:
+    return isinstance(value, numbers.Real)
+
+
 def check_count(name: str, value: Any, least: int = 1) -> int:
     """Return `value` as an int, or raise unless it is a whole number of at least `least`."""
-    if not (isinstance(value, numbers.Real) and least <= value < math.inf and value % 1 == 0):
+    if not (_is_real(value) and least <= value < math.inf and value % 1 == 0):
         raise InputError(f"{name} is {value!r}; give a whole number of at least {least}.")
-    return math.floor(value)
+    return int(value)
 
 
 def check_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
     """Return `value` as a float, or raise unless it is finite and above (or at) zero."""
-    if not (isinstance(value, numbers.Real) and 0 <= value < math.inf and (value or or_zero)):
+    if not (_is_real(value) and 0 <= value < math.inf and (value or or_zero)):
         bound = "of 0 or more" if or_zero else "above 0"
         raise InputError(f"{name} is {value!r}; give a finite number {bound}.")
     return float(value)

@@ -120,7 +120,7 @@ def check_penalty(l2: ArrayLike, n_weights: int) -> Floats:
     """Return one L2 penalty for each weight."""
     penalty = as_floats("l2", l2)
     if penalty.shape not in [(), (n_weights,)] or not ((penalty >= 0) & (penalty < np.inf)).all():
-        raise InputError(f"l2 is {l2}; give a number of 0 or more, or one for each feature.")
+        raise InputError(f"l2 is {penalty}; give a number of 0 or more, or one for each feature.")
     return np.broadcast_to(penalty, n_weights)
 
 

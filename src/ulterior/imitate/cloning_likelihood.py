@@ -15,11 +15,11 @@ from ulterior.model.parametric import ParametricPolicy
 LEAST_COUNT = 1e-6
 """What an action that was never seen counts as, so that every loss is finite."""
 
-PRIOR = 0.01
+PRIOR = 0.1
 """The total loss gains this times ½‖θ‖², so that θ stays finite where the actions are separable."""
 
 _CHECKED_SHARE = 0.1
-_FEWEST_ROWS_TO_CHECK = 200
+_FEWEST_ROWS_TO_CHECK = 40
 _ROWS_WORTH_A_TRIAL = 30_000
 _GAIN_THAT_COUNTS = 2e-3
 _LOSS_THAT_COUNTS = 0.01

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ulterior.core.arrays import offsets_of, renumber, segment_of
+from ulterior.core.arrays import offsets_of, renumber, segment_of, sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.types import Floats, Ints
 from ulterior.model.binding import pairs_taken
@@ -118,9 +118,9 @@ class Decisions:
 def tally(keys: Ints, weights: Floats, n_possible: int) -> tuple[Ints, Floats]:
     """Return the distinct keys in order and their total weights, without any that total zero."""
     if n_possible <= 4 * len(keys) + 1024:
-        totals = np.bincount(keys, weights).astype(np.float64, copy=False)
+        totals = sums_by(keys, weights)
         distinct = np.flatnonzero(totals)
         return distinct, totals[distinct]
     distinct, index = np.unique(keys, return_inverse=True)
-    totals = np.bincount(index, weights).astype(np.float64, copy=False)
+    totals = sums_by(index, weights)
     return distinct[totals != 0], totals[totals != 0]

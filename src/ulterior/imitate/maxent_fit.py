@@ -98,8 +98,8 @@ class MaxEntFit(Fit):
             )
         if self.iterates is not None:
             said.append(
-                "These are the gradient solver's last weights, and the policy is the mixture of all "
-                "its iterates. It does not look for unidentified or unbounded weights."
+                "These are the gradient solver's last weights, and the policy is the mixture of "
+                "all its iterates. It does not look for unidentified or unbounded weights."
             )
         sampled = getattr(self.demonstrations, "weight_kind", None) == "sampling"
         if self.errors in ("hessian", "outer-product") and (
@@ -109,9 +109,10 @@ class MaxEntFit(Fit):
             said.append(f"These errors are not valid with {cause}; robust ones are.")
         if self.mdp.counts is not None and (counts := self.mdp.counts[self.mdp.counts > 0]).size:
             said.append(
-                f"The transitions of {counted(len(counts), 'pair')} were counted from the log, with "
-                f"a median of {np.median(counts):,.0f} steps each and as few as {counts.min():,.0f}. "
-                "The standard errors take them as exact; a bootstrap does not."
+                f"The transitions of {counted(len(counts), 'pair')} were counted from the log, "
+                f"with a median of {np.median(counts):,.0f} steps each and as few as "
+                f"{counts.min():,.0f}. The standard errors take them as exact; a bootstrap "
+                "does not."
             )
         return [*said, *self.mdp.notes]
 

@@ -102,7 +102,7 @@ class WeightObjective:
         )
         if not (mdp.can_end or sparse.issparse(features.matrix)):
             # A shift of every reward changes nothing here, but a large one would cost precision.
-            usual = features.of_pairs(rewards.totals.argmax()[None])
+            usual = features.of_pairs(np.array([rewards.totals.argmax()]))
             features = replace(features, matrix=features.matrix - usual)
         self.features, self.probes = features, NO_KEYS
 

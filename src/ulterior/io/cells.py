@@ -9,9 +9,9 @@ import duckdb
 import numpy as np
 from numpy.typing import NDArray
 
+from ulterior.core.database import FORMULA_GUARD
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Ints
-from ulterior.io.sources import FORMULA_GUARD
 from ulterior.model.labels import ZERO_DECIMALS, Labels
 
 NOT_A_NUMBER = -sys.float_info.max
@@ -58,6 +58,7 @@ class Lexicon:
     def labels(self, used: Ints) -> tuple[Ints, Labels]:
         """Return the labels that the codes `used` stand for, and each one's index (−1: blank)."""
         filled = used[~self._blank[used]]
+        index: Ints
         if self._is_whole[filled].all():
             names, index = np.unique(self._whole[filled], return_inverse=True)
         else:

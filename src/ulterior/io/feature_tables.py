@@ -94,7 +94,7 @@ def _owners(read: Columns, mdp: MDP, by_pair: bool) -> tuple[Ints, Ints]:
 def _check_repeats(
     read: Columns, pairs: Pairs, values: Floats, rows: Ints, kept: Ints, states: Ints, by_pair: bool
 ) -> None:
-    """Raise if any of `rows` was displaced by another, unless both give one terminal state alike."""
+    """Raise if any of `rows` was displaced, unless by a like row of a terminal state."""
     displaced = np.flatnonzero(rows != kept)
     rows, kept, states = rows[displaced], kept[displaced], states[displaced]
     excused: Bools = pairs.terminal[states] & by_pair

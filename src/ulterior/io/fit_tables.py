@@ -47,11 +47,16 @@ def fit_tables(
         unordered=unordered,
         frequency_weights=frequency_weights,
         sampling_weights=sampling_weights,
-        groups=kept + [cluster] if cluster and cluster not in [*kept, "episode"] else kept,
+        groups=[*kept, cluster] if cluster and cluster not in [*kept, "episode"] else kept,
     )
-    model = {"discount": discount, "horizon": horizon, "terminal": terminal, "start": start}
+    model: dict[str, Any] = {
+        "discount": discount,
+        "horizon": horizon,
+        "terminal": terminal,
+        "start": start,
+    }
     if transitions is None:
-        counting = {"partial": partial, "unseen_unavailable": unseen_unavailable}
+        counting: dict[str, Any] = {"partial": partial, "unseen_unavailable": unseen_unavailable}
         mdp, shown = read_log(steps, **model, **counting, **vars(form))
     elif partial is not None or unseen_unavailable:
         raise InputError(

@@ -1,4 +1,4 @@
-"""Opens files and data frames in DuckDB, and writes tables through it."""
+"""Opens files and data frames in DuckDB."""
 
 import glob
 import os
@@ -9,35 +9,16 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import duckdb
-import numpy as np
 
+from ulterior.core.database import PARQUET_SUFFIXES, from_mapping
+from ulterior.core.database import write_table as write_table
 from ulterior.core.errors import InputError
-from ulterior.core.files import FilePath, replacing
-from ulterior.core.threads import thread_count
 
 TableSource: TypeAlias = Any
 """A CSV or Parquet file, a folder of Parquet files, a pandas, Polars or Arrow frame, or a
 {column: values} mapping."""
 
-FORMULA_GUARD = "^'([=+@-])"
-"""Matches the apostrophe by which `write_table` keeps a spreadsheet from running a label."""
-
-_FORMULA = re.compile(r"[=+@\t\r]|-(?![0-9.,]+$)")
-_PARQUET_SUFFIXES = (".parquet", ".pq")
 _WORKBOOK_SUFFIXES = (".xls", ".xlsx", ".ods", ".numbers")
-
-
-def connect() -> duckdb.DuckDBPyConnection:
-    """Return a private in-memory database that downloads nothing and leaves no files."""
-    connection = duckdb.connect(
-        config={
-            "autoinstall_known_extensions": False,
-            "temp_directory": "",
-            "threads": thread_count(),
-        }
-    )
-    connection.execute("SET enable_progress_bar = false")
-    return connection
 
 
 def is_path(source: TableSource) -> bool:
@@ -47,7 +28,7 @@ def is_path(source: TableSource) -> bool:
 def is_csv(source: TableSource) -> bool:
     if not is_path(source):
         return False
-    return not (Path(source).is_dir() or Path(source).suffix.lower() in _PARQUET_SUFFIXES)
+    return not (Path(source).is_dir() or Path(source).suffix.lower() in PARQUET_SUFFIXES)
 
 
 def open_source(
@@ -55,7 +36,7 @@ def open_source(
 ) -> duckdb.DuckDBPyRelation:
     """Return the source's rows. Those of a CSV file are all text, and include its header."""
     if isinstance(source, Mapping):
-        return _from_mapping(connection, source, name)
+        return from_mapping(connection, source, name)
     if not is_path(source):
         if not hasattr(source, "__arrow_c_stream__"):
             raise InputError(f"{name} is a {type(source).__name__}; give a file or a data frame.")
@@ -90,17 +71,6 @@ def _has_quotes(path: Path) -> bool:
         return any(b'"' in block for block in iter(lambda: file.read(1 << 20), b""))
 
 
-def _from_mapping(
-    connection: duckdb.DuckDBPyConnection, columns: Mapping[str, Any], name: str
-) -> duckdb.DuckDBPyRelation:
-    arrays = {str(header): np.ascontiguousarray(values) for header, values in columns.items()}
-    shapes = {array.shape for array in arrays.values()}
-    if len(shapes) != 1 or len(shapes.pop()) != 1:
-        raise InputError(f"{name}: every column must be a flat list of the same length.")
-    plain = {k: v.astype(object) if v.dtype.kind == "U" else v for k, v in arrays.items()}
-    return connection.register("frame", plain).table("frame")
-
-
 @contextmanager
 def reading(name: str) -> Iterator[None]:
     """Turn DuckDB's long reports about the table called `name` into one short message."""
@@ -117,33 +87,3 @@ def reading(name: str) -> Iterator[None]:
         if "interrupted" in str(error).lower():
             raise KeyboardInterrupt from error
         raise
-
-
-def write_table(columns: Mapping[str, Any], path: FilePath) -> None:
-    """Write {header: values} atomically: as Parquet if the suffix says so, and otherwise as CSV.
-
-    In a CSV file, text that a spreadsheet would run as a formula gains a leading apostrophe,
-    which ulterior's reader drops again.
-    """
-    as_csv = is_csv(path)
-    if as_csv:
-        columns = {as_text(header): _guarded(values) for header, values in columns.items()}
-    with replacing(path) as draft, connect() as connection:
-        relation = _from_mapping(connection, columns, str(path))
-        try:
-            (relation.write_csv if as_csv else relation.write_parquet)(str(draft))
-        except duckdb.IOException as error:
-            raise OSError(str(error).rpartition(": ")[2]) from error
-
-
-def as_text(text: str) -> str:
-    """Return `text` in the form that a spreadsheet shows and does not run."""
-    return f"'{text}" if _FORMULA.match(text) else text
-
-
-def _guarded(values: Any) -> Any:
-    array = np.asarray(values)
-    if array.dtype.kind not in "UO":
-        return array
-    cells = [as_text(cell) if isinstance(cell, str) else cell for cell in array.tolist()]
-    return np.array(cells, object)

@@ -1,6 +1,6 @@
 """Reads and writes a log of decisions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -164,7 +164,7 @@ class StepTable:
             ).compacted()
 
     def under(self, state_labels: Labels, action_labels: Labels) -> Demonstrations:
-        """Return the steps as indices into these labels. A last row with no action is an arrival."""
+        """Return the steps as indices into these labels. A last row with no action arrives."""
         read, time = self._read, self._time
         states = read.indices("state", state_labels, _WHERE)[time.order]
         actions = read.indices("action", action_labels, _WHERE)[time.order]

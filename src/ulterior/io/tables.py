@@ -15,21 +15,15 @@ import numpy as np
 
 from ulterior.core import progress
 from ulterior.core.arrays import renumber
+from ulterior.core.database import FORMULA_GUARD, connect
 from ulterior.core.errors import InputError, counted, listing, suggestion
 from ulterior.core.types import Floats, Ints
 from ulterior.io import cells
-from ulterior.io.sources import (
-    FORMULA_GUARD,
-    TableSource,
-    connect,
-    is_csv,
-    is_path,
-    open_source,
-    reading,
-)
+from ulterior.io.sources import TableSource, is_csv, is_path, open_source, reading
 from ulterior.model.labels import BLANK, LabelColumn, Labels
 
 _ROWS_SEARCHED_FOR_HEADER = 50
+_ROWS_JUDGED = 10_000
 
 
 def header_key(header: str) -> str:
@@ -69,9 +63,9 @@ class Table:
             self._rows = opened.project(
                 ", ".join(f"#{n + 1} AS c{n}" for n in range(len(opened.columns)))
             )
-            self._skipped, written = (0, opened.columns)
-            if self._path:
-                self._skipped, written = self._find_header(required)
+            self._skipped, written = (
+                self._find_header(required) if self._path else (0, opened.columns)
+            )
         self._written = [re.sub(FORMULA_GUARD, r"\1", (text or "").strip()) for text in written]
         self.headers = [header for header in self._written if header]
         self._positions: dict[str, list[int]] = {}
@@ -125,11 +119,13 @@ class Table:
         return [text for at, text in enumerate(self._written) if text and at not in taken]
 
     def is_text(self, name: str) -> bool:
-        """Return whether most of a column's filled cells are not numbers."""
+        """Return whether most of a column's first filled cells are not numbers."""
         position = self._position(name)
         number = cells.number_sql(f"c{position}", self._is_text[position])
         with reading(self.name):
-            values = self._fetch([number])[0]
+            cells_seen = self._rows.filter(f"trim(c{position}::VARCHAR) <> ''")
+            values = cells_seen.limit(_ROWS_JUDGED).project(number).fetchnumpy().popitem()[1]
+        values = np.asarray(values)[bool(self._skipped) :]  # Without the header.
         return bool(2 * np.sum(values == cells.NOT_A_NUMBER) > np.sum(~np.isnan(values)))
 
     def read(

@@ -72,6 +72,8 @@ def timeline_of(
         return Timeline(slice(None), np.arange(n_rows + 1), np.zeros(n_rows, np.int32), False)
     codes, labels = episodes or (np.zeros(n_rows, np.int32), None)
     offsets = offsets_of(np.bincount(codes))
+    order: Ints | slice
+    steps: Ints
     if "step" not in read.numbers:
         order = slice(None) if (codes[1:] >= codes[:-1]).all() else np.argsort(codes, kind="stable")
         steps = np.arange(n_rows) - offsets[segment_of(offsets)]
@@ -81,8 +83,8 @@ def timeline_of(
     if horizon is not None and first_step is None and steps.min() > 0:
         raise InputError(
             f"{read.table.name} has no step 0: its steps run from {steps.min()} to {steps.max()}. "
-            f"With a horizon, say which step is time 0, by {_FIRST_STEP}: {steps.min()} if episodes "
-            "start there, or 0 if the log begins part of the way through."
+            f"With a horizon, say which step is time 0, by {_FIRST_STEP}: {steps.min()} if "
+            "episodes start there, or 0 if the log begins part of the way through."
         )
     order, repeated = _sorted(codes, steps, offsets)
     if repeated is not None:

@@ -91,8 +91,10 @@ class Network(Saveable):
         """Return random hidden layers under a last layer of zeros, so every output is zero."""
         require_jax()
         parameters = np.zeros(sum((n + 1) * m for n, m in itertools.pairwise(self.sizes)))
-        for weights, _ in split_layers(self.sizes, parameters)[:-1]:
+        for weights, biases in split_layers(self.sizes, parameters)[:-1]:
             weights[:] = rng.normal(0, 1 / math.sqrt(len(weights)), weights.shape)
+            # With no biases the network is an odd function, and has no gradient toward an even one.
+            biases[:] = rng.normal(0, 0.5, biases.shape)
         return parameters
 
     def at(self, parameters: Floats) -> Callable[[Floats], Floats]:

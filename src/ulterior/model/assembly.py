@@ -216,7 +216,7 @@ def _check_no_dead_end(rows: Rows, dead: Bools, alive: Bools) -> None:
         hint = rows.state_labels.suggest(label, np.flatnonzero(alive)) if named else ""
         raise InputError(
             f"{rows.first_arrival(label) or rows.source}: state {label!r} has no action{others}."
-            f"{hint} If episodes end there, declare it terminal (--terminal, or terminal= in Python)."
+            f"{hint} If episodes end there, declare it terminal (--terminal; terminal= in Python)."
         )
 
 

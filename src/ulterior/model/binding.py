@@ -62,12 +62,12 @@ def _checked_pairs(mdp: MDP, shown: Demonstrations, rows: slice) -> Ints:
         ),
     )
     if mdp.horizon is not None and shown.ordered:
-        steps = shown.steps[rows]
+        steps, last = shown.steps[rows], mdp.horizon - 1
         _refuse(
             deciding & ((steps < 0) | (steps >= mdp.horizon)),
             lambda row: (
                 f"this decision is at time {steps[row]}, but a horizon of {mdp.horizon} has the "
-                f"times 0 to {mdp.horizon - 1}. Give a longer horizon."
+                f"times 0 to {last}. Give a longer horizon."
             ),
         )
     _check_moves(mdp, states, pairs, ahead, deciding)

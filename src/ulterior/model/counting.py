@@ -61,10 +61,10 @@ def count_mdp(
     known = (counts > 0) | np.isin(_keys(rows), given)
     if gaps := _gaps(rows, known, is_terminal, unseen_unavailable):
         raise InputError(
-            f"Cannot count the transitions: {'; '.join(gaps)}. Give a partial transitions table for "
-            "those pairs (--partial-transitions, or partial= in Python), declare the pairs that are "
-            "never taken unavailable (--unseen-unavailable), or declare the states where episodes "
-            "end terminal (--terminal)."
+            f"Cannot count the transitions: {'; '.join(gaps)}. Give a partial transitions table "
+            "for those pairs (--partial-transitions, or partial= in Python), declare the pairs "
+            "that are never taken unavailable (--unseen-unavailable), or declare the states where "
+            "episodes end terminal (--terminal)."
         )
     mdp = MDP.from_rows(rows, discount=discount, horizon=horizon, start=start, terminal=is_terminal)
     pair_counts, found = np.zeros(len(mdp.pairs)), mdp.pairs.find(rows.states, rows.actions)

@@ -70,7 +70,8 @@ class Labels(Saveable):
         return self.count
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.values.tolist())
+        labels: list[Any] = self.values.tolist()
+        return iter(labels)
 
     def __getitem__(self, index: int | np.integer[Any]) -> Any:
         return int(index) if self.names is None else self.names[index].item()

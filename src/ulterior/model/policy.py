@@ -119,7 +119,7 @@ class StochasticPolicy(TabularPolicy):
         return len(self.table) if self.table.ndim == 2 else None
 
     def _probabilities_at(self, step: int) -> Floats:
-        return self.table[step] if self.horizon else self.table  # type: ignore[no-any-return]
+        return self.table[step] if self.horizon else self.table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -134,7 +134,7 @@ class DeterministicPolicy(TabularPolicy):
         return len(self.chosen) if self.chosen.ndim == 2 else None
 
     def _chosen_at(self, step: int) -> Ints:
-        return self.chosen[step] if self.horizon else self.chosen  # type: ignore[no-any-return]
+        return self.chosen[step] if self.horizon else self.chosen
 
     def _probabilities_at(self, step: int) -> Floats:
         probabilities = np.zeros(len(self.pairs))

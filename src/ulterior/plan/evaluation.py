@@ -55,7 +55,9 @@ def evaluate_policy(mdp: MDP, policy: Any, temperature: float = 0.0) -> Solution
         for step in reversed(range(mdp.horizon)):
             ahead, values = values, back_up(tabular.pair_probabilities(step), values)
             bound = mdp.discount * bound + rounding * (largest_reward + np.abs(values).max())
-    return Solution(mdp, values, ahead, tabular, float(bound), mdp.horizon or 1, "policy evaluation")
+    return Solution(
+        mdp, values, ahead, tabular, float(bound), mdp.horizon or 1, "policy evaluation"
+    )
 
 
 def _solve(mdp: MDP, probabilities: Floats, rewards: Floats) -> tuple[Floats, float]:

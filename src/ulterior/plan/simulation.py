@@ -90,7 +90,7 @@ def _running_sums(offsets: Ints, values: Floats) -> Floats:
 
 
 @inline
-def _first_above(sums: Floats, low: int, high: int, level: float) -> int:
+def _first_above(sums: Floats, low: Any, high: Any, level: float) -> Any:
     while low < high:
         middle = (low + high) // 2
         low, high = (low, middle) if sums[middle] > level else (middle + 1, high)

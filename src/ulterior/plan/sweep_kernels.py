@@ -61,7 +61,7 @@ def _span(first: int, stop: int) -> range:
 
 
 @lean
-def _slice_times(matrix: Sliced, index: int, vector: Floats) -> Any:
+def _slice_times(matrix: Sliced, index: int | np.uint64, vector: Floats) -> Any:
     total = spread(0.0)
     for term in _span(matrix.starts[index], matrix.starts[index + np.uint64(1)]):
         at, run = np.int64(term) * WIDTH, matrix.runs[term]

@@ -28,7 +28,7 @@ from ulterior.plan.sweep_kernels import Cells
 Weighting: TypeAlias = Literal["cells", "masses", "positive masses"]
 """What weighs each state's covariance: the cells as given, or the λ that flows from them."""
 
-NO_KEYS = np.zeros(0, np.int64)
+NO_KEYS: Ints = np.zeros(0, np.int64)
 NO_CELLS = Cells(NO_KEYS, np.zeros(0))
 
 
@@ -57,7 +57,7 @@ class Sweeps(ABC):
 
     @abstractmethod
     def solve(self, pair_rewards: Floats, keys: Ints = NO_KEYS) -> Floats | None:
-        """Solve for these rewards. Return V at the sorted keys time * S + state; None if infinite."""
+        """Solve for these rewards. Return V at the sorted keys time * S + state, if finite."""
 
     @abstractmethod
     def policy_at(self, step: int, pairs: slice = slice(None)) -> Floats:

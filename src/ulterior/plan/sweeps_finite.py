@@ -79,7 +79,7 @@ class FiniteSweeps(Sweeps):
         self._total_flows.fill(0)
         for _ in self._pushing(sources):
             pass
-        return self._total_flows[self._layout.slots]
+        return np.asarray(self._total_flows[self._layout.slots])
 
     def flows_by_step(self, sources: Cells) -> Floats:
         slots, states = self._layout.slots, self.mdp.pairs.states

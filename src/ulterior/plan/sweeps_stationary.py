@@ -42,7 +42,8 @@ class StationarySweeps(Sweeps):
         surprise = -np.log(np.maximum(policy, 1e-300))
         gain = self.mdp.pairs.sum_by_state(policy * (pair_rewards + surprise))
         values[:], previous, largest = 0, np.inf, np.abs(pair_rewards).max()
-        for self.iterations in range(1, 1000 + self.mdp.n_states):
+        for iteration in range(1, 1000 + self.mdp.n_states):
+            self.iterations = iteration
             if (duration := self._duration(policy)) is None:
                 return None
             values += self._system.solve(gain, slack=_LOOSE_SOLVE / duration)

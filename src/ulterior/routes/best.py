@@ -40,7 +40,8 @@ def best_paths(journeys: Journeys, rewards: Floats, k: int) -> Paths:
     ends = np.array([journeys.starts, journeys.goals, journeys.destinations], np.int64)
 
     def find(_: int, batch: Ints) -> Paths:
-        served, start, taken = _list_routes(arcs, *ends.take(batch, axis=1), k)
+        starts, goals, places = ends.take(batch, axis=1)
+        served, start, taken = _list_routes(arcs, starts, goals, places, k)
         return Paths(batch[served], start, taken)
 
     return find_paths("Finding routes", journeys, np.arange(ends.shape[1]), find)

@@ -1,11 +1,12 @@
 """Totals for scattered pairs: climb the tree from both ends of each, and see where they meet."""
 
-from collections.abc import Callable, Iterator
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.jit import kernel
 from ulterior.core.threads import map_threads
 from ulterior.core.types import Floats, Ints
@@ -13,155 +14,180 @@ from ulterior.routes import elimination
 from ulterior.routes.arithmetic import Numbers
 from ulterior.routes.elimination import DESTINATION, ORIGIN, Layout
 from ulterior.routes.graph import Factors
+from ulterior.routes.segments import grouped
 from ulterior.routes.tree import WORK_FOR_ENTRY, Plan
 
-_NUMBERS_IN_A_BATCH = 4_000_000
-_LEAST_SHARED_WORK = 1e7
+_NUMBERS_IN_A_BATCH = 40_000_000
+_NUMBERS_IN_A_SHEET, _FEWEST_IN_A_SHEET = 50_000, 128  # A sheet should stay in a core's cache.
+_LEAST_SHARED_WORK, _WORK_FOR_MEETING = 1e7, 12
 _SIDES = ORIGIN, DESTINATION
 
 
-class _Side(NamedTuple):
-    """The distinct origins of a batch, or its destinations. Each has a row, in the tree's order."""
+class _Sheet(NamedTuple):
+    """A matrix of climbs from nearby origins, or destinations, with a row for each.
 
-    columns: Ints
+    Attributes:
+        start: Where it lies in the batch's memory.
+        ones: Where each climb begins, within the sheet.
+        meetings: Its pairs; see `elimination.part`.
+    """
+
+    side: int
+    start: int
+    shape: tuple[int, int]
+    ones: Ints
     layout: Layout
-    parts: list[list[Ints]]
+    meetings: Ints
+
+    def within(self, memory: Numbers, start: int) -> Numbers:
+        return memory[start : start + self.shape[0] * self.shape[1]].reshape(self.shape)
 
 
 class _Batch(NamedTuple):
+    """Pairs whose climbs are all in memory at once."""
+
     pairs: Ints
-    sides: list[_Side]
-    rows: Ints
+    row_at: Ints
     n_shared: Ints
+    sheets: list[_Sheet]
+    size: int
 
 
 class Climbs:
-    """Climbs in batches, so that those which pass through a block share one matrix product.
+    """Climbs in sheets, so that those which pass through a block share one matrix product.
 
     A climb visits only its ancestors, so it is stored as a short row, with a column for each of
     their states from the root down. Two rows then agree on the columns of the ancestors they share.
     """
 
     def __init__(self, plan: Plan, ends: Ints) -> None:
+        tree = plan.tree
         self._plan, self._ends = plan, plan.rank[ends]
-        self._widths = np.diff(plan.tree.state_start)
-        self._row_length = int((plan.tree.depth + self._widths).max())
+        self._widths = np.diff(tree.state_start)
+        self._end_column = tree.depth + self._widths
+        self._sheet_rows = max(
+            _NUMBERS_IN_A_SHEET // int(self._end_column.max()), _FEWEST_IN_A_SHEET
+        )
         self._memory: Numbers = np.empty(0)
 
     @cached_property
     def work(self) -> float:
-        tree = self._plan.tree
-        n_boundary = np.diff(tree.boundary_start)
-        sizes = self._widths + n_boundary
-        n_rows = sum(
-            side.layout.end_row - side.layout.first_row
-            for batch in self._batches
-            for side in batch.sides
-        )
-        climbing = np.sum(n_rows * sizes * (3.0 * self._widths + WORK_FOR_ENTRY))
-        meeting = sum(batch.n_shared.sum() for batch in self._batches) * WORK_FOR_ENTRY
+        sizes = self._widths + np.diff(self._plan.tree.boundary_start)
+        for_a_row = sizes * (3.0 * self._widths + WORK_FOR_ENTRY)
+        layouts = (sheet.layout for batch in self._batches for sheet in batch.sheets)
+        climbing = sum((at.end_row - at.first_row) @ for_a_row[at.blocks] for at in layouts)
+        meeting = sum(batch.n_shared.sum() for batch in self._batches) * _WORK_FOR_MEETING
         restoring = np.sum(sizes**2 * (2.0 * self._widths + WORK_FOR_ENTRY))
         return float(climbing + meeting + restoring)
 
     def run(self, factors: Factors, counts: Floats | None) -> tuple[Floats, Floats]:
+        if self._memory.dtype != factors.kind or not self._memory.size:
+            self._memory = np.empty(max(batch.size for batch in self._batches), factors.kind)
         logs = np.empty(self._ends.shape[1])
         for batch in self._batches:
-            reach, d_reach = self._rows_for(batch, factors)
-            totals = self._climb(batch, factors, reach)
+            self._for_each(partial(self._climb, factors), batch.sheets)
+            totals = np.empty(len(batch.pairs), factors.kind)
+            elimination.meet(self._memory, batch.row_at, batch.n_shared, totals)
             logs[batch.pairs] = factors.checked_logs(totals)
             if counts is not None:
                 seeds = counts[batch.pairs].astype(factors.kind)
-                self._descend(batch, factors, reach, d_reach, totals, seeds)
+                # Sheets of one side add to the same derivatives, so only the two sides run at once.
+                sides = [[sheet for sheet in batch.sheets if sheet.side == side] for side in _SIDES]
+                descend = partial(self._descend, factors, factors.derivatives, totals, seeds)
+                self._for_each(descend, sides)
         return logs, np.empty(0) if counts is None else factors.arc_flows()
 
-    def _climb(self, batch: _Batch, factors: Factors, reach: list[Numbers]) -> Numbers:
-        def climb(side: int) -> None:
-            columns, layout, parts = batch.sides[side]
-            reach[side].fill(0)
-            reach[side][np.arange(len(columns)), columns] = 1
-            for wave in parts:
-                for blocks in wave:
-                    elimination.climb(
-                        self._plan.tree, blocks, factors.values, side, layout, reach[side]
-                    )
-
-        self._for_both_sides(climb)
-        totals = np.empty(len(batch.pairs), factors.kind)
-        elimination.meet(reach[ORIGIN], reach[DESTINATION], batch.rows, batch.n_shared, totals)
-        return totals
+    def _climb(self, factors: Factors, sheet: _Sheet) -> None:
+        tree, reach = self._plan.tree, sheet.within(self._memory, sheet.start)
+        reach.fill(0)
+        reach.put(sheet.ones, 1)
+        scratch = elimination.scratch_for(tree, factors.kind, len(reach))
+        elimination.climb(tree, factors.values, sheet.side, sheet.layout, reach, scratch)
 
     def _descend(
         self,
-        batch: _Batch,
         factors: Factors,
-        reach: list[Numbers],
-        d_reach: list[Numbers],
+        d_factors: Numbers,
         totals: Numbers,
         counts: Numbers,
+        sheets: list[_Sheet],
     ) -> None:
-        derivatives = factors.derivatives  # The two sides add to separate parts of it.
+        tree = self._plan.tree
+        scratch = elimination.scratch_for(tree, factors.kind, self._sheet_rows)
+        room = np.empty(self._sheet_rows * self._end_column.max(), factors.kind)
+        for sheet in sheets:
+            reach, d_reach = sheet.within(self._memory, sheet.start), sheet.within(room, 0)
+            d_reach.fill(0)
+            elimination.part(self._memory, sheet.meetings, totals, counts, d_reach)
+            arrays = reach, scratch, d_reach, d_factors
+            elimination.descend(tree, factors.values, sheet.side, sheet.layout, *arrays)
 
-        def descend(side: int) -> None:
-            _, layout, parts = batch.sides[side]
-            d_reach[side].fill(0)
-            elimination.part(
-                side, reach[1 - side], batch.rows, batch.n_shared, totals, counts, d_reach[side]
-            )
-            for wave in parts[::-1]:
-                for blocks in wave:
-                    arrays = reach[side], d_reach[side], derivatives
-                    elimination.descend(
-                        self._plan.tree, blocks, factors.values, side, layout, *arrays
-                    )
-
-        self._for_both_sides(descend)
-
-    def _for_both_sides(self, run: Callable[[int], None]) -> None:
+    def _for_each(self, run: Callable[[Any], None], parts: Sequence[Any]) -> None:
         if self.work < _LEAST_SHARED_WORK:
-            for side in _SIDES:
-                run(side)
+            for part in parts:
+                run(part)
         else:
-            map_threads(run, _SIDES)
-
-    def _rows_for(self, batch: _Batch, factors: Factors) -> tuple[list[Numbers], list[Numbers]]:
-        """Return room for each side's climbs, and for their derivatives."""
-        if self._memory.dtype != factors.kind or not self._memory.size:
-            most = max(len(side.columns) for batch in self._batches for side in batch.sides)
-            self._memory = np.empty((2, len(_SIDES), most, self._row_length), factors.kind)
-        reach, d_reach = (
-            [room[side, : len(batch.sides[side].columns)] for side in _SIDES]
-            for room in self._memory
-        )
-        return reach, d_reach
+            map_threads(run, parts)
 
     @cached_property
     def _batches(self) -> list[_Batch]:
+        most_rows = max(_NUMBERS_IN_A_BATCH // int(self._end_column.max()), 1)
+        return [
+            self._batch(pairs)
+            for near in _split(np.arange(self._ends.shape[1]), self._ends[ORIGIN], most_rows)
+            for pairs in _split(near, self._ends[DESTINATION, near], most_rows)
+        ]
+
+    def _batch(self, pairs: Ints) -> _Batch:
+        plan, ends = self._plan, self._ends.take(pairs, axis=1)
+        n_shared = _shared_columns(plan.tree.parent, self._end_column, *plan.block_of[ends])
+        row_at, placed, size = np.empty(ends.shape, np.int64), [], 0
+        for side in _SIDES:
+            distinct, row = np.unique(ends[side], return_inverse=True)
+            layouts = self._layouts(distinct)
+            start, by_sheet = grouped(row // self._sheet_rows, len(layouts))
+            for number, layout in enumerate(layouts):
+                states = distinct[number * self._sheet_rows :][: self._sheet_rows]
+                own = by_sheet[start[number] : start[number + 1]]
+                length = int(self._end_column[layout.blocks].max())
+                row_at[side, own] = size + row[own] % self._sheet_rows * length
+                ones = np.arange(len(states)) * length + self._column_of[states]
+                placed.append(_Sheet(side, size, (len(states), length), ones, layout, own))
+                size += len(states) * length
+
+        def with_meetings(sheet: _Sheet) -> _Sheet:
+            own, side = sheet.meetings, sheet.side
+            columns = own, row_at[side, own] - sheet.start, row_at[1 - side, own], n_shared[own]
+            return sheet._replace(meetings=np.column_stack(columns))
+
+        return _Batch(pairs, row_at, n_shared, list(map(with_meetings, placed)), size)
+
+    def _layouts(self, states: Ints) -> list[Layout]:
+        """Return the layout of each sheet, for climbs from `states`, which are in order."""
+        tree, most = self._plan.tree, self._sheet_rows
+        first_row = np.searchsorted(states, tree.state_start[self._plan.first_below])
+        end_row = np.searchsorted(states, tree.state_start[1:])
+        # Each block is a step in every sheet that its rows reach into.
+        start = offsets_of(
+            np.where(end_row > first_row, (end_row - 1) // most - first_row // most + 1, 0)
+        )
+        blocks = segment_of(start).astype(np.int64)
+        sheet = first_row[blocks] // most + np.arange(start[-1]) - start[blocks]
+        rows = np.clip(np.array([first_row[blocks], end_row[blocks]]) - sheet * most, 0, most)
+        start, order = grouped(sheet, 0)
+        return [
+            Layout(blocks[steps], rows[0, steps], rows[1, steps], tree.depth, self._boundary_column)
+            for steps in np.split(order, start[1:-1])
+        ]
+
+    @cached_property
+    def _column_of(self) -> Ints:
         plan, tree = self._plan, self._plan.tree
-        column_of = (tree.depth - tree.state_start[:-1])[plan.block_of] + np.arange(len(plan.rank))
-        boundary_column = column_of[tree.boundary].astype(np.uint32)
+        return (tree.depth - tree.state_start[:-1])[plan.block_of] + np.arange(len(plan.rank))
 
-        def side_of(states: Ints) -> _Side:
-            first_row = np.searchsorted(states, tree.state_start[plan.first_below])
-            end_row = np.searchsorted(states, tree.state_start[1:])
-            parts = [
-                [blocks[end_row[blocks] > first_row[blocks]] for blocks in wave]
-                for wave in plan.waves
-            ]
-            layout = Layout(first_row, end_row, tree.depth, boundary_column)
-            return _Side(column_of[states], layout, parts)
-
-        batches = []
-        most_rows = max(_NUMBERS_IN_A_BATCH // self._row_length, 1)
-        for near in _split(np.arange(self._ends.shape[1]), self._ends[ORIGIN], most_rows):
-            for pairs in _split(near, self._ends[DESTINATION, near], most_rows):
-                ends = self._ends[:, pairs]
-                states, rows = zip(*(np.unique(e, return_inverse=True) for e in ends), strict=True)
-                n_shared = _shared_columns(
-                    tree.parent, tree.depth + self._widths, *plan.block_of[ends]
-                )
-                sides = [side_of(distinct) for distinct in states]
-                batches.append(_Batch(pairs, sides, np.column_stack(rows), n_shared))
-        return batches
+    @cached_property
+    def _boundary_column(self) -> Ints:
+        return self._column_of[self._plan.tree.boundary].astype(np.uint32)
 
 
 def _split(pairs: Ints, states: Ints, most: int) -> Iterator[Ints]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ulterior.core import text
 from ulterior.core.archive import Saveable
+from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError, check_choice, check_count, check_positive, counted
 from ulterior.core.progress import report
 from ulterior.core.types import Floats
@@ -219,7 +220,7 @@ class Specification(Saveable):
             weights=found.weights,
             ends=self.ends,
             undetermined=found.unidentified + found.unbounded,
-            destination_counts=np.bincount(trips.destinations(place), trips.weights, n_places),
+            destination_counts=sums_by(trips.destinations(place), trips.weights, n_places),
         )
         return RouteFit(
             **vars(_without_offsets(found, len(self.features.names))),
@@ -242,7 +243,7 @@ def _with_best_penalty(specification: Specification, trips: Trips) -> RouteFit:
         report("Choosing the penalty", f"trying {penalty:g}")
         guess = None if best is None else best.model.weights
         tried = replace(specification, penalty=penalty).fit(rest, guess)
-        score = held_out.weights @ tried.model.log_probabilities(held_out)
+        score = float(held_out.weights @ tried.model.log_probabilities(held_out))
         if best is not None and not score > best_score:
             break
         best, best_score = tried, score

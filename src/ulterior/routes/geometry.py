@@ -41,4 +41,4 @@ def turn_angles(network: Network, need: str) -> Floats:
     before, after = network.turns
     arriving, leaving = directions[start[before + 1] - 2], directions[start[after]]
     # A link of no length has no direction, and counts as straight on; + 0 clears a −0.
-    return np.angle(leaving * arriving.conj() + 0, deg=True)
+    return np.asarray(np.angle(leaving * arriving.conj() + 0, deg=True))

@@ -18,7 +18,7 @@ from ulterior.routes import elimination
 from ulterior.routes.arithmetic import PLAIN, Numbers, from_logs, to_logs
 from ulterior.routes.dense import SMALLEST_PIVOT
 from ulterior.routes.elimination import Layout
-from ulterior.routes.tree import Plan, plan_elimination
+from ulterior.routes.tree import WIDEST_BLOCK, Plan, plan_elimination
 
 LOWEST_PLAIN_LOG = -620.0
 """Floats reach down to e^−708, so whatever underflows is negligible beside a total above this…"""
@@ -102,7 +102,10 @@ class Factors:
 
         def eliminate(blocks: Ints) -> None:
             tree = self.plan.tree
-            pivot = elimination.eliminate(tree, blocks, self.weights, self.values, self._workspace)
+            scratch = elimination.scratch_for(tree, self.kind, WIDEST_BLOCK)
+            pivot = elimination.eliminate(
+                tree, blocks, self.weights, self.values, self._workspace, scratch
+            )
             if self.kind == PLAIN and not np.isfinite(pivot):
                 raise OutOfRangeError
             if not pivot > SMALLEST_PIVOT:
@@ -120,21 +123,16 @@ class Factors:
             raise OutOfRangeError
         return logs
 
-    def whole_layout(self, n_rows: int) -> Layout:
-        """Return the layout of rows that have a column for every state, in the tree's order."""
-        tree = self.plan.tree
-        every_row = np.full(len(tree.parent), 0), np.full(len(tree.parent), n_rows)
-        return Layout(*every_row, tree.state_start, tree.boundary)
-
     def solve(self, side: int, rows: Numbers) -> None:
-        """Replace each row x by x Z, from the origins' side, or by Z x."""
-        tree, layout = self.plan.tree, self.whole_layout(len(rows))
-        parts = [blocks for wave in self.plan.waves for blocks in wave]
-        for blocks in parts:
-            elimination.climb(tree, blocks, self.values, side, layout, rows)
-        for blocks in parts[::-1]:
-            arrays = rows, rows, self.values[:0]
-            elimination.descend(tree, blocks, self.values, 1 - side, layout, *arrays)
+        """Replace each row x, in the tree's order, by x Z from the origins' side, or by Z x."""
+        tree, n = self.plan.tree, len(self.plan.tree.parent)
+        every_row = np.full(n, 0), np.full(n, len(rows))
+        layout = Layout(np.arange(n), *every_row, tree.state_start, tree.boundary)
+        scratch = elimination.scratch_for(tree, self.kind, len(rows))
+        elimination.climb(tree, self.values, side, layout, rows, scratch)
+        elimination.descend(
+            tree, self.values, 1 - side, layout, rows, scratch, rows, self.values[:0]
+        )
 
     def arc_flows(self) -> Floats:
         """Turn `derivatives` into the derivative with respect to each arc's reward."""

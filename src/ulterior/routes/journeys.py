@@ -181,8 +181,8 @@ class Journeys:
     @cached_property
     def _first_arrivals(self) -> FirstArrivals:
         places, first, which = np.unique(self.destinations, return_index=True, return_inverse=True)
-        start, entered = np.arange(len(places) + 1), self.goals[first]
-        left = entered
+        start: Ints = np.arange(len(places) + 1)
+        entered = left = self.goals[first]
         if self._state == "link" and self.ends.destination == "node":
             heads = self.network.link_ends("A node destination")[1]
             into_start, into = grouped(heads, len(self.network.labels("node")))

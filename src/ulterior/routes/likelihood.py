@@ -137,7 +137,7 @@ class RouteLikelihood:
         steps = (_CENTRAL_STEP if central else _ONE_SIDED_STEP) / self._scales(weights)
         matrix = _differences(means, weights, steps, None if central else means(weights))
         noise = _ROUNDING * (np.abs(self.flows(weights)) @ self._sizes) / steps
-        return Curvature((matrix + matrix.T) / 2, noise)
+        return Curvature(_without_noise((matrix + matrix.T) / 2, noise), noise)
 
     def _scales(self, weights: Floats) -> Floats:
         """Return about how much each feature varies among routes, or on one arc if that is more."""
@@ -158,6 +158,14 @@ class RouteLikelihood:
     @cached_property
     def _squares(self) -> Sparse:
         return self.design.power(2)
+
+
+def _without_noise(matrix: Floats, noise: Floats) -> Floats:
+    """Return `matrix` with no curvature at all along directions where it is only rounding."""
+    units = np.sqrt(np.where(noise > 0, noise, 1))
+    values, vectors = np.linalg.eigh(matrix / units / units[:, None])
+    faint = vectors[:, np.abs(values) < 1] * units[:, None]
+    return np.asarray(matrix - (faint * values[np.abs(values) < 1]) @ faint.T)
 
 
 def _differences(

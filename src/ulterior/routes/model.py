@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from scipy.special import softmax
 
 from ulterior.core.archive import Saveable
-from ulterior.core.arrays import as_floats, positions_in, segment_of
+from ulterior.core.arrays import as_floats, positions_in, segment_of, sums_by
 from ulterior.core.errors import InputError, UnboundedError, check_count, counted
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Floats, Ints, Seed
@@ -213,8 +213,8 @@ class RouteModel(Saveable):
         """Return `trips` on this model's network, matching their links by label."""
         if trips.network.links is self.network.links:
             return replace(trips, network=self.network)
-        used, links = np.unique(trips.links, return_inverse=True)
-        links = self.network.indices("link", trips.network.links.values[used])[links]
+        used, which = np.unique(trips.links, return_inverse=True)
+        links = self.network.indices("link", trips.network.links.values[used])[which]
         if not (self.network.can_turn(links[:-1], links[1:]) | trips.is_first[1:]).all():
             raise InputError("These trips make turns that the model's network does not have.")
         return replace(trips, network=self.network, links=links)
@@ -294,7 +294,7 @@ class RouteModel(Saveable):
         counts = self.destination_counts
         if destinations is not None:
             listed = self.network.indices(self.ends.destination, _labels(destinations))
-            counts = np.bincount(listed, _amounts("prior", prior, len(listed)))
+            counts = sums_by(listed, _amounts("prior", prior, len(listed)))
         if counts is None or not counts.any():
             raise InputError("Give the possible destinations, with a prior that is not all zero.")
         return np.flatnonzero(counts), counts[counts > 0]

@@ -64,7 +64,7 @@ class Flows:
             served = np.isfinite(change)
             lines.append(
                 "The expected utility of those who still travel changes by "
-                f"{text.number(demand[served] @ change[served])} in all."
+                f"{text.number(float(demand[served] @ change[served]))} in all."
             )
         size = np.abs(self.links["flow_change" if compared else "flow"])
         top = np.argsort(-size, kind="stable")[:_LINKS_SHOWN]

@@ -53,7 +53,7 @@ def sample_paths(
         graph.arc_start, graph.heads, factors.weights, journeys.arc_passes, plan.rank, plan.block_of
     )
     ends = np.array([journeys.starts, journeys.goals, journeys.destinations], np.int64)
-    seed, n_blocks = generator.integers(2**63), len(plan.tree.parent)
+    seed, n_blocks = int(generator.integers(2**63)), len(plan.tree.parent)
 
     def draw(number: int, batch: Ints) -> Paths:
         totals, scratch = np.zeros((2, graph.n_states), factors.kind)
@@ -61,7 +61,8 @@ def sample_paths(
             totals, np.zeros(n_blocks, np.bool_), np.empty(n_blocks, np.int64), scratch
         )
         dice = np.random.default_rng([seed, number])
-        start, taken = _walk(plan.tree, factors.values, arcs, column, *ends.take(batch, 1), dice)
+        starts, goals, places = ends.take(batch, axis=1)
+        start, taken = _walk(plan.tree, factors.values, arcs, column, starts, goals, places, dice)
         if len(start) <= len(batch):
             raise UnboundedError(f"A route passed {_LONGEST_ROUTE:,} links: loops cost too little.")
         return Paths(batch, start, taken)
@@ -150,6 +151,6 @@ def _reveal(tree: Tree, factors: Numbers, column: _Column, block: int) -> None:
         for j in range(b):
             beyond[0, j] = totals[tree.boundary[tree.boundary_start[block] + j]]
         for i in range(p):
-            leaving[0, i] = plus(totals[first + i], dot(exits, i, beyond, 0, b))
+            leaving[0, i] = plus(totals[first + i], dot(exits, i, beyond, 0))
         for i in range(p):
-            totals[first + i] = dot(loops, i, leaving, 0, p)
+            totals[first + i] = dot(loops, i, leaving, 0)

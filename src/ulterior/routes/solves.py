@@ -37,7 +37,7 @@ class Solves:
     def work(self) -> float:
         tree = self._plan.tree
         scattered = 2 * len(tree.boundary) + len(tree.arcs) + 2 * self._graph.n_states
-        return len(self._hubs) * (3.0 * tree.factor_start[-1] + scattered * WORK_FOR_ENTRY)
+        return len(self._hubs) * (3.0 * int(tree.factor_start[-1]) + scattered * WORK_FOR_ENTRY)
 
     def run(self, factors: Factors, counts: Floats | None) -> tuple[Floats, Floats]:
         logs = np.empty(len(self._others))

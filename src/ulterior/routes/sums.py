@@ -4,6 +4,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ulterior.core.arrays import sums_by
 from ulterior.core.types import Floats, Ints
 from ulterior.routes.arithmetic import PLAIN, WIDE
 from ulterior.routes.climbs import Climbs
@@ -51,7 +52,7 @@ class RouteSums:
         That is the expected number of times that each arc is taken, when `counts` trips are made
         between the pairs.
         """
-        return self._run(rewards, np.bincount(self._pair_of, counts))
+        return self._run(rewards, sums_by(self._pair_of, counts))
 
     def factors(self, rewards: Floats) -> Factors:
         """Return the factors at `rewards`, in a kind of number that can hold every pair's total."""

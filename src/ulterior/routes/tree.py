@@ -22,7 +22,7 @@ from ulterior.core.types import Floats, Ints, Sparse
 from ulterior.routes.segments import grouped
 
 WIDEST_BLOCK = 128
-_FREE_ZEROS = 100  # Handling a block at all costs about as much as this many entries.
+_FREE_ZEROS = 15  # Handling a block at all costs about as much as this many entries.
 _SHARE_OF_ZEROS = 0.1
 WORK_FOR_ENTRY, _WORK_FOR_BLOCK = 30, 5_000  # In multiplications.
 _LEAST_SHARED_WORK, _MOST_WORK_IN_A_PART, _PARTS = 1e7, 1e9, 8
@@ -45,6 +45,7 @@ class Tree(NamedTuple):
         arc_row, arc_column: Where the two ends of each of `arcs` stand in the front.
         factor_start: Where the block's factors are stored.
         front_at: Where its front lies in the workspace, while it is needed.
+        longest_side: The most states in any block or boundary.
     """
 
     state_start: Ints
@@ -61,6 +62,7 @@ class Tree(NamedTuple):
     arc_column: Ints
     factor_start: Ints
     front_at: Ints
+    longest_side: int
 
 
 class Plan(NamedTuple):
@@ -87,7 +89,7 @@ def plan_elimination(n_states: int, tails: Ints, heads: Ints) -> Plan:
     """Plan for the graph with an arc from each of `tails` to each of `heads`."""
     rank = _dissect(_neighbours(n_states, tails, heads))
     graph = _neighbours(n_states, rank[tails], rank[heads])
-    block_of, parent, n_boundary = _find_blocks(graph.indptr, graph.indices)
+    block_of, parent, n_boundary = _find_blocks(graph.indptr, graph.indices, _FREE_ZEROS)
     widths = np.bincount(block_of)
     factor_start = offsets_of(widths * (widths + 2 * n_boundary))
     require_memory(
@@ -119,7 +121,7 @@ def plan_elimination(n_states: int, tails: Ints, heads: Ints) -> Plan:
     arc_start, arcs = grouped(arc_blocks, len(parent))
     child_start, children = grouped(parent + 1, len(parent) + 1)
     sizes = widths + n_boundary
-    work = sizes**2.0 * (widths + WORK_FOR_ENTRY) + _WORK_FOR_BLOCK
+    work = np.square(sizes, dtype=np.float64) * (widths + WORK_FOR_ENTRY) + _WORK_FOR_BLOCK
     light = min(max(work.sum() / _PARTS, _LEAST_SHARED_WORK), _MOST_WORK_IN_A_PART)
     depth, first_below, part_of, wave_of = _measure(parent, widths, work, light)
     front_at, workspace = _place_fronts(parent, sizes**2, part_of)
@@ -138,6 +140,7 @@ def plan_elimination(n_states: int, tails: Ints, heads: Ints) -> Plan:
         arc_column=place_in_front(arc_blocks[arcs], rank[heads[arcs]]),
         factor_start=factor_start,
         front_at=front_at,
+        longest_side=int(max(widths.max(), n_boundary.max())),
     )
     waves: list[list[Ints]] = [[] for _ in range(wave_of.max() + 1)]
     for part in np.split(np.arange(len(parent)), np.flatnonzero(np.diff(part_of)) + 1):
@@ -162,7 +165,7 @@ def _dissect(graph: Sparse) -> Ints:
 
 
 @kernel
-def _find_blocks(starts: Ints, neighbours: Ints) -> tuple[Ints, Ints, Ints]:
+def _find_blocks(starts: Ints, neighbours: Ints, free_zeros: int) -> tuple[Ints, Ints, Ints]:
     """Return each state's block, and each block's parent and the size of its boundary."""
     n = len(starts) - 1
     parent, n_later, seen_from = np.full(n, -1), np.full(n, 0), np.full(n, -1)
@@ -183,7 +186,7 @@ def _find_blocks(starts: Ints, neighbours: Ints) -> tuple[Ints, Ints, Ints]:
         above = parent[state]
         if above >= 0 and width[state] + width[above] <= WIDEST_BLOCK:
             zeros = width[state] * (width[above] + n_later[above] - n_later[state])
-            if zeros <= _FREE_ZEROS + _SHARE_OF_ZEROS * width[above] * n_later[state]:
+            if zeros <= free_zeros + _SHARE_OF_ZEROS * width[above] * n_later[state]:
                 width[above] += width[state]
                 width[state] = 0
         n_blocks_below[state] += width[state] > 0
