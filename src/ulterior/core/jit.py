@@ -30,7 +30,8 @@ def lean_kernel(function: F) -> F:
 
 def inner(function: F) -> F:
     """Compile a helper that only kernels call; it is cached as part of them."""
-    return cast(F, numba.njit(**_OPTIONS)(function))
+    # Unless it is stated, a helper inherits this option from whichever caller is compiled first.
+    return cast(F, numba.njit(forceinline=False, **_OPTIONS)(function))
 
 
 def inline(function: F) -> F:
