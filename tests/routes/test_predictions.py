@@ -129,7 +129,7 @@ def test_a_score_counts_exact_routes_and_overlap_by_weight(fork):
         [2, 1, 1]
     )
     score, take_a = fork.score(trips, "length"), 1 / (1 + np.exp(-0.5))
-    assert score.table["exact"].tolist() == [True, False, True]
+    assert score.trips["exact"].tolist() == [True, False, True]
     assert (score.exact, score.overlap) == (0.75, (2 + 2 / 4 + 1) / 4)
     assert score.log_probability == pytest.approx(np.log(take_a**2 * (1 - take_a)) / 4)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import ulterior as ul
 from ulterior.cli.environments import EnvOptions, env_options
-from ulterior.cli.options import Json, Out
+from ulterior.cli.options import Json, Out, Ray
 from ulterior.cli.terminal import check_out, deliver
 from ulterior.core.errors import InputError
 
@@ -19,6 +19,7 @@ def evaluate(
     level: float = 0.95,
     options: EnvOptions = (),
     seed: int = 0,
+    ray: Ray = None,
     json: Json = False,
     out: Out = None,
 ) -> None:
@@ -41,5 +42,7 @@ def evaluate(
         raise InputError(f"{file} does not say where its policy acts. Name the environment.")
     kept = known.options if known and known.id == env_id else {}
     recipe = ul.learn.Recipe(env_id, kept | env_options(options))
-    result = ul.learn.evaluate(recipe, policy, episodes, greedy=greedy, level=level, seed=seed)
+    result = ul.learn.evaluate(
+        recipe, policy, episodes, greedy=greedy, level=level, seed=seed, ray=ray
+    )
     deliver(result, json, out)

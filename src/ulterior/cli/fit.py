@@ -41,6 +41,7 @@ def fit(
     solver: Annotated[Literal["newton", "gradient"], Parameter(group=_FITTING)] = "newton",
     step_size: Annotated[float | None, Parameter(group=_FITTING)] = None,
     max_iterations: Annotated[int | None, Parameter(group=_FITTING)] = None,
+    checkpoint: Annotated[options.Checkpoint, Parameter(group=_FITTING)] = None,
     json: options.Json = False,
     out: options.Out = None,
 ) -> None:
@@ -97,5 +98,6 @@ def fit(
         solver=solver,
         step_size=step_size,
         max_iterations=max_iterations,
+        checkpoint=checkpoint,
     )
     display.deliver(result, json, out)

@@ -1,14 +1,25 @@
 """`ulterior routes`: fit a model of route choice to trips, and predict with it."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter
 
 import ulterior as ul
 from ulterior.cli import routes_predictions as predictions
-from ulterior.cli.options import Columns, Errors, Fixed, Json, Out, assignments, numeric_assignments
-from ulterior.cli.terminal import check_out, deliver
+from ulterior.cli.options import (
+    Checkpoint,
+    Columns,
+    Errors,
+    Fixed,
+    Json,
+    Out,
+    Ray,
+    assignments,
+    listed,
+    numeric_assignments,
+)
+from ulterior.cli.terminal import check_cluster, check_out, deliver
 
 app = App(
     name="routes",
@@ -40,6 +51,8 @@ def fit(
     parallel: str | None = None,
     weight: str | None = None,
     keep: tuple[str, ...] = (),
+    checkpoint: Checkpoint = None,
+    ray: Ray = None,
     json: Json = False,
     out: Out = None,
 ) -> None:
@@ -67,22 +80,22 @@ def fit(
         keep: Columns of the trips to save with the fit, each with one value for a trip.
     """
     check_out(out, trips, links, turns, nodes)
+    check_cluster(ray)
     renames, held = assignments("--column", columns), numeric_assignments("--fix", fixed)
     network = ul.io.read_network(
         links, turns, nodes, columns=renames, fill=assignments("--fill", fill)
     )
-    observed = ul.io.read_trips(
-        trips,
-        network,
-        columns=renames,
-        drop_broken=drop_broken,
-        parallel=parallel,
-        weight=weight,
-        keep=predictions.listed(keep),
+    from ulterior.io.sources import is_csv
+
+    reading: dict[str, Any] = {"drop_broken": drop_broken, "parallel": parallel, "weight": weight}
+    observed = (
+        ul.io.read_trips(trips, network, columns=renames, keep=listed(keep), **reading)
+        if ray is None or keep or penalty == "auto" or is_csv(trips)
+        else ul.io.open_trips(trips, network, columns=renames, **reading)
     )
     result = ul.routes.fit(
         observed,
-        predictions.listed(features),
+        listed(features),
         origin=origin,
         destination=destination,
         first_arrival=first_arrival,
@@ -92,6 +105,8 @@ def fit(
         l2=l2,
         errors=errors or "hessian",
         max_iterations=max_iterations,
+        checkpoint=checkpoint,
+        ray=ray,
     )
     deliver(result, json, out)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 from cyclopts import Parameter
 
 import ulterior as ul
-from ulterior.cli.options import Columns, Json, assignments
+from ulterior.cli.options import Columns, Json, assignments, listed
 from ulterior.cli.terminal import check_out, print_json, print_text
 from ulterior.core import text
 from ulterior.core.errors import InputError, check_count, counted
@@ -59,7 +59,7 @@ def score(
     """
     fitted = _load(fit, [trips], tables=[out])
     result = fitted.model.score(_read_alike(trips, fitted, columns, keep=()), length)
-    _finish(result.table, result.summary(), result.as_json() if json else None, out)
+    _finish(result.trips, result.summary(), result.as_json() if json else None, out)
 
 
 def likely(
@@ -181,11 +181,6 @@ def destinations(
 COMMANDS: list[Callable[..., None]] = [score, likely, sample, flows, destinations]
 
 
-def listed(values: Sequence[str]) -> list[str]:
-    """Return the items of an option that may be repeated, or list them with commas."""
-    return [item.strip() for value in values for item in value.split(",") if item.strip()]
-
-
 def _is_map(path: Path | None) -> bool:
     return path is not None and path.suffix.lower() in (".geojson", ".json")
 
@@ -214,7 +209,7 @@ def _load(
 
 
 def _read_alike(path: Path, fit: "RouteFit", columns: Sequence[str], **changes: Any) -> "Trips":
-    reading = fit.trips.reading | changes
+    reading = fit.reading | changes
     reading["columns"] = reading.get("columns", {}) | assignments("--column", columns)
     return ul.io.read_trips(path, fit.network, **reading)
 

@@ -94,6 +94,13 @@ def check_out(out: Path | None, *inputs: Path | None) -> None:
         raise InputError(f"{out} is one of the inputs, and would be lost. Choose another name.")
 
 
+def check_cluster(ray: str | None) -> None:
+    """Raise before any work if a cluster was named and does not answer."""
+    from ulterior.core.parts import machines
+
+    machines(ray)
+
+
 def keep(result: "Saveable", out: Path | None) -> None:
     """Save `result` if the user asked for that."""
     if out is not None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import ulterior as ul
 from ulterior.cli.environments import EnvOptions, Family, Hidden, env_options, policy_arguments
-from ulterior.cli.options import Json
+from ulterior.cli.options import Json, Ray
 from ulterior.cli.terminal import check_out, deliver, print_error
 from ulterior.core.errors import InputError
 
@@ -31,6 +31,7 @@ def train(
     start_from: Path | None = None,
     resume: Path | None = None,
     seed: int | None = None,
+    ray: Ray = None,
     json: Json = False,
     out: Path | None = None,
 ) -> None:
@@ -59,6 +60,7 @@ def train(
     settings |= policy_arguments(policy, hidden)
     arguments = env_options(options)
     limits: dict[str, Any] = {"steps": steps, "target_return": target_return, "checkpoint": out}
+    limits["ray"] = ray
     try:
         if resume is not None:
             saved = _earlier(resume, settings)

@@ -44,6 +44,17 @@ def segment_of(offsets: Ints) -> Ints:
     return np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
 
 
+def members(start: Ints, chosen: Ints) -> tuple[Ints, Ints]:
+    """Return the offsets of the `chosen` segments when put end to end, and their elements."""
+    offsets = offsets_of(np.diff(start)[chosen])
+    return offsets, np.arange(offsets[-1]) + (start[chosen] - offsets[:-1])[segment_of(offsets)]
+
+
+def grouped(groups: Ints, n_groups: int) -> tuple[Ints, Ints]:
+    """Return where each group starts, and the members in order of their group."""
+    return offsets_of(np.bincount(groups, minlength=n_groups)), np.argsort(groups, kind="stable")
+
+
 def sums_by(keys: Ints, weights: Floats, n_keys: int = 0) -> Floats:
     """Return the total weight of each key from 0, and of at least `n_keys` of them."""
     return np.asarray(np.bincount(keys, weights, n_keys), np.float64)

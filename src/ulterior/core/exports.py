@@ -7,9 +7,9 @@ from ulterior.core import markup
 from ulterior.core.errors import InputError, check_count, counted
 from ulterior.core.files import FilePath
 from ulterior.core.markup import Columns
-from ulterior.core.text import printable
+from ulterior.core.text import fact_lines, paragraphs, printable
 
-_ROWS_IN_A_NOTEBOOK = 30
+_ROWS_SHOWN = 30
 
 
 class Exportable:
@@ -38,6 +38,25 @@ class Exportable:
         """Return, in plain words, whatever limits the meaning of the result."""
         return []
 
+    def summary(self) -> str:
+        """Return the finding, the table's first rows and any caveats, as plain text."""
+        table = self.table()
+        parts = [
+            printable(self.title()),
+            paragraphs([self.finding()]),
+            fact_lines(self.facts()),
+            "\n".join([markup.plain_table(markup.first_rows(table, _ROWS_SHOWN)), *_more(table)]),
+            paragraphs(self.caveats()),
+        ]
+        return "\n\n".join(filter(None, parts))
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the finding, the table by column, and the caveats."""
+        return {"finding": self.finding(), **self.table(), "caveats": self.caveats()}
+
+    def __repr__(self) -> str:
+        return self.summary()
+
     def to_frame(self) -> Any:
         """Return `table()` as a pandas data frame. Polars and Arrow take `table()` as it is."""
         try:
@@ -65,14 +84,17 @@ class Exportable:
             return html.escape(printable(text))
 
         table = self.table()
-        n_hidden = markup.n_rows(table) - _ROWS_IN_A_NOTEBOOK
-        more = [f"... and {counted(n_hidden, 'more row')}."] * (n_hidden > 0)
         facts = "<br>".join(plain(f"{name}: {fact}") for name, fact in self.facts().items())
         parts = [
             f"<p><strong>{plain(self.title())}</strong></p>",
             *(f"<p>{text}</p>" for text in (plain(self.finding()), facts) if text),
-            markup.html_table(markup.first_rows(table, _ROWS_IN_A_NOTEBOOK)),
-            *(f"<p>{plain(text)}</p>" for text in [*more, *self.caveats()]),
+            markup.html_table(markup.first_rows(table, _ROWS_SHOWN)),
+            *(f"<p>{plain(text)}</p>" for text in [*_more(table), *self.caveats()]),
         ]
         # These classes keep MathJax from typesetting a label such as $x$.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _more(table: Columns) -> list[str]:
+    n_hidden = markup.n_rows(table) - _ROWS_SHOWN
+    return [f"... and {counted(n_hidden, 'more row')}."] * (n_hidden > 0)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ulterior.core.text import number, printable
+from ulterior.core.text import number, printable, table
 
 Columns: TypeAlias = Mapping[str, Any]
 """{header: values}, with a list or an array of one length in every column."""
@@ -41,6 +41,14 @@ def n_rows(columns: Columns) -> int:
 
 def first_rows(columns: Columns, count: int) -> Columns:
     return {header: values[:count] for header, values in columns.items()}
+
+
+def plain_table(columns: Columns, digits: int = 6) -> str:
+    """Return aligned columns for a terminal."""
+    written = _written(columns, digits, str, str)
+    header, *rows = _rows(written)
+    n_text = next((at for at, column in enumerate(written) if column.is_numeric), len(written))
+    return table(header, rows, n_text)
 
 
 def markdown_table(columns: Columns, digits: int = 6) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 _ESCAPES = {code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0)]}
 
@@ -25,6 +25,12 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: in
     sides = "<" * text_columns + ">" * (len(widths) - text_columns)
     template = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
     return "\n".join(template.format(*line).rstrip() for line in lines)
+
+
+def fact_lines(facts: Mapping[str, str]) -> str:
+    """Return a line for each fact, with the names in a column."""
+    width = max(map(len, facts), default=0)
+    return "\n".join(printable(f"{name:<{width}}  {fact}") for name, fact in facts.items())
 
 
 def paragraphs(texts: Iterable[str]) -> str:

@@ -1,3 +1,4 @@
+from .checkpoints import Checkpoint as Checkpoint
 from .estimation import estimate as estimate
 from .inference import Scores as Scores
 from .objective import Curvature as Curvature

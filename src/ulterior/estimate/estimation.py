@@ -18,7 +18,9 @@ from ulterior.core.errors import (
     counted,
     suggestion,
 )
+from ulterior.core.files import FilePath
 from ulterior.core.types import Bools, Floats
+from ulterior.estimate.checkpoints import CheckpointFile
 from ulterior.estimate.inference import ERROR_KINDS, ErrorKind, Scores, covariance_of, identify
 from ulterior.estimate.objective import Curvature, Objective
 from ulterior.estimate.optimiser import maximise
@@ -45,6 +47,7 @@ def estimate(
     scores: Callable[[Floats], Scores] | None = None,
     max_iterations: int = MAX_ITERATIONS,
     ceiling: float = math.inf,
+    checkpoint: FilePath | None = None,
 ) -> Estimate:
     """Maximise `objective` − ½ Σ l2 · w², and say how well the data fix each weight.
 
@@ -57,24 +60,27 @@ def estimate(
         scores: Gives the units' gradients at some weights, for outer-product or robust errors.
         ceiling: A value that the objective exceeds only if it has no maximum; passing it raises
             `NoMaximumError`.
+        checkpoint: A file that is written after each step. If it exists, the fit goes on from it.
     """
     check_choice("errors", errors, ERROR_KINDS)
     start, free = hold(start, names, fixed)
     penalty = check_penalty(l2, len(names)) * free
     restricted = _Restricted(objective, start, free, penalty[free])
-    top = maximise(restricted, start[free], check_count("max_iterations", max_iterations), ceiling)
+    most_steps = check_count("max_iterations", max_iterations)
+    file = None if checkpoint is None else CheckpointFile(checkpoint)
+    top = maximise(restricted, start[free], most_steps, ceiling, file)
     if top is None:
         raise UnboundedError("The model's values diverge at the starting weights.")
     if top.passed_ceiling:
         raise NoMaximumError("The objective rises without limit.")
     if not top.converged:
-        message = f"The fit stopped after {counted(top.iterations, 'step')} without converging."
+        message = f"The fit stopped after {counted(len(top.trace) - 1, 'step')} without converging."
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
     weights = restricted.expand(top.point.weights)
     unidentified, unbounded = np.zeros_like(free), np.zeros_like(free)
     covariance = flat = units = None
     if top.information is not None:
-        travel = top.point.weights - start[free]
+        travel = top.point.weights - (file.start(start[free]) if file else start[free])
         found = identify(
             top.information, top.first, travel, lambda: restricted.curvature(top.point.weights)
         )
@@ -95,7 +101,8 @@ def estimate(
         l2=penalty,
         objective=top.point.value + 0.5 * float(penalty @ weights**2),
         converged=top.converged,
-        iterations=top.iterations,
+        iterations=len(top.trace) - 1,
+        trace=top.trace,
         errors=errors,
         error_unit=units.unit if units else None,
         n_error_units=units.n_units if units else None,

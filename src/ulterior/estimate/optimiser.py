@@ -13,6 +13,7 @@ import numpy as np
 
 from ulterior.core import progress
 from ulterior.core.types import Floats
+from ulterior.estimate.checkpoints import CheckpointFile
 from ulterior.estimate.directions import COLLAPSED, directions_of
 from ulterior.estimate.line_search import Point, line_search
 from ulterior.estimate.objective import Curvature, Objective
@@ -32,13 +33,14 @@ class Maximum:
     """Where the search ended; the objective was last evaluated there.
 
     Attributes:
+        trace: The value at the start and after each step.
         first: The curvature at the start.
         information: Minus the exact Hessian, unless there are too many weights for a matrix.
         passed_ceiling: Whether the value rose so high that there can be no maximum.
     """
 
     point: Point
-    iterations: int
+    trace: Floats
     converged: bool
     first: Curvature
     information: Curvature | None
@@ -46,16 +48,21 @@ class Maximum:
 
 
 def maximise(
-    objective: Objective, start: Floats, max_iterations: int, ceiling: float = math.inf
+    objective: Objective,
+    start: Floats,
+    max_iterations: int,
+    ceiling: float = math.inf,
+    checkpoint: CheckpointFile | None = None,
 ) -> Maximum | None:
-    """Climb from `start`; return None if the objective diverges there."""
-    search = _Search(objective, start)
+    """Climb from `start`, or on from a checkpoint; return None if the objective diverges there."""
+    search = _Search(objective, start, checkpoint)
     return search.run(max_iterations, ceiling) if search.begin() else None
 
 
 class _Search:
-    def __init__(self, objective: Objective, start: Floats) -> None:
-        self._objective, self._start = objective, start
+    def __init__(self, objective: Objective, start: Floats, file: CheckpointFile | None) -> None:
+        self._objective, self._file = objective, file
+        self._start = file.start(start) if file else start
         self._pairs: deque[tuple[Floats, Floats]] = deque(maxlen=_PAIRS_KEPT)
         self._last_evaluated: Floats | None = None
         self._exact = False  # Whether the curvature in use is the exact Hessian.
@@ -63,17 +70,27 @@ class _Search:
         self._way_off_saddle: Floats | None = None
 
     def begin(self) -> bool:
-        if (point := self._evaluate(self._start)) is None:
+        point = self._evaluate(self._start)
+        if self._file:
+            self._file.begin(point)
+        if point is None:
             return False
-        self._point = point
+        self._point, self._trace = point, [point.value]
         self._first = self._objective.curvature(self._start)
         self._has_matrix = self._first.matrix.ndim == 2
         self._use(self._first)
+        # A resumed fit still visits its start, whose curvature tells unbounded from unidentified.
+        earlier = self._file.earlier if self._file else None
+        if earlier and (reached := self._evaluate(earlier.weights)):
+            self._point, self._trace = reached, earlier.trace.tolist()
+            self._renew(exact=False)
         return True
 
     def run(self, max_iterations: int, ceiling: float) -> Maximum:
-        iterations, converged = 0, False
-        while iterations < max_iterations and self._point.value <= ceiling:
+        converged = False
+        while (
+            iterations := len(self._trace) - 1
+        ) < max_iterations and self._point.value <= ceiling:
             direction = self._direction()
             decrement = float(self._point.gradient @ direction)
             progress.report("Fitting", f"step {iterations}, about {decrement / 2:.2g} left to gain")
@@ -94,8 +111,10 @@ class _Search:
             else:
                 self._renew(exact=self._has_matrix)
                 continue
-            iterations += 1
-        return self._finish(iterations, converged, self._point.value > ceiling)
+            self._trace.append(self._point.value)
+            if self._file:
+                self._file.keep(self._point.weights, np.array(self._trace))
+        return self._finish(converged, self._point.value > ceiling)
 
     def _aim(self) -> float:
         relative = 1e-18 if self._has_matrix else _RELATIVE_AIM_WITHOUT_MATRIX
@@ -189,9 +208,10 @@ class _Search:
                 return trial
         return self._point
 
-    def _finish(self, iterations: int, converged: bool, passed_ceiling: bool) -> Maximum:
+    def _finish(self, converged: bool, passed_ceiling: bool) -> Maximum:
         if self._has_matrix and not (self._exact and self._age == 0):
             self._renew(exact=True)
         self._settle()
         information = self._curvature if self._has_matrix else None
-        return Maximum(self._point, iterations, converged, self._first, information, passed_ceiling)
+        trace = np.array(self._trace)
+        return Maximum(self._point, trace, converged, self._first, information, passed_ceiling)

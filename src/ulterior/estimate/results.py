@@ -10,6 +10,8 @@ import numpy as np
 from ulterior.core import text
 from ulterior.core.archive import Saveable
 from ulterior.core.errors import InputError, counted, listing
+from ulterior.core.exports import Exportable
+from ulterior.core.markup import Columns
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.inference import ErrorKind
 
@@ -29,6 +31,7 @@ class Estimate(Saveable):
             if there are too many weights to check.
         l2: Each weight's penalty.
         objective: The value reached, without the penalty.
+        trace: The penalised objective at the start and after each step.
         errors: How the covariance was found.
         error_unit: What robust or outer-product errors treat as independent, and
             `n_error_units` how many of those there are.
@@ -45,6 +48,7 @@ class Estimate(Saveable):
     objective: float
     converged: bool
     iterations: int
+    trace: Floats
     errors: ErrorKind
     error_unit: str | None
     n_error_units: float | None
@@ -115,7 +119,7 @@ class Estimate(Saveable):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Fit(Estimate):
+class Fit(Estimate, Exportable):
     """An estimate of a reward, with what is needed to report it. Each kind of fit extends this.
 
     Build one from an estimate as `Kind(**vars(estimate), ...)`.
@@ -130,9 +134,63 @@ class Fit(Estimate):
     n_observations: float
     notes: tuple[str, ...] = ()
 
+    def likelihood_fault(self) -> str | None:
+        """Return why likelihood-ratio tests, AIC and BIC do not apply to this fit, if so."""
+        if self.l2.any():
+            return "it has a penalty"
+        return None if self.converged else "it did not converge"
+
+    @property
+    def n_parameters(self) -> int:
+        """How many weights were fitted, less any directions that change nothing."""
+        n_flat = 0 if self.flat_directions is None else self.flat_directions.shape[1]
+        return int(np.sum(~self.is_fixed)) - max(n_flat - len(self.unbounded), 0)
+
+    @property
+    def aic(self) -> float:
+        """Akaike's criterion, where less is better; NaN unless the likelihood was maximised."""
+        return self._criterion(2.0)
+
+    @property
+    def bic(self) -> float:
+        """Schwarz's criterion, where less is better; NaN unless the likelihood was maximised."""
+        return self._criterion(math.log(self.n_observations))
+
+    def _criterion(self, price: float) -> float:
+        if self.likelihood_fault():
+            return math.nan
+        return price * self.n_parameters - 2 * self.log_likelihood
+
     def title(self) -> str:
-        """Return the first line of the summary."""
         return "Fitted weights"
+
+    def finding(self) -> str:
+        intervals, sizes = self.intervals(), np.nan_to_num(np.abs(self.statistics))
+        if not (has_error := ~np.isnan(self.std_errors)).any():
+            pairs = zip(self.names, self.weights, strict=True)
+            named = listing(f"{name} {text.number(weight, 3)}" for name, weight in pairs)
+            return f"The weights, which have no intervals, are {named}."
+
+        def those(chosen: Bools) -> str:
+            order = np.flatnonzero(chosen)[np.argsort(-sizes[chosen], kind="stable")]
+            return listing(f"{self.names[at]} ({text.number(self.weights[at], 3)})" for at in order)
+
+        rising, falling = intervals[:, 0] > 0, intervals[:, 1] < 0
+        clauses = {
+            "The reward rises with {}.": rising,
+            "It falls with {}." if rising.any() else "The reward falls with {}.": falling,
+            "The data do not show the sign of {}.": has_error & ~rising & ~falling,
+        }
+        return " ".join(words.format(those(mask)) for words, mask in clauses.items() if mask.any())
+
+    def table(self) -> Columns:
+        low, high = self.intervals().T
+        columns = {"feature": self.names, "weight": self.weights, "std_error": self.std_errors}
+        columns |= {"p_value": self.p_values, "low_95": low, "high_95": high}
+        without = self.is_fixed | self.is_unidentified | self.is_unbounded
+        if without.any():
+            return columns | {"status": [self.status(at) for at in range(len(self.names))]}
+        return columns
 
     def facts(self) -> dict[str, str]:
         """Return the lines above the summary's table. A subclass puts its own first."""
@@ -199,16 +257,8 @@ class Fit(Estimate):
 
     def summary(self, level: float = 0.95) -> str:
         """Return the facts of the fit, the table of weights, and then any caveat."""
-        facts = self.facts()
-        width = max(map(len, facts))
-        lines = [f"{name:<{width}}  {text.printable(fact)}" for name, fact in facts.items()]
-        parts = [
-            self.title(),
-            "\n".join(lines),
-            self._table(level),
-            text.paragraphs(self.caveats()),
-        ]
-        return "\n\n".join(filter(None, parts))
+        parts = [text.fact_lines(self.facts()), self._table(level), text.paragraphs(self.caveats())]
+        return "\n\n".join(filter(None, [self.title(), *parts]))
 
     def status(self, index: int) -> str:
         """Return why a weight has no error ("fixed", "unbounded", "unidentified"), or ""."""
@@ -253,6 +303,8 @@ class Fit(Estimate):
             "std_errors": by_name(or_none(self.std_errors)),
             "intervals": by_name(or_none(self.intervals())),
             "log_likelihood": or_none(np.array(self.log_likelihood)),
+            "aic": or_none(np.array(self.aic)),
+            "bic": or_none(np.array(self.bic)),
             "n_observations": self.n_observations,
             "converged": self.converged,
             "iterations": self.iterations,

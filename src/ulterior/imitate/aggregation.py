@@ -1,5 +1,6 @@
 """DAgger (Ross, Gordon and Bagnell, 2011): the expert labels the states that the learner visits."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from ulterior.core import progress
 from ulterior.core.archive import load
 from ulterior.core.errors import InputError, check_count, counted
 from ulterior.core.files import FilePath
+from ulterior.core.parts import RayAddress
 from ulterior.core.types import Ints, Seed
 from ulterior.imitate.aggregation_record import Aggregation, Round
 from ulterior.imitate.cloning_data import Examples
@@ -139,6 +141,7 @@ def dagger(
     greedy: bool = False,
     checkpoint: FilePath | None = None,
     seed: Seed = None,
+    ray: RayAddress = None,
 ) -> Aggregation:
     """Imitate an expert who can be asked what to do in any state.
 
@@ -156,9 +159,10 @@ def dagger(
         greedy: Ask an expert policy for its most probable action, and not for a draw.
         checkpoint: A file that keeps every label, even if the expert fails or on Ctrl-C. If it
             exists, the run goes on from there until it holds `labels`.
+        ray: The address of a Ray cluster, whose cores then share the learner's episodes.
     """
     labels, rounds = check_count("labels", labels), check_count("rounds", rounds)
-    with simulating(env) as simulator:
+    with simulating(env, ray) as simulator:
         session = DAgger(
             simulator,
             checkpoint=checkpoint,
@@ -170,9 +174,9 @@ def dagger(
         while (done := session.result.n_labels) < labels:
             progress.report("DAgger", counted(done, "label"), done / labels)
             seen, given = session.ask(min(math.ceil(labels / rounds), labels - done)), []
-            rng = np.random.default_rng([session.result.seed, 2, done])
+            dice = itertools.repeat(np.random.default_rng([session.result.seed, 2, done]))
             try:
-                for action in answers(expert, seen, session.steps.tolist(), rng, greedy, batched):
+                for action in answers(expert, seen, session.steps.tolist(), dice, greedy, batched):
                     given.append(action)
             finally:
                 session.tell(given)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ulterior.core.errors import InputError
 from ulterior.core.types import Floats
 from ulterior.imitate.cloning_likelihood import LEAST_COUNT, most_likely
-from ulterior.model.distributions import Categorical, Distribution
+from ulterior.model.distributions import Categorical, Distribution, Noise
 from ulterior.model.encoding import Encoder
 from ulterior.model.parametric import BatchedPolicy, ParametricPolicy, make_policy
 
@@ -45,7 +45,7 @@ class EstimatorPolicy(BatchedPolicy):
         estimator.fit(inputs, draws.ravel() if draws.size == len(draws) else draws)
         return replace(self, fitted=estimator)
 
-    def draw(self, observations: Any, rng: np.random.Generator | None) -> NDArray[Any]:
+    def draw(self, observations: Any, rng: Noise | None) -> NDArray[Any]:
         if isinstance(choices := self.distribution, Categorical):
             chances = self._chances(observations, choices)
             return choices.draw(np.log(np.maximum(chances, 1e-300)), rng)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from ulterior.core.arrays import as_floats
 from ulterior.core.errors import ConvergenceWarning, InputError, check_choice, check_count
+from ulterior.core.files import FilePath
 from ulterior.core.types import Floats
 from ulterior.estimate.estimation import (
     MAX_ITERATIONS,
@@ -56,6 +57,7 @@ def maxent_irl(
     solver: Literal["newton", "gradient"] = "newton",
     step_size: float | None = None,
     max_iterations: int | None = None,
+    checkpoint: FilePath | None = None,
 ) -> MaxEntFit:
     """Find w such that the soft-optimal policy for r = w · φ explains the demonstrations.
 
@@ -76,6 +78,7 @@ def maxent_irl(
         initial: Weights to start from.
         solver: "gradient" takes `max_iterations` plain steps of `step_size` on the matching
             objective, and returns the last weights and the mixture of every iterate's policy.
+        checkpoint: A file that is written after each step. If it exists, the fit goes on from it.
 
     Example:
         >>> coin = MDP([[[1.0], [1.0]]], discount=0.9)
@@ -87,8 +90,10 @@ def maxent_irl(
     features, observed = Features.of(features, mdp.pairs, names), _observed(demonstrations)
     decisions = Decisions.of(mdp, observed)
     if solver == "gradient":
-        if estimator == "likelihood" or errors not in (None, "none") or cluster:
-            raise InputError("The gradient solver only matches features, and gives no errors.")
+        if estimator == "likelihood" or errors not in (None, "none") or cluster or checkpoint:
+            raise InputError(
+                "The gradient solver only matches features, with no errors and no checkpoint."
+            )
         estimator, errors = "matching", "none"
     elif step_size is not None:
         raise InputError('Only solver="gradient" takes a step_size; the default needs none.')
@@ -101,7 +106,7 @@ def maxent_irl(
         mixture = ascend(objective, start, steps, step_size, fixed, l2)
         return job.result(objective, job.last_iterate(mixture), mixture)
     try:
-        fit = job.result(objective, job.maximise(objective, start))
+        fit = job.result(objective, job.maximise(objective, start, checkpoint))
     except NoMaximumError:
         return _without_match(objective, job, start)
     if fit.estimator == "matching" and _may_be_deterministic(decisions, fit):
@@ -137,7 +142,9 @@ class _Job:
     max_iterations: int
     notes: tuple[str, ...] = field(default=())
 
-    def maximise(self, objective: WeightObjective, start: Floats) -> Estimate:
+    def maximise(
+        self, objective: WeightObjective, start: Floats, checkpoint: FilePath | None = None
+    ) -> Estimate:
         errors, shown = self._error_kind(objective.rewards.estimator), self.observed
         scores = scores_by_decision(objective) if errors == "outer-product" else None
         if errors == "robust" and isinstance(shown, Demonstrations):
@@ -154,6 +161,7 @@ class _Job:
             scores=scores,
             max_iterations=self.max_iterations,
             ceiling=1e-6 * objective.rewards.decisions.weights.sum() if capped else math.inf,
+            checkpoint=checkpoint,
         )
 
     def _error_kind(self, estimator: Estimator) -> ErrorKind:
@@ -191,6 +199,7 @@ class _Job:
             objective=mixture.objective,
             converged=converged,
             iterations=len(gaps),
+            trace=mixture.trace,
             errors="none",
             error_unit=None,
             n_error_units=None,

@@ -70,6 +70,15 @@ class MaxEntFit(Fit):
         )
         return replace(fit, step_format=self.step_format)
 
+    def likelihood_fault(self) -> str | None:
+        if self.estimator != "likelihood":
+            return "it matches feature counts, and does not maximise the likelihood"
+        if isinstance(self.demonstrations, Occupancy):
+            return "an exact occupancy is no sample"
+        if self.demonstrations.weight_kind == "sampling":
+            return "it has sampling weights"
+        return super().likelihood_fault()
+
     def title(self) -> str:
         by = "maximum likelihood" if self.estimator == "likelihood" else "matching feature counts"
         return f"Maximum Entropy inverse RL, by {by}"

@@ -23,12 +23,14 @@ class Mixture(NamedTuple):
 
     Attributes:
         gaps: The expert's features less the learner's, for each step, at each iterate.
+        trace: The penalised value at each iterate.
         objective: The value at the last iterate.
     """
 
     iterates: Floats
     policy: StochasticPolicy
     gaps: Floats
+    trace: Floats
     objective: float
 
 
@@ -65,7 +67,7 @@ def ascend(
     check_positive("step_size", size if step_size is None else step_size)
     opening = rewards.sources.values > 0
     starts = Cells(rewards.sources.keys[opening], rewards.sources.values[opening])
-    flows, iterates, gaps = np.zeros((n_times, len(pairs))), [], []
+    flows, iterates, gaps, trace = np.zeros((n_times, len(pairs))), [], [], []
     for done in range(iterations):
         while done:
             reached, slope = evaluate(trial := weights + size * gap)
@@ -77,6 +79,7 @@ def ascend(
             size /= 2
         iterates.append(weights)
         gaps.append(gap)
+        trace.append(value)
         flows += rewards.sweeps.flows_by_step(starts)
         progress.report("Fitting", f"largest gap {np.abs(gap).max():.2g}", done / iterations)
     masses = pairs.sum_by_state(flows)[:, pairs.states]
@@ -86,9 +89,8 @@ def ascend(
         masses[step, unreached] = 1
     table = flows / masses
     policy = StochasticPolicy(pairs, table if rewards.mdp.horizon else table[0])
-    return Mixture(
-        np.array(iterates), policy, np.array(gaps), value + 0.5 * float(penalty @ weights**2)
-    )
+    unpenalised = value + 0.5 * float(penalty @ weights**2)
+    return Mixture(np.array(iterates), policy, np.array(gaps), np.array(trace), unpenalised)
 
 
 def _safe_step(objective: WeightObjective, at: Floats, penalty: Floats, n_steps: float) -> float:

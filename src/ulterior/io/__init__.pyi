@@ -15,6 +15,7 @@ from .route_networks import read_network as read_network
 from .route_scenarios import read_changes as read_changes
 from .route_scenarios import read_demand as read_demand
 from .route_scenarios import read_destinations as read_destinations
+from .route_trip_files import open_trips as open_trips
 from .route_trips import read_trips as read_trips
 from .sources import write_table as write_table
 from .step_tables import StepFormat as StepFormat

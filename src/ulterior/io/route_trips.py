@@ -40,7 +40,7 @@ def read_trips(
         keep: Further columns, each with one value for a trip, to carry as `Trips.columns`.
     """
     table = Table(source, "trips", ["trip_id"], columns)
-    given_as: Place = "node" if table.has("node_id") and not table.has("link_id") else "link"
+    given_as = listed_as(table)
     stop = f"{given_as}_id"
     numbers = ["step"] * table.has("step") + [weight] * (weight is not None)
     read = table.read(["trip_id", stop], list(filter(None, numbers)))
@@ -72,6 +72,11 @@ def read_trips(
         reading={"columns": dict(columns or {}), "drop_broken": drop_broken, "parallel": parallel}
         | {"weight": weight, "keep": tuple(keep)},
     )
+
+
+def listed_as(table: Table) -> Place:
+    """Return whether a table of trips lists links or nodes."""
+    return "node" if table.has("node_id") and not table.has("link_id") else "link"
 
 
 def _in_order(read: Columns) -> Ints:

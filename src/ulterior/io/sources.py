@@ -5,12 +5,13 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import duckdb
 
-from ulterior.core.database import PARQUET_SUFFIXES, from_mapping
+from ulterior.core.database import PARQUET_SUFFIXES, connect, from_mapping
 from ulterior.core.database import write_table as write_table
 from ulterior.core.errors import InputError
 
@@ -19,6 +20,45 @@ TableSource: TypeAlias = Any
 {column: values} mapping."""
 
 _WORKBOOK_SUFFIXES = (".xls", ".xlsx", ".ods", ".numbers")
+
+
+@dataclass(frozen=True)
+class RowRange:
+    """The rows of a Parquet data set in which `low` ≤ `column` < `high`. None is no limit."""
+
+    path: Path
+    column: str
+    low: Any
+    high: Any
+
+    def open(self, connection: duckdb.DuckDBPyConnection) -> duckdb.DuckDBPyRelation:
+        rows = open_source(connection, self.path, str(self.path))
+        values = _column(rows, self.column)
+        if self.low is not None:
+            rows = rows.filter(values >= duckdb.ConstantExpression(self.low))
+        if self.high is not None:
+            below = values < duckdb.ConstantExpression(self.high)
+            rows = rows.filter(below if self.low is not None else below | values.isnull())
+        return rows
+
+    def __str__(self) -> str:
+        limits = {"from": self.low, "below": self.high}
+        said = [f"{word} {limit}" for word, limit in limits.items() if limit is not None]
+        return f"{self.path} ({self.column} {', '.join(said)})" if said else str(self.path)
+
+
+def sampled_values(path: Path, column: str) -> list[Any]:
+    """Return a few thousand of a Parquet column's values, drawn evenly, in order."""
+    with connect() as connection, reading(str(path)):
+        rows = open_source(connection, path, str(path))
+        values = rows.project(_column(rows, column).alias("value")).filter("value IS NOT NULL")
+        query = "FROM seen USING SAMPLE reservoir(20000 ROWS) REPEATABLE (0)"
+        return sorted(value for (value,) in values.query("seen", query).fetchall())
+
+
+def _column(rows: duckdb.DuckDBPyRelation, header: str) -> duckdb.Expression:
+    """By position, so that nothing from a user's file becomes SQL."""
+    return duckdb.SQLExpression(f"#{[name.strip() for name in rows.columns].index(header) + 1}")
 
 
 def is_path(source: TableSource) -> bool:
@@ -35,6 +75,8 @@ def open_source(
     connection: duckdb.DuckDBPyConnection, source: TableSource, name: str
 ) -> duckdb.DuckDBPyRelation:
     """Return the source's rows. Those of a CSV file are all text, and include its header."""
+    if isinstance(source, RowRange):
+        return source.open(connection)
     if isinstance(source, Mapping):
         return from_mapping(connection, source, name)
     if not is_path(source):

@@ -19,7 +19,7 @@ from ulterior.core.database import FORMULA_GUARD, connect
 from ulterior.core.errors import InputError, counted, listing, suggestion
 from ulterior.core.types import Floats, Ints
 from ulterior.io import cells
-from ulterior.io.sources import TableSource, is_csv, is_path, open_source, reading
+from ulterior.io.sources import RowRange, TableSource, is_csv, is_path, open_source, reading
 from ulterior.model.labels import BLANK, LabelColumn, Labels
 
 _ROWS_SEARCHED_FOR_HEADER = 50
@@ -53,7 +53,8 @@ class Table:
         required: Sequence[str] = (),
         columns: Mapping[str, str] | None = None,
     ) -> None:
-        self.name = str(source) if is_path(source) else f"the {role} table"
+        named = is_path(source) or isinstance(source, RowRange)
+        self.name = str(source) if named else f"the {role} table"
         self._path = Path(source) if is_csv(source) else None
         self._renames = {header_key(ours): theirs for ours, theirs in (columns or {}).items()}
         self._connection = connect()

@@ -9,6 +9,7 @@ import numpy as np
 from ulterior.core import progress, text
 from ulterior.core.archive import Saveable
 from ulterior.core.errors import InputError, check_count, counted
+from ulterior.core.parts import RayAddress
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.learn.rollouts import Behaviour, in_waves
 from ulterior.learn.simulator import STEP_LIMIT, Environment, Simulator, simulating
@@ -94,6 +95,7 @@ def evaluate(
     greedy: bool = False,
     level: float = 0.95,
     seed: Seed = None,
+    ray: RayAddress = None,
 ) -> Evaluation:
     """Return the mean return of `policy` over fresh episodes, with an interval.
 
@@ -105,7 +107,7 @@ def evaluate(
     returns: list[float] = []
     lengths: list[int] = []
     n_cut = 0
-    with simulating(env) as simulator:
+    with simulating(env, ray) as simulator:
         for wave in in_waves(simulator, policy, episodes, seed, greedy):
             returns.extend(wave.returns)
             lengths.extend(wave.lengths)

@@ -19,6 +19,7 @@ from ulterior.core.errors import (
     check_positive,
     counted,
 )
+from ulterior.core.parts import RayAddress
 from ulterior.core.text import paragraphs
 from ulterior.core.types import Floats, Seed
 from ulterior.learn.guarantees import Assumptions, check_finite_duration, value_bounds
@@ -109,6 +110,7 @@ def model_based_rl(
     start: Any = None,
     batched: bool = False,
     seed: Seed = None,
+    ray: RayAddress = None,
 ) -> LearnedPlan:
     """Draw every (state, action) equally often, count the model, and run policy iteration on it.
 
@@ -125,6 +127,7 @@ def model_based_rl(
         available: Whether each action may be taken in each state, of shape (S, A).
         batched: Call the sampler with arrays of states and actions, and get arrays back.
         discount, horizon, terminal, start: As for `MDP`.
+        ray: The address of a Ray cluster, whose cores then share the draws.
 
     Example:
         >>> def coin(state, action, rng):
@@ -139,7 +142,7 @@ def model_based_rl(
     known = None if rewards is None else outline.pair_rewards
     limits = _reward_limits(reward_range, known)
     rng = np.random.default_rng(seed)
-    source = Sampler(sampler, outline, spaces, limits if known is None else None, batched, rng)
+    source = Sampler(sampler, outline, spaces, limits if known is None else None, batched, rng, ray)
     for n_draws, risk in _schedule(draws, epsilon, delta, outline):
         source.draw_up_to(n_draws)
         learned = _planned(

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 
 from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.errors import InputError, check_count
+from ulterior.core.parts import RayAddress
 from ulterior.core.types import Bools, Floats, Ints, Seed
+from ulterior.learn.luck import Luck
 from ulterior.learn.simulator import Environment, Simulator, simulating
 from ulterior.model.batches import as_batch
 from ulterior.model.distributions import Categorical
@@ -84,7 +86,13 @@ class Episodes:
 
 
 def collect_episodes(
-    env: Environment, policy: Behaviour, episodes: int, *, seed: Seed = None, greedy: bool = False
+    env: Environment,
+    policy: Behaviour,
+    episodes: int,
+    *,
+    seed: Seed = None,
+    greedy: bool = False,
+    ray: RayAddress = None,
 ) -> Episodes:
     """Run `policy` for a number of whole episodes, each from a fresh reset.
 
@@ -94,8 +102,9 @@ def collect_episodes(
         env: A Gymnasium id, an environment, a vector environment, or a function that makes one.
         policy: A policy, or a plain function from an observation to an action.
         greedy: Take the policy's most probable action, and do not draw one.
+        ray: The address of a Ray cluster, whose cores then share the episodes.
     """
-    with simulating(env) as simulator:
+    with simulating(env, ray) as simulator:
         return Episodes.joined(list(in_waves(simulator, policy, episodes, seed, greedy)))
 
 
@@ -109,27 +118,29 @@ def seed_number(seed: Seed) -> int:
 def in_waves(
     simulator: Simulator, policy: Behaviour, episodes: int, seed: Seed, greedy: bool = False
 ) -> Iterator[Episodes]:
-    """Yield the episodes in groups that run side by side, each group from a seed of its own."""
+    """Yield the episodes in groups that ran side by side, here or on the simulator's workers."""
     episodes = check_count("episodes", episodes)
     check_suits(policy, simulator)
-    sizes = [min(simulator.width, left) for left in range(episodes, 0, -simulator.width)]
-    seeds = np.random.default_rng(seed_number(seed)).integers(2**63, size=len(sizes))
-    for size, wave_seed in zip(sizes, seeds, strict=True):
-        yield _wave(simulator, policy, size, np.random.default_rng(wave_seed), greedy)
+    seeds = np.random.default_rng(seed_number(seed)).integers(2**63, size=episodes)
+    return simulator.shared_out(_waves, seeds, policy, greedy)
 
 
-def _wave(
-    simulator: Simulator, policy: Any, size: int, rng: np.random.Generator, greedy: bool
-) -> Episodes:
-    observations = simulator.reset(rng.integers(2**31 - 2**16, size=size).tolist())
+def _waves(simulator: Simulator, seeds: Ints, policy: Any, greedy: bool) -> Iterator[Episodes]:
+    for first in range(0, len(seeds), simulator.width):
+        yield _wave(simulator, policy, Luck(seeds[first : first + simulator.width]), greedy)
+
+
+def _wave(simulator: Simulator, policy: Any, luck: Luck, greedy: bool) -> Episodes:
+    observations, size = simulator.reset(luck.reset_seeds), len(luck.generators)
     last, terminated = observations.copy(), np.zeros(size, np.bool_)
     running, log = np.arange(size), []
     for step in range(simulator.step_limit):
         if isinstance(policy, BatchedPolicy):
-            draws: Any = policy.draw(observations, None if greedy else rng)
+            draws: Any = policy.draw(observations, None if greedy else luck.of(running, step))
             actions = policy.distribution.to_actions(draws)
         else:
-            given = answers(policy, observations, itertools.repeat(step), rng, greedy)
+            dice = (luck.generators[episode] for episode in running)
+            given = answers(policy, observations, itertools.repeat(step), dice, greedy)
             actions = draws = as_batch(list(given))
             check_actions(actions, simulator.action_space)
         outcome = simulator.step(running, actions)
@@ -154,16 +165,16 @@ def answers(
     policy: Behaviour,
     observations: NDArray[Any],
     steps: Iterable[int],
-    rng: np.random.Generator,
+    dice: Iterator[np.random.Generator],
     greedy: bool,
     batched: bool = False,
 ) -> Iterator[Any]:
     """Yield any policy's or function's action for each observation, made at these `steps`."""
     each = observations.tolist() if observations.ndim == 1 else observations.copy()
     if isinstance(policy, BatchedPolicy):
-        yield from policy.act_batch(observations, greedy=greedy, seed=rng)
+        yield from policy.act_batch(observations, greedy=greedy, seed=next(dice))
     elif callable(act := getattr(policy, "act", None)):
-        for seen, step in zip(each, steps, strict=False):
+        for seen, step, rng in zip(each, steps, dice, strict=False):
             yield act(seen, step=step, greedy=greedy, seed=rng)
     elif not callable(policy):
         remedy = " Use its .policy." if hasattr(policy, "policy") else ""

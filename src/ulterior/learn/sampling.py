@@ -3,16 +3,18 @@
 import inspect
 import numbers
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from ulterior.bandits.checks import reward_fault
-from ulterior.core.arrays import as_floats, renumber
+from ulterior.core.arrays import as_floats, renumber, sums_by
 from ulterior.core.errors import InputError, check_count, listing
 from ulterior.core.memory import require_memory
+from ulterior.core.parts import RayAddress, map_parts
 from ulterior.core.progress import report
 from ulterior.core.types import Floats, Ints
 from ulterior.model.counting import count_mdp
@@ -22,7 +24,8 @@ from ulterior.model.mdp import MDP
 from ulterior.model.pairs import END
 
 _DRAWS_IN_A_BATCH = 1 << 18
-_SINGLE_DRAWS_BETWEEN_REPORTS = 1 << 12
+_SINGLE_DRAWS_IN_A_PART = 1 << 12
+_FEWEST_PARTS = 64  # So that workers can share even a few slow draws.
 _BYTES_FOR_A_TALLY = 100.0
 
 
@@ -110,27 +113,37 @@ class Sampler:
         reward_range: tuple[float, float] | None,
         batched: bool,
         rng: np.random.Generator,
+        ray: RayAddress,
     ) -> None:
         if not callable(function):
             raise InputError(f"The sampler is a {type(function).__name__}; give a function.")
         takes_rng = "rng" in inspect.signature(function).parameters
-        self._function = partial(function, rng=rng) if takes_rng else function
-        self._outline, self._reward_range, self._batched = outline, reward_range, batched
-        self._states, self._actions = spaces
+        if ray is not None and not takes_rng:
+            raise InputError(
+                "On Ray, the sampler must draw from a parameter called rng. Each worker would "
+                "otherwise get a copy of its generator, and repeat the others' draws."
+            )
+        self._caller = _Caller(function, takes_rng, outline, *spaces, reward_range, batched)
+        self._outline, self._rng, self._ray = outline, rng, ray
         self.draws = self._n_tallies = 0
         self._earned = np.zeros(len(outline.pairs))
         self._tallies: list[tuple[Ints, Ints, Ints]] = []  # Pairs, next states and their counts.
 
     def draw_up_to(self, draws: int) -> None:
         """Draw every pair until it has been drawn this many times in all."""
-        deciding = np.flatnonzero(self._outline.pairs.actions != END)
         each = draws - self.draws
-        total = each * len(deciding)
-        size = _DRAWS_IN_A_BATCH if self._batched else _SINGLE_DRAWS_BETWEEN_REPORTS
-        for first in range(0, total, size):
-            report("Sampling", f"{draws:,} draws for each pair", first / total)
-            pairs = deciding[np.arange(first, min(first + size, total)) // each]
-            self._tally(pairs, *self._draw(pairs))
+        total = each * len(self._caller.deciding)
+        size = _DRAWS_IN_A_BATCH
+        if not self._caller.batched:
+            size = min(-(-total // _FEWEST_PARTS), _SINGLE_DRAWS_IN_A_PART)
+        seed = int(self._rng.integers(2**63))
+        parts = (_Part(at, min(at + size, total), each, seed) for at in range(0, total, size))
+        for done, drawn in enumerate(map_parts(_Caller.tallied, self._caller, parts, self._ray)):
+            report("Sampling", f"{draws:,} draws for each pair", done * size / total)
+            self._earned[drawn.pairs[0] :][: len(drawn.earned)] += drawn.earned
+            self._tallies.append(drawn[:3])
+            self._n_tallies += len(drawn.pairs)
+            require_memory(_BYTES_FOR_A_TALLY * self._n_tallies, "The counted model", "Draw less.")
         self.draws = draws
 
     def model(self) -> MDP:
@@ -151,24 +164,63 @@ class Sampler:
         model = count_mdp(log, unseen_unavailable=True, **options)
         return model.replace(pair_rewards=outline.pair_rewards + self._earned / self.draws)
 
-    def _tally(self, pairs: Ints, reached: Ints, rewards: Floats | None) -> None:
-        local, width = pairs - pairs[0], self._outline.n_states - ENDED
-        if rewards is not None:
-            self._earned[pairs[0] : pairs[-1] + 1] += np.bincount(local, rewards)
-        keys, which = renumber(local * width + (reached - ENDED), (int(local[-1]) + 1) * width)
-        self._tallies.append((keys // width + pairs[0], keys % width + ENDED, np.bincount(which)))
-        self._n_tallies += len(keys)
-        require_memory(_BYTES_FOR_A_TALLY * self._n_tallies, "The counted model", "Draw less.")
 
-    def _draw(self, pairs: Ints) -> tuple[Ints, Floats | None]:
+class _Part(NamedTuple):
+    """The draws from `first` up to `stop`, where every pair in turn has `each` of them."""
+
+    first: int
+    stop: int
+    each: int
+    seed: int
+
+
+class _Drawn(NamedTuple):
+    """Each distinct outcome and its count; and the total reward of each pair, from the first."""
+
+    pairs: Ints
+    reached: Ints
+    counts: Ints
+    earned: Floats
+
+
+@dataclass(frozen=True)
+class _Caller:
+    """Calls the user's function for one part of the draws, and checks its answers."""
+
+    function: Callable[..., Any]
+    takes_rng: bool
+    outline: MDP
+    states: Space
+    actions: Space
+    reward_range: tuple[float, float] | None
+    batched: bool
+
+    @cached_property
+    def deciding(self) -> Ints:
+        return np.flatnonzero(self.outline.pairs.actions != END)
+
+    def tallied(self, part: _Part) -> _Drawn:
+        pairs, function = (
+            self.deciding[np.arange(part.first, part.stop) // part.each],
+            self.function,
+        )
+        if self.takes_rng:
+            function = partial(function, rng=np.random.default_rng([part.seed, part.first]))
+        reached, rewards = self._draw(function, pairs)
+        local, width = pairs - pairs[0], self.outline.n_states - ENDED
+        keys, which = renumber(local * width + (reached - ENDED), (int(local[-1]) + 1) * width)
+        earned = np.zeros(0) if rewards is None else sums_by(local, rewards)
+        return _Drawn(keys // width + pairs[0], keys % width + ENDED, np.bincount(which), earned)
+
+    def _draw(self, function: Callable[..., Any], pairs: Ints) -> tuple[Ints, Floats | None]:
         """Return the next state's index or `ENDED`, and the reward, of one draw of each pair."""
-        outline = self._outline
-        call = self._call_once if self._batched else self._call_for_each
-        ahead, *rest = call(outline.pairs.states[pairs], outline.pairs.actions[pairs])
+        outline = self.outline
+        call = self._call_once if self.batched else self._call_for_each
+        ahead, *rest = call(function, outline.pairs.states[pairs], outline.pairs.actions[pairs])
         rewards = self._checked_rewards(pairs, rest[0]) if rest else None
         ends = np.asarray(rest[1], np.bool_) if rest[1:] else np.zeros(len(pairs), np.bool_)
         try:
-            reached = self._states.find(ahead)
+            reached = self.states.find(ahead)
         except TypeError as error:
             raise self._misshapen(f"something that is no state ({error})") from None
         if (unknown := (reached < 0) & ~ends).any():
@@ -179,19 +231,21 @@ class Sampler:
         ends = ends & ((reached < 0) | ~outline.terminal[reached])
         return np.where(ends, ENDED, reached), rewards
 
-    def _call_once(self, states: Ints, actions: Ints) -> list[Any]:
-        answer = self._function(self._states.array[states], self._actions.array[actions])
-        parts = [answer] if self._reward_range is None else self._checked_parts(answer)
+    def _call_once(self, function: Callable[..., Any], states: Ints, actions: Ints) -> list[Any]:
+        answer = function(self.states.array[states], self.actions.array[actions])
+        parts = [answer] if self.reward_range is None else self._checked_parts(answer)
         columns = [np.asarray(part) for part in parts]
         shapes = [column.shape for column in columns]
         if {shapes[0][:1], *shapes[1:]} != {states.shape}:
             raise self._misshapen(f"the shape {listing(shapes)} for {len(states):,} draws")
         return columns
 
-    def _call_for_each(self, states: Ints, actions: Ints) -> list[Any]:
-        given = self._states.pick(states), self._actions.pick(actions)
-        answers = list(map(self._function, *given))
-        if self._reward_range is None:
+    def _call_for_each(
+        self, function: Callable[..., Any], states: Ints, actions: Ints
+    ) -> list[Any]:
+        given = self.states.pick(states), self.actions.pick(actions)
+        answers = list(map(function, *given))
+        if self.reward_range is None:
             return [answers]
         return list(zip(*((*self._checked_parts(one), False) for one in answers), strict=False))
 
@@ -201,18 +255,18 @@ class Sampler:
         return answer
 
     def _checked_rewards(self, pairs: Ints, drawn: Any) -> Floats:
-        assert self._reward_range is not None
-        rewards, (lowest, highest) = as_floats("The rewards drawn", drawn), self._reward_range
+        assert self.reward_range is not None
+        rewards, (lowest, highest) = as_floats("The rewards drawn", drawn), self.reward_range
         if (bad := ~((rewards >= lowest) & (rewards <= highest))).any():
-            fault = reward_fault(rewards[bad.argmax()], self._reward_range)
-            raise InputError(f"In {self._outline.pairs.describe(pairs[bad.argmax()])}, {fault}")
+            fault = reward_fault(rewards[bad.argmax()], self.reward_range)
+            raise InputError(f"In {self.outline.pairs.describe(pairs[bad.argmax()])}, {fault}")
         return rewards
 
     def _misshapen(self, answer: str) -> InputError:
         wanted = "(next state, reward) or (next state, reward, terminated), unless"
-        if self._reward_range is None:
+        if self.reward_range is None:
             wanted = "the next state alone, since"
-        each = " Each is an array, with one entry for each draw." * self._batched
+        each = " Each is an array, with one entry for each draw." * self.batched
         return InputError(
             f"The sampler returned {answer}. It must return {wanted} rewards= is given.{each}"
         )

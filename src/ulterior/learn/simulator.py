@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self, TypeAlias
+from itertools import chain
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -14,8 +15,11 @@ from numpy.typing import NDArray
 
 from ulterior.core.archive import Saveable
 from ulterior.core.errors import InputError
+from ulterior.core.parts import RayAddress, hold, machines
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.batches import as_batch
+
+T = TypeVar("T")
 
 STEP_LIMIT = 10_000
 """Where episodes are cut if the environment declares no time limit."""
@@ -73,7 +77,7 @@ class Simulator:
         recipe: How to make it again, if it was given by its id.
     """
 
-    def __init__(self, env: "Environment | None") -> None:
+    def __init__(self, env: "Environment | None", ray: RayAddress = None) -> None:
         env = Recipe(env) if isinstance(env, str) else env
         self.recipe = env if isinstance(env, Recipe) else None
         self._make = env if callable(env) else None
@@ -95,6 +99,24 @@ class Simulator:
         limit = first.spec.max_episode_steps if first.spec else None
         self.has_limit, self.step_limit = bool(limit), limit or STEP_LIMIT
         self._nested = isinstance(self.observation_space, gym.spaces.Dict | gym.spaces.Tuple)
+        self._cleanup, self._workers = ExitStack(), None
+        if ray is not None:
+            if self._make is None or self._vector:
+                raise InputError(
+                    "Workers make their own environments. Give an id, or a function that makes "
+                    "one plain environment."
+                )
+            n_workers = sum(machines(ray))
+            shares = [(worker, n_workers) for worker in range(n_workers)]
+            self._workers = self._cleanup.enter_context(hold(_Worker, self._make, shares, ray))
+
+    def shared_out(
+        self, play: Callable[..., Iterator[T]], seeds: Ints, *arguments: Any
+    ) -> Iterator[T]:
+        """Yield from `play(simulator, seeds, *arguments)`, with the seeds split among workers."""
+        if self._workers is None:
+            return play(self, seeds, *arguments)
+        return chain.from_iterable(self._workers.each(_Worker.play, play, seeds, *arguments))
 
     def reset(self, seeds: list[int]) -> NDArray[Any]:
         """Start an episode for each seed, and return the first observations."""
@@ -129,6 +151,16 @@ class Simulator:
         """Close the environments that were made here."""
         for made in self._copies if self._make else []:
             made.close()
+        self._cleanup.close()
+
+
+class _Worker:
+    def __init__(self, make: Callable[[], Any], share: tuple[int, int]) -> None:
+        self._simulator, (self._number, self._n_workers) = Simulator(make), share
+
+    def play(self, play: Callable[..., Iterator[T]], seeds: Ints, *arguments: Any) -> list[T]:
+        own = np.array_split(seeds, self._n_workers)[self._number]
+        return list(play(self._simulator, own, *arguments))
 
 
 Environment: TypeAlias = str | gym.Env[Any, Any] | VectorEnv | Callable[[], Any] | Simulator
@@ -136,12 +168,12 @@ Environment: TypeAlias = str | gym.Env[Any, Any] | VectorEnv | Callable[[], Any]
 
 
 @contextmanager
-def simulating(env: Environment | None) -> Iterator[Simulator]:
+def simulating(env: Environment | None, ray: RayAddress = None) -> Iterator[Simulator]:
     """Yield `env` as a `Simulator`, which is closed afterwards unless it already was one."""
     if isinstance(env, Simulator):
         yield env
         return
-    simulator = Simulator(env)
+    simulator = Simulator(env, ray)
     try:
         yield simulator
     finally:

@@ -13,6 +13,7 @@ from ulterior.core import progress, text
 from ulterior.core.archive import Saveable
 from ulterior.core.errors import ConvergenceWarning, InputError, check_count, counted
 from ulterior.core.files import FilePath, check_writable
+from ulterior.core.parts import RayAddress
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.learn.critic import Critic
 from ulterior.learn.evaluation import Evaluation, confirm
@@ -87,6 +88,7 @@ class Training(Saveable):
         steps: int | None = None,
         target_return: float | None = None,
         checkpoint: FilePath | None = None,
+        ray: RayAddress = None,
     ) -> Self:
         """Go on training. N steps and then N more give exactly the result of 2N at once.
 
@@ -103,7 +105,7 @@ class Training(Saveable):
             raise InputError(f"target_return is {target_return}; give a finite number.")
         budget = self._budget_after(steps, target_return)
         start = replace(self, budget=budget, target_return=target_return, confirmation=None)
-        with simulating(self.recipe if env is None else env) as simulator, one_blas_thread():
+        with simulating(self.recipe if env is None else env, ray) as simulator, one_blas_thread():
             if self.recipe and simulator.recipe:
                 self.recipe.require_same(simulator.recipe)
             trained = start._run(simulator, checkpoint)
@@ -222,6 +224,7 @@ def train(
     target_return: float | None = None,
     checkpoint: FilePath | None = None,
     seed: Seed = None,
+    ray: RayAddress = None,
     **settings: Any,
 ) -> Training:
     """Learn a policy that maximises the discounted return, by acting in an environment.
@@ -233,6 +236,7 @@ def train(
         steps: Stop after this many. By default 100,000, or 1,000,000 if there is a target.
         target_return: Stop once the 95% interval of fresh episodes' mean return lies above this.
         checkpoint: A file that is kept up to date, also on Ctrl-C; see `Training.resume`.
+        ray: The address of a Ray cluster, whose cores then share the episodes.
         settings: The other fields of `Settings`, such as `discount`.
 
     Example:
@@ -241,7 +245,7 @@ def train(
     """
     chosen, root = Settings(algorithm, **settings), seed_number(seed)
     rng = np.random.default_rng([root, 0])
-    with simulating(env) as simulator:
+    with simulating(env, ray) as simulator:
         if not isinstance(policy, ParametricPolicy):
             spaces = simulator.observation_space, simulator.action_space
             policy = make_policy(*spaces, policy, hidden=hidden, seed=rng)

@@ -93,4 +93,6 @@ def _check_moves(mdp: MDP, states: Ints, pairs: Ints, ahead: Ints, deciding: Boo
             "here it does. Correct the log or the transitions."
         )
 
-    _refuse(deciding & (ahead != UNKNOWN) & (chances == 0), impossible)
+    # Counted transitions say only what was seen, so other logs may well show more.
+    given = deciding if mdp.counts is None else deciding & (mdp.counts[pairs] == 0)
+    _refuse(given & (ahead != UNKNOWN) & (chances == 0), impossible)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ulterior.core.archive import Saveable
-from ulterior.core.arrays import as_floats, offsets_of, segment_of
+from ulterior.core.arrays import as_floats, members, offsets_of, segment_of
 from ulterior.core.errors import InputError, counted
 from ulterior.core.types import Floats, Ints
 from ulterior.model.labels import LabelColumn, Labels
@@ -188,8 +188,7 @@ class Demonstrations(Saveable):
     def select(self, episodes: ArrayLike) -> Self:
         """Return the episodes that these indices, or this mask, pick. They may repeat."""
         picked = np.arange(self.n_episodes)[np.asarray(episodes)]
-        offsets = offsets_of(np.diff(self.offsets)[picked])
-        rows = np.arange(offsets[-1]) + (self.offsets[picked] - offsets[:-1])[segment_of(offsets)]
+        offsets, rows = members(self.offsets, picked)
         return self.from_rows(
             self.states[rows],
             self.actions[rows],

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,14 @@ from ulterior.model.labels import Labels, label_key
 
 _MOST_COMBINATIONS = 4096
 _LEAST_DEVIATION = 0.01
+
+
+class Noise(Protocol):
+    """As much of a NumPy generator as a draw needs."""
+
+    def gumbel(self, *, size: tuple[int, ...]) -> Floats: ...
+
+    def standard_normal(self, size: tuple[int, ...]) -> Floats: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +70,7 @@ class Categorical(Saveable):
             raise InputError(f"Action {row} is {label_key(actions[row])}; choose from {choices}.")
         return draws
 
-    def draw(self, outputs: Floats, rng: np.random.Generator | None) -> Ints:
+    def draw(self, outputs: Floats, rng: Noise | None) -> Ints:
         """Return a draw for each row, or without `rng` the mode."""
         noisy = outputs if rng is None else outputs + rng.gumbel(size=outputs.shape)
         return np.asarray(noisy.argmax(axis=1))
@@ -132,7 +140,7 @@ class Gaussian(Saveable):
         n = self.low.size
         return outputs[:, :n], _LEAST_DEVIATION + np.exp(np.minimum(outputs[:, n:], 20))
 
-    def draw(self, outputs: Floats, rng: np.random.Generator | None) -> Floats:
+    def draw(self, outputs: Floats, rng: Noise | None) -> Floats:
         """Return a draw for each row, or without `rng` the mode."""
         mean, deviation = self._moments(outputs)
         return mean if rng is None else mean + deviation * rng.standard_normal(mean.shape)

@@ -24,7 +24,7 @@ from ulterior.model.approximators import (
     rescaled,
 )
 from ulterior.model.batches import as_column
-from ulterior.model.distributions import Categorical, Distribution, distribution_for_space
+from ulterior.model.distributions import Categorical, Distribution, Noise, distribution_for_space
 from ulterior.model.encoding import Encoder
 from ulterior.model.pairs import END, Pairs
 from ulterior.model.policy import StochasticPolicy
@@ -48,7 +48,7 @@ class BatchedPolicy(Saveable, ABC):
         """Return observations as the policy's function takes them."""
 
     @abstractmethod
-    def draw(self, observations: Any, rng: np.random.Generator | None) -> NDArray[Any]:
+    def draw(self, observations: Any, rng: Noise | None) -> NDArray[Any]:
         """Return a draw from `distribution` for each observation, or without `rng` the mode."""
 
     @abstractmethod
@@ -144,7 +144,7 @@ class ParametricPolicy(BatchedPolicy):
             lambda weights: np.append(pull(weights[:, :n_outputs]), weights[:, n_outputs:].sum(0)),
         )
 
-    def draw(self, observations: Any, rng: np.random.Generator | None) -> NDArray[Any]:
+    def draw(self, observations: Any, rng: Noise | None) -> NDArray[Any]:
         return self.distribution.draw(self.outputs(self.inputs(observations)), rng)
 
     def log_likelihood(self, observations: Any, actions: Any) -> Floats:

@@ -12,9 +12,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from ulterior.core.arrays import segment_of
+from ulterior.core.arrays import members, segment_of
 from ulterior.core.types import Floats, Ints
-from ulterior.routes.segments import members
 
 
 class Doors(NamedTuple):

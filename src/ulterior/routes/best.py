@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ulterior.core.arrays import grouped
 from ulterior.core.jit import inner, kernel
 from ulterior.core.types import Floats, Ints
 from ulterior.routes.arithmetic import to_logs
 from ulterior.routes.elimination import DESTINATION
 from ulterior.routes.journeys import NONE, Journeys
 from ulterior.routes.paths import Paths, check_room, find_paths
-from ulterior.routes.segments import grouped
 
 
 class _Arcs(NamedTuple):

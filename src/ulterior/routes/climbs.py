@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulterior.core.arrays import offsets_of, segment_of
+from ulterior.core.arrays import grouped, offsets_of, segment_of
 from ulterior.core.jit import kernel
 from ulterior.core.threads import map_threads
 from ulterior.core.types import Floats, Ints
@@ -14,7 +14,6 @@ from ulterior.routes import elimination
 from ulterior.routes.arithmetic import Numbers
 from ulterior.routes.elimination import DESTINATION, ORIGIN, Layout
 from ulterior.routes.graph import Factors
-from ulterior.routes.segments import grouped
 from ulterior.routes.tree import WORK_FOR_ENTRY, Plan
 
 _NUMBERS_IN_A_BATCH = 40_000_000

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from ulterior.core import text
 from ulterior.core.archive import Saveable
-from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError, check_choice, check_count, check_positive, counted
+from ulterior.core.files import FilePath
+from ulterior.core.parts import RayAddress
 from ulterior.core.progress import report
 from ulterior.core.types import Floats
 from ulterior.estimate.estimation import MAX_ITERATIONS, estimate, hold
@@ -22,6 +24,7 @@ from ulterior.routes.likelihood import RouteLikelihood
 from ulterior.routes.model import RouteModel
 from ulterior.routes.network import Network, Place
 from ulterior.routes.results import Demand
+from ulterior.routes.shards import StoredTrips, Tally, sharded
 from ulterior.routes.start import feasible_start
 from ulterior.routes.trips import Trips
 
@@ -35,13 +38,28 @@ class RouteFit(Fit):
 
     Attributes:
         model: Predicts routes and flows. It holds the network, the features and any offsets.
-        trips: The trips that were fitted, and how they were read.
         specification: What was fitted, and how.
+        kept_trips: The fitted trips, unless workers read them for themselves.
+        n_dropped: How many broken trips were left out.
+        reading: The options with which the trips were read.
     """
 
     model: RouteModel
-    trips: Trips
     specification: "Specification"
+    kept_trips: Trips | None
+    n_trips: int
+    n_dropped: int
+    reading: dict[str, Any]
+
+    @property
+    def trips(self) -> Trips:
+        """The trips that were fitted."""
+        if self.kept_trips is None:
+            raise InputError(
+                "This fit does not hold its trips, as workers read them for themselves. Give trips "
+                "or a demand of your own; or fit a sample of the trips, read by read_trips."
+            )
+        return self.kept_trips
 
     @property
     def network(self) -> Network:
@@ -65,15 +83,20 @@ class RouteFit(Fit):
         alike = specification.features == self.model.features
         return specification.fit(trips, self.model.weights if alike else None)
 
+    def likelihood_fault(self) -> str | None:
+        if self.model.features.offsets:
+            return "it has penalised offsets"
+        return super().likelihood_fault()
+
     def title(self) -> str:
         return "Route choice by maximum entropy (recursive logit)"
 
     def facts(self) -> dict[str, str]:
-        ends, trips = self.model.ends, self.trips
-        dropped = f", after dropping {trips.n_dropped:,} broken" * (trips.n_dropped > 0)
+        ends = self.model.ends
+        dropped = f", after dropping {self.n_dropped:,} broken" * (self.n_dropped > 0)
         facts = {
             "Network": counted(len(self.network.links), "link"),
-            "Trips": f"{len(trips):,}{dropped}",
+            "Trips": f"{self.n_trips:,}{dropped}",
             "Each trip": f"from a {ends.origin} to a {ends.destination}"
             + ", ending on first arrival" * ends.first_arrival,
         }
@@ -97,14 +120,14 @@ class RouteFit(Fit):
         ]
 
     def as_json(self) -> dict[str, Any]:
-        more: dict[str, Any] = {"n_trips": len(self.trips), "n_dropped": self.trips.n_dropped}
+        more: dict[str, Any] = {"n_trips": self.n_trips, "n_dropped": self.n_dropped}
         if self.model.features.offsets:
             more["penalty"] = self.specification.penalty
         return super().as_json() | more
 
 
 def fit(
-    trips: Trips,
+    trips: Trips | StoredTrips,
     features: str | Sequence[str],
     *,
     origin: Place | None = None,
@@ -116,6 +139,8 @@ def fit(
     l2: float = 0.0,
     errors: ErrorKind = "hessian",
     max_iterations: int = MAX_ITERATIONS,
+    checkpoint: FilePath | None = None,
+    ray: RayAddress = None,
 ) -> RouteFit:
     """Return the weights under which `trips` are most likely.
 
@@ -123,6 +148,7 @@ def fit(
     route on the trips' network counts, with loops, and the sum over them is exact.
 
     Args:
+        trips: From `io.read_trips`; or from `io.open_trips`, for each worker to read its own.
         features: Attributes of links or turns; `constant`, `u_turn`, `left_turn`, `right_turn`;
             "name=category"; or products of these, as "length*surface".
         origin, destination: "link" or "node"; see `Ends`. By default, what the trips were given as.
@@ -132,6 +158,8 @@ def fit(
         fixed: Weights to hold at given values, by name.
         l2: A like penalty on the named features' weights.
         errors: "hessian", "robust" (by trip), "outer-product" or "none".
+        checkpoint: A file that is written after each step. If it exists, the fit goes on from it.
+        ray: The address of a Ray cluster, whose machines then share the trips.
     """
     recipe = RouteFeatures.of(trips.network, features, offsets)
     ends = Ends(origin or trips.given_as, destination or trips.given_as, first_arrival)
@@ -139,17 +167,14 @@ def fit(
     held = dict(fixed or {})
     specification = Specification(recipe, ends, held, l2, given, errors, max_iterations)
     if penalty == "auto" and offsets is not None:
-        return _with_best_penalty(specification, trips).refit(trips)
-    return specification.fit(trips)
+        best = _with_best_penalty(specification, trips, ray)
+        return best.specification.fit(trips, best.model.weights, checkpoint=checkpoint, ray=ray)
+    return specification.fit(trips, checkpoint=checkpoint, ray=ray)
 
 
 @dataclass(frozen=True)
 class Specification(Saveable):
-    """Everything that defines a fit but its trips; see `fit` for the fields.
-
-    `fit` is `likelihood`, `start`, `estimate` and `result` in turn. They are apart so that another
-    objective, such as a sum of likelihoods over shards of trips, can take the same steps.
-    """
+    """Everything that defines a fit but its trips; see `fit` for the fields."""
 
     features: RouteFeatures
     ends: Ends
@@ -166,13 +191,19 @@ class Specification(Saveable):
         check_count("max_iterations", self.max_iterations)
         hold(np.zeros(len(self.features.names)), self.features.names, self.fixed)
 
-    def fit(self, trips: Trips, guess: Floats | None = None) -> RouteFit:
+    def fit(
+        self,
+        trips: Trips | StoredTrips,
+        guess: Floats | None = None,
+        *,
+        checkpoint: FilePath | None = None,
+        ray: RayAddress = None,
+    ) -> RouteFit:
         """Fit `trips`, starting from `guess` (weights, then any offsets) if that is feasible."""
-        if not trips.weights.any():
-            raise InputError("Every trip has a weight of zero.")
-        likelihood = self.likelihood(trips)
-        found = self.estimate(likelihood, self.start(likelihood, guess), likelihood.scores)
-        return self.result(found, trips)
+        with sharded(trips, self.features, self.ends, ray) as likelihood:
+            start = likelihood.start(partial(self.start, guess=guess))
+            found = self.estimate(likelihood, start, likelihood.scores, checkpoint)
+        return self.result(found, trips, likelihood.tally)
 
     def likelihood(self, trips: Trips) -> RouteLikelihood:
         return RouteLikelihood.of(trips, self.features, self.ends)
@@ -194,7 +225,11 @@ class Specification(Saveable):
         return start
 
     def estimate(
-        self, objective: Objective, start: Floats, scores: Callable[[Floats], Scores] | None = None
+        self,
+        objective: Objective,
+        start: Floats,
+        scores: Callable[[Floats], Scores] | None = None,
+        checkpoint: FilePath | None = None,
     ) -> Estimate:
         """Maximise `objective` from a feasible `start`. Offsets have empty names."""
         names = self.features.names
@@ -208,32 +243,38 @@ class Specification(Saveable):
             errors="none" if n_offsets else self.errors,
             scores=scores,
             max_iterations=self.max_iterations,
+            checkpoint=checkpoint,
         )
 
-    def result(self, found: Estimate, trips: Trips) -> RouteFit:
+    def result(self, found: Estimate, trips: Trips | StoredTrips, tally: Tally) -> RouteFit:
         """Return the fit for what `estimate` found on `trips`."""
-        place = self.ends.destination
-        n_places = len(trips.network.labels(place))
         model = RouteModel(
             network=trips.network,
             features=self.features,
             weights=found.weights,
             ends=self.ends,
             undetermined=found.unidentified + found.unbounded,
-            destination_counts=sums_by(trips.destinations(place), trips.weights, n_places),
+            destination_counts=tally.destination_counts,
         )
         return RouteFit(
             **vars(_without_offsets(found, len(self.features.names))),
             log_likelihood=found.objective,
-            n_observations=float(trips.weights.sum()),
+            n_observations=float(tally.destination_counts.sum()),
             model=model,
-            trips=trips,
             specification=self,
+            kept_trips=trips if isinstance(trips, Trips) else None,
+            n_trips=tally.n_trips,
+            n_dropped=tally.n_dropped,
+            reading=trips.reading,
         )
 
 
-def _with_best_penalty(specification: Specification, trips: Trips) -> RouteFit:
+def _with_best_penalty(
+    specification: Specification, trips: Trips | StoredTrips, ray: RayAddress
+) -> RouteFit:
     """Lower the penalty until held-out trips are predicted worse; return the best fit so far."""
+    if not isinstance(trips, Trips):
+        raise InputError("Choose the penalty on a sample that read_trips can hold, and give it.")
     is_held_out = np.arange(len(trips)) % _ONE_HELD_OUT_IN == _ONE_HELD_OUT_IN - 1
     if not is_held_out.any():
         raise InputError(f"Choosing a penalty needs {_ONE_HELD_OUT_IN} trips or more; give one.")
@@ -242,7 +283,7 @@ def _with_best_penalty(specification: Specification, trips: Trips) -> RouteFit:
     for penalty in _PENALTIES_TO_TRY.tolist():
         report("Choosing the penalty", f"trying {penalty:g}")
         guess = None if best is None else best.model.weights
-        tried = replace(specification, penalty=penalty).fit(rest, guess)
+        tried = replace(specification, penalty=penalty).fit(rest, guess, ray=ray)
         score = float(held_out.weights @ tried.model.log_probabilities(held_out))
         if best is not None and not score > best_score:
             break

@@ -13,14 +13,13 @@ import numpy as np
 from scipy import sparse
 
 from ulterior.core.archive import Saveable
-from ulterior.core.arrays import positions_in, segment_of
+from ulterior.core.arrays import grouped, members, positions_in, segment_of
 from ulterior.core.errors import check_choice
 from ulterior.core.types import Bools, Floats, Ints, Sparse
 from ulterior.routes.arrivals import Doors, FirstArrivals
 from ulterior.routes.features import FeatureMatrices
 from ulterior.routes.graph import Graph
 from ulterior.routes.network import Network, Place
-from ulterior.routes.segments import grouped, members
 from ulterior.routes.sums import RouteSums
 from ulterior.routes.trips import Trips
 

@@ -144,7 +144,7 @@ class RouteLikelihood:
         flows = np.abs(self.flows(weights))
         squares, sizes = flows @ self._squares, flows @ self._sizes
         on_an_arc = squares / np.where(sizes > 0, sizes, 1)
-        scales = np.maximum(np.sqrt(squares / self.counts.sum()), on_an_arc)
+        scales = np.maximum(np.sqrt(squares / (self.counts.sum() or 1)), on_an_arc)
         return np.where(scales > 0, scales, 1.0)
 
     @cached_property

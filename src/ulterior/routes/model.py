@@ -157,13 +157,14 @@ class RouteModel(Saveable):
             if stranded := np.count_nonzero(counts > served):
                 message = f"No route joins {counted(stranded, 'pair')}; their demand is left out."
                 warnings.warn(message, stacklevel=2)
-        n_links = len(self.network.links)
+        n_links, totals = len(self.network.links), arc_flows @ journeys.design
         flows = np.bincount(journeys.arc_links - NONE, arc_flows, n_links + 1)[1:]
         if self.ends.origin == "link":
             flows += np.bincount(places[0], served, n_links)
         return Flows(
             links={"link_id": self.network.links.values, "flow": np.maximum(flows, 0)},
             pairs=self._ends_table(journeys) | {"demand": counts, "expected_utility": values},
+            features=dict(zip(self.features.names, totals.tolist(), strict=False)),
         )
 
     def destination_probabilities(

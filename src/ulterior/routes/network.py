@@ -10,12 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ulterior.core.archive import Saveable
-from ulterior.core.arrays import positions_in, segment_of
+from ulterior.core.arrays import grouped, members, positions_in, segment_of
 from ulterior.core.errors import InputError, counted
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.labels import Labels, label_array
-from ulterior.routes.segments import grouped, members
 
 Place: TypeAlias = Literal["link", "node"]
 

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulterior.core.arrays import offsets_of, segment_of
+from ulterior.core.arrays import members, offsets_of, segment_of
 from ulterior.core.memory import require_memory
 from ulterior.core.progress import report
 from ulterior.core.threads import map_threads
 from ulterior.core.types import Ints
 from ulterior.routes.journeys import NONE, Journeys
-from ulterior.routes.segments import members
 
 _STATES_IN_A_BATCH, _FEWEST_GOALS, _MOST_JOURNEYS = 5_000_000, 8, 2_000
 _BYTES_FOR_ROUTE = 1_000

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ulterior.core import text
 from ulterior.core.errors import InputError, counted
+from ulterior.core.exports import Exportable
 from ulterior.core.types import Floats
 from ulterior.routes.network import Place, Table
 
@@ -24,16 +25,24 @@ class Demand(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Flows:
+class Flows(Exportable):
     """Where a demand travels.
 
     Attributes:
         links: link_id, and flow: the expected number of times that the link is travelled.
         pairs: origin, destination, demand, and expected_utility: log Z, or −inf with no route.
+        features: The expected total of each named feature, over all the demand.
     """
 
     links: Table
     pairs: Table
+    features: dict[str, float]
+
+    def title(self) -> str:
+        return "Expected flows"
+
+    def table(self) -> Table:
+        return self.links
 
     @property
     def unserved(self) -> float:
@@ -48,10 +57,11 @@ class Flows:
         return Flows(
             _compared(self.links, before.links, "flow"),
             _compared(self.pairs, before.pairs, "expected_utility"),
+            self.features,
         )
 
     def as_json(self) -> dict[str, Any]:
-        return {"links": self.links, "pairs": self.pairs, "unserved": self.unserved}
+        return vars(self) | {"unserved": self.unserved}
 
     def summary(self) -> str:
         """Return the totals, and the links with the most flow or, if compared, the most change."""
@@ -75,9 +85,6 @@ class Flows:
         ]
         heading = "The largest changes:" if compared else "The busiest links:"
         return "\n".join([*lines, "", heading, text.table(list(self.links), rows)])
-
-    def __repr__(self) -> str:
-        return self.summary()
 
 
 def _compared(after: Table, before: Table, name: str) -> Table:

@@ -7,22 +7,23 @@ import numpy as np
 
 from ulterior.core import text
 from ulterior.core.arrays import positions_in, segment_of
+from ulterior.core.exports import Exportable
 from ulterior.core.types import Floats, Ints
 from ulterior.routes.network import Table
 from ulterior.routes.trips import Trips
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Score:
+class Score(Exportable):
     """Each trip beside the model's most likely route between the same ends.
 
     Attributes:
-        table: trip_id; weight; log_probability; exact: whether the two routes are the same; and
+        trips: trip_id; weight; log_probability; exact: whether the two routes are the same; and
             overlap: the share of the trip's length that lies on the most likely route.
         n_dropped: How many broken trips were left out when these were read.
     """
 
-    table: Table
+    trips: Table
     n_dropped: int = 0
 
     @classmethod
@@ -46,8 +47,8 @@ class Score:
         return cls(table | {"exact": exact, "overlap": overlap}, trips.n_dropped)
 
     def _mean(self, column: str) -> float:
-        counted = self.table["weight"] > 0
-        return float(np.average(self.table[column][counted], weights=self.table["weight"][counted]))
+        counted = self.trips["weight"] > 0
+        return float(np.average(self.trips[column][counted], weights=self.trips["weight"][counted]))
 
     @property
     def log_probability(self) -> float:
@@ -64,18 +65,21 @@ class Score:
         """The mean share of a trip's length that lies on the most likely route."""
         return self._mean("overlap")
 
+    def title(self) -> str:
+        return "Each trip beside the most likely route"
+
+    def table(self) -> Table:
+        return self.trips
+
     def as_json(self) -> dict[str, Any]:
         means = {name: getattr(self, name) for name in ("log_probability", "exact", "overlap")}
-        return {"n_trips": len(self.table["weight"]), "n_dropped": self.n_dropped} | means
+        return {"n_trips": len(self.trips["weight"]), "n_dropped": self.n_dropped} | means
 
     def summary(self) -> str:
         dropped = f", after dropping {self.n_dropped:,} broken" * (self.n_dropped > 0)
         return (
-            f"Trips                          {len(self.table['weight']):,}{dropped}\n"
+            f"Trips                          {len(self.trips['weight']):,}{dropped}\n"
             f"Log-probability for each trip  {text.number(self.log_probability, 5)}\n"
             f"Took the most likely route     {self.exact:.1%}\n"
             f"Overlap with that route        {self.overlap:.1%}"
         )
-
-    def __repr__(self) -> str:
-        return self.summary()

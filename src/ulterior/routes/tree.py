@@ -15,11 +15,10 @@ import numpy as np
 import pymetis
 from scipy import sparse
 
-from ulterior.core.arrays import offsets_of, segment_of
+from ulterior.core.arrays import grouped, offsets_of, segment_of
 from ulterior.core.jit import kernel
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Floats, Ints, Sparse
-from ulterior.routes.segments import grouped
 
 WIDEST_BLOCK = 128
 _FREE_ZEROS = 15  # Handling a block at all costs about as much as this many entries.

@@ -9,13 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ulterior.core.archive import Saveable
-from ulterior.core.arrays import as_floats, offsets_of, segment_of
+from ulterior.core.arrays import as_floats, members, offsets_of, segment_of
 from ulterior.core.errors import InputError, counted
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.labels import label_array
 from ulterior.routes.features import link_numbers
 from ulterior.routes.network import Network, Place, Table
-from ulterior.routes.segments import members
 
 _DROP = "To leave out such trips: --drop-broken (drop_broken=True in Python)."
 

@@ -1,0 +1,63 @@
+"""Trips in a Parquet data set, which each worker reads for itself."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from ulterior.core.errors import InputError
+from ulterior.core.files import FilePath
+from ulterior.io.route_trips import listed_as, read_trips
+from ulterior.io.sources import RowRange, is_csv, is_path, sampled_values
+from ulterior.io.tables import Table
+from ulterior.routes.network import Network, Place
+from ulterior.routes.shards import Loader
+
+
+@dataclass(frozen=True)
+class TripFiles:
+    """A data set of which only the header has been read; see `open_trips`."""
+
+    path: Path
+    network: Network
+    given_as: Place
+    reading: dict[str, Any]
+    id_column: str
+
+    def loaders(self, count: int) -> list[Loader]:
+        """Return a shard for each of at most `count` ranges of trip ids, of about equal size.
+
+        A range holds whole trips however the files are cut, and where the rows are in order of
+        trip, Parquet's statistics let a worker pass over the others unread.
+        """
+        ids = sampled_values(self.path, self.id_column) if count > 1 else []
+        cuts = {ids[len(ids) * part // count] for part in range(1, count) if ids} - set(ids[:1])
+        return [
+            partial(read_trips, RowRange(self.path, self.id_column, *ends), **self.reading)
+            for ends in pairwise([None, *sorted(cuts), None])
+        ]
+
+
+def open_trips(
+    path: FilePath,
+    network: Network,
+    *,
+    columns: Mapping[str, str] | None = None,
+    drop_broken: bool = False,
+    parallel: str | None = None,
+    weight: str | None = None,
+) -> TripFiles:
+    """Return trips for `routes.fit` that this process need never hold. The options are as for
+    `read_trips`.
+
+    Args:
+        path: A Parquet file or a folder of them, which every machine can see at this same path.
+    """
+    if not is_path(path) or is_csv(path):
+        raise InputError("Workers read their own trips only from a Parquet file or folder.")
+    table = Table(path, "trips", ["trip_id"], columns)
+    reading = {"columns": dict(columns or {}), "drop_broken": drop_broken, "parallel": parallel}
+    id_column, reading["weight"] = table.header("trip_id"), weight
+    return TripFiles(Path(path).absolute(), network, listed_as(table), reading, id_column)
