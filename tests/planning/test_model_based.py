@@ -54,7 +54,7 @@ def river(**timing):
 
 
 def test_the_model_is_the_shares_of_exactly_n_draws_of_each_pair(monkeypatch):
-    monkeypatch.setattr(sampling, "_SINGLE_DRAWS_BETWEEN_REPORTS", 7)  # Splits pairs across chunks.
+    monkeypatch.setattr(sampling, "_SINGLE_DRAWS_IN_A_PART", 7)  # Splits pairs across chunks.
     counts, earned = np.zeros((3, 2, 3)), np.zeros((3, 2))
 
     def sampler(state, action, rng):

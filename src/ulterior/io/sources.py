@@ -53,7 +53,8 @@ def sampled_values(path: Path, column: str) -> list[Any]:
         rows = open_source(connection, path, str(path))
         values = rows.project(_column(rows, column).alias("value")).filter("value IS NOT NULL")
         query = "FROM seen USING SAMPLE reservoir(20000 ROWS) REPEATABLE (0)"
-        return sorted(value for (value,) in values.query("seen", query).fetchall())
+        drawn: Any = values.query("seen", query)
+        return sorted(value for (value,) in drawn.fetchall())
 
 
 def _column(rows: duckdb.DuckDBPyRelation, header: str) -> duckdb.Expression:

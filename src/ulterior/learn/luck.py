@@ -36,4 +36,4 @@ class Luck:
             for episode in self._running.tolist():
                 draw = getattr(self.generators[episode], kind)
                 self._ahead[:, episode] = draw(size=(_STEPS_AHEAD, *shape))
-        return self._ahead[self._step, self._running]
+        return np.asarray(self._ahead[self._step, self._running])

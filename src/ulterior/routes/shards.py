@@ -71,7 +71,7 @@ class ShardedLikelihood:
 
     def start(self, propose: Callable[[RouteLikelihood], Floats]) -> Floats:
         """Return weights that one shard proposes, and at which every shard's sums converge."""
-        proposals = self._shards.each(_ask, propose)
+        proposals: list[Floats] = self._shards.each(_ask, propose)
         if len(proposals) == 1:
             return proposals[0]
         for weights in proposals:
@@ -83,9 +83,8 @@ class ShardedLikelihood:
         )
 
     def evaluate(self, weights: Floats) -> tuple[float, Floats] | None:
-        total: tuple[float, Floats] | None
         total = self._shards.add(_ask, RouteLikelihood.evaluate, weights)
-        return total
+        return None if total is None else (total[0], total[1])
 
     def curvature(self, weights: Floats) -> Curvature:
         return Curvature(*self._shards.add(_ask, RouteLikelihood.curvature, weights))
