@@ -1,7 +1,7 @@
 """What a policy would have earned, judged from the log of another."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from statistics import NormalDist
 from typing import Any
 
@@ -13,9 +13,10 @@ from ulterior.bandits.mean_bounds import lower_bound, upper_bound
 from ulterior.bandits.overlap import Overlap, measure_overlap
 from ulterior.bandits.reward_models import predict_rewards
 from ulterior.bandits.targets import probabilities_of
-from ulterior.core import text
 from ulterior.core.archive import Saveable
 from ulterior.core.errors import InputError, counted
+from ulterior.core.exports import Exportable
+from ulterior.core.markup import Columns, interval_columns
 from ulterior.core.types import Floats
 
 _METHODS = {
@@ -37,7 +38,7 @@ class RewardEstimate(Saveable):
 
 
 @dataclass(frozen=True)
-class OffPolicyValue(Saveable):
+class OffPolicyValue(Saveable, Exportable):
     """Three estimates of a policy's mean reward, from the weights w = π(a|x) / propensity.
 
     Attributes:
@@ -67,20 +68,23 @@ class OffPolicyValue(Saveable):
         """Return every field as plain values."""
         return asdict(self)
 
-    def summary(self) -> str:
-        """Return the estimates as a table, with any caveats."""
-        rows = [
-            [name, *(text.number(end, 4) for end in asdict(getattr(self, field)).values())]
-            for field, name in _METHODS.items()
-        ]
-        level = f"{100 * self.level:g}%"
-        facts = (
+    def table(self) -> Columns:
+        value, low, high = zip(*(astuple(getattr(self, field)) for field in _METHODS), strict=True)
+        estimates = {"estimate": list(_METHODS.values()), "mean_reward": value}
+        return estimates | interval_columns(low, high, self.level)
+
+    def title(self) -> str:
+        return "A policy's mean reward, estimated from a log"
+
+    def finding(self) -> str:
+        return (
             f"{counted(self.n_rows, 'decision')}; effective sample size "
             f"{self.effective_sample_size:,.0f}; largest weight {self.max_weight:.4g}. "
             f"The logger's own mean reward was {self.logged_mean:.4g}."
         )
-        table = text.table(["estimate", "mean reward", f"{level} low", f"{level} high"], rows)
-        return f"{table}\n\n{text.paragraphs([facts, *self.notes])}"
+
+    def caveats(self) -> list[str]:
+        return list(self.notes)
 
 
 def evaluate(

@@ -10,10 +10,11 @@ from ulterior.bandits.checks import check_contexts, check_share
 from ulterior.bandits.evaluation import OffPolicyValue, evaluate
 from ulterior.bandits.log import Feature, Log
 from ulterior.bandits.oracles import Classifier, LinearOracle, as_oracle, scores_of
-from ulterior.core import text
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError, counted, listing
+from ulterior.core.exports import Exportable
+from ulterior.core.markup import Columns, largest_rows
 from ulterior.core.types import Floats, Seed
 from ulterior.model.labels import Labels, label_key
 
@@ -22,7 +23,7 @@ _ROWS_FOR_SHARES = 20_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LearnedPolicy(Saveable):
+class LearnedPolicy(Saveable, Exportable):
     """A policy from contexts to arms. It can be saved if it came from the built-in oracle.
 
     Attributes:
@@ -127,17 +128,21 @@ class LearnedPolicy(Saveable):
             "evaluation": self.evaluation and self.evaluation.as_json(),
         }
 
+    def table(self) -> Columns:
+        every = {"arm": self.arms.values, "share_of_choices": self.shares}
+        return largest_rows(every, self.shares, int(np.count_nonzero(self.shares)))
+
+    def title(self) -> str:
+        return "A policy learned from a log"
+
+    def finding(self) -> str:
+        return (
+            f"It was learned from {counted(self.n_rows, 'decision')} with "
+            f"{counted(self.n_features, 'feature')}."
+        )
+
     def summary(self) -> str:
-        """Return how often the policy takes each arm, and its value on held-out decisions."""
-        taken = np.argsort(-self.shares, kind="stable")[: np.count_nonzero(self.shares)]
-        rows = [[str(self.arms[arm]), f"{self.shares[arm]:.1%}"] for arm in taken[:_ARMS_SHOWN]]
-        if len(rest := taken[_ARMS_SHOWN:]):
-            rows.append([f"({len(rest):,} more)", f"{self.shares[rest].sum():.1%}"])
-        parts = [
-            f"A policy learned from {counted(self.n_rows, 'decision')} "
-            f"with {counted(self.n_features, 'feature')}.",
-            text.table(["arm", "share of choices"], rows),
-        ]
+        parts = [super().summary()]
         if self.evaluation is not None:
             parts += ["Its value on the decisions that were held out:", self.evaluation.summary()]
         return "\n\n".join(parts)

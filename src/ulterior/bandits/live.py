@@ -23,10 +23,11 @@ from ulterior.bandits.draws import Stream, new_streams
 from ulterior.bandits.ledger import Ledger, Ticket, Waiting
 from ulterior.bandits.log import Log
 from ulterior.bandits.rules import ACTIVE, COUNT, LATECOMER, N_ACTIVE, PULLS, TOTAL
-from ulterior.core import text
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError, check_count, counted, listing
+from ulterior.core.exports import Exportable
+from ulterior.core.markup import Columns
 from ulterior.core.types import Floats, Seed
 from ulterior.model.labels import Labels
 
@@ -44,7 +45,7 @@ class Decision(NamedTuple):
     propensity: float
 
 
-class Bandit(Saveable, ABC):
+class Bandit(Saveable, Exportable, ABC):
     """The interface of every bandit. All its methods may be called from several threads.
 
     Args:
@@ -298,21 +299,22 @@ class Bandit(Saveable, ABC):
             log.rewards[waiting] = self._checked(pending)
         return log.take(np.flatnonzero(~np.isnan(log.rewards)))
 
-    def summary(self) -> str:
-        """Return a table of each arm's pulls and mean reward."""
+    def table(self) -> Columns:
+        """Return each arm's pulls and mean reward."""
         low, high = self.reward_range
         with self._lock:
-            arms = zip(self._labels, *self._table[[ACTIVE, PULLS, COUNT, TOTAL]], strict=True)
-        rows = [
-            [
-                f"{label}{'' if active else ' (retired)'}",
-                f"{pulls:,.0f}",
-                f"{count:,.0f}",
-                text.number(low + (high - low) * total / count if count else math.nan, 4),
-            ]
-            for label, active, pulls, count, total in arms
-        ]
-        return f"{self!r}\n\n{text.table(['arm', 'pulls', 'rewards', 'mean reward'], rows)}"
+            labels = list(self._labels)
+            active, pulls, count, total = self._table[[ACTIVE, PULLS, COUNT, TOTAL]]
+        return {
+            "arm": labels,
+            "pulls": pulls.astype(np.int64),
+            "rewards": count.astype(np.int64),
+            "mean_reward": low + (high - low) * total / np.where(count > 0, count, np.nan),
+            "retired": active == 0,
+        }
+
+    def title(self) -> str:
+        return repr(self)
 
     def __repr__(self) -> str:
         sizes = counted(len(self.arms), "arm"), counted(self._n_decisions, "decision")

@@ -16,6 +16,8 @@ from ulterior.bandits.runs import Runs, Schedule, play_compiled, play_live
 from ulterior.core import text
 from ulterior.core.archive import Saveable
 from ulterior.core.errors import InputError, check_count, counted, listing
+from ulterior.core.exports import Exportable
+from ulterior.core.markup import Columns, interval_columns
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.model.labels import Labels, label_key
@@ -61,7 +63,7 @@ class RegretCurve(Saveable):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Simulation(Saveable):
+class Simulation(Saveable, Exportable):
     """The `curves` of several bandits by name, each measured after the numbers of `rounds`."""
 
     arms: Labels
@@ -91,22 +93,24 @@ class Simulation(Saveable):
         settings = {name: getattr(self, name) for name in ("horizon", "n_seeds", "delay", "level")}
         return {**settings, "rounds": self.rounds.tolist(), "bandits": bandits}
 
-    def summary(self) -> str:
-        """Return a table of the final regrets, the lowest first."""
+    def table(self) -> Columns:
+        """Return the final regrets, the lowest first: the mean, its interval, and single runs'."""
+        names = sorted(self.curves, key=lambda name: self[name].mean[-1])
+        mean, band, spread = (
+            np.array([getattr(self[name], part)[..., -1] for name in names]).T
+            for part in ("mean", "band", "spread")
+        )
+        columns = {"bandit": names, "mean_regret": mean} | interval_columns(*band, self.level)
+        return columns | {"runs_from": spread[0], "runs_to": spread[1]}
 
-        def span(ends: Floats) -> str:
-            return "-" if np.isnan(ends).any() else " to ".join(map(_short, ends))
+    def title(self) -> str:
+        return "Regret in a simulation"
 
-        rows = [
-            [name, _short(curve.mean[-1]), span(curve.band[:, -1]), span(curve.spread[:, -1])]
-            for name, curve in sorted(self.curves.items(), key=lambda item: item[1].mean[-1])
-        ]
-        level = f"{100 * self.level:g}%"
-        header = ["bandit", "mean regret", f"{level} interval", f"{level} of runs"]
+    def finding(self) -> str:
         late = f", with rewards {counted(self.delay, 'round')} late" if self.delay else ""
         return (
             f"Simulated: {counted(len(self.arms), 'arm')}, {counted(self.horizon, 'round')}, "
-            f"{counted(self.n_seeds, 'seed')}{late}.\n\n{text.table(header, rows)}"
+            f"{counted(self.n_seeds, 'seed')}{late}."
         )
 
     def __repr__(self) -> str:

@@ -4,20 +4,40 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from cyclopts import App, Parameter
+from cyclopts import App, Group, Parameter
 
 from ulterior.cli.terminal import print_error, showing_progress
 from ulterior.core.errors import UlteriorError
 
 _COMMANDS = {
-    "demo": "demo:demo",
-    "fit": "fit:fit",
-    "routes": "routes:app",
-    "solve": "solve:solve",
-    "train": "train:train",
-    "clone": "clone:clone",
-    "evaluate": "evaluate:evaluate",
-    "bandit": "bandit:app",
+    "Find a reward": {
+        "demo": ("demo:demo", "Simulate two experts, and recover their rewards."),
+        "fit": ("fit:fit", "Find the reward behind a log of decisions."),
+        "routes": ("routes:app", "Fit route choice to trips; predict routes and flows."),
+    },
+    "Question a fit": {
+        "check": ("analyse:check", "Does it predict? Held-out data, or cross-validation."),
+        "counts": ("analyse:counts", "Observed against expected features and actions."),
+        "compare": ("analyse:compare", "Several fits in one table, or a likelihood-ratio test."),
+        "ratios": ("analyse:ratios", "Weights in units of one of them."),
+        "bootstrap": ("analyse:bootstrap", "Errors from resampled episodes or trips."),
+        "discount": ("analyse:discount", "Estimate the discount."),
+        "what-if": ("analyse:what_if", "Predict the effect of a change."),
+        "groups": ("analyse:groups", "Weights that differ by a column."),
+        "classes": ("analyse:classes", "Weights that differ by latent class."),
+    },
+    "Show a result": {
+        "report": ("present:report", "Write one self-contained page."),
+        "plot": ("present:plot", "Draw one picture."),
+        "export": ("present:export", "Write its table as CSV, Parquet, Markdown or LaTeX."),
+    },
+    "Plan and learn": {
+        "solve": ("solve:solve", "Find an MDP's best policy, with a bound on the error."),
+        "train": ("train:train", "Train a policy on a Gymnasium environment."),
+        "clone": ("clone:clone", "Learn a policy by copying decisions."),
+        "evaluate": ("evaluate:evaluate", "Measure a saved policy's mean return."),
+        "bandit": ("bandit:app", "Simulate bandits; learn and evaluate from their logs."),
+    },
 }
 
 app = App(
@@ -26,8 +46,12 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_none",
 )
-for _name, _target in _COMMANDS.items():
-    app.command(f"ulterior.cli.{_target}", name=_name)
+for _heading, _commands in _COMMANDS.items():
+    _group = Group.create_ordered(_heading)
+    for _place, (_name, (_target, _help)) in enumerate(_commands.items()):
+        app.command(
+            f"ulterior.cli.{_target}", name=_name, help=_help, group=_group, sort_key=_place
+        )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -26,12 +26,15 @@ def demo(
     """
     from ulterior.cli.demo_park import DISCOUNT, GOAL, demo_park
     from ulterior.cli.demo_routes import demo_routes
+    from ulterior.report.page import write_page
 
     park, city = _claimed(folder), folder / "city"
     city.mkdir(exist_ok=True)
     walks, trips = demo_park(park, seed), demo_routes(city, seed)
     walks[0].save(park / "park.fit")
     trips[0].save(city / "city.fit")
+    write_page(walks[0], park / "park.html")
+    write_page(trips[0], city / "city.html")
     if json:
         display.print_json(_findings(*walks) | {"routes": _findings(*trips), "folder": str(folder)})
         return
@@ -44,6 +47,7 @@ def demo(
         "Simulated drivers cross a generated city, each to a destination of their own.",
         _comparison(*trips),
         f"Their tables are in {city}.",
+        f"Open the reports: {park / 'park.html'} and {city / 'city.html'}",
     ]
     display.print_text("\n\n".join(parts))
 

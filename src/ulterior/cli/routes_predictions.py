@@ -58,7 +58,7 @@ def score(
         length: The attribute by which routes overlap. By default, every link counts alike.
     """
     fitted = _load(fit, [trips], tables=[out])
-    result = fitted.model.score(_read_alike(trips, fitted, columns, keep=()), length)
+    result = fitted.model.score(_read_alike(trips, fitted, columns), length)
     _finish(result.trips, result.summary(), result.as_json() if json else None, out)
 
 
@@ -165,7 +165,7 @@ def destinations(
         top: Keep only this many destinations for each trip.
     """
     fitted = _load(fit, [trips, candidates], tables=[out])
-    model, begun = fitted.model, _read_alike(trips, fitted, columns, keep=(), weight=None)
+    model, begun = fitted.model, _read_alike(trips, fitted, columns, weight=None)
     listed_destinations: Sequence[Any] = ()
     if candidates is not None:
         kind, *listed_destinations = ul.io.read_destinations(
@@ -209,9 +209,8 @@ def _load(
 
 
 def _read_alike(path: Path, fit: "RouteFit", columns: Sequence[str], **changes: Any) -> "Trips":
-    reading = fit.reading | changes
-    reading["columns"] = reading.get("columns", {}) | assignments("--column", columns)
-    return ul.io.read_trips(path, fit.network, **reading)
+    trips: Trips = ul.io.read_like(fit, path, columns=assignments("--column", columns), **changes)
+    return trips
 
 
 def _changed(

@@ -4,7 +4,7 @@ import html
 from typing import Any
 
 from ulterior.core import markup
-from ulterior.core.errors import InputError, check_count, counted
+from ulterior.core.errors import InputError, check_count
 from ulterior.core.files import FilePath
 from ulterior.core.markup import Columns
 from ulterior.core.text import fact_lines, paragraphs, printable
@@ -21,6 +21,15 @@ class Exportable:
     def table(self) -> Columns:
         """Return the result's main table as {header: values}: every row, at full precision."""
         raise NotImplementedError
+
+    def shown_rows(self) -> Columns:
+        """Return as much of the table as a reader is shown."""
+        return markup.first_rows(self.table(), _ROWS_SHOWN)
+
+    def rows_hidden(self) -> str:
+        """Return how much of the table is not shown, or "" if all is."""
+        shown, total = markup.n_rows(self.shown_rows()), markup.n_rows(self.table())
+        return f"({shown:,} of {total:,} rows)" * (shown < total)
 
     def title(self) -> str:
         """Return what kind of result this is, in a few words."""
@@ -40,12 +49,11 @@ class Exportable:
 
     def summary(self) -> str:
         """Return the finding, the table's first rows and any caveats, as plain text."""
-        table = self.table()
         parts = [
             printable(self.title()),
             paragraphs([self.finding()]),
             fact_lines(self.facts()),
-            "\n".join([markup.plain_table(markup.first_rows(table, _ROWS_SHOWN)), *_more(table)]),
+            f"{markup.plain_table(self.shown_rows())}\n{self.rows_hidden()}".rstrip(),
             paragraphs(self.caveats()),
         ]
         return "\n\n".join(filter(None, parts))
@@ -83,18 +91,12 @@ class Exportable:
         def plain(text: str) -> str:
             return html.escape(printable(text))
 
-        table = self.table()
         facts = "<br>".join(plain(f"{name}: {fact}") for name, fact in self.facts().items())
         parts = [
             f"<p><strong>{plain(self.title())}</strong></p>",
             *(f"<p>{text}</p>" for text in (plain(self.finding()), facts) if text),
-            markup.html_table(markup.first_rows(table, _ROWS_SHOWN)),
-            *(f"<p>{plain(text)}</p>" for text in [*_more(table), *self.caveats()]),
+            markup.html_table(self.shown_rows()),
+            *(f"<p>{plain(text)}</p>" for text in [self.rows_hidden(), *self.caveats()] if text),
         ]
         # These classes keep MathJax from typesetting a label such as $x$.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
-
-
-def _more(table: Columns) -> list[str]:
-    n_hidden = markup.n_rows(table) - _ROWS_SHOWN
-    return [f"... and {counted(n_hidden, 'more row')}."] * (n_hidden > 0)

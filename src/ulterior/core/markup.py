@@ -39,6 +39,16 @@ def n_rows(columns: Columns) -> int:
     return len(next(iter(columns.values()), ()))
 
 
+def interval_columns(low: Any, high: Any, level: float) -> dict[str, Any]:
+    """Return an interval's ends under the headers low_95 and high_95, or those of its level."""
+    return {f"low_{100 * level:g}": low, f"high_{100 * level:g}": high}
+
+
+def largest_rows(columns: Columns, sizes: Any, count: int) -> Columns:
+    rows = np.argsort(-np.asarray(sizes), kind="stable")[:count]
+    return {header: np.asarray(values)[rows] for header, values in columns.items()}
+
+
 def first_rows(columns: Columns, count: int) -> Columns:
     return {header: values[:count] for header, values in columns.items()}
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ulterior.core import text
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import InputError, counted, listing
+from ulterior.core.errors import InputError, check_level, counted, listing, suggestion
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns
 from ulterior.core.types import Bools, Floats
@@ -56,6 +56,12 @@ class Estimate(Saveable):
     def _named(self, mask: Bools) -> tuple[str, ...]:
         return tuple(self.names[index] for index in np.flatnonzero(mask))
 
+    def position(self, name: str) -> int:
+        """Return where a feature stands in every array."""
+        if name not in self.names:
+            raise InputError(f"There is no feature {name!r}.{suggestion(str(name), self.names)}")
+        return self.names.index(name)
+
     @property
     def unidentified(self) -> tuple[str, ...]:
         """The features whose weights the data cannot tell from other values."""
@@ -88,8 +94,7 @@ class Estimate(Saveable):
 
     def critical_value(self, level: float = 0.95) -> float:
         """Return how many standard errors an interval of this level reaches to each side."""
-        if not 0 < level < 1:
-            raise InputError(f"level is {level!r}; give a number between 0 and 1, such as 0.95.")
+        check_level(level)
         if self.degrees_of_freedom is None:
             return NormalDist().inv_cdf(0.5 + level / 2)
         from scipy.special import stdtrit

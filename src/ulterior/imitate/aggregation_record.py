@@ -7,9 +7,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core import text
 from ulterior.core.archive import Saveable
 from ulterior.core.errors import counted
+from ulterior.core.exports import Exportable
+from ulterior.core.markup import Columns
 from ulterior.core.types import Ints
 from ulterior.imitate.cloning_data import Examples, SavesObservations
 from ulterior.imitate.cloning_learners import Learner, error_of, fitted
@@ -38,7 +39,7 @@ class Round(SavesObservations):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Aggregation(Saveable):
+class Aggregation(Saveable, Exportable):
     """DAgger's policy, with every label that it was given.
 
     Attributes:
@@ -106,17 +107,25 @@ class Aggregation(Saveable):
         draws = np.concatenate([policy.distribution.to_draws(part.actions) for part in labelled])
         return replace(self, policy=fitted(policy, inputs, draws))
 
-    def summary(self) -> str:
-        rows = [
-            (f"{n}", f"{len(r.actions):,}", text.number(r.mean_return, 5), text.number(r.error, 3))
-            for n, r in enumerate(self.rounds, 1)
-        ]
-        title = f"DAgger, {self.policy!r}: {counted(self.n_labels, 'label')}"
+    def table(self) -> Columns:
+        return {
+            "round": np.arange(1, len(self.rounds) + 1),
+            "labels": [len(round_.actions) for round_ in self.rounds],
+            "mean_return": [round_.mean_return for round_ in self.rounds],
+            "error": [round_.error for round_ in self.rounds],
+        }
+
+    def title(self) -> str:
+        return "DAgger"
+
+    def finding(self) -> str:
+        said = f"The policy has learned from {counted(self.n_labels, 'label')}"
         if self.demonstrations:
-            title += f" after {counted(len(self.demonstrations), 'demonstrated decision')}"
-        table = text.table(["round", "labels", "mean return", "error"], rows, text_columns=0)
-        note = "Each row describes the policy before it learned from that round."
-        return "\n\n".join([title, table, note])
+            said += f", after {counted(len(self.demonstrations), 'demonstrated decision')}"
+        return f"{said}."
+
+    def caveats(self) -> list[str]:
+        return ["Each row describes the policy before it learned from that round."]
 
     def __repr__(self) -> str:
         sizes = counted(len(self.rounds), "round"), counted(self.n_labels, "label")

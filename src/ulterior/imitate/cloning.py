@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulterior.core import text
 from ulterior.core.archive import Saveable
 from ulterior.core.errors import InputError, counted
+from ulterior.core.exports import Exportable
+from ulterior.core.markup import Columns
 from ulterior.core.types import Bools, Seed
 from ulterior.imitate.cloning_data import Examples
 from ulterior.imitate.cloning_learners import (
@@ -33,7 +34,7 @@ class _Score(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Cloning(Saveable):
+class Cloning(Saveable, Exportable):
     """A cloned policy, and how well it predicts decisions that it had not seen.
 
     The held-out figures come from a first fit without those rows, and are NaN if there are none.
@@ -59,23 +60,28 @@ class Cloning(Saveable):
     baseline_error: float
     env_id: str | None = None
 
-    def summary(self) -> str:
+    def table(self) -> Columns:
         discrete = isinstance(self.policy.distribution, Categorical)
         squared = isinstance(self.policy, EstimatorPolicy) and not discrete
-        header = ["", "rows", "mean squared error" if squared else "negative log-likelihood"]
-        header += ["share wrong" if discrete else "RMS error"]
-        scores = [("training", self.n_decisions, self.training_loss, self.training_error)]
+        headers = ["scored", "rows", "mean squared error" if squared else "negative log-likelihood"]
+        headers += ["share wrong" if discrete else "RMS error"]
+        rows = [("training", self.n_decisions, self.training_loss, self.training_error)]
         if self.n_held_out:
-            scores += [("held out", self.n_held_out, self.held_out_loss, self.held_out_error)]
-            scores += [("one action always", self.n_held_out, np.nan, self.baseline_error)]
-        rows = [(name, f"{n:,}", text.number(a, 4), text.number(b, 4)) for name, n, a, b in scores]
-        title = f"{self.policy!r}, cloned from {counted(self.n_decisions, 'decision')}"
-        notes = ["The policy's own mistakes lead to states that no row shows: evaluate it too."]
+            rows += [("held out", self.n_held_out, self.held_out_loss, self.held_out_error)]
+            rows += [("one action always", self.n_held_out, np.nan, self.baseline_error)]
+        return dict(zip(headers, zip(*rows, strict=True), strict=True))
+
+    def title(self) -> str:
+        return "Behaviour cloning"
+
+    def finding(self) -> str:
+        return f"{self.policy!r}, cloned from {counted(self.n_decisions, 'decision')}."
+
+    def caveats(self) -> list[str]:
+        said = ["The policy's own mistakes lead to states that no row shows: evaluate it too."]
         if self.n_held_out and not self.by_episode:
-            notes += [
-                "Single rows were held out, which flatters it if neighbouring rows are alike."
-            ]
-        return "\n\n".join([title, text.table(header, rows), text.paragraphs([" ".join(notes)])])
+            said += ["Single rows were held out, which flatters it if neighbouring rows are alike."]
+        return said
 
     def as_json(self) -> dict[str, Any]:
         figures = {name: value for name, value in vars(self).items() if name != "policy"}

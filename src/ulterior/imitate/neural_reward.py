@@ -15,6 +15,8 @@ from ulterior.core import text
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError, check_count, check_positive, counted, listing
+from ulterior.core.exports import Exportable
+from ulterior.core.markup import Columns
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Floats, Seed
 from ulterior.imitate.cloning_descent import MOST_STEPS, Patience, descend
@@ -33,7 +35,7 @@ _GAIN_THAT_COUNTS = 1e-5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class NeuralReward(Saveable):
+class NeuralReward(Saveable, Exportable):
     """A reward r = f(φ) that was fitted to demonstrations.
 
     Attributes:
@@ -80,18 +82,27 @@ class NeuralReward(Saveable):
         """Return the log-likelihood of other demonstrations, such as some that were held out."""
         return _log_likelihood(Decisions.of(self.mdp, demonstrations), self.policy)
 
-    def summary(self) -> str:
-        layers = " × ".join(map(str, self.network.sizes))
-        stop = "Converged" if self.converged else "Not converged"
-        return text.paragraphs(
-            [
-                f"Maximum Entropy inverse RL with a neural reward ({layers}). {stop} after "
-                f"{counted(self.iterations, 'step')}; log-likelihood "
-                f"{text.number(self.log_likelihood, 8)}.",
-                "Many rewards give the same policy, and a network has no standard errors. Judge it "
-                "by the likelihood of held-out demonstrations, beside that of a linear reward.",
-            ]
+    def table(self) -> Columns:
+        mdp, actions = self.mdp, np.append(self.mdp.actions.values.astype(str), "(ends)")
+        pairs = {"state": mdp.states.values[mdp.pairs.states], "action": actions[mdp.pairs.actions]}
+        return pairs | {"reward": mdp.pair_rewards}
+
+    def title(self) -> str:
+        return "Maximum Entropy inverse RL, with a neural reward"
+
+    def finding(self) -> str:
+        return (
+            f"{'Converged' if self.converged else 'Not converged'} after "
+            f"{counted(self.iterations, 'step')}, with layers of "
+            f"{' × '.join(map(str, self.network.sizes))}. The log-likelihood is "
+            f"{text.number(self.log_likelihood, 8)}."
         )
+
+    def caveats(self) -> list[str]:
+        return [
+            "Many rewards give the same policy, and a network has no standard errors. Judge it by "
+            "the likelihood of held-out demonstrations, beside that of a linear reward."
+        ]
 
     def __repr__(self) -> str:
         return f"NeuralReward({self.network.sizes}, log_likelihood={self.log_likelihood:.6g})"

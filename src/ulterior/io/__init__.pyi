@@ -8,6 +8,7 @@ from .examples import read_minari as read_minari
 from .feature_tables import read_features as read_features
 from .feature_tables import write_features as write_features
 from .fit_tables import fit_tables as fit_tables
+from .held_out import read_like as read_like
 from .mdp_tables import read_mdp as read_mdp
 from .mdp_tables import write_transitions as write_transitions
 from .route_geojson import write_geojson as write_geojson

@@ -8,7 +8,9 @@ import numpy as np
 
 from ulterior.core import progress, text
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import InputError, check_count, counted
+from ulterior.core.errors import check_count, check_level, counted
+from ulterior.core.exports import Exportable
+from ulterior.core.markup import Columns
 from ulterior.core.parts import RayAddress
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.learn.rollouts import Behaviour, in_waves
@@ -18,7 +20,7 @@ _CONFIRMATION_SIZES = (20, 80, 320)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Evaluation(Saveable):
+class Evaluation(Saveable, Exportable):
     """The undiscounted returns and the lengths of some episodes.
 
     Attributes:
@@ -47,9 +49,7 @@ class Evaluation(Saveable):
         reach = float(stdtrit(len(self.returns) - 1, (1 + self.level) / 2)) * self.std_error
         return self.mean - reach, self.mean + reach
 
-    @property
-    def notes(self) -> list[str]:
-        """What the interval does not show."""
+    def caveats(self) -> list[str]:
         notes = []
         if self.n_cut:
             notes.append(
@@ -64,13 +64,22 @@ class Evaluation(Saveable):
             )
         return notes
 
-    def summary(self) -> str:
+    def table(self) -> Columns:
+        episodes = np.arange(1, len(self.returns) + 1)
+        return {"episode": episodes, "return": self.returns, "length": self.lengths}
+
+    def title(self) -> str:
+        return "A policy's returns"
+
+    def finding(self) -> str:
         low, high = (text.number(end, 5) for end in self.interval)
-        headline = (
+        return (
             f"Mean return {text.number(self.mean, 5)} over {counted(len(self.returns), 'episode')} "
             f"({100 * self.level:g}% interval: {low} to {high})."
         )
-        return text.paragraphs([headline, *self.notes])
+
+    def summary(self) -> str:
+        return text.paragraphs([self.finding(), *self.caveats()])
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -80,7 +89,7 @@ class Evaluation(Saveable):
             "level": self.level,
             "episodes": len(self.returns),
             "mean_length": float(self.lengths.mean()),
-            "notes": self.notes,
+            "caveats": self.caveats(),
         }
 
     def __repr__(self) -> str:
@@ -102,8 +111,7 @@ def evaluate(
     The arguments are those of `collect_episodes`. On a known MDP, `evaluate_policy` is exact.
     """
     episodes = check_count("episodes", episodes, 2)
-    if not 0 < level < 1:
-        raise InputError(f"level is {level!r}; give a number between 0 and 1, as 0.95.")
+    check_level(level)
     returns: list[float] = []
     lengths: list[int] = []
     n_cut = 0

@@ -25,6 +25,8 @@ from ulterior.core.errors import (
     check_positive,
     counted,
 )
+from ulterior.core.exports import Exportable
+from ulterior.core.markup import Columns
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Floats, Seed
 from ulterior.learn.gradients import fisher_product
@@ -132,7 +134,7 @@ def exact_gradient(mdp: MDP, policy: ParametricPolicy, observations: Any = None)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ExactTraining(Saveable):
+class ExactTraining(Saveable, Exportable):
     """What `train_exactly` found.
 
     Attributes:
@@ -153,7 +155,13 @@ class ExactTraining(Saveable):
     def value(self) -> float:
         return float(self.curve[-1])
 
-    def summary(self) -> str:
+    def table(self) -> Columns:
+        return {"step": np.arange(len(self.curve)), "expected_return": self.curve}
+
+    def title(self) -> str:
+        return "Exact policy gradients"
+
+    def finding(self) -> str:
         steps = counted(len(self.curve) - 1, "step")
         lines = [f"Expected return {text.number(self.value)} after {steps}."]
         lines += [f"No policy earns {self.error_bound:.3g} more."] * (self.error_bound < math.inf)

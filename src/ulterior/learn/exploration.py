@@ -9,7 +9,9 @@ import numpy as np
 
 from ulterior.core.archive import Saveable
 from ulterior.core.errors import InputError, check_count, check_positive, counted
+from ulterior.core.exports import Exportable
 from ulterior.core.jit import kernel
+from ulterior.core.markup import Columns
 from ulterior.core.memory import require_memory
 from ulterior.core.progress import report
 from ulterior.core.types import Floats, Ints, Seed
@@ -23,7 +25,7 @@ _GROWTH_BEFORE_REPLANNING = 1.1
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Exploration(Saveable):
+class Exploration(Saveable, Exportable):
     """What `ucbvi` learned.
 
     Attributes:
@@ -37,6 +39,16 @@ class Exploration(Saveable):
     values: Floats
     returns: Floats
     visits: Ints
+
+    def table(self) -> Columns:
+        return {"episode": np.arange(1, len(self.returns) + 1), "return": self.returns}
+
+    def title(self) -> str:
+        return "Exploration by UCBVI"
+
+    def finding(self) -> str:
+        last = self.returns[-max(len(self.returns) // 10, 1) :]
+        return f"The last {len(last):,} of {len(self.returns):,} episodes earned {last.mean():.4g} on average."
 
     def __repr__(self) -> str:
         tried = f"{np.count_nonzero(self.visits):,} of {self.visits.size:,} pairs tried"

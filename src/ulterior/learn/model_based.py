@@ -19,8 +19,9 @@ from ulterior.core.errors import (
     check_positive,
     counted,
 )
+from ulterior.core.exports import Exportable
+from ulterior.core.markup import Columns
 from ulterior.core.parts import RayAddress
-from ulterior.core.text import paragraphs
 from ulterior.core.types import Floats, Seed
 from ulterior.learn.guarantees import Assumptions, check_finite_duration, value_bounds
 from ulterior.learn.sampling import Sampler, Space, outline_of
@@ -33,7 +34,7 @@ _FIRST_DRAWS = 64
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LearnedPlan(Saveable):
+class LearnedPlan(Saveable, Exportable):
     """The optimal policy of a counted model, and what it is proved to earn in the true one.
 
     With probability 1 − `delta` or more, in every state at once,
@@ -77,17 +78,23 @@ class LearnedPlan(Saveable):
         counts = _counts_of(self.model)
         return int(counts.min(where=counts > 0, initial=counts.max()))
 
-    def summary(self, most_rows: int = 30) -> str:
-        """Return the first states' actions, values and bounds as a table, and the guarantee."""
-        promise = (
+    def table(self) -> Columns:
+        bounds = {"value": self.values, "lower": self.lower, "upper": self.upper}
+        return {**self.solution.state_columns(), **bounds}
+
+    def title(self) -> str:
+        return "The best policy of a counted model"
+
+    def finding(self) -> str:
+        if math.isinf(self.epsilon):
+            return "With discount 1 and no horizon, no number of draws proves anything."
+        return (
             f"With probability {1 - self.delta:.10g}, the policy is within {self.epsilon:.3g} of "
             f"optimal in every state (at least {counted(self.draws, 'draw')} for each pair)."
         )
-        if math.isinf(self.epsilon):
-            promise = "With discount 1 and no horizon, no number of draws proves anything."
-        columns = {"value": self.values, "lower": self.lower, "upper": self.upper}
-        listed = self.solution.state_table(columns, most_rows)
-        return f"{listed}\n\n{paragraphs([promise, *self.notes, *self.model.notes])}"
+
+    def caveats(self) -> list[str]:
+        return [*self.notes, *self.model.notes]
 
     def __repr__(self) -> str:
         return f"LearnedPlan({self.model!r}, epsilon={self.epsilon:.3g}, delta={self.delta:g})"

@@ -8,6 +8,8 @@ import numpy as np
 
 from ulterior.core.archive import Saveable
 from ulterior.core.errors import InputError
+from ulterior.core.exports import Exportable
+from ulterior.core.markup import Columns
 from ulterior.core.types import Floats, Ints
 from ulterior.learn.guarantees import duration
 from ulterior.model.mdp import MDP
@@ -16,8 +18,8 @@ from ulterior.plan.evaluation import evaluate_policy
 from ulterior.plan.visits import occupancy
 
 
-@dataclass(frozen=True, eq=False)
-class ModelError(Saveable):
+@dataclass(frozen=True, eq=False, repr=False)
+class ModelError(Saveable, Exportable):
     """Both sides of the simulation lemma, where V̂, P̂ and r̂ are the model's.
 
     |difference| ≤ tight_bound ≤ bound. Each sum below is over (s, a), weighted by the policy's
@@ -37,6 +39,16 @@ class ModelError(Saveable):
     bound: float
     tight_bound: float
     terms: Floats
+
+    def table(self) -> Columns:
+        names = ["difference", "identity", "tight_bound", "bound"]
+        return {"quantity": names, "value": [getattr(self, name) for name in names]}
+
+    def title(self) -> str:
+        return "The simulation lemma"
+
+    def finding(self) -> str:
+        return f"The model's value of the policy is off by {self.difference:.4g}."
 
 
 def simulation_lemma(true: MDP, model: MDP, policy: Any, *, start: Any = None) -> ModelError:

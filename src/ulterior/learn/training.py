@@ -12,7 +12,9 @@ import numpy as np
 from ulterior.core import progress, text
 from ulterior.core.archive import Saveable
 from ulterior.core.errors import ConvergenceWarning, InputError, check_count, counted
+from ulterior.core.exports import Exportable
 from ulterior.core.files import FilePath, check_writable
+from ulterior.core.markup import Columns
 from ulterior.core.parts import RayAddress
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.learn.critic import Critic
@@ -40,7 +42,7 @@ class LearningCurve(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Training(Saveable):
+class Training(Saveable, Exportable):
     """A trained policy, with all that is needed to go on exactly where training stopped.
 
     Attributes:
@@ -185,18 +187,30 @@ class Training(Saveable):
             )
         return f"Fresh episodes confirm the target of {self.target_return:g}."
 
-    def summary(self) -> str:
-        curve, where = self.curve, f" on {self.recipe.id}" if self.recipe else ""
-        shown = np.unique(np.linspace(0, len(curve.steps) - 1, 10).round().astype(int)).tolist()
-        rows = [(f"{curve.steps[at]:,}", text.number(curve.returns[at], 5)) for at in shown]
-        blocks = [
-            f"{self.settings.algorithm}{where}, {self.policy.family} policy: {self.steps:,} steps "
-            f"in {counted(int(curve.episodes.sum()), 'episode')}",
-            text.table(["steps", "mean return"], rows, text_columns=0),
-        ]
-        blocks += [text.paragraphs([self._verdict()])] if self.target_return is not None else []
-        blocks += [self.confirmation.summary()] if self.confirmation else []
-        return "\n\n".join(blocks)
+    def table(self) -> Columns:
+        return dict(zip(("steps", "episodes", "mean_return"), self.curve, strict=True))
+
+    def shown_rows(self) -> Columns:
+        rows = np.unique(np.linspace(0, len(self.batches) - 1, 10).round().astype(int))
+        return {header: np.asarray(values)[rows] for header, values in self.table().items()}
+
+    def title(self) -> str:
+        where = f" on {self.recipe.id}" if self.recipe else ""
+        return f"Training by {self.settings.algorithm}{where}"
+
+    def finding(self) -> str:
+        first, last = (text.number(mean, 4) for mean in self.curve.returns[[0, -1]])
+        said = [f"The mean return went from {first} to {last} in {counted(self.steps, 'step')}."]
+        said += [self._verdict()] if self.target_return is not None else []
+        return " ".join(said + ([self.confirmation.finding()] if self.confirmation else []))
+
+    def facts(self) -> dict[str, str]:
+        episodes = f"{self.curve.episodes.sum():,}, in {len(self.batches):,} batches"
+        return {"Policy": self.policy.family, "Episodes": episodes, "Seed": str(self.seed)}
+
+    def caveats(self) -> list[str]:
+        said = ["Training was interrupted, and can be resumed."] * (not self.finished)
+        return said + (self.confirmation.caveats() if self.confirmation else [])
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -1,20 +1,22 @@
 """The result that every planner returns."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from ulterior.core.archive import Saveable
 from ulterior.core.errors import counted
-from ulterior.core.text import number, paragraphs, table
+from ulterior.core.exports import Exportable
+from ulterior.core.markup import Columns
 from ulterior.core.types import Floats
 from ulterior.model.mdp import MDP
 from ulterior.model.policy import TabularPolicy
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Solution(Saveable):
+class Solution(Saveable, Exportable):
     """Values and a policy for an MDP, with a bound on how wrong the values can be.
 
     Attributes:
@@ -56,29 +58,30 @@ class Solution(Saveable):
         labels = [*self.mdp.actions, None]
         return [labels[action] for action in self.policy.greedy_actions(0).tolist()]
 
-    def state_table(self, columns: Mapping[str, Floats], most_rows: int) -> str:
-        """Return the first states, their actions and these numbers, as a plain-text table."""
-        shown = [values[:most_rows] for values in columns.values()]
-        rows = [
-            (str(state), "(ends)" if action is None else str(action), *(number(v, 8) for v in row))
-            for state, action, *row in zip(
-                self.mdp.states, self.action_labels(), *shown, strict=False
-            )
-        ]
-        n_hidden = self.mdp.n_states - len(rows)
-        more = f"\n... and {counted(n_hidden, 'more state')}" * (n_hidden > 0)
-        return table(("state", "action", *columns), rows, 2) + more
+    def state_columns(self) -> Columns:
+        """Return each state, and its most probable action at time 0."""
+        labels = np.append(self.mdp.actions.values.astype(str), "(ends)")
+        return {"state": self.mdp.states.values, "action": labels[self.policy.greedy_actions(0)]}
 
-    def summary(self, most_rows: int = 30) -> str:
-        """Return the first states' values and actions as a table, and how far to trust them."""
-        name = "value" if self.relative_values is None else "average"
+    def table(self) -> Columns:
+        return {**self.state_columns(), self._quantity: self.values}
+
+    @property
+    def _quantity(self) -> str:
+        return "value" if self.relative_values is None else "average"
+
+    def title(self) -> str:
+        return "Values and policy"
+
+    def finding(self) -> str:
         timing = f" at time 0 of {self.mdp.horizon:,}" if self.mdp.horizon else ""
-        proof = (
-            f"Every {name}{timing} is within {self.error_bound:.2g} of the true one "
+        return (
+            f"Every {self._quantity}{timing} is within {self.error_bound:.2g} of the true one "
             f"({self.method}, {counted(self.iterations, 'iteration')})."
         )
-        listed = self.state_table({name: self.values}, most_rows)
-        return f"{listed}\n\n{paragraphs([proof, *self.mdp.notes])}"
+
+    def caveats(self) -> list[str]:
+        return list(self.mdp.notes)
 
     def as_json(self) -> dict[str, Any]:
         """Return the values and actions at time 0 by state label, and how far to trust them."""

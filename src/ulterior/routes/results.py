@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ulterior.core import text
 from ulterior.core.errors import InputError, counted
 from ulterior.core.exports import Exportable
+from ulterior.core.markup import Columns, largest_rows
 from ulterior.core.types import Floats
 from ulterior.routes.network import Place, Table
 
@@ -63,28 +64,24 @@ class Flows(Exportable):
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {"unserved": self.unserved}
 
-    def summary(self) -> str:
-        """Return the totals, and the links with the most flow or, if compared, the most change."""
+    def shown_rows(self) -> Columns:
+        """Return the links with the most flow or, if compared, the most change."""
+        sizes = np.abs(self.links.get("flow_change", self.links["flow"]))
+        return largest_rows(self.links, sizes, _LINKS_SHOWN)
+
+    def finding(self) -> str:
         demand, compared = self.pairs["demand"], "flow_change" in self.links
-        lines = [f"A demand of {demand.sum():,.10g} between {counted(len(demand), 'pair')}."]
+        said = [f"A demand of {demand.sum():,.10g} between {counted(len(demand), 'pair')}."]
         if self.unserved:
-            lines.append(f"No route serves {self.unserved:,.10g} of it.")
+            said.append(f"No route serves {self.unserved:,.10g} of it.")
         if compared:
             change = self.pairs["expected_utility_change"]
             served = np.isfinite(change)
-            lines.append(
+            said.append(
                 "The expected utility of those who still travel changes by "
                 f"{text.number(float(demand[served] @ change[served]))} in all."
             )
-        size = np.abs(self.links["flow_change" if compared else "flow"])
-        top = np.argsort(-size, kind="stable")[:_LINKS_SHOWN]
-        labels, *numbers = (column[top].tolist() for column in self.links.values())
-        rows = [
-            [str(label), *map(text.number, row)]
-            for label, *row in zip(labels, *numbers, strict=True)
-        ]
-        heading = "The largest changes:" if compared else "The busiest links:"
-        return "\n".join([*lines, "", heading, text.table(list(self.links), rows)])
+        return " ".join([*said, "The largest changes:" if compared else "The busiest links:"])
 
 
 def _compared(after: Table, before: Table, name: str) -> Table:

@@ -1,0 +1,170 @@
+"""Which of several fits to the same data is better?"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import chdtrc
+
+from ulterior.analyse.classes import ClassFit
+from ulterior.analyse.results import Analysis
+from ulterior.analyse.stacking import StackedFit
+from ulterior.analyse.studies import require_fit
+from ulterior.core import text
+from ulterior.core.arrays import sums_by
+from ulterior.core.errors import InputError, counted
+from ulterior.estimate.results import Fit
+from ulterior.imitate.decisions import Decisions
+from ulterior.imitate.maxent_fit import MaxEntFit
+from ulterior.routes.fitting import RouteFit
+
+_ROUNDING = 1e-6
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LikelihoodRatio(Analysis):
+    """Twice the gain in log-likelihood, and its p-value under the chi-squared distribution."""
+
+    statistic: float
+    degrees_of_freedom: int
+    p_value: float
+
+    def as_json(self) -> dict[str, Any]:
+        names = ("statistic", "degrees_of_freedom", "p_value")
+        return super().as_json() | {name: getattr(self, name) for name in names}
+
+
+def compare(fits: Mapping[str, Fit] | Sequence[Fit]) -> Analysis:
+    """Return fits of the same data in one table: their weights, errors, AIC and BIC.
+
+    Each fit has two columns: its name for the figures, and "NAME error" for the standard errors.
+    """
+    named = (
+        dict(fits) if isinstance(fits, Mapping) else {f"fit {n}": f for n, f in enumerate(fits, 1)}
+    )
+    if len(named) < 2:
+        raise InputError("Give at least two fits to compare.")
+    _require_same_data(named)
+    features = list(dict.fromkeys(name for fit in named.values() for name in fit.names))
+    columns: dict[str, Any] = {"term": [*features, "log-likelihood", "parameters", "AIC", "BIC"]}
+    for name, fit in named.items():
+        index = {feature: at for at, feature in enumerate(fit.names)}
+        rows = [index.get(feature, -1) for feature in features]
+        scores = [fit.log_likelihood, fit.n_parameters, fit.aic, fit.bic]
+        columns[name] = np.append(np.append(fit.weights, np.nan)[rows], scores)
+        columns[f"{name} error"] = np.append(np.append(fit.std_errors, np.nan)[rows], [np.nan] * 4)
+    if len(columns) < 1 + 2 * len(named):
+        raise InputError("The fits' names clash with other headers of the table; rename them.")
+    faults = {name: fit.likelihood_fault() for name, fit in named.items()}
+    ranked = {name: fit for name, fit in named.items() if not faults[name]}
+    return Analysis(
+        heading="Which model?",
+        statement=_preference(ranked),
+        columns=columns,
+        notes=tuple(f"{name} has no AIC or BIC, as {why}." for name, why in faults.items() if why),
+    )
+
+
+def _preference(ranked: Mapping[str, Fit]) -> str:
+    if len(ranked) < 2:
+        return "These fits cannot be ranked by likelihood. Compare them on held-out data."
+    clauses = []
+    for criterion in ("aic", "bic"):
+        (best, name), (second, _), *_ = sorted(
+            (getattr(f, criterion), n) for n, f in ranked.items()
+        )
+        clauses.append(f"{criterion.upper()} prefers {name}, by {second - best:,.1f}")
+    return f"{'; '.join(clauses)}. A gap under 2 is slight, and one over 10 is strong."
+
+
+def likelihood_ratio(first: Fit, second: Fit) -> LikelihoodRatio:
+    """Test the simpler of two fits, given in either order, against the one that contains it.
+
+    If their discounts differ, the discount counts as one more weight of the better fit.
+    """
+    fits = {"The first fit": first, "The second fit": second}
+    _require_same_data(fits)
+    for name, fit in fits.items():
+        if fault := fit.likelihood_fault():
+            raise InputError(f"{name} cannot be tested by its likelihood: {fault}.")
+        if isinstance(fit, ClassFit):
+            raise InputError("This test is not valid for a number of classes. Compare their BIC.")
+    simple, full = sorted([first, second], key=lambda fit: (fit.n_parameters, fit.log_likelihood))
+    bases = _base(simple), _base(full)
+    discounts = {base.mdp.discount for base in bases if isinstance(base, MaxEntFit)}
+    freedom = full.n_parameters - simple.n_parameters + (len(discounts) > 1)
+    gain = full.log_likelihood - simple.log_likelihood
+    if not freedom or gain < -_ROUNDING:
+        raise InputError(
+            "Neither fit is a special case of the other, so this test does not apply. Compare "
+            "their AIC, or how they predict."
+        )
+    statistic = max(2 * gain, 0.0)
+    p_value = float(chdtrc(freedom, statistic))
+    verdict = "reject" if p_value < 0.05 else "do not reject"
+    notes = ["The test takes the better fit's discount as estimated."] * (len(discounts) > 1)
+    if not _contains_by_name(full, simple):
+        notes.append(
+            "By their features' names, the simpler model is no special case of the fuller. The "
+            "p-value holds only if it is one."
+        )
+    if "robust" in (first.errors, second.errors):
+        notes.append("Unlike robust errors, this test takes every observation as independent.")
+    return LikelihoodRatio(
+        heading="Likelihood-ratio test",
+        statement=(
+            f"At the 5% level the data {verdict} the simpler model: the statistic is "
+            f"{statistic:,.2f} on {counted(freedom, 'degree')} of freedom, p = "
+            f"{text.number(p_value, 2)}."
+        ),
+        columns={
+            "model": ["simpler", "fuller"],
+            "parameters": [simple.n_parameters, simple.n_parameters + freedom],
+            "log_likelihood": [simple.log_likelihood, full.log_likelihood],
+        },
+        notes=tuple(notes),
+        statistic=statistic,
+        degrees_of_freedom=freedom,
+        p_value=p_value,
+    )
+
+
+def _base(fit: Fit) -> MaxEntFit | RouteFit:
+    return require_fit(fit.pooled if isinstance(fit, StackedFit) else fit)
+
+
+def _contains_by_name(full: Fit, simple: Fit) -> bool:
+    """Whatever the simpler fit uses, the fuller must fit, or hold alike."""
+    large, small = _base(full), _base(simple)
+    held = dict.fromkeys(large.names, 0.0) | dict.fromkeys(small.names, math.nan) | small.fixed
+    allowed = dict.fromkeys(small.names, 0.0) | dict.fromkeys(large.names) | large.fixed
+    return all(value is None or held[name] == value for name, value in allowed.items())
+
+
+def _require_same_data(fits: Mapping[str, Fit]) -> None:
+    (first, reference), *others = ((name, _data_of(_base(fit))) for name, fit in fits.items())
+    for name, (kind, totals) in others:
+        alike = kind == reference[0] and totals.shape == reference[1].shape
+        if not (alike and np.allclose(totals, reference[1])):
+            raise InputError(
+                f"{first} and {name} were fitted to different data, so do not compare."
+            )
+
+
+def _data_of(fit: MaxEntFit | RouteFit) -> tuple[Any, Any]:
+    """Return what the likelihood is of, and totals that any coding of the same data shares."""
+    if isinstance(fit, RouteFit):
+        kind, totals = (
+            (fit.model.ends.origin, fit.model.ends.destination),
+            fit.model.destination_counts,
+        )
+    else:
+        seen = Decisions.of(fit.mdp, fit.demonstrations).tallied
+        kind, totals = (
+            ("steps",),
+            sums_by(fit.mdp.pairs.actions[seen.split(seen.keys)[1]] + 1, seen.weights),
+        )
+    assert totals is not None
+    return kind, np.sort(totals[totals > 0])

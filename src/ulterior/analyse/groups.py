@@ -1,0 +1,93 @@
+"""Weights that differ between known categories of episodes or trips."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import chdtrc
+
+from ulterior.analyse.stacking import Stack, StackedFit, StackedObjective
+from ulterior.analyse.studies import study_of
+from ulterior.core import text
+from ulterior.core.arrays import sums_by
+from ulterior.core.errors import InputError, listing
+from ulterior.core.types import Floats
+from ulterior.estimate.estimation import estimate
+from ulterior.estimate.inference import Scores
+from ulterior.estimate.results import Fit
+from ulterior.model.labels import Labels
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class GroupFit(StackedFit):
+    """Weights named "feature [category]", and shared ones. `column` holds the categories."""
+
+    column: str
+
+    def differences(self) -> dict[str, float]:
+        """Return, for each feature that varies, the p-value of Wald's test that it does not."""
+        found = {}
+        for name, index in zip(self.pooled.names, self.index.T, strict=True):
+            if index[0] != index[1] and np.isfinite(self.std_errors[index]).all():
+                assert self.covariance is not None
+                contrast = np.diff(np.eye(len(index)), axis=0)
+                gaps = contrast @ self.weights[index]
+                spread = contrast @ self.covariance[np.ix_(index, index)] @ contrast.T
+                found[name] = float(chdtrc(len(gaps), gaps @ np.linalg.pinv(spread) @ gaps))
+        return found
+
+    def title(self) -> str:
+        return f"Weights by {self.column}"
+
+    def finding(self) -> str:
+        def those(differing: bool) -> str:
+            tests = [(p, name) for name, p in self.differences().items() if (p < 0.05) == differing]
+            return listing(f"{name} (p = {text.number(p, 2)})" for p, name in sorted(tests))
+
+        clauses = [
+            f"The weight differs by {self.column} for {those(True)}." * bool(those(True)),
+            f"The data show no difference in {those(False)}." * bool(those(False)),
+        ]
+        return " ".join(filter(None, clauses)) or "The data cannot compare the categories' weights."
+
+
+def by_group(fit: Fit, column: str, vary: str | Sequence[str] | None = None) -> GroupFit:
+    """Fit again by maximum likelihood, with weights of its own for each category in `column`.
+
+    Args:
+        column: One that was kept with the fit: by `groups=` for steps, or `keep=` for trips.
+        vary: The features whose weights differ, by default all. The rest are shared.
+    """
+    study = study_of(fit)
+    codes, labels = study.column(column)
+    if len(seen := np.flatnonzero(sums_by(codes, study.weights))) < 2:
+        raise InputError(f"Every {study.observation} has the same {column}, so none can differ.")
+    stack = Stack.of(fit, [str(labels[code]) for code in seen], vary)
+
+    def weights_in(code: int) -> Floats:
+        return np.asarray(study.weights * (codes == code))
+
+    def scores(at: Floats) -> Scores:
+        gradients = np.zeros((len(study.copies), len(at)))
+        for code, index in zip(seen, stack.index, strict=True):
+            gradients[:, index] += study.gradients(at[index], weights_in(code))
+        return study.scores(gradients)
+
+    found = estimate(
+        StackedObjective(stack, [study.objective(weights_in(code)) for code in seen]),
+        stack.names,
+        fit.weights[stack.origin],
+        fixed=fit.fixed,
+        l2=fit.l2[stack.origin],
+        errors="robust" if study.sampled or fit.errors == "robust" else "hessian",
+        scores=scores,
+    )
+    return GroupFit(
+        **vars(found),
+        log_likelihood=found.objective,
+        n_observations=fit.n_observations,
+        pooled=fit,
+        labels=Labels(len(seen), labels.values[seen]),
+        index=stack.index,
+        column=column,
+    )

@@ -1,0 +1,141 @@
+"""Does a fit predict observations that it has not seen?"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ulterior.analyse.choices import Predictions
+from ulterior.analyse.resampling import refitted
+from ulterior.analyse.results import Analysis
+from ulterior.analyse.studies import study_of
+from ulterior.analyse.study import Study
+from ulterior.core.errors import check_count, counted, listing
+from ulterior.core.parts import RayAddress, map_parts
+from ulterior.core.progress import report
+from ulterior.core.types import Floats, Seed
+from ulterior.estimate.results import Fit
+
+_MODELS = ("fitted reward", "behaviour cloning", "chance")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Check(Analysis):
+    """A row for the fitted reward, for behaviour cloning and for chance, on the same split.
+
+    The columns are log_likelihood, in all; its mean for each observation, in nats and in bits;
+    and accuracy, the share of observations that were the model's best guess.
+    """
+
+    @property
+    def log_likelihood(self) -> float:
+        return float(self["log_likelihood"][0])
+
+    @property
+    def bits(self) -> float:
+        return float(self["bits"][0])
+
+    @property
+    def accuracy(self) -> float:
+        return float(self["accuracy"][0])
+
+
+class _Fold(NamedTuple):
+    sums: Floats
+    loose: tuple[str, ...]
+
+
+def check(
+    fit: Fit,
+    held_out: Any = None,
+    *,
+    folds: int = 5,
+    by: str | None = None,
+    seed: Seed = 0,
+    ray: RayAddress = None,
+) -> Check:
+    """Score a fit on `held_out` steps or trips, or else by cross-validation on its own.
+
+    Beside it stand chance, and behaviour cloning: the smoothed shares of the choices in each state
+    (for trips, on each link toward each destination), from the same training data.
+
+    Args:
+        folds: How many parts to split the episodes, or the trips, into.
+        by: A kept column, such as the person, whose observations stay in one part.
+        ray: The address of a Ray cluster, which then shares the folds.
+    """
+    own = study_of(fit, by=by)
+    if held_out is not None:
+        other = study_of(fit, held_out)
+        sums = _sums(fit, own, own.weights, other, other.weights)
+        return _result(other, sums, "held out from the fit", [])
+    own.require_units(check_count("folds", folds, 2), f"Cross-validation in {folds} folds")
+    parts, done = _split(own.copies, folds, np.random.default_rng(seed)), []
+    for fold in map_parts(_fold, own, parts, ray):
+        done.append(fold)
+        report("Cross-validating", fraction=len(done) / folds)
+    loose = sorted({name for fold in done for name in fold.loose} - {*_loose(fit)})
+    notes = [
+        f"Without some fold, the rest could not fix the weights of: {listing(loose)}. That fold's "
+        "score means little."
+    ] * bool(loose)
+    sums = np.sum([fold.sums for fold in done], axis=0)
+    return _result(own, sums, f"{folds}-fold cross-validation by {own.unit}", notes)
+
+
+def _split(copies: Floats, folds: int, rng: np.random.Generator) -> list[Floats]:
+    """Return how many copies of each unit each fold holds."""
+    single = rng.permutation(np.flatnonzero(copies == 1))
+    several = np.where(copies > 1, copies, 0).astype(np.int64)
+    counts = rng.multinomial(several, np.full(folds, 1 / folds)).astype(np.float64)
+    counts[single, np.arange(len(single)) % folds] = 1
+    return [fold for fold in counts.T if fold.any()]
+
+
+def _fold(study: Study, held_out: Floats) -> _Fold:
+    rest = study.copies - held_out
+    training, testing = (
+        study.weights * study.multipliers(counts)[study.units.codes] for counts in (rest, held_out)
+    )
+    fit = refitted(study, rest)
+    return _Fold(_sums(fit, study, training, study, testing), _loose(fit))
+
+
+def _loose(fit: Fit) -> tuple[str, ...]:
+    return fit.unidentified + fit.unbounded if fit.converged else fit.names
+
+
+def _sums(fit: Fit, seen: Study, training: Floats, unseen: Study, testing: Floats) -> Floats:
+    """Return each model's total log-probability and its right guesses, shape (3, 2)."""
+    choices, used = unseen.choices(), testing > 0
+    rivals = choices.cloned(seen.choices(), training), choices.chance()
+    found: list[Predictions] = [unseen.predictions(fit, testing), *map(choices.predictions, rivals)]
+    return np.array([[np.sum(testing[used] * part[used]) for part in each] for each in found])
+
+
+def _result(study: Study, sums: Floats, how: str, notes: list[str]) -> Check:
+    total, each = study.weights.sum(), study.observation
+    nats, accuracy = sums.T / total
+    bits = nats / math.log(2)
+    verdict = "better than" if nats[0] > nats[1] else "no better than"
+    verdict = f"{verdict} behaviour cloning" if nats[0] > nats[2] else "no better than chance"
+    if math.isinf(nats[0]):
+        notes.append(f"The fit holds at least one {each} to be impossible.")
+    return Check(
+        heading="Does it predict?",
+        statement=(
+            f"On unseen {each}s the fitted reward predicts {verdict}: {bits[0]:.4g} bits for each "
+            f"{each}, against {bits[1]:.4g} for cloning and {bits[2]:.4g} for chance. Nearer zero "
+            f"is better. Its best guess is right for {accuracy[0]:.1%} of them."
+        ),
+        about={"Scored on": f"{counted(round(total), each)}, {how}"},
+        columns={
+            "model": _MODELS,
+            "bits": bits,
+            "accuracy": accuracy,
+            "nats": nats,
+            "log_likelihood": sums[:, 0],
+        },
+        notes=tuple(notes),
+    )

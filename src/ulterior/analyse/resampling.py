@@ -1,0 +1,118 @@
+"""The bootstrap: how the weights vary when whole episodes or trips are drawn again."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ulterior.analyse.results import Analysis
+from ulterior.analyse.studies import study_of
+from ulterior.analyse.study import Study
+from ulterior.core.errors import ConvergenceWarning, check_count, check_level, listing
+from ulterior.core.markup import interval_columns
+from ulterior.core.parts import RayAddress, map_parts
+from ulterior.core.progress import report, watching
+from ulterior.core.types import Floats, Seed
+from ulterior.estimate.results import Fit
+
+_FEW_UNITS = 30
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Bootstrap(Analysis):
+    """Each weight, with its standard error and percentile interval over the refits.
+
+    Attributes:
+        draws: The weights of each refit, shape (replicates, d). One that ran off is infinite, and
+            one that its sample could not fix is NaN.
+    """
+
+    draws: Floats
+
+    @property
+    def std_errors(self) -> Floats:
+        return self["std_error"]
+
+    def as_json(self) -> dict[str, Any]:
+        return super().as_json() | {"draws": self.draws}
+
+
+def bootstrap(
+    fit: Fit,
+    replicates: int = 200,
+    *,
+    by: str | None = None,
+    level: float = 0.95,
+    seed: Seed = 0,
+    ray: RayAddress = None,
+) -> Bootstrap:
+    """Refit to samples of the episodes, or trips, drawn with replacement.
+
+    Transitions that were counted from the log are counted again in each sample, so their
+    uncertainty is included. A pair that a sample lacks keeps the whole log's count.
+
+    Args:
+        by: A kept column, such as the person, whose observations are drawn together.
+        ray: The address of a Ray cluster, which then shares the refits.
+    """
+    study, level = study_of(fit, by=by), check_level(level)
+    study.require_units(2, "A bootstrap")
+    seeds = np.random.default_rng(seed).spawn(check_count("replicates", replicates, 2))
+    draws = np.empty((replicates, len(fit.names)))
+    for done, weights in enumerate(map_parts(_replicate, study, seeds, ray)):
+        draws[done] = weights
+        report("Bootstrapping", fraction=(done + 1) / replicates)
+    settled = np.isfinite(draws).all(axis=0)
+    errors = np.where(settled & ~fit.is_fixed, np.where(settled, draws, 0).std(0, ddof=1), np.nan)
+    # A weight that its sample could not fix might have been anywhere, so it widens both ends.
+    low, high = (
+        np.quantile(np.where(np.isnan(draws), end, draws), share, axis=0, method=method)
+        for end, share, method in [
+            (-np.inf, (1 - level) / 2, "lower"),
+            (np.inf, (1 + level) / 2, "higher"),
+        ]
+    )
+    return Bootstrap(
+        heading="Bootstrap",
+        statement=_statement(errors / fit.std_errors),
+        about={"Refits": f"{replicates:,}, by {study.unit} ({study.copies.sum():,.0f} of them)"},
+        columns={"feature": fit.names, "weight": fit.weights, "std_error": errors}
+        | interval_columns(low, high, level)
+        | {"std_error_of_fit": fit.std_errors},
+        notes=_notes(study, np.array(fit.names)[~settled], draws),
+        draws=draws,
+    )
+
+
+def refitted(study: Study, counts: Floats) -> Fit:
+    """Refit quietly: the caller reports progress and convergence for all its refits at once."""
+    with watching(None), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return study.refit(counts)
+
+
+def _replicate(study: Study, rng: np.random.Generator) -> Floats:
+    total = study.copies.sum()
+    fit = refitted(study, rng.multinomial(int(total), study.copies / total).astype(np.float64))
+    weights = np.where(fit.is_unbounded, np.copysign(np.inf, fit.weights), fit.weights)
+    return np.where(fit.is_unidentified | (not fit.converged), np.nan, weights)
+
+
+def _statement(ratios: Floats) -> str:
+    if not len(known := ratios[np.isfinite(ratios)]):
+        return "Each interval holds the middle of the refitted weights."
+    span = " to ".join(dict.fromkeys(f"{end:.2f}" for end in (known.min(), known.max())))
+    return f"The bootstrap's standard errors are {span} times the fit's own."
+
+
+def _notes(study: Study, unsettled: Any, draws: Floats) -> tuple[str, ...]:
+    notes = []
+    if len(unsettled):
+        count = np.count_nonzero(~np.isfinite(draws).all(axis=1))
+        notes.append(
+            f"In {count:,} of {len(draws):,} samples, no one finite weight was best for: "
+            f"{listing(unsettled)}. These have no standard error, and their intervals allow for it."
+        )
+    if study.copies.sum() < _FEW_UNITS:
+        notes.append("With so few independent units, a bootstrap's intervals are too narrow.")
+    return tuple(notes)

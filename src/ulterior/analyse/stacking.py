@@ -1,0 +1,116 @@
+"""Several sets of weights in one vector, some shared among the sets and some not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from ulterior.core.errors import InputError, counted
+from ulterior.core.types import Floats, Ints
+from ulterior.estimate.estimation import MOST_WEIGHTS_FOR_MATRIX
+from ulterior.estimate.objective import Curvature, Objective
+from ulterior.estimate.results import Fit
+from ulterior.model.labels import Labels
+from ulterior.routes.fitting import RouteFit
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Set k's weights are `stacked[index[k]]`. `origin` is each stacked weight's feature."""
+
+    names: tuple[str, ...]
+    index: Ints
+    origin: Ints
+
+    @classmethod
+    def of(cls, fit: Fit, sets: Sequence[str], vary: str | Sequence[str] | None) -> Self:
+        """Give each set its own weight for the features `vary`: by default, all that are not fixed."""
+        if isinstance(fit, RouteFit) and fit.model.features.offsets:
+            raise InputError("Offsets cannot vary among travellers; fit without them first.")
+        varies = ~fit.is_fixed
+        if vary is not None:
+            chosen = [fit.position(name) for name in ([vary] if isinstance(vary, str) else vary)]
+            varies = np.isin(np.arange(len(fit.names)), chosen)
+        if not varies.any() or (varies & fit.is_fixed).any():
+            raise InputError("Name at least one weight to vary, and none that is held fixed.")
+        widths = np.where(varies, len(sets), 1)
+        if widths.sum() > MOST_WEIGHTS_FOR_MATRIX:
+            raise InputError(
+                f"That makes {counted(widths.sum(), 'weight')}, and the limit is "
+                f"{MOST_WEIGHTS_FOR_MATRIX:,}. Let fewer vary, or merge some categories."
+            )
+        names = [
+            f"{name} [{label}]" if varying else name
+            for name, varying in zip(fit.names, varies, strict=True)
+            for label in (sets if varying else sets[:1])
+        ]
+        index = widths.cumsum() - widths + np.outer(np.arange(len(sets)), varies)
+        return cls(tuple(names), index, np.repeat(np.arange(len(widths)), widths))
+
+    def spread(self, values: Floats, k: int) -> Floats:
+        """Return set k's values, along the last axis, in their places in the stack."""
+        stacked = np.zeros((*values.shape[:-1], len(self.names)))
+        stacked[..., self.index[k]] = values
+        return stacked
+
+
+@dataclass(frozen=True)
+class StackedObjective:
+    """The sum of each set's objective, at its own weights."""
+
+    stack: Stack
+    parts: Sequence[Objective]
+
+    @property
+    def curvature_cost(self) -> float:
+        return self.parts[0].curvature_cost
+
+    def evaluate(self, weights: Floats) -> tuple[float, Floats] | None:
+        value, gradient = 0.0, np.zeros(len(weights))
+        for part, index in zip(self.parts, self.stack.index, strict=True):
+            if (found := part.evaluate(weights[index])) is None:
+                return None
+            value += found[0]
+            gradient[index] += found[1]
+        return value, gradient
+
+    def curvature(self, weights: Floats) -> Curvature:
+        return self._added("curvature", weights)
+
+    def information(self, weights: Floats) -> Curvature:
+        return self._added("information", weights)
+
+    def _added(self, kind: str, weights: Floats) -> Curvature:
+        total = Curvature(np.zeros((len(weights), len(weights))), np.zeros(len(weights)))
+        for part, index in zip(self.parts, self.stack.index, strict=True):
+            matrix, noise = getattr(part, kind)(weights[index])
+            if matrix.ndim == 1:
+                raise InputError("This model is too large to let its weights vary.")
+            total.matrix[np.ix_(index, index)] += matrix
+            total.noise[index] += noise
+        return total
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class StackedFit(Fit):
+    """Weights for each of several groups or classes.
+
+    Attributes:
+        pooled: The fit with one set of weights for everyone.
+        labels: The groups or classes.
+        index: Where each one's weights stand, shape (labels, features).
+    """
+
+    pooled: Fit
+    labels: Labels
+    index: Ints
+
+    def weights_of(self, label: Any) -> dict[str, float]:
+        """Return the weights of one group or class, by feature: what `what_if` takes."""
+        weights = self.weights[self.index[self.labels.index(label, "group")]]
+        return dict(zip(self.pooled.names, weights.tolist(), strict=True))
+
+    def likelihood_fault(self) -> str | None:
+        sampled = getattr(getattr(self.pooled, "demonstrations", None), "weight_kind", None)
+        return "it has sampling weights" if sampled == "sampling" else super().likelihood_fault()

@@ -1,0 +1,95 @@
+"""What an analysis needs of a fit, so that each is written once for steps and for trips."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from ulterior.analyse.choices import Choices, Predictions
+from ulterior.core.arrays import sums_by
+from ulterior.core.errors import InputError
+from ulterior.core.types import Floats
+from ulterior.estimate.inference import Scores
+from ulterior.estimate.objective import Objective
+from ulterior.estimate.results import Fit
+from ulterior.model.labels import LabelColumn
+
+
+class Study(ABC):
+    """A fitted model beside weighted observations, which fall into independent units.
+
+    Attributes:
+        observation: "decision" or "trip".
+        weights: Each observation's.
+        unit: What the units are called, and `units` the unit of each observation.
+        unit_weights: The factor by which each whole unit counts.
+        copies: How many separate, identical units each one stands for.
+    """
+
+    observation: str
+
+    def __init__(
+        self, weights: Floats, unit: str, units: LabelColumn, *, clustered: bool, sampled: bool
+    ) -> None:
+        self.weights, self.unit, self.units, self.sampled = weights, unit, units, sampled
+        totals = self.by_unit(weights)
+        means = totals / np.maximum(self.by_unit(np.ones(len(weights))), 1)
+        self.unit_weights = self.copies = (totals > 0).astype(np.float64)
+        if sampled:
+            self.unit_weights = means
+        elif not clustered and np.allclose(means[units.codes], weights):
+            self.unit_weights = means
+            if np.allclose(means, means.round(), rtol=0):
+                self.copies = means.round()
+
+    def by_unit(self, values: Floats) -> Floats:
+        """Add up a value for each observation within each unit."""
+        return sums_by(self.units.codes, values, len(self.units.labels))
+
+    def scores(self, gradients: Floats) -> Scores:
+        """Return each unit's whole gradient in the form that robust errors take."""
+        used = self.copies > 0
+        return Scores(gradients[used] / self.copies[used, None], self.unit, self.copies[used])
+
+    def require_units(self, least: int, job: str) -> None:
+        if (count := self.copies.sum()) < least:
+            raise InputError(
+                f"{job} needs at least {least} of the independent units ({self.unit}), and there "
+                f"are {count:,.0f}. If one long log's rows may be split, read it as unordered."
+            )
+
+    @abstractmethod
+    def column(self, name: str) -> LabelColumn:
+        """Return each observation's label in a column that was kept with the data."""
+
+    @abstractmethod
+    def refit(self, counts: Floats) -> Fit:
+        """Fit the same model again, without errors, with each unit taken `counts` times."""
+
+    @abstractmethod
+    def choices(self) -> Choices:
+        """Return the observations as choices from menus."""
+
+    @abstractmethod
+    def predictions(self, fit: Any, wanted: Floats) -> Predictions:
+        """Return how `fit` predicts the observations: at least those whose `wanted` is not 0."""
+
+    @abstractmethod
+    def feature_counts(self) -> tuple[Floats, Floats]:
+        """Return each feature's observed total, and the total that the fit expects."""
+
+    @abstractmethod
+    def objective(self, weights: Floats) -> Objective:
+        """Return the log-likelihood of the observations, if they had these weights."""
+
+    @abstractmethod
+    def log_probabilities(self, at: Floats) -> Floats | None:
+        """Return each observation's, at these weights of the features; None if they diverge."""
+
+    @abstractmethod
+    def gradients(self, at: Floats, weights: Floats) -> Floats:
+        """Return the gradient of each unit's part of `objective(weights)`, shape (units, d)."""
+
+    def multipliers(self, counts: Floats) -> Floats:
+        """Return the factor on each unit's weights that takes it `counts` times."""
+        return np.asarray(counts / np.maximum(self.copies, 1))

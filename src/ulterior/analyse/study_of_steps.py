@@ -1,0 +1,141 @@
+"""A `Study` of decisions in an MDP."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from ulterior.analyse.choices import Choices, Predictions
+from ulterior.analyse.study import Study
+from ulterior.core.arrays import members, renumber, segment_of, sums_by
+from ulterior.core.errors import InputError, suggestion
+from ulterior.core.types import Floats, Ints
+from ulterior.imitate.decisions import Decisions
+from ulterior.imitate.maxent_fit import MaxEntFit
+from ulterior.imitate.objective import RewardObjective, WeightObjective
+from ulterior.imitate.scores import clusters_of
+from ulterior.model.counting import recount
+from ulterior.model.demonstrations import Demonstrations
+from ulterior.model.labels import LabelColumn, Labels
+
+
+class StudyOfSteps(Study):
+    observation = "decision"
+
+    def __init__(self, fit: MaxEntFit, data: Demonstrations | None, by: str | None) -> None:
+        shown = fit.demonstrations if data is None else data
+        if not isinstance(shown, Demonstrations):
+            raise InputError(
+                f"This needs a sample of decisions, and has a {type(shown).__name__}. Give "
+                "Demonstrations, or what read_like returns."
+            )
+        self.fit, self.shown, self.decisions = fit, shown, Decisions.of(fit.mdp, shown)
+        unit, codes = clusters_of(shown, by or (fit.cluster if data is None else None))
+        clustered = unit in shown.groups
+        labels = shown.groups[unit].labels if clustered else shown.episode_labels
+        self._row_units = codes
+        super().__init__(
+            self.decisions.weights,
+            unit,
+            LabelColumn(self.decisions.column(codes), labels),
+            clustered=clustered,
+            sampled=shown.weight_kind == "sampling",
+        )
+
+    def column(self, name: str) -> LabelColumn:
+        if name not in (groups := self.shown.groups):
+            raise InputError(
+                f"The fit kept no column {name!r}.{suggestion(name, list(groups))} Fit again "
+                f"with --group {name} (groups= in Python)."
+            )
+        return LabelColumn(self.decisions.column(groups[name].codes), groups[name].labels)
+
+    def refit(self, counts: Floats) -> MaxEntFit:
+        shown, factors = self.shown, self.multipliers(counts)[self._row_units]
+        shown = shown.replace(
+            weights=factors if shown.weights is None else factors * shown.weights,
+            weight_kind=shown.weight_kind or "frequency",
+        )
+        return self.fit.refit(shown, mdp=recount(self.fit.mdp, shown), errors="none")
+
+    def choices(self) -> Choices:
+        return self._menus[0]
+
+    def entries(self) -> tuple[Ints, Ints]:
+        """Return the time and the pair of each entry of the menus."""
+        return self._menus[1:]
+
+    @cached_property
+    def _menus(self) -> tuple[Choices, Ints, Ints]:
+        decisions, mdp = self._timed, self.fit.mdp
+        n_cells = (mdp.horizon or 1) * mdp.n_states
+        cells, menu = renumber(decisions.cells(decisions.keys), n_cells)
+        times, states = np.divmod(cells, mdp.n_states)
+        offsets, pairs = members(mdp.pairs.offsets, states)
+        times = times[segment_of(offsets)]
+        taken = (offsets[:-1] - mdp.pairs.offsets[states])[menu] + decisions.split(decisions.keys)[
+            1
+        ]
+        kinds = (mdp.pairs.actions[pairs], pairs, times * len(mdp.pairs) + pairs)
+        choices = Choices(offsets, kinds[: 3 if mdp.horizon else 2], taken, np.arange(len(taken)))
+        return choices, times, pairs
+
+    def predictions(self, fit: MaxEntFit, wanted: Floats) -> Predictions:
+        return self.choices().predictions(fit.policy.probabilities_of(*self.entries()))
+
+    def feature_counts(self) -> tuple[Floats, Floats]:
+        """The gap is that of matching, with no step discounted: its mean is 0 if the fit is true."""
+        mdp, shown, decisions = self.fit.mdp, self.shown, self.decisions
+        times, pairs = decisions.split(decisions.keys)
+        masses = sums_by(pairs, decisions.weights, len(mdp.pairs))
+        if decisions.timed:
+            ahead = decisions.column(shown.next_states)
+            ends = (ahead >= 0) & mdp.terminal[ahead] & (times + 1 != mdp.horizon)
+            masses += sums_by(mdp.pairs.offsets[ahead[ends]], self.weights[ends], len(masses))
+            rows = np.arange(shown.n_steps + 1)
+            apart = shown.replace(offsets=rows, ordered=True, episode_labels=Labels(shown.n_steps))
+            decisions = replace(decisions, shown=apart)
+        features = self.fit.features
+        found = RewardObjective(decisions, "matching").evaluate(mdp.pair_rewards)
+        assert found is not None  # The fit was solved at these rewards.
+        return features.totals(masses), features.totals(masses - found[1])
+
+    def objective(self, weights: Floats) -> WeightObjective:
+        rewards = RewardObjective(replace(self._timed, weights=weights), "likelihood")
+        return WeightObjective(rewards, self.fit.features)
+
+    def log_probabilities(self, at: Floats) -> Floats | None:
+        whole, (keys, index) = self._whole, self._distinct
+        rewards = whole.features.rewards(at)
+        if whole.rewards.sweeps.solve(rewards) is None:
+            return None
+        distinct = Decisions(self.fit.mdp, keys, np.ones(len(keys)))
+        return distinct.log_probabilities(whole.rewards.solved(rewards)[1])[index]
+
+    def gradients(self, at: Floats, weights: Floats) -> Floats:
+        whole, (keys, index) = self._whole, self._distinct
+        whole.probes = keys
+        whole.evaluate(at)
+        whole.information(at)
+        shape = len(self.copies), len(keys)
+        counts = sparse.coo_array((weights, (self.units.codes, index)), shape=shape)
+        return np.asarray(counts @ np.subtract(*whole.slopes))
+
+    @cached_property
+    def _whole(self) -> WeightObjective:
+        return self.objective(self.weights)
+
+    @cached_property
+    def _distinct(self) -> tuple[Ints, Ints]:
+        mdp = self.fit.mdp
+        return renumber(self.decisions.keys, (mdp.horizon or 1) * len(mdp.pairs))
+
+    @property
+    def _timed(self) -> Decisions:
+        if not self.decisions.timed:
+            raise InputError(
+                "With a horizon, a decision's probability depends on its time, which unordered "
+                "draws do not give."
+            )
+        return self.decisions

@@ -1,0 +1,51 @@
+"""Ratios of weights: how much of one feature is worth one unit of another."""
+
+import numpy as np
+
+from ulterior.analyse.results import Analysis
+from ulterior.core import text
+from ulterior.core.errors import InputError, listing
+from ulterior.core.markup import interval_columns
+from ulterior.estimate.results import Fit
+
+
+def ratios(fit: Fit, per: str, level: float = 0.95) -> Analysis:
+    """Return every other weight divided by that of `per`: minutes for each left turn, say.
+
+    The intervals are Fieller's, which stay right when the divisor is uncertain. They are infinite
+    if it might be zero. The standard errors are by the delta method.
+    """
+    if not isinstance(fit, Fit):
+        raise InputError(f"Ratios need fitted weights, not a {type(fit).__name__}.")
+    at = fit.position(per)
+    others, divisor = np.arange(len(fit.names)) != at, fit.weights[at]
+    loose = fit.is_unidentified | fit.is_unbounded
+    if loose[at] or divisor == 0 or not others.any():
+        why = fit.status(at) if loose[at] else "zero" if others.any() else "the only one"
+        raise InputError(f"Cannot divide by the weight of {per!r}: it is {why}.")
+    names, values = np.array(fit.names)[others], np.where(loose, np.nan, fit.weights)[others]
+    ratio, (errors, low, high) = values / divisor, np.full((3, len(values)), np.nan)
+    notes = [f"The data do not fix: {listing(names[loose[others]])}."] * bool(loose.any())
+    if (covariance := fit.covariance) is not None:
+        own, shared, its = covariance.diagonal()[others], covariance[at, others], covariance[at, at]
+        errors = np.sqrt(np.abs(own - 2 * ratio * shared + ratio**2 * its)) / abs(divisor)
+        # The interval holds each r for which weight − r × divisor might be zero: a quadratic.
+        reach = fit.critical_value(level) ** 2
+        a, b, c = (
+            divisor**2 - reach * its,
+            values * divisor - reach * shared,
+            values**2 - reach * own,
+        )
+        if a > 0:
+            low, high = ((b + sign * np.sqrt(np.abs(b**2 - a * c))) / a for sign in (-1, 1))
+        else:
+            low, high = ratio - np.inf, ratio + np.inf
+            notes.append(f"The weight of {per} might be zero, so no finite interval holds a ratio.")
+    worth = (f"{n} {text.number(r, 3)}" for n, r in zip(names, ratio, strict=True) if r == r)
+    return Analysis(
+        heading=f"Weights in units of {per}",
+        statement=f"One unit of each feature counts as this much {per}: {listing(worth)}.",
+        columns={"feature": names, "ratio": ratio, "std_error": errors}
+        | interval_columns(low, high, level),
+        notes=tuple(notes),
+    )

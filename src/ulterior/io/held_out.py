@@ -1,0 +1,30 @@
+"""Reads more data for a fit, in the way that its own were read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ulterior.core.errors import InputError
+from ulterior.imitate.maxent_fit import MaxEntFit
+from ulterior.io.route_trips import read_trips
+from ulterior.io.sources import TableSource
+from ulterior.io.step_tables import StepFormat, read_steps
+from ulterior.routes.fitting import RouteFit
+
+
+def read_like(
+    fit: Any, source: TableSource, *, columns: Mapping[str, str] | None = None, **changes: Any
+) -> Any:
+    """Return steps or trips, such as held-out ones, read with the options that `fit` was.
+
+    `columns` adds to its names for columns, and `changes` replace its other options.
+    """
+    if isinstance(fit, MaxEntFit):
+        options = vars(fit.step_format or StepFormat()) | {"groups": ()} | changes
+    elif isinstance(fit, RouteFit):
+        options = fit.reading | {"keep": ()} | changes
+    else:
+        raise InputError(f"A {type(fit).__name__} was not fitted to steps or to trips.")
+    options["columns"] = {**options.get("columns", {}), **(columns or {})}
+    if isinstance(fit, RouteFit):
+        return read_trips(source, fit.network, **options)
+    return read_steps(source, fit.mdp, **options)

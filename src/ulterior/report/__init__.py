@@ -1,0 +1,5 @@
+"""Plots of any result, and one page that reports it."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,10 @@
+from .curves import plot_convergence as plot_convergence
+from .curves import plot_discount as plot_discount
+from .curves import plot_learning as plot_learning
+from .curves import plot_regret as plot_regret
+from .estimates import plot_choice_rates as plot_choice_rates
+from .estimates import plot_weights as plot_weights
+from .figures import save_plot as save_plot
+from .grids import plot_grid as plot_grid
+from .maps import plot_flows as plot_flows
+from .page import write_page as write_page

@@ -1,0 +1,135 @@
+"""Which plots suit a result, and how one is written to a file."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ulterior.analyse.discount import DiscountProfile
+from ulterior.analyse.residuals import ChoiceRates
+from ulterior.analyse.scenarios import WhatIf
+from ulterior.bandits.simulation import Simulation
+from ulterior.core.errors import InputError, check_choice, listing
+from ulterior.core.files import FilePath, replacing
+from ulterior.estimate.results import Fit
+from ulterior.imitate.maxent_fit import MaxEntFit
+from ulterior.model.demonstrations import Demonstrations
+from ulterior.model.mdp import MDP
+from ulterior.report import curves
+from ulterior.report.estimates import MOST_WEIGHTS, plot_choice_rates, plot_weights
+from ulterior.report.grids import cells_of, plot_grid
+from ulterior.report.maps import plot_flows
+from ulterior.report.style import SIZE
+from ulterior.routes.fitting import RouteFit
+from ulterior.routes.network import Network
+
+_FORMATS = ("png", "svg", "pdf")
+_DOTS_PER_INCH = 200
+_MAP_HEIGHT = 4.4
+
+
+class Plot(NamedTuple):
+    """A plot that has not been drawn yet. `draw` takes `ax=`."""
+
+    caption: str
+    draw: Callable[..., Axes]
+    height: float = SIZE[1]
+
+    def write(self, file: Any, kind: str) -> None:
+        with _drawing():
+            figure = Figure((SIZE[0], self.height), layout="constrained")
+            self.draw(ax=figure.add_subplot())
+            # With no date, the same result gives the same file.
+            undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
+            figure.savefig(file, format=kind, dpi=_DOTS_PER_INCH, metadata=undated)
+
+
+def plots_of(
+    result: Any, shape: tuple[int, int] | None = None, action: Any = None
+) -> dict[str, Plot]:
+    """Return every plot that can be drawn of `result`, by kind, with the most telling first."""
+    found: dict[str, Plot] = {}
+
+    def add(
+        kind: str, caption: str, draw: Callable[..., Axes], height: float = SIZE[1], **options: Any
+    ) -> None:
+        found[kind] = Plot(caption, partial(draw, result, **options), height)
+
+    if isinstance(result, Fit):
+        height = 0.8 + 0.27 * min(len(result.names), MOST_WEIGHTS)
+        add("weights", "The fitted weights, each in its own feature's units.", plot_weights, height)
+    if isinstance(result, ChoiceRates) or has_timed_decisions(result):
+        add("rates", "Observed against fitted choices.", plot_choice_rates, action=action)
+    mdp = getattr(getattr(result, "solution", result), "mdp", None)
+    if isinstance(mdp, MDP) and cells_of(mdp.states, shape) is not None:
+        for what in ("reward", "value"):
+            caption = f"Each state's {what}. Any arrows show the policy's mean move."
+            add(what, caption, plot_grid, what=what, shape=shape)
+    if isinstance(result, RouteFit) and result.kept_trips and _has_map(result.network):
+        add("flows", "The flows that the fit expects of its own trips.", plot_flows, _MAP_HEIGHT)
+    if isinstance(result, WhatIf) and result.model and _has_map(result.model.network):
+        add("flows", "How the flows change.", plot_flows, _MAP_HEIGHT)
+    if isinstance(result, Fit) and np.ptp(result.trace) > 0:
+        add("convergence", "How the fit approached its best.", curves.plot_convergence, 2.4)
+    if type(result).__name__ in curves.LEARNING_CURVES:
+        add(
+            "learning",
+            "The return while learning. Any dashed line is the target.",
+            curves.plot_learning,
+        )
+    if isinstance(result, Simulation):
+        add("regret", "Mean regret over the seeds, with its band.", curves.plot_regret)
+    if isinstance(result, DiscountProfile):
+        add("discount", "The best log-likelihood at each discount.", curves.plot_discount)
+    return found
+
+
+def save_plot(
+    result: Any,
+    path: FilePath,
+    kind: str | None = None,
+    *,
+    shape: tuple[int, int] | None = None,
+    action: Any = None,
+) -> None:
+    """Write one plot of `result`, by default its most telling, as a .png, .svg or .pdf file."""
+    suffix = Path(path).suffix.lower().lstrip(".")
+    check_choice("The picture's suffix", suffix, _FORMATS)
+    plots = plots_of(result, shape, action)
+    if not plots or (kind and kind not in plots):
+        hint = " A grid needs its shape." * (kind in ("reward", "value"))
+        choices = f"Its plots are: {listing(plots, 10)}." if plots else "Export its table instead."
+        raise InputError(
+            f"This {type(result).__name__} has no {kind or 'such'} plot. {choices}{hint}"
+        )
+    with replacing(path) as draft:
+        plots[kind or next(iter(plots))].write(draft, suffix)
+
+
+def has_timed_decisions(result: Any) -> bool:
+    """Return whether `result` is a fit to a sample of decisions whose probabilities are known."""
+    if not (isinstance(result, MaxEntFit) and isinstance(result.demonstrations, Demonstrations)):
+        return False
+    return result.demonstrations.ordered or result.mdp.horizon is None
+
+
+def _has_map(network: Network) -> bool:
+    return network.coordinates is not None and not np.isnan(network.coordinates).any()
+
+
+@contextmanager
+def _drawing() -> Iterator[None]:
+    # An SVG keeps its text as text, so its reader's fonts supply any letters that ours lack.
+    settings: Any = {
+        "svg.fonttype": "none",
+        "svg.hashsalt": "ulterior",
+        "agg.path.chunksize": 20_000,
+    }
+    with matplotlib.rc_context(settings):
+        yield

@@ -1,0 +1,133 @@
+"""One self-contained page for any result: the finding, then the checks and the caveats."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jinja2
+
+from ulterior import analyse
+from ulterior.core import markup
+from ulterior.core.errors import InputError
+from ulterior.core.exports import Exportable
+from ulterior.core.files import FilePath, replacing
+from ulterior.core.progress import report
+from ulterior.core.text import printable
+from ulterior.imitate.maxent_fit import MaxEntFit
+from ulterior.model.demonstrations import Demonstrations
+from ulterior.report.figures import Plot, has_timed_decisions, plots_of
+from ulterior.routes.fitting import RouteFit
+
+_DIGITS = 4
+_FOLDS = 5
+
+# Sizes beyond which a page would take more than some seconds, and so leaves a part out.
+_MOST_SWEPT_TO_REFIT, _MOST_SWEPT_TO_SOLVE = 2e8, 2e8
+_MOST_ROWS = 3_000_000
+_MOST_LINKS_TO_REFIT, _MOST_LINKS_TO_SOLVE = 50_000, 300_000
+
+
+@dataclass
+class _Section:
+    heading: str
+    text: str = ""
+    result: Exportable | None = None
+    plots: list[Plot] = field(default_factory=list)
+
+
+def write_page(
+    result: Any, path: FilePath, *, held_out: Any = None, shape: tuple[int, int] | None = None
+) -> None:
+    """Write an HTML report that needs no other file and runs no script.
+
+    A fit is checked on `held_out` steps or trips, or else by cross-validation unless it is large.
+
+    Args:
+        shape: (rows, columns), to draw states that form a grid; see `plot_grid`.
+    """
+    plots, sections = plots_of(result, shape), []
+    leading = [plots.pop(kind) for kind in list(plots)[:1]]
+    if isinstance(result, MaxEntFit | RouteFit):
+        sections = list(_sections_of_fit(result, held_out, plots))
+    elif held_out is not None:
+        raise InputError("Only a fit of steps or of trips can be checked on held-out data.")
+    else:
+        leading += plots.values()
+        parts = [getattr(result, name, None) for name in ("membership", "places", "evaluation")]
+        sections = [_section(part) for part in parts if isinstance(part, Exportable)]
+    if isinstance(result, Exportable):
+        opening = _Section(result.title(), result.finding(), result, leading)
+    else:
+        opening = _Section(f"A saved {type(result).__name__}", repr(result), None, leading)
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("ulterior.report", ""),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(printable=printable, picture=_picture, table=_table)
+    page = templates.get_template("page.html").render(opening=opening, sections=sections)
+    with replacing(path) as draft:
+        draft.write_text(page, encoding="utf-8")
+
+
+def _section(result: Exportable, *plots: Plot | None) -> _Section:
+    return _Section(result.title(), result.finding(), result, [plot for plot in plots if plot])
+
+
+def _sections_of_fit(
+    fit: MaxEntFit | RouteFit, held_out: Any, plots: dict[str, Plot]
+) -> Iterator[_Section]:
+    can_solve, can_refit = _affordable(fit)
+    has_data = has_timed_decisions(fit) if isinstance(fit, MaxEntFit) else bool(fit.kept_trips)
+    if held_out is not None or (has_data and can_refit):
+        try:
+            yield _section(analyse.check(fit, held_out, folds=_FOLDS))
+        except InputError as error:
+            if held_out is not None:
+                raise
+            yield _Section("Does it predict?", f"This could not be checked. {error}")
+    elif has_data:
+        advice = "Give the report held-out data, or run ulterior check."
+        yield _Section("Does it predict?", f"This fit is too large to refit for a page. {advice}")
+    if held_out is not None or (has_data and can_solve):
+        report("Writing the report", "observed against expected")
+        yield _section(analyse.feature_counts(fit, held_out))
+        rates = None
+        if isinstance(fit, MaxEntFit):
+            rates = plots_of(analyse.choice_rates(fit, data=held_out))["rates"]
+        yield _section(analyse.action_shares(fit, held_out), rates)
+    pictures = [plots[kind] for kind in ("reward", "value", "flows") if kind in plots]
+    if pictures and can_solve:
+        yield _Section("What the fit implies", plots=pictures)
+    if "convergence" in plots:
+        yield _Section("Convergence", plots=[plots["convergence"]])
+
+
+def _affordable(fit: MaxEntFit | RouteFit) -> tuple[bool, bool]:
+    """Return whether the model can be solved once in a moment, and whether it can be refitted."""
+    if isinstance(fit, RouteFit):
+        n_links, plain = len(fit.network.links), not fit.model.features.offsets
+        light = plain and n_links <= _MOST_LINKS_TO_REFIT and fit.n_trips <= _MOST_ROWS / 30
+        return n_links <= _MOST_LINKS_TO_SOLVE, light
+    swept = fit.mdp.pair_transitions.nnz * (fit.mdp.horizon or 100)
+    shown = fit.demonstrations
+    few = not isinstance(shown, Demonstrations) or shown.n_steps <= _MOST_ROWS
+    return few and swept <= _MOST_SWEPT_TO_SOLVE, few and swept * len(
+        fit.names
+    ) <= _MOST_SWEPT_TO_REFIT
+
+
+def _picture(plot: Plot) -> str:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the letters.
+        plot.write(drawn := io.BytesIO(), "svg")
+    return "data:image/svg+xml;base64," + base64.b64encode(drawn.getvalue()).decode()
+
+
+def _table(result: Exportable) -> str:
+    rows = {header.replace("_", " "): values for header, values in result.shown_rows().items()}
+    return markup.html_table(rows, _DIGITS)
