@@ -78,7 +78,7 @@ def latent_classes(
     study, n_classes = study_of(fit, by=by), check_count("n_classes", n_classes, 2)
     study.require_units(2 * n_classes, f"A mixture of {n_classes}")
     stack = Stack.of(fit, [f"class {k + 1}" for k in range(n_classes)], vary)
-    mixture, tried = _Mixture(fit, study, stack), []
+    mixture, tried = _Mixture(fit, study, stack), list[tuple[float, Floats]]()
     for split in _splits(mixture, check_count("starts", starts), np.random.default_rng(seed)):
         report("Finding classes", f"start {len(tried) + 1} of {starts}")
         tried.append(mixture.climb_by_em(split))
@@ -128,7 +128,7 @@ class _Mixture:
         return np.asarray(log_softmax(np.append(0, at[len(self.stack.names) :])))
 
     def expect(self, at: Floats) -> float | None:
-        """The E step: set the posterior and the objective that it weights; return the likelihood."""
+        """The E step: set the posterior, and the objective it weights. Return the likelihood."""
         joint = np.tile(self.log_shares(at), (len(self.study.copies), 1))
         for k, index in enumerate(self.stack.index):
             if (logs := self.study.log_probabilities(at[index])) is None:

@@ -156,15 +156,10 @@ def _require_same_data(fits: Mapping[str, Fit]) -> None:
 def _data_of(fit: MaxEntFit | RouteFit) -> tuple[Any, Any]:
     """Return what the likelihood is of, and totals that any coding of the same data shares."""
     if isinstance(fit, RouteFit):
-        kind, totals = (
-            (fit.model.ends.origin, fit.model.ends.destination),
-            fit.model.destination_counts,
-        )
+        ends, totals = fit.model.ends, fit.model.destination_counts
+        kind = f"trips from a {ends.origin} to a {ends.destination}"
     else:
-        seen = Decisions.of(fit.mdp, fit.demonstrations).tallied
-        kind, totals = (
-            ("steps",),
-            sums_by(fit.mdp.pairs.actions[seen.split(seen.keys)[1]] + 1, seen.weights),
-        )
+        seen, kind = Decisions.of(fit.mdp, fit.demonstrations).tallied, "decisions"
+        totals = sums_by(fit.mdp.pairs.actions[seen.split(seen.keys)[1]] + 1, seen.weights)
     assert totals is not None
     return kind, np.sort(totals[totals > 0])

@@ -64,7 +64,7 @@ def by_group(fit: Fit, column: str, vary: str | Sequence[str] | None = None) -> 
         raise InputError(f"Every {study.observation} has the same {column}, so none can differ.")
     stack = Stack.of(fit, [str(labels[code]) for code in seen], vary)
 
-    def weights_in(code: int) -> Floats:
+    def weights_in(code: np.intp) -> Floats:
         return np.asarray(study.weights * (codes == code))
 
     def scores(at: Floats) -> Scores:

@@ -129,7 +129,8 @@ def _changed_features(old: Features, mdp: MDP, old_states: Ints, given: Any) -> 
     """Return the fitted features on the new MDP's pairs, with those that are `given` replaced."""
     if given is None and old.pairs.same_as(mdp.pairs):
         return old
-    pairs, replaced, parts = mdp.pairs, (), []
+    pairs, parts = mdp.pairs, []
+    replaced: tuple[str, ...] = ()
     if given is not None:
         unnamed = not isinstance(given, Features | Mapping) and not hasattr(given, "columns")
         new = Features.of(given, pairs, old.names if unnamed else None)

@@ -66,13 +66,9 @@ def bootstrap(
     settled = np.isfinite(draws).all(axis=0)
     errors = np.where(settled & ~fit.is_fixed, np.where(settled, draws, 0).std(0, ddof=1), np.nan)
     # A weight that its sample could not fix might have been anywhere, so it widens both ends.
-    low, high = (
-        np.quantile(np.where(np.isnan(draws), end, draws), share, axis=0, method=method)
-        for end, share, method in [
-            (-np.inf, (1 - level) / 2, "lower"),
-            (np.inf, (1 + level) / 2, "higher"),
-        ]
-    )
+    unfixed = np.isnan(draws)
+    low = np.quantile(np.where(unfixed, -np.inf, draws), (1 - level) / 2, 0, method="lower")
+    high = np.quantile(np.where(unfixed, np.inf, draws), (1 + level) / 2, 0, method="higher")
     return Bootstrap(
         heading="Bootstrap",
         statement=_statement(errors / fit.std_errors),

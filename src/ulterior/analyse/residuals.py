@@ -18,13 +18,13 @@ from ulterior.estimate.results import Fit
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class ChoiceRates(Analysis):
-    """For each state that was seen: its decisions, and the observed and fitted share of `action`."""
+    """For each state seen: its decisions, and the observed and fitted share of `action`."""
 
     action: Any
 
 
 def feature_counts(fit: Fit, data: Any = None) -> Analysis:
-    """Return each feature's total over the fit's own steps or trips, or `data`, and its expectation.
+    """Return each feature's total over the fit's own data, or over `data`, and its expectation.
 
     The expectation is given where each trip began and ended, or where each episode began and was
     cut. On its own data a fit matches the totals closely by construction, and for trips exactly.
@@ -79,7 +79,7 @@ def action_shares(fit: Fit, data: Any = None) -> Analysis:
 
 
 def choice_rates(fit: Fit, action: Any = None, data: Any = None) -> ChoiceRates:
-    """Return how often `action` (by default the rarest) was taken in each state, and the fit's rate."""
+    """Return the observed and the fitted rate of `action`, by default the rarest, in each state."""
     study = study_of(fit, data)
     if not isinstance(study, StudyOfSteps):
         raise InputError("Trips have no choice rates by state; action_shares compares their links.")

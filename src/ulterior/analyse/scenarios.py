@@ -73,14 +73,14 @@ def what_if(
         weights: New values for some weights, by name.
         scale: Factors on some weights: {"price": 2} doubles a price.
         features: For steps: new values of some features by name, or of all as an array.
-        transitions: For steps: an `MDP` with the same states, or an array laid out as the fitted one.
+        transitions: For steps: an `MDP` with the same states, or an array laid out likewise.
         start: For steps: the start distribution, if not the MDP's or the episodes'.
         close, attributes: For trips: as for `RouteModel.changed`.
         demand: For trips: who travels where, if not the fitted trips.
     """
-    base, notes = require_fit(fit), []
+    base = require_fit(fit)
     for_steps, for_trips = (
-        (features, transitions, start),
+        (transitions, features, start),
         (attributes, demand, np.size(close) or None),
     )
     if any(
@@ -92,7 +92,7 @@ def what_if(
         )
     if isinstance(base, MaxEntFit):
         worlds: tuple[World, World] = WorldOfSteps.pair(base, *for_steps)
-        labels = {"state": base.mdp.states.values}
+        labels, notes = {"state": base.mdp.states.values}, list[str]()
     else:
         worlds, notes = _worlds_of_trips(
             base, base.model.changed(close=close, attributes=attributes), demand
@@ -141,7 +141,7 @@ def _worlds_of_trips(
     demand = fit.demand if demand is None else demand
     worlds = WorldOfTrips(fit.model, demand), WorldOfTrips(changed, demand)
     pairs = [world.flows(fit.weights)[1].pairs for world in worlds]
-    served = np.isfinite([each["expected_utility"] for each in pairs]).all(axis=0)
+    served = np.isfinite(pairs[0]["expected_utility"] + pairs[1]["expected_utility"])
     if not pairs[0]["demand"][served].any():
         raise InputError("After this change, no route serves any of the demand.")
     lost = pairs[0]["demand"][~served].sum()

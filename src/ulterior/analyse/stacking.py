@@ -25,7 +25,7 @@ class Stack:
 
     @classmethod
     def of(cls, fit: Fit, sets: Sequence[str], vary: str | Sequence[str] | None) -> Self:
-        """Give each set its own weight for the features `vary`: by default, all that are not fixed."""
+        """Give each set its own weights for `vary`: by default, all that are not fixed."""
         if isinstance(fit, RouteFit) and fit.model.features.offsets:
             raise InputError("Offsets cannot vary among travellers; fit without them first.")
         varies = ~fit.is_fixed

@@ -85,7 +85,7 @@ class StudyOfSteps(Study):
         return self.choices().predictions(fit.policy.probabilities_of(*self.entries()))
 
     def feature_counts(self) -> tuple[Floats, Floats]:
-        """The gap is that of matching, with no step discounted: its mean is 0 if the fit is true."""
+        """The gap is that of matching, with no step discounted. A true fit gives it mean 0."""
         mdp, shown, decisions = self.fit.mdp, self.shown, self.decisions
         times, pairs = decisions.split(decisions.keys)
         masses = sums_by(pairs, decisions.weights, len(mdp.pairs))

@@ -9,7 +9,7 @@ from ulterior.analyse.choices import Choices, Predictions
 from ulterior.analyse.study import Study
 from ulterior.core.arrays import grouped, members, offsets_of, segment_of, sums_by
 from ulterior.core.errors import InputError, suggestion
-from ulterior.core.types import Floats
+from ulterior.core.types import Floats, Ints
 from ulterior.model.labels import LabelColumn, Labels
 from ulterior.routes.fitting import RouteFit
 from ulterior.routes.likelihood import RouteLikelihood
@@ -53,7 +53,7 @@ class StudyOfTrips(Study):
         places, onward = trips.links.astype(np.int64), np.roll(trips.links, -1)
         onward[trips.start[1:] - 1] = stop
         before, after = trips.network.turns
-        arrivals = np.arange(n_links)
+        arrivals: Ints = np.arange(n_links)
         if ends.destination == "node":
             arrivals = trips.network.link_ends("A node destination")[1]
         if ends.origin == "node":

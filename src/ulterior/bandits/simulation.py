@@ -100,7 +100,9 @@ class Simulation(Saveable, Exportable):
             np.array([getattr(self[name], part)[..., -1] for name in names]).T
             for part in ("mean", "band", "spread")
         )
-        columns = {"bandit": names, "mean_regret": mean} | interval_columns(*band, self.level)
+        columns = {"bandit": names, "mean_regret": mean} | interval_columns(
+            band[0], band[1], self.level
+        )
         return columns | {"runs_from": spread[0], "runs_to": spread[1]}
 
     def title(self) -> str:

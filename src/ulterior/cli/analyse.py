@@ -160,7 +160,8 @@ def what_if(
         changes: For trips, new attributes, in a table by link_id or by from_link, to_link.
         demand: For trips, a table of origin, destination and demand. By default, the fitted trips.
     """
-    fitted, given = _opened(fit, out, features, transitions, changes, demand), {}
+    fitted = _opened(fit, out, features, transitions, changes, demand)
+    given: dict[str, Any] = {}
     renames = assignments("--column", columns)
     if isinstance(fitted, ul.routes.RouteFit) and not (features or transitions):
         network = fitted.network
@@ -170,7 +171,8 @@ def what_if(
         given = _new_tables(fitted, features, transitions, renames)
     else:
         raise InputError(
-            "A fit of steps takes --features and --transitions; one of trips, --changes and --demand."
+            "A fit of steps takes --features and --transitions. A fit of trips takes --changes "
+            "and --demand."
         )
     result = ul.analyse.what_if(
         fitted,

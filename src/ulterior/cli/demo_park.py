@@ -28,10 +28,10 @@ _PARK = (
     "~~. TTT  .TT",
     "~..      ...",
 )
-_TRUE = {"step": -1.5, "grass": -0.6, "mud": -2.0, "shade": 0.2}
+_TRUE = {"step": -2.0, "grass": -0.6, "mud": -2.0, "shade": 0.3}
 _MOVES = {"north": (-1, 0), "south": (1, 0), "west": (0, -1), "east": (0, 1)}
 _STUMBLE = 0.1
-_WALKERS = 500
+_WALKERS = 1000
 
 
 def demo_park(folder: Path, seed: int) -> tuple[MaxEntFit, dict[str, float]]:

@@ -18,6 +18,7 @@ def read_like(
 
     `columns` adds to its names for columns, and `changes` replace its other options.
     """
+    options: dict[str, Any]
     if isinstance(fit, MaxEntFit):
         options = vars(fit.step_format or StepFormat()) | {"groups": ()} | changes
     elif isinstance(fit, RouteFit):

@@ -48,7 +48,8 @@ class Exploration(Saveable, Exportable):
 
     def finding(self) -> str:
         last = self.returns[-max(len(self.returns) // 10, 1) :]
-        return f"The last {len(last):,} of {len(self.returns):,} episodes earned {last.mean():.4g} on average."
+        played = counted(len(self.returns), "episode")
+        return f"The last {len(last):,} of {played} earned {last.mean():.4g} on average."
 
     def __repr__(self) -> str:
         tried = f"{np.count_nonzero(self.visits):,} of {self.visits.size:,} pairs tried"

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ulterior.analyse.residuals import ChoiceRates, choice_rates
+from ulterior.core.arrays import sums_by
 from ulterior.core.types import Floats
 from ulterior.estimate.results import Fit
 from ulterior.report.style import BLUE, GREY, MOST_VECTOR_MARKS, ORANGE, axes, literal
@@ -58,7 +59,7 @@ def plot_choice_rates(
         ax.axline((0, 0), slope=1, color=BLUE, label="a perfect fit")
         bins = (fitted / (fitted.max() or 1) * (_MOST_BINS - 1)).round().astype(int)
     bins = np.unique(bins, return_inverse=True)[1]
-    counts = np.bincount(bins, visits)
+    counts = sums_by(bins, visits)
     where, seen = (np.bincount(bins, visits * each) / counts for each in (place, observed))
     reaches = np.abs(_wilson(seen, counts) - seen)
     style: dict[str, Any] = {"color": ORANGE, "markersize": 4, "elinewidth": 1}

@@ -1,0 +1,82 @@
+"""Groups and latent classes, on simulated mixtures."""
+
+import numpy as np
+import pytest
+from scipy.special import logsumexp
+from worlds import differences, expert
+
+import ulterior as ul
+from ulterior import analyse
+
+BOLD, TIMID = [1.5, 0.0, 0.5], [0.2, -2.0, 0.5]
+
+
+@pytest.mark.parametrize("errors", ["hessian", "robust"])
+def test_groups_with_nothing_shared_equal_separate_fits(walkers, errors):
+    parts = {"bold": walkers.episodes(BOLD, 80), "timid": walkers.episodes(TIMID, 80, seed=1)}
+    pooled = walkers.fit(
+        [*parts["bold"], *parts["timid"]], {"kind": np.repeat(list(parts), 80)}, errors=errors
+    )
+    found = analyse.by_group(pooled, "kind")
+    for index, (label, episodes) in zip(found.index, parts.items(), strict=True):
+        alone = walkers.fit(episodes, errors=errors)
+        assert list(found.weights_of(label).values()) == pytest.approx(alone.weights, abs=1e-6)
+        small_sample = np.sqrt(160 / 159 * 79 / 80) if errors == "robust" else 1
+        np.testing.assert_allclose(found.std_errors[index], alone.std_errors * small_sample, 1e-5)
+    assert found.differences()["mud"] < 1e-6 < 0.05 < found.differences()["north"]
+    assert analyse.likelihood_ratio(pooled, found).degrees_of_freedom == 3
+
+
+def test_groups_of_trips_share_the_weights_that_do_not_vary(drivers):
+    parts = drivers.trips(-14, -0.2, 400), drivers.trips(-14, -1.5, 400, seed=1)
+    found = analyse.by_group(drivers.fit(*parts), "part", vary="left_turn")
+    assert found.names == ("length_km", "left_turn [0]", "left_turn [1]", "u_turn")
+    assert (np.abs(found.weights - [-14, -0.2, -1.5, -3]) < 3 * found.std_errors).all()
+    models = [ul.routes.RouteModel.of(drivers.city, found.weights_of(part)) for part in (0, 1)]
+    total = sum(m.log_probabilities(part).sum() for m, part in zip(models, parts, strict=True))
+    assert found.log_likelihood == pytest.approx(total)
+
+
+def test_latent_classes_recover_a_mixture_of_two(walkers):
+    episodes = [*walkers.episodes(BOLD, 280), *walkers.episodes(TIMID, 120, seed=1)]
+    pooled = walkers.fit(episodes)
+    found = analyse.latent_classes(pooled, 2, vary=["goal", "mud"])
+    truth = [1.5, 0.2, 0.0, -2.0, 0.5, np.log(3 / 7)]
+    assert found.converged
+    assert (np.abs(found.weights - truth) < 3 * found.std_errors).all()
+    assert np.mean(found.membership["class"] == np.repeat([1, 2], [280, 120])) > 0.9
+    assert found.bic < pooled.bic
+    states, actions = np.array(episodes).transpose(1, 0, 2)
+
+    def log_likelihood(at):
+        logs = []
+        for index, odds in zip(found.index, [0, at[-1]], strict=True):
+            policy = expert(walkers.mdp, walkers.features, at[index])
+            chances = np.array([policy.probabilities(t) for t in range(20)])
+            logs.append(np.log(chances[np.arange(20), states, actions]).sum(axis=1) + odds)
+        return np.sum(logsumexp(logs, axis=0) - np.logaddexp(0, at[-1]))
+
+    assert found.log_likelihood == pytest.approx(log_likelihood(found.weights))
+    hessian = differences(lambda at: differences(log_likelihood, at, 1e-4), found.weights, 1e-4)
+    np.testing.assert_allclose(found.std_errors, np.sqrt(-np.linalg.inv(hessian).diagonal()), 1e-3)
+
+
+def test_latent_classes_of_travellers_who_each_make_several_trips(drivers):
+    parts = [drivers.trips(-14, -2.5 if at % 3 else 0.0, 12, seed=at) for at in range(60)]
+    found = analyse.latent_classes(drivers.fit(*parts), vary="left_turn", by="part")
+    assert (np.abs(found.weights - [-14, -2.5, 0, -3, -np.log(2)]) < 3 * found.std_errors).all()
+    assert np.mean(found.membership["class"] == np.where(np.arange(60) % 3, 1, 2)) > 0.9
+
+
+def test_frequency_weights_count_as_separate_members(walkers):
+    episodes = [*walkers.episodes(BOLD, 40), *walkers.episodes(TIMID, 20, seed=1)]
+    weighted = analyse.latent_classes(walkers.fit(episodes, frequency_weights=[2] * 60), starts=1)
+    repeated = analyse.latent_classes(walkers.fit(episodes * 2), starts=1)
+    np.testing.assert_allclose(weighted.weights, repeated.weights, atol=1e-4)
+    np.testing.assert_allclose(weighted.std_errors, repeated.std_errors, rtol=1e-3)
+
+
+def test_one_class_is_preferred_where_there_is_one(walk_fit):
+    assert analyse.latent_classes(walk_fit, starts=1).bic > walk_fit.bic
+    with pytest.raises(ul.InputError, match="--group income"):
+        analyse.by_group(walk_fit, "income")
