@@ -35,12 +35,16 @@ def test_held_out_scores_equal_a_loop_over_the_decisions(walkers, walk_fit):
     assert (found["bits"][2], found["accuracy"][2]) == pytest.approx((-2, 0.25))
 
 
-def test_cloning_is_the_smoothed_shares_of_the_training_data():
-    coin = ul.MDP(np.full((2, 2, 2), 0.5), discount=0.5)
-    fit = ul.maxent_irl(coin, [[[0], [1]]] * 2, ul.Demonstrations([[0] * 4], [[1, 1, 1, 0]]))
-    found = analyse.check(fit, ul.Demonstrations([[0, 1]], [[1, 0]]))
-    overall = (3 + 0.5) / 5
-    assert found["log_likelihood"][1] == pytest.approx(math.log((3 + overall) / 5 * (1 - overall)))
+def test_cloning_learns_shares_that_differ_and_pools_those_that_do_not():
+    rng = np.random.default_rng(0)
+    for rates in (np.array([0.1, 0.9]), np.full(200, 0.02)):
+        mdp = ul.MDP(np.full((len(rates), 2, len(rates)), 1 / len(rates)), discount=0.5)
+        states = rng.integers(len(rates), size=(2, 6000))
+        actions = (rng.random(states.shape) < rates[states]).astype(int)
+        seen, unseen = map(ul.Demonstrations.unordered, states, actions)
+        found = analyse.check(ul.maxent_irl(mdp, [[[0], [1]]] * len(rates), seen), unseen)
+        true = np.log(np.where(actions[1], rates[states[1]], 1 - rates[states[1]])).sum()
+        assert found["log_likelihood"][1] == pytest.approx(true, rel=0.02)
 
 
 def test_leaving_one_out_equals_separate_fits(walkers):
@@ -89,7 +93,7 @@ def test_frequency_weights_are_split_among_the_folds():
     coin = ul.MDP([[[1.0], [1.0]]], discount=0.5)
     counted = ul.Demonstrations.unordered([0, 0], [0, 1], frequency_weights=[3000, 1000])
     found = analyse.check(ul.maxent_irl(coin, [[[0], [1]]], counted))
-    assert found["nats"][0] == pytest.approx(
+    assert found.log_likelihood / 4000 == pytest.approx(
         0.75 * math.log(0.75) + 0.25 * math.log(0.25), abs=2e-3
     )
 

@@ -10,6 +10,7 @@ from ulterior.core.arrays import positions_in, segment_of, sums_by
 from ulterior.core.types import Floats, Ints
 
 _TIE = 1 - 1e-9
+_STRENGTHS = 2.0 ** np.arange(-1, 13)
 
 
 class Predictions(NamedTuple):
@@ -54,15 +55,21 @@ class Choices:
     def cloned(self, seen: "Choices", weights: Floats) -> Floats:
         """Return each entry's probability under the shares of the choices `seen`.
 
-        Each kind's shares are smoothed by one made-up choice from the coarser kind's, so a
-        situation that was never seen is predicted from those like it.
+        Each kind's shares are smoothed toward the coarser kind's, so that a situation that was
+        never seen is predicted from those like it.
         """
-        probabilities, seen_counts = self.chance(), seen.counts(weights)
+        own, theirs, seen_counts = self.chance(), seen.chance(), seen.counts(weights)
         for wanted, keys in zip(self.kinds, seen.kinds, strict=True):
             distinct, index = np.unique(keys, return_inverse=True)
-            counts = np.append(sums_by(index, seen_counts), 0)[positions_in(distinct, wanted)]
-            probabilities = (counts + probabilities) / (self.menu_totals(counts) + 1)
-        return probabilities
+            totals = np.append(sums_by(index, seen_counts), 0)
+            counts = totals[index]
+            strength = _best_strength(seen_counts, counts, seen.menu_totals(counts), theirs)
+            theirs = seen._smoothed(counts, theirs, strength)
+            own = self._smoothed(totals[positions_in(distinct, wanted)], own, strength)
+        return own
+
+    def _smoothed(self, counts: Floats, prior: Floats, strength: float) -> Floats:
+        return (counts + strength * prior) / (self.menu_totals(counts) + strength)
 
     def predictions(self, probabilities: Floats) -> Predictions:
         """Return how these probabilities of the entries fare. Tied guesses share the credit."""
@@ -74,3 +81,14 @@ class Choices:
                 for values in (probabilities, is_guess / self.menu_totals(is_guess))
             )
         return Predictions(logs, np.exp(log_hits))
+
+
+def _best_strength(taken: Floats, counts: Floats, totals: Floats, prior: Floats) -> float:
+    """Return how many made-up choices from the prior best predict each real one from the others."""
+    used = taken > 0
+    others, all_others = (np.maximum(each[used] - 1, 0) for each in (counts, totals))
+    scores = [
+        np.sum(taken[used] * np.log((others + strength * prior[used]) / (all_others + strength)))
+        for strength in _STRENGTHS
+    ]
+    return float(_STRENGTHS[np.argmax(scores)])

@@ -24,8 +24,8 @@ _MODELS = ("fitted reward", "behaviour cloning", "chance")
 class Check(Analysis):
     """A row for the fitted reward, for behaviour cloning and for chance, on the same split.
 
-    The columns are log_likelihood, in all; its mean for each observation, in nats and in bits;
-    and accuracy, the share of observations that were the model's best guess.
+    The columns are bits, the mean of log₂ of each observation's probability; accuracy, the share
+    of observations that were the model's best guess; and log_likelihood, in all and in nats.
     """
 
     @property
@@ -118,7 +118,7 @@ def _result(study: Study, sums: Floats, how: str, notes: list[str]) -> Check:
     total, each = study.weights.sum(), study.observation
     nats, accuracy = sums.T / total
     bits = nats / math.log(2)
-    verdict = "better than" if nats[0] > nats[1] else "no better than"
+    verdict = "better than" if nats[0] > nats[1] else "worse than"
     verdict = f"{verdict} behaviour cloning" if nats[0] > nats[2] else "no better than chance"
     if math.isinf(nats[0]):
         notes.append(f"The fit holds at least one {each} to be impossible.")
@@ -134,7 +134,6 @@ def _result(study: Study, sums: Floats, how: str, notes: list[str]) -> Check:
             "model": _MODELS,
             "bits": bits,
             "accuracy": accuracy,
-            "nats": nats,
             "log_likelihood": sums[:, 0],
         },
         notes=tuple(notes),

@@ -59,8 +59,10 @@ def action_shares(fit: Fit, data: Any = None) -> Analysis:
         links = study.fit.network.links.values
         return Analysis(
             heading="Observed and expected use of links",
-            statement=f"Link by link, the gaps add up to {misplaced:.1%} of the observed traffic.",
-            columns={"link_id": links, "observed": observed, "expected": expected},
+            statement=f"Link by link, the gaps add up to {misplaced:.1%} of all traffic. The largest:",
+            columns={"link_id": links, "observed": observed, "expected": expected}
+            | {"gap": observed - expected},
+            ranked_by="gap",
         )
     assert isinstance(study, StudyOfSteps)
     mdp, (pairs, *counts) = study.fit.mdp, _entry_counts(study)

@@ -8,18 +8,24 @@ from numpy.typing import NDArray
 
 from ulterior.core.archive import Saveable
 from ulterior.core.exports import Exportable
-from ulterior.core.markup import Columns
+from ulterior.core.markup import Columns, largest_rows, n_rows
+
+_RANKED_ROWS = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Analysis(Saveable, Exportable):
-    """A table, and what it shows in words. `analysis["name"]` is a column of the table."""
+    """A table, and what it shows in words. `analysis["name"]` is a column of the table.
+
+    A long table shows the rows where the column `ranked_by` is largest in size, or else its first.
+    """
 
     heading: str
     statement: str
     columns: dict[str, Any]
     about: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    ranked_by: str | None = None
 
     def __getitem__(self, column: str) -> NDArray[Any]:
         return np.asarray(self.columns[column])
@@ -32,6 +38,11 @@ class Analysis(Saveable, Exportable):
 
     def table(self) -> Columns:
         return self.columns
+
+    def shown_rows(self) -> Columns:
+        if self.ranked_by is None or n_rows(self.columns) <= _RANKED_ROWS:
+            return super().shown_rows()
+        return largest_rows(self.columns, np.abs(self[self.ranked_by]), _RANKED_ROWS)
 
     def facts(self) -> dict[str, str]:
         return self.about

@@ -130,7 +130,12 @@ def what_if(
         statement=_statement(names, here[0], change, reach),
         columns={"quantity": names} | {k: v[: len(names)] for k, v in columns.items()},
         notes=(*notes, "The intervals allow for error in the weights, not in the model's form."),
-        places=Analysis(heading="What if, place by place", statement="", columns=labels | places),
+        places=Analysis(
+            heading="What if, place by place",
+            statement="The largest changes:",
+            columns=labels | places,
+            ranked_by=f"{next(iter(before.places))}_change",
+        ),
         **{"policy" if isinstance(base, MaxEntFit) else "model": after.behaviour},
     )
 

@@ -182,8 +182,8 @@ class Fit(Estimate, Exportable):
 
         rising, falling = intervals[:, 0] > 0, intervals[:, 1] < 0
         clauses = {
-            "The reward rises with {}.": rising,
-            "It falls with {}." if rising.any() else "The reward falls with {}.": falling,
+            "The reward puts a positive weight on {}.": rising,
+            f"{'It' if rising.any() else 'The reward'} puts a negative weight on {{}}.": falling,
             "The data do not show the sign of {}.": has_error & ~rising & ~falling,
         }
         return " ".join(words.format(those(mask)) for words, mask in clauses.items() if mask.any())
@@ -196,6 +196,9 @@ class Fit(Estimate, Exportable):
         if without.any():
             return columns | {"status": [self.status(at) for at in range(len(self.names))]}
         return columns
+
+    def shown_rows(self) -> Columns:
+        return {name: column for name, column in super().shown_rows().items() if name != "p_value"}
 
     def facts(self) -> dict[str, str]:
         """Return the lines above the summary's table. A subclass puts its own first."""

@@ -26,6 +26,11 @@ def plot_weights(fit: Fit, level: float = 0.95, ax: Axes | None = None) -> Axes:
     some = f"; the largest {len(shown)} of {len(fit.names):,}" * (len(shown) < len(fit.names))
     intervals = f" ({100 * level:g}% interval)" * (fit.covariance is not None)
     ax, rows = axes(ax, f"weight{intervals}{some}"), np.arange(len(shown))
+    sizes = np.abs(fit.weights[shown][np.abs(np.nan_to_num(fit.statistics[shown])) > 2])
+    if len(sizes) and sizes.max() > 50 * sizes.min():  # Else a weight for each metre looks like 0.
+        ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(sizes.min())))
+        ax.xaxis.set_major_formatter("{x:g}")
+        ax.set_xlabel(f"{ax.get_xlabel()}, log scale")
     ax.axvline(0, color=GREY, linewidth=0.8)
     ax.hlines(rows, *fit.intervals(level)[shown].T, color=BLUE, linewidth=2)
     faces = ["white" if fit.status(at) else BLUE for at in shown]
@@ -64,7 +69,7 @@ def plot_choice_rates(
     reaches = np.abs(_wilson(seen, counts) - seen)
     style: dict[str, Any] = {"color": ORANGE, "markersize": 4, "elinewidth": 1}
     ax.errorbar(where, seen, reaches, fmt="o", label="observed (95% interval)", **style)
-    ax.legend(frameon=False, loc="best")
+    ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0)
     return ax
 
 

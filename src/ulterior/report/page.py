@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -25,7 +26,7 @@ _DIGITS = 4
 _FOLDS = 5
 
 # Sizes beyond which a page would take more than some seconds, and so leaves a part out.
-_MOST_SWEPT_TO_REFIT, _MOST_SWEPT_TO_SOLVE = 2e8, 2e8
+_MOST_SWEPT = 2e8
 _MOST_ROWS = 3_000_000
 _MOST_LINKS_TO_REFIT, _MOST_LINKS_TO_SOLVE = 50_000, 300_000
 
@@ -68,7 +69,7 @@ def write_page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(printable=printable, picture=_picture, table=_table)
+    templates.filters.update(prose=_prose, picture=_picture, table=_table)
     page = templates.get_template("page.html").render(opening=opening, sections=sections)
     with replacing(path) as draft:
         draft.write_text(page, encoding="utf-8")
@@ -100,8 +101,8 @@ def _sections_of_fit(
         if isinstance(fit, MaxEntFit):
             rates = plots_of(analyse.choice_rates(fit, data=held_out))["rates"]
         yield _section(analyse.action_shares(fit, held_out), rates)
-    pictures = [plots[kind] for kind in ("reward", "value", "flows") if kind in plots]
-    if pictures and can_solve:
+    kinds = ("reward", "value", "flows") if can_solve else ()
+    if pictures := [plots[kind] for kind in kinds if kind in plots]:
         yield _Section("What the fit implies", plots=pictures)
     if "convergence" in plots:
         yield _Section("Convergence", plots=[plots["convergence"]])
@@ -116,9 +117,11 @@ def _affordable(fit: MaxEntFit | RouteFit) -> tuple[bool, bool]:
     swept = fit.mdp.pair_transitions.nnz * (fit.mdp.horizon or 100)
     shown = fit.demonstrations
     few = not isinstance(shown, Demonstrations) or shown.n_steps <= _MOST_ROWS
-    return few and swept <= _MOST_SWEPT_TO_SOLVE, few and swept * len(
-        fit.names
-    ) <= _MOST_SWEPT_TO_REFIT
+    return few and swept <= _MOST_SWEPT, few and swept * len(fit.names) <= _MOST_SWEPT
+
+
+def _prose(text: str) -> str:
+    return re.sub(r"(?<![^\s(])-(?=\d)", "−", printable(text))
 
 
 def _picture(plot: Plot) -> str:
