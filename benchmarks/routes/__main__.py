@@ -1,5 +1,6 @@
 """Route choice beside the usual method on SciPy: `python -m benchmarks.routes [case...]`."""
 
+import json
 import sys
 import tempfile
 from pathlib import Path
@@ -14,7 +15,9 @@ from ulterior.routes import RouteLikelihood, RouteModel, Trips
 PEER = "SciPy LU"
 
 
-def baseline_seconds(model: RouteModel, trips: Trips, n_timed: int | None, repeats: int) -> float:
+def baseline_seconds(
+    model: RouteModel, trips: Trips, n_timed: int | None, repeats: int, plain: bool = False
+) -> float:
     """Time one evaluation by the baseline, and check its answer against ours.
 
     With `n_timed`, it solves for only that many destinations, and that part is scaled up.
@@ -25,7 +28,7 @@ def baseline_seconds(model: RouteModel, trips: Trips, n_timed: int | None, repea
     likelihood = RouteLikelihood.of(some, model.features, model.ends)
     journeys, rewards = likelihood.journeys, likelihood.rewards(model.weights)
     answers = [
-        baseline.evaluate(journeys.graph, rewards, journeys.starts, journeys.goals)
+        baseline.evaluate(journeys.graph, rewards, journeys.starts, journeys.goals, plain)
         for _ in range(repeats)
     ]
     values, flows = journeys.flows(rewards, some.weights)
@@ -42,6 +45,9 @@ def one_evaluation(
     theirs = baseline_seconds(model, trips, n_timed, repeats=3 if ours < 0.1 else 1)
     peer = f"{PEER}, scaled from {n_timed} destinations," if n_timed else PEER
     compare(f"Likelihood and gradient, {work}", ours, peer, theirs, target)
+    if target > 1:
+        theirs = baseline_seconds(model, trips, n_timed, repeats=1, plain=True)
+        compare("  the same", ours, f"{peer} one by one on one core,", theirs)
 
 
 def lausanne() -> None:
@@ -100,8 +106,6 @@ def million() -> None:
         run = run_process(
             [sys.executable, "-m", "ulterior", *command, ",".join(model.features.names)]
         )
-    import json
-
     found = json.loads(run.output)
     below = np.count_nonzero(utilities["expected_utility"] < -708)
     print(

@@ -24,8 +24,14 @@ class Answer(NamedTuple):
     solving: float
 
 
-def evaluate(graph: Graph, rewards: Floats, origins: Ints, destinations: Ints) -> Answer:
-    """Return the likelihood's sums and their gradient, with the solves spread over all cores."""
+def evaluate(
+    graph: Graph, rewards: Floats, origins: Ints, destinations: Ints, plain: bool = False
+) -> Answer:
+    """Return the likelihood's sums and their gradient.
+
+    The solves go several at a time, on all cores; or if `plain`, one by one, as is usual.
+    """
+    at_once, threads = (1, 1) if plain else (_COLUMNS_AT_ONCE, thread_count())
     started = time.perf_counter()
     n, weights = graph.n_states, np.exp(rewards)
     arcs = sparse.csc_array((weights, (graph.tails, graph.heads)), (n, n))
@@ -40,7 +46,7 @@ def evaluate(graph: Graph, rewards: Floats, origins: Ints, destinations: Ints) -
     log_totals = np.empty(len(origins))
 
     def solve(first: int) -> Floats:
-        some = goals[first : first + _COLUMNS_AT_ONCE]
+        some = goals[first : first + at_once]
         trips = np.flatnonzero((goal_of >= first) & (goal_of < first + len(some)))
         places = origins[trips], goal_of[trips] - first
         sides = np.zeros((n, len(some)), order="F")
@@ -53,6 +59,6 @@ def evaluate(graph: Graph, rewards: Floats, origins: Ints, destinations: Ints) -
         columns = zip(visits.T, totals.T, strict=True)
         return sum(before.take(graph.tails) * after.take(graph.heads) for before, after in columns)
 
-    with ThreadPoolExecutor(thread_count()) as pool:
-        flows = weights * sum(pool.map(solve, range(0, len(goals), _COLUMNS_AT_ONCE)))
+    with ThreadPoolExecutor(threads) as pool:
+        flows = weights * sum(pool.map(solve, range(0, len(goals), at_once)))
     return Answer(log_totals, flows, factored - started, time.perf_counter() - factored)

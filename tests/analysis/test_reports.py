@@ -145,7 +145,7 @@ def test_labels_stay_text_everywhere(awkward_fit, tmp_path):
     assert all(label in awkward_fit.summary() for label in AWKWARD)
     latex = awkward_fit.to_latex()
     assert all(text in latex for text in (r"\textless{}script", r"a\_b\%", r"\$x\$"))
-    assert all(text in awkward_fit.to_markdown() for text in ("&lt;script", r"a\_b", r"\$x\$"))
+    assert all(text in awkward_fit.to_markdown() for text in ("&lt;script", "a_b%", r"\$x\$"))
     awkward_fit.to_csv(tmp_path / "table.csv")
     cells = [row[0] for row in csv.reader((tmp_path / "table.csv").read_text().splitlines())]
     assert cells[1:] == ["<script>", "'=1+1", "a_b%", "$x$"]
@@ -167,7 +167,8 @@ def test_a_browser_shows_the_page_whole_at_the_width_of_a_phone(awkward_fit, tmp
     page = (tmp_path / "page.html").read_text()
     (frame := tmp_path / "frame.html").write_text(
         f'<meta charset="utf-8"><iframe width="360" srcdoc="{html.escape(page)}"></iframe><script>'
-        "onload = () => { const d = frames[0].document; document.body.textContent = JSON.stringify({"
+        "onload = () => { const d = frames[0].document;"
+        "document.body.textContent = JSON.stringify({"
         "spill: d.documentElement.scrollWidth - d.documentElement.clientWidth,"
         "scripts: d.scripts.length, pictures: [...d.images].map(image => image.naturalWidth),"
         "labels: [...d.querySelectorAll('td.label')].map(cell => cell.innerText)}) }</script>"

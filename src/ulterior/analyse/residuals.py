@@ -59,7 +59,7 @@ def action_shares(fit: Fit, data: Any = None) -> Analysis:
         links = study.fit.network.links.values
         return Analysis(
             heading="Observed and expected use of links",
-            statement=f"Link by link, the gaps add up to {misplaced:.1%} of all traffic. The largest:",
+            statement=f"Link by link, the gaps come to {misplaced:.1%} of all traffic.",
             columns={"link_id": links, "observed": observed, "expected": expected}
             | {"gap": observed - expected},
             ranked_by="gap",

@@ -187,7 +187,8 @@ def _normalise(rows: Rows, kept: Bools) -> tuple[str, ...]:
     if rows.ending is not None:
         totals += rows.ending
     totals[~kept] = 1
-    gaps = np.abs(totals - 1)
+    gaps = totals - 1
+    np.abs(gaps, out=gaps)
     if len(bad := np.flatnonzero(gaps > SUM_TOLERANCE)):
         others = f" (nor do those of {counted(len(bad) - 1, 'other pair')})" * (len(bad) > 1)
         raise InputError(

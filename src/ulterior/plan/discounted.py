@@ -21,8 +21,8 @@ _MOST_ENTRIES_FOR_A_WAVE = 40  # For each state. With more, a sweep of every act
 _ROUNDS_BEFORE_A_WAVE = 12
 _INEXACT_ROUNDS = 40
 _TIGHTENING = 0.15
-_SLOW_RATE = 0.8
-_SWEEPS_TO_JUDGE = 3
+_SLOW_RATE = 0.95  # A linear solve costs a hundred sweeps or so where successors lie far apart.
+_SWEEPS_TO_JUDGE = 6
 _PATIENCE = 8
 
 
