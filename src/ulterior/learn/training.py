@@ -20,7 +20,7 @@ from ulterior.core.types import Floats, Ints, Seed
 from ulterior.learn.critic import Critic
 from ulterior.learn.evaluation import Evaluation, confirm
 from ulterior.learn.gradients import Experience
-from ulterior.learn.rollouts import collect_episodes, seed_number
+from ulterior.learn.rollouts import Episodes, collect_episodes, seed_number
 from ulterior.learn.settings import Settings
 from ulterior.learn.simulator import Environment, Recipe, Simulator, simulating
 from ulterior.learn.updates import Adam, step_within
@@ -46,13 +46,18 @@ class Training(Saveable, Exportable):
     """A trained policy, with all that is needed to go on exactly where training stopped.
 
     Attributes:
+        policy: The one that confirmed the target; or else the latest whose own episodes were not
+            clearly worse than an earlier one's. So a bad last step is never the result.
+        learner: The policy after the last step, from which training goes on.
         critic: The learned values; None for REINFORCE.
         budget: The steps asked for. Training ends with the batch of episodes that reaches them.
         confirmation: The fresh episodes that confirmed `target_return`, if any did.
         recipe: How to make the environment again, if it was given by its id.
+        batches: For each update, its steps, episodes, mean return and the returns' spread.
     """
 
     policy: ParametricPolicy
+    learner: ParametricPolicy
     critic: Critic | None
     settings: Settings
     seed: int
@@ -61,11 +66,11 @@ class Training(Saveable, Exportable):
     target_return: float | None = None
     confirmation: Evaluation | None = None
     adam: Adam = field(default_factory=Adam)
-    batches: Floats = field(default_factory=lambda: np.zeros((0, 3)))
+    batches: Floats = field(default_factory=lambda: np.zeros((0, 4)))
 
     @property
     def curve(self) -> LearningCurve:
-        steps, episodes, returns = self.batches.T
+        steps, episodes, returns, _ = self.batches.T
         return LearningCurve(steps.astype(np.int64).cumsum(), episodes.astype(np.int64), returns)
 
     @property
@@ -141,40 +146,54 @@ class Training(Saveable, Exportable):
 
     def _updated(self, simulator: Simulator) -> Self:
         """Return the state after one batch of episodes, whose seed depends on its number alone."""
-        settings, rng = self.settings, np.random.default_rng([self.seed, 1, len(self.batches)])
-        episodes = collect_episodes(simulator, self.policy, self._n_episodes(), seed=rng)
-        policy, critic, adam = (
-            self.policy.having_seen(episodes.observations),
-            self.critic,
-            self.adam,
-        )
-        if critic is not None:
-            critic = replace(critic, encoder=policy.encoder)
-            critic = critic.refitted(episodes, settings.discount, settings.trace)
-        experience = Experience.of(
-            policy, episodes, settings.estimator, settings.discount, critic, settings.trace
-        )
-        if settings.algorithm == "npg":
-            policy = step_within(settings.kl_radius, experience, experience.fisher(rng))
-        else:
-            policy, adam = adam.step(experience, settings.rate_for(policy.family))
-        mean_return, confirmation = episodes.returns.mean(), None
-        if self.target_return is not None and mean_return >= self.target_return:
-            confirmation = confirm(simulator, policy, self.target_return, rng)
-        batches = np.vstack([self.batches, [len(episodes.rewards), len(episodes), mean_return]])
+        rng = np.random.default_rng([self.seed, 1, len(self.batches)])
+        episodes = collect_episodes(simulator, self.learner, self._n_episodes(), seed=rng)
+        learner, critic, adam = self._stepped(episodes, rng)
+        returns, confirmation = episodes.returns, None
+        if self.target_return is not None and returns.mean() >= self.target_return:
+            confirmation = confirm(simulator, learner, self.target_return, rng)
+        batch = [len(episodes.rewards), len(episodes), returns.mean(), returns.std(ddof=1)]
+        batches = np.vstack([self.batches, batch])
+        kept = self.learner if _holds_up(batches) else self.policy
         return replace(
             self,
-            policy=policy,
+            policy=learner if confirmation else kept,
+            learner=learner,
             critic=critic,
             adam=adam,
             batches=batches,
             confirmation=confirmation,
         )
 
+    def _stepped(
+        self, episodes: Episodes, rng: np.random.Generator
+    ) -> tuple[ParametricPolicy, Critic | None, Adam]:
+        settings, critic = self.settings, self.critic
+        policy = self.learner.having_seen(episodes.observations)
+        if critic is not None:
+            critic = replace(critic, encoder=policy.encoder)
+            critic = critic.refitted(episodes, settings.discount, settings.trace)
+        # If every episode earned the same, a step of fixed size would follow the critic's errors.
+        if not np.ptp(
+            episodes.sum_ahead(episodes.rewards, settings.discount)[episodes.offsets[:-1]]
+        ):
+            return policy, critic, self.adam
+        experience = Experience.of(
+            policy, episodes, settings.estimator, settings.discount, critic, settings.trace
+        )
+        if settings.algorithm == "npg":
+            return (
+                step_within(settings.kl_radius, experience, experience.fisher(rng)),
+                critic,
+                self.adam,
+            )
+        policy, adam = self.adam.step(experience, settings.rate_for(policy.family))
+        return policy, critic, adam
+
     def _n_episodes(self) -> int:
         if not len(self.batches):
             return _FEWEST_EPISODES
-        steps, episodes, _ = self.batches[-1]
+        steps, episodes = self.batches[-1, :2]
         # Small batches learn quickly at first, and larger ones settle the policy later.
         wanted = self.settings.batch_steps or max(1000, 10 * math.sqrt(self.steps))
         return max(round(float(wanted * episodes / steps)), _FEWEST_EPISODES)
@@ -228,6 +247,15 @@ class Training(Saveable, Exportable):
         return f"Training({self.settings.algorithm}, {self.policy!r}, {self.steps:,} steps)"
 
 
+def _holds_up(batches: Floats) -> bool:
+    """Return whether the last batch's mean return is within chance of the best batch's."""
+    _, counts, means, spreads = batches.T
+    # A few lucky episodes may show no spread at all, so the latest spread is allowed for too.
+    best = np.argmax(means - 2 * np.maximum(spreads, spreads[-1]) / np.sqrt(counts))
+    chance = 2 * spreads[best] * math.sqrt(1 / counts[best] + 1 / counts[-1])
+    return bool(means[-1] >= means[best] - chance)
+
+
 def train(
     env: Environment,
     algorithm: str = "npg",
@@ -264,6 +292,6 @@ def train(
             spaces = simulator.observation_space, simulator.action_space
             policy = make_policy(*spaces, policy, hidden=hidden, seed=rng)
         critic = None if algorithm == "reinforce" else Critic.untrained(policy.encoder, rng)
-        return Training(policy, critic, chosen, root, simulator.recipe).resume(
+        return Training(policy, policy, critic, chosen, root, simulator.recipe).resume(
             simulator, steps=steps, target_return=target_return, checkpoint=checkpoint
         )
