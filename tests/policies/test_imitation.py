@@ -86,7 +86,9 @@ def test_a_table_is_cloned_from_the_command_line(shown, tmp_path, cli):
     ul.io.write_table(table, tmp_path / "log.csv")
     options = ["--observations", "a,b,c,d", "--actions", "push", "--policy", "linear", "--json"]
     found = cli("clone", tmp_path / "log.csv", *options, "--out", tmp_path / "clone").json
-    assert found["held_out_error"] < 0.05 < found["baseline_error"]
+    rows = shown.observations, shown.actions
+    same = ul.behavior_cloning(*rows, policy="linear", episodes=shown.episodes, seed=0)
+    assert found["held_out_loss"] == pytest.approx(same.held_out_loss, rel=1e-4)
     assert mean_return(ul.load(tmp_path / "clone").policy) >= 475
 
 

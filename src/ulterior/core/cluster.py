@@ -7,6 +7,7 @@ every kernel would have to be compiled again.
 import functools
 import os
 import secrets
+import time
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,6 +20,7 @@ from ulterior.core.parts import Answer, Held, State
 from ulterior.core.ray_connection import connect, ray
 
 _RETRIES = 3
+_ASKS_OF_A_SILENT_WORKER = 60
 _PARTS_QUEUED_FOR_A_CORE = 4
 _SECONDS_BETWEEN_CHECKS = 1.0
 # A holder books only a sliver of a core, so that it finds room elsewhere if its machine is lost.
@@ -123,7 +125,19 @@ class _HeldOnRay(Held[State]):
     def each(self, function: Callable[..., Answer], *arguments: Any) -> list[Answer]:
         question = _send((function, arguments), copies=len(self._holders))
         asked = [holder.answer.remote(question) for holder in self._holders]
-        return [self._cluster.receive(reference) for reference in asked]
+        return [self._answer(*pair, question) for pair in zip(self._holders, asked, strict=True)]
+
+    def _answer(self, holder: Any, reference: Any, question: bytes) -> Any:
+        """Ray uses up its retries before it has noticed that a machine is gone, so ask again."""
+        for _ in range(_ASKS_OF_A_SILENT_WORKER):
+            try:
+                return self._cluster.receive(reference)
+            except ClusterError as error:
+                if not isinstance(error.__cause__, ray.exceptions.ActorUnavailableError):
+                    raise
+            time.sleep(_SECONDS_BETWEEN_CHECKS)
+            reference = holder.answer.remote(question)
+        return self._cluster.receive(reference)
 
     def close(self) -> None:
         for holder in self._holders:

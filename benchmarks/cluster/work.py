@@ -1,0 +1,68 @@
+"""What `python -m benchmarks.cluster` times, once it is fenced in."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import ulterior as ul
+from benchmarks.cluster.nodes import ADDRESS, cluster
+from benchmarks.harness import best_time, compare, run_cases
+from benchmarks.routes import workloads
+from ulterior.core.cluster import traffic
+
+N_LINKS, N_TRIPS = 30_000, 400_000
+
+
+def one_against_two(work: str, warm_up: Callable[[], Any], job: Callable[[], Any]) -> list[Any]:
+    times, results = [], []
+    for count in (1, 2):
+        with cluster(count):
+            warm_up()
+            vars(traffic).update(placed=0, sent=0, received=0)
+            spent, result = best_time(job, 1, warm=False)
+        times.append(spent)
+        results.append(result)
+    compare(f"{work}, two workers", times[1], "one worker", times[0], 1.7)
+    return results
+
+
+def simulated(n_links: int, n_trips: int) -> Any:
+    model = workloads.city(n_links)
+    return workloads.random_trips(model, n_trips, n_links // 2), model.features.names
+
+
+def routes() -> None:
+    (trips, features), small = simulated(N_LINKS, N_TRIPS), simulated(1000, 1000)
+    with tempfile.TemporaryDirectory() as folder:
+        steps = {name: trips.table()[name] for name in ("trip_id", "step", "link_id")}
+        ul.io.write_table(steps, path := Path(folder, "trips.parquet"))
+        one, two = one_against_two(
+            f"Routes fit, {len(trips.network.links):,} links, {len(trips):,} trips from Parquet",
+            lambda: ul.routes.fit(*small, ray=ADDRESS),
+            lambda: ul.routes.fit(ul.io.open_trips(path, trips.network), features, ray=ADDRESS),
+        )
+    np.testing.assert_allclose(two.weights, one.weights, rtol=1e-7)
+    moved = traffic.sent + traffic.received
+    once = 2 * two.model.destination_counts.nbytes
+    print(
+        f"  {len(trips.links):,} rows; {traffic.placed:,} bytes placed once and {once:,} of counts "
+        f"returned; then {(moved - once) / two.iterations:,.0f} in each of {two.iterations} steps"
+    )
+
+
+def bootstrap() -> None:
+    fit, count = ul.routes.fit(*simulated(10_000, 5_000)), 100
+    one, two = one_against_two(
+        f"Bootstrap, {count} refits",
+        lambda: ul.analyse.bootstrap(fit, 4, ray=ADDRESS),
+        lambda: ul.analyse.bootstrap(fit, count, ray=ADDRESS),
+    )
+    np.testing.assert_allclose(two.draws, one.draws, rtol=1e-7)
+    moved = (traffic.sent + traffic.received) / count
+    print(f"  {traffic.placed:,} bytes placed once; then {moved:,.0f} for each refit")
+
+
+run_cases([routes, bootstrap])

@@ -1,0 +1,138 @@
+"""Run by `test_cluster.py`, in a network that has only loopback. The order of the tests matters."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ulterior as ul
+from benchmarks.cluster.nodes import ADDRESS, cluster, kill
+from ulterior.core.progress import watching
+
+FEATURES = "length_km,left_turn,u_turn"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def nodes():
+    with cluster(2) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def alone():
+    city, rng = ul.routes.generate_city(15, seed=0), np.random.default_rng(0)
+    model = ul.routes.RouteModel.of(city, {"length_km": -12.0, "left_turn": -0.5, "u_turn": -2.0})
+    trips = model.sample(*rng.choice(city.links.values, (2, 3000)), seed=rng)
+    return ul.routes.fit(trips, FEATURES, errors="robust")
+
+
+@pytest.fixture(scope="module")
+def command(alone, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tables")
+    tables = {"links": alone.network.table(), "nodes": alone.network.node_table()}
+    for name, table in (tables | {"trips": alone.trips.table()}).items():
+        ul.io.write_table(table, folder / f"{name}.parquet")
+    options = [f"--{name}={folder / name}.parquet" for name in tables]
+    options += ["--features", FEATURES, "--errors=robust", "--ray", ADDRESS]
+    return ["routes", "fit", str(folder / "trips.parquet"), *options]
+
+
+def assert_same(found, expected):
+    np.testing.assert_allclose(found.weights, expected.weights, rtol=1e-8)
+    np.testing.assert_allclose(found.std_errors, expected.std_errors, rtol=1e-6)
+    assert found.log_likelihood == pytest.approx(expected.log_likelihood, rel=1e-12)
+
+
+def fit_with_mishap(alone, mishap):
+    waiting = [mishap]
+
+    def watch(progress):
+        if progress.detail.startswith("step 2,") and waiting:
+            waiting.pop()()
+
+    with watching(watch):
+        found = ul.routes.fit(alone.trips, FEATURES, errors="robust", ray=ADDRESS)
+    assert not waiting
+    return found
+
+
+def test_workers_read_their_own_trips_and_only_sums_travel(alone, command, cli, tmp_path):
+    from ulterior.core.cluster import traffic
+
+    before = traffic.sent + traffic.received
+    assert cli(*command, "--out", tmp_path / "fit").code == 0
+    found = ul.load(tmp_path / "fit")
+    assert_same(found, alone)
+    assert (found.kept_trips, found.n_trips) == (None, 3000)
+    assert traffic.sent + traffic.received - before < alone.trips.links.nbytes / 4
+
+
+def test_a_fault_in_a_shard_is_the_usual_message(alone, tmp_path):
+    table = {"trip_id": [1, 1, 2], "step": [0, 1, 0], "link_id": [0, 10**6, 0]}
+    ul.io.write_table(table, tmp_path / "trips.parquet")
+    stored = ul.io.open_trips(tmp_path / "trips.parquet", alone.network)
+    with pytest.raises(ul.InputError, match="there is no link 1000000"):
+        ul.routes.fit(stored, FEATURES, ray=ADDRESS)
+
+
+def test_refits_are_the_same(alone):
+    mdp = ul.MDP(np.random.default_rng(0).dirichlet(np.ones(4), (4, 2)), horizon=5)
+    steps = ul.maxent_irl(
+        mdp, np.eye(4)[:, :2], ul.simulate(mdp, np.full((4, 2), 0.5), 200, seed=0)
+    )
+    for fit in (alone, steps):
+        here, there = (ul.analyse.bootstrap(fit, 6, ray=ray) for ray in (None, ADDRESS))
+        np.testing.assert_allclose(there.draws, here.draws, rtol=1e-8)
+        here, there = (ul.analyse.check(fit, ray=ray) for ray in (None, ADDRESS))
+        np.testing.assert_allclose(there["bits"], here["bits"], rtol=1e-9)
+
+
+def test_episodes_and_draws_are_the_same():
+    def learned(ray):
+        options = {"policy": "linear", "seed": 0, "ray": ray}
+        trained = ul.learn.train("CartPole-v1", steps=3000, **options)
+        taught = ul.dagger("CartPole-v1", lambda seen: int(seen[2] + seen[3] > 0), 200, **options)
+
+        def sampler(state, action, rng):
+            return int(rng.integers(3)), float(state == action)
+
+        planned = ul.learn.model_based_rl(sampler, 3, 2, 200, discount=0.9, seed=0, ray=ray)
+        return trained.learner.parameters, taught.policy.parameters, planned.values
+
+    for here, there in zip(learned(None), learned(ADDRESS), strict=True):
+        np.testing.assert_allclose(there, here, rtol=1e-9)
+
+
+def test_a_killed_worker_changes_nothing(alone, nodes):
+    def kill_a_worker():
+        (worker,) = (p for p in nodes[1].children(True) if "_Holder" in " ".join(p.cmdline()))
+        worker.kill()
+
+    assert_same(fit_with_mishap(alone, kill_a_worker), alone)
+
+
+def test_a_lost_driver_resumes_from_its_checkpoint(alone, command, cli, tmp_path):
+    arguments = [*command, "--checkpoint", str(tmp_path / "progress")]
+    script = (
+        "import os, sys; from ulterior.cli.app import app; from ulterior.core.progress import *\n"
+        "with watching(lambda p: p.detail.startswith('step 3,') and os.kill(os.getpid(), 9)):\n"
+        "    app(sys.argv[1:])"
+    )
+    assert subprocess.run([sys.executable, "-c", script, *arguments]).returncode == -signal.SIGKILL
+    reached = ul.load(tmp_path / "progress").trace
+    assert cli(*arguments, "--out", tmp_path / "fit").code == 0
+    found = ul.load(tmp_path / "fit")
+    assert_same(found, alone)
+    assert (len(reached), found.trace[:4].tolist()) == (4, reached.tolist())
+
+
+def test_a_lost_node_changes_nothing(alone, nodes):
+    assert_same(fit_with_mishap(alone, lambda: kill(nodes[1])), alone)
+
+
+def test_nothing_tried_to_leave_loopback():
+    names, counts = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
+    assert dict(zip(names, counts, strict=True))["OutNoRoutes"] == "0"
