@@ -13,7 +13,7 @@ from benchmarks.harness import best_time, compare, run_cases
 from benchmarks.routes import workloads
 from ulterior.core.cluster import traffic
 
-N_LINKS, N_TRIPS = 30_000, 400_000
+N_LINKS, N_TRIPS = 30_000, 650_000
 
 
 def one_against_two(work: str, warm_up: Callable[[], Any], job: Callable[[], Any]) -> list[Any]:
@@ -54,10 +54,10 @@ def routes() -> None:
 
 
 def bootstrap() -> None:
-    fit, count = ul.routes.fit(*simulated(10_000, 5_000)), 100
+    fit, count = ul.routes.fit(*simulated(10_000, 5_000)), 200
     one, two = one_against_two(
         f"Bootstrap, {count} refits",
-        lambda: ul.analyse.bootstrap(fit, 4, ray=ADDRESS),
+        lambda: ul.analyse.bootstrap(fit, 16, ray=ADDRESS),
         lambda: ul.analyse.bootstrap(fit, count, ray=ADDRESS),
     )
     np.testing.assert_allclose(two.draws, one.draws, rtol=1e-7)

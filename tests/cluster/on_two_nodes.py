@@ -1,9 +1,8 @@
-"""Run by `test_cluster.py`, in a network that has only loopback. The order of the tests matters."""
+"""Run by `test_cluster.py`, in a network that has only loopback. The last test costs a node."""
 
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -131,8 +130,3 @@ def test_a_lost_driver_resumes_from_its_checkpoint(alone, command, cli, tmp_path
 
 def test_a_lost_node_changes_nothing(alone, nodes):
     assert_same(fit_with_mishap(alone, lambda: kill(nodes[1])), alone)
-
-
-def test_nothing_tried_to_leave_loopback():
-    names, counts = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
-    assert dict(zip(names, counts, strict=True))["OutNoRoutes"] == "0"

@@ -96,7 +96,7 @@ class Cluster:
         )
         holders = [
             kind.options(scheduling_strategy=near(home)).remote(
-                job, part, max(cores[home] // neighbours[home], 1)
+                [job, part], max(cores[home] // neighbours[home], 1)
             )
             for home, part in zip(homes, given, strict=True)
         ]
@@ -194,15 +194,15 @@ def _run_part(key: str, job: list[Any], part: bytes) -> bytes:
 
 
 class _Holder:
-    def __init__(self, job: bytes, part: bytes, threads: int) -> None:
+    def __init__(self, placed: list[Any], threads: int) -> None:
         os.environ["ULTERIOR_THREADS"] = str(threads)
-        self._job, self._part = job, part
+        self._placed = placed
 
     @functools.cached_property
     def _state(self) -> Any:
         """Built at the first question, so that a fault in the input is an error and no crash."""
-        build, shared = ray.cloudpickle.loads(self._job)
-        return build(shared, ray.cloudpickle.loads(self._part))
+        (build, shared), part = map(ray.cloudpickle.loads, ray.get(self._placed))
+        return build(shared, part)
 
     def answer(self, question: bytes) -> bytes:
         function, arguments = ray.cloudpickle.loads(question)
