@@ -39,6 +39,9 @@ class Run(NamedTuple):
 
 def run_process(command: Sequence[Any], env: Mapping[str, str] | None = None) -> Run:
     """Run a command from the project's root; return its wall time, peak memory and output."""
+    # On Linux a child's peak starts from this process's own, unless that is cleared.
+    if (peak := Path("/proc/self/clear_refs")).exists():
+        peak.write_text("5")
     with tempfile.TemporaryFile("w+") as output:
         started = time.perf_counter()
         process = subprocess.Popen(
@@ -83,7 +86,7 @@ def seconds(value: float) -> str:
 def compare(work: str, ours: float, peer: str, theirs: float, target: float | None = None) -> None:
     """Print one side-by-side result, with whether it meets its target ratio."""
     ratio = theirs / ours
-    line = f"{work}: {seconds(ours)}; {peer} {seconds(theirs)}; {ratio:,.1f}×"
+    line = f"{work}: {seconds(ours)}; {peer} {seconds(theirs)}; {ratio:,.{2 if ratio < 2 else 1}f}×"
     if target is not None:
         line += f" (target {target:g}×: {'met' if ratio >= target else 'MISSED'})"
     print(line, flush=True)

@@ -26,6 +26,15 @@ def real_data():
     return Path(os.environ["ULTERIOR_DATA"])
 
 
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """The folder that `ulterior demo` writes."""
+    from ulterior.cli.demo import demo
+
+    demo(folder=(folder := tmp_path_factory.mktemp("demo")))
+    return folder
+
+
 @dataclass
 class Outcome:
     code: int

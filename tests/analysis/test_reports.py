@@ -21,14 +21,6 @@ AWKWARD = ["<script>", "=1+1", "a_b%", "$x$"]
 
 
 @pytest.fixture(scope="module")
-def demo(tmp_path_factory):
-    from ulterior.cli.demo import demo
-
-    demo(folder=(folder := tmp_path_factory.mktemp("demo")))
-    return folder
-
-
-@pytest.fixture(scope="module")
 def awkward_fit():
     rng = np.random.default_rng(0)
     mdp = ul.MDP(rng.dirichlet(np.ones(4), (4, 4)), discount=0.9, states=AWKWARD, actions=AWKWARD)

@@ -173,10 +173,10 @@ class Training(Saveable, Exportable):
         if critic is not None:
             critic = replace(critic, encoder=policy.encoder)
             critic = critic.refitted(episodes, settings.discount, settings.trace)
-        # If every episode earned the same, a step of fixed size would follow the critic's errors.
-        if not np.ptp(
-            episodes.sum_ahead(episodes.rewards, settings.discount)[episodes.offsets[:-1]]
-        ):
+        # Once every episode earns the same, a step of fixed size would follow the critic's errors
+        # and undo what was learned. Before any gain, such steps help to explore.
+        earned = episodes.sum_ahead(episodes.rewards, settings.discount)[episodes.offsets[:-1]]
+        if not np.ptp(earned) and (self.curve.returns < episodes.returns.min()).any():
             return policy, critic, self.adam
         experience = Experience.of(
             policy, episodes, settings.estimator, settings.discount, critic, settings.trace

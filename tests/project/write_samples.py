@@ -1,0 +1,82 @@
+"""Adds a small saved file of each kind that `saved/` lacks. It never rewrites one."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+import ulterior as ul
+from ulterior import analyse, bandits, imitate, learn
+
+FOLDER = Path(__file__).with_name("saved")
+
+
+def contents(result):
+    """Plain values that a later release must still find in the file."""
+    if not hasattr(result, "table"):
+        return [repr(result)]
+    columns = map(np.asarray, result.table().values())
+    return [np.nan_to_num(c).round(6).tolist() if c.dtype.kind == "f" else c.tolist() for c in columns]
+
+
+def of_steps():
+    rng = np.random.default_rng(0)
+    mdp = ul.MDP(rng.dirichlet(np.ones(3), (3, 2)), rng.random((3, 2)), horizon=4, states="abc")
+    shown, features = ul.simulate(mdp, np.full((3, 2), 0.5), 20, seed=0), rng.random((3, 2, 2))
+    shown = ul.Demonstrations(*zip(*shown, strict=True), groups={"side": ["left", "right"] * 10})
+    fit = ul.maxent_irl(mdp, features, shown)
+    yield from (mdp, shown, fit, ul.solve(mdp), ul.Occupancy(ul.occupancy(mdp, fit.policy)))
+    yield from (analyse.check(fit), analyse.choice_rates(fit), analyse.ratios(fit, "x0"))
+    yield from (analyse.bootstrap(fit, 3), analyse.profile_discount(fit))
+    yield from (analyse.by_group(fit, "side"), analyse.latent_classes(fit, vary="x0", starts=1))
+    yield analyse.what_if(fit, scale={"x0": 2})
+    yield analyse.likelihood_ratio(fit.refit(fixed={"x0": 0}), fit)
+    yield imitate.neural_irl(mdp, features, shown, hidden=(2,), seed=0)
+    yield learn.simulation_lemma(mdp, mdp.replace(rewards=np.zeros(3)), fit.policy)
+    yield learn.train_exactly(mdp.replace(horizon=None, discount=0.5))
+    yield learn.model_based_rl(lambda state, action: (0, action), 1, 2, 5, discount=0.5, seed=0)
+    if not (checkpoint := FOLDER / "Checkpoint.ul").exists():
+        ul.maxent_irl(mdp, features, shown, checkpoint=checkpoint)
+        yield ul.load(checkpoint)
+
+
+def of_trips():
+    city = ul.routes.generate_city(3, kept=1.0, seed=0)
+    model = ul.routes.RouteModel.of(city, {"length_km": -15.0})
+    trips = model.sample(city.links.values[:10], city.links.values[10:20], seed=0)
+    yield from (city, model, trips, ul.routes.fit(trips, "length_km"))
+
+
+def of_policies():
+    run = learn.train("CartPole-v1", "actor-critic", hidden=(2,), steps=1, seed=0)
+    yield from (run, run.policy, learn.evaluate("CartPole-v1", run.policy, 3, seed=0))
+    yield ul.behavior_cloning(np.arange(20.0)[:, None], np.sin(np.arange(20)), policy="linear", seed=0)
+    yield ul.dagger("CartPole-v1", lambda seen: int(seen[2] > 0), 10, rounds=2, policy="linear", seed=0)
+    yield learn.ucbvi(learn.CombinationLock(2, seed=0), 10, seed=0)
+
+
+def of_bandits():
+    rng, options = np.random.default_rng(0), {"log": True, "seed": 0}
+    plain = [kind(2, horizon=50, **options) for kind in (bandits.ExploreThenCommit, ul.UCB)]
+    plain += [kind(2, **options) for kind in (bandits.KLUCB, bandits.ThompsonSampling)]
+    contextual = [bandits.ContextualExploreThenCommit(2, horizon=50, **options)]
+    contextual += [bandits.LinUCB(2, **options), bandits.EpsilonGreedy(2, epsilon=0.5, **options)]
+    for bandit in plain + contextual:
+        for _ in range(40):
+            decision = bandit.decide(rng.random(2) if bandit in contextual else None)
+            bandit.update(decision, float(rng.random() < 0.5))
+        yield bandit
+    log = bandit.log()
+    yield from (log, bandits.learn_policy(log), bandits.evaluate(log, 0))
+    yield bandits.simulate(ul.UCB(2, horizon=20), [0.2, 0.8], 20, n_seeds=3, seed=0)
+
+
+if __name__ == "__main__":
+    index = FOLDER / "contents.json"
+    known = json.loads(index.read_text()) if index.exists() else {}
+    for result in (*of_steps(), *of_trips(), *of_policies(), *of_bandits()):
+        if (name := type(result).__name__) not in known:
+            result.save(FOLDER / f"{name}.ul")
+            known[name] = contents(result)
+    lines = (f"{json.dumps(name)}: {json.dumps(known[name])}" for name in sorted(known))
+    index.write_text("{\n" + ",\n".join(lines) + "\n}\n")
