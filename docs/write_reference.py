@@ -7,7 +7,7 @@ from pathlib import Path
 PACKAGES = ["", ".analyse", ".report", ".routes", ".io", ".plan", ".learn", ".imitate", ".bandits"]
 OPENING = """# Reference
 
-`ulterior COMMAND --help` lists a command's options, and `help(name)` gives the arguments of anything
+`ulterior COMMAND --help` lists a command's options, and `help(name)` the arguments of anything
 below. A fault in the input raises `ul.InputError`; a command prints one line and exits with 1.
 """
 

@@ -96,7 +96,10 @@ def test_the_critic_looks_past_a_time_limit():
 
 @pytest.mark.parametrize("algorithm", ["reinforce", "actor-critic", "npg"])
 def test_nothing_to_learn_and_a_saturated_softmax_give_no_nan(algorithm):
-    flat = learn.train(OneState, algorithm, steps=3000, seed=0).learner
+    assert np.isfinite(
+        learn.train(OneState, algorithm, steps=3000, seed=0).learner.parameters
+    ).all()
+    flat = learn.train(lambda: OneState((0.0, 0.0, 0.0)), algorithm, steps=3000, seed=0).learner
     np.testing.assert_allclose(flat.action_probabilities([7]), 1 / 3)
     stuck = make_policy(gym.spaces.Discrete(3), gym.spaces.Discrete(2), "tabular")
     stuck = stuck.with_parameters(np.tile([2000.0, -2000.0], 3))

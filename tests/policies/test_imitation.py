@@ -92,6 +92,13 @@ def test_a_table_is_cloned_from_the_command_line(shown, tmp_path, cli):
     assert mean_return(ul.load(tmp_path / "clone").policy) >= 475
 
 
+def test_only_an_episodes_last_row_may_lack_its_action():
+    log = {"episode": [1, 1, 2, 2], "state": ["a", "end", "b", "a"], "action": ["x", "", "y", "x"]}
+    assert ul.io.read_examples(log).actions.tolist() == ["x", "y", "x"]
+    with pytest.raises(ul.InputError, match="row 3: the action is blank"):
+        ul.io.read_examples(log | {"action": ["x", "x", "", "x"]})
+
+
 @pytest.mark.parametrize("batched", [False, True])
 def test_dagger_learns_from_a_plain_function_within_its_labels(batched):
     asked = []

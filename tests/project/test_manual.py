@@ -20,7 +20,9 @@ matplotlib.use("agg")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_examples_run_and_print_what_it_shows(page, demo, tmp_path, monkeypatch, cli, capsys):
+def test_a_pages_examples_run_and_print_what_it_shows(
+    page, demo, tmp_path, monkeypatch, cli, capsys
+):
     monkeypatch.chdir(shutil.copytree(demo, tmp_path / "ulterior-demo"))
     text, names, printed = page.read_text(), {}, None
     for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S):
@@ -36,7 +38,8 @@ def test_a_pages_examples_run_and_print_what_it_shows(page, demo, tmp_path, monk
         elif language == "text":
             assert printed.split() == code.split()
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-        assert (linked := page.parent / (target or page.name)).exists()
+        linked = page.parent / (target or page.name)
+        assert linked.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
@@ -51,7 +54,9 @@ def test_the_reference_and_the_table_of_algorithms_are_current():
 
 @pytest.mark.parametrize("source", SOURCES, ids=lambda path: f"{path.parent.name}.{path.stem}")
 def test_docstrings(source):
-    module = importlib.import_module(".".join(source.relative_to(ROOT / "src").with_suffix("").parts))
+    module = importlib.import_module(
+        ".".join(source.relative_to(ROOT / "src").with_suffix("").parts)
+    )
     outcome = doctest.testmod(module)
     assert (outcome.failed, outcome.attempted > 0) == (0, True)
 

@@ -34,14 +34,18 @@ def altered(path, change):
     return path
 
 
-@pytest.mark.parametrize("content", [b"", b"state,action\n", FIT.read_bytes()[:900], pickle.dumps(1)], ids=len)
+@pytest.mark.parametrize(
+    "content", [b"", b"state,action\n", FIT.read_bytes()[:900], pickle.dumps(1)], ids=len
+)
 def test_a_foreign_or_truncated_file_is_named(content, tmp_path):
     (tmp_path / "file").write_bytes(content)
     with pytest.raises(ul.InputError, match="not a saved ulterior result"):
         ul.load(tmp_path / "file")
 
 
-@pytest.mark.parametrize("change", [(b'"version": 1', b'"version": 99'), (b"imitate.MaxEntFit", b"os.system")])
+@pytest.mark.parametrize(
+    "change", [(b'"version": 1', b'"version": 99'), (b"imitate.MaxEntFit", b"os.system")]
+)
 def test_a_newer_file_asks_for_an_upgrade(change, tmp_path):
     with pytest.raises(ul.InputError, match=r"Upgrade|newer"):
         ul.load(altered(tmp_path / "file", lambda _, content: content.replace(*change)))

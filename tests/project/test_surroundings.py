@@ -55,8 +55,12 @@ def test_an_install_with_nowhere_to_cache_still_works(tmp_path):
     # Permissions do not bind root, but nobody can make a folder where a file stands.
     for folder in [copy, *(path for path in copy.iterdir() if path.is_dir())]:
         (folder / "__pycache__").touch()
-    nowhere = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(copy / "__pycache__"))
-    script = "import ulterior as u; print(u.__file__, u.solve(u.MDP([[[1]]], [1], discount=0.5)).values)"
+    nowhere = dict.fromkeys(
+        ["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(copy / "__pycache__")
+    )
+    script = (
+        "import ulterior as u; print(u.__file__, u.solve(u.MDP([[[1]]], [1], discount=0.5)).values)"
+    )
     done = python(script, cwd=tmp_path, env=os.environ | nowhere)
     assert done.stdout.split() == [str(copy / "__init__.py"), "[2.]"], done.stderr
 
@@ -68,13 +72,14 @@ def test_an_install_with_nowhere_to_cache_still_works(tmp_path):
         "ul.occupancy(chain, np.full((n, 2), 0.5), 'per-step')",
         "ul.solve(chain)",
         "ul.simulate(chain, np.full((n, 2), 0.5), 10**6)",
-        "ul.maxent_irl(chain.replace(horizon=10**9), np.ones((n, 1)), ul.Demonstrations([[0]], [[0]]))",
+        "ul.maxent_irl(chain.replace(horizon=10**9), np.ones((n, 1)), shown)",
     ],
 )
 def test_a_job_beyond_a_cap_on_memory_is_refused_with_the_estimate(job):
     done = python(
         "import numpy as np, psutil, resource, ulterior as ul; from scipy import sparse\n"
-        "n = 10**5; moves = sparse.csr_array((np.ones(2 * n), np.arange(2 * n) // 2, range(2 * n + 1)))\n"
+        "n, shown = 10**5, ul.Demonstrations([[0]], [[0]])\n"
+        "moves = sparse.csr_array((np.ones(2 * n), np.arange(2 * n) // 2, range(2 * n + 1)))\n"
         "chain = ul.MDP(moves, horizon=10**5); ul.solve, ul.maxent_irl\n"
         "cap = psutil.Process().memory_info().vms + 2 * 10**9\n"
         f"resource.setrlimit(resource.RLIMIT_AS, (cap, cap)); {job}"
@@ -84,7 +89,13 @@ def test_a_job_beyond_a_cap_on_memory_is_refused_with_the_estimate(job):
 
 def test_ctrl_c_stops_a_long_fit_cleanly(demo, tmp_path):
     tables = [f"--{name}={demo / name}.csv" for name in ("transitions", "features")]
-    options = ["--horizon=100000", "--terminal=r0c11", "--solver=gradient", "--out", tmp_path / "fit"]
+    options = [
+        "--horizon=100000",
+        "--terminal=r0c11",
+        "--solver=gradient",
+        "--out",
+        tmp_path / "fit",
+    ]
     command = [sys.executable, "-m", "ulterior", "fit", demo / "steps.csv", *tables, *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         process.stderr.readline()

@@ -16,7 +16,9 @@ def contents(result):
     if not hasattr(result, "table"):
         return [repr(result)]
     columns = map(np.asarray, result.table().values())
-    return [np.nan_to_num(c).round(6).tolist() if c.dtype.kind == "f" else c.tolist() for c in columns]
+    return [
+        np.nan_to_num(c).round(6).tolist() if c.dtype.kind == "f" else c.tolist() for c in columns
+    ]
 
 
 def of_steps():
@@ -50,8 +52,12 @@ def of_trips():
 def of_policies():
     run = learn.train("CartPole-v1", "actor-critic", hidden=(2,), steps=1, seed=0)
     yield from (run, run.policy, learn.evaluate("CartPole-v1", run.policy, 3, seed=0))
-    yield ul.behavior_cloning(np.arange(20.0)[:, None], np.sin(np.arange(20)), policy="linear", seed=0)
-    yield ul.dagger("CartPole-v1", lambda seen: int(seen[2] > 0), 10, rounds=2, policy="linear", seed=0)
+    yield ul.behavior_cloning(
+        np.arange(20.0)[:, None], np.sin(np.arange(20)), policy="linear", seed=0
+    )
+    yield ul.dagger(
+        "CartPole-v1", lambda seen: int(seen[2] > 0), 10, rounds=2, policy="linear", seed=0
+    )
     yield learn.ucbvi(learn.CombinationLock(2, seed=0), 10, seed=0)
 
 
@@ -67,7 +73,7 @@ def of_bandits():
             bandit.update(decision, float(rng.random() < 0.5))
         yield bandit
     log = bandit.log()
-    yield from (log, bandits.learn_policy(log), bandits.evaluate(log, 0))
+    yield from (log, bandits.learn_policy(log), bandits.evaluate(log, {0: 1.0}))
     yield bandits.simulate(ul.UCB(2, horizon=20), [0.2, 0.8], 20, n_seeds=3, seed=0)
 
 

@@ -11,8 +11,9 @@ from scipy.optimize import brentq, minimize_scalar
 from scipy.special import chdtri
 
 from ulterior.analyse.results import Analysis
-from ulterior.core.errors import ConvergenceWarning, InputError, check_level, listing
+from ulterior.core.errors import ConvergenceWarning, InputError, listing
 from ulterior.core.progress import report, watching
+from ulterior.core.ranges import check_share
 from ulterior.estimate.results import Fit
 from ulterior.imitate.maxent_fit import MaxEntFit
 
@@ -43,7 +44,7 @@ def profile_discount(fit: Fit, level: float = 0.95) -> DiscountProfile:
         raise InputError("Only a fit of steps has a discount; routes are not discounted.")
     if fault := fit.likelihood_fault():
         raise InputError(f"The discount cannot be judged by this fit's likelihood: {fault}.")
-    drop = float(chdtri(1, 1 - check_level(level))) / 2
+    drop = float(chdtri(1, 1 - check_share("level", level))) / 2
     unfinished = []
 
     @cache

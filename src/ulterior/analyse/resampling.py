@@ -9,10 +9,11 @@ import numpy as np
 from ulterior.analyse.results import Analysis
 from ulterior.analyse.studies import study_of
 from ulterior.analyse.study import Study
-from ulterior.core.errors import ConvergenceWarning, check_count, check_level, listing
+from ulterior.core.errors import ConvergenceWarning, check_count, listing
 from ulterior.core.markup import interval_columns
 from ulterior.core.parts import RayAddress, map_parts
 from ulterior.core.progress import report, watching
+from ulterior.core.ranges import check_share
 from ulterior.core.types import Floats, Seed
 from ulterior.estimate.results import Fit
 
@@ -56,7 +57,7 @@ def bootstrap(
         by: A kept column, such as the person, whose observations are drawn together.
         ray: The address of a Ray cluster, which then shares the refits.
     """
-    study, level = study_of(fit, by=by), check_level(level)
+    study, level = study_of(fit, by=by), check_share("level", level)
     study.require_units(2, "A bootstrap")
     seeds = np.random.default_rng(seed).spawn(check_count("replicates", replicates, 2))
     draws = np.empty((replicates, len(fit.names)))

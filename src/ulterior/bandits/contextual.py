@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ulterior.bandits.checks import Arms, Range, check_share
+from ulterior.bandits.checks import Arms
 from ulterior.bandits.draws import pick
 from ulterior.bandits.ledger import Ledger, Ticket
 from ulterior.bandits.live import UNASKED, Bandit, T
@@ -16,6 +16,7 @@ from ulterior.bandits.online_ridge import OnlineRidge
 from ulterior.bandits.oracles import Classifier, LinearOracle, Oracle, as_oracle, scores_of
 from ulterior.bandits.rules import ACTIVE, N_ACTIVE, PULLS
 from ulterior.core.errors import InputError, check_count, check_positive
+from ulterior.core.ranges import Range, check_share
 from ulterior.core.types import Floats, Seed
 
 _GROWTH_BETWEEN_FITS = 1.1

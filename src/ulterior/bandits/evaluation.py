@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ulterior.bandits.checks import check_share
 from ulterior.bandits.log import Log
 from ulterior.bandits.mean_bounds import lower_bound, upper_bound
 from ulterior.bandits.overlap import Overlap, measure_overlap
@@ -17,6 +16,7 @@ from ulterior.core.archive import Saveable
 from ulterior.core.errors import InputError, counted
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns, interval_columns
+from ulterior.core.ranges import check_share
 from ulterior.core.types import Floats
 
 _METHODS = {

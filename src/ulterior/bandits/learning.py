@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ulterior.bandits.checks import check_contexts, check_share
+from ulterior.bandits.checks import check_contexts
 from ulterior.bandits.evaluation import OffPolicyValue, evaluate
 from ulterior.bandits.log import Feature, Log
 from ulterior.bandits.oracles import Classifier, LinearOracle, as_oracle, scores_of
@@ -15,6 +15,7 @@ from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError, counted, listing
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns, largest_rows
+from ulterior.core.ranges import check_share
 from ulterior.core.types import Floats, Seed
 from ulterior.model.labels import Labels, label_key
 

@@ -10,15 +10,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 import numpy as np
 
 from ulterior.bandits import rules
-from ulterior.bandits.checks import (
-    LARGEST_CONTEXT,
-    Arms,
-    Range,
-    check_arms,
-    check_contexts,
-    check_range,
-    reward_fault,
-)
+from ulterior.bandits.checks import LARGEST_CONTEXT, Arms, check_arms, check_contexts
 from ulterior.bandits.draws import Stream, new_streams
 from ulterior.bandits.ledger import Ledger, Ticket, Waiting
 from ulterior.bandits.log import Log
@@ -28,6 +20,7 @@ from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError, check_count, counted, listing
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns
+from ulterior.core.ranges import Range, check_range, reward_fault
 from ulterior.core.types import Floats, Seed
 from ulterior.model.labels import Labels
 

@@ -6,17 +6,11 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from ulterior.bandits.checks import (
-    Arms,
-    Range,
-    check_arms,
-    check_contexts,
-    check_range,
-    reward_fault,
-)
+from ulterior.bandits.checks import Arms, check_arms, check_contexts
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats, frozen
 from ulterior.core.errors import InputError, counted
+from ulterior.core.ranges import Range, check_range, reward_fault
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.model.labels import Labels, label_array
 

@@ -6,16 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from ulterior.bandits.checks import (
-    Arms,
-    Range,
-    check_arms,
-    check_contexts,
-    check_range,
-    reward_fault,
-)
+from ulterior.bandits.checks import Arms, check_arms, check_contexts
 from ulterior.core.arrays import as_floats, offsets_of
 from ulterior.core.errors import InputError
+from ulterior.core.ranges import Range, check_range, reward_fault
 from ulterior.core.types import Floats, Ints
 from ulterior.model.labels import label_array
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ulterior.bandits.checks import check_share
 from ulterior.bandits.draws import new_streams
 from ulterior.bandits.live import Bandit
 from ulterior.bandits.multi_armed import MultiArmed
@@ -19,6 +18,7 @@ from ulterior.core.errors import InputError, check_count, counted, listing
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns, interval_columns
 from ulterior.core.memory import require_memory
+from ulterior.core.ranges import check_share
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.model.labels import Labels, label_key
 

@@ -45,6 +45,7 @@ app = App(
     help="Find the reward behind observed decisions.",
     default_parameter=Parameter(negative=()),
     result_action="return_none",
+    suppress_keyboard_interrupt=False,
 )
 for _heading, _commands in _COMMANDS.items():
     _group = Group.create_ordered(_heading)

@@ -66,7 +66,8 @@ class Cluster:
     def map(
         self, function: Callable[..., Answer], shared: Any, parts: Iterable[Any]
     ) -> Iterator[Answer]:
-        task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_part)
+        # By default Ray queues parts beside the driver for seconds before it tries other machines.
+        task = ray.remote(num_cpus=1, max_retries=_RETRIES, scheduling_strategy="SPREAD")(_run_part)
         # Inside a list, Ray passes the reference and leaves it to the worker to fetch.
         key, job = secrets.token_hex(8), [_place((function, shared))]
         started = (task.remote(key, job, _send(part)) for part in parts)

@@ -68,13 +68,6 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
-def check_level(level: Any) -> float:
-    """Return a confidence level as a float, or raise unless it lies between 0 and 1."""
-    if not (_is_real(level) and 0 < level < 1):
-        raise InputError(f"level is {level!r}; give a number between 0 and 1, such as 0.95.")
-    return float(level)
-
-
 def check_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
     """Return `value` as a float, or raise unless it is finite and above (or at) zero."""
     if not (_is_real(value) and 0 <= value < math.inf and (value or or_zero)):

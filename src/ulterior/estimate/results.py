@@ -9,9 +9,10 @@ import numpy as np
 
 from ulterior.core import text
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import InputError, check_level, counted, listing, suggestion
+from ulterior.core.errors import InputError, counted, listing, suggestion
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns
+from ulterior.core.ranges import check_share
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.inference import ErrorKind
 
@@ -94,7 +95,7 @@ class Estimate(Saveable):
 
     def critical_value(self, level: float = 0.95) -> float:
         """Return how many standard errors an interval of this level reaches to each side."""
-        check_level(level)
+        check_share("level", level)
         if self.degrees_of_freedom is None:
             return NormalDist().inv_cdf(0.5 + level / 2)
         from scipy.special import stdtrit

@@ -46,8 +46,8 @@ class RewardObjective:
             if self.estimator == "likelihood"
             else contrasts.matching(decisions)
         )
+        self.sweeps = sweeps_for(self.mdp)  # First, as it refuses a job that is too large.
         self.totals, self.sources = _collect(self.contrast)
-        self.sweeps = sweeps_for(self.mdp)
 
     def evaluate(self, pair_rewards: Floats) -> tuple[float, Floats] | None:
         """Return the value and its gradient, or None if the soft values diverge."""

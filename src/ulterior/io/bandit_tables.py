@@ -6,20 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ulterior.bandits.checks import (
-    Arms,
-    Range,
-    check_arms,
-    check_contexts,
-    check_range,
-    reward_fault,
-)
+from ulterior.bandits.checks import Arms, check_arms, check_contexts
 from ulterior.bandits.log import Feature, Log
 from ulterior.bandits.problems import BanditProblem
 from ulterior.bandits.targets import certain
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.memory import require_memory
+from ulterior.core.ranges import Range, check_range, reward_fault
 from ulterior.core.types import Floats
 from ulterior.io.sources import TableSource, write_table
 from ulterior.io.tables import Columns, Table, header_key

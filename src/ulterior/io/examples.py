@@ -16,6 +16,7 @@ from ulterior.io.tables import Columns, Table, header_key
 from ulterior.model.batches import as_batch
 from ulterior.model.distributions import distribution_for_data, distribution_for_space
 from ulterior.model.encoding import Encoder, ObservationPart
+from ulterior.model.labels import BLANK
 
 
 def read_examples(
@@ -57,7 +58,10 @@ def read_examples(
     labels = [name for name in seen if name in coded or table.is_text(name)]
     labels += taken if len(taken) == 1 and not continuous and table.is_text(taken[0]) else []
     numbers = [name for name in (*seen, *taken) if name not in labels]
-    read = table.read([*labels, *["episode"] * table.has("episode")], numbers)
+    if table.has("episode"):
+        read = _without_arrivals(table.read([*labels, "episode"], numbers, blank_ok=taken), taken)
+    else:
+        read = table.read(labels, numbers)
     chosen = _actions(read, taken, continuous)
     return Examples(
         as_batch({name: _values(read, name) for name in seen}),
@@ -66,6 +70,25 @@ def read_examples(
         Encoder(tuple(_part(read, at, name) for at, name in enumerate(seen)), tuple(seen)),
         distribution_for_data(chosen, continuous),
     )
+
+
+def _without_arrivals(read: Columns, taken: Sequence[str]) -> Columns:
+    """An episode's last row may have no action: it shows where the episode ended up."""
+    blanks = np.array(
+        [
+            read.labels[n].codes == BLANK if n in read.labels else np.isnan(read.numbers[n])
+            for n in taken
+        ]
+    )
+    rows = np.flatnonzero(blanks.any(axis=0))
+    episodes = read.labels["episode"].codes
+    if len(rows):
+        is_last = np.zeros(read.n_rows, np.bool_)
+        is_last[read.n_rows - 1 - np.unique(episodes[::-1], return_index=True)[1]] = True
+        wrong = ~(is_last & blanks.all(axis=0))[rows] | (len(rows) == read.n_rows)
+        if wrong.any():
+            raise read.fault(rows[wrong.argmax()], "the action is blank, and the episode goes on.")
+    return read.select(np.flatnonzero(~blanks.any(axis=0))) if len(rows) else read
 
 
 def _as_list(names: Collection[str]) -> list[str]:

@@ -219,6 +219,15 @@ class Columns:
         """Return a row's position in the source, where blank rows count."""
         return int(row if self._records is None else self._records[row])
 
+    def select(self, rows: Ints) -> "Columns":
+        """Return only these rows."""
+        labels = {
+            n: LabelColumn(c[rows], known).compacted() for n, (c, known) in self.labels.items()
+        }
+        numbers = {name: values[rows] for name, values in self.numbers.items()}
+        records = rows if self._records is None else self._records[rows]
+        return Columns(self.table, len(rows), labels, numbers, records)
+
     def place(self, row: int | np.integer[Any]) -> str:
         """Return "steps.csv, row 12", for a message."""
         return self.table.place(self.record(row))

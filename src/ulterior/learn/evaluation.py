@@ -8,10 +8,11 @@ import numpy as np
 
 from ulterior.core import progress, text
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import check_count, check_level, counted
+from ulterior.core.errors import check_count, counted
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns
 from ulterior.core.parts import RayAddress
+from ulterior.core.ranges import check_share
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.learn.rollouts import Behaviour, in_waves
 from ulterior.learn.simulator import STEP_LIMIT, Environment, Simulator, simulating
@@ -111,7 +112,7 @@ def evaluate(
     The arguments are those of `collect_episodes`. On a known MDP, `evaluate_policy` is exact.
     """
     episodes = check_count("episodes", episodes, 2)
-    check_level(level)
+    check_share("level", level)
     returns: list[float] = []
     lengths: list[int] = []
     n_cut = 0

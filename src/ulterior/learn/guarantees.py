@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulterior.bandits.checks import check_range, check_share
 from ulterior.core.errors import InputError, check_count, check_positive
 from ulterior.core.jit import kernel
 from ulterior.core.progress import report
+from ulterior.core.ranges import check_range, check_share
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.assembly import check_timing
 from ulterior.model.mdp import MDP
@@ -71,7 +71,7 @@ def draws_needed(
 
     Example:
         >>> draws_needed(1.0, n_states=10, n_actions=2, discount=0.8)
-        20863
+        21008
     """
     epsilon, delta = check_positive("epsilon", epsilon), check_share("delta", delta)
     n_outcomes = check_count("n_states", n_states) + 1

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ulterior.bandits.checks import check_range, check_share, reward_fault
 from ulterior.core.archive import Saveable
 from ulterior.core.errors import (
     ConvergenceWarning,
@@ -22,6 +21,7 @@ from ulterior.core.errors import (
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns
 from ulterior.core.parts import RayAddress
+from ulterior.core.ranges import check_range, check_share, reward_fault
 from ulterior.core.types import Floats, Seed
 from ulterior.learn.guarantees import Assumptions, check_finite_duration, value_bounds
 from ulterior.learn.sampling import Sampler, Space, outline_of

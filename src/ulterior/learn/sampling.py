@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ulterior.bandits.checks import reward_fault
 from ulterior.core.arrays import as_floats, renumber, sums_by
 from ulterior.core.errors import InputError, check_count, listing
 from ulterior.core.memory import require_memory
 from ulterior.core.parts import RayAddress, map_parts
 from ulterior.core.progress import report
+from ulterior.core.ranges import reward_fault
 from ulterior.core.types import Floats, Ints
 from ulterior.model.counting import count_mdp
 from ulterior.model.demonstrations import ENDED, Demonstrations
