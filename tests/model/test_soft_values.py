@@ -140,3 +140,19 @@ def test_simulation_repeats_with_its_seed_and_refuses_endless_episodes():
     assert [len(episode.states) for episode in first] == [40] * 5
     with pytest.raises(UnboundedError, match="steps="):
         ul.simulate(mdp, uniform, 5)
+
+
+@pytest.mark.parametrize("discount", [0.99, 1.0])
+def test_a_long_chain_agrees_with_the_same_chain_shuffled(discount):
+    rng, n = np.random.default_rng(0), 300
+    moves = np.zeros((n, 2, n))
+    for action, steps in enumerate([(-2, 1), (0, 3)]):
+        for step in steps:
+            moves[np.arange(n), action, np.clip(np.arange(n) + step, 0, n - 1)] += 0.5
+    rewards, order = -1 - rng.random(n), rng.permutation(n)
+    found = []
+    for at in (np.arange(n), order):
+        mdp = ul.MDP(moves[at][..., at], rewards[at], discount=discount, terminal=at == n - 1)
+        best = ul.soft_value_iteration(mdp)
+        found.append(np.column_stack([best.values, ul.occupancy(mdp, best.policy)]))
+    np.testing.assert_allclose(found[0][order], found[1], rtol=1e-8, atol=1e-12)

@@ -17,7 +17,10 @@ def contents(result):
         return [repr(result)]
     columns = map(np.asarray, result.table().values())
     return [
-        np.nan_to_num(c).round(6).tolist() if c.dtype.kind == "f" else c.tolist() for c in columns
+        np.nan_to_num(c, posinf=1e9, neginf=-1e9).round(6).tolist()
+        if c.dtype.kind == "f"
+        else c.tolist()
+        for c in columns
     ]
 
 

@@ -68,14 +68,18 @@ def showing_progress() -> Iterator[None]:
 
 def print_text(text: str) -> None:
     """Print to standard output, as plain text: a label is never read as markup."""
-    for display in _displays:
-        display.clear()
-    print("\n".join(map(printable, text.split("\n"))))
+    _print("\n".join(map(printable, text.split("\n"))))
 
 
 def print_json(content: Mapping[str, Any]) -> None:
     """Print one strict JSON object, in which NaN and the infinities are null."""
-    print_text(json.dumps(_plain(content), indent=2, allow_nan=False))
+    _print(json.dumps(_plain(content), indent=2, allow_nan=False))
+
+
+def _print(text: str) -> None:
+    for display in _displays:
+        display.clear()
+    print(text)
 
 
 def print_error(message: str) -> None:

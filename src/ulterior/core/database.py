@@ -29,6 +29,8 @@ def connect() -> duckdb.DuckDBPyConnection:
         }
     )
     connection.execute("SET enable_progress_bar = false")
+    # Its time grows as the square of the columns, and a table may have hundreds of features.
+    connection.execute("SET disabled_optimizers = 'common_subexpressions'")
     return connection
 
 

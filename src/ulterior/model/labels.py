@@ -86,7 +86,8 @@ class Labels(Saveable):
             found = positions_in(ordered, wanted)
             return np.where(found >= 0, order[found], -1) if self.count else found
         known = self._by_key
-        return np.array([known.get(label_key(label), -1) for label in wanted.tolist()], np.int64)
+        keys = (label if label in known else label_key(label) for label in wanted.tolist())
+        return np.array([known.get(key, -1) for key in keys], np.int64)
 
     def index(self, label: object, what: str) -> int:
         """Return the index of one label, or raise an error that suggests the nearest."""

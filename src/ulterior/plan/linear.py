@@ -2,7 +2,8 @@
 
 The two sparse methods fail on opposite models. A well-connected chain mixes fast, so BiCGSTAB
 needs few steps, while its LU factors fill in. A grid or a queue mixes slowly, but its factors stay
-sparse. So a large system is tried iteratively, and factored from then on if that drags.
+sparse. So a large system is tried iteratively, and factored from then on if that drags. A chain
+that only moves a few states along has a narrow band, whose factors cost next to nothing.
 """
 
 import math
@@ -14,12 +15,13 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
 
-from ulterior.core.arrays import segment_of
+from ulterior.core.arrays import segment_of, sums_by
 from ulterior.core.types import Floats, Ints, Sparse
 from ulterior.model.mdp import MDP
 
 _MOST_STATES_DENSE = 200
 _MOST_STATES_FACTORED_AT_ONCE = 1500
+_WIDEST_BAND = 24
 _WORTH_DENSE = 1 / 8  # Factors fuller than this are faster without the bookkeeping.
 _STEPS_BETWEEN_RESTARTS = 100
 _BACKWARD_ERROR = 2e-15
@@ -38,13 +40,14 @@ class ChainSystem:
     def __init__(self, mdp: MDP) -> None:
         self._mdp, size = mdp, mdp.n_states
         self._dense = size <= _MOST_STATES_DENSE
-        self._iterative = size > _MOST_STATES_FACTORED_AT_ONCE
+        self._band = None if self._dense else _band_of(mdp)
+        self._iterative = size > _MOST_STATES_FACTORED_AT_ONCE and self._band is None
         self._factored: Callable[[Floats, bool], Floats] | None = None
 
     def set_policy(self, probabilities: Floats) -> None:
         """Use the policy with these probabilities for each pair."""
         self._probabilities, self._factored = probabilities, None
-        if not self._dense:
+        if not self._dense and self._band is None:
             chain = chain_of(self._mdp, probabilities * self._mdp.discount)
             self._matrix = sparse.eye_array(self._mdp.n_states, format="csr") - chain
 
@@ -59,22 +62,40 @@ class ChainSystem:
             else:
                 return np.array(columns).T.reshape(rhs.shape)
             self._iterative = False
-        if self._factored is None:
+        if self._factored is None and self._band is not None:
+            self._factored = self._factor_band(self._band)
+        elif self._factored is None:
             self._factored = self._factor_dense() if self._dense else self._factor_sparse()
         return self._factored(rhs, transposed)
 
     @cached_property
     def _entries(self) -> tuple[Ints, Ints]:
-        """Each transition's pair, and its flat position in a dense (S, S) matrix."""
+        """Each transition's pair, and its flat position in a dense matrix or a banded one."""
         transitions = self._mdp.pair_transitions
         pairs = segment_of(transitions.indptr)
-        rows = self._mdp.pairs.states[pairs].astype(np.int64)
-        return pairs, rows * self._mdp.n_states + transitions.indices
+        rows, band = self._mdp.pairs.states[pairs].astype(np.int64), self._band
+        if band is None:
+            return pairs, rows * self._mdp.n_states + transitions.indices
+        return pairs, rows * 3 * band + 2 * band + transitions.indices
+
+    def _scattered(self, count: int) -> Floats:
+        """Return −γ P_π as `count` numbers, laid out as `_entries` says."""
+        pairs, positions = self._entries
+        entries = -self._mdp.discount * self._probabilities[pairs] * self._mdp.pair_transitions.data
+        return sums_by(positions, entries, count)
+
+    def _factor_band(self, band: int) -> Callable[[Floats, bool], Floats]:
+        rows = self._scattered(self._mdp.n_states * (3 * band + 1)).reshape(-1, 3 * band + 1)
+        rows[:, 2 * band] += 1
+        factors, pivots, singular = lapack.dgbtrf(rows.T, band, band, overwrite_ab=True)
+        if singular:
+            return _no_solution
+        return lambda rhs, transposed: lapack.dgbtrs(
+            factors, band, band, rhs, pivots, trans=not transposed
+        )[0]
 
     def _factor_dense(self) -> Callable[[Floats, bool], Floats]:
-        size, (pairs, positions) = self._mdp.n_states, self._entries
-        entries = -self._mdp.discount * self._probabilities[pairs] * self._mdp.pair_transitions.data
-        matrix = np.bincount(positions, entries, size * size).astype(np.float64, copy=False)
+        matrix = self._scattered((size := self._mdp.n_states) ** 2)
         matrix[:: size + 1] += 1
         # LAPACK reads by columns, so these are the factors of the transpose.
         factors, pivots, singular = lapack.dgetrf(matrix.reshape(size, size).T, overwrite_a=True)
@@ -87,6 +108,15 @@ class ChainSystem:
             return _no_solution
         self._dense = factors.nnz > _WORTH_DENSE * self._mdp.n_states**2
         return lambda rhs, transposed: factors.solve(rhs, "T" if transposed else "N")
+
+
+def _band_of(mdp: MDP) -> int | None:
+    """Return how many states along the farthest transition leads, or None if that is many."""
+    starts, successors = mdp.pair_transitions.indptr, mdp.pair_transitions.indices
+    moving = np.flatnonzero(np.diff(starts))
+    ends = successors[starts[moving]], successors[starts[moving + 1] - 1]
+    band = max(int(np.abs(end - mdp.pairs.states[moving]).max(initial=0)) for end in ends)
+    return band if band <= _WIDEST_BAND else None
 
 
 def sparse_factors(system: Sparse) -> Any:

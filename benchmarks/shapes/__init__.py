@@ -1,0 +1,1 @@
+"""Every job, on shapes that nothing was tuned on."""
