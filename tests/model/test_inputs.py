@@ -79,3 +79,18 @@ def test_counting_a_long_simulated_log_recovers_the_transitions_and_can_be_redon
     assert abs(counted.pair_transitions - mdp.pair_transitions).max() < 0.02
     redone = recount(ul.count_mdp(few, discount=0.9), many)
     assert abs(redone.pair_transitions - counted.pair_transitions).max() < 1e-15
+
+
+def test_moves_out_of_a_hub_are_checked():
+    moves = np.zeros((600, 1, 600))
+    moves[0, 0, 1::2], moves[1:, 0, 0] = 1 / 300, 1
+    mdp, features = ul.MDP(moves, horizon=2), np.ones((600, 1))
+
+    def fit(arrivals):
+        episodes = [[0, arrival, 0] for arrival in arrivals]
+        return ul.maxent_irl(mdp, features, ul.Demonstrations(episodes, [[0, 0]] * len(episodes)))
+
+    assert fit(range(1, 600, 2)).n_observations == 600
+    for impossible in (0, 2, 598):
+        with pytest.raises(ul.InputError, match=f"cannot lead to {impossible}"):
+            fit([1, impossible])

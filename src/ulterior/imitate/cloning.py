@@ -170,6 +170,12 @@ def _usual(draws: Any) -> Any:
 
 def _score(learner: Learner, observations: Any, draws: Any) -> _Score:
     distribution = learner.distribution
+    if getattr(learner, "family", "") == "tabular" and isinstance(distribution, Categorical):
+        # A row for each state, not each decision: there may be thousands of actions.
+        _, first, state = np.unique(learner.inputs(observations), True, True)
+        chances = learner.action_probabilities(observations[first])
+        wrong = error_of(distribution, chances.argmax(axis=1)[state], draws)
+        return _Score(-float(np.log(chances[state, draws]).mean()), wrong)
     error = error_of(distribution, learner.draw(observations, None), draws)
     if not isinstance(learner, EstimatorPolicy):
         logs = distribution.log_likelihood(learner.outputs(learner.inputs(observations)), draws)[0]

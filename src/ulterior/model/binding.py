@@ -5,11 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from ulterior.core.errors import InputError
-from ulterior.core.types import Bools, Ints
+from ulterior.core.types import Bools, Floats, Ints, Sparse
 from ulterior.model.demonstrations import ENDED, UNKNOWN, Demonstrations
 from ulterior.model.mdp import MDP
 
 _ROWS_AT_A_TIME = 1 << 18
+_LONGEST_SCAN = 200
 
 
 def pairs_taken(
@@ -74,6 +75,20 @@ def _checked_pairs(mdp: MDP, shown: Demonstrations, rows: slice) -> Ints:
     return pairs
 
 
+def _entries(matrix: Sparse, rows: Ints, columns: Ints) -> Floats:
+    """Return `matrix[rows, columns]`. SciPy would scan a hub's whole row for each, so bisect."""
+    low, stop = matrix.indptr[rows].astype(np.int64), matrix.indptr[rows + 1]
+    if (longest := int((stop - low).max())) <= _LONGEST_SCAN:
+        return np.asarray(matrix[rows, columns])
+    for power in reversed(range(longest.bit_length())):
+        trial = low + (1 << power)
+        low = np.where(
+            (trial < stop) & (matrix.indices.take(trial, mode="clip") <= columns), trial, low
+        )
+    found = (low < stop) & (matrix.indices.take(low, mode="clip") == columns)
+    return np.where(found, matrix.data.take(low, mode="clip"), 0.0)
+
+
 def _check_moves(mdp: MDP, states: Ints, pairs: Ints, ahead: Ints, deciding: Bools) -> None:
     _refuse(
         ~deciding & (ahead >= 0) & (ahead != states),  # Repeating the last state is mere padding.
@@ -82,7 +97,7 @@ def _check_moves(mdp: MDP, states: Ints, pairs: Ints, ahead: Ints, deciding: Boo
             f"{mdp.states[ahead[row]]!r}. Start a new episode there."
         ),
     )
-    chances = mdp.pair_transitions[pairs, np.maximum(ahead, 0)]
+    chances = _entries(mdp.pair_transitions, pairs, np.maximum(ahead, 0))
     if (ended := ahead == ENDED).any():
         chances[ended] = mdp.ending[pairs[ended]]
 

@@ -27,7 +27,7 @@ _FOLDS = 5
 
 # Sizes beyond which a page would take more than some seconds, and so leaves a part out.
 _MOST_SWEPT = 2e8
-_SWEEPS_FOR_NO_HORIZON = 300
+_SWEEPS_FOR_NO_HORIZON, _OVERHEAD_OF_A_SWEEP = 300, 1500
 _MOST_ROWS = 3_000_000
 _MOST_LINKS_TO_REFIT, _MOST_LINKS_TO_SOLVE = 50_000, 300_000
 
@@ -115,7 +115,9 @@ def _affordable(fit: MaxEntFit | RouteFit) -> tuple[bool, bool]:
         n_links, plain = len(fit.network.links), not fit.model.features.offsets
         light = plain and n_links <= _MOST_LINKS_TO_REFIT and fit.n_trips <= _MOST_ROWS / 30
         return n_links <= _MOST_LINKS_TO_SOLVE, light
-    swept = fit.mdp.pair_transitions.nnz * (fit.mdp.horizon or _SWEEPS_FOR_NO_HORIZON)
+    swept = (fit.mdp.pair_transitions.nnz + _OVERHEAD_OF_A_SWEEP) * (
+        fit.mdp.horizon or _SWEEPS_FOR_NO_HORIZON
+    )
     shown = fit.demonstrations
     few = not isinstance(shown, Demonstrations) or shown.n_steps <= _MOST_ROWS
     return few and swept <= _MOST_SWEPT, few and swept * len(fit.names) <= _MOST_SWEPT
