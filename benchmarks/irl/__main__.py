@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from scipy import sparse
 
 import ulterior as ul
 from benchmarks.harness import (
@@ -153,6 +154,19 @@ def long_log():
     print(f"20 million rows of CSV: {run.seconds:.1f} s (target 15 s), {run.peak_gb:.2f} GB (2 GB)")
 
 
+def million_state_report():
+    n = 1000 * 1000
+    ahead = np.column_stack([np.arange(n) - 1, np.arange(n) + 1000]).ravel() % n
+    mdp = ul.MDP(sparse.csr_array((np.ones(2 * n), ahead, np.arange(2 * n + 1))), horizon=10)
+    shown = ul.simulate(mdp, np.full((n, 2), 0.5), 10_000, seed=0)
+    with tempfile.TemporaryDirectory() as folder:
+        saved, page = Path(folder, "fit"), Path(folder, "page.html")
+        ul.maxent_irl(mdp, np.random.default_rng(0).random((n, 3)), shown).save(saved)
+        run = run_process([COMMAND, "report", saved, "--grid", "1000x1000", "--out", page])
+        size = page.stat().st_size / 1e6
+    print(f"Report on 1,000,000 states: {seconds(run.seconds)}, {size:.1f} MB (target 5 MB)")
+
+
 def million_states():
     with tempfile.NamedTemporaryFile(suffix=".npz") as file:
         run_process([*SCALE, "prepare_million", file.name])
@@ -165,5 +179,16 @@ def million_states():
 
 
 run_cases(
-    [grids, large_grids, one_pass, econirl, imitation, buses, command, long_log, million_states]
+    [
+        grids,
+        large_grids,
+        one_pass,
+        econirl,
+        imitation,
+        buses,
+        command,
+        long_log,
+        million_states,
+        million_state_report,
+    ]
 )

@@ -243,3 +243,13 @@ def test_written_tables_read_back_the_same(tmp_path):
     read = ul.read_steps(tmp_path / "steps.csv", again)
     for name in ("states", "actions", "steps", "offsets"):
         np.testing.assert_array_equal(getattr(read, name), getattr(log, name))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(b"state,action\r\n0,0\n0,0\r\n", "line ends"), (b"state,action\n\xe9,0\n", "not UTF-8")],
+)
+def test_an_unreadable_file_gets_its_own_cause(tmp_path, content, cause):
+    (tmp_path / "steps.csv").write_bytes(content)
+    with pytest.raises(ul.InputError, match=cause):
+        ul.read_steps(tmp_path / "steps.csv", ul.MDP([[[1.0]]], discount=0.5))

@@ -121,6 +121,11 @@ def reading(name: str) -> Iterator[None]:
         yield
     except duckdb.Error as error:
         report = str(error)
+        if "Error when sniffing" in report:
+            raise InputError(
+                f"Cannot make out the rows of {name}: its line ends may be of mixed kinds, or its "
+                "quotes unbalanced. Save it again as CSV."
+            ) from error
         if re.search("unicode|utf-?8|utf-?16", report.partition("Possible")[0], re.IGNORECASE):
             raise InputError(f"{name} is not UTF-8 text; save it as CSV (UTF-8).") from error
         lines = report.partition("Possible")[0].split("Error: ", 1)[-1].splitlines()
