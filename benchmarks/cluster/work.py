@@ -17,16 +17,15 @@ N_LINKS, N_TRIPS = 30_000, 650_000
 
 
 def one_against_two(work: str, warm_up: Callable[[], Any], job: Callable[[], Any]) -> list[Any]:
-    times, results = [], []
-    for count in (1, 2):
+    times, results = {1: [], 2: []}, {}
+    for count in (1, 2, 1, 2):  # In turn, and the best of each, as a machine's speed drifts.
         with cluster(count):
             warm_up()
             vars(traffic).update(placed=0, sent=0, received=0)
-            spent, result = best_time(job, 1, warm=False)
-        times.append(spent)
-        results.append(result)
-    compare(f"{work}, two workers", times[1], "one worker", times[0], 1.7)
-    return results
+            spent, results[count] = best_time(job, 1, warm=False)
+        times[count].append(spent)
+    compare(f"{work}, two workers", min(times[2]), "one worker", min(times[1]), 1.7)
+    return list(results.values())
 
 
 def simulated(n_links: int, n_trips: int) -> Any:

@@ -97,11 +97,12 @@ class Cluster:
         )
         holders = [
             kind.options(scheduling_strategy=near(home)).remote(
-                [job, part], max(cores[home] // neighbours[home], 1)
+                max(cores[home] // neighbours[home], 1)
             )
-            for home, part in zip(homes, given, strict=True)
+            for home in homes
         ]
-        return _HeldOnRay(self, holders, [job, *given])
+        # Each question says where the part lies, for a holder that has had to start again.
+        return _HeldOnRay(self, {h: [job, part] for h, part in zip(holders, given, strict=True)})
 
     def receive(self, reference: Any) -> Any:
         """Return a worker's answer, or raise its error."""
@@ -119,13 +120,12 @@ class Cluster:
 
 
 class _HeldOnRay(Held[State]):
-    def __init__(self, cluster: Cluster, holders: list[Any], placed: list[Any]) -> None:
+    def __init__(self, cluster: Cluster, holders: dict[Any, list[Any]]) -> None:
         self._cluster, self._holders = cluster, holders
-        self._placed = placed  # Kept for a holder that has to start again.
 
     def each(self, function: Callable[..., Answer], *arguments: Any) -> list[Answer]:
         question = _send((function, arguments), copies=len(self._holders))
-        asked = [holder.answer.remote(question) for holder in self._holders]
+        asked = [holder.answer.remote(question, placed) for holder, placed in self._holders.items()]
         return [self._answer(*pair, question) for pair in zip(self._holders, asked, strict=True)]
 
     def _answer(self, holder: Any, reference: Any, question: bytes) -> Any:
@@ -137,13 +137,13 @@ class _HeldOnRay(Held[State]):
                 if not isinstance(error.__cause__, ray.exceptions.ActorUnavailableError):
                     raise
             time.sleep(_SECONDS_BETWEEN_CHECKS)
-            reference = holder.answer.remote(question)
+            reference = holder.answer.remote(question, self._holders[holder])
         return self._cluster.receive(reference)
 
     def close(self) -> None:
         for holder in self._holders:
             ray.kill(holder)
-        self._holders, self._placed = [], []
+        self._holders = {}
 
 
 def _pack(value: Any) -> bytes:
@@ -195,19 +195,19 @@ def _run_part(key: str, job: list[Any], part: bytes) -> bytes:
 
 
 class _Holder:
-    def __init__(self, placed: list[Any], threads: int) -> None:
+    def __init__(self, threads: int) -> None:
         os.environ["ULTERIOR_THREADS"] = str(threads)
-        self._placed = placed
+        self._state: Any = None
 
-    @functools.cached_property
-    def _state(self) -> Any:
-        """Built at the first question, so that a fault in the input is an error and no crash."""
-        (build, shared), part = map(ray.cloudpickle.loads, ray.get(self._placed))
-        return build(shared, part)
-
-    def answer(self, question: bytes) -> bytes:
+    def answer(self, question: bytes, placed: list[Any]) -> bytes:
         function, arguments = ray.cloudpickle.loads(question)
-        return _answered(lambda: function(self._state, *arguments))
+        return _answered(lambda: function(self._built(placed), *arguments))
+
+    def _built(self, placed: list[Any]) -> Any:
+        if self._state is None:
+            (build, shared), part = map(ray.cloudpickle.loads, ray.get(placed))
+            self._state = build(shared, part)
+        return self._state
 
 
 def _answered(work: Callable[[], Any]) -> bytes:
