@@ -30,6 +30,7 @@ _MOST_SWEPT = 2e8
 _SWEEPS_FOR_NO_HORIZON, _OVERHEAD_OF_A_SWEEP = 300, 1500
 _MOST_ROWS = 3_000_000
 _MOST_LINKS_TO_REFIT, _MOST_LINKS_TO_SOLVE = 50_000, 300_000
+_MOST_SEARCHED = 3e7  # Accuracy takes a search of the network for each destination.
 
 
 @dataclass
@@ -114,7 +115,8 @@ def _affordable(fit: MaxEntFit | RouteFit) -> tuple[bool, bool]:
     if isinstance(fit, RouteFit):
         n_links, plain = len(fit.network.links), not fit.model.features.offsets
         light = plain and n_links <= _MOST_LINKS_TO_REFIT and fit.n_trips <= _MOST_ROWS / 30
-        return n_links <= _MOST_LINKS_TO_SOLVE, light
+        searched = n_links * min(fit.n_trips, n_links)
+        return n_links <= _MOST_LINKS_TO_SOLVE, light and searched <= _MOST_SEARCHED
     swept = (fit.mdp.pair_transitions.nnz + _OVERHEAD_OF_A_SWEEP) * (
         fit.mdp.horizon or _SWEEPS_FOR_NO_HORIZON
     )
