@@ -36,7 +36,8 @@ def simulated(n_links: int, n_trips: int) -> Any:
 def routes() -> None:
     (trips, features), small = simulated(N_LINKS, N_TRIPS), simulated(1000, 1000)
     with tempfile.TemporaryDirectory() as folder:
-        steps = {name: trips.table()[name] for name in ("trip_id", "step", "link_id")}
+        wanted = ("trip_id", "step", "link_id")
+        steps = {name: column for name, column in trips.table().items() if name in wanted}
         ul.io.write_table(steps, path := Path(folder, "trips.parquet"))
         one, two = one_against_two(
             f"Routes fit, {len(trips.network.links):,} links, {len(trips):,} trips from Parquet",

@@ -1,6 +1,5 @@
 """Latent classes: weights that differ between kinds of decider that no column names."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +11,9 @@ from scipy.special import log_softmax, logsumexp, softmax
 from ulterior.analyse.results import Analysis
 from ulterior.analyse.stacking import Stack, StackedFit, StackedObjective
 from ulterior.analyse.studies import study_of
-from ulterior.analyse.study import Study
-from ulterior.core.errors import ConvergenceWarning, check_count, counted, listing
-from ulterior.core.progress import report, watching
+from ulterior.analyse.study import Study, quietly
+from ulterior.core.errors import check_count, counted, listing
+from ulterior.core.progress import report
 from ulterior.core.types import Floats, Seed
 from ulterior.estimate.estimation import estimate
 from ulterior.estimate.objective import Curvature
@@ -91,7 +90,7 @@ def latent_classes(
             mixture.largest_first(start),
             fixed=fit.fixed,
             l2=np.append(fit.l2[stack.origin], np.zeros(len(odds))),
-            errors="robust" if study.sampled or fit.errors == "robust" else "hessian",
+            errors=study.errors_like(fit),
             scores=lambda at: study.scores(
                 study.unit_weights[:, None] * mixture.unit_scores(at)[0]
             ),
@@ -147,7 +146,7 @@ class _Mixture:
         fit, stack, value = self.fit, self.stack, -np.inf
         weights = fit.weights[stack.origin]
         self._assign(posterior)
-        with watching(None), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        with quietly():
             for _ in range(_MOST_EM_STEPS):
                 weights = estimate(  # The M step need only climb, so two Newton steps will do.
                     self._complete,

@@ -1,7 +1,6 @@
 """The discount, estimated by refitting the weights at each value of it."""
 
 import math
-import warnings
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -11,8 +10,9 @@ from scipy.optimize import brentq, minimize_scalar
 from scipy.special import chdtri
 
 from ulterior.analyse.results import Analysis
-from ulterior.core.errors import ConvergenceWarning, InputError, listing
-from ulterior.core.progress import report, watching
+from ulterior.analyse.study import quietly
+from ulterior.core.errors import InputError, listing
+from ulterior.core.progress import report
 from ulterior.core.ranges import check_share
 from ulterior.estimate.results import Fit
 from ulterior.imitate.maxent_fit import MaxEntFit
@@ -50,12 +50,11 @@ def profile_discount(fit: Fit, level: float = 0.95) -> DiscountProfile:
     @cache
     def refit(discount: float) -> tuple[float, Any]:
         report("Profiling the discount", f"trying {discount:.6g}")
-        with watching(None), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        with quietly():
             mdp = fit.mdp.replace(discount=float(discount))
             found = fit.refit(mdp=mdp, initial=None, errors="none")
         unfinished.extend([f"{discount:.6g}"] * (not found.converged))
-        loose = found.is_unidentified | found.is_unbounded
-        return found.log_likelihood, np.where(loose, np.nan, found.weights)
+        return found.log_likelihood, np.where(found.is_undetermined, np.nan, found.weights)
 
     grid = [*_GRID, *[1.0] * (fit.mdp.horizon is not None)]
     top = int(np.argmax([refit(discount)[0] for discount in grid]))

@@ -40,13 +40,16 @@ class GroupFit(StackedFit):
         return f"Weights by {self.column}"
 
     def finding(self) -> str:
-        def those(differing: bool) -> str:
-            tests = [(p, name) for name, p in self.differences().items() if (p < 0.05) == differing]
-            return listing(f"{name} (p = {text.number(p, 2)})" for p, name in sorted(tests))
-
+        tests = sorted((p, name) for name, p in self.differences().items())
+        differing, alike = (
+            listing(
+                f"{name} (p = {text.number(p, 2)})" for p, name in tests if (p < 0.05) == differs
+            )
+            for differs in (True, False)
+        )
         clauses = [
-            f"The weight differs by {self.column} for {those(True)}." * bool(those(True)),
-            f"The data show no difference in {those(False)}." * bool(those(False)),
+            f"The weight differs by {self.column} for {differing}." * bool(differing),
+            f"The data show no difference in {alike}." * bool(alike),
         ]
         return " ".join(filter(None, clauses)) or "The data cannot compare the categories' weights."
 
@@ -79,7 +82,7 @@ def by_group(fit: Fit, column: str, vary: str | Sequence[str] | None = None) -> 
         fit.weights[stack.origin],
         fixed=fit.fixed,
         l2=fit.l2[stack.origin],
-        errors="robust" if study.sampled or fit.errors == "robust" else "hessian",
+        errors=study.errors_like(fit),
         scores=scores,
     )
     return GroupFit(

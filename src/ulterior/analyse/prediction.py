@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ulterior.analyse.choices import Predictions
-from ulterior.analyse.resampling import refitted
 from ulterior.analyse.results import Analysis
 from ulterior.analyse.studies import study_of
-from ulterior.analyse.study import Study
+from ulterior.analyse.study import Study, quietly
 from ulterior.core.errors import check_count, counted, listing
 from ulterior.core.parts import RayAddress, map_parts
 from ulterior.core.progress import report
@@ -95,15 +94,14 @@ def _split(copies: Floats, folds: int, rng: np.random.Generator) -> list[Floats]
 
 def _fold(study: Study, held_out: Floats) -> _Fold:
     rest = study.copies - held_out
-    training, testing = (
-        study.weights * study.multipliers(counts)[study.units.codes] for counts in (rest, held_out)
-    )
-    fit = refitted(study, rest)
+    training, testing = study.weights_for(rest), study.weights_for(held_out)
+    with quietly():
+        fit = study.refit(rest)
     return _Fold(_sums(fit, study, training, study, testing), _loose(fit))
 
 
 def _loose(fit: Fit) -> tuple[str, ...]:
-    return fit.unidentified + fit.unbounded if fit.converged else fit.names
+    return fit.undetermined if fit.converged else fit.names
 
 
 def _sums(fit: Fit, seen: Study, training: Floats, unseen: Study, testing: Floats) -> Floats:

@@ -1,6 +1,5 @@
 """The bootstrap: how the weights vary when whole episodes or trips are drawn again."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,16 +7,14 @@ import numpy as np
 
 from ulterior.analyse.results import Analysis
 from ulterior.analyse.studies import study_of
-from ulterior.analyse.study import Study
-from ulterior.core.errors import ConvergenceWarning, check_count, listing
+from ulterior.analyse.study import Study, quietly
+from ulterior.core.errors import check_count, listing
 from ulterior.core.markup import interval_columns
 from ulterior.core.parts import RayAddress, map_parts
-from ulterior.core.progress import report, watching
+from ulterior.core.progress import report
 from ulterior.core.ranges import check_share
 from ulterior.core.types import Floats, Seed
-from ulterior.estimate.results import Fit
-
-_FEW_UNITS = 30
+from ulterior.estimate.results import FEW_UNITS, Fit
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -82,15 +79,10 @@ def bootstrap(
     )
 
 
-def refitted(study: Study, counts: Floats) -> Fit:
-    """Refit quietly: the caller reports progress and convergence for all its refits at once."""
-    with watching(None), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return study.refit(counts)
-
-
 def _replicate(study: Study, rng: np.random.Generator) -> Floats:
     total = study.copies.sum()
-    fit = refitted(study, rng.multinomial(int(total), study.copies / total).astype(np.float64))
+    with quietly():
+        fit = study.refit(rng.multinomial(int(total), study.copies / total).astype(np.float64))
     weights = np.where(fit.is_unbounded, np.copysign(np.inf, fit.weights), fit.weights)
     return np.where(fit.is_unidentified | (not fit.converged), np.nan, weights)
 
@@ -110,6 +102,6 @@ def _notes(study: Study, unsettled: Any, draws: Floats) -> tuple[str, ...]:
             f"In {count:,} of {len(draws):,} samples, no one finite weight was best for: "
             f"{listing(unsettled)}. These have no standard error, and their intervals allow for it."
         )
-    if study.copies.sum() < _FEW_UNITS:
+    if study.copies.sum() < FEW_UNITS:
         notes.append("With so few independent units, a bootstrap's intervals are too narrow.")
     return tuple(notes)

@@ -39,10 +39,10 @@ class Analysis(Saveable, Exportable):
     def table(self) -> Columns:
         return self.columns
 
-    def shown_rows(self) -> Columns:
-        if self.ranked_by is None or n_rows(self.columns) <= _RANKED_ROWS:
-            return super().shown_rows()
-        return largest_rows(self.columns, np.abs(self[self.ranked_by]), _RANKED_ROWS)
+    def shown_rows(self, table: Columns) -> Columns:
+        if self.ranked_by is None or n_rows(table) <= _RANKED_ROWS:
+            return super().shown_rows(table)
+        return largest_rows(table, np.abs(self[self.ranked_by]), _RANKED_ROWS)
 
     def facts(self) -> dict[str, str]:
         return self.about

@@ -205,7 +205,7 @@ def _loose_levels(
     if (np.abs(moved[1] - moved[0]) > tolerance).any():
         raise InputError(
             "The answer depends on weights that the data did not fix: "
-            f"{listing(fit.unidentified + fit.unbounded)}. Hold them at values that you can defend "
+            f"{listing(fit.undetermined)}. Hold them at values that you can defend "
             "(--fix, or fixed= in Python), and fit again."
         )
     return np.asarray(np.abs(moved[0]) > tolerance)

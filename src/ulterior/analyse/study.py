@@ -1,18 +1,29 @@
 """What an analysis needs of a fit, so that each is written once for steps and for trips."""
 
+import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from ulterior.analyse.choices import Choices, Predictions
 from ulterior.core.arrays import sums_by
-from ulterior.core.errors import InputError
+from ulterior.core.errors import ConvergenceWarning, InputError
+from ulterior.core.progress import watching
 from ulterior.core.types import Floats
-from ulterior.estimate.inference import Scores
+from ulterior.estimate.inference import ErrorKind, Scores
 from ulterior.estimate.objective import Objective
 from ulterior.estimate.results import Fit
 from ulterior.model.labels import LabelColumn
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Silence a refit: its caller reports progress and convergence for all its refits at once."""
+    with watching(None), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        yield
 
 
 class Study(ABC):
@@ -50,6 +61,10 @@ class Study(ABC):
         """Return each unit's whole gradient in the form that robust errors take."""
         used = self.copies > 0
         return Scores(gradients[used] / self.copies[used, None], self.unit, self.copies[used])
+
+    def errors_like(self, fit: Fit) -> ErrorKind:
+        """Return the kind of errors for a likelihood that extends `fit`."""
+        return "robust" if self.sampled or fit.errors == "robust" else "hessian"
 
     def require_units(self, least: int, job: str) -> None:
         if (count := self.copies.sum()) < least:
@@ -93,3 +108,7 @@ class Study(ABC):
     def multipliers(self, counts: Floats) -> Floats:
         """Return the factor on each unit's weights that takes it `counts` times."""
         return np.asarray(counts / np.maximum(self.copies, 1))
+
+    def weights_for(self, counts: Floats) -> Floats:
+        """Return the observations' weights when each unit is taken `counts` times."""
+        return np.asarray(self.weights * self.multipliers(counts)[self.units.codes])

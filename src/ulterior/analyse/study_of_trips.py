@@ -37,7 +37,7 @@ class StudyOfTrips(Study):
         return LabelColumn.of(columns[name])
 
     def refit(self, counts: Floats) -> RouteFit:
-        trips = self.trips.weighted(self.weights * self.multipliers(counts)[self.units.codes])
+        trips = self.trips.weighted(self.weights_for(counts))
         specification = replace(self.fit.specification, errors="none")
         found = specification.estimate(self.objective(trips.weights), self.fit.model.weights)
         return specification.result(found, trips, Tally.of(trips, specification.ends))

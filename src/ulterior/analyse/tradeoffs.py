@@ -19,7 +19,7 @@ def ratios(fit: Fit, per: str, level: float = 0.95) -> Analysis:
         raise InputError(f"Ratios need fitted weights, not a {type(fit).__name__}.")
     at = fit.position(per)
     others, divisor = np.arange(len(fit.names)) != at, fit.weights[at]
-    loose = fit.is_unidentified | fit.is_unbounded
+    loose = fit.is_undetermined
     if loose[at] or divisor == 0 or not others.any():
         why = fit.status(at) if loose[at] else "zero" if others.any() else "the only one"
         raise InputError(f"Cannot divide by the weight of {per!r}: it is {why}.")

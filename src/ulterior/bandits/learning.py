@@ -19,7 +19,6 @@ from ulterior.core.ranges import check_share
 from ulterior.core.types import Floats, Seed
 from ulterior.model.labels import Labels, label_key
 
-_ARMS_SHOWN = 15
 _ROWS_FOR_SHARES = 20_000
 
 

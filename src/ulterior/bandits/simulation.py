@@ -12,7 +12,6 @@ from ulterior.bandits.live import Bandit
 from ulterior.bandits.multi_armed import MultiArmed
 from ulterior.bandits.problems import BanditProblem
 from ulterior.bandits.runs import Runs, Schedule, play_compiled, play_live
-from ulterior.core import text
 from ulterior.core.archive import Saveable
 from ulterior.core.errors import InputError, check_count, counted, listing
 from ulterior.core.exports import Exportable
@@ -117,10 +116,6 @@ class Simulation(Saveable, Exportable):
 
     def __repr__(self) -> str:
         return f"Simulation({listing(self.curves)}; {counted(self.horizon, 'round')})"
-
-
-def _short(regret: float) -> str:
-    return f"{regret:,.0f}" if regret >= 1000 else text.number(regret, 4)
 
 
 def simulate(

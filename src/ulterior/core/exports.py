@@ -22,14 +22,15 @@ class Exportable:
         """Return the result's main table as {header: values}: every row, at full precision."""
         raise NotImplementedError
 
-    def shown_rows(self) -> Columns:
-        """Return as much of the table as a reader is shown."""
-        return markup.first_rows(self.table(), _ROWS_SHOWN)
+    def shown_rows(self, table: Columns) -> Columns:
+        """Return as much of `table()` as a reader is shown."""
+        return markup.first_rows(table, _ROWS_SHOWN)
 
-    def rows_hidden(self) -> str:
-        """Return how much of the table is not shown, or "" if all is."""
-        shown, total = markup.n_rows(self.shown_rows()), markup.n_rows(self.table())
-        return f"({shown:,} of {total:,} rows)" * (shown < total)
+    def excerpt(self) -> tuple[Columns, str]:
+        """Return the rows that are shown, and how few of the table's they are, or "" if all."""
+        rows = self.shown_rows(table := self.table())
+        shown, total = markup.n_rows(rows), markup.n_rows(table)
+        return rows, f"({shown:,} of {total:,} rows)" * (shown < total)
 
     def title(self) -> str:
         """Return what kind of result this is, in a few words."""
@@ -49,11 +50,12 @@ class Exportable:
 
     def summary(self) -> str:
         """Return the finding, the table's first rows and any caveats, as plain text."""
+        rows, remark = self.excerpt()
         parts = [
             printable(self.title()),
             paragraphs([self.finding()]),
             fact_lines(self.facts()),
-            f"{markup.plain_table(self.shown_rows())}\n{self.rows_hidden()}".rstrip(),
+            f"{markup.plain_table(rows)}\n{remark}".rstrip(),
             paragraphs(self.caveats()),
         ]
         return "\n\n".join(filter(None, parts))
@@ -91,12 +93,13 @@ class Exportable:
         def plain(text: str) -> str:
             return html.escape(printable(text))
 
+        rows, remark = self.excerpt()
         facts = "<br>".join(plain(f"{name}: {fact}") for name, fact in self.facts().items())
         parts = [
             f"<p><strong>{plain(self.title())}</strong></p>",
             *(f"<p>{text}</p>" for text in (plain(self.finding()), facts) if text),
-            markup.html_table(self.shown_rows()),
-            *(f"<p>{plain(text)}</p>" for text in [self.rows_hidden(), *self.caveats()] if text),
+            markup.html_table(rows),
+            *(f"<p>{plain(text)}</p>" for text in [remark, *self.caveats()] if text),
         ]
         # These classes keep MathJax from typesetting a label such as $x$.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

@@ -17,7 +17,7 @@ from ulterior.core.types import Bools, Floats
 from ulterior.estimate.inference import ErrorKind
 
 _MOST_ROWS_SHOWN = 60
-_FEW_UNITS = 30
+FEW_UNITS = 30
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -74,6 +74,16 @@ class Estimate(Saveable):
         return self._named(self.is_unbounded)
 
     @property
+    def is_undetermined(self) -> Bools:
+        """Which weights the data do not fix, for either reason."""
+        return self.is_unidentified | self.is_unbounded
+
+    @property
+    def undetermined(self) -> tuple[str, ...]:
+        """The unidentified features, and then the unbounded ones."""
+        return self.unidentified + self.unbounded
+
+    @property
     def fixed(self) -> dict[str, float]:
         """The weights that were held at given values."""
         held = self.weights[self.is_fixed].tolist()
@@ -84,7 +94,7 @@ class Estimate(Saveable):
         """Each weight's standard error, or NaN where it has none."""
         if self.covariance is None:
             return np.full(len(self.names), np.nan)
-        without = self.is_fixed | self.is_unidentified | self.is_unbounded
+        without = self.is_fixed | self.is_undetermined
         return np.where(without, np.nan, np.sqrt(np.abs(self.covariance.diagonal())))
 
     @property
@@ -193,13 +203,15 @@ class Fit(Estimate, Exportable):
         low, high = self.intervals().T
         columns = {"feature": self.names, "weight": self.weights, "std_error": self.std_errors}
         columns |= {"p_value": self.p_values, "low_95": low, "high_95": high}
-        without = self.is_fixed | self.is_unidentified | self.is_unbounded
+        without = self.is_fixed | self.is_undetermined
         if without.any():
             return columns | {"status": [self.status(at) for at in range(len(self.names))]}
         return columns
 
-    def shown_rows(self) -> Columns:
-        return {name: column for name, column in super().shown_rows().items() if name != "p_value"}
+    def shown_rows(self, table: Columns) -> Columns:
+        return {
+            name: column for name, column in super().shown_rows(table).items() if name != "p_value"
+        }
 
     def facts(self) -> dict[str, str]:
         """Return the lines above the summary's table. A subclass puts its own first."""
@@ -257,7 +269,7 @@ class Fit(Estimate, Exportable):
                 f"There are no standard errors: {self.errors} errors need more independent units "
                 f"than weights, and there are {self.n_error_units:,.0f} (by {self.error_unit})."
             ]
-        if (freedom := self.degrees_of_freedom) is not None and freedom < _FEW_UNITS - 1:
+        if (freedom := self.degrees_of_freedom) is not None and freedom < FEW_UNITS - 1:
             return [
                 f"Robust errors rest on only {freedom + 1:,.0f} units (by {self.error_unit}), "
                 "and with so few they tend to be too small."
@@ -323,6 +335,3 @@ class Fit(Estimate, Exportable):
             "fixed": self.fixed,
             "caveats": self.caveats(),
         }
-
-    def __repr__(self) -> str:
-        return self.summary()

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ulterior.core.arrays import offsets_of, renumber, segment_of, sums_by
+from ulterior.core.arrays import members, renumber, segment_of, sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.types import Floats, Ints
 from ulterior.model.binding import pairs_taken
@@ -105,13 +105,11 @@ class Decisions:
         pairs = self.mdp.pairs
         distinct, index = renumber(self.keys, (self.mdp.horizon or 1) * len(pairs))
         times, taken = self.split(distinct)
-        first, stop = pairs.offsets[[pairs.states[taken], pairs.states[taken] + 1]]
-        starts = offsets_of(stop - first)
-        owner = segment_of(starts)
-        rivals = policy.probabilities_of(
-            times[owner], np.arange(len(owner)) + (first - starts[:-1])[owner]
-        )
-        odds = rivals[starts[:-1] + taken - first] / np.maximum.reduceat(rivals, starts[:-1])
+        states = pairs.states[taken]
+        starts, offered = members(pairs.offsets, states)
+        rivals = policy.probabilities_of(times[segment_of(starts)], offered)
+        own = rivals[starts[:-1] + taken - pairs.offsets[states]]
+        odds = own / np.maximum.reduceat(rivals, starts[:-1])
         return np.asarray(odds[index])
 
 

@@ -83,9 +83,12 @@ class NeuralReward(Saveable, Exportable):
         return _log_likelihood(Decisions.of(self.mdp, demonstrations), self.policy)
 
     def table(self) -> Columns:
-        mdp, actions = self.mdp, np.append(self.mdp.actions.values.astype(str), "(ends)")
-        pairs = {"state": mdp.states.values[mdp.pairs.states], "action": actions[mdp.pairs.actions]}
-        return pairs | {"reward": mdp.pair_rewards}
+        pairs = self.mdp.pairs
+        return {
+            "state": self.mdp.states.values[pairs.states],
+            "action": pairs.action_names(pairs.actions),
+            "reward": self.mdp.pair_rewards,
+        }
 
     def title(self) -> str:
         return "Maximum Entropy inverse RL, with a neural reward"

@@ -81,14 +81,14 @@ def _without_arrivals(read: Columns, taken: Sequence[str]) -> Columns:
         ]
     )
     rows = np.flatnonzero(blanks.any(axis=0))
-    episodes = read.labels["episode"].codes
-    if len(rows):
-        is_last = np.zeros(read.n_rows, np.bool_)
-        is_last[read.n_rows - 1 - np.unique(episodes[::-1], return_index=True)[1]] = True
-        wrong = ~(is_last & blanks.all(axis=0))[rows] | (len(rows) == read.n_rows)
-        if wrong.any():
-            raise read.fault(rows[wrong.argmax()], "the action is blank, and the episode goes on.")
-    return read.select(np.flatnonzero(~blanks.any(axis=0))) if len(rows) else read
+    if not len(rows):
+        return read
+    episodes, is_last = read.labels["episode"].codes, np.zeros(read.n_rows, np.bool_)
+    is_last[read.n_rows - 1 - np.unique(episodes[::-1], return_index=True)[1]] = True
+    wrong = ~(is_last & blanks.all(axis=0))[rows] | (len(rows) == read.n_rows)
+    if wrong.any():
+        raise read.fault(rows[wrong.argmax()], "the action is blank, and the episode goes on.")
+    return read.select(np.flatnonzero(~blanks.any(axis=0)))
 
 
 def _as_list(names: Collection[str]) -> list[str]:

@@ -1,10 +1,10 @@
 """The settings of a policy-gradient method, checked once."""
 
-import numbers
 from dataclasses import dataclass
 
 from ulterior.core.archive import Saveable
 from ulterior.core.errors import InputError, check_choice, check_count, check_positive
+from ulterior.core.ranges import check_share
 
 ALGORITHMS = ("npg", "actor-critic", "reinforce")
 _RATES = {"tabular": 0.2, "linear": 0.1, "neural": 0.01}
@@ -35,10 +35,7 @@ class Settings(Saveable):
     def __post_init__(self) -> None:
         check_choice("algorithm", self.algorithm, ALGORITHMS)
         for name in ("discount", "trace"):
-            if not (
-                isinstance(value := getattr(self, name), numbers.Real) and 0 <= float(value) <= 1
-            ):
-                raise InputError(f"{name} is {value!r}; give a number from 0 to 1.")
+            check_share(name, getattr(self, name), ends=True)
         check_positive("kl_radius", self.kl_radius)
         if self.learning_rate is not None:
             check_positive("learning_rate", self.learning_rate)

@@ -209,9 +209,9 @@ class Training(Saveable, Exportable):
     def table(self) -> Columns:
         return dict(zip(("steps", "episodes", "mean_return"), self.curve, strict=True))
 
-    def shown_rows(self) -> Columns:
+    def shown_rows(self, table: Columns) -> Columns:
         rows = np.unique(np.linspace(0, len(self.batches) - 1, 10).round().astype(int))
-        return {header: np.asarray(values)[rows] for header, values in self.table().items()}
+        return {header: np.asarray(values)[rows] for header, values in table.items()}
 
     def title(self) -> str:
         where = f" on {self.recipe.id}" if self.recipe else ""

@@ -1,6 +1,5 @@
 """Checks the parts of an MDP, from any source, and puts them in the form that kernels read."""
 
-import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from scipy import sparse
 
 from ulterior.core.arrays import as_floats, frozen, offsets_of, renumber
 from ulterior.core.errors import InputError, check_count, counted
+from ulterior.core.ranges import check_share
 from ulterior.core.types import Bools, Floats, Ints, Sparse
 from ulterior.model.labels import Labels
 from ulterior.model.pairs import END, Pairs
@@ -264,9 +264,7 @@ def check_timing(discount: Any, horizon: Any) -> tuple[float, int | None]:
             "Discount 1 with no horizon means total reward until the episode ends."
         )
     discount = 1.0 if discount is None else discount
-    if not (isinstance(discount, numbers.Real) and 0 <= float(discount) <= 1):
-        raise InputError(f"discount is {discount!r}; give a number from 0 to 1.")
-    return float(discount), horizon
+    return check_share("discount", discount, ends=True), horizon
 
 
 def check_start(start: Any, states: Labels) -> Floats | None:

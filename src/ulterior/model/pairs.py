@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import positions_in, segment_of
@@ -83,6 +84,10 @@ class Pairs(Saveable):
         if action == END:
             return f"terminal state {state!r}"
         return f"state {state!r}, action {self.action_labels[action]!r}"
+
+    def action_names(self, actions: Ints) -> NDArray[np.str_]:
+        """Return the labels of these action indices as text, with "(ends)" in a terminal state."""
+        return np.append(self.action_labels.values.astype(str), "(ends)")[actions]
 
     def sum_by_state(self, values: Floats) -> Floats:
         """Add up each state's pairs along the last axis."""

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from ulterior.core.archive import Saveable
 from ulterior.core.errors import counted
 from ulterior.core.exports import Exportable
@@ -60,8 +58,8 @@ class Solution(Saveable, Exportable):
 
     def state_columns(self) -> Columns:
         """Return each state, and its most probable action at time 0."""
-        labels = np.append(self.mdp.actions.values.astype(str), "(ends)")
-        return {"state": self.mdp.states.values, "action": labels[self.policy.greedy_actions(0)]}
+        actions = self.mdp.pairs.action_names(self.policy.greedy_actions(0))
+        return {"state": self.mdp.states.values, "action": actions}
 
     def table(self) -> Columns:
         return {**self.state_columns(), self._quantity: self.values}

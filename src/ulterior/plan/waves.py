@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ulterior.core.arrays import offsets_of, segment_of
+from ulterior.core.arrays import members
 from ulterior.core.jit import inner, kernel, scalar
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.plan.problem import Problem, from_parts
@@ -39,8 +39,7 @@ def spread_from_goal(problem: Problem, values: Floats, chosen: Ints, settled: fl
 
 def _renumbered(problem: Problem, order: Ints) -> tuple[Problem, Ints]:
     """Return a copy with its states in `order` and its successors unsorted, and its pairs."""
-    offsets = offsets_of(np.diff(problem.offsets)[order])
-    pairs = np.arange(offsets[-1]) + (problem.offsets[order] - offsets[:-1])[segment_of(offsets)]
+    offsets, pairs = members(problem.offsets, order)
     rank = np.empty(len(order), np.int32)
     rank[order] = np.arange(len(order))
     rows = problem.matrix()[pairs]

@@ -23,7 +23,6 @@ from ulterior.report.figures import Plot, has_timed_decisions, plots_of
 from ulterior.routes.fitting import RouteFit
 
 _DIGITS = 4
-_FOLDS = 5
 
 # Sizes beyond which a page would take more than some seconds, and so leaves a part out.
 _MOST_SWEPT = 2e8
@@ -88,7 +87,7 @@ def _sections_of_fit(
     has_data = has_timed_decisions(fit) if isinstance(fit, MaxEntFit) else bool(fit.kept_trips)
     if held_out is not None or (has_data and can_refit):
         try:
-            yield _section(analyse.check(fit, held_out, folds=_FOLDS))
+            yield _section(analyse.check(fit, held_out))
         except InputError as error:
             if held_out is not None:
                 raise
@@ -136,6 +135,6 @@ def _picture(plot: Plot) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(drawn.getvalue()).decode()
 
 
-def _table(result: Exportable) -> str:
-    rows = {header.replace("_", " "): values for header, values in result.shown_rows().items()}
-    return markup.html_table(rows, _DIGITS)
+def _table(rows: markup.Columns) -> str:
+    spaced = {header.replace("_", " "): values for header, values in rows.items()}
+    return markup.html_table(spaced, _DIGITS)

@@ -253,7 +253,7 @@ class Specification(Saveable):
             features=self.features,
             weights=found.weights,
             ends=self.ends,
-            undetermined=found.unidentified + found.unbounded,
+            undetermined=found.undetermined,
             destination_counts=tally.destination_counts,
         )
         return RouteFit(

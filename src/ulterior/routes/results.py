@@ -64,10 +64,10 @@ class Flows(Exportable):
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {"unserved": self.unserved}
 
-    def shown_rows(self) -> Columns:
+    def shown_rows(self, table: Columns) -> Columns:
         """Return the links with the most flow or, if compared, the most change."""
-        sizes = np.abs(self.links.get("flow_change", self.links["flow"]))
-        return largest_rows(self.links, sizes, _LINKS_SHOWN)
+        sizes = np.abs(table.get("flow_change", table["flow"]))
+        return largest_rows(table, sizes, _LINKS_SHOWN)
 
     def finding(self) -> str:
         demand, compared = self.pairs["demand"], "flow_change" in self.links
