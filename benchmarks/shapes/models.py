@@ -34,51 +34,53 @@ def _random(n_states: int) -> Any:
     return np.random.default_rng(1).integers(n_states, size=(n_states, 3, 3))
 
 
-def tiny(size: int) -> Shape:
-    return _shape(_random(3 * size), 20 * size, 10)
+def tiny(size: float) -> Shape:
+    return _shape(_random(max(round(10 * size), 3)), round(200 * size), 10)
 
 
-def actions(size: int) -> Shape:
+def actions(size: float) -> Shape:
     """One state with 10,000 actions."""
-    return _shape(np.zeros((1, 10_000 * size, 1), int), 1000 * size, 10)
+    return _shape(np.zeros((1, round(10_000 * size), 1), int), round(1000 * size), 10)
 
 
-def chain(size: int) -> Shape:
+def chain(size: float) -> Shape:
     """30,000 states in a row."""
-    states = np.arange(30_000 * size)[:, None, None]
+    states = np.arange(round(30_000 * size))[:, None, None]
     ahead = np.clip(states + np.array([[-1, 0], [0, 1]]), 0, len(states) - 1)
-    return _shape(ahead, 1000 * size, 30, discount=0.999)
+    return _shape(ahead, round(1000 * size), 30, discount=0.999)
 
 
-def hub(size: int) -> Shape:
+def hub(size: float) -> Shape:
     """One state leads to 100,000 others, which return or stay."""
-    n = 100_000 * size
+    n = round(100_000 * size)
     spokes = np.column_stack([np.zeros(n, int), np.arange(1, n + 1)]).ravel()
     columns = np.r_[np.arange(1, n + 1), 0, spokes]
     starts = np.r_[0, np.arange(n, 3 * n + 2)]
     chances = np.r_[np.full(n, 1 / n), np.ones(2 * n + 1)]
-    return _shape(sparse.csr_array((chances, columns, starts)), 1000 * size, 30)
+    return _shape(sparse.csr_array((chances, columns, starts)), round(1000 * size), 30)
 
 
-def features(size: int) -> Shape:
+def features(size: float) -> Shape:
     """500 features."""
-    return _shape(_random(500 * size), 1000 * size, 30, n_features=500)
+    return _shape(_random(max(round(500 * size), 500)), round(1000 * size), 30, n_features=500)
 
 
-def horizon(size: int) -> Shape:
+def horizon(size: float) -> Shape:
     """A horizon of 10,000."""
-    return _shape(_random(30), 10, 10_000 * size, horizon=10_000 * size, discount=1)
+    return _shape(_random(30), 10, round(10_000 * size), horizon=round(10_000 * size), discount=1)
 
 
-def labels(size: int) -> Shape:
+def labels(size: float) -> Shape:
     """30,000 states with text labels, and successors that lie far apart."""
-    names = [f"zone {at:x}" for at in range(30_000 * size)]
-    return _shape(_random(len(names)), 1000 * size, 30, states=names, actions=["a", "b", "c"])
+    names = [f"zone {at:x}" for at in range(round(30_000 * size))]
+    return _shape(
+        _random(len(names)), round(1000 * size), 30, states=names, actions=["a", "b", "c"]
+    )
 
 
-def episodes(size: int) -> Shape:
+def episodes(size: float) -> Shape:
     """A million episodes of two steps."""
-    return _shape(_random(50), 1_000_000 * size, 2)
+    return _shape(_random(50), round(1_000_000 * size), 2)
 
 
 SHAPES = [tiny, actions, chain, hub, features, horizon, labels, episodes]

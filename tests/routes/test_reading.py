@@ -149,7 +149,7 @@ def test_pages_and_clicks_need_no_turns():
 def test_trips_in_any_order_with_weights_and_columns(crossroads, write):
     rows = "trip,step,link_id,n,band\nb,11,west,2,low\na,0,back,3,high\nb,9,in,2,low\n"
     trips = read_trips(
-        write(rows), crossroads, columns={"trip_id": "trip"}, weight="n", keep=["band"]
+        write(rows), crossroads, columns={"trip_id": "trip"}, weight="n", groups=["band"]
     )
     assert (trips.ids.tolist(), trips[0], trips[1]) == (["a", "b"], ["back"], ["in", "west"])
     assert (trips.weights.tolist(), trips.columns["band"].tolist()) == ([3, 2], ["high", "low"])

@@ -12,16 +12,17 @@ from ulterior.analyse.results import Analysis
 from ulterior.analyse.stacking import Stack, StackedFit, StackedObjective
 from ulterior.analyse.studies import study_of
 from ulterior.analyse.study import Study, quietly
-from ulterior.core.errors import check_count, counted, listing
+from ulterior.core.checks import check_count
 from ulterior.core.progress import report
+from ulterior.core.text import counted, listing
 from ulterior.core.types import Floats, Seed
 from ulterior.estimate.estimation import estimate
 from ulterior.estimate.objective import Curvature
 from ulterior.estimate.results import Fit
 from ulterior.model.labels import Labels
 
-_MOST_EM_STEPS = 40
-_SLIGHT_GAIN = 0.01
+_MOST_STEPS_FROM_A_START = 25
+_STEPS_ON_ONE_CURVATURE = 10.0
 _LEAST_SHARE = 1e-12
 
 
@@ -68,7 +69,8 @@ def latent_classes(
 ) -> ClassFit:
     """Fit a mixture in which each episode, or trip, belongs to one of several unseen classes.
 
-    EM runs from each start. The best is then finished by Newton's method, which gives the errors.
+    From each start it takes steps of EM, sped up by L-BFGS (Lange, 1995). The best is then finished
+    by Newton's method, which gives the errors.
 
     Args:
         vary: The features whose weights differ, by default all. The rest are shared.
@@ -80,16 +82,15 @@ def latent_classes(
     mixture, tried = _Mixture(fit, study, stack), list[tuple[float, Floats]]()
     for split in _splits(mixture, check_count("starts", starts), np.random.default_rng(seed)):
         report("Finding classes", f"start {len(tried) + 1} of {starts}")
-        tried.append(mixture.climb_by_em(split))
+        tried.append(mixture.climb(split))
     start = max(tried, key=lambda found: found[0])[1]
-    odds = [f"log odds of class {k + 1}" for k in range(1, n_classes)]
     for _ in range(2):  # Newton's method may change which class is the largest.
         found = estimate(
             mixture,
-            (*stack.names, *odds),
+            mixture.names,
             mixture.largest_first(start),
             fixed=fit.fixed,
-            l2=np.append(fit.l2[stack.origin], np.zeros(len(odds))),
+            l2=mixture.l2,
             errors=study.errors_like(fit),
             scores=lambda at: study.scores(
                 study.unit_weights[:, None] * mixture.unit_scores(at)[0]
@@ -119,9 +120,15 @@ class _Mixture:
 
     def __init__(self, fit: Fit, study: Study, stack: Stack) -> None:
         self.fit, self.study, self.stack, self.n_classes = fit, study, stack, len(stack.index)
+        odds = [f"log odds of class {k + 1}" for k in range(1, self.n_classes)]
+        self.names, self.l2 = (
+            (*stack.names, *odds),
+            np.append(fit.l2[stack.origin], [0] * len(odds)),
+        )
         whole = np.where(study.unit_weights > 0, study.unit_weights, 1)
         self.within = study.weights / whole[study.units.codes]
-        self.curvature_cost = 1.0
+        # Its curvature is that of known classes, which only the optimiser's own steps correct.
+        self.curvature_cost = _STEPS_ON_ONE_CURVATURE
 
     def log_shares(self, at: Floats) -> Floats:
         return np.asarray(log_softmax(np.append(0, at[len(self.stack.names) :])))
@@ -141,28 +148,25 @@ class _Mixture:
         parts = [study.objective(study.weights * p[study.units.codes]) for p in self.posterior.T]
         self._complete = StackedObjective(self.stack, parts)
 
-    def climb_by_em(self, posterior: Floats) -> tuple[float, Floats]:
-        """Return the log-likelihood and the weights that EM reaches from this first assignment."""
-        fit, stack, value = self.fit, self.stack, -np.inf
-        weights = fit.weights[stack.origin]
+    def climb(self, posterior: Floats) -> tuple[float, Floats]:
+        """Return the log-likelihood and weights after a short climb from these classes."""
+        fit, stack = self.fit, self.stack
         self._assign(posterior)
+        rough: dict[str, Any] = {"fixed": fit.fixed, "errors": "none"}
         with quietly():
-            for _ in range(_MOST_EM_STEPS):
-                weights = estimate(  # The M step need only climb, so two Newton steps will do.
-                    self._complete,
-                    stack.names,
-                    weights,
-                    fixed=fit.fixed,
-                    l2=fit.l2[stack.origin],
-                    errors="none",
-                    max_iterations=2,
-                ).weights
-                sizes = np.log(self.study.unit_weights @ self.posterior)
-                at = np.append(weights, sizes[1:] - sizes[0])
-                before, value = value, self.expect(at) or 0.0
-                if value - before < _SLIGHT_GAIN:
-                    break
-        return value, at
+            start, l2 = fit.weights[stack.origin], fit.l2[stack.origin]
+            first = estimate(self._complete, stack.names, start, l2=l2, max_iterations=2, **rough)
+            sizes = np.log(self.study.unit_weights @ self.posterior)
+            start = np.append(first.weights, sizes[1:] - sizes[0])
+            found = estimate(
+                self,
+                self.names,
+                start,
+                l2=self.l2,
+                max_iterations=_MOST_STEPS_FROM_A_START,
+                **rough,
+            )
+        return found.trace[-1], found.weights
 
     def largest_first(self, at: Floats) -> Floats:
         """Return the same mixture, with its classes in order of size."""
@@ -222,12 +226,9 @@ def _splits(mixture: _Mixture, count: int, rng: np.random.Generator) -> Iterator
     direction = np.linalg.eigh(pulls.T @ pulls)[1][:, -1]
     for _ in range(count):
         order = np.argsort(pulls @ direction, kind="stable")
-        below = (study.unit_weights[order].cumsum() - study.unit_weights[order] / 2)[
-            order.argsort()
-        ]
-        classes = np.minimum(n_classes * below / study.unit_weights.sum(), n_classes - 1).astype(
-            int
-        )
+        sizes, classes = study.unit_weights[order], np.empty(len(order), np.int64)
+        share_below = (sizes.cumsum() - sizes / 2) / sizes.sum()
+        classes[order] = np.minimum(n_classes * share_below, n_classes - 1)
         yield 0.9 * np.eye(n_classes)[classes] + 0.1 / n_classes
         direction = rng.normal(size=len(direction))
 

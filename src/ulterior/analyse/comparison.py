@@ -12,9 +12,9 @@ from ulterior.analyse.classes import ClassFit
 from ulterior.analyse.results import Analysis
 from ulterior.analyse.stacking import StackedFit
 from ulterior.analyse.studies import require_fit
-from ulterior.core import text
 from ulterior.core.arrays import sums_by
-from ulterior.core.errors import InputError, counted
+from ulterior.core.errors import InputError
+from ulterior.core.text import counted, number
 from ulterior.estimate.results import Fit
 from ulterior.imitate.decisions import Decisions
 from ulterior.imitate.maxent_fit import MaxEntFit
@@ -117,7 +117,7 @@ def likelihood_ratio(first: Fit, second: Fit) -> LikelihoodRatio:
         statement=(
             f"At the 5% level the data {verdict} the simpler model: the statistic is "
             f"{statistic:,.2f} on {counted(freedom, 'degree')} of freedom, p = "
-            f"{text.number(p_value, 2)}."
+            f"{number(p_value, 2)}."
         ),
         columns={
             "model": ["simpler", "fuller"],

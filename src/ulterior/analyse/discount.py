@@ -11,9 +11,10 @@ from scipy.special import chdtri
 
 from ulterior.analyse.results import Analysis
 from ulterior.analyse.study import quietly
-from ulterior.core.errors import InputError, listing
+from ulterior.core.checks import check_share
+from ulterior.core.errors import InputError
 from ulterior.core.progress import report
-from ulterior.core.ranges import check_share
+from ulterior.core.text import listing
 from ulterior.estimate.results import Fit
 from ulterior.imitate.maxent_fit import MaxEntFit
 

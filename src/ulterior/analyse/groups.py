@@ -8,9 +8,9 @@ from scipy.special import chdtrc
 
 from ulterior.analyse.stacking import Stack, StackedFit, StackedObjective
 from ulterior.analyse.studies import study_of
-from ulterior.core import text
 from ulterior.core.arrays import sums_by
-from ulterior.core.errors import InputError, listing
+from ulterior.core.errors import InputError
+from ulterior.core.text import listing, number
 from ulterior.core.types import Floats
 from ulterior.estimate.estimation import estimate
 from ulterior.estimate.inference import Scores
@@ -42,9 +42,7 @@ class GroupFit(StackedFit):
     def finding(self) -> str:
         tests = sorted((p, name) for name, p in self.differences().items())
         differing, alike = (
-            listing(
-                f"{name} (p = {text.number(p, 2)})" for p, name in tests if (p < 0.05) == differs
-            )
+            listing(f"{name} (p = {number(p, 2)})" for p, name in tests if (p < 0.05) == differs)
             for differs in (True, False)
         )
         clauses = [
@@ -58,7 +56,7 @@ def by_group(fit: Fit, column: str, vary: str | Sequence[str] | None = None) -> 
     """Fit again by maximum likelihood, with weights of its own for each category in `column`.
 
     Args:
-        column: One that was kept with the fit: by `groups=` for steps, or `keep=` for trips.
+        column: One that was kept with the fit, by `groups=` when its data were read.
         vary: The features whose weights differ, by default all. The rest are shared.
     """
     study = study_of(fit)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,22 +17,27 @@ from ulterior.model.demonstrations import Demonstrations
 from ulterior.model.features import Features
 from ulterior.model.labels import Labels
 from ulterior.model.mdp import MDP
-from ulterior.plan.soft import soft_value_iteration
-from ulterior.plan.visits import occupancy
+from ulterior.model.policy import TabularPolicy
+from ulterior.plan.soft import soft_policy, solve_or_raise, sweeps_for
+from ulterior.plan.sweep_kernels import Cells
+from ulterior.plan.sweeps import Sweeps
+from ulterior.routes.fitting import RouteFit
 from ulterior.routes.model import RouteModel
-from ulterior.routes.results import Demand
+from ulterior.routes.results import Demand, Flows
 
 
 class Outcome(NamedTuple):
-    """Named totals, columns with an entry for each state or link, and the policy or route model."""
+    """Named totals, and columns with an entry for each state or link."""
 
     totals: dict[str, float]
     places: dict[str, Floats]
-    behaviour: Any
 
 
 class World(Protocol):
     def outcome(self, weights: Floats) -> Outcome: ...
+
+    def behaviour(self, weights: Floats) -> Any:
+        """Return the policy, or the route model, at these weights. Ask for nothing after this."""
 
 
 @dataclass(frozen=True)
@@ -65,18 +71,28 @@ class WorldOfSteps:
         )
 
     def outcome(self, weights: Floats) -> Outcome:
-        mdp = self.mdp.replace(pair_rewards=self.features.rewards(weights))
-        solution = soft_value_iteration(mdp)
-        masses = occupancy(mdp, solution.policy, by_pair=True)
+        mdp, states, start = self.mdp, np.arange(self.mdp.n_states), self.mdp.start_distribution()
+        values = solve_or_raise(self._sweeps, self.features.rewards(weights), states)
+        masses = np.maximum(self._sweeps.flows(Cells(states, start)), 0)
         deciding = mdp.pairs.actions >= 0
         actions = self.actions.find(mdp.actions.values)[mdp.pairs.actions[deciding]]
         uses = sums_by(actions, masses[deciding], len(self.actions))
-        totals = {"value": float(mdp.start_distribution() @ solution.values)}
+        totals = {"value": float(start @ values)}
         totals |= {"decisions": float(uses.sum())} if self.can_end else {}
         totals |= _named("share of", self.actions, uses / (uses.sum() or 1))
         totals |= _named("total", self.features.names, self.features.totals(masses))
-        places = {"occupancy": mdp.pairs.sum_by_state(masses), "value": solution.values}
-        return Outcome(totals, {k: v[self.order] for k, v in places.items()}, solution.policy)
+        places = {"occupancy": mdp.pairs.sum_by_state(masses), "value": values}
+        return Outcome(totals, {k: v[self.order] for k, v in places.items()})
+
+    def behaviour(self, weights: Floats) -> TabularPolicy:
+        mdp = self.mdp.replace(pair_rewards=self.features.rewards(weights))
+        solve_or_raise(self._sweeps, mdp.pair_rewards)
+        return soft_policy(mdp, self._sweeps)
+
+    @cached_property
+    def _sweeps(self) -> Sweeps:
+        """Kept, since each solve then starts from the last, at weights that are all but equal."""
+        return sweeps_for(self.mdp)
 
 
 @dataclass(frozen=True)
@@ -86,20 +102,37 @@ class WorldOfTrips:
     model: RouteModel
     demand: Demand
     served: Bools | None = None
+    unserved: float = 0.0
 
-    def flows(self, weights: Floats) -> tuple[RouteModel, Any]:
-        model = replace(self.model, weights=np.append(weights, self.model.weights[len(weights) :]))
+    @classmethod
+    def pair(
+        cls, fit: RouteFit, changed: RouteModel, demand: Demand | None
+    ) -> tuple["WorldOfTrips", "WorldOfTrips"]:
+        """Return the fitted world and the changed one. `served` is what both of them serve."""
+        demand = fit.demand if demand is None else demand
+        old, new = cls(fit.model, demand), cls(changed, demand)
+        before, after = (world._flows(fit.weights).pairs for world in (old, new))
+        served = np.isfinite(before["expected_utility"] + after["expected_utility"])
+        if not before["demand"][served].any():
+            raise InputError("After this change, no route serves any of the demand.")
+        unserved = float(before["demand"][~served].sum())
+        return cls(fit.model, demand, served, unserved), cls(changed, demand, served, unserved)
+
+    def behaviour(self, weights: Floats) -> RouteModel:
+        return replace(self.model, weights=np.append(weights, self.model.weights[len(weights) :]))
+
+    def _flows(self, weights: Floats) -> Flows:
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            return model, model.flows(self.demand)
+            return self.behaviour(weights).flows(self.demand)
 
     def outcome(self, weights: Floats) -> Outcome:
-        model, flows = self.flows(weights)
+        flows = self._flows(weights)
         values, demands = (
             flows.pairs[name][self.served] for name in ("expected_utility", "demand")
         )
         totals = {"value": float(np.average(values, weights=demands))}
         totals |= _named("total", flows.features, np.array(list(flows.features.values())))
-        return Outcome(totals, {"flow": flows.links["flow"]}, model)
+        return Outcome(totals, {"flow": flows.links["flow"]})
 
 
 def _named(prefix: str, names: Any, values: Floats) -> dict[str, float]:

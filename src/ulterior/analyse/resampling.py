@@ -8,11 +8,11 @@ import numpy as np
 from ulterior.analyse.results import Analysis
 from ulterior.analyse.studies import study_of
 from ulterior.analyse.study import Study, quietly
-from ulterior.core.errors import check_count, listing
+from ulterior.core.checks import check_count, check_share
 from ulterior.core.markup import interval_columns
 from ulterior.core.parts import RayAddress, map_parts
 from ulterior.core.progress import report
-from ulterior.core.ranges import check_share
+from ulterior.core.text import listing
 from ulterior.core.types import Floats, Seed
 from ulterior.estimate.results import FEW_UNITS, Fit
 

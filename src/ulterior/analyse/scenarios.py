@@ -1,7 +1,7 @@
 """What if the weights, the features or the dynamics were different?"""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,11 @@ import numpy as np
 from ulterior.analyse.outcomes import Outcome, World, WorldOfSteps, WorldOfTrips
 from ulterior.analyse.results import Analysis
 from ulterior.analyse.studies import require_fit
-from ulterior.core import text
 from ulterior.core.arrays import as_floats
-from ulterior.core.errors import InputError, listing
+from ulterior.core.errors import InputError
 from ulterior.core.markup import interval_columns
 from ulterior.core.progress import report
+from ulterior.core.text import listing, number
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.results import Fit
 from ulterior.imitate.maxent_fit import MaxEntFit
@@ -78,81 +78,73 @@ def what_if(
         close, attributes: For trips: as for `RouteModel.changed`.
         demand: For trips: who travels where, if not the fitted trips.
     """
-    base = require_fit(fit)
-    for_steps, for_trips = (
-        (transitions, features, start),
-        (attributes, demand, np.size(close) or None),
-    )
-    if any(
-        given is not None for given in (for_trips if isinstance(base, MaxEntFit) else for_steps)
-    ):
-        raise InputError(
-            "A fit of steps takes new features, transitions or a start. A fit of trips takes "
-            "closed links, new attributes or a demand."
-        )
+    base, notes = require_fit(fit), []
+    worlds: tuple[World, World]
     if isinstance(base, MaxEntFit):
-        worlds: tuple[World, World] = WorldOfSteps.pair(base, *for_steps)
-        labels, notes = {"state": base.mdp.states.values}, list[str]()
+        _refuse_any(attributes, demand, np.size(close) or None)
+        worlds = WorldOfSteps.pair(base, transitions, features, start)
+        labels, behaviour = {"state": base.mdp.states.values}, "policy"
     else:
-        worlds, notes = _worlds_of_trips(
+        _refuse_any(transitions, features, start)
+        worlds = WorldOfTrips.pair(
             base, base.model.changed(close=close, attributes=attributes), demand
         )
-        labels = {"link_id": base.network.links.values}
+        labels, behaviour = {"link_id": base.network.links.values}, "model"
+        if lost := worlds[0].unserved:
+            notes += [
+                f"No route serves a demand of {lost:,.10g}. It makes no flow, and is not in the "
+                "value."
+            ]
     changed = _reweighting(fit, weights or {}, scale or {})
 
-    def outcomes(at: Floats) -> tuple[Outcome, Outcome]:
-        return worlds[0].outcome(at), worlds[1].outcome(changed(at))
-
     def numbers(at: Floats) -> Floats:
-        return np.array([_flat(outcome) for outcome in outcomes(at)])
+        return np.array([_flat(worlds[0].outcome(at)), _flat(worlds[1].outcome(changed(at)))])
 
-    before, after = outcomes(fit.weights)
-    here = np.array([_flat(before), _flat(after)])
+    before = worlds[0].outcome(fit.weights)
+    here = np.array([_flat(before), _flat(worlds[1].outcome(changed(fit.weights)))])
     is_loose = _loose_levels(base, numbers, here, before)
-    reach = fit.critical_value(level) * _errors(fit, numbers, here)
-    change, (old, new) = here[1] - here[0], np.where(is_loose, np.nan, here)
+    change, reach = here[1] - here[0], fit.critical_value(level) * _errors(fit, numbers, here)
+    old, new = np.where(is_loose, np.nan, here)
     columns = {"before": old, "after": new, "change": change}
     columns |= interval_columns(change - reach, change + reach, level)
+
     notes += ["The data fix only changes in value, not its level."] * bool(is_loose.any())
     if fit.covariance is None or len(fit.names) > _MOST_WEIGHTS_FOR_INTERVALS:
-        notes.append(
-            f"Intervals need a covariance, of at most {_MOST_WEIGHTS_FOR_INTERVALS} weights."
-        )
+        notes += [f"Intervals need a covariance, of at most {_MOST_WEIGHTS_FOR_INTERVALS} weights."]
     names = list(before.totals)
-    by_kind = {k: v[len(names) :].reshape(len(before.places), -1) for k, v in columns.items()}
-    places = {
-        f"{kind}_{header}": values[at]
-        for at, kind in enumerate(before.places)
-        for header, values in by_kind.items()
-    }
+    afterwards: dict[str, Any] = {behaviour: worlds[1].behaviour(changed(fit.weights))}
     return WhatIf(
         heading="What if?",
         statement=_statement(names, here[0], change, reach),
         columns={"quantity": names} | {k: v[: len(names)] for k, v in columns.items()},
         notes=(*notes, "The intervals allow for error in the weights, not in the model's form."),
-        places=Analysis(
-            heading="What if, place by place",
-            statement="The largest changes:",
-            columns=labels | places,
-            ranked_by=f"{next(iter(before.places))}_change",
+        places=_by_place(
+            labels, list(before.places), {k: v[len(names) :] for k, v in columns.items()}
         ),
-        **{"policy" if isinstance(base, MaxEntFit) else "model": after.behaviour},
+        **afterwards,
     )
 
 
-def _worlds_of_trips(
-    fit: RouteFit, changed: RouteModel, demand: Demand | None
-) -> tuple[tuple[World, World], list[str]]:
-    demand = fit.demand if demand is None else demand
-    worlds = WorldOfTrips(fit.model, demand), WorldOfTrips(changed, demand)
-    pairs = [world.flows(fit.weights)[1].pairs for world in worlds]
-    served = np.isfinite(pairs[0]["expected_utility"] + pairs[1]["expected_utility"])
-    if not pairs[0]["demand"][served].any():
-        raise InputError("After this change, no route serves any of the demand.")
-    lost = pairs[0]["demand"][~served].sum()
-    note = f"No route serves a demand of {lost:,.10g}. It makes no flow, and is not in the value."
-    return (replace(worlds[0], served=served), replace(worlds[1], served=served)), [note] * bool(
-        lost
+def _refuse_any(*for_the_other_kind: Any) -> None:
+    if any(given is not None for given in for_the_other_kind):
+        raise InputError(
+            "A fit of steps takes new features, transitions or a start. A fit of trips takes "
+            "closed links, new attributes or a demand."
+        )
+
+
+def _by_place(labels: dict[str, Any], kinds: list[str], columns: dict[str, Floats]) -> Analysis:
+    """Return a row for each state or link, from columns in which the `kinds` lie end to end."""
+    places = {
+        f"{kind}_{header}": values.reshape(len(kinds), -1)[at]
+        for at, kind in enumerate(kinds)
+        for header, values in columns.items()
+    }
+    return Analysis(
+        heading="What if, place by place",
+        statement="The largest changes:",
+        columns=labels | places,
+        ranked_by=f"{kinds[0]}_change",
     )
 
 
@@ -227,10 +219,8 @@ def _sizes(fit: MaxEntFit | RouteFit) -> Floats:
 
 def _statement(names: list[str], before: Floats, change: Floats, reach: Floats) -> str:
     def movement(at: int) -> str:
-        within = f" ± {text.number(reach[at], 2)}" * bool(reach[at] > 0)
-        return (
-            f"{'rises' if change[at] > 0 else 'falls'} by {text.number(abs(change[at]), 4)}{within}"
-        )
+        within = f" ± {number(reach[at], 2)}" * bool(reach[at] > 0)
+        return f"{'rises' if change[at] > 0 else 'falls'} by {number(abs(change[at]), 4)}{within}"
 
     relative = np.abs(change / np.maximum(np.abs(before), np.abs(before + change)).clip(1e-300))
     moved = np.nan_to_num(relative[: len(names)]) > 1e-9
@@ -239,6 +229,6 @@ def _statement(names: list[str], before: Floats, change: Floats, reach: Floats) 
     said = f"The value {movement(0)}." if moved[0] else "The value stays the same."
     if moved[1:].any():
         most = 1 + int(np.nanargmax(relative[1 : len(names)]))
-        was = text.number(before[most], 4)
+        was = number(before[most], 4)
         said += f" For its size, the {names[most]} moves most: from {was} it {movement(most)}."
     return said

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from ulterior.core.errors import InputError, counted
+from ulterior.core.errors import InputError
+from ulterior.core.text import counted
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.estimation import MOST_WEIGHTS_FOR_MATRIX
 from ulterior.estimate.objective import Curvature, Objective

@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from ulterior.analyse.choices import Choices, Predictions
 from ulterior.core.arrays import sums_by
 from ulterior.core.errors import ConvergenceWarning, InputError
 from ulterior.core.progress import watching
+from ulterior.core.text import suggestion
 from ulterior.core.types import Floats
 from ulterior.estimate.inference import ErrorKind, Scores
 from ulterior.estimate.objective import Objective
@@ -24,6 +25,15 @@ def quietly() -> Iterator[None]:
     """Silence a refit: its caller reports progress and convergence for all its refits at once."""
     with watching(None), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         yield
+
+
+def require_kept(name: str, kept: Collection[str]) -> None:
+    """Raise unless a column of this name was kept with the data."""
+    if name not in kept:
+        raise InputError(
+            f"The fit kept no column {name!r}.{suggestion(name, list(kept))} Fit again with "
+            f"--group {name} (groups= in Python)."
+        )
 
 
 class Study(ABC):

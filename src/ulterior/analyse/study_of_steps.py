@@ -7,9 +7,9 @@ import numpy as np
 from scipy import sparse
 
 from ulterior.analyse.choices import Choices, Predictions
-from ulterior.analyse.study import Study
+from ulterior.analyse.study import Study, require_kept
 from ulterior.core.arrays import members, renumber, segment_of, sums_by
-from ulterior.core.errors import InputError, suggestion
+from ulterior.core.errors import InputError
 from ulterior.core.types import Floats, Ints
 from ulterior.imitate.decisions import Decisions
 from ulterior.imitate.maxent_fit import MaxEntFit
@@ -44,11 +44,7 @@ class StudyOfSteps(Study):
         )
 
     def column(self, name: str) -> LabelColumn:
-        if name not in (groups := self.shown.groups):
-            raise InputError(
-                f"The fit kept no column {name!r}.{suggestion(name, list(groups))} Fit again "
-                f"with --group {name} (groups= in Python)."
-            )
+        require_kept(name, groups := self.shown.groups)
         return LabelColumn(self.decisions.column(groups[name].codes), groups[name].labels)
 
     def refit(self, counts: Floats) -> MaxEntFit:
@@ -74,9 +70,8 @@ class StudyOfSteps(Study):
         times, states = np.divmod(cells, mdp.n_states)
         offsets, pairs = members(mdp.pairs.offsets, states)
         times = times[segment_of(offsets)]
-        taken = (offsets[:-1] - mdp.pairs.offsets[states])[menu] + decisions.split(decisions.keys)[
-            1
-        ]
+        first_entry = offsets[:-1] - mdp.pairs.offsets[states]
+        taken = first_entry[menu] + decisions.split(decisions.keys)[1]
         kinds = (mdp.pairs.actions[pairs], pairs, times * len(mdp.pairs) + pairs)
         choices = Choices(offsets, kinds[: 3 if mdp.horizon else 2], taken, np.arange(len(taken)))
         return choices, times, pairs

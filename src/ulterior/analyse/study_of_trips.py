@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from ulterior.analyse.choices import Choices, Predictions
-from ulterior.analyse.study import Study
+from ulterior.analyse.study import Study, require_kept
 from ulterior.core.arrays import grouped, members, offsets_of, segment_of, sums_by
-from ulterior.core.errors import InputError, suggestion
+from ulterior.core.errors import InputError
 from ulterior.core.types import Floats, Ints
 from ulterior.model.labels import LabelColumn, Labels
 from ulterior.routes.fitting import RouteFit
@@ -29,12 +29,8 @@ class StudyOfTrips(Study):
         super().__init__(self.trips.weights, by or "trip", units, clustered=bool(by), sampled=False)
 
     def column(self, name: str) -> LabelColumn:
-        if name not in (columns := self.trips.columns):
-            raise InputError(
-                f"The fit kept no column {name!r}.{suggestion(name, list(columns))} Fit again "
-                f"with --keep {name} (keep= in read_trips)."
-            )
-        return LabelColumn.of(columns[name])
+        require_kept(name, self.trips.columns)
+        return LabelColumn.of(self.trips.columns[name])
 
     def refit(self, counts: Floats) -> RouteFit:
         trips = self.trips.weighted(self.weights_for(counts))

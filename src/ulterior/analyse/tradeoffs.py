@@ -3,9 +3,9 @@
 import numpy as np
 
 from ulterior.analyse.results import Analysis
-from ulterior.core import text
-from ulterior.core.errors import InputError, listing
+from ulterior.core.errors import InputError
 from ulterior.core.markup import interval_columns
+from ulterior.core.text import listing, number
 from ulterior.estimate.results import Fit
 
 
@@ -31,17 +31,15 @@ def ratios(fit: Fit, per: str, level: float = 0.95) -> Analysis:
         errors = np.sqrt(np.abs(own - 2 * ratio * shared + ratio**2 * its)) / abs(divisor)
         # The interval holds each r for which weight − r × divisor might be zero: a quadratic.
         reach = fit.critical_value(level) ** 2
-        a, b, c = (
-            divisor**2 - reach * its,
-            values * divisor - reach * shared,
-            values**2 - reach * own,
-        )
+        a = divisor**2 - reach * its
+        b = values * divisor - reach * shared
+        c = values**2 - reach * own
         if a > 0:
             low, high = ((b + sign * np.sqrt(np.abs(b**2 - a * c))) / a for sign in (-1, 1))
         else:
             low, high = ratio - np.inf, ratio + np.inf
             notes.append(f"The weight of {per} might be zero, so no finite interval holds a ratio.")
-    worth = (f"{n} {text.number(r, 3)}" for n, r in zip(names, ratio, strict=True) if r == r)
+    worth = (f"{n} {number(r, 3)}" for n, r in zip(names, ratio, strict=True) if r == r)
     return Analysis(
         heading=f"Weights in units of {per}",
         statement=f"One unit of each feature counts as this much {per}: {listing(worth)}.",

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ulterior.core.arrays import as_floats
-from ulterior.core.errors import InputError, check_count
+from ulterior.core.checks import check_count
+from ulterior.core.errors import InputError
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Floats
 from ulterior.model.labels import Labels

@@ -15,8 +15,9 @@ from ulterior.bandits.log import RewardVectors
 from ulterior.bandits.online_ridge import OnlineRidge
 from ulterior.bandits.oracles import Classifier, LinearOracle, Oracle, as_oracle, scores_of
 from ulterior.bandits.rules import ACTIVE, N_ACTIVE, PULLS
-from ulterior.core.errors import InputError, check_count, check_positive
-from ulterior.core.ranges import Range, check_share
+from ulterior.core.checks import check_count, check_positive, check_share
+from ulterior.core.errors import InputError
+from ulterior.core.ranges import Range
 from ulterior.core.types import Floats, Seed
 
 _GROWTH_BETWEEN_FITS = 1.1

@@ -8,6 +8,7 @@ import numpy as np
 from ulterior.bandits.log import RewardVectors
 from ulterior.bandits.targets import certain
 from ulterior.core.errors import InputError
+from ulterior.core.estimators import seeded_clone
 from ulterior.core.types import Floats, Ints
 
 _FEW_ROWS = 20
@@ -75,15 +76,10 @@ class EstimatorOracle:
 
     def _fitted(self, contexts: Floats, targets: Floats | Ints, weights: Floats) -> Any:
         """Return a fitted clone, or None if the rows are too few or too alike to fit."""
-        from sklearn.base import clone
-
         if len(np.unique(targets)) < 2:
             return None
-        estimator = clone(self.estimator)
         # The same rows must give the same fit, or a reloaded bandit would go its own way.
-        parameters = estimator.get_params()
-        unseeded = [key for key in parameters if key.endswith("random_state")]
-        estimator.set_params(**{key: 0 for key in unseeded if parameters[key] is None})
+        estimator = seeded_clone(self.estimator, 0)
         try:
             if keyword := _weight_keyword(estimator):
                 return estimator.fit(contexts, targets, **{keyword: weights / weights.mean()})

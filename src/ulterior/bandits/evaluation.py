@@ -13,10 +13,11 @@ from ulterior.bandits.overlap import Overlap, measure_overlap
 from ulterior.bandits.reward_models import predict_rewards
 from ulterior.bandits.targets import probabilities_of
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import InputError, counted
+from ulterior.core.checks import check_share
+from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns, interval_columns
-from ulterior.core.ranges import check_share
+from ulterior.core.text import counted
 from ulterior.core.types import Floats
 
 _METHODS = {

@@ -12,10 +12,11 @@ from ulterior.bandits.log import Feature, Log
 from ulterior.bandits.oracles import Classifier, LinearOracle, as_oracle, scores_of
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats
-from ulterior.core.errors import InputError, counted, listing
+from ulterior.core.checks import check_share
+from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns, largest_rows
-from ulterior.core.ranges import check_share
+from ulterior.core.text import counted, listing
 from ulterior.core.types import Floats, Seed
 from ulterior.model.labels import Labels, label_key
 

@@ -17,10 +17,12 @@ from ulterior.bandits.log import Log
 from ulterior.bandits.rules import ACTIVE, COUNT, LATECOMER, N_ACTIVE, PULLS, TOTAL
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats
-from ulterior.core.errors import InputError, check_count, counted, listing
+from ulterior.core.checks import check_count
+from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns
 from ulterior.core.ranges import Range, check_range, reward_fault
+from ulterior.core.text import counted, listing
 from ulterior.core.types import Floats, Seed
 from ulterior.model.labels import Labels
 

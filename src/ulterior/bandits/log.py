@@ -8,9 +8,10 @@ import numpy as np
 
 from ulterior.bandits.checks import Arms, check_arms, check_contexts
 from ulterior.core.archive import Saveable
-from ulterior.core.arrays import as_floats, frozen
-from ulterior.core.errors import InputError, counted
+from ulterior.core.arrays import as_floats, frozen, grouped
+from ulterior.core.errors import InputError
 from ulterior.core.ranges import Range, check_range, reward_fault
+from ulterior.core.text import counted
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.model.labels import Labels, label_array
 
@@ -41,8 +42,8 @@ class RewardVectors(NamedTuple):
 
     def rows_by_arm(self) -> list[Ints]:
         """Return, for each arm, the rows in which it was taken."""
-        ends = np.bincount(self.actions, minlength=len(self.arms)).cumsum()
-        return list(np.split(np.argsort(self.actions, kind="stable"), ends[:-1]))
+        starts, rows = grouped(self.actions, len(self.arms))
+        return list(np.split(rows, starts[1:-1]))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

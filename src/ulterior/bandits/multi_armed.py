@@ -10,8 +10,9 @@ from ulterior.bandits.checks import Arms
 from ulterior.bandits.live import Bandit
 from ulterior.bandits.rules import ACTIVE, DELTA, HORIZON, N_EXPLORE, PULL_BY_RULE, RULE, SCORE
 from ulterior.bandits.win_chances import win_chance
-from ulterior.core.errors import InputError, check_count
-from ulterior.core.ranges import Range, check_share
+from ulterior.core.checks import check_count, check_share
+from ulterior.core.errors import InputError
+from ulterior.core.ranges import Range
 from ulterior.core.types import Floats, Seed
 
 

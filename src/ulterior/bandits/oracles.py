@@ -13,7 +13,8 @@ from ulterior.bandits.targets import probabilities_of
 from ulterior.bandits.tuned_ridge import fit_tuned_ridge
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats
-from ulterior.core.errors import InputError, check_positive
+from ulterior.core.checks import check_positive
+from ulterior.core.errors import InputError
 from ulterior.core.types import Floats
 from ulterior.model.labels import Labels
 

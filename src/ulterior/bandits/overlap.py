@@ -13,7 +13,8 @@ from ulterior.bandits.log import Log, RewardVectors
 from ulterior.bandits.mean_bounds import lower_bound, upper_bound
 from ulterior.bandits.targets import require_table
 from ulterior.bandits.tuned_ridge import fit_tuned_ridge
-from ulterior.core.errors import InputError, listing
+from ulterior.core.errors import InputError
+from ulterior.core.text import listing
 from ulterior.core.types import Floats, Ints
 from ulterior.model.labels import Labels
 

@@ -13,11 +13,13 @@ from ulterior.bandits.multi_armed import MultiArmed
 from ulterior.bandits.problems import BanditProblem
 from ulterior.bandits.runs import Runs, Schedule, play_compiled, play_live
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import InputError, check_count, counted, listing
+from ulterior.core.checks import check_count, check_share
+from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
+from ulterior.core.intervals import critical_value
 from ulterior.core.markup import Columns, interval_columns
 from ulterior.core.memory import require_memory
-from ulterior.core.ranges import check_share
+from ulterior.core.text import counted, listing
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.model.labels import Labels, label_key
 
@@ -46,13 +48,11 @@ class RegretCurve(Saveable):
     @property
     def band(self) -> Floats:
         """Student's interval for the mean at each point, as rows (low, high); NaN for one seed."""
-        from scipy.special import stdtrit
-
         n_seeds = len(self.regret)
         if n_seeds == 1:
             return np.full((2, self.regret.shape[1]), np.nan)
         error = self.regret.std(axis=0, ddof=1) / math.sqrt(n_seeds)
-        margin = stdtrit(n_seeds - 1, (1 + self.level) / 2) * error
+        margin = critical_value(self.level, n_seeds - 1) * error
         return np.array([np.maximum(self.mean - margin, 0), self.mean + margin])
 
     @property
@@ -99,9 +99,8 @@ class Simulation(Saveable, Exportable):
             np.array([getattr(self[name], part)[..., -1] for name in names]).T
             for part in ("mean", "band", "spread")
         )
-        columns = {"bandit": names, "mean_regret": mean} | interval_columns(
-            band[0], band[1], self.level
-        )
+        columns = {"bandit": names, "mean_regret": mean}
+        columns |= interval_columns(band[0], band[1], self.level)
         return columns | {"runs_from": spread[0], "runs_to": spread[1]}
 
     def title(self) -> str:

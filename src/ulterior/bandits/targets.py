@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from ulterior.core.arrays import as_floats
-from ulterior.core.errors import InputError, listing
+from ulterior.core.errors import InputError
 from ulterior.core.memory import require_memory
+from ulterior.core.text import listing
 from ulterior.core.types import Floats, Ints
 from ulterior.model.assembly import SUM_TOLERANCE
 from ulterior.model.labels import Labels

@@ -7,9 +7,18 @@ from typing import Annotated, Any, TypeAlias
 from cyclopts import Parameter
 
 import ulterior as ul
-from ulterior.cli.options import Columns, Json, Ray, assignments, listed, numeric_assignments
+from ulterior.cli.options import (
+    Json,
+    Level,
+    Ray,
+    Renames,
+    Seed,
+    listed,
+    numeric_assignments,
+    renamed,
+)
 from ulterior.cli.terminal import check_cluster, check_out, deliver
-from ulterior.core.errors import InputError, check_count
+from ulterior.core.errors import InputError
 
 Saved: TypeAlias = Annotated[Path, Parameter(help="A file from `fit --out` or `routes fit --out`.")]
 Out: TypeAlias = Annotated[
@@ -18,8 +27,6 @@ Out: TypeAlias = Annotated[
 By: TypeAlias = Annotated[
     str | None, Parameter(help="A kept column, such as the person, whose rows stay together.")
 ]
-Level: TypeAlias = Annotated[float, Parameter(help="Of the intervals.")]
-Seed: TypeAlias = Annotated[int, Parameter(help="Fixes the random draws.")]
 Vary: TypeAlias = Annotated[
     tuple[str, ...], Parameter(help="The features whose weights differ: a,b. By default, all.")
 ]
@@ -33,7 +40,7 @@ def check(
     folds: int = 5,
     by: By = None,
     seed: Seed = 0,
-    columns: Columns = (),
+    columns: Renames = (),
     ray: Ray = None,
     json: Json = False,
     out: Out = None,
@@ -45,8 +52,8 @@ def check(
         folds: How many parts to cross-validate in.
     """
     fitted = _opened(fit, out, held_out, ray=ray)
-    data = held_out and ul.io.read_like(fitted, held_out, columns=assignments("--column", columns))
-    result = ul.analyse.check(fitted, data, folds=folds, by=by, seed=_seed(seed), ray=ray)
+    data = held_out and ul.io.read_like(fitted, held_out, columns=renamed(columns))
+    result = ul.analyse.check(fitted, data, folds=folds, by=by, seed=seed, ray=ray)
     deliver(result, json, out)
 
 
@@ -57,7 +64,7 @@ def counts(
     *,
     actions: bool = False,
     rate_of: str | None = None,
-    columns: Columns = (),
+    columns: Renames = (),
     json: Json = False,
     out: Out = None,
 ) -> None:
@@ -71,7 +78,7 @@ def counts(
     if actions and rate_of is not None:
         raise InputError("Give --actions or --rate-of, not both.")
     fitted = _opened(fit, out, held_out)
-    data = held_out and ul.io.read_like(fitted, held_out, columns=assignments("--column", columns))
+    data = held_out and ul.io.read_like(fitted, held_out, columns=renamed(columns))
     if rate_of is not None:
         deliver(ul.analyse.choice_rates(fitted, rate_of, data), json, out)
     else:
@@ -124,7 +131,7 @@ def bootstrap(
         replicates: How many samples to draw.
     """
     fitted = _opened(fit, out, ray=ray)
-    result = ul.analyse.bootstrap(fitted, replicates, by=by, level=level, seed=_seed(seed), ray=ray)
+    result = ul.analyse.bootstrap(fitted, replicates, by=by, level=level, seed=seed, ray=ray)
     deliver(result, json, out)
 
 
@@ -144,7 +151,7 @@ def what_if(
     close: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True)] = (),
     changes: Path | None = None,
     demand: Path | None = None,
-    columns: Columns = (),
+    columns: Renames = (),
     level: Level = 0.95,
     json: Json = False,
     out: Out = None,
@@ -162,7 +169,7 @@ def what_if(
     """
     fitted = _opened(fit, out, features, transitions, changes, demand)
     given: dict[str, Any] = {}
-    renames = assignments("--column", columns)
+    renames = renamed(columns)
     if isinstance(fitted, ul.routes.RouteFit) and not (features or transitions):
         network = fitted.network
         given["attributes"] = changes and ul.io.read_changes(changes, network, columns=renames)
@@ -191,7 +198,7 @@ def groups(
     """Let weights differ between the categories in a column.
 
     Args:
-        column: One that the fit kept, by `fit --group` or `routes fit --keep`.
+        column: One that the fit kept, by its `--group`.
     """
     deliver(ul.analyse.by_group(_opened(fit, out), column, listed(vary) or None), json, out)
 
@@ -215,7 +222,7 @@ def classes(
         starts: How many first guesses to climb from.
     """
     result = ul.analyse.latent_classes(
-        _opened(fit, out), count, vary=listed(vary) or None, by=by, starts=starts, seed=_seed(seed)
+        _opened(fit, out), count, vary=listed(vary) or None, by=by, starts=starts, seed=seed
     )
     deliver(result, json, out)
 
@@ -224,10 +231,6 @@ def _opened(path: Path, out: Path | None, *inputs: Path | None, ray: str | None 
     check_out(out, path, *inputs)
     check_cluster(ray)
     return ul.load(path)
-
-
-def _seed(seed: int) -> int:
-    return check_count("seed", seed, 0)
 
 
 def _new_tables(

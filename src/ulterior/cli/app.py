@@ -40,10 +40,16 @@ _COMMANDS = {
     },
 }
 
+
+def _shown_default(value: object) -> str | None:
+    """Return a default for the help, unless it only means that the option was left out."""
+    return None if value is None or value is False or value == () else str(value)
+
+
 app = App(
     name="ulterior",
     help="Find the reward behind observed decisions.",
-    default_parameter=Parameter(negative=()),
+    default_parameter=Parameter(negative=(), show_default=_shown_default),
     result_action="return_none",
     suppress_keyboard_interrupt=False,
 )

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 from cyclopts import App, Parameter
 
 import ulterior as ul
-from ulterior.cli.options import Columns, Json, Out, assignments, listed
+from ulterior.cli.options import Json, Level, Out, Renames, Seed, listed, renamed
 from ulterior.cli.terminal import check_out, deliver
-from ulterior.core.errors import InputError, check_choice
+from ulterior.core.checks import check_choice
+from ulterior.core.errors import InputError
 
 if TYPE_CHECKING:
     from ulterior.bandits import Bandit, BanditProblem, LearnedPolicy
@@ -30,7 +31,6 @@ AllArms: TypeAlias = Annotated[
 RewardRange: TypeAlias = Annotated[
     tuple[float, float], Parameter(help="The lowest and highest possible rewards.")
 ]
-Level: TypeAlias = Annotated[float, Parameter(help="The confidence level of the intervals.")]
 
 _MULTI_ARMED = "explore-then-commit", "ucb", "kl-ucb", "thompson"
 _CONTEXTUAL = "contextual-explore-then-commit", "epsilon-greedy", "linucb"
@@ -50,10 +50,10 @@ def simulate(
     n_explore: int | None = None,
     context: Context = (),
     categorical: Categorical = (),
-    columns: Columns = (),
+    columns: Renames = (),
     reward_range: RewardRange = (0.0, 1.0),
     level: Level = 0.95,
-    seed: int = 0,
+    seed: Seed = 0,
     json: Json = False,
     out: Out = None,
 ) -> None:
@@ -71,7 +71,6 @@ def simulate(
         epsilon: The chance of a random arm, for epsilon-greedy.
         alpha: The size of linucb's bonus.
         n_explore: The N of explore-then-commit. By default it follows from the horizon.
-        seed: Fixes the random draws.
     """
     check_out(out, table)
     if (table is None) == (not means):
@@ -85,7 +84,7 @@ def simulate(
             table,
             listed(context),
             categorical=listed(categorical),
-            columns=assignments("--column", columns),
+            columns=renamed(columns),
             reward_range=reward_range,
         )
     contextual = problem.contexts.shape[1] > 0
@@ -132,11 +131,11 @@ def learn(
     *,
     context: Context = (),
     categorical: Categorical = (),
-    columns: Columns = (),
+    columns: Renames = (),
     reward_range: RewardRange = (0.0, 1.0),
     holdout: float = 0.25,
     level: Level = 0.95,
-    seed: int = 0,
+    seed: Seed = 0,
     json: Json = False,
     out: Out = None,
 ) -> None:
@@ -144,14 +143,13 @@ def learn(
 
     Args:
         holdout: The share of the rows that is kept for the estimate. With 0, learn from all.
-        seed: Fixes which rows those are.
     """
     check_out(out, log)
     decisions = ul.io.read_bandit_log(
         log,
         listed(context),
         categorical=listed(categorical),
-        columns=assignments("--column", columns),
+        columns=renamed(columns),
         reward_range=reward_range,
     )
     deliver(ul.bandits.learn_policy(decisions, holdout=holdout, level=level, seed=seed), json, out)
@@ -166,7 +164,7 @@ def evaluate(
     policy_column: str | None = None,
     context: Context = (),
     categorical: Categorical = (),
-    columns: Columns = (),
+    columns: Renames = (),
     arms: AllArms = (),
     reward_range: RewardRange = (0.0, 1.0),
     min_propensity: float | None = None,
@@ -193,7 +191,7 @@ def evaluate(
         known = target.columns + known
         coded += [column for column, category in target.features or () if category is not None]
     check_out(out, log, saved)
-    renames = assignments("--column", columns)
+    renames = renamed(columns)
     decisions = ul.io.read_bandit_log(
         log,
         known,

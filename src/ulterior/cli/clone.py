@@ -5,7 +5,7 @@ from typing import Any
 
 import ulterior as ul
 from ulterior.cli.environments import Family, Hidden, policy_arguments
-from ulterior.cli.options import Columns, Json, Out, assignments, listed
+from ulterior.cli.options import Json, Out, Renames, Seed, listed, renamed
 from ulterior.cli.terminal import check_out, deliver
 from ulterior.core.errors import InputError
 
@@ -17,12 +17,12 @@ def clone(
     actions: tuple[str, ...] = (),
     categorical: tuple[str, ...] = (),
     continuous: bool = False,
-    columns: Columns = (),
+    columns: Renames = (),
     env: str | None = None,
     policy: Family = None,
     hidden: Hidden = None,
     holdout: float = 0.1,
-    seed: int = 0,
+    seed: Seed = 0,
     json: Json = False,
     out: Out = None,
 ) -> None:
@@ -36,7 +36,6 @@ def clone(
         continuous: Actions are quantities, even if they are all whole numbers.
         env: The Gymnasium id of the environment, whose observations the columns give in order.
         holdout: The share of the decisions on which the held-out loss is measured.
-        seed: Fixes the random draws.
     """
     check_out(out, path := Path(source))
     settings: dict[str, Any] = policy_arguments(policy, hidden)
@@ -47,7 +46,7 @@ def clone(
             listed(actions) or ["action"],
             categorical=listed(categorical),
             continuous=continuous or None,
-            columns=assignments("--column", columns),
+            columns=renamed(columns),
         )
     else:
         examples = ul.io.read_minari(source)

@@ -16,13 +16,12 @@ _ABOUT = "Simulated data, written by `ulterior demo`, which overwrites it each t
 
 
 def demo(
-    *, folder: Path = Path("ulterior-demo"), seed: int = 0, json: options.Json = False
+    *, folder: Path = Path("ulterior-demo"), seed: options.Seed = 0, json: options.Json = False
 ) -> None:
     """Simulate an expert, write its tables, and recover its reward from them.
 
     Args:
         folder: Where to write the tables and the results.
-        seed: Of the simulation.
     """
     from ulterior.cli.demo_park import DISCOUNT, GOAL, demo_park
     from ulterior.cli.demo_routes import demo_routes
@@ -75,4 +74,4 @@ def _comparison(fit: "Fit", true: dict[str, float]) -> str:
         [name, f"{true[name]:g}", f"{weight:.3f}", f"{low:.3f} to {high:.3f}"]
         for name, weight, (low, high) in zip(fit.names, fit.weights, fit.intervals(), strict=True)
     ]
-    return text.table(["feature", "true", "recovered", "95% interval"], rows)
+    return text.aligned(["feature", "true", "recovered", "95% interval"], rows)

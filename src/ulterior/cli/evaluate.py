@@ -5,7 +5,7 @@ from typing import Any
 
 import ulterior as ul
 from ulterior.cli.environments import EnvOptions, env_options
-from ulterior.cli.options import Json, Out, Ray
+from ulterior.cli.options import Json, Level, Out, Ray, Seed
 from ulterior.cli.terminal import check_out, deliver
 from ulterior.core.errors import InputError
 
@@ -16,9 +16,9 @@ def evaluate(
     *,
     episodes: int = 100,
     greedy: bool = False,
-    level: float = 0.95,
+    level: Level = 0.95,
     options: EnvOptions = (),
-    seed: int = 0,
+    seed: Seed = 0,
     ray: Ray = None,
     json: Json = False,
     out: Out = None,
@@ -30,8 +30,6 @@ def evaluate(
         env_id: By default the environment in which the policy was learned.
         episodes: How many to run.
         greedy: Take the most probable action, and do not draw one.
-        level: The confidence level of the interval.
-        seed: Fixes the random draws.
     """
     check_out(out, file)
     saved = ul.load(file)

@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal, TypeAlias
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from ulterior.core.errors import InputError
 
 Json: TypeAlias = Annotated[bool, Parameter(help="Print the result as one JSON object.")]
 Out: TypeAlias = Annotated[Path | None, Parameter(help="Save the result, for `ulterior.load`.")]
+Seed: TypeAlias = Annotated[
+    int, Parameter(help="Fixes the random draws.", validator=validators.Number(gte=0))
+]
+Level: TypeAlias = Annotated[float, Parameter(help="The confidence level of the intervals.")]
 Discount: TypeAlias = Annotated[
     float | None, Parameter(help="From 0 to 1. Required unless there is a horizon.")
 ]
@@ -20,7 +24,7 @@ Terminal: TypeAlias = Annotated[
     tuple[str, ...],
     Parameter(help="A state that ends the episode. May be repeated.", allow_leading_hyphen=True),
 ]
-Columns: TypeAlias = Annotated[
+Renames: TypeAlias = Annotated[
     tuple[str, ...],
     Parameter(name="--column", help="Your own name for a column: state=zone. May be repeated."),
 ]
@@ -53,6 +57,11 @@ def assignments(option: str, texts: Sequence[str]) -> dict[str, str]:
         if not all(text.rpartition("=")):
             raise InputError(f"{option} {text}: write it as NAME=VALUE.")
     return {name.strip(): value.strip() for name, value in (text.rsplit("=", 1) for text in texts)}
+
+
+def renamed(columns: Sequence[str]) -> dict[str, str]:
+    """Return the `columns=` that readers take, for the values of --column."""
+    return assignments("--column", columns)
 
 
 def numeric_assignments(option: str, texts: Sequence[str]) -> dict[str, float]:

@@ -6,9 +6,10 @@ from typing import Annotated, Literal, TypeAlias
 from cyclopts import Parameter
 
 import ulterior as ul
-from ulterior.cli.options import Columns, assignments
+from ulterior.cli.options import Renames, renamed
 from ulterior.cli.terminal import check_out, print_text
-from ulterior.core.errors import InputError, check_choice
+from ulterior.core.checks import check_choice
+from ulterior.core.errors import InputError
 
 Saved: TypeAlias = Annotated[Path, Parameter(help="A file from any command's `--out`.")]
 Grid: TypeAlias = Annotated[
@@ -23,7 +24,7 @@ def report(
     out: Path,
     held_out: Path | None = None,
     grid: Grid = None,
-    columns: Columns = (),
+    columns: Renames = (),
 ) -> None:
     """Write one self-contained page: the finding, then the checks and the caveats.
 
@@ -32,7 +33,7 @@ def report(
         held_out: Steps or trips to check a fit on. By default a small fit is cross-validated.
     """
     check_out(out, file, held_out)
-    result, renames = ul.load(file), assignments("--column", columns)
+    result, renames = ul.load(file), renamed(columns)
     data = held_out and ul.io.read_like(result, held_out, columns=renames)
     ul.report.write_page(result, out, held_out=data, shape=_shape(grid))
     print_text(f"Wrote {out}.")

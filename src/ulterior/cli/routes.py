@@ -9,15 +9,16 @@ import ulterior as ul
 from ulterior.cli import routes_predictions as predictions
 from ulterior.cli.options import (
     Checkpoint,
-    Columns,
     Errors,
     Fixed,
     Json,
     Out,
     Ray,
+    Renames,
     assignments,
     listed,
     numeric_assignments,
+    renamed,
 )
 from ulterior.cli.terminal import check_cluster, check_out, deliver
 
@@ -45,12 +46,12 @@ def fit(
     l2: Annotated[float, Parameter(name="--l2")] = 0.0,
     errors: Errors = None,
     max_iterations: int = 5000,
-    columns: Columns = (),
+    columns: Renames = (),
     fill: tuple[str, ...] = (),
     drop_broken: bool = False,
     parallel: str | None = None,
     weight: str | None = None,
-    keep: tuple[str, ...] = (),
+    group: tuple[str, ...] = (),
     checkpoint: Checkpoint = None,
     ray: Ray = None,
     json: Json = False,
@@ -77,11 +78,11 @@ def fit(
         drop_broken: Leave out, and count, trips with a gap or an unknown label.
         parallel: Where several links join two nodes of a trip, take the least of this attribute.
         weight: A column that says how many trips each counts as.
-        keep: Columns of the trips to save with the fit, each with one value for a trip.
+        group: A column of the trips to keep in the saved fit, to compare groups. May be repeated.
     """
     check_out(out, trips, links, turns, nodes)
     check_cluster(ray)
-    renames, held = assignments("--column", columns), numeric_assignments("--fix", fixed)
+    renames, held = renamed(columns), numeric_assignments("--fix", fixed)
     network = ul.io.read_network(
         links, turns, nodes, columns=renames, fill=assignments("--fill", fill)
     )
@@ -89,8 +90,8 @@ def fit(
 
     reading: dict[str, Any] = {"drop_broken": drop_broken, "parallel": parallel, "weight": weight}
     observed = (
-        ul.io.read_trips(trips, network, columns=renames, keep=listed(keep), **reading)
-        if ray is None or keep or penalty == "auto" or is_csv(trips)
+        ul.io.read_trips(trips, network, columns=renames, groups=group, **reading)
+        if ray is None or group or penalty == "auto" or is_csv(trips)
         else ul.io.open_trips(trips, network, columns=renames, **reading)
     )
     result = ul.routes.fit(

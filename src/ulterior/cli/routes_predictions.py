@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 from cyclopts import Parameter
 
 import ulterior as ul
-from ulterior.cli.options import Columns, Json, assignments, listed
+from ulterior.cli.options import Json, Renames, Seed, listed, renamed
 from ulterior.cli.terminal import check_out, print_json, print_text
-from ulterior.core import text
-from ulterior.core.errors import InputError, check_count, counted
+from ulterior.core.errors import InputError
+from ulterior.core.text import aligned, counted, number
 
 if TYPE_CHECKING:
+    from ulterior.core.types import ArrayColumns
     from ulterior.routes import Network, RouteFit, RouteModel, Trips
-    from ulterior.routes.network import Place, Table
+    from ulterior.routes.network import Place
 
 Saved: TypeAlias = Annotated[Path, Parameter(help="A file from `ulterior routes fit --out`.")]
 Pairs: TypeAlias = Annotated[
@@ -47,7 +48,7 @@ def score(
     /,
     *,
     length: str | None = None,
-    columns: Columns = (),
+    columns: Renames = (),
     json: Json = False,
     out: TableOut = None,
 ) -> None:
@@ -71,18 +72,18 @@ def likely(
     from_node: End = None,
     to_link: End = None,
     to_node: End = None,
-    k: Annotated[int, Parameter(name=("-k", "--count"), help="Routes for each pair.")] = 3,
+    count: Annotated[int, Parameter(name=("--count", "-k"), help="Routes for each pair.")] = 3,
     close: Close = (),
     changes: Changes = None,
     places: Places = None,
-    columns: Columns = (),
+    columns: Renames = (),
     json: Json = False,
     out: MapOut = None,
 ) -> None:
     """List the most likely routes between places, with their probabilities."""
     model = _changed(_load(fit, [pairs, changes], out).model, close, changes, columns)
     model, ends = _pairs(model, pairs, (from_link, from_node), (to_link, to_node), places, columns)
-    _finish_routes(model.likely_routes(*ends, k), json, out)
+    _finish_routes(model.likely_routes(*ends, count), json, out)
 
 
 def sample(
@@ -95,18 +96,18 @@ def sample(
     to_link: End = None,
     to_node: End = None,
     count: Annotated[int, Parameter(help="Routes for each pair.")] = 1,
-    seed: Annotated[int, Parameter(help="Fixes the random draws.")] = 0,
+    seed: Seed = 0,
     close: Close = (),
     changes: Changes = None,
     places: Places = None,
-    columns: Columns = (),
+    columns: Renames = (),
     json: Json = False,
     out: MapOut = None,
 ) -> None:
     """Draw random routes between places."""
     model = _changed(_load(fit, [pairs, changes], out).model, close, changes, columns)
     model, ends = _pairs(model, pairs, (from_link, from_node), (to_link, to_node), places, columns)
-    _finish_routes(model.sample(*ends, count, seed=check_count("seed", seed, 0)), json, out)
+    _finish_routes(model.sample(*ends, count, seed=seed), json, out)
 
 
 def flows(
@@ -117,7 +118,7 @@ def flows(
     close: Close = (),
     changes: Changes = None,
     places: Places = None,
-    columns: Columns = (),
+    columns: Renames = (),
     json: Json = False,
     out: MapOut = None,
     pairs_out: Annotated[Path | None, Parameter(help="Write each pair's expected utility.")] = None,
@@ -132,7 +133,7 @@ def flows(
     if demand is None:
         wanted = fitted.demand
     else:
-        renames = assignments("--column", columns)
+        renames = renamed(columns)
         wanted = ul.io.read_demand(demand, fitted.network, places=places, columns=renames)
     changed = _changed(fitted.model, close, changes, columns)
     result = changed.flows(wanted)
@@ -152,7 +153,7 @@ def destinations(
     candidates: Path | None = None,
     top: int | None = None,
     places: Places = None,
-    columns: Columns = (),
+    columns: Renames = (),
     json: Json = False,
     out: TableOut = None,
 ) -> None:
@@ -169,7 +170,7 @@ def destinations(
     listed_destinations: Sequence[Any] = ()
     if candidates is not None:
         kind, *listed_destinations = ul.io.read_destinations(
-            candidates, model.network, places=places, columns=assignments("--column", columns)
+            candidates, model.network, places=places, columns=renamed(columns)
         )
         model = model.between(model.ends.origin, kind)
     table = model.destination_probabilities(begun, *listed_destinations, top=top)
@@ -209,14 +210,14 @@ def _load(
 
 
 def _read_alike(path: Path, fit: "RouteFit", columns: Sequence[str], **changes: Any) -> "Trips":
-    trips: Trips = ul.io.read_like(fit, path, columns=assignments("--column", columns), **changes)
+    trips: Trips = ul.io.read_like(fit, path, columns=renamed(columns), **changes)
     return trips
 
 
 def _changed(
     model: "RouteModel", close: Sequence[str], changes: Path | None, columns: Sequence[str]
 ) -> "RouteModel":
-    renames = assignments("--column", columns)
+    renames = renamed(columns)
     attributes = ul.io.read_changes(changes, model.network, columns=renames) if changes else {}
     return model.changed(close=listed(close), attributes=attributes)
 
@@ -231,7 +232,7 @@ def _pairs(
 ) -> tuple["RouteModel", tuple[Any, Any]]:
     """Return the model between the right kinds of place, and the origins and destinations."""
     if table is not None and start == goal == (None, None):
-        renames = assignments("--column", columns)
+        renames = renamed(columns)
         demand = ul.io.read_demand(table, model.network, places=places, columns=renames)
         return model.between(*demand.places), (demand.origins, demand.destinations)
     if table is not None or start.count(None) != 1 or goal.count(None) != 1:
@@ -242,11 +243,11 @@ def _pairs(
     return model, (start[0] or start[1], goal[0] or goal[1])
 
 
-def _first_rows(table: "Table", n_rows: int) -> str:
+def _first_rows(table: "ArrayColumns", n_rows: int) -> str:
     shown = zip(*(column[:_ROWS_SHOWN].tolist() for column in table.values()), strict=True)
-    rows = [[text.number(v) if isinstance(v, float) else str(v) for v in row] for row in shown]
+    rows = [[number(v) if isinstance(v, float) else str(v) for v in row] for row in shown]
     more = f"\n... and {n_rows - len(rows):,} more; --out writes them all." * (n_rows > len(rows))
-    return text.table(list(table), rows, text_columns=0) + more
+    return aligned(list(table), rows, text_columns=0) + more
 
 
 def _finish_routes(routes: "Trips", json: bool, out: Path | None) -> None:
@@ -268,7 +269,7 @@ def _finish_routes(routes: "Trips", json: bool, out: Path | None) -> None:
 
 
 def _finish(
-    table: "Table",
+    table: "ArrayColumns",
     summary: str,
     content: dict[str, Any] | None,
     out: Path | None,

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ulterior as ul
-from ulterior.cli.options import Columns, Discount, Horizon, Json, Out, Terminal, assignments
+from ulterior.cli.options import Discount, Horizon, Json, Out, Renames, Terminal, renamed
 from ulterior.cli.terminal import check_out, deliver
 from ulterior.core.errors import InputError
 
@@ -21,7 +21,7 @@ def solve(
     terminal: Terminal = (),
     average: bool = False,
     tol: float = 1e-6,
-    columns: Columns = (),
+    columns: Renames = (),
     table: Path | None = None,
     json: Json = False,
     out: Out = None,
@@ -45,7 +45,7 @@ def solve(
         discount=1.0 if average else discount,
         horizon=horizon,
         terminal=terminal,
-        columns=assignments("--column", columns),
+        columns=renamed(columns),
     )
     if not mdp.pair_rewards.any():
         warnings.warn(

@@ -15,7 +15,6 @@ from ulterior.core.text import printable
 if TYPE_CHECKING:
     from rich.status import Status
 
-    from ulterior.core.archive import Saveable
 
 _QUIET_SECONDS = 1.5
 _SECONDS_BETWEEN_LOG_LINES = 10.0
@@ -73,7 +72,8 @@ def print_text(text: str) -> None:
 
 def print_json(content: Mapping[str, Any]) -> None:
     """Print one strict JSON object, in which NaN and the infinities are null."""
-    _print(json.dumps(_plain(content), indent=2, allow_nan=False))
+    indent = 2 if sys.stdout.isatty() else None  # Indenting is several times slower.
+    _print(json.dumps(_plain(content), indent=indent, allow_nan=False))
 
 
 def _print(text: str) -> None:
@@ -105,12 +105,6 @@ def check_cluster(ray: str | None) -> None:
     machines(ray)
 
 
-def keep(result: "Saveable", out: Path | None) -> None:
-    """Save `result` if the user asked for that."""
-    if out is not None:
-        result.save(out)
-
-
 def deliver(result: Any, as_json: bool, out: Path | None) -> None:
     """Print a result's `summary()` or `as_json()`, and save it if the user asked for that."""
     # Printed first, so that a full disk does not lose a long computation.
@@ -118,14 +112,17 @@ def deliver(result: Any, as_json: bool, out: Path | None) -> None:
         print_json(result.as_json())
     else:
         print_text(result.summary())
-    keep(result, out)
+    if out is not None:
+        result.save(out)
 
 
 def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        value = value.tolist()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, str | int | None):
+        return value
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return _plain(value.tolist())

@@ -11,6 +11,9 @@ from ulterior.core.types import Floats, Ints
 
 A = TypeVar("A", bound=NDArray[Any])
 
+EPSILON = 2.0**-52
+"""The gap between 1 and the next float."""
+
 
 def as_floats(name: str, values: Any) -> Floats:
     """Return `values` as a float array (not a copy if it is one), or say why it is not one."""
@@ -55,6 +58,13 @@ def grouped(groups: Ints, n_groups: int) -> tuple[Ints, Ints]:
     return offsets_of(np.bincount(groups, minlength=n_groups)), np.argsort(groups, kind="stable")
 
 
+def first_largest(values: Floats, offsets: Ints) -> Ints:
+    """Return where each segment's largest value stands, the first on a tie."""
+    largest = np.repeat(np.maximum.reduceat(values, offsets[:-1]), np.diff(offsets))
+    winners = np.flatnonzero(values == largest)
+    return winners[np.searchsorted(winners, offsets[:-1])]
+
+
 def sums_by(keys: Ints, weights: Floats, n_keys: int = 0) -> Floats:
     """Return the total weight of each key from 0, and of at least `n_keys` of them."""
     return np.asarray(np.bincount(keys, weights, n_keys), np.float64)
@@ -73,6 +83,18 @@ def positions_in(ordered: NDArray[Any], wanted: NDArray[Any]) -> Ints:
         return np.full(np.shape(wanted), -1)
     found = np.minimum(np.searchsorted(ordered, wanted), len(ordered) - 1)
     return np.where(ordered[found] == wanted, found, -1)
+
+
+def distinct(values: NDArray[Any]) -> tuple[NDArray[Any], Ints]:
+    """Return the distinct values of a flat array in order, and each one's position among them."""
+    if values.dtype.kind in "iu" and len(values):
+        low, high = int(values.min()), int(values.max())
+        if high - low < 2**31 and high < 2**63:
+            found, positions = renumber(
+                values.astype(np.int64) - low if low else values, high - low + 1
+            )
+            return (found + low).astype(values.dtype), positions
+    return np.unique(values, return_inverse=True)
 
 
 def renumber(keys: Ints, n_possible: int) -> tuple[Ints, Ints]:

@@ -4,7 +4,8 @@ import html
 from typing import Any
 
 from ulterior.core import markup
-from ulterior.core.errors import InputError, check_count
+from ulterior.core.checks import check_count
+from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.markup import Columns
 from ulterior.core.text import fact_lines, paragraphs, printable

@@ -6,7 +6,6 @@ operations state the vector outright, and LLVM maps it to whatever the processor
 
 import math
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,12 +14,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from ulterior.core.floats import binary, exponent_of, larger, two_to, unary
 from ulterior.core.jit import inline
 from ulterior.core.types import Floats
 
 WIDTH = 8
 _VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
-_INTS, _LONGS = (ir.VectorType(ir.IntType(bits), WIDTH) for bits in (32, 64))
+_INTS = ir.VectorType(ir.IntType(32), WIDTH)
 _LN2 = math.log(2)
 _EXP_SERIES = tuple(1 / math.factorial(power) for power in range(13, -1, -1))
 _ATANH_SERIES = tuple(2 / power for power in range(21, 0, -2))
@@ -103,23 +103,8 @@ spread = intrinsic(_define_spread)
 gather = intrinsic(_define_gather)
 
 
-def _unary(build: Callable[[Any, Any], Any]) -> Any:
-    def define(_typing: Any, lanes: Any) -> Any:
-        return _LANES(_LANES), lambda _context, builder, _signature, args: build(builder, *args)
-
-    return intrinsic(define)
-
-
-def _binary(build: Callable[[Any, Any, Any], Any]) -> Any:
-    def define(_typing: Any, left: Any, right: Any) -> Any:
-        signature = _LANES(_LANES, _LANES)
-        return signature, lambda _context, builder, _signature, args: build(builder, *args)
-
-    return intrinsic(define)
-
-
 def _teach(instruction: str, *operators: Any) -> None:
-    apply = _binary(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"]))
+    apply = binary(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"]))
 
     def choose(left, right):  # type: ignore[no-untyped-def]  # Must match the lambda's signature.
         return (lambda left, right: apply(left, right)) if left == right == _LANES else None
@@ -132,44 +117,29 @@ _teach("fadd", operator.add, operator.iadd)
 _teach("fsub", operator.sub, operator.isub)
 _teach("fmul", operator.mul, operator.imul)
 _teach("fdiv", operator.truediv, operator.itruediv)
-maximum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 
 
-@_unary
+@unary
 def _truncate(builder: Any, lanes: Any) -> Any:
     return builder.sitofp(builder.fptosi(lanes, _INTS), _VECTOR)
-
-
-@_unary
-def _power_of_two(builder: Any, whole: Any) -> Any:
-    """2 to the power of a whole number from −1022 to 1023; and 0 for −1023."""
-    biased = builder.add(builder.fptosi(whole, _INTS), _INTS([1023] * WIDTH))
-    return builder.bitcast(builder.shl(builder.zext(biased, _LONGS), _LONGS([52] * WIDTH)), _VECTOR)
-
-
-@_unary
-def _exponent(builder: Any, lanes: Any) -> Any:
-    """floor(log2(x)), for x above 0."""
-    biased = builder.lshr(builder.bitcast(lanes, _LONGS), _LONGS([52] * WIDTH))
-    return builder.sitofp(builder.sub(builder.trunc(biased, _INTS), _INTS([1023] * WIDTH)), _VECTOR)
 
 
 @inline
 def exp(x: Any) -> Any:
     """exp(x) for x ≤ 0, including −inf."""
-    x = maximum(x, spread(-1023 * _LN2))
+    x = larger(x, spread(-1023 * _LN2))
     twos = _truncate(x * spread(1 / _LN2) - spread(0.5))
     rest, series = x - twos * spread(_LN2), spread(0.0)
     for coefficient in _EXP_SERIES:
         series = series * rest + spread(coefficient)
-    return series * _power_of_two(twos)
+    return series * two_to(twos)
 
 
 @inline
 def log(x: Any) -> Any:
     """log(x) for finite x ≥ 1."""
-    twos = _exponent(x * spread(math.sqrt(2)))
-    power = _power_of_two(twos)
+    twos = exponent_of(x * spread(math.sqrt(2)))
+    power = two_to(twos)
     ratio, series = (x - power) / (x + power), spread(0.0)
     for coefficient in _ATANH_SERIES:
         series = series * (ratio * ratio) + spread(coefficient)

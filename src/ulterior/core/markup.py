@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ulterior.core.text import number, printable, table
+from ulterior.core.text import aligned, number, printable
 
 Columns: TypeAlias = Mapping[str, Any]
 """{header: values}, with a list or an array of one length in every column."""
@@ -58,7 +58,7 @@ def plain_table(columns: Columns, digits: int = 6) -> str:
     written = _written(columns, digits, str, str)
     header, *rows = _rows(written)
     n_text = next((at for at, column in enumerate(written) if column.is_numeric), len(written))
-    return table(header, rows, n_text)
+    return aligned(header, rows, n_text)
 
 
 def markdown_table(columns: Columns, digits: int = 6) -> str:

@@ -1,4 +1,4 @@
-"""Checks on numbers that must lie in a range: rewards, shares and levels."""
+"""The range in which rewards are said to lie."""
 
 import math
 import numbers
@@ -26,11 +26,3 @@ def reward_fault(reward: Any, reward_range: Range) -> str:
         f"the reward is {reward}, outside the range {reward_range[0]:g} to {reward_range[1]:g}. "
         "State the true range with reward_range= (--reward-range LOW HIGH)."
     )
-
-
-def check_share(name: str, value: Any, *, ends: bool = False) -> float:
-    """Return `value`, which must lie between 0 and 1, or with `ends` may also equal either."""
-    if not (isinstance(value, numbers.Real) and 0 <= float(value) <= 1 and (ends or value % 1)):
-        span = "from 0 to 1" if ends else "above 0 and below 1"
-        raise InputError(f"{name} is {value!r}; give a number {span}.")
-    return float(value)

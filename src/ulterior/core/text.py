@@ -1,8 +1,11 @@
-"""Plain-text tables and paragraphs, for summaries."""
+"""Plain text for messages and summaries: lists, counts, numbers, tables and paragraphs."""
 
+import difflib
 import math
+import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from typing import SupportsInt
 
 _ESCAPES = {code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0)]}
 
@@ -17,7 +20,7 @@ def number(value: float, digits: int = 6) -> str:
     return "-" if math.isnan(value) else f"{value + 0.0:.{digits}g}"
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
+def aligned(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
     """Return aligned columns under a rule: the first `text_columns` to the left, the rest right."""
     lines = [[printable(cell) for cell in row] for row in [header, *rows]]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -36,3 +39,28 @@ def fact_lines(facts: Mapping[str, str]) -> str:
 def paragraphs(texts: Iterable[str]) -> str:
     """Return each text wrapped to the width of a terminal, with blank lines between."""
     return "\n\n".join(textwrap.fill(printable(text), 88, break_on_hyphens=False) for text in texts)
+
+
+def listing(items: Iterable[object], most: int = 5) -> str:
+    """Return "a, b, c and 4 more": the first few items, for a message."""
+    texts = [str(item) for item in items]
+    if len(texts) > most:
+        return f"{', '.join(texts[:most])} and {len(texts) - most:,} more"
+    return " and ".join(filter(None, [", ".join(texts[:-1]), *texts[-1:]]))
+
+
+def counted(count: SupportsInt, noun: str) -> str:
+    """Return "1 state" or "1,200 states"."""
+    return f"{int(count):,} {noun}{'' if int(count) == 1 else 's'}"
+
+
+def suggestion(text: str, known: Sequence[str]) -> str:
+    """Return " Did you mean 'x'?" for the nearest known text, or "" if none is near."""
+    by_folded = {name.casefold(): name for name in known}
+    nearest = difflib.get_close_matches(text.casefold(), by_folded, n=1, cutoff=0.5)
+    return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+
+
+def name_key(name: str) -> str:
+    """Return the form in which the names of columns are compared: "Next State" is next_state."""
+    return re.sub(r"[\s_-]+", "", name).casefold()

@@ -14,3 +14,7 @@ Sparse: TypeAlias = Any
 
 Seed: TypeAlias = int | np.random.Generator | None
 """Whatever `numpy.random.default_rng` takes. None draws fresh entropy."""
+
+
+ArrayColumns: TypeAlias = dict[str, NDArray[Any]]
+"""A table as arrays by name. `write_table`, pandas and Polars all take one."""

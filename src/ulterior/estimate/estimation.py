@@ -9,16 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ulterior.core.arrays import as_floats
-from ulterior.core.errors import (
-    ConvergenceWarning,
-    InputError,
-    UnboundedError,
-    check_choice,
-    check_count,
-    counted,
-    suggestion,
-)
+from ulterior.core.checks import check_choice, check_count
+from ulterior.core.errors import ConvergenceWarning, InputError, UnboundedError
 from ulterior.core.files import FilePath
+from ulterior.core.text import counted, suggestion
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.checkpoints import CheckpointFile
 from ulterior.estimate.inference import ERROR_KINDS, ErrorKind, Scores, covariance_of, identify

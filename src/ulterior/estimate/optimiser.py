@@ -88,9 +88,8 @@ class _Search:
 
     def run(self, max_iterations: int, ceiling: float) -> Maximum:
         converged = False
-        while (
-            iterations := len(self._trace) - 1
-        ) < max_iterations and self._point.value <= ceiling:
+        while len(self._trace) <= max_iterations and self._point.value <= ceiling:
+            iterations = len(self._trace) - 1
             direction = self._direction()
             decrement = float(self._point.gradient @ direction)
             progress.report("Fitting", f"step {iterations}, about {decrement / 2:.2g} left to gain")

@@ -2,17 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 
-from ulterior.core import text
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import InputError, counted, listing, suggestion
+from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
+from ulterior.core.intervals import critical_value
 from ulterior.core.markup import Columns
-from ulterior.core.ranges import check_share
+from ulterior.core.text import aligned, counted, fact_lines, listing, number, paragraphs, suggestion
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.inference import ErrorKind
 
@@ -105,12 +104,7 @@ class Estimate(Saveable):
 
     def critical_value(self, level: float = 0.95) -> float:
         """Return how many standard errors an interval of this level reaches to each side."""
-        check_share("level", level)
-        if self.degrees_of_freedom is None:
-            return NormalDist().inv_cdf(0.5 + level / 2)
-        from scipy.special import stdtrit
-
-        return float(stdtrit(self.degrees_of_freedom, 0.5 + level / 2))
+        return critical_value(level, self.degrees_of_freedom)
 
     def intervals(self, level: float = 0.95) -> Floats:
         """Return each weight's confidence interval, shape (d, 2); NaN where it has no error."""
@@ -184,12 +178,12 @@ class Fit(Estimate, Exportable):
         intervals, sizes = self.intervals(), np.nan_to_num(np.abs(self.statistics))
         if not (has_error := ~np.isnan(self.std_errors)).any():
             pairs = zip(self.names, self.weights, strict=True)
-            named = listing(f"{name} {text.number(weight, 3)}" for name, weight in pairs)
+            named = listing(f"{name} {number(weight, 3)}" for name, weight in pairs)
             return f"The weights, which have no intervals, are {named}."
 
         def those(chosen: Bools) -> str:
             order = np.flatnonzero(chosen)[np.argsort(-sizes[chosen], kind="stable")]
-            return listing(f"{self.names[at]} ({text.number(self.weights[at], 3)})" for at in order)
+            return listing(f"{self.names[at]} ({number(self.weights[at], 3)})" for at in order)
 
         rising, falling = intervals[:, 0] > 0, intervals[:, 1] < 0
         clauses = {
@@ -217,7 +211,7 @@ class Fit(Estimate, Exportable):
         """Return the lines above the summary's table. A subclass puts its own first."""
         outcome = "yes" if self.converged else "NO"
         return {
-            "Log-likelihood": text.number(self.log_likelihood, 10),
+            "Log-likelihood": number(self.log_likelihood, 10),
             "Converged": f"{outcome}, after {counted(self.iterations, 'step')}",
             "Standard errors": self._error_method(),
         }
@@ -278,7 +272,7 @@ class Fit(Estimate, Exportable):
 
     def summary(self, level: float = 0.95) -> str:
         """Return the facts of the fit, the table of weights, and then any caveat."""
-        parts = [text.fact_lines(self.facts()), self._table(level), text.paragraphs(self.caveats())]
+        parts = [fact_lines(self.facts()), self._table(level), paragraphs(self.caveats())]
         return "\n\n".join(filter(None, [self.title(), *parts]))
 
     def status(self, index: int) -> str:
@@ -299,16 +293,16 @@ class Fit(Estimate, Exportable):
         rows = [
             [
                 self.names[index],
-                text.number(self.weights[index]),
-                self.status(index) or text.number(errors[index], 5),
+                number(self.weights[index]),
+                self.status(index) or number(errors[index], 5),
                 "-" if math.isnan(statistics[index]) else f"{statistics[index]:.2f}",
-                "<0.001" if p_values[index] < 0.001 else text.number(round(p_values[index], 3)),
-                *(text.number(end, 5) for end in intervals[index]),
+                "<0.001" if p_values[index] < 0.001 else number(round(p_values[index], 3)),
+                *(number(end, 5) for end in intervals[index]),
             ]
             for index in range(min(len(self.names), _MOST_ROWS_SHOWN))
         ]
         hidden = len(self.names) - len(rows)
-        return text.table(header, rows) + f"\n... and {hidden:,} more" * (hidden > 0)
+        return aligned(header, rows) + f"\n... and {hidden:,} more" * (hidden > 0)
 
     def as_json(self) -> dict[str, Any]:
         """Return the findings as plain values, with None where there is no number."""

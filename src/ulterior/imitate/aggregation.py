@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 
 from ulterior.core import progress
 from ulterior.core.archive import load
-from ulterior.core.errors import InputError, check_count, counted
+from ulterior.core.checks import check_count
+from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.parts import RayAddress
+from ulterior.core.text import counted
 from ulterior.core.types import Ints, Seed
 from ulterior.imitate.aggregation_record import Aggregation, Round
 from ulterior.imitate.cloning_data import Examples

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import counted
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns
+from ulterior.core.text import counted
 from ulterior.core.types import Ints
 from ulterior.imitate.cloning_data import Examples, SavesObservations
 from ulterior.imitate.cloning_learners import Learner, error_of, fitted
@@ -79,13 +79,10 @@ class Aggregation(Saveable, Exportable):
             return self
         *earlier, last = self.rounds
         if len(last.actions):
-            distribution, guesses = (
-                self.policy.distribution,
-                self.policy.draw(last.observations, None),
-            )
-            last = replace(
-                last, error=error_of(distribution, guesses, distribution.to_draws(last.actions))
-            )
+            distribution = self.policy.distribution
+            guesses = self.policy.draw(last.observations, None)
+            error = error_of(distribution, guesses, distribution.to_draws(last.actions))
+            last = replace(last, error=error)
         record = replace(self, rounds=(*earlier, last), n_learned=len(self.rounds))
         return record.refitted([last])
 

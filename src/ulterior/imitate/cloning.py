@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import InputError, counted
+from ulterior.core.arrays import distinct
+from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns
+from ulterior.core.text import counted
 from ulterior.core.types import Bools, Seed
 from ulterior.imitate.cloning_data import Examples
 from ulterior.imitate.cloning_learners import (
@@ -137,10 +139,10 @@ def behavior_cloning(
     (held, by_episode), held_out, baseline = _held_out(data, holdout, rng), _Score(), np.nan
     if held.any():
         learner = fitted(learner, inputs[~held], draws[~held])
-        held_out = _score(learner, data.observations[held], draws[held])
+        held_out = _score(learner, inputs[held], draws[held])
         baseline = error_of(distribution, _usual(draws[~held]), draws[held])
     learner = fitted(learner, inputs, draws)
-    sizes, training = (len(data), int(held.sum())), _score(learner, data.observations, draws)
+    sizes, training = (len(data), int(held.sum())), _score(learner, inputs, draws)
     return Cloning(learner, *sizes, by_episode, *training, *held_out, baseline, data.env_id)
 
 
@@ -157,10 +159,12 @@ def _in_spaces(data: Examples, env: Any) -> Examples:
 def _held_out(data: Examples, share: float, rng: np.random.Generator) -> tuple[Bools, bool]:
     """Return the rows to hold out, and whether they are whole episodes."""
     if data.episodes is not None and share:
-        episodes = np.unique(data.episodes)
+        episodes, episode_of = distinct(data.episodes)
         if len(episodes) >= _FEWEST_EPISODES_TO_SPLIT:
             count = min(max(round(share * len(episodes)), 1), len(episodes) - 1)
-            return np.isin(data.episodes, rng.choice(episodes, count, replace=False)), True
+            is_held = np.zeros(len(episodes), np.bool_)
+            is_held[rng.choice(len(episodes), count, replace=False)] = True
+            return is_held[episode_of], True
     return rng.permutation(len(data)) < int(share * len(data)), False
 
 
@@ -168,19 +172,7 @@ def _usual(draws: Any) -> Any:
     return np.bincount(draws).argmax() if draws.ndim == 1 else draws.mean(axis=0, keepdims=True)
 
 
-def _score(learner: Learner, observations: Any, draws: Any) -> _Score:
-    distribution = learner.distribution
-    if getattr(learner, "family", "") == "tabular" and isinstance(distribution, Categorical):
-        # A row for each state, not each decision: there may be thousands of actions.
-        _, first, state = np.unique(learner.inputs(observations), True, True)
-        chances = learner.action_probabilities(observations[first])
-        wrong = error_of(distribution, chances.argmax(axis=1)[state], draws)
-        return _Score(-float(np.log(chances[state, draws]).mean()), wrong)
-    error = error_of(distribution, learner.draw(observations, None), draws)
-    if not isinstance(learner, EstimatorPolicy):
-        logs = distribution.log_likelihood(learner.outputs(learner.inputs(observations)), draws)[0]
-    elif isinstance(distribution, Categorical):
-        logs = np.log(learner.action_probabilities(observations)[np.arange(len(draws)), draws])
-    else:
-        return _Score(error**2, error)
-    return _Score(-float(logs.mean()), error)
+def _score(learner: Learner, inputs: Any, draws: Any) -> _Score:
+    error = error_of(learner.distribution, learner.draw_for(inputs, None), draws)
+    logs = learner.log_likelihood_for(inputs, draws)
+    return _Score(error**2 if logs is None else -float(logs.mean()), error)

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import InputError, counted
+from ulterior.core.errors import InputError
+from ulterior.core.text import counted
 from ulterior.core.types import Ints
 from ulterior.model.batches import as_batch, as_column
 from ulterior.model.distributions import Distribution

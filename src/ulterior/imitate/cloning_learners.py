@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.errors import InputError
+from ulterior.core.estimators import seeded_clone
 from ulterior.core.types import Floats
 from ulterior.imitate.cloning_likelihood import LEAST_COUNT, most_likely
 from ulterior.model.distributions import Categorical, Distribution, Noise
@@ -45,20 +46,26 @@ class EstimatorPolicy(BatchedPolicy):
         estimator.fit(inputs, draws.ravel() if draws.size == len(draws) else draws)
         return replace(self, fitted=estimator)
 
-    def draw(self, observations: Any, rng: Noise | None) -> NDArray[Any]:
+    def draw_for(self, inputs: Floats, rng: Noise | None) -> NDArray[Any]:
         if isinstance(choices := self.distribution, Categorical):
-            chances = self._chances(observations, choices)
-            return choices.draw(np.log(np.maximum(chances, 1e-300)), rng)
-        inputs = self.inputs(observations)
+            return choices.draw(np.log(np.maximum(self._chances(inputs, choices), 1e-300)), rng)
         if self.fitted is None:
             return choices.draw(np.zeros((len(inputs), 2 * choices.n_outputs)), rng)
         return np.reshape(self.fitted.predict(inputs), (len(inputs), -1))
 
-    def _log_probabilities(self, observations: Any, choices: Categorical) -> Floats:
-        return choices.log_probabilities(np.log(self._chances(observations, choices) + LEAST_COUNT))
+    def log_likelihood_for(self, inputs: Floats, draws: Any) -> Floats | None:
+        """Return ln π(a|s) for each input and its draw; None for a regressor, which has none."""
+        if not isinstance(choices := self.distribution, Categorical):
+            return None
+        return np.asarray(self._smoothed_logs(inputs, choices)[np.arange(len(draws)), draws])
 
-    def _chances(self, observations: Any, choices: Categorical) -> Floats:
-        inputs = self.inputs(observations)
+    def _log_probabilities(self, observations: Any, choices: Categorical) -> Floats:
+        return self._smoothed_logs(self.inputs(observations), choices)
+
+    def _smoothed_logs(self, inputs: Floats, choices: Categorical) -> Floats:
+        return choices.log_probabilities(np.log(self._chances(inputs, choices) + LEAST_COUNT))
+
+    def _chances(self, inputs: Floats, choices: Categorical) -> Floats:
         chances = np.zeros((len(inputs), choices.n_outputs))
         if self.fitted is None:
             chances[:] = 1 / choices.n_outputs
@@ -108,13 +115,7 @@ def untrained(
     if regressor == isinstance(distribution, Categorical):
         kind, remedy = ("discrete", "classifier") if regressor else ("continuous", "regressor")
         raise InputError(f"The actions are {kind}: give a {remedy}, not {type(choice).__name__}.")
-    from sklearn.base import clone
-
-    unseeded = [
-        k for k, v in choice.get_params().items() if k.endswith("random_state") and v is None
-    ]
-    seeds = dict.fromkeys(unseeded, int(rng.integers(2**31)))
-    return EstimatorPolicy(encoder, distribution, clone(choice).set_params(**seeds))
+    return EstimatorPolicy(encoder, distribution, seeded_clone(choice, int(rng.integers(2**31))))
 
 
 def fitted(learner: Learner, inputs: NDArray[Any], draws: Any) -> Learner:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.types import Floats
-from ulterior.imitate.cloning_descent import Patience, descend
+from ulterior.imitate.descent import Patience, descend
 from ulterior.model.distributions import Categorical
 from ulterior.model.parametric import ParametricPolicy
 

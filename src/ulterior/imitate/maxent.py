@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ulterior.core.arrays import as_floats
-from ulterior.core.errors import ConvergenceWarning, InputError, check_choice, check_count
+from ulterior.core.checks import check_choice, check_count
+from ulterior.core.errors import ConvergenceWarning, InputError
 from ulterior.core.files import FilePath
 from ulterior.core.types import Floats
 from ulterior.estimate.estimation import (

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ulterior.core import text
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import counted
+from ulterior.core.text import counted, number
 from ulterior.core.types import Floats
 from ulterior.estimate.results import Fit
 from ulterior.imitate.objective import Estimator
@@ -86,7 +85,7 @@ class MaxEntFit(Fit):
     def facts(self) -> dict[str, str]:
         mdp, shown = self.mdp, self.demonstrations
         model = [counted(mdp.n_states, "state"), counted(mdp.n_actions, "action")]
-        model += [f"discount {text.number(mdp.discount, 10)}"]
+        model += [f"discount {number(mdp.discount, 10)}"]
         model += [f"horizon {mdp.horizon:,}" if mdp.horizon else "no horizon"]
         data = "an exact occupancy"
         if isinstance(shown, Demonstrations):

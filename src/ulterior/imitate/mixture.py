@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ulterior.core import progress
-from ulterior.core.errors import UnboundedError, check_positive
+from ulterior.core.checks import check_positive
+from ulterior.core.errors import UnboundedError
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Floats
 from ulterior.estimate.estimation import check_penalty, hold

@@ -11,16 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from ulterior.core import text
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats
-from ulterior.core.errors import InputError, check_count, check_positive, counted, listing
+from ulterior.core.checks import check_count, check_positive
+from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns
 from ulterior.core.memory import require_memory
+from ulterior.core.text import counted, listing, number
 from ulterior.core.types import Floats, Seed
-from ulterior.imitate.cloning_descent import MOST_STEPS, Patience, descend
 from ulterior.imitate.decisions import Decisions
+from ulterior.imitate.descent import MOST_STEPS, Patience, descend
 from ulterior.imitate.objective import Estimator, RewardObjective
 from ulterior.model.approximators import Network
 from ulterior.model.demonstrations import Demonstrations, Occupancy
@@ -76,7 +77,7 @@ class NeuralReward(Saveable, Exportable):
             matrix = matrix[:, [given.names.index(name) for name in self.names]]
         elif given.names != unnamed:
             raise InputError(f"Give the features that were fitted: {listing(self.names, 12)}.")
-        return mdp.replace(pair_rewards=_for_pairs(given, self.reward(matrix)))
+        return mdp.replace(pair_rewards=given.for_pairs(self.reward(matrix)))
 
     def log_likelihood_of(self, demonstrations: Demonstrations) -> float:
         """Return the log-likelihood of other demonstrations, such as some that were held out."""
@@ -98,7 +99,7 @@ class NeuralReward(Saveable, Exportable):
             f"{'Converged' if self.converged else 'Not converged'} after "
             f"{counted(self.iterations, 'step')}, with layers of "
             f"{' × '.join(map(str, self.network.sizes))}. The log-likelihood is "
-            f"{text.number(self.log_likelihood, 8)}."
+            f"{number(self.log_likelihood, 8)}."
         )
 
     def caveats(self) -> list[str]:
@@ -167,14 +168,14 @@ class _Loss:
 
     def pair_rewards(self, parameters: Floats) -> Floats:
         outputs = self._network.at(parameters)(self._inputs)
-        return _for_pairs(self._features, outputs[:, 0].astype(np.float64))
+        return self._features.for_pairs(outputs[:, 0].astype(np.float64))
 
     def __call__(self, parameters: Floats) -> tuple[float, Floats]:
         if (result := self._objective.evaluate(self.pair_rewards(parameters))) is None:
             # The soft values diverge. A loss above any so far makes the line search step back.
             return self._highest + 1, np.zeros_like(parameters)
         value, by_pair = result
-        by_row = by_pair if self._features.by_pair else self._features.pairs.sum_by_state(by_pair)
+        by_row = self._features.for_rows(by_pair)
         gradient = self._network.jacobian(parameters, self._inputs).pull(by_row[:, None])
         loss = float(self._l2 * (parameters @ parameters) / 2 - value) / self.n_decisions
         self._highest = max(self._highest, loss)
@@ -185,10 +186,6 @@ def _dense(features: Features, widest_layer: int = 0) -> Floats:
     n_bytes = features.matrix.shape[0] * (32.0 * len(features) + 12.0 * widest_layer)
     require_memory(n_bytes, "A neural reward", "Use fewer features, or the linear maxent_irl.")
     return features.dense()
-
-
-def _for_pairs(features: Features, rewards: Floats) -> Floats:
-    return rewards if features.by_pair else rewards[features.pairs.states]
 
 
 def _log_likelihood(decisions: Decisions, policy: TabularPolicy) -> float:

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from ulterior.core.errors import check_choice
+from ulterior.core.checks import check_choice
 from ulterior.core.lanes import WIDTH, padded
 from ulterior.core.types import Floats
 from ulterior.estimate.estimation import MOST_WEIGHTS_FOR_MATRIX

@@ -11,8 +11,9 @@ import numpy as np
 from scipy import sparse
 
 from ulterior.core.arrays import renumber
-from ulterior.core.errors import InputError, suggestion
+from ulterior.core.errors import InputError
 from ulterior.core.memory import require_memory
+from ulterior.core.text import suggestion
 from ulterior.core.types import Floats, Ints, Sparse
 from ulterior.estimate.inference import Scores
 from ulterior.imitate import contrasts

@@ -10,13 +10,16 @@ from ulterior.bandits.checks import Arms, check_arms, check_contexts
 from ulterior.bandits.log import Feature, Log
 from ulterior.bandits.problems import BanditProblem
 from ulterior.bandits.targets import certain
+from ulterior.core.database import write_table
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.memory import require_memory
 from ulterior.core.ranges import Range, check_range, reward_fault
+from ulterior.core.text import name_key
 from ulterior.core.types import Floats
-from ulterior.io.sources import TableSource, write_table
-from ulterior.io.tables import Columns, Table, header_key
+from ulterior.io.records import Records
+from ulterior.io.sources import TableSource
+from ulterior.io.tables import Table
 from ulterior.model.labels import Labels, label_key
 
 _LOG_COLUMNS = "arm", "reward", "propensity"
@@ -109,7 +112,7 @@ def read_bandit_problem(
         return replace(problem, reward_range=(low, high))
 
     table = _open(source, "problem", ["arm"], columns, known)
-    asked = {header_key(name) for name in columns or ()}
+    asked = {name_key(name) for name in columns or ()}
     kinds = [kind for kind in ("mean", "reward") if kind in asked] or [
         kind for kind in ("mean", "reward") if table.has(kind)
     ]
@@ -142,11 +145,11 @@ def _open(
     known: Sequence[str] = _LOG_COLUMNS,
 ) -> Table:
     table = Table(source, role, required, columns)
-    headers = set(map(header_key, table.headers))
+    headers = set(map(name_key, table.headers))
     for ours, theirs in (columns or {}).items():
-        if header_key(ours) not in map(header_key, known):
+        if name_key(ours) not in map(name_key, known):
             raise InputError(f"There is no column {ours!r} to rename; use {' or '.join(known)}.")
-        if header_key(theirs) not in headers:
+        if name_key(theirs) not in headers:
             raise InputError(f"{table.name} has no column {theirs!r} to use as {ours}.")
     return table
 
@@ -166,7 +169,7 @@ def _context_columns(
 
 
 def _contexts(
-    read: Columns, numbers: Sequence[str], categories: Sequence[str]
+    read: Records, numbers: Sequence[str], categories: Sequence[str]
 ) -> tuple[Floats, tuple[Feature, ...]]:
     """Return the numbers as they are, then a feature of 0 or 1 for each category."""
     features: list[Feature] = [(name, None) for name in numbers]

@@ -17,6 +17,7 @@ from ulterior.model.labels import ZERO_DECIMALS, Labels
 NOT_A_NUMBER = -sys.float_info.max
 """What `number_sql` gives for text that is no number. A blank gives NaN."""
 
+_NO_CELL, _NOT_WHOLE = -(2**63) + 1, -(2**63) + 2
 _SPACES = " \t\u00a0"
 _ROUNDED_ID = r"[0-9]([.,][0-9]+)?[eE]\+[1-9][0-9]"
 _GROUPED = r"[-+]?[1-9][0-9]{0,2}%s[0-9]{3}"  # 1,234 and 1.234 may each be about 1 or about 1000.
@@ -30,6 +31,32 @@ def number_sql(column: str, is_text: bool) -> str:
     return f"""coalesce({quick}, TRY_CAST(translate({text}, ',−', '.-') AS DOUBLE), CASE
         WHEN {column} IS NULL OR {text} IN ('', 'na', 'n/a', '#n/a', 'null') THEN 'nan'::DOUBLE
         WHEN {text} = 'true' THEN 1 WHEN {text} = 'false' THEN 0 ELSE {NOT_A_NUMBER!r} END)"""
+
+
+class WholeNumbers:
+    """Reads a column of plain integers as they are, which spares listing millions of ids.
+
+    It has the methods of a `Lexicon`, with each number for its own code.
+    """
+
+    def __init__(self, position: int) -> None:
+        cell, whole = f"c{position}", f"TRY_CAST(c{position} AS BIGINT)"
+        self.code_sql = f"""CASE WHEN {cell} IS NULL THEN {_NO_CELL}
+            WHEN {whole}::VARCHAR = {cell}::VARCHAR AND {whole} > {_NOT_WHOLE} THEN {whole}
+            ELSE {_NOT_WHOLE} END::BIGINT"""
+
+    @staticmethod
+    def can_read(codes: Ints) -> bool:
+        """Return whether every cell was blank or a plain integer."""
+        return not (codes == _NOT_WHOLE).any()
+
+    def rounded(self, used: Ints) -> Bools:
+        return np.zeros(len(used), np.bool_)
+
+    def labels(self, used: Ints) -> tuple[Ints, Labels]:
+        n_blank = int(used[0] == _NO_CELL)
+        names = used[n_blank:]
+        return np.arange(-n_blank, len(names), dtype=np.int32), Labels(len(names), names)
 
 
 class Lexicon:
@@ -52,8 +79,11 @@ class Lexicon:
             f"text = '', whole::VARCHAR = key, whole, regexp_full_match(text, '{_ROUNDED_ID}')"
         ).fetchnumpy()
         self._blank, self._is_whole, self._whole, rounded = map(np.asarray, facts.values())
-        self.rounded: Bools = rounded
-        self.size = len(rounded)
+        self._rounded = rounded
+
+    def rounded(self, used: Ints) -> Bools:
+        """Return which of the codes `used` look like long ids that a spreadsheet has rounded."""
+        return np.asarray(self._rounded[used])
 
     def labels(self, used: Ints) -> tuple[Ints, Labels]:
         """Return the labels that the codes `used` stand for, and each one's index (−1: blank)."""
@@ -93,6 +123,8 @@ def survey(
     table_name: str,
 ) -> dict[int, Lexicon]:
     """Scan the rows once: gather each label column's texts, and check the decimal marks."""
+    if not (label_positions or number_columns):
+        return {}
     commas = [f"contains({column}, ',')" for column in number_columns]
     found = [f"coalesce(bool_or({' OR '.join(commas) or 'false'}), false) AS commas"]
     found += [

@@ -6,8 +6,9 @@ import numpy as np
 
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats, Ints
+from ulterior.learn.simulator import Recipe
 from ulterior.model.assembly import rows_from_entries
-from ulterior.model.labels import Labels
+from ulterior.model.batches import counting_from
 from ulterior.model.mdp import MDP
 from ulterior.model.pairs import END
 
@@ -23,13 +24,14 @@ def from_gymnasium(env: Any, *, discount: float | None = None, horizon: int | No
         >>> from_gymnasium("FrozenLake-v1", discount=0.99)
         MDP(16 states, 4 actions, 128 transitions, discount=0.99)
     """
-    inner = _opened(env).unwrapped
+    inner: Any = (Recipe(env)() if isinstance(env, str) else env).unwrapped
     if not hasattr(inner, "P"):
         raise InputError(
             f"{type(inner).__name__} does not publish its transitions as `P`, as toy-text "
             "environments do. To learn from it by acting, use ulterior.learn."
         )
-    labels = _labels(inner.observation_space), _labels(inner.action_space)
+    seen, taken = inner.observation_space, inner.action_space
+    labels = counting_from(seen.start, seen.n), counting_from(taken.start, taken.n)
     state, action, probability, ahead, reward, ends = _moves(inner.P)
     state, ahead = (values.astype(np.int64) - labels[0][0] for values in (state, ahead))
     start = getattr(inner, "initial_state_distrib", None)
@@ -43,22 +45,6 @@ def from_gymnasium(env: Any, *, discount: float | None = None, horizon: int | No
         labels,
     )
     return MDP.from_rows(rows, discount=discount, horizon=horizon, start=start, terminal=terminal)
-
-
-def _opened(env: Any) -> Any:
-    if not isinstance(env, str):
-        return env
-    import gymnasium
-
-    try:
-        return gymnasium.make(env)
-    except gymnasium.error.Error as error:
-        raise InputError(f"Cannot make {env!r}: {error}") from error
-
-
-def _labels(space: Any) -> Labels:
-    count, first = int(space.n), int(space.start)
-    return Labels(count, np.arange(first, first + count) if first else None)
 
 
 def _moves(model: Any) -> Floats:

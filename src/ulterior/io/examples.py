@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core import progress
-from ulterior.core.errors import InputError, UlteriorError, listing
+from ulterior.core.errors import InputError, UlteriorError
+from ulterior.core.text import listing, name_key
 from ulterior.imitate.cloning_data import Examples
+from ulterior.io.records import Records
 from ulterior.io.sources import TableSource
-from ulterior.io.tables import Columns, Table, header_key
+from ulterior.io.tables import Table
 from ulterior.model.batches import as_batch
 from ulterior.model.distributions import distribution_for_data, distribution_for_space
 from ulterior.model.encoding import Encoder, ObservationPart
@@ -72,7 +74,7 @@ def read_examples(
     )
 
 
-def _without_arrivals(read: Columns, taken: Sequence[str]) -> Columns:
+def _without_arrivals(read: Records, taken: Sequence[str]) -> Records:
     """An episode's last row may have no action: it shows where the episode ended up."""
     blanks = np.array(
         [
@@ -103,28 +105,26 @@ def _expanded(table: Table, patterns: Sequence[str], but: Sequence[str] = ()) ->
             found.append(table.header(pattern))
             continue
         others = table.others("episode", *but)
-        matches = [
-            name for name in others if fnmatch.fnmatch(header_key(name), header_key(pattern))
-        ]
+        matches = [name for name in others if fnmatch.fnmatch(name_key(name), name_key(pattern))]
         if not matches:
             raise InputError(f"{table.name} has no column like {pattern!r}: {listing(others, 12)}.")
         found += matches
     return list(dict.fromkeys(found))
 
 
-def _values(read: Columns, name: str) -> NDArray[Any]:
+def _values(read: Records, name: str) -> NDArray[Any]:
     if name in read.numbers:
         return read.numbers[name]
     codes, labels = read.labels[name]
     return labels.values[codes]
 
 
-def _part(read: Columns, position: int, name: str) -> ObservationPart:
+def _part(read: Records, position: int, name: str) -> ObservationPart:
     labels = read.labels[name].labels if name in read.labels else None
     return ObservationPart((position,), labels=labels, complete=False)
 
 
-def _actions(read: Columns, names: Sequence[str], continuous: bool | None) -> NDArray[Any]:
+def _actions(read: Records, names: Sequence[str], continuous: bool | None) -> NDArray[Any]:
     """Return labels for one discrete column, and otherwise rows, as an environment takes them."""
     if names[0] in read.labels:
         return _values(read, names[0])

@@ -4,11 +4,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ulterior.core.errors import InputError, counted
+from ulterior.core.database import write_table
+from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
+from ulterior.core.text import counted
 from ulterior.core.types import Bools, Floats, Ints
-from ulterior.io.sources import TableSource, write_table
-from ulterior.io.tables import Columns, Table
+from ulterior.io.records import Records
+from ulterior.io.sources import TableSource
+from ulterior.io.tables import Table
 from ulterior.model.features import Features, differing_at_terminal
 from ulterior.model.labels import BLANK, LabelColumn
 from ulterior.model.mdp import MDP
@@ -62,7 +65,7 @@ def read_features(
     return Features.checked(mdp.pairs, matrix, names, by_pair)
 
 
-def _owners(read: Columns, mdp: MDP, by_pair: bool) -> tuple[Ints, Ints]:
+def _owners(read: Records, mdp: MDP, by_pair: bool) -> tuple[Ints, Ints]:
     """Return each row's state, and its state or pair; −1 for a row to pass over."""
     strict = mdp.counts is None
     codes, labels = read.labels["state"]
@@ -92,7 +95,7 @@ def _owners(read: Columns, mdp: MDP, by_pair: bool) -> tuple[Ints, Ints]:
 
 
 def _check_repeats(
-    read: Columns, pairs: Pairs, values: Floats, rows: Ints, kept: Ints, states: Ints, by_pair: bool
+    read: Records, pairs: Pairs, values: Floats, rows: Ints, kept: Ints, states: Ints, by_pair: bool
 ) -> None:
     """Raise if any of `rows` was displaced, unless by a like row of a terminal state."""
     displaced = np.flatnonzero(rows != kept)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ulterior.core.errors import InputError
 from ulterior.imitate.maxent_fit import MaxEntFit
-from ulterior.io.route_trips import read_trips
+from ulterior.io.route_trips import read_trips, reading_of
 from ulterior.io.sources import TableSource
 from ulterior.io.step_tables import StepFormat, read_steps
 from ulterior.routes.fitting import RouteFit
@@ -22,7 +22,7 @@ def read_like(
     if isinstance(fit, MaxEntFit):
         options = vars(fit.step_format or StepFormat()) | {"groups": ()} | changes
     elif isinstance(fit, RouteFit):
-        options = fit.reading | {"keep": ()} | changes
+        options = reading_of(**fit.reading) | changes
     else:
         raise InputError(f"A {type(fit).__name__} was not fitted to steps or to trips.")
     options["columns"] = {**options.get("columns", {}), **(columns or {})}

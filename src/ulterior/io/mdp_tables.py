@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from ulterior.core.arrays import segment_of
+from ulterior.core.database import write_table
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.types import Floats
-from ulterior.io.sources import TableSource, is_path, write_table
-from ulterior.io.tables import Columns, Table
+from ulterior.io.sources import TableSource, is_path
+from ulterior.io.tables import Table
 from ulterior.model.assembly import Rows, check_start, check_timing, rows_from_entries
 from ulterior.model.labels import Labels
 from ulterior.model.mdp import MDP
@@ -52,7 +53,7 @@ class TransitionTable:
         table = Table(source, "transitions", [*_LABELS, "probability"], columns)
         numbers = ["probability", "reward"] if table.has("reward") else ["probability"]
         self._read = read = table.read(_LABELS, numbers, infinite_ok=["reward"])
-        _check_not_negative(read)
+        read.not_negative("probability")
         self.states = read.labels["state"].labels.union(read.labels["next_state"].labels)
         self.actions = read.labels["action"].labels
 
@@ -81,18 +82,12 @@ def read_start(start: Any, states: Labels, columns: Mapping[str, str] | None) ->
     if not (is_table or (isinstance(start, Mapping) and np.ndim(next(iter(start.values()), 0)))):
         return check_start(start, states)
     read = Table(start, "start", ["state", "probability"], columns).read(["state"], ["probability"])
-    _check_not_negative(read)
+    read.not_negative("probability")
     named = read.indices("state", states, "the transitions")
     try:
         return check_start(np.bincount(named, read.numbers["probability"], len(states)), states)
     except InputError as error:
         raise InputError(f"{read.table.name}: {error}") from None
-
-
-def _check_not_negative(read: Columns) -> None:
-    if (probabilities := read.numbers["probability"]).min() < 0:
-        row = (probabilities < 0).argmax()
-        raise read.fault(row, f"the probability is {probabilities[row]:g}; give 0 to 1.")
 
 
 def write_transitions(mdp: MDP, path: FilePath) -> None:

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from ulterior.core.errors import InputError
+from ulterior.core.text import name_key
 from ulterior.core.types import Ints
+from ulterior.io.records import Records
 from ulterior.io.route_graphs import from_networkx
 from ulterior.io.route_tntp import is_tntp, read_tntp_links, read_tntp_nodes
 from ulterior.io.sources import TableSource
-from ulterior.io.tables import Columns, Table, header_key
+from ulterior.io.tables import Table
 from ulterior.model.labels import Labels
 from ulterior.routes.features import attribute_name
 from ulterior.routes.network import Attribute, Network, is_blank
@@ -86,20 +88,11 @@ def _first_present(table: Table, choices: Sequence[tuple[str, str]]) -> tuple[st
 
 
 def _attributes_beside(table: Table, *keys: str) -> tuple[dict[str, Attribute], dict[str, str]]:
-    names = [name for name in table.others(*keys) if header_key(name) not in _NOT_ATTRIBUTES]
+    names = [name for name in table.others(*keys) if name_key(name) not in _NOT_ATTRIBUTES]
     return read_attributes(table, names) if names else ({}, {})
 
 
-def check_distinct(read: Columns, keys: Ints, what: str) -> Ints:
-    """Return the order that sorts `keys`, or name a row that repeats one."""
-    order = np.argsort(keys, kind="stable")
-    if len(repeats := np.flatnonzero(np.diff(keys[order]) == 0)):
-        first, second = order[repeats[0] : repeats[0] + 2]
-        raise read.fault(second, f"this {what} is also at {read.place(first)}. Keep one row.")
-    return order
-
-
-def _united(read: Columns, first: str, second: str) -> tuple[Labels, Ints]:
+def _united(read: Records, first: str, second: str) -> tuple[Labels, Ints]:
     """Return the labels that are in either column, and the two columns as indices into those."""
     (left, left_labels), (right, right_labels) = read.labels[first], read.labels[second]
     both = np.concatenate([left_labels.values, right_labels.values])
@@ -112,7 +105,7 @@ def _read_links(table: Table, needs_nodes: bool) -> Network:
     has_nodes = needs_nodes or any(map(table.has, ends))
     read = table.read(["link_id", *ends] if has_nodes else ["link_id"])
     codes, links = read.labels["link_id"]
-    order = check_distinct(read, codes, table.header("link_id"))
+    order = read.distinct_order(codes, table.header("link_id"))
     attributes, unreadable = _attributes_beside(table, "link_id", *ends)
     attributes = {name: values[order] for name, values in attributes.items()}
     network = Network(links=links, link_attributes=attributes, unreadable=unreadable)
@@ -154,7 +147,7 @@ def _with_turns(network: Network | None, table: Table) -> Network:
     if network.nodes is not None and not (meet := network.can_turn(*turns)).all():
         before, after = (network.links[link] for link in turns[:, meet.argmin()])
         raise read.fault(meet.argmin(), f"link {after!r} does not begin where {before!r} ends.")
-    order = check_distinct(read, turns[0] * len(network.links) + turns[1], "turn")
+    order = read.distinct_order(turns[0] * len(network.links) + turns[1], "turn")
     attributes, unreadable = _attributes_beside(table, *keys)
     return replace(
         network,
@@ -169,7 +162,7 @@ def _with_coordinates(network: Network, table: Table) -> Network:
     read = table.read(["node_id"], axes, blank_ok=axes)
     codes, labels = read.labels["node_id"]
     points = np.column_stack([read.numbers[axis] for axis in axes])
-    points = points[check_distinct(read, codes, table.header("node_id"))]
+    points = points[read.distinct_order(codes, table.header("node_id"))]
     found = labels.find(network.labels("node").values)
     return replace(network, coordinates=np.vstack([points, [np.nan, np.nan]])[found])
 

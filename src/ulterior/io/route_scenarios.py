@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core.errors import InputError, check_choice
+from ulterior.core.checks import check_choice
+from ulterior.core.errors import InputError
 from ulterior.core.types import Floats
-from ulterior.io.route_networks import check_distinct, read_attributes
+from ulterior.io.records import Records
+from ulterior.io.route_networks import read_attributes
 from ulterior.io.route_tntp import is_tntp, read_tntp_demand
-from ulterior.io.route_trips import not_negative
 from ulterior.io.sources import TableSource
-from ulterior.io.tables import Columns, Table
+from ulterior.io.tables import Table
 from ulterior.routes.network import Network, Place, is_blank
 from ulterior.routes.results import Demand
 
@@ -64,7 +65,7 @@ def read_changes(
     keys = ["from_link", "to_link"] if table.has("from_link") else ["link_id"]
     read = table.read(keys)
     links = [read.indices(key, network.links, "the links") for key in keys]
-    check_distinct(read, links[0] * np.int64(len(network.links)) + links[-1], "change")
+    read.distinct_order(links[0] * np.int64(len(network.links)) + links[-1], "change")
     if not (names := table.others(*keys)):
         raise InputError(f"{table.name} changes nothing; add a column for an attribute.")
     attributes, faults = read_attributes(table, names)
@@ -99,10 +100,10 @@ def _read_places(
     for header, kind in zip(headers, kinds, strict=True):
         known = network.labels(kind)
         labels.append(known.values[read.indices(header, known, f"the {kind}s")])
-    return kinds, labels, not_negative(read, amount) if table.has(amount) else np.ones(read.n_rows)
+    return kinds, labels, read.not_negative(amount) if table.has(amount) else np.ones(read.n_rows)
 
 
-def _only_place(read: Columns, network: Network, headers: Sequence[str]) -> Place:
+def _only_place(read: Records, network: Network, headers: Sequence[str]) -> Place:
     """Return whether these columns name links or nodes, unless they could name either."""
     if network.nodes is None:
         return "link"

@@ -9,7 +9,7 @@ from typing import Any
 
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
-from ulterior.io.route_trips import listed_as, read_trips
+from ulterior.io.route_trips import listed_as, read_trips, reading_of
 from ulterior.io.sources import RowRange, is_csv, is_path, sampled_values
 from ulterior.io.tables import Table
 from ulterior.routes.network import Network, Place
@@ -49,8 +49,9 @@ def open_trips(
     parallel: str | None = None,
     weight: str | None = None,
 ) -> TripFiles:
-    """Return trips for `routes.fit` that this process need never hold. The options are as for
-    `read_trips`.
+    """Return trips for `routes.fit` that this process need never hold.
+
+    The options are as for `read_trips`.
 
     Args:
         path: A Parquet file or a folder of them, which every machine can see at this same path.
@@ -58,6 +59,5 @@ def open_trips(
     if not is_path(path) or is_csv(path):
         raise InputError("Workers read their own trips only from a Parquet file or folder.")
     table = Table(path, "trips", ["trip_id"], columns)
-    reading = {"columns": dict(columns or {}), "drop_broken": drop_broken, "parallel": parallel}
-    id_column, reading["weight"] = table.header("trip_id"), weight
+    id_column, reading = table.header("trip_id"), reading_of(columns, drop_broken, parallel, weight)
     return TripFiles(Path(path).absolute(), network, listed_as(table), reading, id_column)

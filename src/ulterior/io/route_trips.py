@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from ulterior.core.arrays import offsets_of
 from ulterior.core.errors import InputError
-from ulterior.core.types import Floats, Ints
+from ulterior.core.types import Ints
+from ulterior.io.records import Records
 from ulterior.io.route_networks import read_attributes
 from ulterior.io.sources import TableSource
-from ulterior.io.tables import Columns, Table
+from ulterior.io.tables import Table
 from ulterior.routes.network import Network, Place
 from ulterior.routes.trips import Stops, Trips, join_stops
 
@@ -25,7 +26,7 @@ def read_trips(
     drop_broken: bool = False,
     parallel: str | None = None,
     weight: str | None = None,
-    keep: Sequence[str] = (),
+    groups: Sequence[str] = (),
 ) -> Trips:
     """Read a table of trip_id, step, and link_id or node_id.
 
@@ -37,7 +38,7 @@ def read_trips(
         parallel: For trips given as nodes: where several links join two nodes, take the one with
             the least of this attribute.
         weight: A column that says how many trips each counts as.
-        keep: Further columns, each with one value for a trip, to carry as `Trips.columns`.
+        groups: Further columns, each with one value for a trip, to carry as `Trips.columns`.
     """
     table = Table(source, "trips", ["trip_id"], columns)
     given_as = listed_as(table)
@@ -61,17 +62,28 @@ def read_trips(
 
     stops = Stops(ids.values, start, labels.values, codes[order], given_as)
     trips = join_stops(network, stops, place, drop_broken, parallel)
-    kept, faults = read_attributes(table, keep) if keep else ({}, {})
+    kept, faults = read_attributes(table, groups) if groups else ({}, {})
     if faults:
         raise InputError(next(iter(faults.values())))
     if weight is not None:
-        trips = trips.weighted(by_trip(weight, not_negative(read, weight)))
+        trips = trips.weighted(by_trip(weight, read.not_negative(weight)))
     return replace(
         trips,
         columns={name: by_trip(name, values) for name, values in kept.items()},
-        reading={"columns": dict(columns or {}), "drop_broken": drop_broken, "parallel": parallel}
-        | {"weight": weight, "keep": tuple(keep)},
+        reading=reading_of(columns, drop_broken, parallel, weight),
     )
+
+
+def reading_of(
+    columns: Mapping[str, str] | None = None,
+    drop_broken: bool = False,
+    parallel: str | None = None,
+    weight: str | None = None,
+    **_others: Any,
+) -> dict[str, Any]:
+    """Return those options of `read_trips` by which further trips are read alike."""
+    renames = dict(columns or {})
+    return {"columns": renames, "drop_broken": drop_broken, "parallel": parallel, "weight": weight}
 
 
 def listed_as(table: Table) -> Place:
@@ -79,7 +91,7 @@ def listed_as(table: Table) -> Place:
     return "node" if table.has("node_id") and not table.has("link_id") else "link"
 
 
-def _in_order(read: Columns) -> Ints:
+def _in_order(read: Records) -> Ints:
     """Return the rows by trip and then by step."""
     trip_of, steps = read.labels["trip_id"].codes, read.numbers.get("step")
     order = np.argsort(trip_of, kind="stable")
@@ -92,11 +104,3 @@ def _in_order(read: Columns) -> Ints:
             first, second = order[repeats.argmax() :][:2]
             raise read.fault(second, f"this trip and step are also at {read.place(first)}.")
     return order
-
-
-def not_negative(read: Columns, name: str) -> Floats:
-    """Return a column of numbers, or name a row that is below zero."""
-    values = read.numbers[name]
-    if values.min() < 0:
-        raise read.fault(values.argmin(), f"{name} is {values.min():g}; give 0 or more.")
-    return values

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from ulterior.core.archive import Saveable
+from ulterior.core.database import write_table
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.types import Bools, Ints
 from ulterior.io.mdp_tables import TransitionTable, read_start
-from ulterior.io.sources import TableSource, write_table
+from ulterior.io.sources import TableSource
 from ulterior.io.tables import Table
 from ulterior.io.timeline import Timeline, timeline_of
 from ulterior.model.assembly import check_timing, terminal_mask
@@ -128,6 +129,8 @@ class StepTable:
             numbers,
             blank_ok=["action", "next_state", rewards or ""],
         )
+        if self._weights is not None:
+            self._read.not_negative(self._weights)
         if form.unordered and "episode" in labels:  # Still the unit that errors are clustered by.
             self._groups.append("episode")
         self._time: Timeline = timeline_of(
@@ -187,7 +190,7 @@ class StepTable:
             next_states=ahead[kept],
             steps=time.steps[kept],
             ordered=time.ordered,
-            weights=None if self._weights is None else self._checked_weights(),
+            weights=None if self._weights is None else self.numbers(self._weights),
             weight_kind=self._kind,
             groups={name: (at[self._rows], of) for name, (at, of) in self._kept_groups.items()},
             episode_labels=time.episode_labels,
@@ -205,12 +208,6 @@ class StepTable:
                 f"{labels[written[row]]!r}, but the next step is in state {labels[ahead[row]]!r}."
             )
         return np.maximum(written, ahead)
-
-    def _checked_weights(self) -> Any:
-        if (weights := self.numbers(self._weights)).min() < 0:
-            row = weights.argmin()
-            raise InputError(f"{self.place(row)}: the weight is {weights[row]:g}; give 0 or more.")
-        return weights
 
     def numbers(self, name: str) -> Any:
         """Return a column of numbers, in the order of the steps."""

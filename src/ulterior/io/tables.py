@@ -7,28 +7,26 @@ name columns by position, so nothing from a user's file becomes SQL.
 import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ulterior.core import progress
-from ulterior.core.arrays import renumber
+from ulterior.core.arrays import distinct
 from ulterior.core.database import FORMULA_GUARD, connect
-from ulterior.core.errors import InputError, counted, listing, suggestion
-from ulterior.core.types import Floats, Ints
+from ulterior.core.errors import InputError
+from ulterior.core.text import listing, name_key, suggestion
+from ulterior.core.types import Ints
 from ulterior.io import cells
+from ulterior.io.records import Records
 from ulterior.io.sources import RowRange, TableSource, is_csv, is_path, open_source, reading
-from ulterior.model.labels import BLANK, LabelColumn, Labels
+from ulterior.model.labels import BLANK, LabelColumn
 
 _ROWS_SEARCHED_FOR_HEADER = 50
 _ROWS_JUDGED = 10_000
-
-
-def header_key(header: str) -> str:
-    """Return the form in which headers are compared: "Next State" is next_state."""
-    return re.sub(r"[\s_-]+", "", header).casefold()
+_FEW_LABELS = 250
+_Coder = cells.Lexicon | cells.WholeNumbers
 
 
 class Table:
@@ -37,7 +35,7 @@ class Table:
     Args:
         source: A file or a data frame.
         role: What the table is, such as "steps": its name in messages if it is not a file.
-        required: Columns that it must have. Any title above the row that names them is skipped.
+        required: Records that it must have. Any title above the row that names them is skipped.
         columns: The user's own names for columns, as {our name: theirs}. One mapping may serve
             several tables: an entry applies where the table has that column.
 
@@ -56,7 +54,7 @@ class Table:
         named = is_path(source) or isinstance(source, RowRange)
         self.name = str(source) if named else f"the {role} table"
         self._path = Path(source) if is_csv(source) else None
-        self._renames = {header_key(ours): theirs for ours, theirs in (columns or {}).items()}
+        self._renames = {name_key(ours): theirs for ours, theirs in (columns or {}).items()}
         self._connection = connect()
         with reading(self.name):
             opened = open_source(self._connection, source, self.name)
@@ -71,7 +69,7 @@ class Table:
         self.headers = [header for header in self._written if header]
         self._positions: dict[str, list[int]] = {}
         for position, header in enumerate(self._written):
-            self._positions.setdefault(header_key(header), []).append(position)
+            self._positions.setdefault(name_key(header), []).append(position)
         for name in required:
             self._position(name)
 
@@ -80,16 +78,16 @@ class Table:
         top = self._rows.limit(_ROWS_SEARCHED_FOR_HEADER).fetchall()
         if not top:
             raise InputError(f"{self.name} is empty.")
-        wanted = {header_key(name) for name in [*required, *self._renames.values()]}
-        found = [len(wanted & {header_key(cell or "") for cell in row}) for row in top]
+        wanted = {name_key(name) for name in [*required, *self._renames.values()]}
+        found = [len(wanted & {name_key(cell or "") for cell in row}) for row in top]
         if not any(found):  # With nothing to go by, a title is a row with a single cell.
             found = [sum(bool(cell) for cell in row) > 1 for row in top]
         best = found.index(max(found))
         return best + 1, top[best]
 
     def _matches(self, name: str) -> list[int]:
-        theirs = self._renames.get(header_key(name), name)
-        matches = self._positions.get(header_key(theirs)) or self._positions.get(header_key(name))
+        theirs = self._renames.get(name_key(name), name)
+        matches = self._positions.get(name_key(theirs)) or self._positions.get(name_key(name))
         exact = [position for position in matches or [] if self._written[position] == theirs]
         return exact or matches or []
 
@@ -98,7 +96,7 @@ class Table:
         if len(matches) > 1:
             raise InputError(f"{self.name} has {len(matches)} columns called {name!r}; rename one.")
         if not matches:
-            theirs = self._renames.get(header_key(name), name)
+            theirs = self._renames.get(name_key(name), name)
             raise InputError(
                 f"{self.name} has no column {theirs!r}; its columns are "
                 f"{listing(map(repr, self.headers), 12)}.{suggestion(theirs, self.headers)} "
@@ -136,7 +134,7 @@ class Table:
         *,
         blank_ok: Collection[str] = (),
         infinite_ok: Collection[str] = (),
-    ) -> "Columns":
+    ) -> Records:
         """Return these columns, without the rows in which every cell is blank.
 
         A blank cell is an error unless its column is in `blank_ok`; it is then `BLANK` or NaN.
@@ -145,36 +143,56 @@ class Table:
         label_at = {name: self._position(name) for name in labels}
         number_at = {name: self._position(name) for name in numbers}
         with reading(self.name):
-            commas_possible = {
-                f"c{at}": name for name, at in number_at.items() if self._is_text[at]
-            }
-            lexicons = cells.survey(
-                self._connection, self._rows, set(label_at.values()), commas_possible, self.name
-            )
-            shapes, *arrays = self._fetch(
-                [self._row_shape_sql()]
-                + [lexicons[at].code_sql for at in label_at.values()]
-                + [cells.number_sql(f"c{at}", self._is_text[at]) for at in number_at.values()]
-            )
+            plain = self._columns_of_ids([*label_at.values()])
+            coders, shapes, arrays = self._scan([*label_at.values()], number_at, plain)
         kept = None if shapes.all() else np.flatnonzero(shapes)
         if kept is not None:
             shapes, arrays = shapes[kept], [array[kept] for array in arrays]
         if not len(shapes):
             raise InputError(f"{self.name} has a header but no rows.")
-        read = Columns(self, len(shapes), {}, {}, kept)
+        read = Records(self, len(shapes), {}, {}, kept)
         if shapes.max() > 1:
             raise read.fault(
                 shapes.argmax(),
                 "there are more cells than headers. Quote any cell that holds the separator.",
             )
         for name, at in label_at.items():
-            read.labels[name] = _label_column(read, name, arrays.pop(0), lexicons[at])
+            read.labels[name] = _label_column(self, read, name, arrays.pop(0), coders[at])
             if name not in blank_ok and read.labels[name].codes.min() == BLANK:
                 raise read.fault(read.labels[name].codes.argmin(), f"{self.header(name)} is blank.")
         for name in number_at:
             read.numbers[name] = arrays.pop(0)
-            _check_numbers(read, name, name in blank_ok, name in infinite_ok)
+            _check_numbers(self, read, name, name in blank_ok, name in infinite_ok)
         return read
+
+    def _columns_of_ids(self, positions: Sequence[int]) -> set[int]:
+        """Return those columns whose first rows hold many different integers, and nothing else."""
+        sql = [cells.WholeNumbers(at).code_sql for at in positions]
+        return {
+            at
+            for at, codes in zip(
+                positions, self._fetch(sql, _ROWS_JUDGED) if sql else [], strict=True
+            )
+            if cells.WholeNumbers.can_read(codes) and len(np.unique(codes)) > _FEW_LABELS
+        }
+
+    def _scan(
+        self, label_at: Sequence[int], number_at: Mapping[str, int], plain: set[int]
+    ) -> tuple[dict[int, _Coder], Ints, list[Any]]:
+        """Return how labels were coded, the rows' shapes, and the codes and then the numbers.
+
+        The label columns `plain` are taken to hold only integers, unless they turn out not to.
+        """
+        texts = {f"c{at}": name for name, at in number_at.items() if self._is_text[at]}
+        coders: dict[int, _Coder] = {at: cells.WholeNumbers(at) for at in plain}
+        coders |= cells.survey(self._connection, self._rows, {*label_at} - plain, texts, self.name)
+        shapes, *arrays = self._fetch(
+            [self._row_shape_sql()]
+            + [coders[at].code_sql for at in label_at]
+            + [cells.number_sql(f"c{at}", self._is_text[at]) for at in number_at.values()]
+        )
+        held = {at for at in plain if cells.WholeNumbers.can_read(arrays[label_at.index(at)])}
+        return (coders, shapes, arrays) if held == plain else self._scan(label_at, number_at, held)
 
     def _row_shape_sql(self) -> str:
         """Return SQL that gives 0 for a blank row, 2 for one that overflows the header, else 1."""
@@ -184,9 +202,10 @@ class Table:
         cases += [f"WHEN {test} THEN 1" for test in filled[:n_named]]
         return f"(CASE {' '.join(cases)} ELSE 0 END)::TINYINT"
 
-    def _fetch(self, expressions: Sequence[str]) -> list[Any]:
+    def _fetch(self, expressions: Sequence[str], most: int | None = None) -> list[Any]:
         named = ", ".join(f"{sql} AS v{n}" for n, sql in enumerate(expressions))
-        fetched = self._rows.project(named).fetchnumpy()
+        rows = self._rows if most is None else self._rows.limit(most)
+        fetched = rows.project(named).fetchnumpy()
         return [np.asarray(array)[self._skipped :] for array in fetched.values()]
 
     def cell(self, record: int, name: str) -> str:
@@ -205,84 +224,31 @@ class Table:
         return f"{self.name}, row {line}"
 
 
-@dataclass(frozen=True)
-class Columns:
-    """Columns read from a table, by the names that they were asked for."""
-
-    table: Table
-    n_rows: int
-    labels: dict[str, LabelColumn]
-    numbers: dict[str, Floats]
-    _records: Ints | None
-
-    def record(self, row: int | np.integer[Any]) -> int:
-        """Return a row's position in the source, where blank rows count."""
-        return int(row if self._records is None else self._records[row])
-
-    def select(self, rows: Ints) -> "Columns":
-        """Return only these rows."""
-        labels = {
-            n: LabelColumn(c[rows], known).compacted() for n, (c, known) in self.labels.items()
-        }
-        numbers = {name: values[rows] for name, values in self.numbers.items()}
-        records = rows if self._records is None else self._records[rows]
-        return Columns(self.table, len(rows), labels, numbers, records)
-
-    def place(self, row: int | np.integer[Any]) -> str:
-        """Return "steps.csv, row 12", for a message."""
-        return self.table.place(self.record(row))
-
-    def fault(self, row: int | np.integer[Any], message: str) -> InputError:
-        """Return an error that names the table and the row."""
-        return InputError(f"{self.place(row)}: {message}")
-
-    def indices(self, name: str, known: Labels, where: str) -> Ints:
-        """Return a column of labels as indices into `known`, the labels of the table `where`."""
-        codes, labels = self.labels[name]
-        found = known.find(labels.values)
-        if len(unknown := np.flatnonzero(found < 0)):
-            row = np.isin(codes, unknown).argmax()
-            label = labels[codes[row]]
-            others = f" (nor {counted(len(unknown) - 1, 'other label')})" * (len(unknown) > 1)
-            raise self.fault(
-                row,
-                f"{self.table.header(name)} {label!r} is not in {where}{others}."
-                f"{known.suggest(label)}",
-            )
-        return np.append(found, BLANK).astype(np.int32)[codes]
-
-    def whole_numbers(self, name: str) -> Ints:
-        """Return a column of numbers as integers, or name a row that holds a fraction."""
-        values = self.numbers[name]
-        whole = np.clip(values, -(2**53), 2**53).astype(np.int64)
-        if (wrong := whole != values).any():
-            row = wrong.argmax()
-            header = self.table.header(name)
-            raise self.fault(row, f"{header} is {values[row]:g}; give a whole number below 2⁵³.")
-        return whole
-
-
-def _label_column(read: Columns, name: str, codes: Ints, lexicon: cells.Lexicon) -> LabelColumn:
-    used, codes = renumber(codes, lexicon.size)
-    rounded = lexicon.rounded[used]
+def _label_column(
+    table: Table, read: Records, name: str, codes: Ints, coder: _Coder
+) -> LabelColumn:
+    used, codes = distinct(codes)
+    rounded = coder.rounded(used)
     if rounded.any():
         row = rounded[codes].argmax()
         raise read.fault(
             row,
-            f"{read.table.header(name)} {read.table.cell(read.record(row), name)!r} looks like a "
+            f"{table.header(name)} {table.cell(read.record(row), name)!r} looks like a "
             "long id that a spreadsheet rounded. Export the column as text.",
         )
-    recoded, labels = lexicon.labels(used)
+    recoded, labels = coder.labels(used)
     return LabelColumn(recoded[codes], labels)
 
 
-def _check_numbers(read: Columns, name: str, blank_ok: bool, infinite_ok: bool) -> None:
+def _check_numbers(
+    table: Table, read: Records, name: str, blank_ok: bool, infinite_ok: bool
+) -> None:
     values = read.numbers[name]
     wrong = values == cells.NOT_A_NUMBER
     if not infinite_ok:
         wrong |= np.isinf(values)
     if wrong.any():
-        text = read.table.cell(read.record(row := wrong.argmax()), name)
-        raise read.fault(row, f"{read.table.header(name)} is {text!r}, not a plain finite number.")
+        text = table.cell(read.record(row := wrong.argmax()), name)
+        raise read.fault(row, f"{table.header(name)} is {text!r}, not a plain finite number.")
     if not blank_ok and (blank := np.isnan(values)).any():
-        raise read.fault(blank.argmax(), f"{read.table.header(name)} is blank or not a number.")
+        raise read.fault(blank.argmax(), f"{table.header(name)} is blank or not a number.")

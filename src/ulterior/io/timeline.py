@@ -10,7 +10,7 @@ import numpy as np
 from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Ints
-from ulterior.io.tables import Columns
+from ulterior.io.records import Records
 from ulterior.model.labels import Labels
 
 _FIRST_STEP = "--first-step N (first_step= in Python)"
@@ -56,7 +56,7 @@ class Timeline:
 
 
 def timeline_of(
-    read: Columns, horizon: int | None, first_step: int | None, unordered: bool, sequence: bool
+    read: Records, horizon: int | None, first_step: int | None, unordered: bool, sequence: bool
 ) -> Timeline:
     """Return the order of a table's rows. `sequence` reads a table with no order as one episode."""
     n_rows, episodes = read.n_rows, read.labels.get("episode")
@@ -98,7 +98,7 @@ def timeline_of(
     return Timeline(order, offsets, steps[order], True, labels, horizon, origin)
 
 
-def _times(read: Columns, origin: int) -> Ints:
+def _times(read: Records, origin: int) -> Ints:
     steps = read.whole_numbers("step")
     del read.numbers["step"]  # A long log has no memory to spare.
     steps -= origin

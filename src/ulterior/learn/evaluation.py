@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ulterior.core import progress, text
+from ulterior.core import progress
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import check_count, counted
+from ulterior.core.checks import check_count, check_share
 from ulterior.core.exports import Exportable
+from ulterior.core.intervals import critical_value
 from ulterior.core.markup import Columns
 from ulterior.core.parts import RayAddress
-from ulterior.core.ranges import check_share
+from ulterior.core.text import counted, number, paragraphs
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.learn.rollouts import Behaviour, in_waves
 from ulterior.learn.simulator import STEP_LIMIT, Environment, Simulator, simulating
@@ -45,9 +46,7 @@ class Evaluation(Saveable, Exportable):
     @property
     def interval(self) -> tuple[float, float]:
         """Student's t interval for the mean return."""
-        from scipy.special import stdtrit
-
-        reach = float(stdtrit(len(self.returns) - 1, (1 + self.level) / 2)) * self.std_error
+        reach = critical_value(self.level, len(self.returns) - 1) * self.std_error
         return self.mean - reach, self.mean + reach
 
     def caveats(self) -> list[str]:
@@ -73,14 +72,14 @@ class Evaluation(Saveable, Exportable):
         return "A policy's returns"
 
     def finding(self) -> str:
-        low, high = (text.number(end, 5) for end in self.interval)
+        low, high = (number(end, 5) for end in self.interval)
         return (
-            f"Mean return {text.number(self.mean, 5)} over {counted(len(self.returns), 'episode')} "
+            f"Mean return {number(self.mean, 5)} over {counted(len(self.returns), 'episode')} "
             f"({100 * self.level:g}% interval: {low} to {high})."
         )
 
     def summary(self) -> str:
-        return text.paragraphs([self.finding(), *self.caveats()])
+        return paragraphs([self.finding(), *self.caveats()])
 
     def as_json(self) -> dict[str, Any]:
         return {

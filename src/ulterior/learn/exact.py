@@ -15,19 +15,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core import progress, text
+from ulterior.core import progress
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import (
-    ConvergenceWarning,
-    InputError,
-    check_choice,
-    check_count,
-    check_positive,
-    counted,
-)
+from ulterior.core.checks import check_choice, check_count, check_positive
+from ulterior.core.errors import ConvergenceWarning, InputError
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns
 from ulterior.core.memory import require_memory
+from ulterior.core.text import counted, number
 from ulterior.core.types import Floats, Seed
 from ulterior.learn.gradients import fisher_product
 from ulterior.learn.settings import ALGORITHMS, Settings
@@ -103,7 +98,7 @@ def _values_and_advantages(mdp: MDP, policy: StochasticPolicy) -> tuple[Floats, 
     values = np.zeros(mdp.n_states) if mdp.horizon else evaluate_policy(mdp, policy).values
     advantages = np.empty((mdp.horizon or 1, len(mdp.pairs)))
     for step in reversed(range(len(advantages))):
-        q = mdp.pair_rewards + mdp.discount * (mdp.pair_transitions @ values)
+        q = mdp.pair_q(values)
         values = mdp.pairs.sum_by_state(policy.pair_probabilities(step) * q)
         advantages[step] = q - values[mdp.pairs.states]
     return values, advantages
@@ -163,7 +158,7 @@ class ExactTraining(Saveable, Exportable):
 
     def finding(self) -> str:
         steps = counted(len(self.curve) - 1, "step")
-        lines = [f"Expected return {text.number(self.value)} after {steps}."]
+        lines = [f"Expected return {number(self.value)} after {steps}."]
         lines += [f"No policy earns {self.error_bound:.3g} more."] * (self.error_bound < math.inf)
         return " ".join(lines + ["It was still rising."] * (not self.converged))
 
@@ -180,7 +175,7 @@ def train_exactly(
     hidden: Sequence[int] = HIDDEN,
     kl_radius: float = Settings.kl_radius,
     tol: float = 1e-8,
-    iterations: int = 1000,
+    max_iterations: int = 1000,
     seed: Seed = None,
 ) -> ExactTraining:
     """Climb the exact gradient of the return, in steps of a given mean KL divergence.
@@ -202,12 +197,12 @@ def train_exactly(
     """
     check_choice("algorithm", algorithm, ALGORITHMS)
     radius, tol = check_positive("kl_radius", kl_radius), check_positive("tol", tol)
-    iterations = check_count("iterations", iterations)
+    max_iterations = check_count("max_iterations", max_iterations)
     with one_blas_thread():
         evidence = _untrained(mdp, policy, observations, hidden, seed)
         by_formula = algorithm == "npg" and evidence.policy.family == "tabular"
         curve, converged = [evidence.value], evidence.advantages.max() <= tol
-        while not converged and len(curve) <= iterations:
+        while not converged and len(curve) <= max_iterations:
             if by_formula and observations is None:
                 evidence = _ExactEvidence(mdp, _softmax_step(evidence, radius), evidence.inputs)
             else:
@@ -217,7 +212,9 @@ def train_exactly(
             converged |= evidence.advantages.max() <= tol
             progress.report("Training", f"step {len(curve) - 1:,}, return {curve[-1]:.6g}")
     if not converged:
-        message = f"The return was still rising after {iterations:,} steps. Raise iterations."
+        message = (
+            f"The return was still rising after {max_iterations:,} steps. Raise max_iterations."
+        )
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     parametric = None if observations is None else evidence.policy
     table = evidence.tabular

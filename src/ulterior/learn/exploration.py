@@ -8,15 +8,17 @@ import gymnasium as gym
 import numpy as np
 
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import InputError, check_count, check_positive, counted
+from ulterior.core.checks import check_count, check_positive
+from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
 from ulterior.core.jit import kernel
 from ulterior.core.markup import Columns
 from ulterior.core.memory import require_memory
 from ulterior.core.progress import report
+from ulterior.core.text import counted
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.learn.simulator import Recipe
-from ulterior.model.labels import Labels
+from ulterior.model.batches import counting_from
 from ulterior.model.pairs import Pairs
 from ulterior.model.policy import DeterministicPolicy
 
@@ -203,8 +205,8 @@ class _Record:
         return Pairs(
             np.arange(self.n_states + 1) * self.n_actions,
             np.tile(np.arange(self.n_actions, dtype=np.int32), self.n_states),
-            Labels(self.n_states, self.first_state + np.arange(self.n_states)),
-            Labels(self.n_actions, self.first_action + np.arange(self.n_actions)),
+            counting_from(self.first_state, self.n_states),
+            counting_from(self.first_action, self.n_actions),
         )
 
 

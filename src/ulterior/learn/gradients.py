@@ -15,7 +15,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core.errors import InputError, check_choice
+from ulterior.core.checks import check_choice
+from ulterior.core.errors import InputError
 from ulterior.core.types import Floats
 from ulterior.learn.critic import Critic
 from ulterior.learn.rollouts import Episodes

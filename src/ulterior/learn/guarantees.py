@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulterior.core.errors import InputError, check_count, check_positive
+from ulterior.core.checks import check_count, check_positive, check_share
+from ulterior.core.errors import InputError
 from ulterior.core.jit import kernel
 from ulterior.core.progress import report
-from ulterior.core.ranges import check_range, check_share
+from ulterior.core.ranges import check_range
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.assembly import check_timing
 from ulterior.model.mdp import MDP
@@ -223,7 +224,6 @@ def _most_expected(
             value = values[successors[entry]]
             mean += probabilities[entry] * value
             worst, best = min(worst, value), max(best, value)
-        most[pair] = min(mean + variation[pair] * (best - worst), best) + unseen[pair] * (
-            top - best
-        )
+        among_seen = min(mean + variation[pair] * (best - worst), best)
+        most[pair] = among_seen + unseen[pair] * (top - best)
     return most

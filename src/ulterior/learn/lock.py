@@ -6,7 +6,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from ulterior.core.errors import InputError, check_count
+from ulterior.core.checks import check_count
+from ulterior.core.errors import InputError
 from ulterior.core.types import Seed
 
 

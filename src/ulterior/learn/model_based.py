@@ -11,17 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import (
-    ConvergenceWarning,
-    InputError,
-    check_count,
-    check_positive,
-    counted,
-)
+from ulterior.core.checks import check_count, check_positive, check_share
+from ulterior.core.errors import ConvergenceWarning, InputError
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns
 from ulterior.core.parts import RayAddress
-from ulterior.core.ranges import check_range, check_share, reward_fault
+from ulterior.core.ranges import check_range, reward_fault
+from ulterior.core.text import counted
 from ulterior.core.types import Floats, Seed
 from ulterior.learn.guarantees import Assumptions, check_finite_duration, value_bounds
 from ulterior.learn.sampling import Sampler, Space, outline_of

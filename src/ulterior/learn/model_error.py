@@ -111,8 +111,7 @@ def _stages(
     ahead = np.zeros(model.n_states)
     for step in reversed(range(true.horizon)):
         yield true.discount**step * visits[step], ahead
-        q = model.pair_rewards + model.discount * (model.pair_transitions @ ahead)
-        ahead = model.pairs.sum_by_state(in_model.pair_probabilities(step) * q)
+        ahead = model.pairs.sum_by_state(in_model.pair_probabilities(step) * model.pair_q(ahead))
 
 
 def _check_alike(true: MDP, model: MDP) -> None:

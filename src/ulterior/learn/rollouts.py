@@ -11,7 +11,8 @@ from gymnasium.spaces import Discrete
 from numpy.typing import NDArray
 
 from ulterior.core.arrays import offsets_of, segment_of
-from ulterior.core.errors import InputError, check_count
+from ulterior.core.checks import check_count
+from ulterior.core.errors import InputError
 from ulterior.core.parts import RayAddress
 from ulterior.core.types import Bools, Floats, Ints, Seed
 from ulterior.learn.luck import Luck

@@ -11,11 +11,13 @@ import numpy as np
 from scipy import sparse
 
 from ulterior.core.arrays import as_floats, renumber, sums_by
-from ulterior.core.errors import InputError, check_count, listing
+from ulterior.core.checks import check_count
+from ulterior.core.errors import InputError
 from ulterior.core.memory import require_memory
 from ulterior.core.parts import RayAddress, map_parts
 from ulterior.core.progress import report
 from ulterior.core.ranges import reward_fault
+from ulterior.core.text import listing
 from ulterior.core.types import Floats, Ints
 from ulterior.model.counting import count_mdp
 from ulterior.model.demonstrations import ENDED, Demonstrations
@@ -200,10 +202,8 @@ class _Caller:
         return np.flatnonzero(self.outline.pairs.actions != END)
 
     def tallied(self, part: _Part) -> _Drawn:
-        pairs, function = (
-            self.deciding[np.arange(part.first, part.stop) // part.each],
-            self.function,
-        )
+        pairs = self.deciding[np.arange(part.first, part.stop) // part.each]
+        function = self.function
         if self.takes_rng:
             function = partial(function, rng=np.random.default_rng([part.seed, part.first]))
         reached, rewards = self._draw(function, pairs)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import InputError, check_choice, check_count, check_positive
-from ulterior.core.ranges import check_share
+from ulterior.core.checks import check_choice, check_count, check_positive, check_share
+from ulterior.core.errors import InputError
 
 ALGORITHMS = ("npg", "actor-critic", "reinforce")
 _RATES = {"tabular": 0.2, "linear": 0.1, "neural": 0.01}

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ulterior.core import progress, text
+from ulterior.core import progress
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import ConvergenceWarning, InputError, check_count, counted
+from ulterior.core.checks import check_count
+from ulterior.core.errors import ConvergenceWarning, InputError
 from ulterior.core.exports import Exportable
 from ulterior.core.files import FilePath, check_writable
 from ulterior.core.markup import Columns
 from ulterior.core.parts import RayAddress
+from ulterior.core.text import counted, number
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.learn.critic import Critic
 from ulterior.learn.evaluation import Evaluation, confirm
@@ -182,11 +184,8 @@ class Training(Saveable, Exportable):
             policy, episodes, settings.estimator, settings.discount, critic, settings.trace
         )
         if settings.algorithm == "npg":
-            return (
-                step_within(settings.kl_radius, experience, experience.fisher(rng)),
-                critic,
-                self.adam,
-            )
+            policy = step_within(settings.kl_radius, experience, experience.fisher(rng))
+            return policy, critic, self.adam
         policy, adam = self.adam.step(experience, settings.rate_for(policy.family))
         return policy, critic, adam
 
@@ -218,7 +217,7 @@ class Training(Saveable, Exportable):
         return f"Training by {self.settings.algorithm}{where}"
 
     def finding(self) -> str:
-        first, last = (text.number(mean, 4) for mean in self.curve.returns[[0, -1]])
+        first, last = (number(mean, 4) for mean in self.curve.returns[[0, -1]])
         said = [f"The mean return went from {first} to {last} in {counted(self.steps, 'step')}."]
         said += [self._verdict()] if self.target_return is not None else []
         return " ".join(said + ([self.confirmation.finding()] if self.confirmation else []))
@@ -229,6 +228,11 @@ class Training(Saveable, Exportable):
 
     def caveats(self) -> list[str]:
         said = ["Training was interrupted, and can be resumed."] * (not self.finished)
+        if not (self.reached or _holds_up(self.batches)):
+            said += [
+                "The last batch did clearly worse than an earlier one, so `policy` is the latest "
+                "that held up. `learner` is the last."
+            ]
         return said + (self.confirmation.caveats() if self.confirmation else [])
 
     def as_json(self) -> dict[str, Any]:

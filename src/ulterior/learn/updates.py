@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol, Self
 
 import numpy as np
+from scipy.sparse.linalg import LinearOperator, cg
 
 from ulterior.core.archive import Saveable
 from ulterior.core.types import Floats
@@ -35,9 +36,8 @@ class Adam(Saveable):
         gradient, count = experience.gradient() / size, self.count + 1
         mean, square = 0.9 * self.mean + 0.1 * gradient, 0.999 * self.square + 0.001 * gradient**2
         change = mean / (1 - 0.9**count) / (np.sqrt(square / (1 - 0.999**count)) + 1e-8)
-        return policy.with_parameters(policy.parameters + rate * change), type(self)(
-            mean, square, count
-        )
+        moved = policy.with_parameters(policy.parameters + rate * change)
+        return moved, type(self)(mean, square, count)
 
 
 class Evidence(Protocol):
@@ -64,7 +64,9 @@ def step_within(
         return policy
     direction = gradient / size
     if natural:
-        direction = conjugate_gradients(lambda v: fisher(v) + _DAMPING * v, direction)
+        shape = len(direction), len(direction)
+        damped = LinearOperator(shape, lambda v: fisher(v) + _DAMPING * v, dtype=np.float64)
+        direction = cg(damped, direction, rtol=1e-10, maxiter=_CONJUGATE_STEPS)[0]
     # Where the softmax is saturated, F is zero and only the damping bounds the step.
     curvature = max(direction @ fisher(direction), 0.01 * _DAMPING * direction @ direction)
     change = direction * math.sqrt(2 * radius / curvature)
@@ -75,20 +77,3 @@ def step_within(
             return moved
         change *= 0.8
     return policy
-
-
-def conjugate_gradients(
-    product: Callable[[Floats], Floats], target: Floats, steps: int = _CONJUGATE_STEPS
-) -> Floats:
-    """Return the best x for A x = `target` that `steps` products with a positive A can find."""
-    solution, residual, direction = np.zeros_like(target), target, target
-    size = first_size = residual @ residual
-    for _ in range(steps):
-        moved = product(direction)
-        length = size / (direction @ moved)
-        solution, residual = solution + length * direction, residual - length * moved
-        size, earlier = residual @ residual, size
-        if size <= 1e-20 * first_size:
-            break
-        direction = residual + size / earlier * direction
-    return solution

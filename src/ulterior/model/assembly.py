@@ -8,8 +8,9 @@ import numpy as np
 from scipy import sparse
 
 from ulterior.core.arrays import as_floats, frozen, offsets_of, renumber
-from ulterior.core.errors import InputError, check_count, counted
-from ulterior.core.ranges import check_share
+from ulterior.core.checks import check_count, check_share
+from ulterior.core.errors import InputError
+from ulterior.core.text import counted
 from ulterior.core.types import Bools, Floats, Ints, Sparse
 from ulterior.model.labels import Labels
 from ulterior.model.pairs import END, Pairs

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ulterior.core.arrays import distinct
 from ulterior.core.errors import InputError
 from ulterior.core.types import Ints
 from ulterior.model.labels import Labels, label_array
@@ -67,8 +68,8 @@ def positions_among(labels: Labels, values: NDArray[Any]) -> Ints:
         values = values.astype(np.int64)
     if len(values) <= _FEW or values.dtype == object:
         return labels.find(values)
-    distinct, inverse = np.unique(values, return_inverse=True)
-    return labels.find(distinct)[inverse]
+    seen, inverse = distinct(values)
+    return labels.find(seen)[inverse]
 
 
 def counting_from(start: Any, count: Any) -> Labels:

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from ulterior.core.arrays import as_floats, positions_in, renumber
-from ulterior.core.errors import InputError, counted
+from ulterior.core.errors import InputError
+from ulterior.core.text import counted
 from ulterior.core.types import Bools, Floats, Ints, Sparse
 from ulterior.model.assembly import Rows, rows_from_arrays, terminal_mask
 from ulterior.model.demonstrations import ENDED, UNKNOWN, Demonstrations

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats, members, offsets_of, segment_of
-from ulterior.core.errors import InputError, counted
+from ulterior.core.errors import InputError
+from ulterior.core.text import counted
 from ulterior.core.types import Floats, Ints
 from ulterior.model.labels import LabelColumn, Labels
 

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats
-from ulterior.core.errors import InputError, listing
+from ulterior.core.errors import InputError
+from ulterior.core.text import listing
 from ulterior.core.types import Floats, Ints
 from ulterior.model.batches import counting_from, positions_among
 from ulterior.model.labels import Labels, label_key

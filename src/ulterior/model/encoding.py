@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.archive import Saveable
-from ulterior.core.arrays import as_floats
-from ulterior.core.errors import InputError, listing
+from ulterior.core.arrays import as_floats, distinct
+from ulterior.core.errors import InputError
 from ulterior.core.memory import require_memory
+from ulterior.core.text import listing
 from ulterior.core.types import Floats, Ints
 from ulterior.model.batches import as_batch, counting_from, positions_among
 from ulterior.model.labels import Labels, label_array
@@ -217,8 +218,8 @@ def _parts_of_data(batch: NDArray[Any], path: tuple[Any, ...]) -> Iterator[Obser
             column = as_batch(ObservationPart((key,)).taken_from(batch))
             yield from _parts_of_data(column, (*path, key))
     elif np.ndim(batch[0]) == 0 and batch.dtype.kind in ("OU" if path else "iuOU"):
-        distinct = np.unique(label_array(batch))
-        yield ObservationPart(path, labels=Labels(len(distinct), distinct), complete=False)
+        seen, _ = distinct(label_array(batch))
+        yield ObservationPart(path, labels=Labels(len(seen), seen), complete=False)
     else:
         yield ObservationPart(path, np.shape(batch[0]))
 

@@ -88,13 +88,19 @@ class Features(Saveable):
 
     def rewards(self, weights: Floats) -> Floats:
         """Return each pair's reward w · φ."""
-        rewards: Floats = self.matrix @ weights
-        return rewards if self.by_pair else rewards[self.pairs.states]
+        return self.for_pairs(self.matrix @ weights)
+
+    def for_pairs(self, by_row: Floats) -> Floats:
+        """Return a number for each row of `matrix` as one for each pair."""
+        return by_row if self.by_pair else by_row[self.pairs.states]
+
+    def for_rows(self, pair_masses: Floats) -> Floats:
+        """Return a mass on each pair as one on each row of `matrix`."""
+        return pair_masses if self.by_pair else self.pairs.sum_by_state(pair_masses)
 
     def totals(self, pair_masses: Floats) -> Floats:
         """Return Σ mass · φ over the pairs, shape (d,)."""
-        masses = pair_masses if self.by_pair else self.pairs.sum_by_state(pair_masses)
-        return np.asarray(masses @ self.matrix)
+        return np.asarray(self.for_rows(pair_masses) @ self.matrix)
 
     def __repr__(self) -> str:
         return f"Features({len(self):,}, by {'pair' if self.by_pair else 'state'})"

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import positions_in, renumber
-from ulterior.core.errors import InputError, suggestion
+from ulterior.core.errors import InputError
+from ulterior.core.text import suggestion
 from ulterior.core.types import Ints
 
 ZERO_DECIMALS = r"^(-?[0-9]+)[.,]0+$"

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import frozen
-from ulterior.core.errors import InputError, counted
+from ulterior.core.errors import InputError
+from ulterior.core.text import counted
 from ulterior.core.types import Bools, Floats, Sparse
 from ulterior.model import assembly
 from ulterior.model.labels import Labels
@@ -177,6 +178,11 @@ class MDP(Saveable):
     def arrivals(self) -> Sparse:
         """The transitions transposed, as CSR (S, pairs): the pairs that lead to each state."""
         return self.pair_transitions.T.tocsr()
+
+    def pair_q(self, ahead: Floats) -> Floats:
+        """Return each pair's r + discount × E V(next state), where V is `ahead`."""
+        expected: Floats = self.pair_transitions @ ahead
+        return self.pair_rewards + self.discount * expected
 
     def start_distribution(self, start: Any = None) -> Floats:
         """Return `start`, else this MDP's own, else the uniform one over non-terminal states."""

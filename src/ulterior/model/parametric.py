@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import InputError, check_choice, check_count
+from ulterior.core.arrays import distinct
+from ulterior.core.checks import check_choice, check_count
+from ulterior.core.errors import InputError
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.model.approximators import (
@@ -31,6 +33,7 @@ from ulterior.model.policy import StochasticPolicy
 
 FAMILIES = ("auto", "tabular", "linear", "neural")
 HIDDEN = (32, 32)
+_OUTPUTS_AT_ONCE = 1 << 24
 
 
 class BatchedPolicy(Saveable, ABC):
@@ -48,8 +51,12 @@ class BatchedPolicy(Saveable, ABC):
         """Return observations as the policy's function takes them."""
 
     @abstractmethod
+    def draw_for(self, inputs: NDArray[Any], rng: Noise | None) -> NDArray[Any]:
+        """Return a draw from `distribution` for each input, or without `rng` the mode."""
+
     def draw(self, observations: Any, rng: Noise | None) -> NDArray[Any]:
-        """Return a draw from `distribution` for each observation, or without `rng` the mode."""
+        """Like `draw_for`, given observations."""
+        return self.draw_for(self.inputs(observations), rng)
 
     @abstractmethod
     def _log_probabilities(self, observations: Any, choices: Categorical) -> Floats: ...
@@ -144,13 +151,29 @@ class ParametricPolicy(BatchedPolicy):
             lambda weights: np.append(pull(weights[:, :n_outputs]), weights[:, n_outputs:].sum(0)),
         )
 
-    def draw(self, observations: Any, rng: Noise | None) -> NDArray[Any]:
-        return self.distribution.draw(self.outputs(self.inputs(observations)), rng)
+    def draw_for(self, inputs: NDArray[Any], rng: Noise | None) -> NDArray[Any]:
+        if rng is None and isinstance(self.function, Lookup):
+            states, rows = distinct(inputs)  # There may be thousands of actions, and few states.
+            return self.distribution.draw(self.outputs(states), None)[rows]
+        block = max(_OUTPUTS_AT_ONCE // self.distribution.n_outputs, 1)
+        if len(inputs) <= block or not isinstance(rng, np.random.Generator | None):
+            return self.distribution.draw(self.outputs(inputs), rng)
+        blocks = np.array_split(inputs, range(block, len(inputs), block))
+        return np.concatenate([self.draw_for(rows, rng) for rows in blocks])
 
     def log_likelihood(self, observations: Any, actions: Any) -> Floats:
         """Return ln π(a|s) for each observation and its action."""
-        draws: Any = self.distribution.to_draws(as_column("actions", actions))
-        return self.distribution.log_likelihood(self.outputs(self.inputs(observations)), draws)[0]
+        draws = self.distribution.to_draws(as_column("actions", actions))
+        return self.log_likelihood_for(self.inputs(observations), draws)
+
+    def log_likelihood_for(self, inputs: NDArray[Any], draws: Any) -> Floats:
+        """Like `log_likelihood`, given inputs and draws."""
+        if isinstance(self.function, Lookup) and isinstance(self.distribution, Categorical):
+            states, rows = distinct(inputs)
+            return np.asarray(
+                self.distribution.log_probabilities(self.outputs(states))[rows, draws]
+            )
+        return self.distribution.log_likelihood(self.outputs(inputs), draws)[0]
 
     def _log_probabilities(self, observations: Any, choices: Categorical) -> Floats:
         return choices.log_probabilities(self.outputs(self.inputs(observations)))

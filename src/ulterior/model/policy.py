@@ -7,7 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from ulterior.core.archive import Saveable
-from ulterior.core.arrays import as_floats, groups_of
+from ulterior.core.arrays import as_floats, first_largest, groups_of
 from ulterior.core.errors import InputError
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Floats, Ints, Seed
@@ -80,10 +80,7 @@ class TabularPolicy(Saveable, ABC):
 
     def greedy_actions(self, step: int | None = None) -> Ints:
         """Return each state's most probable action index (the first on a tie; −1 if terminal)."""
-        probabilities, starts = self.pair_probabilities(step), self.pairs.offsets[:-1]
-        best = np.maximum.reduceat(probabilities, starts)[self.pairs.states]
-        winners = np.flatnonzero(probabilities == best)
-        return self.pairs.actions[winners[np.searchsorted(winners, starts)]]
+        return self.pairs.actions[first_largest(self.pair_probabilities(step), self.pairs.offsets)]
 
     def act(
         self, observation: Any, *, step: int | None = None, greedy: bool = False, seed: Seed = None

@@ -19,7 +19,7 @@ from ulterior.plan.components import Components, Quotient, end_components
 from ulterior.plan.discounted import Answer, Search
 from ulterior.plan.improvement import Evaluator
 from ulterior.plan.problem import Problem, from_rows
-from ulterior.plan.total import Episodes
+from ulterior.plan.total import EndingProblem
 
 _FIRST_LEAK = 1e-3
 _LEAST_LEAK = 1e-13
@@ -74,10 +74,10 @@ def _solve_by_components(
 ) -> tuple[Answer, Floats]:
     gains, relative, staying, inner_error = _solve_each(problem, components, tol / 2)
     quotient = Quotient(problem.earning(np.zeros(len(problem.rewards))), components, gains)
-    episodes = Episodes(quotient, problem, states)
-    [(count, last)] = deque(enumerate(episodes.improve(*episodes.head_start()), 1), maxlen=1)
+    ending = EndingProblem(quotient, problem, states)
+    [(count, last)] = deque(enumerate(ending.improve(*ending.head_start()), 1), maxlen=1)
     values, chosen = last.values[quotient.block], quotient.expand(last.chosen, staying)
-    error = inner_error + episodes.error_bound(last, tol / 2)
+    error = inner_error + ending.error_bound(last, tol / 2)
     # A state that moves on collects r − gain along the way, and then the value where it settles.
     settled = quotient.stays(last.chosen)
     everyone = np.arange(problem.n_states)

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ulterior.core.arrays import EPSILON
 from ulterior.core.jit import kernel, lean, scalar
 from ulterior.core.threads import map_threads
 from ulterior.core.types import Floats, Ints
 from ulterior.plan.problem import Problem
-
-EPSILON = 2.0**-52
 
 _LEAST_WORK_TO_SHARE = 300_000
 _LEAST_WORK_TO_COPY = 2_000_000

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ulterior.core.arrays import EPSILON
 from ulterior.core.progress import report
 from ulterior.core.types import Floats, Ints
-from ulterior.plan.backups import EPSILON, Backup, Bellman
+from ulterior.plan.backups import Backup, Bellman
 from ulterior.plan.krylov import PolicySolver
 from ulterior.plan.problem import Problem
-from ulterior.plan.waves import spread_from_goal
+from ulterior.plan.waves import TwoWaySweeps, spread_from_goal
 
 _MOST_ENTRIES_FOR_A_WAVE = 40  # For each state. With more, a sweep of every action costs too much.
 _ROUNDS_BEFORE_A_WAVE = 12
@@ -61,7 +62,7 @@ class Search:
 
     Plain sweeps evaluate each policy while they contract quickly, and a linear solver otherwise.
     A wave of Gauss-Seidel backups comes first if there is a goal, and later if news of the best
-    states is spreading slowly.
+    states is spreading slowly; from then on, every other round sweeps both ways.
 
     With `relative`, the discount is so near 1 that only differences of values can be held.
     """
@@ -76,6 +77,7 @@ class Search:
         self._solver = PolicySolver(problem)
         self._mixes_quickly = True
         self._used_a_wave = False
+        self._two_way: TwoWaySweeps | None = None
 
     @property
     def method(self) -> str:
@@ -86,15 +88,18 @@ class Search:
     def narrow(self, backup: Backup, span: float, most_rounds: float = np.inf) -> Backup:
         """Return a greedy backup whose residuals lie within `span`, or as near as rounding lets."""
         n_states = self._problem.n_states
-        next_wave = 0 if self._has_goal else _ROUNDS_BEFORE_A_WAVE
+        wave_round = 0 if self._has_goal else _ROUNDS_BEFORE_A_WAVE
         narrowest, idle, laxity = np.inf, 0, 1.0
         for round_ in itertools.count():
             target = max(span, 2 * backup.rounding)
             if not backup.span > target or idle > _PATIENCE or round_ >= most_rounds:
                 break
             report("Solving", f"residual {backup.span:.1e}")
-            if round_ == next_wave and self._suits_waves and backup.n_switched:
-                values, next_wave = self._wave(backup, target), 2 * round_ + _ROUNDS_BEFORE_A_WAVE
+            is_moving = self._suits_waves and backup.n_switched > 0
+            if is_moving and round_ == wave_round:
+                values = self._wave(backup, target)
+            elif is_moving and round_ >= _ROUNDS_BEFORE_A_WAVE and round_ % 2 == 0:
+                values = self._both_ways(backup)
             else:
                 # A policy that is about to change is not worth evaluating closely.
                 share = laxity * min((backup.n_switched / n_states) ** 0.5, 0.1)
@@ -109,11 +114,21 @@ class Search:
         return backup
 
     def _wave(self, backup: Backup, target: float) -> Floats:
-        discount = self._problem.discount
-        values = backup.values + discount * backup.lowest / (1 - discount)  # A lower bound.
+        values = self._lower_bound(backup)
         spread_from_goal(self._problem, values, self.bellman.chosen, target / 4)
         self._used_a_wave = True
         return self._centred(values)
+
+    def _both_ways(self, backup: Backup) -> Floats:
+        values = self._lower_bound(backup)
+        self._two_way = self._two_way or TwoWaySweeps(self._problem, values)
+        self._two_way.raise_values(values, self.bellman.chosen)
+        self._used_a_wave = True
+        return self._centred(values)
+
+    def _lower_bound(self, backup: Backup) -> Floats:
+        discount = self._problem.discount
+        return backup.values + discount * backup.lowest / (1 - discount)
 
     def _evaluate(self, backup: Backup, span: float) -> Floats:
         """Return values whose residuals under the greedy policy lie within `span`."""

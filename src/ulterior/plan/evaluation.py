@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from ulterior.core.errors import UnboundedError, check_positive
+from ulterior.core.arrays import EPSILON
+from ulterior.core.checks import check_positive
+from ulterior.core.errors import UnboundedError
 from ulterior.core.types import Floats
 from ulterior.model.mdp import MDP
 from ulterior.model.policy import as_tabular
 from ulterior.plan.linear import ChainSystem
 from ulterior.plan.solution import Solution
-
-_EPSILON = float(np.finfo(float).eps)
 
 
 def evaluate_policy(mdp: MDP, policy: Any, temperature: float = 0.0) -> Solution:
@@ -36,10 +36,10 @@ def evaluate_policy(mdp: MDP, policy: Any, temperature: float = 0.0) -> Solution
     tabular = as_tabular(policy, mdp.pairs, mdp.horizon)
     # The rounding of one backup, for each unit of the largest value.
     terms = np.diff(mdp.pair_transitions.indptr).max() + np.diff(mdp.pairs.offsets).max()
-    rounding, largest_reward = _EPSILON * (terms + 2), np.abs(mdp.pair_rewards).max()
+    rounding, largest_reward = EPSILON * (terms + 2), np.abs(mdp.pair_rewards).max()
 
     def back_up(probabilities: Floats, ahead: Floats) -> Floats:
-        q = mdp.pair_rewards + mdp.discount * (mdp.pair_transitions @ ahead)
+        q = mdp.pair_q(ahead)
         if temperature:
             q -= temperature * np.log(np.maximum(probabilities, 1e-300))
         return mdp.pairs.sum_by_state(probabilities * q)
@@ -77,7 +77,7 @@ def _solve(mdp: MDP, probabilities: Floats, rewards: Floats) -> tuple[Floats, fl
         )
     system.set_policy(probabilities * ~endless[mdp.pairs.states])
     values, steps = system.solve(np.column_stack([rewards, np.ones(mdp.n_states)])).T
-    if not 0.5 < steps.min() <= steps.max() < 0.1 / _EPSILON:
+    if not 0.5 < steps.min() <= steps.max() < 0.1 / EPSILON:
         raise UnboundedError(
             f"From state {mdp.states[np.abs(steps).argmax()]!r} the policy takes too long to end "
             "for its total reward to be computed. Give a horizon or a discount below 1."

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ulterior.core.arrays import frozen, offsets_of, segment_of, unsigned
+from ulterior.core.arrays import first_largest, frozen, offsets_of, segment_of, unsigned
 from ulterior.core.types import Floats, Ints, Sparse
 from ulterior.model.mdp import MDP, chance_of_ending
 
@@ -54,9 +54,7 @@ class Problem(NamedTuple):
 
     def best_pairs(self, scores: Floats) -> Ints:
         """Return each state's pair with the highest score, the first on a tie."""
-        starts = self.offsets[:-1]
-        winners = np.flatnonzero(scores == np.maximum.reduceat(scores, starts)[self.owners()])
-        return winners[np.searchsorted(winners, starts)].astype(np.int32)
+        return first_largest(scores, self.offsets).astype(np.int32)
 
 
 def from_mdp(mdp: MDP) -> Problem:

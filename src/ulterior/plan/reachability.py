@@ -54,9 +54,3 @@ def recurrent_states(mdp: MDP, probabilities: Floats) -> Bools:
     leaks[classes[chain.row[classes[chain.row] != classes[chain.col]]]] = True
     leaks[classes[mdp.pairs.states[probabilities * mdp.ending > 0]]] = True
     return np.asarray(~leaks[classes])
-
-
-def reachable_states(chain: Sparse, sources: Bools) -> Bools:
-    """Return the states to which some path in `chain` (S, S) leads from `sources`."""
-    hops = csgraph.dijkstra(chain > 0, indices=np.flatnonzero(sources), min_only=True)
-    return np.asarray(np.isfinite(hops))

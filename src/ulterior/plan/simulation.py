@@ -6,7 +6,7 @@ import numpy as np
 
 from ulterior.core import progress
 from ulterior.core.arrays import offsets_of
-from ulterior.core.errors import check_count
+from ulterior.core.checks import check_count
 from ulterior.core.jit import inline, kernel
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Floats, Ints, Seed

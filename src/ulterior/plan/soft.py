@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ulterior.core.errors import UnboundedError, check_positive
+from ulterior.core.arrays import EPSILON
+from ulterior.core.checks import check_positive
+from ulterior.core.errors import UnboundedError
 from ulterior.core.types import Floats, Ints
 from ulterior.model.mdp import MDP
 from ulterior.model.pairs import Pairs
@@ -56,7 +58,7 @@ def _rounding_bound(mdp: MDP, horizon: int) -> float:
     terms = np.diff(mdp.pair_transitions.indptr).max() + most_actions + 8
     steps = min(horizon, 1 / max(1 - mdp.discount, 1e-300))
     largest = steps * (np.abs(mdp.pair_rewards).max() + np.log(most_actions)) + 1
-    return float(np.finfo(float).eps * terms * steps * largest)
+    return float(EPSILON * terms * steps * largest)
 
 
 def sweeps_for(mdp: MDP) -> Sweeps:

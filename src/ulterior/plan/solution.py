@@ -5,9 +5,9 @@ from functools import cached_property
 from typing import Any
 
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import counted
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns
+from ulterior.core.text import counted
 from ulterior.core.types import Floats
 from ulterior.model.mdp import MDP
 from ulterior.model.policy import TabularPolicy
@@ -41,10 +41,8 @@ class Solution(Saveable, Exportable):
     def pair_q(self) -> Floats:
         """Q at time 0, with one entry for each available pair."""
         if self.relative_values is not None:
-            ahead: Floats = self.mdp.pair_transitions @ self.relative_values
-            return self.mdp.pair_rewards - self.values[self.mdp.pairs.states] + ahead
-        expected: Floats = self.mdp.pair_transitions @ self.next_values
-        return self.mdp.pair_rewards + self.mdp.discount * expected
+            return self.mdp.pair_q(self.relative_values) - self.values[self.mdp.pairs.states]
+        return self.mdp.pair_q(self.next_values)
 
     @property
     def q(self) -> Floats:

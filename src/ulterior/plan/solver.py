@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ulterior.core.errors import ConvergenceError, ConvergenceWarning, InputError, check_positive
+from ulterior.core.checks import check_positive
+from ulterior.core.errors import ConvergenceError, ConvergenceWarning, InputError
 from ulterior.core.memory import require_memory
 from ulterior.core.progress import report
 from ulterior.model.mdp import MDP
@@ -84,10 +85,8 @@ def backward_induction(mdp: MDP, *, history: bool = False) -> Solution:
             report("Planning backward", "", left / horizon)
         chosen[-left] = bellman.chosen
         if history or left == horizon:
-            shorter, policy = (
-                mdp.replace(horizon=left),
-                DeterministicPolicy(mdp.pairs, chosen[-left:]),
-            )
+            shorter = mdp.replace(horizon=left)
+            policy = DeterministicPolicy(mdp.pairs, chosen[-left:])
             stages.append(
                 Solution(shorter, values, later, policy, error_bound, left, "backward induction")
             )

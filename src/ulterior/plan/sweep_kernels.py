@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ulterior.core.floats import larger
 from ulterior.core.jit import lean, lean_kernel
-from ulterior.core.lanes import WIDTH, exp, gather, load, log, maximum, spread, store
+from ulterior.core.lanes import WIDTH, exp, gather, load, log, spread, store
 from ulterior.core.relay import tasks
 from ulterior.core.types import Floats, Ints
 
@@ -104,7 +105,7 @@ def backward(
                     transitions, slices[k], ahead
                 )
                 store(shares, at, q)
-                best = maximum(best, q)
+                best = larger(best, q)
             for k in own:
                 odds = exp(load(shares, slices[k] * WIDTH) - best)
                 store(shares, slices[k] * WIDTH, odds)

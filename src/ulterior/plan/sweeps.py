@@ -29,7 +29,6 @@ Weighting: TypeAlias = Literal["cells", "masses", "positive masses"]
 """What weighs each state's covariance: the cells as given, or the λ that flows from them."""
 
 NO_KEYS: Ints = np.zeros(0, np.int64)
-NO_CELLS = Cells(NO_KEYS, np.zeros(0))
 
 
 class Derivatives(NamedTuple):

@@ -39,10 +39,8 @@ class FiniteSweeps(Sweeps):
             "Use a shorter horizon, or a discount with none.",
         )
         self._slabs = [range(k * length, min((k + 1) * length, horizon)) for k in range(n_slabs)]
-        self._values, self._policy = (
-            aligned_zeros(length + 1, width),
-            aligned_zeros(length, n_slots),
-        )
+        self._values = aligned_zeros(length + 1, width)
+        self._policy = aligned_zeros(length, n_slots)
         self._masses, self._visits = aligned_zeros(length + 1, width), np.zeros((length, width))
         self._flows, self._total_flows = aligned_zeros(2, n_slots), aligned_zeros(n_slots)
         self._values_after = np.zeros((n_slabs, width))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ulterior.core import progress
+from ulterior.core.arrays import EPSILON
 from ulterior.core.errors import ConvergenceError, UnboundedError
 from ulterior.core.lanes import aligned_zeros
 from ulterior.core.types import Floats, Ints
@@ -12,7 +13,6 @@ from ulterior.plan.linear import ChainSystem
 from ulterior.plan.sweep_kernels import Cells
 from ulterior.plan.sweeps import NO_KEYS, Sweeps, Weighting
 
-_EPSILON = float(np.finfo(float).eps)
 _NEAR_ROUNDING = 1e-11
 _LONGEST_EPISODE = 1e11  # Beyond this, rounding cannot tell a finite total from an infinite one.
 _LOOSE_SOLVE = 1e-7
@@ -52,7 +52,7 @@ class StationarySweeps(Sweeps):
             residual, size = np.abs(gain).max(), 1 + largest + np.abs(values).max()
             if not np.isfinite(residual):
                 return None
-            if residual <= 4 * _EPSILON * size or previous / 2 < residual < _NEAR_ROUNDING * size:
+            if residual <= 4 * EPSILON * size or previous / 2 < residual < _NEAR_ROUNDING * size:
                 break
             previous = residual
             if self._layout.work > 1e6:
@@ -61,7 +61,7 @@ class StationarySweeps(Sweeps):
             raise ConvergenceError(f"Soft values stopped short, at a residual of {residual:.2g}.")
         if (duration := self._duration(policy)) is None:
             return None
-        self._policy, self.error_bound = policy, 2 * duration * (residual + 8 * _EPSILON * size)
+        self._policy, self.error_bound = policy, 2 * duration * (residual + 8 * EPSILON * size)
         return np.asarray(values[keys])
 
     def _duration(self, policy: Floats) -> float | None:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulterior.core.errors import InputError, check_count, check_positive
+from ulterior.core.checks import check_count, check_positive
+from ulterior.core.errors import InputError
 from ulterior.core.memory import require_memory
 from ulterior.core.progress import report
 from ulterior.core.types import Floats, Ints
@@ -20,7 +21,7 @@ from ulterior.plan.improvement import improving_policies
 from ulterior.plan.problem import from_mdp
 from ulterior.plan.solution import Solution
 from ulterior.plan.solver import as_solution, backward_induction, checked
-from ulterior.plan.total import Episodes
+from ulterior.plan.total import EndingProblem
 
 _MOST_UNDISCOUNTED_SWEEPS = 10_000
 _STEPS_BETWEEN_MEMORY_CHECKS = 16
@@ -105,16 +106,16 @@ def _sweeps(bellman: Bellman, most: int | None, kept: _History) -> Iterator[Back
 def _undiscounted_value_iteration(
     mdp: MDP, tol: float, most: int | None, kept: _History
 ) -> Solution:
-    episodes = Episodes.with_free_roaming(from_mdp(mdp), mdp.states)
-    bellman, count = Bellman(episodes.problem), 0
+    ending = EndingProblem.with_free_roaming(from_mdp(mdp), mdp.states)
+    bellman, count = Bellman(ending.problem), 0
     for backup in _sweeps(bellman, most or _MOST_UNDISCOUNTED_SWEEPS, kept):
         count += 1
         if backup.largest <= tol:
             break
-    steps = episodes.improve(bellman.chosen, backup.values)
-    answer = episodes.prove(steps, tol, "value iteration, then policy iteration")
+    steps = ending.improve(bellman.chosen, backup.values)
+    answer = ending.prove(steps, tol, "value iteration, then policy iteration")
     answer = answer._replace(iterations=count + answer.iterations)
-    return kept.attach(as_solution(mdp, answer), episodes.quotient)
+    return kept.attach(as_solution(mdp, answer), ending.quotient)
 
 
 def policy_iteration(
@@ -137,9 +138,9 @@ def policy_iteration(
     if mdp.horizon is not None:
         return checked(backward_induction(mdp, history=history), tol)
     problem, kept, method = from_mdp(mdp), _History(history), "policy iteration"
-    episodes = Episodes.with_free_roaming(problem, mdp.states) if mdp.discount == 1 else None
-    if episodes is not None:
-        steps = episodes.improve(episodes.surely_ending)
+    ending = EndingProblem.with_free_roaming(problem, mdp.states) if mdp.discount == 1 else None
+    if ending is not None:
+        steps = ending.improve(ending.surely_ending)
     elif initial_policy is not None:
         given = as_tabular(initial_policy, mdp.pairs, None).pair_probabilities()
         steps = improving_policies(problem, problem.best_pairs(given))
@@ -149,8 +150,8 @@ def policy_iteration(
     for step in steps:
         count += 1
         kept.add(step.values, step.values, step.chosen)
-    if episodes is None:
+    if ending is None:
         answer = Answer(step.values, step.chosen, step.residual / (1 - mdp.discount), count, method)
         return checked(kept.attach(as_solution(mdp, answer)), tol)
-    answer = episodes.prove([step], tol, method)._replace(iterations=count)
-    return checked(kept.attach(as_solution(mdp, answer), episodes.quotient), tol)
+    answer = ending.prove([step], tol, method)._replace(iterations=count)
+    return checked(kept.attach(as_solution(mdp, answer), ending.quotient), tol)

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from ulterior.core.arrays import EPSILON
 from ulterior.core.errors import UnboundedError
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.labels import Labels
-from ulterior.plan.backups import EPSILON
 from ulterior.plan.components import NONE, Components, Quotient, end_components
 from ulterior.plan.discounted import Answer
 from ulterior.plan.improvement import NOISE, EndlessGainError, Evaluator, Step, improving_policies
@@ -29,12 +29,12 @@ _LONGEST_EPISODE = 1e13  # Beyond this many steps, no digit of a value is left.
 
 def solve_total(problem: Problem, states: Labels, tol: float) -> Answer:
     """Solve a problem with no discount and no horizon."""
-    episodes = Episodes.with_free_roaming(problem, states)
-    steps = episodes.improve(*episodes.head_start())
-    return episodes.prove(steps, tol, "policy iteration with Gauss-Seidel")
+    ending = EndingProblem.with_free_roaming(problem, states)
+    steps = ending.improve(*ending.head_start())
+    return ending.prove(steps, tol, "policy iteration with Gauss-Seidel")
 
 
-class Episodes:
+class EndingProblem:
     """A merged problem in which every state can end, and the proof of an answer to it."""
 
     def __init__(self, quotient: Quotient, original: Problem, states: Labels) -> None:
@@ -52,8 +52,8 @@ class Episodes:
             )
 
     @classmethod
-    def with_free_roaming(cls, problem: Problem, states: Labels) -> "Episodes":
-        """Return the episodes of `problem`, in which earning nothing for ever counts as ending."""
+    def with_free_roaming(cls, problem: Problem, states: Labels) -> "EndingProblem":
+        """Return `problem` in the form in which earning nothing for ever counts as ending."""
         free = end_components(problem, problem.rewards == 0)
         return cls(Quotient(problem, free, np.zeros(free.size)), problem, states)
 
@@ -120,7 +120,7 @@ class Episodes:
         levels = Components(len(found), level, np.zeros(len(self._ending), np.bool_))
         merged = Quotient(self.problem, levels, None).problem
         try:
-            relaxed = Episodes.with_free_roaming(merged, Labels(len(found)))
+            relaxed = EndingProblem.with_free_roaming(merged, Labels(len(found)))
             relaxed._may_merge_levels = False
             answer = relaxed.prove(relaxed.improve(*relaxed.head_start()), width, "")
         except UnboundedError:

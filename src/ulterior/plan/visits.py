@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ulterior.core.errors import InputError, UnboundedError, check_choice, check_count
+from ulterior.core.checks import check_choice, check_count
+from ulterior.core.errors import InputError, UnboundedError
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Floats
 from ulterior.model.mdp import MDP
@@ -85,9 +86,10 @@ def _discounted(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
 
 def require_ending(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
     """Raise unless episodes from `start` surely end; return the policy on the states they visit."""
-    from ulterior.plan.reachability import reachable_states, recurrent_states
+    from ulterior.core.graphs import reachable
+    from ulterior.plan.reachability import recurrent_states
 
-    reached = reachable_states(chain_of(mdp, probabilities), start > 0)
+    reached = reachable(chain_of(mdp, probabilities) > 0, np.flatnonzero(start))
     if (endless := reached & recurrent_states(mdp, probabilities)).any():
         raise UnboundedError(
             f"Episodes need not end: the policy can return to state "

@@ -37,6 +37,24 @@ def spread_from_goal(problem: Problem, values: Floats, chosen: Ints, settled: fl
     values[order], chosen[order] = ordered, pairs[taken]
 
 
+class TwoWaySweeps:
+    """Sweeps of every state, outward from the best one and back in.
+
+    Along a corridor, a round of policy iteration carries news one step, and these carry it all
+    the way, whichever way it must go.
+    """
+
+    def __init__(self, problem: Problem, values: Floats) -> None:
+        outward, _ = _search_backward(problem, _most_promising(problem, values))
+        self._problem, self._orders = problem, (outward, outward[::-1].copy())
+
+    def raise_values(self, values: Floats, chosen: Ints) -> None:
+        """Raise `values`, which are best below the optimal ones, in place. `chosen` follows."""
+        one_level = np.array([0, len(values)])
+        for order in self._orders:
+            _sweep(self._problem, order, one_level, 0, 1, values, chosen, 0.0)
+
+
 def _renumbered(problem: Problem, order: Ints) -> tuple[Problem, Ints]:
     """Return a copy with its states in `order` and its successors unsorted, and its pairs."""
     offsets, pairs = members(problem.offsets, order)

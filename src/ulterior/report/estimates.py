@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 
 from ulterior.analyse.residuals import ChoiceRates, choice_rates
 from ulterior.core.arrays import sums_by
+from ulterior.core.intervals import critical_value
 from ulterior.core.types import Floats
 from ulterior.estimate.results import Fit
 from ulterior.report.style import BLUE, GREY, MOST_VECTOR_MARKS, ORANGE, axes, literal
@@ -14,7 +15,6 @@ from ulterior.report.style import BLUE, GREY, MOST_VECTOR_MARKS, ORANGE, axes, l
 MOST_WEIGHTS = 30
 _MOST_BINS = 18
 _FEWEST_STATES_FOR_A_CURVE = 8
-_NORMAL_95 = 1.959964
 
 
 def plot_weights(fit: Fit, level: float = 0.95, ax: Axes | None = None) -> Axes:
@@ -82,6 +82,6 @@ def _is_scale(states: Any, fitted: Floats) -> bool:
 
 def _wilson(rates: Floats, counts: Floats) -> Floats:
     """Return intervals that keep their width where an action was never, or always, taken."""
-    shrink = _NORMAL_95**2 / counts
+    shrink = critical_value(0.95) ** 2 / counts
     reach = np.sqrt(shrink * np.maximum(rates * (1 - rates), 0) + shrink**2 / 4)
     return np.asarray((rates + shrink / 2 + np.outer([-1, 1], reach)) / (1 + shrink))

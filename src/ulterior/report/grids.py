@@ -6,7 +6,8 @@ from typing import Any, Literal
 import numpy as np
 from matplotlib.axes import Axes
 
-from ulterior.core.errors import InputError, check_choice
+from ulterior.core.checks import check_choice
+from ulterior.core.errors import InputError
 from ulterior.core.types import Floats, Ints
 from ulterior.model.labels import Labels
 from ulterior.model.mdp import MDP

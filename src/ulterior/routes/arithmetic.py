@@ -18,11 +18,12 @@ from numba import types
 from numba.extending import overload
 from numpy.typing import NDArray
 
+from ulterior.core.floats import exponent_of, larger, two_to
 from ulterior.core.jit import inline
 from ulterior.core.lanes import spread
 from ulterior.core.types import Floats
 from ulterior.routes import intrinsics
-from ulterior.routes.intrinsics import exponent_of, larger, two_to, unless_zero
+from ulterior.routes.intrinsics import unless_zero
 
 Numbers: TypeAlias = NDArray[Any]
 """An array of plain or of wide numbers."""

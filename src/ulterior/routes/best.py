@@ -1,12 +1,11 @@
 """The k most likely routes of a journey, loops included.
 
-Dijkstra's search from the destination gives the best way on from every state. Any other route is a
+A search from the destination gives the best way on from every state. Any other route is a
 series of *detours* from that tree, each with a known extra cost, so routes can be listed in order:
 each one found offers every detour that leaves it after its own last.
 """
 
 import heapq
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,18 +16,9 @@ from ulterior.routes.arithmetic import to_logs
 from ulterior.routes.elimination import DESTINATION
 from ulterior.routes.journeys import NONE, Journeys
 from ulterior.routes.paths import Paths, check_room, find_paths
+from ulterior.routes.search import Arcs, BestWays, bearings_of, grow_tree
 
-
-class _Arcs(NamedTuple):
-    """The arcs, which are in order of their tails; `into` lists them in order of their heads."""
-
-    start: Ints
-    tails: Ints
-    heads: Ints
-    costs: Floats
-    passes: Ints
-    into_start: Ints
-    into: Ints
+_STATES_CLEARED_IN_A_STEP = 1000
 
 
 def best_paths(journeys: Journeys, rewards: Floats, k: int) -> Paths:
@@ -36,7 +26,9 @@ def best_paths(journeys: Journeys, rewards: Floats, k: int) -> Paths:
     check_room(k * len(journeys.goals))
     graph, costs = journeys.graph, _costs(journeys, rewards)
     into = grouped(graph.heads, graph.n_states)
-    arcs = _Arcs(graph.arc_start, graph.tails, graph.heads, costs, journeys.arc_passes, *into)
+    bearings = bearings_of(graph, costs, journeys.goals)
+    passes = journeys.arc_passes
+    arcs = Arcs(graph.arc_start, graph.tails, graph.heads, costs, passes, *into, bearings)
     ends = np.array([journeys.starts, journeys.goals, journeys.destinations], np.int64)
 
     def find(_: int, batch: Ints) -> Paths:
@@ -65,59 +57,72 @@ def _costs(journeys: Journeys, rewards: Floats) -> Floats:
 
 @kernel
 def _list_routes(
-    arcs: _Arcs, starts: Ints, goals: Ints, destinations: Ints, k: int
+    arcs: Arcs, starts: Ints, goals: Ints, destinations: Ints, k: int
 ) -> tuple[Ints, Ints, Ints]:
     """Return each route's journey, where its arcs start, and the arcs. Equal goals are adjacent."""
-    remaining, best_arc = np.empty(len(arcs.start) - 1), np.empty(len(arcs.start) - 1, np.int64)
+    n_states = len(arcs.start) - 1
+    tree = BestWays(np.empty(n_states), np.empty(n_states, np.int64))
     served, start, taken = [0][:0], [0], [0][:0]
+    spent, is_whole = 0, False
     for journey, goal in enumerate(goals):
-        if journey == 0 or goal != goals[journey - 1]:
-            # The best route needs the tree only as far as its origin; detours may go anywhere.
-            needed = starts[goals == goal] if k == 1 else np.arange(len(remaining))
-            _grow_tree(arcs, goal, destinations[journey], needed, remaining, best_arc)
-        # An offer is an extra cost, a stretch of `taken` to follow, and then a detour.
-        offers = [(remaining[starts[journey]], 0, 0, NONE)]
-        for rank in range(k):
-            if not offers or offers[0][0] == np.inf:
+        if journey and goal != goals[journey - 1]:
+            spent, is_whole = 0, False
+        origin, destination, slack = starts[journey], destinations[journey], 0.0
+        while True:
+            reach = np.inf
+            if not is_whole:
+                # Once the searches toward a goal have cost half a whole tree, grow that for all.
+                is_whole = slack == np.inf or 2 * spent > n_states
+                aim = NONE if is_whole else origin
+                reach, work = grow_tree(arcs, tree, goal, destination, aim, slack)
+                spent += work + n_states // _STATES_CLEARED_IN_A_STEP
+            last = _append_routes(arcs, tree, origin, goal, destination, k, start, taken)
+            if last <= reach:
                 break
-            cost, first, end, detour = heapq.heappop(offers)
-            state = starts[journey]
-            for step in range(first, end):
-                taken.append(taken[step])
-            if detour != NONE:
-                taken.append(detour)
-                state = arcs.heads[detour]
-            while True:
-                for arc in range(arcs.start[state], arcs.start[state + 1] * (rank + 1 < k)):
-                    if arc != best_arc[state] and arcs.passes[arc] != destinations[journey]:
-                        extra = arcs.costs[arc] + remaining[arcs.heads[arc]] - remaining[state]
-                        heapq.heappush(offers, (cost + extra, start[-1], len(taken), arc))
-                if state == goal:
-                    break
-                taken.append(best_arc[state])
-                state = arcs.heads[best_arc[state]]
+            # A better route may lie beyond the tree, but none that is worse than the last.
+            slack = max(last - tree.remaining[origin], 2 * slack) + 1e-9 * last
+            while len(start) > len(served) + 1:
+                start.pop()
+            while len(taken) > start[-1]:
+                taken.pop()
+        while len(served) + 1 < len(start):
             served.append(journey)
-            start.append(len(taken))
     return np.array(served), np.array(start), np.array(taken)
 
 
 @inner
-def _grow_tree(
-    arcs: _Arcs, goal: int, destination: int, needed: Ints, remaining: Floats, best_arc: Ints
-) -> None:
-    """Set the least cost to `goal`, and the arc to take, until all `needed` states have theirs."""
-    remaining.fill(np.inf)
-    remaining[goal], best_arc[goal] = 0, NONE
-    frontier, n_known = [(0.0, goal)], 0
-    while frontier and n_known < len(needed):
-        cost, state = heapq.heappop(frontier)
-        while n_known < len(needed) and remaining[needed[n_known]] <= cost:
-            n_known += 1
-        if cost > remaining[state]:
-            continue
-        for entry in range(arcs.into_start[state], arcs.into_start[state + 1]):
-            arc = arcs.into[entry]
-            tail = arcs.tails[arc]
-            if cost + arcs.costs[arc] < remaining[tail] and arcs.passes[arc] != destination:
-                remaining[tail], best_arc[tail] = cost + arcs.costs[arc], arc
-                heapq.heappush(frontier, (remaining[tail], tail + 0))
+def _append_routes(
+    arcs: Arcs,
+    tree: BestWays,
+    origin: int,
+    goal: int,
+    destination: int,
+    k: int,
+    start: list[int],
+    taken: list[int],
+) -> float:
+    """Append the `k` best routes in `tree`. Return the last one's cost, or ∞ if it has fewer."""
+    remaining, best_arc = tree
+    # An offer is a cost, a stretch of `taken` to follow, and then a detour.
+    offers, cost = [(remaining[origin], 0, 0, NONE)], np.inf
+    for rank in range(k):
+        if not offers or offers[0][0] == np.inf:
+            return np.inf
+        cost, first, end, detour = heapq.heappop(offers)
+        state = origin
+        for step in range(first, end):
+            taken.append(taken[step])
+        if detour != NONE:
+            taken.append(detour)
+            state = arcs.heads[detour]
+        while True:
+            for arc in range(arcs.start[state], arcs.start[state + 1] * (rank + 1 < k)):
+                if arc != best_arc[state] and arcs.passes[arc] != destination:
+                    extra = arcs.costs[arc] + remaining[arcs.heads[arc]] - remaining[state]
+                    heapq.heappush(offers, (cost + extra, start[-1], len(taken), arc))
+            if state == goal:
+                break
+            taken.append(best_arc[state])
+            state = arcs.heads[best_arc[state]]
+        start.append(len(taken))
+    return cost

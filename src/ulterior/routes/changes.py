@@ -24,10 +24,9 @@ def with_changes(network: Network, name: str, values: Mapping[Any, Any] | ArrayL
     elif len(unknown := np.setdiff1d(new.astype(str), old)):
         raise InputError(f"No {of} had {name} {unknown[0].item()!r}, so that has no weight.")
     if isinstance(values, Mapping):
+        changed = network.indices("link", values) if of == "link" else _turns(network, name, values)
         new, some = old.copy(), new
-        new[network.indices("link", values) if of == "link" else _turns(network, name, values)] = (
-            some
-        )
+        new[changed] = some
     return network.with_attributes({name: new}, of)
 
 

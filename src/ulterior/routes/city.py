@@ -6,7 +6,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from ulterior.core.errors import InputError, check_count
+from ulterior.core.checks import check_count
+from ulterior.core.errors import InputError
 from ulterior.core.types import Seed
 from ulterior.routes.network import Network
 

@@ -220,10 +220,8 @@ def descend(
         onward, d_onward = (exits, d_exits) if side == ORIGIN else (entries, d_entries)
         p, b = onward.shape
         columns = window(layout.boundary_column, tree.boundary_start[block], 1, b)[0]
-        own, (d_rows, d_own) = (
-            _rows_of(tree, layout, step, reach)[1],
-            _rows_of(tree, layout, step, d_reach),
-        )
+        own = _rows_of(tree, layout, step, reach)[1]
+        d_rows, d_own = _rows_of(tree, layout, step, d_reach)
         d_passed_on = spaced(scratch, len(own), b)
         for i in range(len(own)):
             for j in range(b):
@@ -259,10 +257,8 @@ def part(
     for at in range(len(meetings)):
         pair, count = meetings[at, 0], meetings[at, 3]
         if totals[pair].real != 0:
-            d_row, other = (
-                window(d_reach, meetings[at, 1], 1, count),
-                window(reach, meetings[at, 2], 1, count),
-            )
+            d_row = window(d_reach, meetings[at, 1], 1, count)
+            other = window(reach, meetings[at, 2], 1, count)
             add_multiple(d_row, 0, over(counts[pair], totals[pair]), other, 0)
 
 

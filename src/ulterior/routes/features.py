@@ -1,7 +1,6 @@
 """What a route earns: features of the links that it enters and the turns that it makes."""
 
 import itertools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
@@ -10,7 +9,9 @@ import numpy as np
 from scipy import sparse
 
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import InputError, check_choice, counted, listing, suggestion
+from ulterior.core.checks import check_choice
+from ulterior.core.errors import InputError
+from ulterior.core.text import counted, listing, name_key, suggestion
 from ulterior.core.types import Floats, Sparse
 from ulterior.model.labels import label_key
 from ulterior.routes.geometry import turn_angles
@@ -176,8 +177,7 @@ def _choices(network: Network) -> str:
 
 def _matches(network: Network, name: str) -> list[str]:
     def alike(names: Sequence[str]) -> list[str]:
-        *keys, wanted = (re.sub(r"[\s_-]+", "", text).casefold() for text in [*names, name])
-        return [text for text, key in zip(names, keys, strict=True) if key == wanted]
+        return [text for text in names if name_key(text) == name_key(name)]
 
     own = _own_names(network)
     return [text for text in own if text == name] or alike(own) or alike(BUILT_IN)

@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ulterior.core import text
 from ulterior.core.archive import Saveable
-from ulterior.core.errors import InputError, check_choice, check_count, check_positive, counted
+from ulterior.core.checks import check_choice, check_count, check_positive
+from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.parts import RayAddress
 from ulterior.core.progress import report
+from ulterior.core.text import counted, number
 from ulterior.core.types import Floats
 from ulterior.estimate.estimation import MAX_ITERATIONS, estimate, hold
 from ulterior.estimate.inference import ERROR_KINDS, ErrorKind, Scores
@@ -102,9 +103,7 @@ class RouteFit(Fit):
         }
         if kind := self.model.features.offsets:
             count = counted(len(self.model.weights) - len(self.names), kind)
-            facts["Offsets"] = (
-                f"{count}, with a penalty of {text.number(self.specification.penalty)}"
-            )
+            facts["Offsets"] = f"{count}, with a penalty of {number(self.specification.penalty)}"
         return facts | super().facts()
 
     def caveats(self) -> list[str]:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse import csgraph
 
 from ulterior.core.arrays import offsets_of
+from ulterior.core.graphs import reachable
 from ulterior.core.memory import require_memory
 from ulterior.core.progress import report
 from ulterior.core.threads import map_threads
@@ -57,18 +57,8 @@ class Graph:
         arcs = sparse.csr_array(
             (np.ones(len(self.heads)), self.heads, self.arc_start), (self.n_states, self.n_states)
         )
-        reached, reaching = _reachable(arcs, origins), _reachable(arcs.T.tocsr(), destinations)
+        reached, reaching = reachable(arcs, origins), reachable(arcs.T.tocsr(), destinations)
         return reached[self.tails] & reaching[self.heads]
-
-
-def _reachable(arcs: Any, starts: Ints) -> Bools:
-    """Search from an extra state, which leads to all of `starts`."""
-    n, indices = arcs.shape[0], np.concatenate([arcs.indices, starts])
-    rows = np.ones(len(indices)), indices, np.append(arcs.indptr, len(indices))
-    found = np.zeros(n + 1, np.bool_)
-    extended = sparse.csr_array(rows, (n + 1, n + 1))
-    found[csgraph.breadth_first_order(extended, n, return_predecessors=False)] = True
-    return found[:n]
 
 
 class Factors:

@@ -12,25 +12,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
+from ulterior.core.floats import binary, constant, emit_larger, unary
 from ulterior.core.lanes import WIDTH
 
 _INTEGER, _DOUBLE, _INDEX = ir.IntType(64), ir.DoubleType(), ir.IntType(32)
-_MANTISSA_BITS, _EXPONENT_BIAS = 52, 1023
 _EXPONENT_OF_ZERO = -1e15
-
-# A whole number below 2^52, added to 2^52, appears in the low bits of the sum.
-_SHIFTER = 2.0**_MANTISSA_BITS + _EXPONENT_BIAS
-_BITS_OF_2_TO_52 = (_EXPONENT_BIAS + _MANTISSA_BITS) << _MANTISSA_BITS
-
-
-def _like(value: Any, element: Any) -> Any:
-    """Return the type `element`, or a vector of it if `value` is a vector."""
-    is_vector = isinstance(value.type, ir.VectorType)
-    return ir.VectorType(element, value.type.count) if is_vector else element
-
-
-def _constant(like: Any, number: float) -> Any:
-    return like.type([number] * WIDTH if isinstance(like.type, ir.VectorType) else number)
 
 
 def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -38,42 +24,9 @@ def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
-def _unary(emit: Callable[..., Any], result: Any = None) -> Any:
-    def define(_typing: Any, x: Any) -> Any:
-        return (result or x)(x), lambda _context, builder, _signature, args: emit(builder, *args)
-
-    return intrinsic(define)
-
-
-def _binary(emit: Callable[..., Any]) -> Any:
-    def define(_typing: Any, x: Any, y: Any) -> Any:
-        return x(x, x), lambda _context, builder, _signature, args: emit(builder, *args)
-
-    return intrinsic(define)
-
-
-def _larger(builder: Any, x: Any, y: Any) -> Any:
-    return builder.select(builder.fcmp_ordered(">", x, y), x, y)
-
-
 def _unless_zero(builder: Any, mantissa: Any, exponent: Any) -> Any:
-    is_zero = builder.fcmp_ordered("==", mantissa, _constant(mantissa, 0.0))
-    return builder.select(is_zero, _constant(exponent, _EXPONENT_OF_ZERO), exponent)
-
-
-def _two_to(builder: Any, power: Any) -> Any:
-    """2^power for a whole power up to 1023; zero where that would underflow."""
-    power = _larger(builder, power, _constant(power, -_EXPONENT_BIAS))
-    bits = builder.bitcast(builder.fadd(power, _constant(power, _SHIFTER)), _like(power, _INTEGER))
-    return builder.bitcast(builder.shl(bits, _constant(bits, _MANTISSA_BITS)), power.type)
-
-
-def _exponent_of(builder: Any, x: Any) -> Any:
-    """floor(log2 |x|), as a float."""
-    bits = builder.bitcast(x, _like(x, _INTEGER))
-    field = builder.and_(builder.lshr(bits, _constant(bits, _MANTISSA_BITS)), _constant(bits, 2047))
-    shifted = builder.bitcast(builder.or_(field, _constant(bits, _BITS_OF_2_TO_52)), x.type)
-    return builder.fsub(shifted, _constant(x, _SHIFTER), flags=["contract"])
+    is_zero = builder.fcmp_ordered("==", mantissa, constant(mantissa, 0.0))
+    return builder.select(is_zero, constant(exponent, _EXPONENT_OF_ZERO), exponent)
 
 
 def _shuffle(builder: Any, x: Any, y: Any, order: list[int]) -> Any:
@@ -86,14 +39,11 @@ def _fold(combine: Callable[..., Any]) -> Any:
             x = combine(builder, x, _shuffle(builder, x, x, [i ^ step for i in range(WIDTH)]))
         return builder.extract_element(x, _INDEX(0))
 
-    return _unary(emit, types.float64)
+    return unary(emit, types.float64)
 
 
-larger = _binary(_larger)
-unless_zero = _binary(_unless_zero)
-two_to = _unary(_two_to)
-exponent_of = _unary(_exponent_of)
-largest_lane = _fold(_larger)
+unless_zero = binary(_unless_zero)
+largest_lane = _fold(emit_larger)
 sum_of_lanes = _fold(ir.IRBuilder.fadd)
 
 

@@ -14,7 +14,7 @@ from scipy import sparse
 
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import grouped, members, positions_in, segment_of
-from ulterior.core.errors import check_choice
+from ulterior.core.checks import check_choice
 from ulterior.core.types import Bools, Floats, Ints, Sparse
 from ulterior.routes.arrivals import Doors, FirstArrivals
 from ulterior.routes.features import FeatureMatrices

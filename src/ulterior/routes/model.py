@@ -13,16 +13,18 @@ from scipy.special import softmax
 
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats, positions_in, segment_of, sums_by
-from ulterior.core.errors import InputError, UnboundedError, check_count, counted
+from ulterior.core.checks import check_count
+from ulterior.core.errors import InputError, UnboundedError
 from ulterior.core.memory import require_memory
-from ulterior.core.types import Floats, Ints, Seed
+from ulterior.core.text import counted
+from ulterior.core.types import ArrayColumns, Floats, Ints, Seed
 from ulterior.model.labels import label_array
 from ulterior.routes.best import best_paths
 from ulterior.routes.changes import with_changes
 from ulterior.routes.features import FeatureMatrices, RouteFeatures, attribute_name, link_numbers
 from ulterior.routes.graph import DivergenceError
 from ulterior.routes.journeys import NONE, Ends, Journeys
-from ulterior.routes.network import Network, Place, Table
+from ulterior.routes.network import Network, Place
 from ulterior.routes.paths import Paths
 from ulterior.routes.results import Demand, Flows
 from ulterior.routes.sampling import sample_paths
@@ -85,7 +87,7 @@ class RouteModel(Saveable):
         closed = network.indices("link", _labels(close))
         return replace(self, network=network, closed=(*self.closed, *closed.tolist()))
 
-    def offsets(self) -> Table:
+    def offsets(self) -> ArrayColumns:
         """Return each link's offset, or each turn's."""
         links, values = self.network.links.values, self.weights[len(self.features.terms) :]
         if self.features.offsets is None:
@@ -117,14 +119,14 @@ class RouteModel(Saveable):
             paths = best_paths(journeys, rewards, 1)
         return Score.of(trips, logs, paths.journeys, *paths.links(journeys), lengths)
 
-    def likely_routes(self, origins: Any, destinations: Any, k: int = 1) -> Trips:
-        """Return the `k` most likely routes of each pair, or as many as there are, best first.
+    def likely_routes(self, origins: Any, destinations: Any, count: int = 1) -> Trips:
+        """Return the `count` most likely routes of each pair, or as many as there are, best first.
 
         Their `columns` are origin, destination, rank (from 1) and probability.
         """
         with self._journeys(*self._places(origins, destinations)) as (journeys, rewards):
             values = self._reachable_values(journeys, rewards)
-            paths = best_paths(journeys, rewards, check_count("k", k))
+            paths = best_paths(journeys, rewards, check_count("count", count))
         pairs = paths.journeys
         earned = np.bincount(segment_of(paths.start), rewards[paths.arcs], len(pairs))
         rank = np.arange(len(pairs)) - np.searchsorted(pairs, pairs) + 1
@@ -174,7 +176,7 @@ class RouteModel(Saveable):
         prior: ArrayLike = 1.0,
         *,
         top: int | None = None,
-    ) -> Table:
+    ) -> ArrayColumns:
         """Return the probability of each destination, given how each trip has begun.
 
         By Bayes' rule, it is proportional to prior(d) × Z[last link, d] / Z[origin, d]. By default
@@ -183,10 +185,8 @@ class RouteModel(Saveable):
         """
         trips, ends = self.own(beginnings), self.ends
         candidates, shares = self._candidates(destinations, prior)
-        shape, kept = (
-            (len(trips), len(candidates)),
-            None if top is None else check_count("top", top),
-        )
+        shape = len(trips), len(candidates)
+        kept = None if top is None else check_count("top", top)
         require_memory(400.0 * shape[0] * shape[1], "Every trip and destination", "Give fewer.")
 
         def values(place: Place, origins: Ints) -> Floats:
@@ -258,7 +258,7 @@ class RouteModel(Saveable):
             raise InputError(f"There are {len(starts):,} origins and {len(goals):,} destinations.")
         return np.resize(starts, n_pairs), np.resize(goals, n_pairs)
 
-    def _ends_table(self, journeys: Journeys) -> Table:
+    def _ends_table(self, journeys: Journeys) -> ArrayColumns:
         return {
             "origin": self.network.labels(self.ends.origin).values[journeys.origins],
             "destination": self.network.labels(self.ends.destination).values[journeys.destinations],

@@ -11,15 +11,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import grouped, members, positions_in, segment_of
-from ulterior.core.errors import InputError, counted
+from ulterior.core.errors import InputError
 from ulterior.core.memory import require_memory
-from ulterior.core.types import Bools, Floats, Ints
+from ulterior.core.text import counted
+from ulterior.core.types import ArrayColumns, Bools, Floats, Ints
 from ulterior.model.labels import Labels, label_array
 
 Place: TypeAlias = Literal["link", "node"]
-
-Table: TypeAlias = dict[str, NDArray[Any]]
-"""Columns by name. `write_table`, pandas and Polars all take one."""
 
 Attribute: TypeAlias = NDArray[Any]
 """Numbers, with NaN for a blank; or text, with "" for a blank."""
@@ -90,7 +88,7 @@ class Network(Saveable):
         vars(changed).update({owner: vars(self)[owner] | columns, "unreadable": unreadable})
         return changed
 
-    def table(self) -> Table:
+    def table(self) -> ArrayColumns:
         """Return the links table: link_id, from_node and to_node if known, and the attributes."""
         table = {"link_id": self.links.values}
         if self.nodes is not None:
@@ -98,7 +96,7 @@ class Network(Saveable):
             table |= {"to_node": self.nodes.values[self.heads]}
         return table | self.link_attributes
 
-    def node_table(self) -> Table:
+    def node_table(self) -> ArrayColumns:
         """Return the nodes table: node_id, and lon and lat if known."""
         table = {"node_id": self.labels("node").values}
         if self.coordinates is not None:

@@ -30,9 +30,8 @@ class Paths(NamedTuple):
             links = np.insert(links, start[:-1], journeys.origins[self.journeys])
             start = start + np.arange(len(start))
         real = links != NONE
-        return offsets_of(np.bincount(segment_of(start)[real], minlength=len(start) - 1)), links[
-            real
-        ]
+        lengths = np.bincount(segment_of(start)[real], minlength=len(start) - 1)
+        return offsets_of(lengths), links[real]
 
 
 def check_room(n_routes: float) -> None:

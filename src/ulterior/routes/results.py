@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core import text
-from ulterior.core.errors import InputError, counted
+from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns, largest_rows
-from ulterior.core.types import Floats
-from ulterior.routes.network import Place, Table
+from ulterior.core.text import counted, number
+from ulterior.core.types import ArrayColumns, Floats
+from ulterior.routes.network import Place
 
 _LINKS_SHOWN = 10
 
@@ -35,14 +35,14 @@ class Flows(Exportable):
         features: The expected total of each named feature, over all the demand.
     """
 
-    links: Table
-    pairs: Table
+    links: ArrayColumns
+    pairs: ArrayColumns
     features: dict[str, float]
 
     def title(self) -> str:
         return "Expected flows"
 
-    def table(self) -> Table:
+    def table(self) -> ArrayColumns:
         return self.links
 
     @property
@@ -79,12 +79,12 @@ class Flows(Exportable):
             served = np.isfinite(change)
             said.append(
                 "The expected utility of those who still travel changes by "
-                f"{text.number(float(demand[served] @ change[served]))} in all."
+                f"{number(float(demand[served] @ change[served]))} in all."
             )
         return " ".join([*said, "The largest changes:" if compared else "The busiest links:"])
 
 
-def _compared(after: Table, before: Table, name: str) -> Table:
+def _compared(after: ArrayColumns, before: ArrayColumns, name: str) -> ArrayColumns:
     differs = after[name] != before[name]  # A pair that never had a route has not changed.
     change = np.subtract(after[name], before[name], out=np.zeros(len(differs)), where=differs)
     return after | {f"{name}_before": before[name], f"{name}_change": change}

@@ -8,8 +8,7 @@ import numpy as np
 from ulterior.core import text
 from ulterior.core.arrays import positions_in, segment_of
 from ulterior.core.exports import Exportable
-from ulterior.core.types import Floats, Ints
-from ulterior.routes.network import Table
+from ulterior.core.types import ArrayColumns, Floats, Ints
 from ulterior.routes.trips import Trips
 
 
@@ -23,7 +22,7 @@ class Score(Exportable):
         n_dropped: How many broken trips were left out when these were read.
     """
 
-    trips: Table
+    trips: ArrayColumns
     n_dropped: int = 0
 
     @classmethod
@@ -68,7 +67,7 @@ class Score(Exportable):
     def title(self) -> str:
         return "Each trip beside the most likely route"
 
-    def table(self) -> Table:
+    def table(self) -> ArrayColumns:
         return self.trips
 
     def as_json(self) -> dict[str, Any]:

@@ -28,7 +28,8 @@ class Solves:
         self._graph, self._plan = graph, graph.plan
         ends = self._plan.rank[ends]
         distinct = [np.unique(states, return_inverse=True) for states in ends]
-        self._side = ORIGIN if len(distinct[ORIGIN][0]) < len(distinct[DESTINATION][0]) else 1
+        n_origins, n_destinations = (len(states) for states, _ in distinct)
+        self._side = ORIGIN if n_origins < n_destinations else DESTINATION
         (self._hubs, self._hub_of), self._others = distinct[self._side], ends[1 - self._side]
         rows = min(_NUMBERS_IN_A_BATCH // graph.n_states, -(-len(self._hubs) // 2))
         self._rows = int(np.clip(rows, _FEWEST_ROWS, _MOST_ROWS))

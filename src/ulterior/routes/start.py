@@ -7,8 +7,9 @@ then lowered to zero while the weights follow.
 
 import numpy as np
 
-from ulterior.core.errors import UnboundedError, listing
+from ulterior.core.errors import UnboundedError
 from ulterior.core.progress import report
+from ulterior.core.text import listing
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.optimiser import maximise
 from ulterior.routes.journeys import NONE

@@ -10,11 +10,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats, members, offsets_of, segment_of
-from ulterior.core.errors import InputError, counted
-from ulterior.core.types import Bools, Floats, Ints
+from ulterior.core.errors import InputError
+from ulterior.core.text import counted
+from ulterior.core.types import ArrayColumns, Bools, Floats, Ints
 from ulterior.model.labels import label_array
 from ulterior.routes.features import link_numbers
-from ulterior.routes.network import Network, Place, Table
+from ulterior.routes.network import Network, Place
 
 _DROP = "To leave out such trips: --drop-broken (drop_broken=True in Python)."
 
@@ -120,7 +121,7 @@ class Trips(Saveable):
         """Return each trip's last link, or its last node."""
         return self.arrivals(place)[self.start[1:] - 1]
 
-    def table(self) -> Table:
+    def table(self) -> ArrayColumns:
         """Return a row for each step: trip_id, step, link_id, and the trip's other `columns`."""
         trip = segment_of(self.start)
         steps = {
