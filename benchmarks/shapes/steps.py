@@ -13,7 +13,7 @@ def every_job(timed: Clock, shape: Shape, *, with_refits: bool) -> None:
     mdp = shape.mdp
     policy = _planning(timed, mdp)
     shown = timed.needed(ul.simulate, mdp, policy, shape.episodes, steps=shape.steps, seed=0)
-    halves = ul.model.labels.LabelColumn(shown.episode_of % 2, ul.model.Labels(2))
+    halves = shown.episode_of % 2, ul.model.Labels(2)
     shown = shown.replace(groups={"half": halves})
     fit = timed.needed(ul.maxent_irl, mdp, shape.features, shown)
     timed(ul.maxent_irl, mdp, shape.features, shown, estimator="matching", note="matching")

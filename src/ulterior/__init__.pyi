@@ -1,7 +1,9 @@
 from . import analyse as analyse
 from . import bandits as bandits
+from . import imitate as imitate
 from . import io as io
 from . import learn as learn
+from . import model as model
 from . import plan as plan
 from . import report as report
 from . import routes as routes

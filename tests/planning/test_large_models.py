@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from planning.oracles import from_moves, plain_values, slippery_moves
+from scipy import sparse
 
 import ulterior as ul
 from ulterior.plan import krylov
@@ -150,3 +151,16 @@ def test_a_solution_survives_saving(tmp_path, average):
     np.testing.assert_array_equal(
         ul.solve(loaded.mdp, average=average).q, ul.solve(mdp, average=average).q
     )
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_long_corridor_with_random_rewards_takes_few_rounds(shuffled):
+    rng, n = np.random.default_rng(0), 5000
+    names = rng.permutation(n) if shuffled else np.arange(n)
+    ahead = names[np.clip(np.arange(n)[:, None, None] + [[-1, 0], [0, 1]], 0, n - 1)]
+    rows = np.repeat(2 * names[:, None] + [0, 1], 2)
+    moves = sparse.csr_array((np.full(4 * n, 0.5), (rows, ahead.ravel())))
+    mdp = ul.MDP(moves, rng.normal(size=(n, 2)), discount=0.999)
+    found, exact = ul.solve(mdp), ul.policy_iteration(mdp)
+    np.testing.assert_allclose(found.values, exact.values, rtol=0, atol=1e-6)
+    assert found.iterations < exact.iterations / 2

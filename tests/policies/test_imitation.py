@@ -162,3 +162,25 @@ def test_a_neural_reward_finds_what_a_linear_one_cannot():
     ideal = np.log(best.probabilities()[unseen.steps, unseen.states, unseen.actions]).sum()
     assert ideal - found.log_likelihood_of(unseen) < 0.1 * (ideal - linear)
     assert np.corrcoef(found.rewards[:, 0], true.rewards[:, 0])[0, 1] > 0.95
+
+
+def test_a_neural_reward_is_carried_to_another_mdp_by_its_features_names():
+    rng = np.random.default_rng(0)
+    old, new = (ul.MDP(rng.dirichlet(np.ones(n), (n, 2)), discount=0.9) for n in (6, 4))
+    features = {"a": rng.normal(size=(6, 2)), "b": rng.normal(size=(6, 2))}
+    policy = ul.soft_value_iteration(old.replace(rewards=features["a"])).policy
+    found = imitate.neural_irl(
+        old, features, ul.simulate(old, policy, 50, steps=20, seed=0), seed=0
+    )
+    carried = found.carried_to(new, {name: features[name][2:] for name in "ba"})
+    np.testing.assert_allclose(carried.rewards, found.rewards[2:], atol=1e-5)
+    with pytest.raises(ul.InputError, match="Give the features that were fitted"):
+        found.carried_to(new, {"a": features["a"][2:], "c": features["b"][2:]})
+
+
+def test_a_table_answers_many_rows_among_many_actions():
+    states, actions = np.repeat([3, 8], 3000), np.r_[np.arange(3000), np.full(3000, 7)]
+    policy = ul.behavior_cloning(states, actions, holdout=0).policy
+    assert policy.act_batch(np.full(2_000_000, 8), greedy=True).tolist() == [7] * 2_000_000
+    np.testing.assert_allclose(policy.log_likelihood([3, 8], [5, 7]), [-np.log(3000), 0], atol=1e-5)
+    assert np.mean(policy.act_batch(states, seed=0) == 7) == pytest.approx(0.5, abs=0.01)

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import ulterior
 
 LAYERS = [
@@ -43,3 +45,18 @@ def test_help_imports_nothing_heavy():
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert done.stdout.splitlines()[-1] == "set()"
+
+
+def test_every_package_in_the_manual_is_there_after_a_bare_import():
+    pages = (Path(__file__).parents[2] / "docs").glob("*.md")
+    used = {name for page in pages for name in re.findall(r"\bul\.\w+", page.read_text("utf-8"))}
+    assert {name.removeprefix("ul.") for name in used} <= set(ulterior.__all__)
+
+
+@pytest.mark.parametrize("command", ["demo", "bandit simulate --means 0.1,0.2", "clone steps.csv"])
+def test_a_negative_seed_is_refused_by_name(command, tmp_path):
+    words = [sys.executable, "-m", "ulterior", *command.split(), "--seed=-1"]
+    ended = subprocess.run(words, capture_output=True, text=True, cwd=tmp_path)
+    assert ended.returncode == 2
+    assert "--seed" in ended.stderr
+    assert "Traceback" not in ended.stderr

@@ -121,7 +121,7 @@ def test_demand_that_is_cut_off_is_reported_and_left_out(fork):
 
 
 def test_there_may_be_fewer_routes_than_were_asked_for(fork):
-    assert len(fork.likely_routes("in", "out", k=10)) == 2
+    assert len(fork.likely_routes("in", "out", count=10)) == 2
 
 
 def test_a_score_counts_exact_routes_and_overlap_by_weight(fork):
@@ -140,7 +140,7 @@ def test_a_score_counts_exact_routes_and_overlap_by_weight(fork):
         (lambda m: m.flows("in", "uot"), "no link 'uot'. Did you mean 'out'"),
         (lambda m: m.flows(["in"] * 2, ["out"] * 3), "2 origins and 3 destinations"),
         (lambda m: m.flows("in", "out", -1), "demands must be"),
-        (lambda m: m.likely_routes("in", "out", 0), "k is 0"),
+        (lambda m: m.likely_routes("in", "out", 0), "count is 0"),
         (lambda m: m.sample("out", "in"), "there is none"),
         (lambda m: m.between("node", "node").sample("p", "p"), "the same node"),
         (lambda m: m.changed(close="c"), "no link 'c'"),

@@ -253,3 +253,11 @@ def test_an_unreadable_file_gets_its_own_cause(tmp_path, content, cause):
     (tmp_path / "steps.csv").write_bytes(content)
     with pytest.raises(ul.InputError, match=cause):
         ul.read_steps(tmp_path / "steps.csv", ul.MDP([[[1.0]]], discount=0.5))
+
+
+def test_a_column_of_remarks_among_the_features_names_the_remedy():
+    mdp = ul.MDP([[[1, 0]], [[0, 1]]], discount=0.9)
+    table = {"state": [0, 1], "size": [1.5, 2.5], "remark": ["new", "old"]}
+    with pytest.raises(ul.InputError, match=r"remark is 'new'.*--use"):
+        ul.read_features(table, mdp)
+    assert ul.read_features(table, mdp, use=["size"]).matrix.tolist() == [[1.5], [2.5]]

@@ -23,32 +23,36 @@ def demo(
     Args:
         folder: Where to write the tables and the results.
     """
-    from ulterior.cli.demo_park import DISCOUNT, GOAL, demo_park
-    from ulterior.cli.demo_routes import demo_routes
-    from ulterior.report.page import write_page
-
     park, city = _claimed(folder), folder / "city"
-    city.mkdir(exist_ok=True)
-    walks, trips = demo_park(park, seed), demo_routes(city, seed)
+
+    def say(*parts: str) -> None:
+        if not json:
+            display.print_text("\n\n".join(parts))
+
+    say("Simulated walkers cross a park to a cafe. What do their steps say they care about?\n")
+    from ulterior.cli.demo_park import DISCOUNT, GOAL, demo_park
+
+    walks = demo_park(park, seed)
     walks[0].save(park / "park.fit")
-    trips[0].save(city / "city.fit")
-    write_page(walks[0], park / "park.html")
-    write_page(trips[0], city / "city.html")
-    if json:
-        display.print_json(_findings(*walks) | {"routes": _findings(*trips), "folder": str(folder)})
-        return
     tables = " ".join(f"--{name} {park / name}.csv" for name in ("transitions", "features"))
-    parts = [
-        "Simulated walkers cross a park to a cafe. What do their steps say they care about?",
+    say(
         _comparison(*walks),
         f"Their tables are in {park}. To fit them yourself:",
         f"  ulterior fit {park / 'steps.csv'} {tables} --discount {DISCOUNT} --terminal {GOAL}",
-        "Simulated drivers cross a generated city, each to a destination of their own.",
-        _comparison(*trips),
-        f"Their tables are in {city}.",
-        f"Open the reports: {park / 'park.html'} and {city / 'city.html'}",
-    ]
-    display.print_text("\n\n".join(parts))
+        "Simulated drivers cross a generated city, each to a destination of their own.\n"
+        "(The first run compiles the code for routes, which takes about half a minute.)\n",
+    )
+    from ulterior.cli.demo_routes import demo_routes
+    from ulterior.report.page import write_page
+
+    trips = demo_routes(city, seed)
+    trips[0].save(city / "city.fit")
+    say(_comparison(*trips), f"Their tables are in {city}.\n")
+    write_page(walks[0], park / "park.html")
+    write_page(trips[0], city / "city.html")
+    say(f"Open the reports: {park / 'park.html'} and {city / 'city.html'}")
+    if json:
+        display.print_json(_findings(*walks) | {"routes": _findings(*trips), "folder": str(folder)})
 
 
 def _claimed(folder: Path) -> Path:

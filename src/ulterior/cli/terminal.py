@@ -79,7 +79,7 @@ def print_json(content: Mapping[str, Any]) -> None:
 def _print(text: str) -> None:
     for display in _displays:
         display.clear()
-    print(text)
+    print(text, flush=True)
 
 
 def print_error(message: str) -> None:

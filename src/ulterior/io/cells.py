@@ -18,6 +18,7 @@ NOT_A_NUMBER = -sys.float_info.max
 """What `number_sql` gives for text that is no number. A blank gives NaN."""
 
 _NO_CELL, _NOT_WHOLE = -(2**63) + 1, -(2**63) + 2
+MOST_LISTED = 2**16
 _SPACES = " \t\u00a0"
 _ROUNDED_ID = r"[0-9]([.,][0-9]+)?[eE]\+[1-9][0-9]"
 _GROUPED = r"[-+]?[1-9][0-9]{0,2}%s[0-9]{3}"  # 1,234 and 1.234 may each be about 1 or about 1000.
@@ -63,11 +64,7 @@ class Lexicon:
     """The distinct texts of one column, each with a code, and the labels that they stand for."""
 
     def __init__(self, connection: duckdb.DuckDBPyConnection, survey: str, position: int) -> None:
-        kind = f"{survey}_{position}"
-        connection.execute(
-            f"CREATE TYPE {kind} AS ENUM (SELECT unnest(texts{position}) FROM {survey})"
-        )
-        self.code_sql = f"enum_code(coalesce(c{position}::VARCHAR, '')::{kind})"
+        self._choose_codes(connection, survey, position)
         guard = FORMULA_GUARD.replace("'", "''")
         self._texts = connection.sql(
             f"""SELECT regexp_replace(trim(raw, '{_SPACES}'), '{guard}', '\\1') AS text,
@@ -81,12 +78,28 @@ class Lexicon:
         self._blank, self._is_whole, self._whole, rounded = map(np.asarray, facts.values())
         self._rounded = rounded
 
+    def _choose_codes(self, connection: duckdb.DuckDBPyConnection, survey: str, at: int) -> None:
+        """A text's code is its position in the list; or its hash, since a long ENUM is slow."""
+        cell, texts = f"coalesce(c{at}::VARCHAR, '')", f"SELECT unnest(texts{at}) FROM {survey}"
+        hashes = connection.sql(texts).project("hash(#1)").fetchnumpy().popitem()[1]
+        self._order = np.argsort(hashes)
+        self._codes = np.asarray(hashes)[self._order]
+        self.code_sql = f"hash({cell})"
+        if len(hashes) <= MOST_LISTED or not np.diff(self._codes).all():
+            connection.execute(f"CREATE TYPE {survey}_{at} AS ENUM ({texts})")
+            self._order = self._codes = np.arange(len(hashes))
+            self.code_sql = f"enum_code({cell}::{survey}_{at})"
+
+    def _positions(self, used: Ints) -> Ints:
+        return self._order[np.searchsorted(self._codes, used)]
+
     def rounded(self, used: Ints) -> Bools:
         """Return which of the codes `used` look like long ids that a spreadsheet has rounded."""
-        return np.asarray(self._rounded[used])
+        return np.asarray(self._rounded[self._positions(used)])
 
     def labels(self, used: Ints) -> tuple[Ints, Labels]:
         """Return the labels that the codes `used` stand for, and each one's index (−1: blank)."""
+        used = self._positions(used)
         filled = used[~self._blank[used]]
         index: Ints
         if self._is_whole[filled].all():

@@ -43,7 +43,12 @@ def read_features(
     names = table.others(*keys) if use is None else [table.header(name) for name in use]
     if not names:
         raise InputError(f"{table.name} has no column of features beside {' and '.join(keys)}.")
-    read = table.read(keys, names, blank_ok=["action", *names] if fill_zero else ["action"])
+    try:
+        read = table.read(keys, names, blank_ok=["action", *names] if fill_zero else ["action"])
+    except InputError as error:
+        if use is None and len(names) > 1 and any(map(table.is_text, names)):
+            raise InputError(f"{error} Name the features with --use (use= in Python).") from None
+        raise
     by_pair = len(keys) == 2
     states, owners = _owners(read, mdp, by_pair)
     values = np.column_stack([read.numbers[name] for name in names])
