@@ -25,7 +25,7 @@ def public_jobs() -> set[str]:
     return jobs
 
 
-timed = {"ulterior demo"}
+timed = set()
 for name in sys.argv[1:] or [*(shape.__name__ for shape in SHAPES), *OTHERS]:
     sizes = run_process([sys.executable, "-m", "benchmarks.shapes.sweep", name]).json
     print(f"\n{name:<44}" + "".join(f"{f'× {size}':>20}" for size in sizes))

@@ -81,6 +81,7 @@ def environments(timed: Clock, size: float) -> None:
     features = np.random.default_rng(0).normal(size=(n_states, 2))
     ul.maxent_irl(model, features, walks).save(folder / "ring")
     timed.command("discount", folder / "ring")
+    timed.command("demo", "--folder", folder / "demo")
 
 
 def _as_minari(lengths, env, folder):
