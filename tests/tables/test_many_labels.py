@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ulterior import InputError
+from ulterior.io import cells
 from ulterior.io.tables import Table
 
 N_ROWS = 12_000
@@ -35,13 +36,19 @@ def test_a_late_cell_that_is_no_plain_integer_is_read_as_written(tmp_path, late,
     assert list(map(float, read[:-1])) == list(range(N_ROWS))
 
 
+@pytest.mark.parametrize("late", [2**31, 1 - 2**31, 2**62])
+def test_a_late_id_that_needs_more_bits_is_kept(tmp_path, late):
+    assert _read(tmp_path, ids := [*range(N_ROWS), late])[0] == ids
+
+
 def test_a_late_id_that_was_rounded_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"row 12003.*spreadsheet rounded"):
         _read(tmp_path, [*range(N_ROWS), "1.2E+18"])
 
 
-def test_more_texts_than_are_listed_come_back_as_written(tmp_path):
-    ids = [f"trip {at:x}" for at in np.random.default_rng(0).integers(200_000, size=100_000)]
+def test_more_texts_than_are_listed_come_back_as_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(cells, "MOST_LISTED", 100)
+    ids = [f"trip {at:x}" for at in np.random.default_rng(0).integers(2000, size=1000)]
     read, labels = _read(tmp_path, [*ids, f" {ids[0]} ", ""], blank_ok=["id"])
     assert read == [*ids, ids[0], None]
-    assert len(labels) == len(set(ids)) > 2**16
+    assert len(labels) == len(set(ids)) > 100

@@ -89,10 +89,11 @@ def distinct(values: NDArray[Any]) -> tuple[NDArray[Any], Ints]:
     """Return the distinct values of a flat array in order, and each one's position among them."""
     if values.dtype.kind in "iu" and len(values):
         low, high = int(values.min()), int(values.max())
-        if high - low < 2**31 and high < 2**63:
-            found, positions = renumber(
-                values.astype(np.int64) - low if low else values, high - low + 1
-            )
+        if low >= 0 and high <= 4 * len(values):
+            found, positions = renumber(values, high + 1)
+            return found.astype(values.dtype), positions
+        if high - low <= 4 * len(values) and high < 2**63:
+            found, positions = renumber(np.subtract(values, low, dtype=np.int64), high - low + 1)
             return (found + low).astype(values.dtype), positions
     return np.unique(values, return_inverse=True)
 

@@ -17,8 +17,7 @@ from ulterior.model.labels import ZERO_DECIMALS, Labels
 NOT_A_NUMBER = -sys.float_info.max
 """What `number_sql` gives for text that is no number. A blank gives NaN."""
 
-_NO_CELL, _NOT_WHOLE = -(2**63) + 1, -(2**63) + 2
-MOST_LISTED = 2**16
+MOST_LISTED = 500_000
 _SPACES = " \t\u00a0"
 _ROUNDED_ID = r"[0-9]([.,][0-9]+)?[eE]\+[1-9][0-9]"
 _GROUPED = r"[-+]?[1-9][0-9]{0,2}%s[0-9]{3}"  # 1,234 and 1.234 may each be about 1 or about 1000.
@@ -40,23 +39,24 @@ class WholeNumbers:
     It has the methods of a `Lexicon`, with each number for its own code.
     """
 
-    def __init__(self, position: int) -> None:
-        cell, whole = f"c{position}", f"TRY_CAST(c{position} AS BIGINT)"
-        self.code_sql = f"""CASE WHEN {cell} IS NULL THEN {_NO_CELL}
-            WHEN {whole}::VARCHAR = {cell}::VARCHAR AND {whole} > {_NOT_WHOLE} THEN {whole}
-            ELSE {_NOT_WHOLE} END::BIGINT"""
+    def __init__(self, position: int, bits: int = 64) -> None:
+        # The lowest numbers stand for a blank, and for a cell that this cannot read.
+        self.blank, self._unread = 1 - 2 ** (bits - 1), 2 - 2 ** (bits - 1)
+        cell, whole = f"c{position}", f"TRY_CAST(c{position} AS INT{bits // 8})"
+        self.code_sql = f"""CASE WHEN {cell} IS NULL THEN {self.blank}
+            WHEN {whole}::VARCHAR = {cell}::VARCHAR AND {whole} > {self._unread} THEN {whole}
+            ELSE {self._unread} END::INT{bits // 8}"""
 
-    @staticmethod
-    def can_read(codes: Ints) -> bool:
-        """Return whether every cell was blank or a plain integer."""
-        return not (codes == _NOT_WHOLE).any()
+    def has_read(self, codes: Ints) -> bool:
+        """Return whether every cell was blank or a plain integer of its size."""
+        return not (codes == self._unread).any()
 
     def rounded(self, used: Ints) -> Bools:
         return np.zeros(len(used), np.bool_)
 
     def labels(self, used: Ints) -> tuple[Ints, Labels]:
-        n_blank = int(used[0] == _NO_CELL)
-        names = used[n_blank:]
+        n_blank = int(used[0] == self.blank)
+        names = used[n_blank:].astype(np.int64)
         return np.arange(-n_blank, len(names), dtype=np.int32), Labels(len(names), names)
 
 

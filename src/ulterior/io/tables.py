@@ -25,7 +25,6 @@ from ulterior.model.labels import BLANK, LabelColumn
 
 _ROWS_SEARCHED_FOR_HEADER = 50
 _ROWS_JUDGED = 10_000
-_FEW_LABELS = 250
 _Coder = cells.Lexicon | cells.WholeNumbers
 
 
@@ -143,7 +142,7 @@ class Table:
         label_at = {name: self._position(name) for name in labels}
         number_at = {name: self._position(name) for name in numbers}
         with reading(self.name):
-            plain = self._columns_of_ids([*label_at.values()])
+            plain = self._columns_of_integers([*label_at.values()])
             coders, shapes, arrays = self._scan([*label_at.values()], number_at, plain)
         kept = None if shapes.all() else np.flatnonzero(shapes)
         if kept is not None:
@@ -165,33 +164,42 @@ class Table:
             _check_numbers(self, read, name, name in blank_ok, name in infinite_ok)
         return read
 
-    def _columns_of_ids(self, positions: Sequence[int]) -> set[int]:
-        """Return those columns whose first rows hold many different integers, and nothing else."""
-        sql = [cells.WholeNumbers(at).code_sql for at in positions]
-        return {
-            at
-            for at, codes in zip(
-                positions, self._fetch(sql, _ROWS_JUDGED) if sql else [], strict=True
-            )
-            if cells.WholeNumbers.can_read(codes) and len(np.unique(codes)) > _FEW_LABELS
-        }
+    def _columns_of_integers(self, positions: Sequence[int]) -> dict[int, cells.WholeNumbers]:
+        """Return a reader for each column whose first rows hold nothing but integers."""
+        trials = {at: cells.WholeNumbers(at) for at in positions}
+        firsts = (
+            self._fetch([trial.code_sql for trial in trials.values()], _ROWS_JUDGED)
+            if trials
+            else []
+        )
+        found = {}
+        for (at, trial), codes in zip(trials.items(), firsts, strict=True):
+            if len(codes) and trial.has_read(codes):
+                is_small = (np.abs(codes[codes != trial.blank]) < 2**30).all()
+                found[at] = cells.WholeNumbers(at, 32) if is_small else trial
+        return found
 
     def _scan(
-        self, label_at: Sequence[int], number_at: Mapping[str, int], plain: set[int]
+        self,
+        label_at: Sequence[int],
+        number_at: Mapping[str, int],
+        plain: Mapping[int, cells.WholeNumbers],
     ) -> tuple[dict[int, _Coder], Ints, list[Any]]:
         """Return how labels were coded, the rows' shapes, and the codes and then the numbers.
 
         The label columns `plain` are taken to hold only integers, unless they turn out not to.
         """
         texts = {f"c{at}": name for name, at in number_at.items() if self._is_text[at]}
-        coders: dict[int, _Coder] = {at: cells.WholeNumbers(at) for at in plain}
-        coders |= cells.survey(self._connection, self._rows, {*label_at} - plain, texts, self.name)
+        coders: dict[int, _Coder] = dict(plain)
+        coders |= cells.survey(
+            self._connection, self._rows, {*label_at} - {*plain}, texts, self.name
+        )
         shapes, *arrays = self._fetch(
             [self._row_shape_sql()]
             + [coders[at].code_sql for at in label_at]
             + [cells.number_sql(f"c{at}", self._is_text[at]) for at in number_at.values()]
         )
-        held = {at for at in plain if cells.WholeNumbers.can_read(arrays[label_at.index(at)])}
+        held = {at: each for at, each in plain.items() if each.has_read(arrays[label_at.index(at)])}
         return (coders, shapes, arrays) if held == plain else self._scan(label_at, number_at, held)
 
     def _row_shape_sql(self) -> str:
