@@ -184,3 +184,9 @@ def test_a_table_answers_many_rows_among_many_actions():
     assert policy.act_batch(np.full(2_000_000, 8), greedy=True).tolist() == [7] * 2_000_000
     np.testing.assert_allclose(policy.log_likelihood([3, 8], [5, 7]), [-np.log(3000), 0], atol=1e-5)
     assert np.mean(policy.act_batch(states, seed=0) == 7) == pytest.approx(0.5, abs=0.01)
+
+
+def test_a_dagger_session_can_be_reported_before_its_first_round(tmp_path):
+    session = imitate.DAgger("CartPole-v1", policy="linear", seed=0)
+    ul.report.write_page(session.result, tmp_path / "page.html")
+    assert "0 labels" in (tmp_path / "page.html").read_text("utf-8")

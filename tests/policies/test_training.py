@@ -1,5 +1,6 @@
 """Training on Gymnasium's own environments, and the commands around it."""
 
+import dataclasses
 import signal
 import subprocess
 import sys
@@ -100,3 +101,10 @@ def test_without_jax_a_neural_policy_says_what_to_install():
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert '"policy": "linear"' in done.stdout
     assert (done.returncode, "ulterior[neural]" in done.stderr) == (1, True)
+
+
+def test_a_result_says_when_its_policy_is_not_the_last():
+    trained = learn.train("CartPole-v1", policy="linear", steps=1, seed=0)
+    steady, fallen = ([[900, 30, 400, 10], [900, 30, last, 10]] for last in (399, 100))
+    assert not dataclasses.replace(trained, batches=np.array(steady)).caveats()
+    assert "clearly worse" in dataclasses.replace(trained, batches=np.array(fallen)).caveats()[0]

@@ -111,7 +111,7 @@ def latent_classes(
 def _splits(mixture: ClassLikelihood, count: int, rng: np.random.Generator) -> Iterator[Floats]:
     """Yield first guesses of the classes, from how each unit pulls on the pooled weights.
 
-    A random split would start EM beside the saddle at which all classes are alike.
+    A random split would start beside the saddle at which all classes are alike.
     """
     study, n_classes, index = mixture.study, mixture.n_classes, mixture.stack.index
     pulls = study.gradients(mixture.fit.weights, mixture.within)[:, index[0] != index[1]]
