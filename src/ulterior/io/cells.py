@@ -75,8 +75,7 @@ class Lexicon:
         facts = self._texts.project(
             f"text = '', whole::VARCHAR = key, whole, regexp_full_match(text, '{_ROUNDED_ID}')"
         ).fetchnumpy()
-        self._blank, self._is_whole, self._whole, rounded = map(np.asarray, facts.values())
-        self._rounded = rounded
+        self._blank, self._is_whole, self._whole, self._rounded = map(np.asarray, facts.values())
 
     def _choose_codes(self, connection: duckdb.DuckDBPyConnection, survey: str, at: int) -> None:
         """A text's code is its position in the list; or its hash, since a long ENUM is slow."""

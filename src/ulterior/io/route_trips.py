@@ -81,7 +81,10 @@ def reading_of(
     weight: str | None = None,
     **_others: Any,
 ) -> dict[str, Any]:
-    """Return those options of `read_trips` by which further trips are read alike."""
+    """Return those options of `read_trips` by which further trips are read alike.
+
+    The others, such as the `keep` that a saved fit may hold, chose the fit's own trips.
+    """
     renames = dict(columns or {})
     return {"columns": renames, "drop_broken": drop_broken, "parallel": parallel, "weight": weight}
 

@@ -34,7 +34,7 @@ class Table:
     Args:
         source: A file or a data frame.
         role: What the table is, such as "steps": its name in messages if it is not a file.
-        required: Records that it must have. Any title above the row that names them is skipped.
+        required: Columns that it must have. Any title above the row that names them is skipped.
         columns: The user's own names for columns, as {our name: theirs}. One mapping may serve
             several tables: an entry applies where the table has that column.
 

@@ -156,6 +156,7 @@ class ParametricPolicy(BatchedPolicy):
             states, rows = distinct(inputs)  # There may be thousands of actions, and few states.
             return self.distribution.draw(self.outputs(states), None)[rows]
         block = max(_OUTPUTS_AT_ONCE // self.distribution.n_outputs, 1)
+        # Only a plain generator gives the same draws in blocks as in one call.
         if len(inputs) <= block or not isinstance(rng, np.random.Generator | None):
             return self.distribution.draw(self.outputs(inputs), rng)
         blocks = np.array_split(inputs, range(block, len(inputs), block))

@@ -50,12 +50,14 @@ def bearings_of(graph: Graph, costs: Floats, goals: Ints) -> Floats:
     """Return `Arcs.bearings`, with as many landmarks as these goals' searches will repay."""
     goals = np.unique(goals)
     count = min(len(goals) // _GOALS_FOR_A_LANDMARK, _MOST_LANDMARKS)
+    if count == 0:
+        return np.empty((graph.n_states, 0))
     shape = graph.n_states, graph.n_states
     forward = sparse.csr_array((costs, graph.heads, graph.arc_start), shape)
     backward, bearings = forward.T.tocsr(), np.empty((graph.n_states, 2 * count))
     # Each landmark is the state that is farthest from those before it, and leads somewhere.
     goes_on = np.bincount(graph.tails, np.isfinite(costs), graph.n_states) > 0
-    apart = csgraph.dijkstra(backward, indices=goals[0]) if count else np.zeros(0)
+    apart = csgraph.dijkstra(backward, indices=goals[0])
     for at in range(count):
         landmark = np.where(np.isfinite(apart) & goes_on, apart, -1).argmax()
         away, back = (csgraph.dijkstra(arcs, indices=landmark) for arcs in (forward, backward))
