@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.errors import InputError
+from ulterior.core.frames import plain_array
 from ulterior.core.types import Floats, Ints
 
 A = TypeVar("A", bound=NDArray[Any])
@@ -16,9 +17,17 @@ EPSILON = 2.0**-52
 
 
 def as_floats(name: str, values: Any) -> Floats:
-    """Return `values` as a float array (not a copy if it is one), or say why it is not one."""
+    """Return `values` as a float array (not a copy if it is one), or say why it is not one.
+
+    Whatever is missing or masked becomes NaN. Labels play no part: see `model.alignment`.
+    """
+    if hasattr(type(values), "toarray"):
+        raise InputError(f"{name} is a sparse matrix; give a dense array (.toarray()).")
     try:
-        return np.asarray(values, dtype=np.float64)
+        array = plain_array(values)
+        if array.dtype.kind in "cmM":
+            raise TypeError(f"it holds {array.dtype}")
+        return array.astype(np.float64, copy=False)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be a rectangular array of numbers ({error}).") from error
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import positions_in, renumber
 from ulterior.core.errors import InputError
+from ulterior.core.frames import plain_array
 from ulterior.core.text import suggestion
 from ulterior.core.types import Ints
 
@@ -31,8 +32,11 @@ def label_key(label: object) -> str:
 
 def label_array(labels: Iterable[Any]) -> NDArray[Any]:
     """Return a flat array of numbers if every label is one, and otherwise of text."""
-    if isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind in "iufU":
-        return labels
+    if hasattr(labels, "__array__"):
+        array = plain_array(labels)
+        if array.ndim == 1 and array.dtype.kind in "iufU":
+            return array
+        labels = labels if array.dtype.kind in "mM" else array  # Dates keep their own spelling.
     items = list(labels)
     if all(isinstance(item, int | np.integer) and not isinstance(item, bool) for item in items):
         if all(-(2**63) <= item < 2**63 for item in items):
