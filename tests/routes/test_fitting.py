@@ -56,7 +56,7 @@ def test_weights_and_errors_are_those_of_the_dense_likelihood(ends):
 @pytest.mark.parametrize("errors", ["hessian", "outer-product", "robust"])
 def test_two_parallel_links_are_a_coin(errors):
     network = Network.of("pp", "qq", {"slow": [0, 1]})
-    coin = Trips.of(network, [[0], [1]]).weighted([30, 10])
+    coin = Trips.of(network, [[0], [1]]).weighted([30, 10], "frequency")
     found = fit(coin, "slow", origin="node", destination="node", errors=errors)
     small_sample = 40 / 39 if errors == "robust" else 1
     np.testing.assert_allclose(found.weights, np.log(10 / 30))
@@ -142,7 +142,7 @@ def test_a_corridor_of_5000_links_is_fitted():
 
 def test_weights_on_trips_count_as_repeats(trips, fitted):
     counts = np.arange(len(trips)) % 3
-    weighted = fitted.refit(trips.weighted(counts))
+    weighted = fitted.refit(trips.weighted(counts, "frequency"))
     repeated = fit(trips.select(np.repeat(np.arange(len(trips)), counts)), list(TRUTH))
     np.testing.assert_allclose(weighted.weights, repeated.weights, rtol=1e-6)
     np.testing.assert_allclose(weighted.covariance, repeated.covariance, rtol=1e-4)

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from ulterior.analyse.choices import Choices, Predictions
-from ulterior.analyse.study import Study, require_kept
+from ulterior.analyse.study import Study
 from ulterior.core.arrays import grouped, members, offsets_of, segment_of, sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.types import Floats, Ints
@@ -25,15 +25,18 @@ class StudyOfTrips(Study):
             raise InputError(f"Give Trips, or what read_like returns, not a {type(data).__name__}.")
         self.fit, self.trips = fit, fit.trips if data is None else fit.model.own(data)
         each = LabelColumn(np.arange(len(self.trips)), Labels(len(self.trips), self.trips.ids))
-        units = each if by is None else self.column(by)
-        super().__init__(self.trips.weights, by or "trip", units, clustered=bool(by), sampled=False)
+        by = by or (fit.cluster if data is None else None)
+        units, sampled = each if by is None else self.column(by), self.trips.sampled
+        super().__init__(
+            self.trips.weights, by or "trip", units, clustered=bool(by), sampled=sampled
+        )
 
     def column(self, name: str) -> LabelColumn:
-        require_kept(name, self.trips.columns)
-        return LabelColumn.of(self.trips.columns[name])
+        return self.trips.groups(name)
 
     def refit(self, counts: Floats) -> RouteFit:
-        trips = self.trips.weighted(self.weights_for(counts))
+        weights = self.weights_for(counts)
+        trips = self.trips.weighted(weights, "sampling" if self.sampled else "frequency")
         specification = replace(self.fit.specification, errors="none")
         found = specification.estimate(self.objective(trips.weights), self.fit.model.weights)
         return specification.result(found, trips, Tally.of(trips, specification.ends))

@@ -1,7 +1,7 @@
 """`ulterior routes`: fit a model of route choice to trips, and predict with it."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from cyclopts import App, Parameter
 
@@ -45,11 +45,14 @@ def fit(
     fixed: Fixed = (),
     l2: Annotated[float, Parameter(name="--l2")] = 0.0,
     errors: Errors = None,
+    cluster: str | None = None,
     max_iterations: int = 5000,
     columns: Renames = (),
     fill: tuple[str, ...] = (),
     drop_broken: bool = False,
     parallel: str | None = None,
+    frequency_weights: str | None = None,
+    sampling_weights: str | None = None,
     weight: str | None = None,
     group: tuple[str, ...] = (),
     checkpoint: Checkpoint = None,
@@ -73,11 +76,14 @@ def fit(
         offsets: Also fit a penalised reward for each link, or for each turn.
         penalty: The L2 penalty on the offsets; auto chooses it on a fifth of the trips.
         l2: An L2 penalty on the features' weights.
+        cluster: The column by which robust errors are clustered. By default, the trip.
         max_iterations: The most steps that the fit may take.
         fill: A value for an attribute's blanks: lanes=1. May be repeated.
         drop_broken: Leave out, and count, trips with a gap or an unknown label.
         parallel: Where several links join two nodes of a trip, take the least of this attribute.
-        weight: A column that says how many trips each counts as.
+        frequency_weights: The column that says how many identical trips each one stands for.
+        sampling_weights: The column of inverse probabilities of being in the sample.
+        weight: A column of weights of no stated kind, which are taken as sampling weights.
         group: A column of the trips to keep in the saved fit, to compare groups. May be repeated.
     """
     check_out(out, trips, links, turns, nodes)
@@ -88,11 +94,17 @@ def fit(
     )
     from ulterior.io.sources import is_csv
 
-    reading: dict[str, Any] = {"drop_broken": drop_broken, "parallel": parallel, "weight": weight}
-    observed = (
-        ul.io.read_trips(trips, network, columns=renames, groups=group, **reading)
-        if ray is None or group or penalty == "auto" or is_csv(trips)
-        else ul.io.open_trips(trips, network, columns=renames, **reading)
+    is_held = ray is None or group or penalty == "auto" or is_csv(trips)
+    observed = (ul.io.read_trips if is_held else ul.io.open_trips)(
+        trips,
+        network,
+        columns=renames,
+        drop_broken=drop_broken,
+        parallel=parallel,
+        frequency_weights=frequency_weights,
+        sampling_weights=sampling_weights,
+        weight=weight,
+        groups=[*group, cluster] if cluster else group,
     )
     result = ul.routes.fit(
         observed,
@@ -104,7 +116,8 @@ def fit(
         penalty=penalty,
         fixed=held,
         l2=l2,
-        errors=errors or "hessian",
+        errors=errors,
+        cluster=cluster,
         max_iterations=max_iterations,
         checkpoint=checkpoint,
         ray=ray,

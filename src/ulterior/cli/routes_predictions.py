@@ -166,7 +166,8 @@ def destinations(
         top: Keep only this many destinations for each trip.
     """
     fitted = _load(fit, [trips, candidates], tables=[out])
-    model, begun = fitted.model, _read_alike(trips, fitted, columns, weight=None)
+    unweighted = dict.fromkeys(["frequency_weights", "sampling_weights", "weight"])
+    model, begun = fitted.model, _read_alike(trips, fitted, columns, **unweighted)
     listed_destinations: Sequence[Any] = ()
     if candidates is not None:
         kind, *listed_destinations = ul.io.read_destinations(

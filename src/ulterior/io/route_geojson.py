@@ -24,7 +24,8 @@ def write_geojson(
     """
     columns = {name: np.asarray(values) for name, values in (properties or {}).items()}
     if isinstance(shapes, Trips):
-        network, columns = shapes.network, {"trip_id": shapes.ids} | shapes.columns | columns
+        own = {name: shapes.column(name) for name in shapes.columns}
+        network, columns = shapes.network, {"trip_id": shapes.ids} | own | columns
         chains = np.split(shapes.links, shapes.start[1:-1])
     else:
         network, columns = shapes, {"link_id": shapes.links.values} | columns

@@ -1,6 +1,6 @@
 """Trips in a Parquet data set, which each worker reads for itself."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -14,6 +14,7 @@ from ulterior.io.sources import RowRange, is_csv, is_path, sampled_values
 from ulterior.io.tables import Table
 from ulterior.routes.network import Network, Place
 from ulterior.routes.shards import Loader
+from ulterior.routes.trips import reads_sampling_weights
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,11 @@ class TripFiles:
     given_as: Place
     reading: dict[str, Any]
     id_column: str
+    groups: Sequence[str] = ()
+
+    @property
+    def sampled(self) -> bool:
+        return reads_sampling_weights(self.reading)
 
     def loaders(self, count: int) -> list[Loader]:
         """Return a shard for each of at most `count` ranges of trip ids, of about equal size.
@@ -34,8 +40,9 @@ class TripFiles:
         """
         ids = sampled_values(self.path, self.id_column) if count > 1 else []
         cuts = {ids[len(ids) * part // count] for part in range(1, count) if ids} - set(ids[:1])
+        options: dict[str, Any] = self.reading | {"groups": self.groups}
         return [
-            partial(read_trips, RowRange(self.path, self.id_column, *ends), **self.reading)
+            partial(read_trips, RowRange(self.path, self.id_column, *ends), **options)
             for ends in pairwise([None, *sorted(cuts), None])
         ]
 
@@ -47,11 +54,14 @@ def open_trips(
     columns: Mapping[str, str] | None = None,
     drop_broken: bool = False,
     parallel: str | None = None,
+    frequency_weights: str | None = None,
+    sampling_weights: str | None = None,
     weight: str | None = None,
+    groups: Sequence[str] = (),
 ) -> TripFiles:
     """Return trips for `routes.fit` that this process need never hold.
 
-    The options are as for `read_trips`.
+    The options are as for `read_trips`. Name among the `groups` any column to cluster by.
 
     Args:
         path: A Parquet file or a folder of them, which every machine can see at this same path.
@@ -59,5 +69,8 @@ def open_trips(
     if not is_path(path) or is_csv(path):
         raise InputError("Workers read their own trips only from a Parquet file or folder.")
     table = Table(path, "trips", ["trip_id"], columns)
-    id_column, reading = table.header("trip_id"), reading_of(columns, drop_broken, parallel, weight)
-    return TripFiles(Path(path).absolute(), network, listed_as(table), reading, id_column)
+    reading = reading_of(
+        columns, drop_broken, parallel, frequency_weights, sampling_weights, weight
+    )
+    id_column = table.header("trip_id")
+    return TripFiles(Path(path).absolute(), network, listed_as(table), reading, id_column, groups)

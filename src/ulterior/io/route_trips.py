@@ -11,11 +11,18 @@ from ulterior.core.arrays import offsets_of
 from ulterior.core.errors import InputError
 from ulterior.core.types import Ints
 from ulterior.io.records import Records
-from ulterior.io.route_networks import read_attributes
 from ulterior.io.sources import TableSource
 from ulterior.io.tables import Table
-from ulterior.routes.network import Network, Place
+from ulterior.model.demonstrations import WeightKind
+from ulterior.model.labels import BLANK, LabelColumn
+from ulterior.routes.network import Network, Place, as_attribute
 from ulterior.routes.trips import Stops, Trips, join_stops
+
+_WEIGHT_KINDS: dict[str, WeightKind | None] = {
+    "frequency_weights": "frequency",
+    "sampling_weights": "sampling",
+    "weight": None,
+}
 
 
 def read_trips(
@@ -25,6 +32,8 @@ def read_trips(
     columns: Mapping[str, str] | None = None,
     drop_broken: bool = False,
     parallel: str | None = None,
+    frequency_weights: str | None = None,
+    sampling_weights: str | None = None,
     weight: str | None = None,
     groups: Sequence[str] = (),
 ) -> Trips:
@@ -37,14 +46,25 @@ def read_trips(
         drop_broken: Leave out, and count, trips with a gap or an unknown label.
         parallel: For trips given as nodes: where several links join two nodes, take the one with
             the least of this attribute.
-        weight: A column that says how many trips each counts as.
+        frequency_weights: The column that says how many identical trips each one stands for.
+        sampling_weights: The column of inverse probabilities of being in the sample, such as a
+            survey's expansion factors.
+        weight: A column of weights of no stated kind, which are taken as sampling weights.
         groups: Further columns, each with one value for a trip, to carry as `Trips.columns`.
     """
+    reading = reading_of(
+        columns, drop_broken, parallel, frequency_weights, sampling_weights, weight
+    )
+    (weight, kind), groups = _weights_in(reading), [groups] if isinstance(groups, str) else groups
     table = Table(source, "trips", ["trip_id"], columns)
     given_as = listed_as(table)
     stop = f"{given_as}_id"
     numbers = ["step"] * table.has("step") + [weight] * (weight is not None)
-    read = table.read(["trip_id", stop], list(filter(None, numbers)))
+    read = table.read(
+        [*dict.fromkeys(["trip_id", stop, *groups])],
+        list(filter(None, numbers)),
+        blank_ok={*groups} - {"trip_id", stop, *numbers},
+    )
     trip_of, ids = read.labels["trip_id"]
     order, start = _in_order(read), offsets_of(np.bincount(trip_of))
     codes, labels = read.labels[stop]
@@ -56,21 +76,19 @@ def read_trips(
 
     def by_trip(name: str, values: NDArray[Any]) -> NDArray[Any]:
         first = values[order[start[:-1]]]
-        if (differs := (first[trip_of] != values) & (values == values)).any():
+        if (differs := first[trip_of] != values).any():
             raise read.fault(differs.argmax(), f"{name} changes within a trip; give it one value.")
         return first[ids.find(trips.ids)]
 
     stops = Stops(ids.values, start, labels.values, codes[order], given_as)
     trips = join_stops(network, stops, place, drop_broken, parallel)
-    kept, faults = read_attributes(table, groups) if groups else ({}, {})
-    if faults:
-        raise InputError(next(iter(faults.values())))
     if weight is not None:
-        trips = trips.weighted(by_trip(weight, read.not_negative(weight)))
+        trips = trips.weighted(by_trip(weight, read.not_negative(weight)), kind)
+    kept = {name: read.labels[name] for name in groups}
     return replace(
         trips,
-        columns={name: by_trip(name, values) for name, values in kept.items()},
-        reading=reading_of(columns, drop_broken, parallel, weight),
+        columns={n: _values_of(column)[by_trip(n, column.codes)] for n, column in kept.items()},
+        reading=reading,
     )
 
 
@@ -78,6 +96,8 @@ def reading_of(
     columns: Mapping[str, str] | None = None,
     drop_broken: bool = False,
     parallel: str | None = None,
+    frequency_weights: str | None = None,
+    sampling_weights: str | None = None,
     weight: str | None = None,
     **_others: Any,
 ) -> dict[str, Any]:
@@ -85,8 +105,31 @@ def reading_of(
 
     The others, such as the `keep` that a saved fit may hold, chose the fit's own trips.
     """
-    renames = dict(columns or {})
-    return {"columns": renames, "drop_broken": drop_broken, "parallel": parallel, "weight": weight}
+    return {
+        "columns": dict(columns or {}),
+        "drop_broken": drop_broken,
+        "parallel": parallel,
+        "frequency_weights": frequency_weights,
+        "sampling_weights": sampling_weights,
+        "weight": weight,
+    }
+
+
+def _weights_in(reading: Mapping[str, Any]) -> tuple[str | None, WeightKind | None]:
+    """Return the column of weights, if there is one, and their kind, if it is stated."""
+    given = [(reading[name], kind) for name, kind in _WEIGHT_KINDS.items() if reading[name]]
+    if len(given) > 1:
+        raise InputError("Give frequency weights or sampling weights, not both.")
+    return given[0] if given else (None, None)
+
+
+def _values_of(column: LabelColumn) -> NDArray[Any]:
+    """Return what each code stands for, with a blank last: numbers, unless they merge labels."""
+    labels = column.labels.values
+    if labels.dtype.kind != "U" and column.codes.min() != BLANK:
+        return labels
+    numbers = as_attribute(np.array([*labels.tolist(), None], object))
+    return numbers if len(np.unique(numbers)) > len(labels) else np.append(labels.astype(str), "")
 
 
 def listed_as(table: Table) -> Place:

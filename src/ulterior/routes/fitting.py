@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -20,6 +20,7 @@ from ulterior.estimate.inference import ERROR_KINDS, ErrorKind, Scores
 from ulterior.estimate.objective import Objective
 from ulterior.estimate.results import Estimate, Fit
 from ulterior.routes.features import Offsets, RouteFeatures
+from ulterior.routes.fingerprints import fingerprint, fingerprints_match
 from ulterior.routes.journeys import Ends
 from ulterior.routes.likelihood import RouteLikelihood
 from ulterior.routes.model import RouteModel
@@ -27,7 +28,7 @@ from ulterior.routes.network import Network, Place
 from ulterior.routes.results import Demand
 from ulterior.routes.shards import StoredTrips, Tally, sharded
 from ulterior.routes.start import feasible_start
-from ulterior.routes.trips import Trips
+from ulterior.routes.trips import Trips, reads_sampling_weights
 
 _PENALTIES_TO_TRY = 64 * 0.25 ** np.arange(7)
 _ONE_HELD_OUT_IN = 5
@@ -43,6 +44,7 @@ class RouteFit(Fit):
         kept_trips: The fitted trips, unless workers read them for themselves.
         n_dropped: How many broken trips were left out.
         reading: The options with which the trips were read.
+        stored_fingerprint: Stands for trips that were not kept; see `has_same_trips`.
     """
 
     model: RouteModel
@@ -51,6 +53,7 @@ class RouteFit(Fit):
     n_trips: int
     n_dropped: int
     reading: dict[str, Any]
+    stored_fingerprint: Floats | None = None
 
     @property
     def trips(self) -> Trips:
@@ -67,6 +70,33 @@ class RouteFit(Fit):
         return self.model.network
 
     @property
+    def sampled(self) -> bool:
+        """Whether the trips have sampling weights."""
+        kept = self.kept_trips
+        return reads_sampling_weights(self.reading) if kept is None else kept.sampled
+
+    @property
+    def cluster(self) -> str | None:
+        """The column by which errors are clustered, if not by trip."""
+        return self.specification.cluster
+
+    def has_same_trips(self, other: "RouteFit") -> bool:
+        """Return whether both were fitted to the same routes, with the same weight on each."""
+        if self._fingerprint is not None and other._fingerprint is not None:
+            return fingerprints_match(self._fingerprint, other._fingerprint)
+        # A file may hold nothing of its trips but how many went to each destination.
+        ours, theirs = (np.sort(c[c > 0]) for c in (self._arrivals, other._arrivals))
+        return ours.shape == theirs.shape and np.allclose(ours, theirs)
+
+    @cached_property
+    def _fingerprint(self) -> Floats | None:
+        return self.stored_fingerprint if self.kept_trips is None else fingerprint(self.kept_trips)
+
+    @property
+    def _arrivals(self) -> Floats:
+        return np.asarray(self.model.destination_counts)
+
+    @property
     def demand(self) -> Demand:
         """The fitted trips' ends and weights, for `model.flows`."""
         ends, trips = self.model.ends, self.trips
@@ -77,7 +107,7 @@ class RouteFit(Fit):
     def refit(self, trips: Trips | None = None, **changes: Any) -> "RouteFit":
         """Fit again from these weights: to other trips, or with `changes` to the specification.
 
-        Example: `fit.refit(fit.trips.weighted(counts), errors="none")`.
+        Example: `fit.refit(fit.trips.weighted(counts, "frequency"), errors="none")`.
         """
         trips = self.trips if trips is None else self.model.own(trips)
         specification = replace(self.specification, **changes)
@@ -87,7 +117,7 @@ class RouteFit(Fit):
     def likelihood_fault(self) -> str | None:
         if self.model.features.offsets:
             return "it has penalised offsets"
-        return super().likelihood_fault()
+        return "it has sampling weights" if self.sampled else super().likelihood_fault()
 
     def title(self) -> str:
         return "Route choice by maximum entropy (recursive logit)"
@@ -95,9 +125,11 @@ class RouteFit(Fit):
     def facts(self) -> dict[str, str]:
         ends = self.model.ends
         dropped = f", after dropping {self.n_dropped:,} broken" * (self.n_dropped > 0)
+        weighted = ", with frequency weights" * (self.n_observations != self.n_trips)
+        weighted = ", with sampling weights" if self.sampled else weighted
         facts = {
             "Network": counted(len(self.network.links), "link"),
-            "Trips": f"{self.n_trips:,}{dropped}",
+            "Trips": f"{self.n_trips:,}{weighted}{dropped}",
             "Each trip": f"from a {ends.origin} to a {ends.destination}"
             + ", ending on first arrival" * ends.first_arrival,
         }
@@ -112,6 +144,17 @@ class RouteFit(Fit):
             said.append(
                 "The offsets can stand in for any feature, so the weights have no standard errors. "
                 "Judge this model on held-out trips."
+            )
+        kept = self.kept_trips
+        if self.sampled and self.errors in ("hessian", "outer-product"):
+            said.append("These errors are not valid with sampling weights; robust ones are.")
+        elif self.sampled and (
+            self.reading.get("weight") if kept is None else not kept.weight_kind
+        ):
+            said.append(
+                "The trips' weights are taken as sampling weights. If each is a count of identical "
+                "trips that were observed, the errors are smaller: give --frequency-weights "
+                '(frequency_weights=, or weighted(counts, "frequency"), in Python).'
             )
         return said + [
             f"The weights of {name} are relative to its commonest category, {level!r}."
@@ -136,7 +179,8 @@ def fit(
     penalty: float | Literal["auto"] = 1.0,
     fixed: Mapping[str, float] | None = None,
     l2: float = 0.0,
-    errors: ErrorKind = "hessian",
+    errors: ErrorKind | None = None,
+    cluster: str | None = None,
     max_iterations: int = MAX_ITERATIONS,
     checkpoint: FilePath | None = None,
     ray: RayAddress = None,
@@ -156,7 +200,9 @@ def fit(
         penalty: "auto" takes the one that best predicts every fifth trip from the others.
         fixed: Weights to hold at given values, by name.
         l2: A like penalty on the named features' weights.
-        errors: "hessian", "robust" (by trip), "outer-product" or "none".
+        errors: "hessian", "outer-product", "robust" or "none". The default is the inverse Hessian
+            where that is valid, and robust errors for sampling weights or a `cluster`.
+        cluster: The column of the trips by which robust errors are clustered, if not by trip.
         checkpoint: A file that is written after each step. If it exists, the fit goes on from it.
         ray: The address of a Ray cluster, whose machines then share the trips.
     """
@@ -164,7 +210,7 @@ def fit(
     ends = Ends(origin or trips.given_as, destination or trips.given_as, first_arrival)
     given = 1.0 if penalty == "auto" else penalty
     held = dict(fixed or {})
-    specification = Specification(recipe, ends, held, l2, given, errors, max_iterations)
+    specification = Specification(recipe, ends, held, l2, given, errors, max_iterations, cluster)
     if penalty == "auto" and offsets is not None:
         best = _with_best_penalty(specification, trips, ray)
         return best.specification.fit(trips, best.model.weights, checkpoint=checkpoint, ray=ray)
@@ -180,13 +226,17 @@ class Specification(Saveable):
     fixed: Mapping[str, float] = field(default_factory=dict)
     l2: float = 0.0
     penalty: float = 1.0
-    errors: ErrorKind = "hessian"
+    errors: ErrorKind | None = None
     max_iterations: int = MAX_ITERATIONS
+    cluster: str | None = None
 
     def __post_init__(self) -> None:
         check_positive("l2", self.l2, or_zero=True)
         check_positive("penalty", self.penalty)
-        check_choice("errors", self.errors, ERROR_KINDS)
+        if self.errors is not None:
+            check_choice("errors", self.errors, ERROR_KINDS)
+        if self.cluster is not None and self.errors in ("hessian", "outer-product"):
+            raise InputError(f"Only robust errors can be clustered, not {self.errors!r} ones.")
         check_count("max_iterations", self.max_iterations)
         hold(np.zeros(len(self.features.names)), self.features.names, self.fixed)
 
@@ -199,10 +249,16 @@ class Specification(Saveable):
         ray: RayAddress = None,
     ) -> RouteFit:
         """Fit `trips`, starting from `guess` (weights, then any offsets) if that is feasible."""
-        with sharded(trips, self.features, self.ends, ray) as likelihood:
-            start = likelihood.start(partial(self.start, guess=guess))
-            found = self.estimate(likelihood, start, likelihood.scores, checkpoint)
-        return self.result(found, trips, likelihood.tally)
+        valid: ErrorKind = "robust" if trips.sampled or self.cluster else "hessian"
+        chosen = replace(self, errors=self.errors or valid)
+        sampled, cluster = trips.sampled and chosen.errors == "robust", self.cluster
+        with sharded(
+            trips, self.features, self.ends, ray, sampled=sampled, cluster=cluster
+        ) as whole:
+            start = whole.start(partial(self.start, guess=guess))
+            found = chosen.estimate(whole, start, whole.scores, checkpoint)
+            stored = None if isinstance(trips, Trips) else whole.fingerprint()
+        return replace(self.result(found, trips, whole.tally), stored_fingerprint=stored)
 
     def likelihood(self, trips: Trips) -> RouteLikelihood:
         return RouteLikelihood.of(trips, self.features, self.ends)
@@ -239,7 +295,7 @@ class Specification(Saveable):
             start,
             fixed=self.fixed,
             l2=np.repeat([self.l2, self.penalty], [len(names), n_offsets]),
-            errors="none" if n_offsets else self.errors,
+            errors="none" if n_offsets else self.errors or "hessian",
             scores=scores,
             max_iterations=self.max_iterations,
             checkpoint=checkpoint,
@@ -274,12 +330,11 @@ def _with_best_penalty(
     """Lower the penalty until held-out trips are predicted worse; return the best fit so far."""
     if not isinstance(trips, Trips):
         raise InputError("Choose the penalty on a sample that read_trips can hold, and give it.")
-    is_held_out = np.arange(len(trips)) % _ONE_HELD_OUT_IN == _ONE_HELD_OUT_IN - 1
-    if not is_held_out.any():
-        raise InputError(f"Choosing a penalty needs {_ONE_HELD_OUT_IN} trips or more; give one.")
-    rest, held_out = trips.select(~is_held_out), trips.select(is_held_out)
+    rest, held_out = _split_off(trips, specification.cluster)
+    # Expansion factors multiply the likelihood, and tell no more than the trips do.
+    scale = trips.weights[trips.weights > 0].mean() if trips.sampled else 1.0
     best, best_score = None, -np.inf
-    for penalty in _PENALTIES_TO_TRY.tolist():
+    for penalty in (scale * _PENALTIES_TO_TRY).tolist():
         report("Choosing the penalty", f"trying {penalty:g}")
         guess = None if best is None else best.model.weights
         tried = replace(specification, penalty=penalty).fit(rest, guess, ray=ray)
@@ -289,6 +344,26 @@ def _with_best_penalty(
         best, best_score = tried, score
     assert best is not None
     return best
+
+
+def _split_off(trips: Trips, cluster: str | None) -> tuple[Trips, Trips]:
+    """Return the trips without every fifth independent unit, and those units.
+
+    A row that counts several trips is shared out. Held out whole, its route would be unseen.
+    """
+    if cluster is None and not trips.sampled:
+        fifths = np.diff(np.cumsum(trips.weights) // _ONE_HELD_OUT_IN, prepend=0)
+        held = np.minimum(fifths, trips.weights)
+    else:
+        units = np.arange(len(trips)) if cluster is None else trips.groups(cluster).codes
+        held = trips.weights * (units % _ONE_HELD_OUT_IN == _ONE_HELD_OUT_IN - 1)
+    if not held.any():
+        raise InputError(
+            f"Choosing a penalty needs {_ONE_HELD_OUT_IN} or more independent units (by "
+            f"{cluster or 'trip'}); give one."
+        )
+    rest, held_out = (trips.weighted(w).select(w > 0) for w in (trips.weights - held, held))
+    return rest, held_out
 
 
 def _without_offsets(found: Estimate, n_named: int) -> Estimate:

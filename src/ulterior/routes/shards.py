@@ -7,14 +7,17 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError, UnboundedError
 from ulterior.core.parts import Held, RayAddress, hold, machines
-from ulterior.core.types import Floats
+from ulterior.core.types import Floats, Ints
 from ulterior.estimate.inference import Scores
 from ulterior.estimate.objective import Curvature
+from ulterior.model.labels import LabelColumn, label_key
 from ulterior.routes.features import RouteFeatures
+from ulterior.routes.fingerprints import fingerprint
 from ulterior.routes.journeys import Ends
 from ulterior.routes.likelihood import RouteLikelihood
 from ulterior.routes.network import Network, Place
@@ -35,6 +38,9 @@ class StoredTrips(Protocol):
 
     @property
     def reading(self) -> dict[str, Any]: ...
+
+    @property
+    def sampled(self) -> bool: ...
 
     def loaders(self, count: int) -> Sequence[Loader]:
         """Return at most `count` shards, among which every trip is whole in exactly one."""
@@ -57,13 +63,15 @@ class Tally(NamedTuple):
 class _Shard(NamedTuple):
     likelihood: RouteLikelihood
     tally: Tally
+    trips: Trips
+    clusters: LabelColumn | None
 
 
 class ShardedLikelihood:
     """An `Objective`. Only weights go to the shards, and only sums come back."""
 
-    def __init__(self, shards: Held[_Shard]) -> None:
-        self._shards = shards
+    def __init__(self, shards: Held[_Shard], sampled: bool, cluster: str | None) -> None:
+        self._shards, self._sampled, self._cluster = shards, sampled, cluster
         self.tally = Tally(*shards.add(_tally))
         if not self.tally.destination_counts.any():
             raise InputError("Every trip has a weight of zero.")
@@ -93,36 +101,51 @@ class ShardedLikelihood:
         return Curvature(*self._shards.add(_ask, RouteLikelihood.information, weights))
 
     def scores(self, weights: Floats) -> Scores:
-        """Return a few rows that have the outer product of all the trips' gradients."""
-        rows, n_trips = np.vstack(self._shards.each(_roots, weights)), self.n_observations
-        copies = np.full(len(rows), n_trips / len(rows))
+        """Return the gradient of each cluster, or else rows that stand for those of the trips."""
+        if self._cluster is not None:
+            labels, parts = zip(*self._shards.each(_cluster_scores, weights), strict=True)
+            keys = [label_key(label) for some in labels for label in some.tolist()]
+            codes = np.unique(keys, return_inverse=True)[1]  # A cluster may span shards.
+            return Scores(_row_sums(codes, np.vstack(parts)), self._cluster)
+        roots, counts = zip(*self._shards.each(_roots, weights, self._sampled), strict=True)
+        rows = np.vstack(roots)
+        copies = np.full(len(rows), sum(counts) / len(rows))
         return Scores(rows / np.sqrt(copies)[:, None], "trip", copies)
 
-    @property
-    def n_observations(self) -> float:
-        return float(self.tally.destination_counts.sum())
+    def fingerprint(self) -> Floats:
+        return np.asarray(self._shards.add(_fingerprint))
 
 
 @contextmanager
 def sharded(
-    trips: Trips | StoredTrips, features: RouteFeatures, ends: Ends, ray: RayAddress
+    trips: Trips | StoredTrips,
+    features: RouteFeatures,
+    ends: Ends,
+    ray: RayAddress,
+    *,
+    sampled: bool = False,
+    cluster: str | None = None,
 ) -> Iterator[ShardedLikelihood]:
-    """Yield the likelihood, with a shard on each machine: each must eliminate the whole network."""
+    """Yield the likelihood, with a shard on each machine: each must eliminate the whole network.
+
+    Its scores are by `cluster`; or by trip, where one that is not `sampled` may be several.
+    """
     count = len(machines(ray))
-    loaders = _split(trips, count) if isinstance(trips, Trips) else trips.loaders(count)
-    with hold(_load, (trips.network, features, ends), loaders, ray) as shards:
-        yield ShardedLikelihood(shards)
+    loaders = _split(trips, count, cluster) if isinstance(trips, Trips) else trips.loaders(count)
+    with hold(_load, (trips.network, features, ends, cluster), loaders, ray) as shards:
+        yield ShardedLikelihood(shards, sampled, cluster)
 
 
-def _split(trips: Trips, count: int) -> list[Loader]:
+def _split(trips: Trips, count: int, cluster: str | None) -> list[Loader]:
     """Trips to one destination share their work, so they go to one shard."""
-    pieces = [trips]
+    columns = {} if cluster is None else {cluster: trips.groups(cluster).codes}
+    pieces = [trips := replace(trips, columns=columns)]
     if count > 1:
         order = np.argsort(trips.destinations("link"), kind="stable")
         pieces = [trips.select(part) for part in np.array_split(order, min(count, len(trips)))]
         pieces[1:] = [replace(piece, n_dropped=0) for piece in pieces[1:]]
     # Without the network, which travels once for all.
-    kept = ("ids", "start", "links", "weights", "given_as", "n_dropped")
+    kept = ("ids", "start", "links", "weights", "given_as", "columns", "n_dropped")
     return [partial(_trips_on, {name: vars(piece)[name] for name in kept}) for piece in pieces]
 
 
@@ -130,10 +153,11 @@ def _trips_on(fields: dict[str, Any], network: Network) -> Trips:
     return Trips(network=network, **fields)
 
 
-def _load(model: tuple[Network, RouteFeatures, Ends], loader: Loader) -> _Shard:
-    network, features, ends = model
+def _load(model: tuple[Network, RouteFeatures, Ends, str | None], loader: Loader) -> _Shard:
+    network, features, ends, cluster = model
     trips = loader(network)
-    return _Shard(RouteLikelihood.of(trips, features, ends), Tally.of(trips, ends))
+    clusters = None if cluster is None else trips.groups(cluster)
+    return _Shard(RouteLikelihood.of(trips, features, ends), Tally.of(trips, ends), trips, clusters)
 
 
 def _ask(shard: _Shard, question: Callable[..., Any], *arguments: Any) -> Any:
@@ -148,7 +172,26 @@ def _curvature_cost(shard: _Shard) -> float:
     return shard.likelihood.curvature_cost
 
 
-def _roots(shard: _Shard, weights: Floats) -> Floats:
-    likelihood = shard.likelihood
-    weighted = likelihood.scores(weights).rows * np.sqrt(likelihood.counts)[:, None]
-    return np.asarray(np.linalg.qr(weighted, mode="r"))
+def _fingerprint(shard: _Shard) -> Floats:
+    return fingerprint(shard.trips)
+
+
+def _roots(shard: _Shard, weights: Floats, sampled: bool) -> tuple[Floats, float]:
+    """Return a few rows with the outer product of the trips' gradients, and how many trips."""
+    counts = shard.likelihood.counts
+    rows = shard.likelihood.scores(weights).rows * (counts if sampled else np.sqrt(counts))[:, None]
+    n_trips = np.sum(counts > 0 if sampled else counts)
+    return np.asarray(np.linalg.qr(rows, mode="r")), float(n_trips)
+
+
+def _cluster_scores(shard: _Shard, weights: Floats) -> tuple[NDArray[Any], Floats]:
+    """Return the label and the gradient of each cluster that has any weight."""
+    assert shard.clusters is not None
+    (codes, labels), counts = shard.clusters, shard.likelihood.counts
+    sums = _row_sums(codes, shard.likelihood.scores(weights).rows * counts[:, None])
+    used = sums_by(codes, counts) > 0
+    return labels.values[used], sums[used]
+
+
+def _row_sums(codes: Ints, rows: Floats) -> Floats:
+    return np.column_stack([sums_by(codes, column) for column in rows.T])

@@ -1,6 +1,6 @@
 """Observed or sampled trips, each a sequence of links."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -10,12 +10,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats, members, offsets_of, segment_of
+from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
-from ulterior.core.text import counted
+from ulterior.core.text import counted, suggestion
 from ulterior.core.types import ArrayColumns, Bools, Floats, Ints
-from ulterior.model.labels import label_array
+from ulterior.model.demonstrations import WeightKind
+from ulterior.model.labels import LabelColumn, label_array
 from ulterior.routes.features import link_numbers
-from ulterior.routes.network import Network, Place
+from ulterior.routes.network import Network, Place, as_attribute, is_blank
 
 _DROP = "To leave out such trips: --drop-broken (drop_broken=True in Python)."
 
@@ -27,7 +29,7 @@ class Trips(Saveable):
     Attributes:
         ids: Each trip's label.
         start, links: Trip t takes `links[start[t] : start[t + 1]]`, as indices into the network.
-        weights: How many trips each counts as.
+        weights: How many trips each counts as; and `weight_kind`, if stated, says why.
         given_as: Whether they were written as links or as nodes.
         columns: Anything else that is known about each trip, by name.
         n_dropped: How many broken trips were left out when these were read.
@@ -39,6 +41,7 @@ class Trips(Saveable):
     start: Ints
     links: Ints
     weights: Floats
+    weight_kind: WeightKind | None = None
     given_as: Place = "link"
     columns: dict[str, NDArray[Any]] = field(default_factory=dict)
     n_dropped: int = 0
@@ -89,15 +92,60 @@ class Trips(Saveable):
             start=start,
             links=self.links[steps],
             weights=self.weights[chosen],
-            columns={name: values[chosen] for name, values in self.columns.items()},
+            columns={name: self.column(name)[chosen] for name in self.columns},
         )
 
-    def weighted(self, weights: ArrayLike) -> Self:
-        """Return the same trips, each counted as often as its weight says."""
+    def weighted(self, weights: ArrayLike, kind: WeightKind | None = None) -> Self:
+        """Return the same trips, each counted as often as its weight says.
+
+        Args:
+            kind: "frequency" if each is a count of identical trips that were observed, or
+                "sampling" for inverse probabilities of being in the sample; see `sampled`.
+        """
         values = as_floats("weights", weights)
         if values.shape != (len(self),) or not (np.isfinite(values) & (values >= 0)).all():
             raise InputError(f"Give a weight of 0 or more for each of the {len(self):,} trips.")
-        return replace(self, weights=values)
+        if kind is not None:
+            check_choice("kind", kind, ("frequency", "sampling"))
+        return replace(self, weights=values, weight_kind=kind)
+
+    @property
+    def sampled(self) -> bool:
+        """Whether each trip is one observation, however much it weighs.
+
+        That is so for weights of no stated kind too: to mistake expansion factors for counts
+        would make errors far too small, and the opposite mistake only makes them cautious.
+        """
+        if self.weight_kind is None:
+            return bool(((self.weights != 0) & (self.weights != 1)).any())
+        return self.weight_kind == "sampling"
+
+    def column(self, name: str) -> NDArray[Any]:
+        """Return one of `columns`, once it is seen to have a value for each trip."""
+        if name not in self.columns:
+            raise InputError(
+                f"The trips have no column {name!r}.{suggestion(name, list(self.columns))} Name "
+                f"it when you read them: --group {name} (groups= in Python)."
+            )
+        values = np.asarray(self.columns[name])
+        if values.shape != (len(self),):
+            raise InputError(
+                f"The trips' column {name!r} has shape {values.shape}. Give one value for each of "
+                f"the {len(self):,} trips."
+            )
+        return values
+
+    def groups(self, name: str) -> LabelColumn:
+        """Return a column as the label of each trip's group, such as its traveller."""
+        if name == "trip_id" and name not in self.columns:
+            return LabelColumn.of(self.ids)
+        values = self.column(name)
+        if (blank := is_blank(as_attribute(values))).any():
+            raise InputError(
+                f"{name} is blank for trip {self.ids[blank.argmax()].item()!r}, and for "
+                f"{blank.sum():,} in all. Give each trip a value, or leave those trips out."
+            )
+        return LabelColumn.of(values)
 
     @cached_property
     def is_first(self) -> Bools:
@@ -129,10 +177,15 @@ class Trips(Saveable):
             "step": np.arange(len(trip)) - self.start[trip],
             "link_id": self.network.links.values[self.links],
         }
-        return steps | {name: v[trip] for name, v in self.columns.items() if name not in steps}
+        return steps | {name: self.column(name)[trip] for name in self.columns if name not in steps}
 
     def __repr__(self) -> str:
         return f"Trips({counted(len(self), 'trip')}, {counted(len(self.links), 'link')})"
+
+
+def reads_sampling_weights(reading: Mapping[str, Any]) -> bool:
+    """Return whether trips that are read with these options of `read_trips` are `sampled`."""
+    return bool(reading.get("sampling_weights") or reading.get("weight"))
 
 
 @dataclass(frozen=True)
