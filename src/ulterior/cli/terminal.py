@@ -2,13 +2,15 @@
 
 import json
 import math
+import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
+from ulterior.core.errors import InputError
 from ulterior.core.progress import Progress, watching
 from ulterior.core.text import printable
 
@@ -33,7 +35,7 @@ class _Display:
         share = "" if progress.fraction is None else f" {progress.fraction:.0%}"
         line = printable(f"{progress.task}{share}  {progress.detail}".rstrip())
         if not sys.stderr.isatty():
-            print(line, file=sys.stderr, flush=True)
+            _remark(line)
             self._due = now + _SECONDS_BETWEEN_LOG_LINES
             return
         from rich.console import Console
@@ -79,16 +81,34 @@ def print_json(content: Mapping[str, Any]) -> None:
 def _print(text: str) -> None:
     for display in _displays:
         display.clear()
-    print(text, flush=True)
+    try:
+        _write(text, sys.stdout)
+    except BrokenPipeError:
+        pass  # The reader has seen enough, as with `| head`. The command still writes its files.
+    except OSError as error:
+        raise InputError(f"Cannot print the result: {error.strerror}.") from error
 
 
 def print_error(message: str) -> None:
-    print(f"ulterior: {printable(message)}", file=sys.stderr)
+    _remark(f"ulterior: {printable(message)}")
+
+
+def _remark(line: str) -> None:
+    with suppress(OSError):  # No work is given up because nobody is watching.
+        _write(line, sys.stderr)
+
+
+def _write(text: str, stream: TextIO) -> None:
+    try:
+        print(text, file=stream, flush=True)
+    except OSError:
+        # Or what is left in the buffer would fail again as Python exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise
 
 
 def check_out(out: Path | None, *inputs: Path | None) -> None:
     """Raise before any work if `out` could not be written, or would overwrite an input."""
-    from ulterior.core.errors import InputError
     from ulterior.core.files import check_writable
 
     if out is None:
@@ -106,14 +126,21 @@ def check_cluster(ray: str | None) -> None:
 
 
 def deliver(result: Any, as_json: bool, out: Path | None) -> None:
-    """Print a result's `summary()` or `as_json()`, and save it if the user asked for that."""
-    # Printed first, so that a full disk does not lose a long computation.
+    """Save a result if the user asked for that, and then print its `summary()` or `as_json()`."""
+    try:
+        if out is not None:
+            result.save(out)
+    except InputError:
+        _show(result, as_json)  # So that a full disk does not lose a long computation.
+        raise
+    _show(result, as_json)
+
+
+def _show(result: Any, as_json: bool) -> None:
     if as_json:
         print_json(result.as_json())
     else:
         print_text(result.summary())
-    if out is not None:
-        result.save(out)
 
 
 def _plain(value: Any) -> Any:
