@@ -1,5 +1,6 @@
 """Run by `test_cluster.py`, in a network that has only loopback. The last test costs a node."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -103,6 +104,36 @@ def test_episodes_and_draws_are_the_same():
 
     for here, there in zip(learned(None), learned(ADDRESS), strict=True):
         np.testing.assert_allclose(there, here, rtol=1e-9)
+
+
+def drive(script, folder, **variables):
+    """Return what a new driver prints, whose parent looks to Ray like `uv run`."""
+    (folder / "driver.py").write_text(f"from ulterior.core.parts import *\nimport ray\n{script}")
+    (folder / "run").write_text(f"'{sys.executable}' driver.py; exit $?")
+    options = {"cwd": folder, "env": os.environ | variables, "capture_output": True, "text": True}
+    done = subprocess.run(["uv", "run", "driver.py"], executable="sh", timeout=120, **options)
+    return done.stdout + done.stderr
+
+
+def test_under_uv_the_folder_is_not_uploaded(tmp_path):
+    script = (
+        "from ray._private.runtime_env.uv_runtime_env_hook import hook\n"
+        "from ray.experimental.internal_kv import _internal_kv_list\n"
+        "machines('auto'); print('would upload:', 'working_dir' in hook(None))\n"
+        "asked_for = dict(ray.get_runtime_context().runtime_env)\n"
+        "print('uploaded:', _internal_kv_list('gcs://'), asked_for)"
+    )
+    assert "would upload: True\nuploaded: [] {}\n" in drive(script, tmp_path)
+
+
+def test_nothing_starts_a_cluster(tmp_path):
+    assert "address is 'local'" in drive("machines('auto')", tmp_path, RAY_ADDRESS="local")
+    script = (
+        f"left = map_parts(pow, 2, range(20), '{ADDRESS}'); next(left); ray.shutdown()\n"
+        "try: next(left)\n"
+        "except ValueError as error: print(error, ray.is_initialized())"
+    )
+    assert "was unfinished. False" in drive(script, tmp_path)
 
 
 def test_a_killed_worker_changes_nothing(alone, nodes):

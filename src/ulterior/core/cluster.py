@@ -17,7 +17,7 @@ from typing import Any, Self
 
 from ulterior.core.errors import InputError, UlteriorError
 from ulterior.core.parts import Answer, Held, State
-from ulterior.core.ray_connection import connect, ray
+from ulterior.core.ray_connection import connect, ray, require_connection
 
 _RETRIES = 3
 _ASKS_OF_A_SILENT_WORKER = 60
@@ -58,6 +58,7 @@ class Cluster:
 
     def cores(self) -> dict[str, int]:
         """Return the number of cores on each living machine that offers any, by its id."""
+        require_connection()
         offered = {n["NodeID"]: n["Resources"].get("CPU", 0) for n in ray.nodes() if n["Alive"]}
         if not (cores := {node: int(count) for node, count in offered.items() if count >= 1}):
             raise ClusterError("The Ray cluster has no machine that offers a core. Add one.")
@@ -78,8 +79,9 @@ class Cluster:
                 queue.popleft()
                 queue.extend(islice(started, 1))
                 yield answer
+                require_connection()
         finally:
-            for unwanted in queue:
+            for unwanted in queue if ray.is_initialized() else ():
                 ray.cancel(unwanted)
 
     def hold(self, build: Callable[..., State], shared: Any, parts: Sequence[Any]) -> Held[State]:
@@ -124,6 +126,7 @@ class _HeldOnRay(Held[State]):
         self._cluster, self._holders = cluster, holders
 
     def each(self, function: Callable[..., Answer], *arguments: Any) -> list[Answer]:
+        require_connection()
         question = _send((function, arguments), copies=len(self._holders))
         asked = [holder.answer.remote(question, placed) for holder, placed in self._holders.items()]
         return [self._answer(*pair, question) for pair in zip(self._holders, asked, strict=True)]
@@ -141,7 +144,7 @@ class _HeldOnRay(Held[State]):
         return self._cluster.receive(reference)
 
     def close(self) -> None:
-        for holder in self._holders:
+        for holder in self._holders if ray.is_initialized() else ():
             ray.kill(holder)
         self._holders = {}
 

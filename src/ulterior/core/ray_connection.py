@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 from typing import Any
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from ulterior.core.errors import InputError
@@ -32,15 +33,35 @@ def connect(address: str) -> None:
                 "Give 'auto' to use it, or call ray.shutdown() first."
             )
         return
-    if address != "auto":
-        _check_answers(address)
+    # Ray would look up "auto" itself, and start a cluster if RAY_ADDRESS said "local".
+    found = _running_cluster() if address == "auto" else address
+    _check_answers(found)
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        # Either hook may upload the working folder, as the first does under `uv run`.
+        with patch.object(ray._private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False):
+            ray.init(found, logging_level=logging.ERROR, log_to_driver=False, _skip_env_hook=True)
     except (OSError, RuntimeError, ValueError) as error:
         cause = " ".join(str(error).split()).rstrip(".")
-        raise InputError(f"Cannot join the Ray cluster at {address}: {cause:.300}.") from error
+        raise InputError(
+            f"Cannot join the Ray cluster at {found}: {cause:.300}. This machine must be one of "
+            f"its nodes: ray start --address {found} --num-cpus 0."
+        ) from error
     _connected_by.clear()
     _connected_by.add(address)
+
+
+def require_connection() -> None:
+    """Raise if the connection has been closed: most of Ray's calls would then start a cluster."""
+    if not ray.is_initialized():
+        raise InputError("ray.shutdown() was called while work on the cluster was unfinished.")
+
+
+def _running_cluster() -> str:
+    """Return the address in RAY_ADDRESS, or else that of a cluster with a node on this machine."""
+    try:
+        return str(ray._private.services.get_ray_address_from_environment("auto", None))
+    except ConnectionError as error:
+        raise InputError(f"No Ray cluster is running on this machine. {_REMEDY}") from error
 
 
 def _check_answers(address: str) -> None:
