@@ -1,5 +1,6 @@
 """The `ulterior` command. Each subcommand's module is imported only when it is run."""
 
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -7,7 +8,9 @@ from collections.abc import Sequence
 from cyclopts import App, Group, Parameter
 
 from ulterior.cli.terminal import print_error, showing_progress
-from ulterior.core.errors import UlteriorError
+from ulterior.core.errors import TooLargeError, UlteriorError
+from ulterior.core.memory import ran_out
+from ulterior.core.threads import thread_count
 
 _COMMANDS = {
     "Find a reward": {
@@ -64,12 +67,19 @@ for _heading, _commands in _COMMANDS.items():
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, and turn a fault in its input into one message and a non-zero exit."""
     try:
+        if "numpy" not in sys.modules:  # Its BLAS would take the machine's cores, not the job's.
+            os.environ.setdefault("OMP_NUM_THREADS", str(thread_count()))
         with showing_progress(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print_error(f"warning: {message}")
             app(arguments)
-    except UlteriorError as error:
-        print_error(str(error))
-        sys.exit(1)
     except KeyboardInterrupt:
         print_error("Interrupted.")
         sys.exit(130)
+    except Exception as error:
+        if ran_out(error) and not isinstance(error, TooLargeError):
+            print_error("Out of memory. Give this job more, or use fewer rows or a smaller model.")
+        elif isinstance(error, UlteriorError):
+            print_error(str(error))
+        else:
+            raise
+        sys.exit(1)

@@ -1,27 +1,32 @@
-"""Refuses a job that cannot fit in memory, before it starts."""
+"""Refuses a job that cannot fit in memory before it starts, and knows one that has run out."""
 
-import sys
-from pathlib import Path
+import errno
+import re
 
 from ulterior.core.errors import TooLargeError
+from ulterior.core.limits import room_in_memory
 
 _ALWAYS_FITS = 64e6
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+# How DuckDB, JAX, the loader of libraries, Python's threads and C++ say it, without a MemoryError.
+_SHORTAGE = re.compile(
+    "Out of Memory Error|RESOURCE_EXHAUSTED|.*: failed to map segment|can't start new thread"
+    "|.*std::bad_alloc$"
+)
 
 
 def free_memory() -> float:
-    """Return the bytes that this process can still take, within any cap set on it."""
-    import psutil
+    """Return the bytes that this process can still take, within any limit set on it."""
+    return float(max(min(room_in_memory()), 0))
 
-    free = [float(psutil.virtual_memory().available)]
-    if sys.platform == "linux":
-        process = psutil.Process()
-        used = process.memory_info()
-        if (cap := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-            free.append(cap - used.vms)
-        if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()) != "max":
-            free.append(int(limit) - used.rss)
-    return max(min(free), 0.0)
+
+def ran_out(error: BaseException | None) -> bool:
+    """Return whether a lack of memory is behind `error`, whichever library raised it."""
+    return error is not None and (
+        isinstance(error, MemoryError)
+        or getattr(error, "errno", None) == errno.ENOMEM
+        or bool(_SHORTAGE.match(str(error)))
+        or ran_out(error.__cause__)
+    )
 
 
 def require_memory(n_bytes: float, job: str, remedy: str) -> None:

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from ulterior.core.errors import InputError
+from ulterior.core.limits import allowed_cores
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -22,9 +23,10 @@ def thread_count() -> int:
         if not setting.isdecimal() or int(setting) < 1:
             raise InputError(f"ULTERIOR_THREADS is {setting!r}; give a whole number above 0.")
         return int(setting)
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return _allowed_cores()
+
+
+_allowed_cores = functools.cache(allowed_cores)  # It reads files, and every kernel's call asks.
 
 
 @functools.cache
@@ -34,6 +36,7 @@ def _pool() -> ThreadPoolExecutor:
 
 if hasattr(os, "register_at_fork"):  # A forked child has none of its parent's threads.
     os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=_allowed_cores.cache_clear)
 
 
 def together(work: Callable[[], object], most: int) -> None:
