@@ -38,19 +38,14 @@ class Decisions:
     def of(cls, mdp: MDP, observed: Demonstrations | Occupancy) -> Self:
         """Return the decisions in demonstrations or an occupancy, checked against the MDP."""
         if isinstance(observed, Occupancy):
-            return cls._of_occupancy(mdp, observed.masses)
+            return cls._of_occupancy(mdp, observed.over(mdp.states, mdp.actions).masses)
         pairs = pairs_taken(mdp, observed)
         rows = np.flatnonzero(~mdp.terminal[observed.states]) if mdp.can_end else slice(None)
         keys = pairs[rows].astype(np.int64)
         if mdp.horizon is not None and observed.ordered:
             keys += observed.steps[rows] * np.int64(len(mdp.pairs))
-        weights = np.broadcast_to(1.0, len(keys))
-        if observed.weights is not None:
-            weights = observed.weights[rows]
-        if not weights.any():
+        if not (weights := observed.counted_weights(rows)).any():
             raise InputError("There is no decision to learn from outside the terminal states.")
-        if observed.weight_kind == "sampling":  # Only their proportions mean anything.
-            weights = weights / weights[weights > 0].mean()
         return cls(mdp, keys, weights, mdp.horizon is None or observed.ordered, observed, rows)
 
     @classmethod

@@ -185,7 +185,7 @@ def plan_from_counts(
         raise InputError(f"The model is a {type(model).__name__}; give the MDP that was counted.")
     if (_counts_of(model) % 1).any():
         raise InputError("The counts are not whole numbers. Count the log without its weights.")
-    delta = check_share("delta", delta)
+    model, delta = model.as_counted(), check_share("delta", delta)
     if rewards is not None:
         model = model.replace(rewards=rewards)
     limits = _reward_limits(reward_range, None if rewards is None else model.pair_rewards)

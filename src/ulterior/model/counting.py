@@ -1,13 +1,13 @@
 """Estimates transitions by counting what followed each (state, action) in a log."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from ulterior.core.arrays import as_floats, positions_in, renumber
+from ulterior.core.arrays import as_floats, renumber
 from ulterior.core.errors import InputError
 from ulterior.core.text import counted
 from ulterior.core.types import Bools, Floats, Ints, Sparse
@@ -15,6 +15,13 @@ from ulterior.model.assembly import Rows, rows_from_arrays, terminal_mask
 from ulterior.model.demonstrations import ENDED, UNKNOWN, Demonstrations
 from ulterior.model.labels import Labels
 from ulterior.model.mdp import MDP
+from ulterior.model.stopping import check_stops, outcomes
+
+REMEDIES_FOR_UNSEEN = (
+    "Where those were on offer, give where they lead in a table of transitions for them alone "
+    "(--partial-transitions, or partial= in Python), or merge rare states. Where they were not, "
+    "list them in a table of state, action (--unavailable, or unavailable= in Python)."
+)
 
 _ROWS_AT_A_TIME = 1 << 21
 
@@ -24,6 +31,7 @@ def count_mdp(
     *,
     rewards: ArrayLike | None = None,
     partial: Any = None,
+    unavailable: Iterable[tuple[Any, Any]] = (),
     unseen_unavailable: bool = False,
     discount: float | None = None,
     horizon: int | None = None,
@@ -41,7 +49,9 @@ def count_mdp(
         rewards: The reward on each row of the log. A pair earns their mean.
         partial: Transitions that are known, laid out as for `MDP`, with zeros in the other rows.
             They take the place of the counts.
-        unseen_unavailable: Declare unavailable every pair that the log never takes.
+        unavailable: The (state, action) pairs that are not on offer.
+        unseen_unavailable: Take every pair that the log never takes to be unavailable. A fit
+            refuses this where absences by chance could move its weights.
         states, actions: Labels for the log's indices. Other arguments are those of `MDP`.
 
     Example:
@@ -55,22 +65,19 @@ def count_mdp(
     labels = _labels(log, partial, states, actions)
     is_terminal = terminal_mask(terminal, labels[0])
     _check_indices(log, labels, is_terminal)
-    rows, counts = _counted_rows(log, rewards, labels, is_terminal)
+    rows, counts = _counted_rows(log, rewards, labels, is_terminal, horizon)
     if partial is not None:
         rows, counts = _overlaid(rows, counts, partial)
     given = np.zeros(0, np.int64) if partial is None else _keys(partial)
     known = (counts > 0) | np.isin(_keys(rows), given)
-    if gaps := _gaps(rows, known, is_terminal, unseen_unavailable):
-        raise InputError(
-            f"Cannot count the transitions: {'; '.join(gaps)}. Give a partial transitions table "
-            "for those pairs (--partial-transitions, or partial= in Python), declare the pairs "
-            "that are never taken unavailable (--unseen-unavailable), or declare the states where "
-            "episodes end terminal (--terminal)."
-        )
+    unseen = _unseen(rows, _declared(unavailable, rows, is_terminal), is_terminal)
+    if gaps := _gaps(rows, known, is_terminal, None if unseen_unavailable else unseen):
+        raise InputError(f"Cannot count the transitions. {' '.join(gaps)}")
     mdp = MDP.from_rows(rows, discount=discount, horizon=horizon, start=start, terminal=is_terminal)
     pair_counts, found = np.zeros(len(mdp.pairs)), mdp.pairs.find(rows.states, rows.actions)
     pair_counts[found[found >= 0]] = counts[found >= 0]
-    vars(mdp).update(counts=pair_counts)
+    vars(mdp).update(counts=pair_counts, n_unseen=int(unseen.by_state.sum()))
+    check_stops(log, mdp)
     return mdp
 
 
@@ -78,7 +85,8 @@ def recount(mdp: MDP, log: Demonstrations) -> MDP:
     """Return a counted MDP with its rows counted afresh from `log`, where that has their pairs."""
     if mdp.counts is None:
         return mdp
-    rows, counts = _counted_rows(log, None, (mdp.states, mdp.actions), mdp.terminal)
+    mdp = mdp.as_counted()
+    rows, counts = _counted_rows(log, None, (mdp.states, mdp.actions), mdp.terminal, mdp.horizon)
     pairs = mdp.pairs.find(rows.states, rows.actions)
     fresh = np.flatnonzero((pairs >= 0) & (counts > 0) & (mdp.counts[pairs] > 0))
     source = np.arange(len(mdp.pairs))
@@ -127,15 +135,19 @@ def _check_indices(log: Demonstrations, labels: tuple[Labels, Labels], terminal:
 
 
 def _counted_rows(
-    log: Demonstrations, rewards: Any, labels: tuple[Labels, Labels], terminal: Bools
+    log: Demonstrations,
+    rewards: Any,
+    labels: tuple[Labels, Labels],
+    terminal: Bools,
+    horizon: int | None,
 ) -> tuple[Rows, Floats]:
     """Return a row for each pair that the log takes, and the steps behind it, which may be none."""
     n_states, n_actions = map(len, labels)
     deciding = ~terminal[log.states] if terminal.any() else slice(None)
     keys = log.states[deciding] * np.int64(n_actions) + log.actions[deciding]
     keys, row_of = renumber(keys, n_states * n_actions)
-    ahead = log.next_states[deciding]
-    weights = (ahead != UNKNOWN) * (1.0 if log.weights is None else log.weights[deciding])
+    ahead = outcomes(log, horizon, terminal)[deciding]
+    weights = (ahead != UNKNOWN) * log.counted_weights(deciding)
     counts = np.bincount(row_of, weights).astype(np.float64)
     shares = 1 / np.where(counts > 0, counts, 1)
     means = np.zeros(len(keys))
@@ -180,27 +192,65 @@ def _overlaid(rows: Rows, counts: Floats, partial: Rows) -> tuple[Rows, Floats]:
     return merged, np.append(np.zeros(len(partial.states)), counts)[chosen]
 
 
-def _gaps(rows: Rows, known: Bools, terminal: Bools, unseen_unavailable: bool) -> list[str]:
-    """Return, in words, each kind of thing that the log leaves unknown."""
-    gaps, n_states, n_actions = [], len(terminal), len(rows.action_labels)
-    stuck = (np.bincount(rows.states[known], minlength=n_states) == 0) & ~terminal
-    unseen = (n_actions - np.bincount(rows.states, minlength=n_states)) * ~terminal
-    if unseen.any() and not unseen_unavailable:
-        state = (unseen > 0).argmax()
-        action = positions_in(rows.actions[rows.states == state], np.arange(n_actions)).argmin()
-        gaps.append(
-            f"the log never takes {counted(unseen.sum(), 'pair')}, in "
-            f"{np.count_nonzero(unseen):,} of {counted(n_states, 'state')} (such as state "
-            f"{rows.state_labels[state]!r}, action {rows.action_labels[action]!r})"
+def _declared(unavailable: Iterable[tuple[Any, Any]], rows: Rows, terminal: Bools) -> Ints:
+    """Return the keys of the pairs that are declared unavailable, where the log could have them."""
+    if not len(listed := list(unavailable)):
+        return np.zeros(0, np.int64)
+    if any(isinstance(pair, str) or np.shape(pair) != (2,) for pair in listed):
+        raise InputError("unavailable must be a list of (state, action) pairs.")
+    named_states, named_actions = zip(*listed, strict=True)
+    states, actions = rows.state_labels.find(named_states), rows.action_labels.find(named_actions)
+    inside = (states >= 0) & (actions >= 0) & ~terminal[states]
+    keys = np.unique(states[inside] * np.int64(len(rows.action_labels)) + actions[inside])
+    if (clash := np.isin(_keys(rows), keys)).any():
+        raise InputError(
+            f"{rows.describe(clash.argmax())} is declared unavailable, but the log takes it or "
+            "the partial transitions give it."
         )
-    if stuck.any():
+    return keys
+
+
+class _Unseen(NamedTuple):
+    """How many pairs of each state are neither taken, given nor declared; and one of them."""
+
+    by_state: Ints
+    example: str
+
+
+def _unseen(rows: Rows, declared: Ints, terminal: Bools) -> _Unseen:
+    n_actions = len(rows.action_labels)
+    states, actions = np.divmod(np.append(_keys(rows), declared), n_actions)
+    by_state = (n_actions - np.bincount(states, minlength=len(terminal))) * ~terminal
+    state = (by_state > 0).argmax()
+    action = np.isin(np.arange(n_actions), actions[states == state]).argmin()
+    named = f"state {rows.state_labels[state]!r}, action {rows.action_labels[action]!r}"
+    return _Unseen(by_state, named)
+
+
+def _gaps(rows: Rows, known: Bools, terminal: Bools, unseen: _Unseen | None) -> list[str]:
+    """Return, in words, each kind of thing that the log leaves unknown, and the remedies."""
+    gaps, n_states = [], len(terminal)
+    stuck = (np.bincount(rows.states[known], minlength=n_states) == 0) & ~terminal
+    if unseen is not None and unseen.by_state.any():
         gaps.append(
-            f"nothing ever follows {counted(int(stuck.sum()), 'state')} (such as "
-            f"{rows.state_labels[stuck.argmax()]!r}), seen only last or before a gap"
+            f"The log never takes {counted(unseen.by_state.sum(), 'pair')}, in "
+            f"{np.count_nonzero(unseen.by_state):,} of {counted(n_states, 'state')} (such as "
+            f"{unseen.example}). {REMEDIES_FOR_UNSEEN}"
+        )
+    unfollowed = []
+    if stuck.any():
+        unfollowed.append(
+            f"{counted(int(stuck.sum()), 'state')} (such as {rows.state_labels[stuck.argmax()]!r})"
         )
     if (last := ~known & ~stuck[rows.states] & ~terminal[rows.states]).any():
+        unfollowed.append(
+            f"{counted(int(last.sum()), 'pair')} (such as {rows.describe(last.argmax())})"
+        )
+    if unfollowed:
         gaps.append(
-            f"nothing ever follows {counted(int(last.sum()), 'pair')} (such as "
-            f"{rows.describe(last.argmax())}), taken only last or before a gap"
+            f"In the log, nothing ever follows {' or '.join(unfollowed)}, seen only last or before "
+            "a gap. If episodes end on reaching a state, declare it terminal (--terminal). If they "
+            "end with their last choice, say --episodes ended. If they go on, give where they lead "
+            "(--partial-transitions). In Python, these are terminal=, episodes= and partial=."
         )
     return gaps

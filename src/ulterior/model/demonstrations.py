@@ -10,9 +10,12 @@ from numpy.typing import ArrayLike
 
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats, members, offsets_of, segment_of
+from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
+from ulterior.core.frames import is_frame, plain_array, same_rows
 from ulterior.core.text import counted
 from ulterior.core.types import Floats, Ints
+from ulterior.model.alignment import by_label, is_labelled
 from ulterior.model.labels import LabelColumn, Labels
 
 UNKNOWN = -1
@@ -22,6 +25,7 @@ ENDED = -2
 """The next state of a step that ended its episode."""
 
 WeightKind: TypeAlias = Literal["frequency", "sampling"]
+Stopping: TypeAlias = Literal["cut", "ended"]
 
 
 class Episode(NamedTuple):
@@ -41,6 +45,8 @@ class Demonstrations(Saveable):
         frequency_weights: How many identical episodes each one stands for.
         sampling_weights: Each episode's inverse probability of being in the sample.
         groups: {name: a label for each episode}, by which errors can be clustered.
+        episodes: "ended" if each episode came to its end with its last step, or "cut" if it went
+            on unrecorded. It is needed only where the choices seem to decide where they stop.
 
     Attributes:
         states, actions, next_states, steps: One entry for each row, with episodes end to end.
@@ -65,6 +71,7 @@ class Demonstrations(Saveable):
     weight_kind: WeightKind | None
     groups: dict[str, LabelColumn]
     episode_labels: Labels
+    episodes: Stopping | None
 
     def __init__(
         self,
@@ -75,11 +82,15 @@ class Demonstrations(Saveable):
         frequency_weights: ArrayLike | None = None,
         sampling_weights: ArrayLike | None = None,
         groups: Mapping[str, Iterable[Any]] | None = None,
+        episodes: Stopping | None = None,
     ) -> None:
+        weights, kind = pick_weights(frequency_weights, sampling_weights)
+        given = {"states": states, "actions": actions, "weights": weights, "first_step": first_step}
+        given |= {f"group {name!r}": labels for name, labels in (groups or {}).items()}
+        states, actions, weights, first_step, *labels_of_groups = same_rows(given)
         visited, n_visited = _joined("states", states)
         taken, lengths = _joined("actions", actions)
         _check_lengths(n_visited, lengths)
-        weights, kind = pick_weights(frequency_weights, sampling_weights)
         offsets = offsets_of(lengths)
         episode = segment_of(offsets)
         position = np.arange(len(taken)) - offsets[episode]
@@ -93,10 +104,10 @@ class Demonstrations(Saveable):
                 )
             return values[episode]
 
-        starts = _indices("first_step", np.asarray(first_step))
+        starts = _indices("first_step", plain_array(first_step))
         if weights is not None:
             weights = for_each_row("weights", as_floats("weights", weights))
-        columns = {name: LabelColumn.of(labels) for name, labels in (groups or {}).items()}
+        columns = dict(zip(groups or {}, map(LabelColumn.of, labels_of_groups), strict=True))
         made = self.from_rows(
             visited[at],
             taken,
@@ -106,6 +117,7 @@ class Demonstrations(Saveable):
             weights=weights,
             weight_kind=kind,
             groups={name: (for_each_row(name, at), of) for name, (at, of) in columns.items()},
+            episodes=episodes,
         )
         vars(self).update(vars(made))
 
@@ -115,7 +127,12 @@ class Demonstrations(Saveable):
 
         Takes the weights and groups of the constructor, with one entry for each draw.
         """
-        columns = [np.asarray(values) for values in (states, actions)]
+        groups = options.pop("groups", None) or {}
+        named = {f"group {name!r}": labels for name, labels in groups.items()}
+        matched = same_rows({"states": states, "actions": actions} | options | named)
+        options = dict(zip(options, matched[2:], strict=False))
+        options["groups"] = dict(zip(groups, matched[2 + len(options) :], strict=True))
+        columns = [plain_array(values) for values in matched[:2]]
         if any(column.ndim != 1 for column in columns):
             raise InputError("Unordered draws are two flat arrays: the states and the actions.")
         draws = cls(columns[0][:, None], columns[1][:, None], **options)
@@ -136,8 +153,11 @@ class Demonstrations(Saveable):
         weight_kind: WeightKind | None = None,
         groups: Mapping[str, tuple[Ints, Labels]] | None = None,
         episode_labels: Labels | None = None,
+        episodes: Stopping | None = None,
     ) -> Self:
         """Return demonstrations from arrays laid out as the attributes are."""
+        if episodes is not None:
+            check_choice("episodes", episodes, ("cut", "ended"))
         if steps is None:
             steps = np.arange(len(states)) - offsets[segment_of(offsets)]
         made = cls.__new__(cls)
@@ -152,6 +172,7 @@ class Demonstrations(Saveable):
             weight_kind=weight_kind,
             groups={name: LabelColumn(*column) for name, column in (groups or {}).items()},
             episode_labels=episode_labels or Labels(len(offsets) - 1),
+            episodes=episodes,
         )
         if not len(states):
             raise InputError("The demonstrations hold no decisions.")
@@ -179,6 +200,15 @@ class Demonstrations(Saveable):
         """Each row's episode."""
         return segment_of(self.offsets)
 
+    def counted_weights(self, rows: Ints | slice) -> Floats:
+        """Return how many observations each of `rows` counts as."""
+        if self.weights is None:
+            return np.broadcast_to(1.0, len(self.states[rows]))
+        weights = self.weights[rows]
+        if self.weight_kind == "sampling" and weights.any():  # Only their proportions matter.
+            return np.asarray(weights / weights[weights > 0].mean())
+        return weights
+
     def __len__(self) -> int:
         return self.n_episodes
 
@@ -201,6 +231,7 @@ class Demonstrations(Saveable):
             weight_kind=self.weight_kind,
             groups={name: (codes[rows], labels) for name, (codes, labels) in self.groups.items()},
             episode_labels=Labels(len(picked), self.episode_labels.values[picked]),
+            episodes=self.episodes,
         )
 
     def replace(self, **changes: Any) -> Self:
@@ -227,16 +258,26 @@ class Occupancy(Saveable):
     Attributes:
         masses: The discounted occupancy (S, A), or that of each step (H, S, A). Any scale will
             do, except that an (S, A) array for an MDP with both a horizon and terminal states
-            must count expected visits in one episode.
+            must count expected visits in one episode. A frame is matched by its labels.
     """
 
     masses: Floats
 
     def __post_init__(self) -> None:
+        if is_labelled(self.masses):  # It is checked once there are labels to match; see `over`.
+            return
         masses = as_floats("occupancy", self.masses).copy()
         if not (np.isfinite(masses).all() and masses.min(initial=0) >= 0 and masses.any()):
             raise InputError("An occupancy must be finite, never negative, and not all zero.")
         object.__setattr__(self, "masses", masses)
+
+    def over(self, states: Labels, actions: Labels) -> "Occupancy":
+        """Return it as an array in the order of these labels."""
+        if not is_labelled(self.masses):
+            return self
+        return Occupancy(
+            by_label("occupancy", self.masses, {"state": states, "action": actions}, fill=0)
+        )
 
 
 def pick_weights(frequency: Any, sampling: Any) -> tuple[Any, WeightKind | None]:
@@ -250,12 +291,17 @@ def pick_weights(frequency: Any, sampling: Any) -> tuple[Any, WeightKind | None]
 
 def _joined(name: str, episodes: Any) -> tuple[Ints, Ints]:
     """Return the episodes end to end, and their lengths."""
+    if is_frame(episodes) or isinstance(episodes, Mapping):
+        raise InputError(
+            f"{name} must be arrays, one for every episode. For a table, use read_steps."
+        )
     if isinstance(episodes, np.ndarray) and episodes.ndim == 2:
+        episodes = plain_array(episodes)
         return _indices(name, episodes.ravel()), np.full(len(episodes), episodes.shape[1])
     try:
         parts = list(episodes)
         lengths = np.fromiter(map(len, parts), np.int64, len(parts))
-        joined = np.concatenate(parts) if parts else np.zeros(0)
+        joined = _end_to_end(parts)
     except (TypeError, ValueError):
         joined = np.zeros((0, 0))
     if joined.ndim != 1:
@@ -266,9 +312,17 @@ def _joined(name: str, episodes: Any) -> tuple[Ints, Ints]:
     return _indices(name, joined), lengths
 
 
+def _end_to_end(parts: list[Any]) -> Any:
+    is_masked = np.ma.MaskedArray in set(map(type, parts))
+    join: Any = np.ma.concatenate if is_masked else np.concatenate
+    return plain_array(join(parts)) if parts else np.zeros(0)
+
+
 def _indices(name: str, values: Any) -> Ints:
     if values.dtype.kind not in "biuf":
-        raise InputError(f"{name} must be integer indices; for labels, use ulterior.read_steps.")
+        raise InputError(
+            f"{name} must be integer indices, with none missing; for labels, use ulterior.read_steps."
+        )
     with np.errstate(invalid="ignore"):
         whole: Ints = values.astype(np.int32)
     if (wrong := whole != values).any():

@@ -50,6 +50,8 @@ class MDP(Saveable):
         pair_rewards: Each pair's expected reward.
         can_end: Whether any row sums to less than 1.
         counts: If the transitions were counted from a log, the steps behind each pair's row.
+        counted_shares: If a fit has moved those probabilities, the ones that were counted.
+        n_unseen: How many pairs are unavailable only because the log never took them.
         notes: Whatever was adjusted while reading the input, in plain words.
 
     Example:
@@ -65,6 +67,8 @@ class MDP(Saveable):
     horizon: int | None
     start: Floats | None
     counts: Floats | None
+    counted_shares: Floats | None
+    n_unseen: int
     notes: tuple[str, ...]
 
     def __init__(
@@ -111,12 +115,19 @@ class MDP(Saveable):
             horizon=timing[1],
             start=assembly.check_start(start, pairs.state_labels),
             counts=None,
+            counted_shares=None,
+            n_unseen=0,
             notes=notes,
         )
 
     @classmethod
     def from_saved_fields(cls, saved: dict[str, Any]) -> Self:
         mdp = cls.__new__(cls)
+        if "n_unseen" not in saved:  # In such a file, a counted MDP lacks only unseen pairs.
+            pairs = saved["pairs"]
+            lacking = (pairs.n_actions - np.diff(pairs.offsets))[~pairs.terminal].sum()
+            n_unseen = 0 if saved["counts"] is None else int(lacking)
+            saved = saved | {"counted_shares": None, "n_unseen": n_unseen}
         vars(mdp).update({field.name: saved[field.name] for field in fields(cls)})
         vars(mdp).update(pair_rewards=frozen(mdp.pair_rewards))
         return mdp
@@ -140,6 +151,21 @@ class MDP(Saveable):
             else:
                 raise InputError(f"replace() cannot change {name!r}; build a new MDP for that.")
         return changed
+
+    def with_probabilities(self, probabilities: Floats) -> Self:
+        """Return a counted MDP with other values for the entries of `pair_transitions`."""
+        matrix = copy.copy(self.pair_transitions)
+        shares = matrix.data if self.counted_shares is None else self.counted_shares
+        matrix.data = probabilities
+        changes = {
+            "pair_transitions": matrix,
+            "counted_shares": None if probabilities is shares else shares,
+        }
+        return self.from_saved_fields(self.saved_fields() | changes)
+
+    def as_counted(self) -> Self:
+        """Return the MDP with the shares that were counted, where a fit has moved them."""
+        return self if self.counted_shares is None else self.with_probabilities(self.counted_shares)
 
     @property
     def n_states(self) -> int:
