@@ -54,9 +54,9 @@ def solve(
             stacklevel=1,
         )
     found = ul.solve(mdp, tol, average=average)
-    deliver(found, json, out)
     if table is not None:
         ul.io.write_table(_columns(found), table)
+    deliver(found, json, out)
 
 
 def _columns(found: "Solution") -> dict[str, Any]:

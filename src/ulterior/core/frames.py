@@ -27,12 +27,16 @@ def is_pandas(values: Any) -> bool:
 
 
 def headers_of(frame: Any) -> list[Any]:
-    """Return the names of a frame's columns."""
+    """Return the names of the columns of a frame, or of a {header: values} mapping."""
+    if isinstance(frame, Mapping):
+        return list(frame)
     return list(frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
 
 
 def columns_of(frame: Any) -> list[tuple[Any, Any]]:
-    """Return each column of a frame with its header. Headers may repeat."""
+    """Return each column of a frame or a mapping with its header. Headers may repeat."""
+    if isinstance(frame, Mapping):
+        return list(zip(frame, same_rows(frame), strict=True))
     if is_pandas(frame):
         return list(frame.items())
     columns = frame.get_columns() if hasattr(frame, "get_columns") else frame.columns

@@ -66,14 +66,21 @@ def by_label(name: str, values: Any, axes: Axes, *, fill: Any = None) -> Any:
 
 
 def columns_by_label(name: str, frame: Any, axes: Axes, *, fill: Any = None) -> list[Any]:
-    """Return (header, array) for each of a frame's columns of values, with rows as `by_label`."""
+    """Return (header, array) for each column of values of a frame or a {header: values} mapping.
+
+    Rows are placed as `by_label` places them, or left as they are if nothing labels them.
+    """
     along = _checked(axes)
     keys, columns = _split(name, frame, along)
-    if not columns:
+    arrays = [(header, plain_array(column)) for header, column in columns]
+    if not arrays:
         raise InputError(f"{name} has no column of values.")
-    rows = _placed(name, np.arange(len(frame)), keys, along, None if fill is None else -1)
-    taken = [(header, plain_array(column)[rows]) for header, column in columns]
-    return taken if rows.min() >= 0 else [(h, np.where(rows < 0, fill, v)) for h, v in taken]
+    if all(key is None for key in keys):
+        return arrays
+    rows = _placed(name, np.arange(len(arrays[0][1])), keys, along, None if fill is None else -1)
+    if rows.min() >= 0:
+        return [(header, array[rows]) for header, array in arrays]
+    return [(header, np.where(rows < 0, fill, array[rows])) for header, array in arrays]
 
 
 def by_header(name: str, frame: Any, what: str, labels: Labels | Sequence[Any]) -> Any:
@@ -92,6 +99,14 @@ def by_header(name: str, frame: Any, what: str, labels: Labels | Sequence[Any]) 
 def is_labelled(values: Any) -> bool:
     """Return whether `values` is of a kind that can carry labels."""
     return isinstance(values, Mapping) or is_pandas(values) or is_frame(values)
+
+
+def has_keys(values: Any) -> bool:
+    """Return whether `values` is a mapping, or has an index other than pandas' count from 0."""
+    return isinstance(values, Mapping) or any(
+        title is not None or not np.array_equal(level, np.arange(len(level)))
+        for title, level in index_of(values)
+    )
 
 
 def _checked(axes: Axes) -> list[_Axis]:
@@ -119,13 +134,14 @@ def _from_mapping(name: str, values: Mapping[Any, Any], axes: list[_Axis], fill:
 
 def _split(name: str, values: Any, axes: list[_Axis]) -> tuple[list[Any], list[Any]]:
     """Return the labels along each axis that has some (None: in order), and the other columns."""
-    columns = columns_of(values) if is_frame(values) else [(values.name, values)]
-    columns = [each for each in columns if not (is_frame(values) and is_row_number(*each))]
+    is_series = is_pandas(values) and not is_frame(values)
+    columns = [(values.name, values)] if is_series else columns_of(values)
+    columns = [each for each in columns if is_series or not is_row_number(*each)]
     levels = index_of(values)
     found: dict[int, Any] = {}
     for at, (what, _) in enumerate(axes):
         spellings = name_key(what), name_key(f"{what}_id")
-        for place in (levels, columns) if is_frame(values) else (levels,):
+        for place in (levels,) if is_series else (levels, columns):
             named = [n for n, (header, _) in enumerate(place) if name_key(str(header)) in spellings]
             if named:
                 found[at] = place.pop(named[0])[1]
@@ -144,10 +160,12 @@ def _split(name: str, values: Any, axes: list[_Axis]) -> tuple[list[Any], list[A
 def _labels_in(name: str, keys: Any, axis: _Axis) -> Any:
     """Return `keys`, or None if they are only pandas' count from 0."""
     (what, labels), array = axis, np.asarray(keys)
-    if array.dtype.kind not in "iu" or not np.array_equal(array, np.arange(len(labels))):
+    if array.dtype.kind not in "iu" or not np.array_equal(array, np.arange(len(array))):
         return keys
     found = labels.find(array)
-    if found.min() >= 0 and (found != array).any():
+    if (found >= 0).all() and len(array) != len(labels):
+        return keys
+    if (found >= 0).all() and (found != array).any():
         raise InputError(
             f"{name} is numbered from 0, which could mean positions or the labels of the {what}s. "
             f"To match by label, name the index {what!r}, or give a dictionary. {BY_POSITION}"
@@ -200,7 +218,8 @@ def _positions(name: str, keys: Any, length: int, axis: _Axis) -> Ints:
                 f"say whose they are. Give it a column {what!r}."
             )
         return np.arange(length)
-    wanted = label_array(keys)
+    if len(wanted := label_array(keys)) != length:
+        raise InputError(f"{name}: every column must have the same length.")
     found = labels.find(wanted)
     if len(unknown := np.flatnonzero(found < 0)):
         label = wanted[unknown[0]].item()

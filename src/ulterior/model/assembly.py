@@ -10,8 +10,11 @@ from scipy import sparse
 from ulterior.core.arrays import as_floats, frozen, offsets_of, renumber
 from ulterior.core.checks import check_count, check_share
 from ulterior.core.errors import InputError
+from ulterior.core.frames import is_pandas, plain_array
 from ulterior.core.text import counted
 from ulterior.core.types import Bools, Floats, Ints, Sparse
+from ulterior.model import matrices
+from ulterior.model.alignment import by_label, has_keys
 from ulterior.model.labels import Labels
 from ulterior.model.pairs import END, Pairs
 
@@ -82,57 +85,12 @@ def rows_from_entries(
 def rows_from_arrays(
     transitions: Any, rewards: Any, states: Iterable[Any] | None, actions: Iterable[Any] | None
 ) -> Rows:
-    """Return the rows of a dense (S, A, S) or sparse (S·A, S) array."""
-    matrix = _as_matrix(transitions)
-    n_states = matrix.shape[1]
-    n_actions = matrix.shape[0] // n_states
-    labels = Labels.of(states, n_states, "state"), Labels.of(actions, n_actions, "action")
-    expected = _expected_rewards(rewards, matrix, n_states, n_actions)
+    """Return the rows of the arrays that `MDP` takes."""
+    matrix, expected, labels = matrices.read(transitions, rewards, states, actions)
+    n_states, n_actions = map(len, labels)
     state = np.repeat(np.arange(n_states, dtype=np.int32), n_actions)
     action = np.tile(np.arange(n_actions, dtype=np.int32), n_states)
     return Rows(state, action, matrix, expected, *labels)
-
-
-def _as_matrix(transitions: Any) -> Sparse:
-    if not sparse.issparse(transitions):
-        transitions = as_floats("transitions", transitions)
-    shape = transitions.shape
-    if len(shape) == 3 and shape[0] == shape[2] and 0 not in shape:
-        transitions = transitions.reshape(-1, shape[2])
-    elif not (sparse.issparse(transitions) and len(shape) == 2 and 0 not in shape) or (
-        shape[0] % shape[1]
-    ):
-        raise InputError(
-            f"transitions has shape {shape}. Give an array with the axes (state, action, "
-            "next state), or a sparse matrix of shape (S·A, S) with row s * A + a."
-        )
-    if sparse.issparse(transitions):
-        matrix = sparse.csr_array(transitions, dtype=np.float64, copy=True)
-        matrix.eliminate_zeros()
-        return matrix
-    # Several times faster than SciPy's own conversion, which goes by way of coordinates.
-    present = transitions != 0
-    columns = np.broadcast_to(np.arange(shape[2], dtype=np.int32), present.shape)[present]
-    offsets = offsets_of(present.sum(axis=1))
-    return sparse.csr_array((transitions[present], columns, offsets), shape=present.shape)
-
-
-def _expected_rewards(rewards: Any, matrix: Sparse, n_states: int, n_actions: int) -> Floats:
-    if rewards is None:
-        return np.zeros(n_states * n_actions)
-    given = as_floats("rewards", rewards)
-    if given.shape == (n_states,):
-        return np.repeat(given, n_actions)
-    if given.shape == (n_states, n_actions):
-        return given.flatten()
-    if given.shape == (n_states, n_actions, n_states):
-        earned = matrix.multiply(given.reshape(matrix.shape)).sum(axis=1)
-        total = matrix.sum(axis=1)
-        return np.asarray(earned / np.where(total > 0, total, 1))
-    raise InputError(
-        f"rewards has shape {given.shape}, but there are {counted(n_states, 'state')} and "
-        f"{counted(n_actions, 'action')}. Give shape (S, A), (S,) or (S, A, S)."
-    )
 
 
 def assemble(rows: Rows, terminal: Any) -> tuple[Pairs, Sparse, Floats, tuple[str, ...]]:
@@ -242,12 +200,21 @@ def terminal_mask(terminal: Any, states: Labels) -> Bools:
     mask = np.zeros(len(states), np.bool_)
     if terminal is None:
         return mask
-    given = [terminal] if np.isscalar(terminal) else terminal
-    given = given if isinstance(given, np.ndarray) else list(given)
+    given: Any = [terminal] if np.isscalar(terminal) else terminal
+    if isinstance(given, Mapping) or (is_pandas(given) and given.dtype.kind == "b"):
+        given = by_label("terminal", given, {"state": states}, fill=False).astype(np.bool_)
+    given = plain_array(given) if hasattr(given, "__array__") else list(given)
     if len(given) and isinstance(given[0], bool | np.bool_):
         if len(given) != len(states):
             raise InputError(f"terminal marks {len(given):,} states, but there are {len(mask):,}.")
-        return np.array(given, np.bool_)
+        if np.isnan(marks := as_floats("terminal", given)).any():
+            raise InputError(f"terminal is missing for state {states[marks.argmax()]!r}.")
+        return marks.astype(np.bool_)
+    if len(given) == len(states) > 2 and {*given} <= {0, 1}:
+        raise InputError(
+            "terminal has a 0 or a 1 for each state, which could be labels or a mask. Give the "
+            "terminal states once each, or a mask of True and False."
+        )
     found = states.find(given)
     if len(found) and found.min() < 0:
         states.index(np.asarray(given, object)[found.argmin()], "terminal state")
@@ -279,7 +246,7 @@ def check_start(start: Any, states: Labels) -> Floats | None:
         for label, probability in start.items():
             probabilities[states.index(label, "start state")] += probability
     else:
-        probabilities = as_floats("start", start)
+        probabilities = as_floats("start", by_label("start", start, {"state": states}, fill=0))
     if probabilities.shape != (len(states),):
         raise InputError(
             f"start has shape {probabilities.shape}; give one probability for each of the "
@@ -294,7 +261,10 @@ def check_start(start: Any, states: Labels) -> Floats | None:
 
 def check_rewards(rewards: Any, pairs: Pairs, *, by_pair: bool) -> Floats:
     """Return new rewards for existing pairs, from one for each pair or from (S,) or (S, A)."""
-    given = as_floats("rewards", rewards)
+    by_pair = by_pair and not has_keys(rewards)
+    given = (
+        as_floats("rewards", rewards) if by_pair else matrices.dense_rewards(rewards, pairs.axes)
+    )
     shapes = [(len(pairs),)] if by_pair else [(pairs.n_states,), (pairs.n_states, pairs.n_actions)]
     if given.shape not in shapes:
         raise InputError(f"rewards has shape {given.shape}; give {' or '.join(map(str, shapes))}.")
@@ -303,8 +273,9 @@ def check_rewards(rewards: Any, pairs: Pairs, *, by_pair: bool) -> Floats:
     elif given.ndim == 1:
         values = given[pairs.states]
     else:
-        values = given[pairs.states, pairs.actions]
-        if np.ptp(given[pairs.terminal], axis=1).any():
+        values, ends = given[pairs.states, pairs.actions], given[pairs.terminal]
+        values[pairs.actions == END] = highest = np.fmax.reduce(ends, axis=1)
+        if (ends < highest[:, None]).any():
             raise InputError("A terminal state earns one reward: give all its actions the same.")
     if len(bad := np.flatnonzero(~np.isfinite(values))):
         raise InputError(f"The reward of {pairs.describe(bad[0])} is {values[bad[0]]}.")

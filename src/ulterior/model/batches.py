@@ -1,6 +1,8 @@
 """Many observations or actions as one array, whatever their layout."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -8,33 +10,56 @@ from numpy.typing import NDArray
 
 from ulterior.core.arrays import distinct
 from ulterior.core.errors import InputError
+from ulterior.core.frames import (
+    columns_of,
+    index_of,
+    is_frame,
+    is_pandas,
+    is_row_number,
+    plain_array,
+)
+from ulterior.core.text import listing
 from ulterior.core.types import Ints
 from ulterior.model.labels import Labels, label_array
 
 _FEW = 64
 
 
-def as_batch(items: Any) -> NDArray[Any]:
+def as_batch(items: Any, names: Sequence[str] = ()) -> NDArray[Any]:
     """Return an array with a row for each item.
 
-    Dicts and tuples stay objects. A data frame, or a {name: column} mapping, gives named fields.
+    Dicts and tuples stay objects. A data frame, or a {name: column} mapping, gives named fields:
+    `names` if there are any, and otherwise every column but a saved row number.
     """
-    if isinstance(items, np.ndarray):
+    if type(items) is np.ndarray:
         return items
     if isinstance(items, list | tuple):
+        if items and names and is_pandas(items[0]) and items[0].index.dtype.kind != "i":
+            items = [dict(row.items()) for row in items]
         if items and isinstance(items[0], Mapping | tuple):
             return np.fromiter(items, object, len(items))
-    elif isinstance(items, Mapping) or hasattr(items, "columns"):
-        names = (
-            items if isinstance(items, Mapping) else getattr(items, "column_names", items.columns)
-        )
-        return _with_fields({str(name): as_column(str(name), items[name]) for name in names})
+    elif isinstance(items, Mapping) or is_frame(items):
+        return _with_fields(_chosen_columns(items, names))
     try:
-        return np.asarray(items)
+        return plain_array(items)
     except ValueError as error:
         raise InputError(
             "Every row must have the same shape. Lay episodes of different lengths end to end."
         ) from error
+
+
+def _chosen_columns(frame: Any, names: Sequence[str]) -> dict[str, NDArray[Any]]:
+    columns = [(str(header), values) for header, values in columns_of(frame)]
+    if names:
+        levels = [(str(title), level) for title, level in index_of(frame)]
+        columns += [level for level in levels if level[0] not in dict(columns)]
+    chosen = [each for each in columns if (each[0] in names if names else not is_row_number(*each))]
+    if len(dict(chosen)) < len(chosen):
+        repeated = Counter(header for header, _ in chosen).most_common(1)[0][0]
+        raise InputError(f"Two columns are called {repeated!r}; rename one.")
+    if missing := [name for name in names if name not in dict(chosen)]:
+        raise InputError(f"The observations have no column {listing(map(repr, missing))}.")
+    return {header: as_column(header, values) for header, values in chosen}
 
 
 def as_column(name: str, values: Any) -> NDArray[Any]:
@@ -48,7 +73,7 @@ def as_column(name: str, values: Any) -> NDArray[Any]:
     for row in np.flatnonzero(np.isin(texts, ["None", "nan", "<NA>"])):
         if not isinstance(column[row], str):
             raise InputError(f"Row {row} of {name} is missing. Fill it in, or drop the row.")
-    return label_array(column)
+    return label_array([float(cell) if isinstance(cell, Decimal) else cell for cell in column])
 
 
 def _with_fields(columns: Mapping[str, NDArray[Any]]) -> NDArray[Any]:

@@ -164,7 +164,7 @@ class Encoder(Saveable):
         return replace(self, mean=mean, variance=variance, n_seen=self.n_seen + len(numbers))
 
     def _batch(self, observations: Any) -> NDArray[Any]:
-        batch = as_batch(observations)
+        batch = as_batch(observations, self.names)
         if not self.names:
             return batch
         try:

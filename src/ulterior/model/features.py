@@ -1,5 +1,6 @@
 """The features φ(s, a) of which a reward is a weighted sum."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,10 @@ from scipy import sparse
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats, segment_of
 from ulterior.core.errors import InputError
+from ulterior.core.text import listing
 from ulterior.core.types import Floats, Ints, Sparse
+from ulterior.model.alignment import by_label, columns_by_label, is_labelled
+from ulterior.model.labels import label_array
 from ulterior.model.pairs import Pairs
 
 
@@ -35,26 +39,33 @@ class Features(Saveable):
 
         Args:
             values: An array (S, d) or (S, A, d); a sparse matrix (S, d), or (S·A, d) with row
-                `s * A + a`; or a mapping from each name to an array (S,) or (S, A).
-            names: By default a mapping's keys, a data frame's columns, or x0, x1, ...
+                `s * A + a`; a mapping from each name to an array (S,) or (S, A); or a frame with a
+                column for each feature. An index, or a column `state` or `action`, says whose
+                each row is.
+            names: By default a mapping's keys, a data frame's columns, or x0, x1, ... Where they
+                are those same names, they give the order.
         """
         if isinstance(values, cls):
             if not values.pairs.same_as(pairs):
                 raise InputError(
                     "These features were made for an MDP with other states or actions."
                 )
-            return (
-                values
-                if names is None
-                else cls.checked(pairs, values.matrix, names, values.by_pair)
+            if names is None:
+                return values
+            own, matrix, by_pair = list(values.names), values.matrix, values.by_pair
+        else:
+            own, values = _stacked(values, pairs) if is_labelled(values) else ([], values)
+            matrix, by_pair = _rows(values, pairs)
+        if names is None:
+            names = own or [f"x{column}" for column in range(matrix.shape[1])]
+        elif sorted(names := list(map(str, names))) == sorted(own):
+            matrix = matrix[:, [own.index(name) for name in names]]
+        elif moved := [old for old, new in zip(own, names, strict=False) if new != old in names]:
+            raise InputError(
+                f"names would give another column the name {moved[0]!r}. The features are called "
+                f"{listing(map(repr, own))}: list them in any order, or give new names."
             )
-        if isinstance(values, Mapping):
-            names, values = names or list(values), _stacked(values, pairs)
-        elif hasattr(values, "columns"):
-            names = names or list(values.columns)
-        matrix, by_pair = _rows(values, pairs)
-        default = [f"x{column}" for column in range(matrix.shape[1])]
-        return cls.checked(pairs, matrix, default if names is None else names, by_pair)
+        return cls.checked(pairs, matrix, names, by_pair)
 
     @classmethod
     def checked(cls, pairs: Pairs, matrix: Any, names: Sequence[str], by_pair: bool) -> Self:
@@ -72,7 +83,8 @@ class Features(Saveable):
             else:
                 row, column = divmod(at, len(names))
             where = pairs.describe(row) if by_pair else f"state {pairs.state_labels[row]!r}"
-            raise InputError(f"Feature {names[column]!r} is {entries[at]} at {where}.")
+            value = "missing (nan)" if np.isnan(entries[at]) else entries[at]
+            raise InputError(f"Feature {names[column]!r} is {value} at {where}.")
         return cls(pairs, matrix, names, by_pair)
 
     def __len__(self) -> int:
@@ -106,19 +118,46 @@ class Features(Saveable):
         return f"Features({len(self):,}, by {'pair' if self.by_pair else 'state'})"
 
 
-def _stacked(columns: Mapping[str, Any], pairs: Pairs) -> Floats:
-    arrays = {name: as_floats(f"feature {name!r}", values) for name, values in columns.items()}
+def _named_columns(values: Any, pairs: Pairs) -> list[tuple[Any, Any]]:
+    """Return each feature with its name, in the order of the states and actions."""
+    if isinstance(values, Mapping) and not _is_table(values, pairs):
+        return [
+            (name, by_label(f"Feature {name!r}", each, pairs.axes, fill=np.nan))
+            for name, each in values.items()
+        ]
+    columns = columns_by_label("features", values, pairs.axes, fill=np.nan)
     grid = (pairs.n_states, pairs.n_actions)
-    for name, array in arrays.items():
+    if pairs.n_actions > 1 and columns[0][1].shape == (math.prod(grid),):
+        return [(name, column.reshape(grid)) for name, column in columns]
+    return [("x0" if name is None else name, column) for name, column in columns]
+
+
+def _is_table(columns: Mapping[str, Any], pairs: Pairs) -> bool:
+    """Return whether a mapping's entry "state" labels its rows, and is not a feature."""
+    states: Any = columns.get("state")
+    if len(columns) < 2 or np.ndim(states) != 1 or (given := label_array(states)).dtype.kind == "f":
+        return False
+    return given.dtype.kind == "U" or bool((pairs.state_labels.find(given) >= 0).all())
+
+
+def _stacked(values: Any, pairs: Pairs) -> tuple[list[str], Floats]:
+    named = _named_columns(values, pairs)
+    names = [str(name) for name, _ in named]
+    arrays = [as_floats(f"Feature {name!r}", column) for name, column in named]
+    grid = (pairs.n_states, pairs.n_actions)
+    for name, array in zip(names, arrays, strict=True):
         if array.shape not in (grid, grid[:1]):
             raise InputError(
                 f"Feature {name!r} has shape {array.shape}; give {grid[:1]} or {grid}."
             )
     if not arrays:
         raise InputError("There are no features.")
-    if all(array.ndim == 1 for array in arrays.values()):
-        return np.column_stack(list(arrays.values()))
-    return np.stack([np.broadcast_to(a.reshape(grid[0], -1), grid) for a in arrays.values()], -1)
+    if all(array.ndim == 1 for array in arrays):
+        return names, np.column_stack(arrays)
+    stacked = np.stack([np.broadcast_to(a.reshape(grid[0], -1), grid) for a in arrays], -1)
+    ends = stacked[pairs.terminal]  # A terminal state may be listed under just one action.
+    stacked[pairs.terminal] = np.where(np.isnan(ends), np.fmax.reduce(ends, 1)[:, None], ends)
+    return names, stacked
 
 
 def _rows(values: Any, pairs: Pairs) -> tuple[Any, bool]:

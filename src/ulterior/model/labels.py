@@ -41,9 +41,13 @@ def label_array(labels: Iterable[Any]) -> NDArray[Any]:
     if all(isinstance(item, int | np.integer) and not isinstance(item, bool) for item in items):
         if all(-(2**63) <= item < 2**63 for item in items):
             return np.array(items, np.int64)
-    elif all(isinstance(item, float) for item in items):
-        return np.array(items)
+    elif all(isinstance(item, float) or _is_small_integer(item) for item in items):
+        return np.array(items, np.float64)
     return np.array([str(item) for item in items], np.str_)
+
+
+def _is_small_integer(item: Any) -> bool:
+    return isinstance(item, int | np.integer) and not isinstance(item, bool) and abs(int(item)) < 2**53
 
 
 @dataclass(frozen=True, eq=False)

@@ -46,6 +46,11 @@ class Pairs(Saveable):
     def n_actions(self) -> int:
         return len(self.action_labels)
 
+    @property
+    def axes(self) -> dict[str, Labels]:
+        """The labels of an (S, A) array's axes, as `alignment.by_label` takes them."""
+        return {"state": self.state_labels, "action": self.action_labels}
+
     @cached_property
     def states(self) -> Ints:
         """Each pair's state index."""

@@ -9,9 +9,12 @@ import numpy as np
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats, first_largest, groups_of
 from ulterior.core.errors import InputError
+from ulterior.core.frames import headers_of, is_frame
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Floats, Ints, Seed
+from ulterior.model.alignment import by_header, by_label, is_labelled
 from ulterior.model.assembly import SUM_TOLERANCE
+from ulterior.model.labels import Labels, label_array
 from ulterior.model.pairs import END, Pairs
 
 
@@ -160,7 +163,8 @@ def as_tabular(policy: Any, pairs: Pairs, horizon: int | None) -> TabularPolicy:
     """Return any policy as a table over `pairs`, checked for use with `horizon`.
 
     Accepts a `TabularPolicy`; probabilities (S, A) or (H, S, A); action indices (S,); a function
-    from state label to action label; or a policy with `action_probabilities(observations)`.
+    or mapping from state label to action label; probabilities in a frame, by label; or a policy
+    with `action_probabilities(observations)`.
     """
     tabular = _convert(policy, pairs)
     if tabular.horizon is not None and tabular.horizon != horizon:
@@ -175,10 +179,14 @@ def _convert(policy: Any, pairs: Pairs) -> TabularPolicy:
         if policy.pairs.same_as(pairs):
             return policy
         return _from_probabilities(_relabelled(policy, pairs), pairs)
+    if is_labelled(policy):
+        return _from_labelled(policy, pairs)
     if isinstance(policy, _Tabulates):
         return policy.over_pairs(pairs)
     if isinstance(policy, _KnowsProbabilities):
-        return _from_probabilities(policy.action_probabilities(pairs.state_labels.values), pairs)
+        rows = policy.action_probabilities(pairs.state_labels.values)
+        rows = by_header("The policy's probabilities", rows, "action", pairs.action_labels)
+        return _from_probabilities(as_floats("The policy's probabilities", rows), pairs)
     if callable(policy):
         actions = [
             END if ends else pairs.action_labels.index(policy(state), "action")
@@ -194,6 +202,32 @@ def _convert(policy: Any, pairs: Pairs) -> TabularPolicy:
     if table.shape == (pairs.n_states,) and not (table % 1).any():
         return _from_actions(table.astype(np.int64), pairs)
     return _from_probabilities(table, pairs)
+
+
+def _from_labelled(policy: Any, pairs: Pairs) -> TabularPolicy:
+    """Return the policy of a frame or mapping: an action for each state, or probabilities."""
+    lists_actions = is_frame(policy) and {*headers_of(policy)} - {"state"} == {"action"}
+    axes = {"state": pairs.state_labels} if lists_actions else pairs.axes
+    table = by_label("policy", policy, axes, fill=np.array(None))
+    if table.ndim > 1:  # What is left out is never done; the sums are checked.
+        return _from_probabilities(np.nan_to_num(as_floats("policy", table)), pairs)
+    deciding = np.flatnonzero(~pairs.terminal)
+    taken = label_array(table[deciding].tolist())
+    found = pairs.action_labels.find(taken)
+    if (indices := Labels(pairs.n_actions).find(taken)).min(initial=0) >= 0:
+        if found.min(initial=0) >= 0 and (found != indices).any():
+            raise InputError(
+                "The policy's numbers could be the actions' labels or their indices. Give a "
+                "function from state to label, or a plain array of indices."
+            )
+        found = indices
+    if len(unknown := np.flatnonzero(found < 0)):
+        state, action = pairs.state_labels[deciding[unknown[0]]], table[deciding[unknown[0]]]
+        fault = "no action" if action is None else f"the unknown action {str(action)!r}"
+        raise InputError(f"The policy has {fault} in state {state!r}.")
+    actions = np.full(pairs.n_states, END)
+    actions[deciding] = found
+    return _from_actions(actions, pairs)
 
 
 def _relabelled(policy: TabularPolicy, pairs: Pairs) -> Floats:
