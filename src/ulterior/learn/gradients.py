@@ -8,7 +8,7 @@ and they differ only in the credit that an action is given.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
-from ulterior.core.types import Floats
+from ulterior.core.types import Floats, Ints
 from ulterior.learn.critic import Critic
 from ulterior.learn.rollouts import Episodes
 from ulterior.model.parametric import ParametricPolicy
@@ -64,6 +64,12 @@ class Experience:
         # Steps are normalised, so rounding would otherwise be followed as if it were a signal.
         credits[np.abs(credits) <= _ROUNDING * np.abs(ahead).max()] = 0
         return cls(policy, policy.inputs(episodes.observations), episodes.draws, visits, credits)
+
+    def centred(self, times: Ints) -> Self:
+        """Return this experience with each credit less the mean of those at the same time."""
+        credits = self.credits - (np.bincount(times, self.credits) / np.bincount(times))[times]
+        credits[np.abs(credits) <= _ROUNDING * np.abs(self.credits).max()] = 0
+        return replace(self, credits=credits)
 
     @cached_property
     def outputs(self) -> Floats:

@@ -175,14 +175,17 @@ class Training(Saveable, Exportable):
         if critic is not None:
             critic = replace(critic, encoder=policy.encoder)
             critic = critic.refitted(episodes, settings.discount, settings.trace)
-        # Once every episode earns the same, a step of fixed size would follow the critic's errors
-        # and undo what was learned. Before any gain, such steps help to explore.
         earned = episodes.sum_ahead(episodes.rewards, settings.discount)[episodes.offsets[:-1]]
-        if not np.ptp(earned) and (self.curve.returns < episodes.returns.min()).any():
+        # When every episode earns the same, a step can follow only the critic's errors. After a
+        # gain that would undo what was learned. Before any, it explores: where steps cost, states
+        # that were seldom seen look better than they are.
+        if (alike := not np.ptp(earned)) and (self.curve.returns < episodes.returns.min()).any():
             return policy, critic, self.adam
         experience = Experience.of(
             policy, episodes, settings.estimator, settings.discount, critic, settings.trace
         )
+        if alike:  # An error that all states share leads nowhere, and would only make it drift.
+            experience = experience.centred(episodes.times)
         if settings.algorithm == "npg":
             policy = step_within(settings.kl_radius, experience, experience.fisher(rng))
             return policy, critic, self.adam
