@@ -85,7 +85,7 @@ def test_a_simulation_is_saved_whole(tmp_path):
     [
         ([0.1, 0.2], {}, "one for each of 3 arms"),
         ([0.1, 0.2, 1.5], {}, "outside the range"),
-        ({"a": 0.1, "b": 0.2, "c": 0.3}, {}, "problem.arms"),
+        ({"a": 0.1, "b": 0.2, "c": 0.3}, {}, "there is no arm 'a'"),
         (MEANS, {"n_seeds": 10**12}, "GB of memory"),
     ],
 )

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ulterior.bandits.log import Log
-from ulterior.bandits.mean_bounds import lower_bound, upper_bound
 from ulterior.bandits.overlap import Overlap, measure_overlap
 from ulterior.bandits.reward_models import predict_rewards
 from ulterior.bandits.targets import probabilities_of
@@ -17,6 +16,7 @@ from ulterior.core.checks import check_share
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns, interval_columns
+from ulterior.core.mean_bounds import effective_count, lower_bound, upper_bound
 from ulterior.core.text import counted
 from ulterior.core.types import Floats
 
@@ -116,6 +116,8 @@ def evaluate(
         raise InputError(f"level is {level}; give a confidence level such as 0.95.")
     if not len(log):
         raise InputError("The log has no decisions.")
+    if log.clusters is not None and not np.ptp(log.clusters):
+        raise InputError("The decisions to judge by are all of one cluster. Give more clusters.")
     if min_propensity is not None:
         least = log.propensities.min()
         if check_share("min_propensity", min_propensity, ends=True) > least * (1 + 1e-6):
@@ -151,8 +153,8 @@ def _estimates(log: Log, overlap: Overlap, reward_model: Any, risk: float) -> Fl
     # Two bounds hold whatever the logger was: E[w r] ≤ value ≤ 1 − E[w (1 − r)]. They cap the
     # others, which grow with the largest weight, at the price of a small share of the risk.
     safe_risk = risk * (1 if overlap.largest == math.inf else _RISK_FOR_SAFE_BOUNDS)
-    floor = lower_bound(weights * rewards, 0.0, safe_risk)
-    ceiling = 1 - lower_bound(weights * (1 - rewards), 0.0, safe_risk)
+    floor = lower_bound(weights * rewards, 0.0, safe_risk, log.clusters)
+    ceiling = 1 - lower_bound(weights * (1 - rewards), 0.0, safe_risk, log.clusters)
     if overlap.gap is not None:
         return np.tile([np.nan, *sorted(np.clip([floor, ceiling], 0, 1))], (len(_METHODS), 1))
 
@@ -165,14 +167,17 @@ def _estimates(log: Log, overlap: Overlap, reward_model: Any, risk: float) -> Fl
     rows, deviate = np.empty((len(_METHODS), 3)), NormalDist().inv_cdf(1 - risk)
     for row, (expected, logged) in zip(rows, predictions, strict=True):
         terms = expected + weights * (rewards - logged)
+        count = effective_count(terms, log.clusters, risk)
         # Where the weights happen to run high, the caps alone would pinch the interval shut.
-        value, margin = terms.mean(), deviate * terms.std() / len(log) ** 0.5
+        value, margin = terms.mean(), deviate * terms.std() / count**0.5
         low, high = min(floor, value - margin), max(ceiling, value + margin)
         if overlap.largest < math.inf:
             least = (expected - overlap.largest * logged.clip(min=0)).min()
             most = (expected + overlap.largest * (1 - logged).clip(min=0)).max()
-            low = max(low, lower_bound(terms, least, risk - safe_risk))
-            high = min(high, upper_bound(terms + overlap.missed, most, risk - safe_risk))
+            low = max(low, lower_bound(terms, least, risk - safe_risk, log.clusters))
+            high = min(
+                high, upper_bound(terms + overlap.missed, most, risk - safe_risk, log.clusters)
+            )
         row[:] = value, *np.clip([low, high], 0, 1)
     rows[1, 0] = constant if weights.any() else np.nan
     return rows

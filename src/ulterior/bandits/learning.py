@@ -1,12 +1,11 @@
 """A policy learned from a log, through a reward-sensitive classification oracle."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from ulterior.bandits.checks import check_contexts
+from ulterior.bandits.checks import check_contexts, in_order, names_in
 from ulterior.bandits.evaluation import OffPolicyValue, evaluate
 from ulterior.bandits.log import Feature, Log
 from ulterior.bandits.oracles import Classifier, LinearOracle, as_oracle, scores_of
@@ -16,7 +15,7 @@ from ulterior.core.checks import check_share
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns, largest_rows
-from ulterior.core.text import counted, listing
+from ulterior.core.text import counted
 from ulterior.core.types import Floats, Seed
 from ulterior.model.labels import Labels, label_key
 
@@ -64,8 +63,8 @@ class LearnedPolicy(Saveable, Exportable):
         seed: Seed = None,
     ) -> Any:
         """Return the arm for one context: a list of numbers, or {column: value}."""
-        if isinstance(observation, Mapping) or hasattr(observation, "to_dict"):
-            observation = self._encode(dict(observation)) if self.features else observation
+        if self.features and names_in([observation]):
+            observation = self._encode(observation)
         chances = self.action_probabilities([observation])[0]
         if greedy or chances.max() == 1:
             return self.arms[chances.argmax()]
@@ -73,9 +72,11 @@ class LearnedPolicy(Saveable, Exportable):
 
     def action_probabilities(self, observations: Any) -> Floats:
         """Return π(a|x), of shape (contexts, arms). Arms that tie for the best score share."""
-        if self.features and hasattr(observations, "columns"):
-            columns = {name: observations[name] for name in observations.columns}
-            observations = self._encode(columns).T
+        if self.features and names_in(observations):
+            if isinstance(observations, list | tuple):
+                observations = [self._encode(row) for row in observations]
+            else:
+                observations = self._encode(observations).T
         contexts = check_contexts(observations, self.n_features)
         return _greedy(self.classifier, contexts, len(self.arms))
 
@@ -105,10 +106,9 @@ class LearnedPolicy(Saveable, Exportable):
                 raise InputError(f"The policy needs the context column {column!r}, as {kind}.")
         return contexts
 
-    def _encode(self, values: Mapping[str, Any]) -> Floats:
+    def _encode(self, named: Any) -> Floats:
         """Return the features, along the first axis, for a value or an array in each column."""
-        if missing := [column for column in self.columns if column not in values]:
-            raise InputError(f"The context lacks {listing(map(repr, missing))}.")
+        values = dict(zip(self.columns, in_order(named, self.columns), strict=True))
         features = self.features or ()
         with_text = {column for column, level in features if level is not None}
         keys = {column: np.vectorize(label_key)(values[column]) for column in with_text}
@@ -168,13 +168,12 @@ def learn_policy(
         seed: Fixes which rows are held out.
     """
     solver = as_oracle(LinearOracle() if oracle is None else oracle)
-    n_held = int(np.ceil(check_share("holdout", holdout, ends=True) * len(log)))
-    if n_held >= len(log):
+    held, rest = log.split([check_share("holdout", holdout, ends=True)], seed)
+    if not len(rest):
         raise InputError(
             f"With holdout={holdout}, none of {counted(len(log), 'decision')} is left to fit."
         )
-    order = log.shuffled_rows(seed)
-    training = log.take(order[n_held:])
+    training = log.take(rest)
     classifier = solver.fit(training.reward_vectors())
     shares = _greedy(classifier, training.contexts[:_ROWS_FOR_SHARES], len(log.arms))
     policy = LearnedPolicy(
@@ -186,9 +185,9 @@ def learn_policy(
         shares=shares.mean(axis=0),
         fingerprint=_fingerprint(log, log.contexts),
     )
-    if not n_held:
+    if not len(held):
         return policy
-    return replace(policy, evaluation=evaluate(log.take(order[:n_held]), policy, level=level))
+    return replace(policy, evaluation=evaluate(log.take(held), policy, level=level))
 
 
 def _fingerprint(log: Log, contexts: Floats) -> Floats:

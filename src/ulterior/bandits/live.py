@@ -10,7 +10,14 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 import numpy as np
 
 from ulterior.bandits import rules
-from ulterior.bandits.checks import LARGEST_CONTEXT, Arms, check_arms, check_contexts
+from ulterior.bandits.checks import (
+    LARGEST_CONTEXT,
+    Arms,
+    check_arms,
+    check_contexts,
+    in_order,
+    names_in,
+)
 from ulterior.bandits.draws import Stream, new_streams
 from ulterior.bandits.ledger import Ledger, Ticket, Waiting
 from ulterior.bandits.log import Log
@@ -20,6 +27,7 @@ from ulterior.core.arrays import as_floats
 from ulterior.core.checks import check_count
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
+from ulterior.core.frames import same_rows
 from ulterior.core.markup import Columns
 from ulterior.core.ranges import Range, check_range, reward_fault
 from ulterior.core.text import counted, listing
@@ -51,6 +59,7 @@ class Bandit(Saveable, Exportable, ABC):
     """
 
     _never_changed: tuple[str, ...] = ()  # Attributes whose values copies may share.
+    _names: list[str] | None = None  # The features', from the first context that names them.
 
     def __init__(
         self, arms: Arms, *, reward_range: Range = (0.0, 1.0), log: bool = False, seed: Seed = None
@@ -106,7 +115,10 @@ class Bandit(Saveable, Exportable, ABC):
     def _batch(self, contexts: Any) -> Floats | list[None]:
         if np.isscalar(contexts):
             return [None] * check_count("The number of decisions", contexts, least=0)
-        return check_contexts(contexts, self._n_features)
+        rows = check_contexts(contexts, self._n_features, self._names)
+        if self._names is None and len(rows) and (names := names_in(contexts)):
+            self._encode(dict(zip(names, rows[0], strict=True)))
+        return rows
 
     def _issue(self, context: Any, exact: bool) -> Ticket:
         raw = b"" if context is None and self._n_features == 0 else self._encode(context)
@@ -119,7 +131,11 @@ class Bandit(Saveable, Exportable, ABC):
 
     def _encode(self, context: Any) -> bytes:
         """Return a checked copy of a context. The first one fixes the number of features."""
-        values = as_floats("The context", () if context is None else context)
+        names = self._names
+        if not isinstance(context, np.ndarray | list):
+            names = names or names_in([context])
+            context = () if context is None else in_order(context, names)
+        values = as_floats("The context", context)
         if values.ndim != 1 or self._n_features not in (None, len(values)):
             raise InputError(
                 f"The context has shape {values.shape}; give one flat list of numbers"
@@ -129,6 +145,7 @@ class Bandit(Saveable, Exportable, ABC):
             check_contexts([values])
         if self._n_features is None:
             self._begin(len(values))
+        self._names = names
         return values.tobytes()
 
     def _begin(self, n_features: int) -> None:
@@ -154,6 +171,9 @@ class Bandit(Saveable, Exportable, ABC):
 
     def update_many(self, arms: Iterable[Any], rewards: Any, contexts: Any = None) -> None:
         """Call `update` for each arm or `Decision`. If one is refused, none takes effect."""
+        arms, rewards, contexts = same_rows(
+            {"arms": arms, "rewards": rewards, "contexts": contexts}
+        )
         arms, rewards = list(arms), [self._checked(reward) for reward in rewards]
         with self._lock:
             contexts = list(self._batch(len(arms) if contexts is None else contexts))
@@ -283,7 +303,8 @@ class Bandit(Saveable, Exportable, ABC):
         with self._lock:
             if self._journal is None:
                 raise InputError("This bandit keeps no log; create it with log=True.")
-            log = Log(self._all_arms(), *self._journal.columns(), self.reward_range)
+            features = tuple((name, None) for name in self._names) if self._names else None
+            log = Log(self._all_arms(), *self._journal.columns(), self.reward_range, features)
             waiting = self.pending
         if waiting and pending is None:
             raise InputError(

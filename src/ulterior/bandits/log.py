@@ -6,13 +6,16 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from ulterior.bandits.checks import Arms, check_arms, check_contexts
+from ulterior.bandits.checks import Arms, check_arms, check_contexts, names_in
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats, frozen, grouped
 from ulterior.core.errors import InputError
+from ulterior.core.frames import plain_array, same_rows
 from ulterior.core.ranges import Range, check_range, reward_fault
+from ulterior.core.splits import spread_order
 from ulterior.core.text import counted
 from ulterior.core.types import Floats, Ints, Seed
+from ulterior.model.batches import as_column
 from ulterior.model.labels import Labels, label_array
 
 Feature: TypeAlias = tuple[str, str | None]
@@ -55,6 +58,7 @@ class Log(Saveable):
         propensities: The probability with which it was taken.
         contexts: What was known beforehand, of shape (decisions, features); perhaps no features.
         features: Where each feature came from, if the contexts were named.
+        clusters: A number for each decision's user, or whatever else makes several alike.
     """
 
     arms: Labels
@@ -64,6 +68,7 @@ class Log(Saveable):
     contexts: Floats
     reward_range: Range
     features: tuple[Feature, ...] | None = None
+    clusters: Ints | None = None
 
     @classmethod
     def of(
@@ -76,18 +81,31 @@ class Log(Saveable):
         arms: Arms | None = None,
         reward_range: Range = (0.0, 1.0),
         feature_names: Sequence[str] | None = None,
+        clusters: Any = None,
     ) -> Self:
-        """Return a checked log. `actions` are arms' labels, and `arms` defaults to those seen."""
-        taken = label_array(np.asarray(actions) if hasattr(actions, "__array__") else actions)
+        """Return a checked log. `actions` are arms' labels, and `arms` defaults to those seen.
+
+        Where one user has several rows, give each row's user in `clusters`.
+        """
+        given = {"actions": actions, "rewards": rewards, "propensities": propensities}
+        given |= {"contexts": contexts, "clusters": clusters}
+        actions, rewards, propensities, contexts, clusters = same_rows(given)
+        taken = label_array(plain_array(actions) if hasattr(actions, "__array__") else actions)
         if not len(taken):
             raise InputError("The log has no decisions.")
         seen, codes = np.unique(taken, return_inverse=True)
         names = check_arms(seen if arms is None else arms)
         labels = Labels.of(names, len(names), "arm")
         indices = np.array([labels.index(label, "arm") for label in seen.tolist()])
-        rows = np.empty((len(taken), 0)) if contexts is None else check_contexts(contexts).copy()
-        if feature_names is None:
-            feature_names = getattr(contexts, "columns", None)
+        headers = names_in(contexts)
+        feature_names = headers if feature_names is None else list(map(str, feature_names))
+        # Other names than the frame's own replace them, and its own in another order pick them.
+        picked = feature_names if set(feature_names or ()) == set(headers or ()) else None
+        rows = np.empty((len(taken), 0))
+        if contexts is not None:
+            rows = check_contexts(contexts, names=picked).copy()
+        if clusters is not None:
+            clusters = np.unique(as_column("clusters", clusters), return_inverse=True)[1]
         return cls(
             labels,
             frozen(indices[codes]),
@@ -95,14 +113,14 @@ class Log(Saveable):
             frozen(as_floats("propensities", propensities).copy()),
             frozen(rows),
             check_range(reward_range),
-            None if feature_names is None else tuple((str(name), None) for name in feature_names),
+            None if feature_names is None else tuple((name, None) for name in feature_names),
+            clusters,
         ).checked()
 
     def checked(self, place: Callable[[int], str] = "Row {} of the log".format) -> Self:
         """Return this log, or raise an error that names the `place` of its first bad row."""
-        shapes = self.rewards.shape, self.propensities.shape, self.contexts.shape[:1]
-        for name, shape in zip(("rewards", "propensities", "contexts"), shapes, strict=True):
-            if shape != (len(self),):
+        for name, column in self._columns().items():
+            if (shape := column.shape[: 1 if name == "contexts" else None]) != (len(self),):
                 raise InputError(f"There are {len(self):,} actions, but {name} has shape {shape}.")
         if self.features is not None and len(self.features) != self.contexts.shape[1]:
             raise InputError(
@@ -130,14 +148,28 @@ class Log(Saveable):
 
     def take(self, rows: Ints | slice) -> Self:
         """Return the log of only these rows."""
-        columns = ("actions", "rewards", "propensities", "contexts")
-        return replace(self, **{name: getattr(self, name)[rows] for name in columns})
+        return replace(self, **{name: column[rows] for name, column in self._columns().items()})
 
-    def shuffled_rows(self, seed: Seed) -> Ints:
-        """Return the rows in a random order that does not depend on the order they came in."""
-        rng = np.random.default_rng(seed)
-        digest = np.einsum("nd,d->n", self.contexts, rng.random(self.contexts.shape[1]))
-        return rng.permutation(np.lexsort((digest, self.propensities, self.rewards, self.actions)))
+    def _columns(self) -> dict[str, Any]:
+        names = "actions", "rewards", "propensities", "contexts", "clusters"
+        return {name: column for name in names if (column := getattr(self, name)) is not None}
+
+    def split(self, cuts: Sequence[float], seed: Seed) -> list[Ints]:
+        """Return the rows of random parts that end at these shares, and then the rest.
+
+        Clusters stay whole. Arms and rewards play no part, and nor does the order of the rows if
+        their contexts differ.
+        """
+        if self.clusters is not None:
+            names, units = np.unique(self.clusters, return_inverse=True)
+            ranks = spread_order(len(names), seed).argsort()[units]
+            order = ranks.argsort(kind="stable")
+            ends = ranks[order].searchsorted(np.ceil(np.multiply(cuts, len(names))))
+            return np.split(order, ends)
+        mix = np.random.default_rng(0).random(self.contexts.shape[1])
+        order = np.einsum("nd,d->n", self.contexts, mix).argsort(kind="stable")
+        ends = np.ceil(np.multiply(cuts, len(self))).astype(np.int64)
+        return np.split(order[spread_order(len(self), seed)], ends)
 
     def reward_vectors(self) -> RewardVectors:
         """Return the classification problem to which learning from this log reduces."""

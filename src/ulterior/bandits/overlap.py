@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulterior.bandits.log import Log, RewardVectors
-from ulterior.bandits.mean_bounds import lower_bound, upper_bound
 from ulterior.bandits.targets import require_table
 from ulterior.bandits.tuned_ridge import fit_tuned_ridge
 from ulterior.core.errors import InputError
+from ulterior.core.mean_bounds import lower_bound, upper_bound
 from ulterior.core.text import listing
 from ulterior.core.types import Floats, Ints
 from ulterior.model.labels import Labels
@@ -57,22 +57,22 @@ def measure_overlap(log: Log, target: Floats, min_propensity: float | None) -> O
     largest = max(1.0, (likeliest / rarest).max(), untaken.max(initial=0))
 
     totals, gap = weights + missed, None
-    _refuse_excess(totals)
+    _refuse_excess(totals, log.clusters)
     if missed.mean() > _TOLERATED_SHARE:
         gap = f"{missed.mean():.1%} of the policy's choices are of arms that " + (
             f"the log never shows ({listing(map(repr, log.arms.values[unseen].tolist()))})"
             if target[:, unseen].sum() >= missed.sum() / 2
             else "the logger could not have taken, as its own choice had the propensity 1"
         )
-    elif not min_propensity and upper_bound(totals, largest, _SUSPICIOUS) < 1 - 1e-6:
-        if upper_bound(totals, largest, _CONCLUSIVE) < 1 - _TOLERATED_SHARE:
+    elif not min_propensity and upper_bound(totals, largest, _SUSPICIOUS, log.clusters) < 1 - 1e-6:
+        if upper_bound(totals, largest, _CONCLUSIVE, log.clusters) < 1 - _TOLERATED_SHARE:
             gap = (
                 f"the importance weights average {weights.mean():.3g}, not 1, so the policy takes "
                 "arms that the logger seldom or never could"
             )
         largest = math.inf
     judged = min_propensity is None and bool((log.propensities > rarest[log.actions]).any())
-    if gap or min_propensity == 0 or (judged and _has_blind_spot(log.contexts, totals, largest)):
+    if gap or min_propensity == 0 or (judged and _has_blind_spot(log, totals, largest)):
         largest = math.inf
     return Overlap(weights, covered, missed, largest, judged, gap)
 
@@ -91,17 +91,18 @@ def _split_by_cover(
     return covered, np.maximum(1 - covered.sum(axis=1), 0)
 
 
-def _has_blind_spot(contexts: Floats, weights: Floats, largest: float) -> bool:
+def _has_blind_spot(log: Log, weights: Floats, largest: float) -> bool:
     """Return whether the weights fall short of 1 in some region, as the other rows predict it."""
-    if not contexts.shape[1] or largest == math.inf:
+    if not log.contexts.shape[1] or largest == math.inf:
         return False
     as_one_arm = np.zeros(len(weights), np.int64), weights, np.ones(len(weights)), Labels(1)
-    suspect = fit_tuned_ridge(RewardVectors(contexts, *as_one_arm)).left_out < 0.5
-    return upper_bound(weights[suspect], largest, _SUSPICIOUS) < 1 - 1e-6
+    suspect = fit_tuned_ridge(RewardVectors(log.contexts, *as_one_arm)).left_out < 0.5
+    clusters = None if log.clusters is None else log.clusters[suspect]
+    return upper_bound(weights[suspect], largest, _SUSPICIOUS, clusters) < 1 - 1e-6
 
 
-def _refuse_excess(weights: Floats) -> None:
-    if lower_bound(weights, 0.0, _CONCLUSIVE / 100) > 1 + _TOLERATED_SHARE:
+def _refuse_excess(weights: Floats, clusters: Ints | None) -> None:
+    if lower_bound(weights, 0.0, _CONCLUSIVE / 100, clusters) > 1 + _TOLERATED_SHARE:
         raise InputError(
             f"The importance weights average {weights.mean():.3g}, where a sound log gives about "
             "1. Either the propensities are too small, or the log was filtered after the fact, or "

@@ -9,8 +9,10 @@ import numpy as np
 from ulterior.bandits.checks import Arms, check_arms, check_contexts
 from ulterior.core.arrays import as_floats, offsets_of
 from ulterior.core.errors import InputError
+from ulterior.core.frames import headers_of, is_frame, is_pandas, same_rows
 from ulterior.core.ranges import Range, check_range, reward_fault
 from ulterior.core.types import Floats, Ints
+from ulterior.model.alignment import by_header, by_label
 from ulterior.model.labels import label_array
 
 
@@ -45,8 +47,13 @@ class BanditProblem:
 
         `means` is {arm: mean}, a list or, with `contexts`, an array of shape (contexts, arms).
         """
-        if isinstance(means, Mapping):
-            arms, means = list(means), list(means.values())
+        if is_frame(means):
+            means, contexts = same_rows({"means": means, "contexts": contexts})
+            arms = check_arms(headers_of(means) if arms is None else arms)
+            means = by_header("means", means, "arm", arms)
+        elif isinstance(means, Mapping) or is_pandas(means):
+            arms = check_arms(list(means.keys()) if arms is None else arms)
+            means = by_label("means", means, {"arm": arms})
         rows = np.empty((1, 0)) if contexts is None else check_contexts(contexts).copy()
         table = np.atleast_2d(_scaled("means", means, reward_range))
         labels = check_arms(table.shape[-1] if arms is None else arms)
@@ -61,6 +68,7 @@ class BanditProblem:
     @classmethod
     def of_rewards(cls, rewards: Mapping[Any, Any], *, reward_range: Range = (0.0, 1.0)) -> Self:
         """Return arms that each pay one of their observed rewards: {arm: rewards}."""
+        rewards = dict(rewards.items())
         labels = check_arms(list(rewards))
         pools = [_scaled(f"Arm {arm!r}", rewards[arm], reward_range).ravel() for arm in rewards]
         sizes = np.array([len(pool) for pool in pools])
@@ -73,6 +81,7 @@ class BanditProblem:
     @classmethod
     def of_classes(cls, contexts: Any, classes: Iterable[Any]) -> Self:
         """Return labelled data as a bandit problem: naming a row's class pays 1, any other 0."""
+        contexts, classes = same_rows({"contexts": contexts, "classes": classes})
         arms, codes = np.unique(label_array(classes), return_inverse=True)
         return cls.of_means(codes[:, None] == np.arange(len(arms)), contexts, arms=arms)
 

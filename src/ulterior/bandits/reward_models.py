@@ -13,8 +13,9 @@ from ulterior.core import progress
 from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError
 from ulterior.core.types import Floats
+from ulterior.model.alignment import by_header
 
-_FOLDS = 5
+_CUTS = 0.2, 0.4, 0.6, 0.8
 _CELLS_AT_ONCE = 2**20
 
 
@@ -29,7 +30,7 @@ def predict_rewards(log: Log, target: Floats, model: Any) -> tuple[Floats, Float
         return _leave_one_out(log, target)
     if hasattr(model, "get_params"):
         return _cross_fitted(log, target, model)
-    given = as_floats("reward_model", model)
+    given = as_floats("reward_model", by_header("reward_model", model, "arm", log.arms))
     if given.shape != target.shape or not np.isfinite(given).all():
         raise InputError(
             f"reward_model must be a regressor, or finite predictions of shape {target.shape}."
@@ -65,10 +66,11 @@ def _cross_fitted(log: Log, target: Floats, regressor: Any) -> tuple[Floats, Flo
 
     if is_classifier(regressor):
         raise InputError("reward_model is a classifier; give a regressor, also for clicks.")
-    both, order = np.empty((2, len(log))), log.shuffled_rows(seed=0)
-    for fold in range(min(_FOLDS, len(log))):
-        progress.report("Fitting the rewards", fraction=fold / _FOLDS)
-        held = np.arange(len(log)) % _FOLDS == fold
-        model = EstimatorOracle(regressor).fit_rewards(log.take(order[~held]).reward_vectors())
-        both[:, order[held]] = _predict(model, log.take(order[held]), target[order[held]])
+    both = np.empty((2, len(log)))
+    for fold, held in enumerate(folds := log.split(_CUTS, seed=0)):
+        progress.report("Fitting the rewards", fraction=fold / len(folds))
+        if len(held):
+            rest = log.take(np.concatenate(folds[:fold] + folds[fold + 1 :]))
+            model = EstimatorOracle(regressor).fit_rewards(rest.reward_vectors())
+            both[:, held] = _predict(model, log.take(held), target[held])
     return both[0], both[1]

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ulterior.bandits.draws import new_streams
 from ulterior.bandits.live import Bandit
-from ulterior.bandits.multi_armed import MultiArmed
+from ulterior.bandits.multi_armed import ExploreThenCommit, MultiArmed
 from ulterior.bandits.problems import BanditProblem
 from ulterior.bandits.runs import Runs, Schedule, play_compiled, play_live
 from ulterior.core.archive import Saveable
@@ -18,6 +19,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
 from ulterior.core.intervals import critical_value
 from ulterior.core.markup import Columns, interval_columns
+from ulterior.core.mean_bounds import mean_interval
 from ulterior.core.memory import require_memory
 from ulterior.core.text import counted, listing
 from ulterior.core.types import Floats, Ints, Seed
@@ -34,31 +36,44 @@ class RegretCurve(Saveable):
         regret: The regret so far, of shape (seeds, the simulation's `rounds`).
         pulls: How often each arm was played, of shape (seeds, arms).
         level: The confidence level of `band`, and the share of runs within `spread`.
+        stuck: For a rule that commits, the regret of a run that commits to the second-best arm.
     """
 
     regret: Floats
     pulls: Ints
     level: float
+    stuck: Floats | None = None
 
     @property
     def mean(self) -> Floats:
         """The mean regret over the seeds."""
         return np.asarray(self.regret.mean(axis=0))
 
-    @property
+    @cached_property
     def band(self) -> Floats:
-        """Student's interval for the mean at each point, as rows (low, high); NaN for one seed."""
-        n_seeds = len(self.regret)
-        if n_seeds == 1:
-            return np.full((2, self.regret.shape[1]), np.nan)
-        error = self.regret.std(axis=0, ddof=1) / math.sqrt(n_seeds)
-        margin = critical_value(self.level, n_seeds - 1) * error
-        return np.array([np.maximum(self.mean - margin, 0), self.mean + margin])
+        """An interval for the mean at each point, as rows (low, high); NaN for one seed."""
+        return np.transpose([self.interval_at(point) for point in range(self.regret.shape[1])])
+
+    def interval_at(self, point: int) -> tuple[float, float]:
+        """Return one column of `band`. It allows for a run as bad as the worst seen, or `stuck`."""
+        if len(runs := self.regret[:, point]) == 1:
+            return math.nan, math.nan
+        worst = runs.max(initial=0 if self.stuck is None else self.stuck[point])
+        low, high = mean_interval(runs, runs.min(), worst, self.level)
+        return max(low, 0), high
 
     @property
     def spread(self) -> Floats:
-        """The range in which single runs fall, as rows (low, high)."""
-        return np.quantile(self.regret, [(1 - self.level) / 2, (1 + self.level) / 2], axis=0)
+        """The range in which a further run would fall, as rows (low, high); NaN for one seed."""
+        n_seeds, tail = len(self.regret), (1 - self.level) / 2
+        if n_seeds == 1:
+            return np.full((2, self.regret.shape[1]), np.nan)
+        low, high = np.quantile(self.regret, [tail, 1 - tail], axis=0, method="weibull")
+        if tail * (n_seeds + 1) < 1:  # Even the best and the worst of so few lie too close.
+            deviation = self.regret.std(axis=0, ddof=1) * math.sqrt(1 + 1 / n_seeds)
+            reach = critical_value(self.level, n_seeds - 1) * deviation
+            low, high = np.clip(self.mean - reach, 0, low), np.maximum(self.mean + reach, high)
+        return np.array([low, high])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,10 +110,11 @@ class Simulation(Saveable, Exportable):
     def table(self) -> Columns:
         """Return the final regrets, the lowest first: the mean, its interval, and single runs'."""
         names = sorted(self.curves, key=lambda name: self[name].mean[-1])
-        mean, band, spread = (
+        mean, spread = (
             np.array([getattr(self[name], part)[..., -1] for name in names]).T
-            for part in ("mean", "band", "spread")
+            for part in ("mean", "spread")
         )
+        band = np.transpose([self[name].interval_at(-1) for name in names])
         columns = {"bandit": names, "mean_regret": mean}
         columns |= interval_columns(band[0], band[1], self.level)
         return columns | {"runs_from": spread[0], "runs_to": spread[1]}
@@ -153,7 +169,7 @@ def simulate(
     curves = {}
     for name, bandit in named.items():
         regret, pulls = _play(bandit, schedule, f"Simulating {name}")
-        curves[name] = RegretCurve((high - low) * regret, pulls, level)
+        curves[name] = RegretCurve((high - low) * regret, pulls, level, _stuck(bandit, schedule))
     return Simulation(Labels.of(problem.arms, n_arms, "arm"), rounds, curves, n_seeds, delay, level)
 
 
@@ -161,6 +177,17 @@ def _play(bandit: Bandit, schedule: Schedule, task: str) -> Runs:
     if isinstance(bandit, MultiArmed):
         return play_compiled(bandit, schedule, task)
     return play_live(bandit, schedule, task)
+
+
+def _stuck(bandit: Bandit, schedule: Schedule) -> Floats | None:
+    """Return `RegretCurve.stuck`. Such runs can be too rare to show up, and still lift the mean."""
+    if not isinstance(bandit, ExploreThenCommit):
+        return None
+    means = schedule.problem.means.mean(axis=0) * np.ptp(schedule.problem.reward_range)
+    gaps, tries = means.max() - means, bandit.n_explore * len(means)
+    second = gaps[gaps > 0].min(initial=gaps.max())
+    later = np.maximum(schedule.rounds - tries, 0)
+    return np.asarray(gaps.mean() * (schedule.rounds - later) + second * later)
 
 
 def _named(bandits: Any) -> dict[str, Bandit]:

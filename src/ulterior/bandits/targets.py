@@ -1,5 +1,6 @@
 """Every form in which a policy may be given, as probabilities over arms."""
 
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,9 +8,11 @@ import numpy as np
 
 from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError
+from ulterior.core.frames import is_frame, is_pandas
 from ulterior.core.memory import require_memory
 from ulterior.core.text import listing
 from ulterior.core.types import Floats, Ints
+from ulterior.model.alignment import by_header, by_label
 from ulterior.model.assembly import SUM_TOLERANCE
 from ulterior.model.labels import Labels
 
@@ -22,13 +25,17 @@ def probabilities_of(policy: Any, contexts: Floats, arms: Labels) -> Floats:
     if isinstance(policy, Mapping):
         table = _aligned(as_floats("policy", list(policy.values())), list(policy), arms)
         return _checked(table, shape)
+    if is_pandas(policy) and not is_frame(policy):
+        return _checked(
+            as_floats("policy", by_label("policy", policy, {"arm": arms}, fill=0)), shape
+        )
     require_table(*shape)
     if hasattr(policy, "action_probabilities"):
         table = as_floats("The policy's probabilities", policy.action_probabilities(contexts))
         if hasattr(policy, "arms"):
             table = _aligned(table, list(policy.arms), arms)
     elif hasattr(policy, "act"):  # One draw for each context keeps the estimates unbiased.
-        rng = np.random.default_rng(0)
+        rng = np.random.default_rng([zlib.crc32(contexts.tobytes()), *shape])  # Not the logger's.
         return _of_choices([policy.act(context, seed=rng) for context in contexts], arms)
     elif callable(policy):
         return _of_choices([policy(context) for context in contexts], arms)
@@ -38,7 +45,7 @@ def probabilities_of(policy: Any, contexts: Floats, arms: Labels) -> Floats:
             "a function from context to arm, or a policy from learn_policy."
         )
     else:
-        table = as_floats("policy", policy)
+        table = as_floats("policy", by_header("policy", policy, "arm", arms))
     return _checked(table, shape)
 
 

@@ -1,7 +1,7 @@
 """A policy's mean return over fresh episodes, with an interval."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,15 +10,18 @@ from ulterior.core import progress
 from ulterior.core.archive import Saveable
 from ulterior.core.checks import check_count, check_share
 from ulterior.core.exports import Exportable
-from ulterior.core.intervals import critical_value
 from ulterior.core.markup import Columns
+from ulterior.core.mean_bounds import mean_interval
 from ulterior.core.parts import RayAddress
 from ulterior.core.text import counted, number, paragraphs
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.learn.rollouts import Behaviour, in_waves
 from ulterior.learn.simulator import STEP_LIMIT, Environment, Simulator, simulating
 
-_CONFIRMATION_SIZES = (20, 80, 320)
+_TRIAL_EPISODES = 20
+_CONFIRMATION_SIZES = (40, 80, 160, 320, 640, 1280)
+_UNBROKEN_EPISODES = 320
+_RISK_OF_CONFIRMING = 0.05
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,12 +31,14 @@ class Evaluation(Saveable, Exportable):
     Attributes:
         level: The confidence level of `interval`.
         n_cut: How many were cut short only because the environment has no time limit.
+        stalled: The return of an episode that pays a usual step's cost until the time limit.
     """
 
     returns: Floats
     lengths: Ints
     level: float = 0.95
     n_cut: int = 0
+    stalled: float = 0.0
 
     @property
     def mean(self) -> float:
@@ -45,9 +50,15 @@ class Evaluation(Saveable, Exportable):
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Student's t interval for the mean return."""
-        reach = critical_value(self.level, len(self.returns) - 1) * self.std_error
-        return self.mean - reach, self.mean + reach
+        """An interval for the mean return, which is infinite if every return is 0.
+
+        It allows for an unseen episode that earns nothing, that stalls, or that is as extreme
+        as any seen. A rare failure or success would otherwise often lie outside it.
+        """
+        if not self.returns.any():
+            return -math.inf, math.inf
+        least, most = self.returns.min(initial=self.stalled), self.returns.max(initial=0)
+        return mean_interval(self.returns, least, most, self.level)
 
     def caveats(self) -> list[str]:
         notes = []
@@ -56,11 +67,11 @@ class Evaluation(Saveable, Exportable):
                 f"The environment has no time limit, and {counted(self.n_cut, 'episode')} had not "
                 f"ended after {STEP_LIMIT:,} steps. Set the limit with max_episode_steps."
             )
-        if np.ptp(self.returns) == 0:
+        if not self.returns.any():
             unseen = 1 - (1 - self.level) ** (1 / len(self.returns))
             notes.append(
-                "Every episode had the same return, so the interval has no width. Other returns "
-                f"could still occur in up to {unseen:.1%} of episodes."
+                f"Every episode returned 0. Up to {unseen:.1%} of episodes could return something "
+                "else, and nothing shows how much. Run more of them."
             )
         return notes
 
@@ -114,29 +125,42 @@ def evaluate(
     check_share("level", level)
     returns: list[float] = []
     lengths: list[int] = []
-    n_cut = 0
+    n_cut, stalled = 0, 0.0
     with simulating(env, ray) as simulator:
         for wave in in_waves(simulator, policy, episodes, seed, greedy):
             returns.extend(wave.returns)
             lengths.extend(wave.lengths)
-            if not simulator.has_limit:
+            if simulator.has_limit:
+                stalled = min(stalled, float(np.median(wave.rewards)) * simulator.step_limit)
+            else:
                 n_cut += int(np.sum(~wave.terminated & (wave.lengths == STEP_LIMIT)))
             progress.report("Evaluating", f"mean {np.mean(returns):.5g}", len(returns) / episodes)
-    return Evaluation(np.array(returns), np.array(lengths), level, n_cut)
+    return Evaluation(np.array(returns), np.array(lengths), level, n_cut, stalled)
 
 
 def confirm(
-    simulator: Simulator, policy: Behaviour, target: float, rng: np.random.Generator
-) -> Evaluation | None:
-    """Return fresh episodes whose whole interval reaches `target`, or None.
+    simulator: Simulator, policy: Behaviour, target: float, n_tests: int, rng: np.random.Generator
+) -> tuple[Evaluation | None, int]:
+    """Return fresh episodes that confirm `target`, or None; and the number of tests so far.
 
-    A mean alone would pass by luck sooner or later, since training asks again and again.
+    Training asks again and again, so any one test would pass by luck sooner or later. Test k
+    therefore takes 1 / (k (k + 1)) of the risk, and is run only if earlier episodes suggest that
+    it will pass.
     """
-    for size in _CONFIRMATION_SIZES:
-        with progress.watching(None):
-            evaluation = evaluate(simulator, policy, size, seed=rng)
-        if evaluation.mean < target:
-            break
-        if evaluation.interval[0] >= target:
-            return evaluation
-    return None
+    with progress.watching(None):
+        seen = evaluate(simulator, policy, _TRIAL_EPISODES, seed=rng)
+        for size in _CONFIRMATION_SIZES:
+            level = 1 - 2 * _RISK_OF_CONFIRMING / ((n_tests + 1) * (n_tests + 2))
+            expected = replace(seen, returns=np.resize(seen.returns - seen.std_error, size))
+            if _reaches(expected, target, level):
+                seen, n_tests = evaluate(simulator, policy, size, seed=rng), n_tests + 1
+                if _reaches(seen, target, level):
+                    return seen, n_tests
+    return None, n_tests
+
+
+def _reaches(evaluation: Evaluation, target: float, level: float) -> bool:
+    # If the target is the most that an episode can earn, no interval will ever lie above it.
+    if len(evaluation.returns) >= _UNBROKEN_EPISODES and evaluation.returns.min() >= target:
+        return True
+    return evaluation.mean >= target and replace(evaluation, level=level).interval[0] >= target

@@ -56,6 +56,7 @@ class Training(Saveable, Exportable):
         confirmation: The fresh episodes that confirmed `target_return`, if any did.
         recipe: How to make the environment again, if it was given by its id.
         batches: For each update, its steps, episodes, mean return and the returns' spread.
+        n_tests: How many times fresh episodes have been tested against the target.
     """
 
     policy: ParametricPolicy
@@ -69,6 +70,7 @@ class Training(Saveable, Exportable):
     confirmation: Evaluation | None = None
     adam: Adam = field(default_factory=Adam)
     batches: Floats = field(default_factory=lambda: np.zeros((0, 4)))
+    n_tests: int = 0
 
     @property
     def curve(self) -> LearningCurve:
@@ -114,6 +116,8 @@ class Training(Saveable, Exportable):
             raise InputError(f"target_return is {target_return}; give a finite number.")
         budget = self._budget_after(steps, target_return)
         start = replace(self, budget=budget, target_return=target_return, confirmation=None)
+        if target_return != self.target_return:
+            start = replace(start, n_tests=0)
         with simulating(self.recipe if env is None else env, ray) as simulator, one_blas_thread():
             if self.recipe and simulator.recipe:
                 self.recipe.require_same(simulator.recipe)
@@ -151,9 +155,9 @@ class Training(Saveable, Exportable):
         rng = np.random.default_rng([self.seed, 1, len(self.batches)])
         episodes = collect_episodes(simulator, self.learner, self._n_episodes(), seed=rng)
         learner, critic, adam = self._stepped(episodes, rng)
-        returns, confirmation = episodes.returns, None
+        returns, confirmation, n_tests = episodes.returns, None, self.n_tests
         if self.target_return is not None and returns.mean() >= self.target_return:
-            confirmation = confirm(simulator, learner, self.target_return, rng)
+            confirmation, n_tests = confirm(simulator, learner, self.target_return, n_tests, rng)
         batch = [len(episodes.rewards), len(episodes), returns.mean(), returns.std(ddof=1)]
         batches = np.vstack([self.batches, batch])
         kept = self.learner if _holds_up(batches) else self.policy
@@ -165,6 +169,7 @@ class Training(Saveable, Exportable):
             adam=adam,
             batches=batches,
             confirmation=confirmation,
+            n_tests=n_tests,
         )
 
     def _stepped(
@@ -283,7 +288,7 @@ def train(
         algorithm: "npg", "actor-critic" or "reinforce".
         policy, hidden: A family, as for `make_policy`; or a policy to start from, such as a clone.
         steps: Stop after this many. By default 100,000, or 1,000,000 if there is a target.
-        target_return: Stop once the 95% interval of fresh episodes' mean return lies above this.
+        target_return: Stop once fresh episodes confirm this mean return, with 95% confidence.
         checkpoint: A file that is kept up to date, also on Ctrl-C; see `Training.resume`.
         ray: The address of a Ray cluster, whose cores then share the episodes.
         settings: The other fields of `Settings`, such as `discount`.
