@@ -22,12 +22,14 @@ def fit(
     terminal: Annotated[options.Terminal, Parameter(group=_MODEL)] = (),
     start: Annotated[Path | None, Parameter(group=_MODEL)] = None,
     partial_transitions: Annotated[Path | None, Parameter(group=_MODEL)] = None,
+    unavailable: Annotated[Path | None, Parameter(group=_MODEL)] = None,
     unseen_unavailable: Annotated[bool, Parameter(group=_MODEL)] = False,
     use: Annotated[str | None, Parameter(group=_READING)] = None,
     fill_zero: Annotated[bool, Parameter(group=_READING)] = False,
     columns: Annotated[options.Renames, Parameter(group=_READING)] = (),
     first_step: Annotated[int | None, Parameter(group=_READING)] = None,
     unordered: Annotated[bool, Parameter(group=_READING)] = False,
+    episodes: Annotated[Literal["cut", "ended"] | None, Parameter(group=_READING)] = None,
     frequency_weights: Annotated[str | None, Parameter(group=_READING)] = None,
     sampling_weights: Annotated[str | None, Parameter(group=_READING)] = None,
     group: Annotated[tuple[str, ...], Parameter(group=_READING)] = (),
@@ -48,17 +50,19 @@ def fit(
     """Find the reward behind a log of decisions.
 
     Args:
-        steps: The log: state, action, and perhaps episode, step, next_state. CSV or Parquet.
+        steps: The log: state, action, and perhaps episode, step, next_state.
         features: A table of state, perhaps action, then a column for each feature.
         transitions: A table of state, action, next_state, probability. By default they are
             counted from the log.
         start: A table of state, probability. Needed to match unordered draws.
         partial_transitions: When counting, a transitions table for the pairs that the log lacks.
+        unavailable: When counting, a table of the state, action pairs that are not on offer.
         unseen_unavailable: When counting, declare unavailable the pairs that the log never takes.
         use: The features to use, as a,b,c. By default, all of them.
         fill_zero: Read missing and blank features as zero.
         first_step: With a horizon, the step that means time 0.
         unordered: The rows are independent draws.
+        episodes: Whether each episode "ended" with its last row, or was "cut" and went on unseen.
         frequency_weights: The column that says how many identical rows each one stands for.
         sampling_weights: The column of inverse probabilities of being in the sample.
         group: A column of the log to keep in the saved fit, to compare groups. May be repeated.
@@ -69,7 +73,7 @@ def fit(
         step_size: For the gradient solver. By default it finds a safe one.
         max_iterations: The most steps to take.
     """
-    display.check_out(out, steps, features, transitions, start, partial_transitions)
+    display.check_out(out, steps, features, transitions, start, partial_transitions, unavailable)
     from ulterior.io.fit_tables import fit_tables
 
     result = fit_tables(
@@ -81,12 +85,14 @@ def fit(
         terminal=terminal,
         start=start,
         partial=partial_transitions,
+        unavailable=unavailable,
         unseen_unavailable=unseen_unavailable,
         use=None if use is None else [name.strip() for name in use.split(",")],
         fill_zero=fill_zero,
         columns=options.renamed(columns),
         first_step=first_step,
         unordered=unordered,
+        episodes=episodes,
         frequency_weights=frequency_weights,
         sampling_weights=sampling_weights,
         groups=group,

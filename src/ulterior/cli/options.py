@@ -26,7 +26,10 @@ Terminal: TypeAlias = Annotated[
 ]
 Renames: TypeAlias = Annotated[
     tuple[str, ...],
-    Parameter(name="--column", help="Your own name for a column: state=zone. May be repeated."),
+    Parameter(
+        name="--column",
+        help="Your own name for a column: state=zone; or step= if there is none. May be repeated.",
+    ),
 ]
 Fixed: TypeAlias = Annotated[
     tuple[str, ...],
@@ -51,17 +54,21 @@ def listed(values: Sequence[str]) -> list[str]:
     return [item.strip() for value in values for item in value.split(",") if item.strip()]
 
 
-def assignments(option: str, texts: Sequence[str]) -> dict[str, str]:
+def assignments(option: str, texts: Sequence[str], *, blank_ok: bool = False) -> dict[str, str]:
     """Return {"a": "b"} for the values ["a=b"] of `option`."""
+    found: dict[str, str] = {}
     for text in texts:
-        if not all(text.rpartition("=")):
+        name, _, value = map(str.strip, text.partition("=") if blank_ok else text.rpartition("="))
+        if not (name and "=" in text and (value or blank_ok)):
             raise InputError(f"{option} {text}: write it as NAME=VALUE.")
-    return {name.strip(): value.strip() for name, value in (text.rsplit("=", 1) for text in texts)}
+        if found.setdefault(name, value) != value:
+            raise InputError(f"{option} gives {name} both {found[name]!r} and {value!r}. Keep one.")
+    return found
 
 
 def renamed(columns: Sequence[str]) -> dict[str, str]:
     """Return the `columns=` that readers take, for the values of --column."""
-    return assignments("--column", columns)
+    return assignments("--column", columns, blank_ok=True)
 
 
 def numeric_assignments(option: str, texts: Sequence[str]) -> dict[str, float]:

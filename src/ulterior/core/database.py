@@ -1,7 +1,7 @@
 """A private DuckDB database, and the one writer of tables."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ import numpy as np
 
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath, replacing
+from ulterior.core.frames import columns_of, plain_array
+from ulterior.core.memory import free_memory
 from ulterior.core.threads import thread_count
 
 FORMULA_GUARD = "^'([=+@-])"
@@ -25,6 +27,7 @@ def connect() -> duckdb.DuckDBPyConnection:
         config={
             "autoinstall_known_extensions": False,
             "temp_directory": "",
+            "memory_limit": f"{max(int(free_memory()), 2**26)}B",
             "threads": thread_count(),
         }
     )
@@ -34,15 +37,36 @@ def connect() -> duckdb.DuckDBPyConnection:
     return connection
 
 
-def from_mapping(
-    connection: duckdb.DuckDBPyConnection, columns: Mapping[str, Any], name: str
+def from_columns(
+    connection: duckdb.DuckDBPyConnection, columns: Sequence[Any], name: str
 ) -> duckdb.DuckDBPyRelation:
-    arrays = {str(header): np.ascontiguousarray(values) for header, values in columns.items()}
+    """Return lists, arrays or Series side by side, as the columns c0, c1 and so on."""
+    arrays = {f"c{at}": _readable(values) for at, values in enumerate(columns)}
     shapes = {array.shape for array in arrays.values()}
     if len(shapes) != 1 or len(shapes.pop()) != 1:
         raise InputError(f"{name}: every column must be a flat list of the same length.")
-    plain = {k: v.astype(object) if v.dtype.kind == "U" else v for k, v in arrays.items()}
-    return connection.register("frame", plain).table("frame")
+    return connection.register("frame", arrays).table("frame")
+
+
+def _readable(values: Any) -> Any:
+    """Return an array of a type that DuckDB takes, in which no value has been cast to another."""
+    if isinstance(values, np.ma.MaskedArray) or not hasattr(values, "null_count"):
+        is_list = isinstance(values, list | tuple)
+    else:  # NumPy would turn Polars' or Arrow's integers into floats, to make room for NaN.
+        values, is_list = (
+            values.to_list() if hasattr(values, "to_list") else values.to_pylist(),
+            True,
+        )
+    if is_list and {*map(type, values)} not in ({int}, {float}, {bool}):
+        return np.fromiter((v.tolist() if isinstance(v, np.ndarray) else v for v in values), object)
+    if is_list and isinstance(values[0], int) and max(values) >= 2**63:
+        return np.array(values, object)
+    array = plain_array(values)
+    if array.dtype.kind in "mM":
+        return array.astype(f"{array.dtype.kind}8[us]")
+    if array.dtype.kind in "biuf" and array.ndim:
+        return np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+    return (array.astype(str) if array.dtype.kind == "S" else array).astype(object)
 
 
 def write_table(columns: Mapping[str, Any], path: FilePath) -> None:
@@ -52,10 +76,14 @@ def write_table(columns: Mapping[str, Any], path: FilePath) -> None:
     which ulterior's reader drops again.
     """
     as_csv = Path(path).suffix.lower() not in PARQUET_SUFFIXES
+    named = [(str(header), _readable(values)) for header, values in columns_of(columns)]
     if as_csv:
-        columns = {as_text(header): _guarded(values) for header, values in columns.items()}
+        named = [(as_text(header), _guarded(values)) for header, values in named]
     with replacing(path) as draft, connect() as connection:
-        relation = from_mapping(connection, columns, str(path))
+        connection.execute(f"SET pandas_analyze_sample = {2**62}")  # Every object has a say.
+        relation = from_columns(connection, [values for _, values in named], str(path)).select(
+            *(duckdb.ColumnExpression(f"c{at}").alias(h) for at, (h, _) in enumerate(named))
+        )
         try:
             (relation.write_csv if as_csv else relation.write_parquet)(str(draft))
         except duckdb.IOException as error:
@@ -67,9 +95,8 @@ def as_text(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) else text
 
 
-def _guarded(values: Any) -> Any:
-    array = np.asarray(values)
-    if array.dtype.kind not in "UO":
+def _guarded(array: Any) -> Any:
+    if array.dtype != object or array.ndim != 1:
         return array
     cells = [as_text(cell) if isinstance(cell, str) else cell for cell in array.tolist()]
-    return np.array(cells, object)
+    return np.fromiter(cells, object, len(cells))

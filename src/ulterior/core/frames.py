@@ -50,19 +50,29 @@ def index_of(values: Any) -> list[tuple[Any, Any]]:
     return [(name, values.index.get_level_values(at)) for at, name in enumerate(values.index.names)]
 
 
-def is_row_number(header: Any, values: Any) -> bool:
+def may_number_rows(header: Any) -> bool:
+    """Return whether a header is one that tools give to row numbers."""
+    return bool(_NAMELESS.fullmatch(str(header)) or _COUNTER.fullmatch(str(header)))
+
+
+def is_row_number(header: Any, values: Any, *, is_first: bool = False) -> bool:
     """Return whether a column is only the number that each row had when its table was saved.
 
-    One with a name such as `index` must also count the rows, from 0 or from 1, in any order.
+    One with a name such as `index` must also hold each row's own whole number; and unless it is
+    the first column, those must run from 0 or from 1.
     """
-    if _NAMELESS.fullmatch(str(header)):
-        return True
-    if (
-        not _COUNTER.fullmatch(str(header))
-        or (numbers := np.asarray(values)).dtype.kind not in "iuf"
-    ):
+    if not _COUNTER.fullmatch(str(header)):
+        return may_number_rows(header)
+    if (numbers := np.asarray(values)).dtype.kind not in "iuf" or numbers.ndim != 1:
         return False
-    return any(np.array_equal(np.sort(numbers), np.arange(len(numbers)) + n) for n in (0, 1))
+    if not len(ordered := np.unique(numbers)) == len(numbers) > 0 or (ordered % 1).any():
+        return False
+    return bool(ordered[0] >= 0 and (is_first or ordered[-1] - len(ordered) < ordered[0] <= 1))
+
+
+def without_row_numbers(columns: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """Return (header, values) for each of `columns` but a saved row number."""
+    return [each for at, each in enumerate(columns) if not is_row_number(*each, is_first=at == 0)]
 
 
 def plain_array(values: Any) -> NDArray[Any]:
@@ -75,6 +85,8 @@ def plain_array(values: Any) -> NDArray[Any]:
         return np.asarray(values)
     if not missing.any():
         return np.asarray(array)
+    if array.dtype.kind == "f" and array.ndim == 1 and values.dtype.kind != "f":
+        array = np.asarray(values.astype(object))  # As floats, long ids would lose digits.
     if array.dtype.kind == "f":
         return np.where(missing, np.nan, array)
     return np.where(missing, None, array.astype(object))  # type: ignore[call-overload, no-any-return]

@@ -11,6 +11,7 @@ from .fit_tables import fit_tables as fit_tables
 from .held_out import read_like as read_like
 from .mdp_tables import read_mdp as read_mdp
 from .mdp_tables import write_transitions as write_transitions
+from .renames import shared_columns as shared_columns
 from .route_geojson import write_geojson as write_geojson
 from .route_networks import read_network as read_network
 from .route_scenarios import read_changes as read_changes

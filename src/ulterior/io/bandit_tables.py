@@ -46,7 +46,7 @@ def read_bandit_log(
         arms: Every arm, if the table does not show them all.
         reward_range: The lowest and highest possible rewards.
     """
-    table = _open(source, "log", _LOG_COLUMNS, columns)
+    table = Table(source, "log", _LOG_COLUMNS, columns)
     numbers, categories = _context_columns(table, context, categorical, _LOG_COLUMNS)
     read = table.read(["arm", *categories], ["reward", "propensity", *numbers])
     actions, labels = read.labels["arm"]
@@ -65,7 +65,7 @@ def read_bandit_choices(
     source: TableSource, column: str, log: Log, *, columns: Mapping[str, str] | None = None
 ) -> Floats:
     """Return the probabilities of the policy whose choice for each row of `log` is in `column`."""
-    read = _open(source, "log", _LOG_COLUMNS, columns).read([column])
+    read = Table(source, "log", _LOG_COLUMNS, columns).read([column])
     choices = read.indices(column, log.arms, "the log's arms (list them all with --arms)")
     return certain(choices, len(log.arms))
 
@@ -99,10 +99,9 @@ def read_bandit_problem(
     `reward`, it pays one of its own rows' rewards. With `best_arm` and `context` columns, a round
     shows a row, and pays the top of the range for its best arm and the bottom for any other.
     """
-    known = "arm", "mean", "reward", "best_arm"
     low, high = check_range(reward_range)
     if context or categorical:
-        table = _open(source, "problem", ["best_arm"], columns, known)
+        table = Table(source, "problem", ["best_arm"], columns)
         numbers, categories = _context_columns(table, context, categorical, ["best_arm"])
         read = table.read(["best_arm", *categories], numbers)
         codes, labels = read.labels["best_arm"]
@@ -111,7 +110,7 @@ def read_bandit_problem(
         )
         return replace(problem, reward_range=(low, high))
 
-    table = _open(source, "problem", ["arm"], columns, known)
+    table = Table(source, "problem", ["arm"], columns)
     asked = {name_key(name) for name in columns or ()}
     kinds = [kind for kind in ("mean", "reward") if kind in asked] or [
         kind for kind in ("mean", "reward") if table.has(kind)
@@ -135,23 +134,6 @@ def read_bandit_problem(
         row = np.flatnonzero(codes == counts.argmax())[1]
         raise read.fault(row, f"arm {labels[codes[row]]!r} has a mean already; keep one row.")
     return BanditProblem.of_means(np.concatenate(groups), arms=labels, reward_range=(low, high))
-
-
-def _open(
-    source: TableSource,
-    role: str,
-    required: Sequence[str],
-    columns: Mapping[str, str] | None,
-    known: Sequence[str] = _LOG_COLUMNS,
-) -> Table:
-    table = Table(source, role, required, columns)
-    headers = set(map(name_key, table.headers))
-    for ours, theirs in (columns or {}).items():
-        if name_key(ours) not in map(name_key, known):
-            raise InputError(f"There is no column {ours!r} to rename; use {' or '.join(known)}.")
-        if name_key(theirs) not in headers:
-            raise InputError(f"{table.name} has no column {theirs!r} to use as {ours}.")
-    return table
 
 
 def _context_columns(

@@ -1,36 +1,21 @@
-"""How the text of a cell becomes a label or a number."""
+"""How the text of a cell becomes a label."""
 
-import sys
 import uuid
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
+from typing import Any, TypeAlias
 
 import duckdb
 import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.database import FORMULA_GUARD
-from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Ints
-from ulterior.model.labels import ZERO_DECIMALS, Labels
-
-NOT_A_NUMBER = -sys.float_info.max
-"""What `number_sql` gives for text that is no number. A blank gives NaN."""
+from ulterior.model.labels import PADDED, TRUTHS, Labels
 
 MOST_LISTED = 500_000
 _SPACES = " \t\u00a0"
 _ROUNDED_ID = r"[0-9]([.,][0-9]+)?[eE]\+[1-9][0-9]"
-_GROUPED = r"[-+]?[1-9][0-9]{0,2}%s[0-9]{3}"  # 1,234 and 1.234 may each be about 1 or about 1000.
-_DECIMAL = r"[-+]?[0-9]*%s[0-9]+([eE][-+]?[0-9]+)?"
-
-
-def number_sql(column: str, is_text: bool) -> str:
-    """Return SQL for a column's cells as floats."""
-    quick = f"TRY_CAST({column} AS DOUBLE)"
-    text = f"lower(trim({column}{'' if is_text else '::VARCHAR'}, '{_SPACES}'))"
-    return f"""coalesce({quick}, TRY_CAST(translate({text}, ',−', '.-') AS DOUBLE), CASE
-        WHEN {column} IS NULL OR {text} IN ('', 'na', 'n/a', '#n/a', 'null') THEN 'nan'::DOUBLE
-        WHEN {text} = 'true' THEN 1 WHEN {text} = 'false' THEN 0 ELSE {NOT_A_NUMBER!r} END)"""
+_THOUSANDS = r"-?[1-9][0-9]{0,2}[.,]000"
 
 
 class WholeNumbers:
@@ -51,8 +36,8 @@ class WholeNumbers:
         """Return whether every cell was blank or a plain integer of its size."""
         return not (codes == self._unread).any()
 
-    def rounded(self, used: Ints) -> Bools:
-        return np.zeros(len(used), np.bool_)
+    def doubts(self, used: Ints) -> dict[str, Bools]:
+        return {}
 
     def labels(self, used: Ints) -> tuple[Ints, Labels]:
         n_blank = int(used[0] == self.blank)
@@ -68,14 +53,16 @@ class Lexicon:
         guard = FORMULA_GUARD.replace("'", "''")
         self._texts = connection.sql(
             f"""SELECT regexp_replace(trim(raw, '{_SPACES}'), '{guard}', '\\1') AS text,
-                       regexp_replace(text, '{ZERO_DECIMALS}', '\\1') AS key,
+                       CASE WHEN text IN {TRUTHS} THEN lower(text)
+                       ELSE regexp_replace(text, '{PADDED}', '\\1\\2') END AS key,
                        coalesce(TRY_CAST(key AS BIGINT), 0) AS whole
                 FROM (SELECT unnest(texts{position}) AS raw FROM {survey})"""
         )
         facts = self._texts.project(
-            f"text = '', whole::VARCHAR = key, whole, regexp_full_match(text, '{_ROUNDED_ID}')"
+            f"""text = '', whole::VARCHAR = key, whole, regexp_full_match(text, '{_ROUNDED_ID}'),
+            regexp_full_match(text, '{_THOUSANDS}'), whole::VARCHAR = text"""
         ).fetchnumpy()
-        self._blank, self._is_whole, self._whole, self._rounded = map(np.asarray, facts.values())
+        self._blank, self._is_whole, self._whole, *self._spellings = map(np.asarray, facts.values())
 
     def _choose_codes(self, connection: duckdb.DuckDBPyConnection, survey: str, at: int) -> None:
         """A text's code is its position in the list; or its hash, since a long ENUM is slow."""
@@ -92,9 +79,15 @@ class Lexicon:
     def _positions(self, used: Ints) -> Ints:
         return self._order[np.searchsorted(self._codes, used)]
 
-    def rounded(self, used: Ints) -> Bools:
-        """Return which of the codes `used` look like long ids that a spreadsheet has rounded."""
-        return np.asarray(self._rounded[self._positions(used)])
+    def doubts(self, used: Ints) -> dict[str, Bools]:
+        """Return what may be wrong with a label, and of which of the codes `used` that is so."""
+        rounded, thousands, bare = (each[self._positions(used)] for each in self._spellings)
+        return {
+            "looks like a long id that a spreadsheet rounded. Export the column as text.": rounded,
+            "could have decimals or a separator of thousands. Save the column with neither.": (
+                thousands & bare.any()
+            ),
+        }
 
     def labels(self, used: Ints) -> tuple[Ints, Labels]:
         """Return the labels that the codes `used` stand for, and each one's index (−1: blank)."""
@@ -113,7 +106,7 @@ class Lexicon:
         """Return labels that are not all integers: as floats if that loses nothing, else text."""
         fetched = self._texts.project(
             "text, key, coalesce(TRY_CAST(key AS DOUBLE), 'nan'::DOUBLE) AS value, "
-            f"isfinite(value) AND key = regexp_replace(value::VARCHAR, '{ZERO_DECIMALS}', '\\1')"
+            f"isfinite(value) AND key = regexp_replace(value::VARCHAR, '{PADDED}', '\\1')"
         ).fetchnumpy()
         text, key, value, exact = (np.asarray(array)[filled] for array in fetched.values())
         if exact.all():
@@ -127,46 +120,19 @@ class Lexicon:
         return text[order][is_first], index
 
 
+Coder: TypeAlias = Lexicon | WholeNumbers
+
+
 def survey(
-    connection: duckdb.DuckDBPyConnection,
-    rows: duckdb.DuckDBPyRelation,
-    label_positions: Collection[int],
-    number_columns: Mapping[str, str],
-    table_name: str,
+    connection: duckdb.DuckDBPyConnection, rows: duckdb.DuckDBPyRelation, positions: Collection[int]
 ) -> dict[int, Lexicon]:
-    """Scan the rows once: gather each label column's texts, and check the decimal marks."""
-    if not (label_positions or number_columns):
+    """Scan the rows once, to gather the texts of each column of labels."""
+    if not positions:
         return {}
-    commas = [f"contains({column}, ',')" for column in number_columns]
-    found = [f"coalesce(bool_or({' OR '.join(commas) or 'false'}), false) AS commas"]
-    found += [
+    lists = [
         f"coalesce(list(DISTINCT coalesce(c{at}::VARCHAR, '')), ['']) AS texts{at}"
-        for at in label_positions
+        for at in positions
     ]
     name = f"survey_{uuid.uuid4().hex}"
-    rows.aggregate(", ".join(found)).create(name)
-    if connection.table(name).project("commas").fetchall()[0][0]:
-        _check_decimal_marks(rows, number_columns, table_name)
-    return {position: Lexicon(connection, name, position) for position in label_positions}
-
-
-def _check_decimal_marks(
-    rows: duckdb.DuckDBPyRelation, columns: Mapping[str, str], table_name: str
-) -> None:
-    """Raise if a number such as 1,234 can be read two ways, and the table does not settle it."""
-    every_cell = rows.project(f"trim(unnest([{', '.join(columns)}])) AS cell")
-    examples = []
-    for mark in (",", r"\."):
-        grouped = f"regexp_full_match(cell, '{_GROUPED % mark}')"
-        decimal = f"regexp_full_match(cell, '{_DECIMAL % mark}') AND NOT {grouped}"
-        examples += [f"min(cell) FILTER ({grouped})", f"min(cell) FILTER ({decimal})"]
-    unsure_comma, sure_comma, unsure_point, sure_point = every_cell.aggregate(
-        ", ".join(examples)
-    ).fetchall()[0]
-    if unsure_comma and sure_comma and not sure_point:
-        unsure_comma = None
-    if unsure := unsure_comma or (sure_comma and unsure_point):
-        raise InputError(
-            f"{table_name}: in {unsure!r}, the mark could be a decimal mark or could separate "
-            "thousands. Save the numbers with decimal points and no thousands separator."
-        )
+    rows.aggregate(", ".join(lists)).create(name)
+    return {position: Lexicon(connection, name, position) for position in positions}

@@ -58,8 +58,11 @@ def read_examples(
         raise InputError(f"{unused[0]!r} is categorical, but is not one of the observations.")
     coded += [table.header("state")] if table.has("state") else []
     labels = [name for name in seen if name in coded or table.is_text(name)]
-    labels += taken if len(taken) == 1 and not continuous and table.is_text(taken[0]) else []
+    labels += (
+        taken if len(taken) == 1 and not continuous and table.is_text(taken[0], units=False) else []
+    )
     numbers = [name for name in (*seen, *taken) if name not in labels]
+    table.require_if_plain("episode", *seen, *taken)
     if table.has("episode"):
         read = _without_arrivals(table.read([*labels, "episode"], numbers, blank_ok=taken), taken)
     else:

@@ -41,6 +41,8 @@ def read_features(
     table = Table(source, "features", ["state"], columns)
     keys = ["state", "action"] if table.has("action") else ["state"]
     names = table.others(*keys) if use is None else [table.header(name) for name in use]
+    if use is None:
+        table.require_headers()
     if not names:
         raise InputError(f"{table.name} has no column of features beside {' and '.join(keys)}.")
     try:

@@ -9,8 +9,10 @@ from ulterior.imitate.maxent import maxent_irl
 from ulterior.imitate.maxent_fit import MaxEntFit
 from ulterior.io.feature_tables import read_features
 from ulterior.io.mdp_tables import read_mdp
+from ulterior.io.renames import shared_columns
 from ulterior.io.sources import TableSource
 from ulterior.io.step_tables import StepFormat, StepTable, read_log
+from ulterior.model.demonstrations import Stopping
 
 
 def fit_tables(
@@ -23,12 +25,14 @@ def fit_tables(
     terminal: Any = None,
     start: Any = None,
     partial: TableSource | None = None,
+    unavailable: TableSource | None = None,
     unseen_unavailable: bool = False,
     use: Sequence[str] | None = None,
     fill_zero: bool = False,
     columns: Mapping[str, str] | None = None,
     first_step: int | None = None,
     unordered: bool = False,
+    episodes: Stopping | None = None,
     frequency_weights: str | None = None,
     sampling_weights: str | None = None,
     groups: Sequence[str] = (),
@@ -45,6 +49,7 @@ def fit_tables(
         columns=dict(columns or {}),
         first_step=first_step,
         unordered=unordered,
+        episodes=episodes,
         frequency_weights=frequency_weights,
         sampling_weights=sampling_weights,
         groups=[*kept, cluster] if cluster and cluster not in [*kept, "episode"] else kept,
@@ -55,17 +60,22 @@ def fit_tables(
         "terminal": terminal,
         "start": start,
     }
-    if transitions is None:
-        counting: dict[str, Any] = {"partial": partial, "unseen_unavailable": unseen_unavailable}
-        mdp, shown = read_log(steps, **model, **counting, **vars(form))
-    elif partial is not None or unseen_unavailable:
-        raise InputError(
-            "With a full transitions table, nothing is counted: give one or the other."
-        )
-    else:
-        mdp, shown = read_mdp(transitions, **model, columns=columns), None
-    table = read_features(features, mdp, use=use, fill_zero=fill_zero, columns=columns)
-    if shown is None:
-        matching = options.get("estimator") == "matching" or options.get("solver") == "gradient"
-        shown = StepTable(steps, form, horizon, sequence=matching).against(mdp)
+    counting: dict[str, Any] = {
+        "partial": partial,
+        "unavailable": unavailable,
+        "unseen_unavailable": unseen_unavailable,
+    }
+    with shared_columns(columns):
+        if transitions is None:
+            mdp, shown = read_log(steps, **model, **counting, **vars(form))
+        elif partial is not None or unavailable is not None or unseen_unavailable:
+            raise InputError(
+                "With a full transitions table, nothing is counted: give one or the other."
+            )
+        else:
+            mdp, shown = read_mdp(transitions, **model, columns=columns), None
+        table = read_features(features, mdp, use=use, fill_zero=fill_zero, columns=columns)
+        if shown is None:
+            matching = options.get("estimator") == "matching" or options.get("solver") == "gradient"
+            shown = StepTable(steps, form, horizon, sequence=matching).against(mdp)
     return replace(maxent_irl(mdp, table, shown, cluster=cluster, **options), step_format=form)

@@ -5,6 +5,7 @@ from typing import Any
 
 from ulterior.core.errors import InputError
 from ulterior.imitate.maxent_fit import MaxEntFit
+from ulterior.io.renames import shared_columns
 from ulterior.io.route_trips import read_trips, reading_of
 from ulterior.io.sources import TableSource
 from ulterior.io.step_tables import StepFormat, read_steps
@@ -26,6 +27,7 @@ def read_like(
     else:
         raise InputError(f"A {type(fit).__name__} was not fitted to steps or to trips.")
     options["columns"] = {**options.get("columns", {}), **(columns or {})}
-    if isinstance(fit, RouteFit):
-        return read_trips(source, fit.network, **options)
-    return read_steps(source, fit.mdp, **options)
+    with shared_columns(columns):  # The fit's own entries may have been for its other tables.
+        if isinstance(fit, RouteFit):
+            return read_trips(source, fit.network, **options)
+        return read_steps(source, fit.mdp, **options)

@@ -1,6 +1,7 @@
 """Reads and writes the tables that define an MDP: its transitions and its start."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,9 @@ from ulterior.core.arrays import segment_of
 from ulterior.core.database import write_table
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
+from ulterior.core.frames import is_frame
 from ulterior.core.types import Floats
+from ulterior.io.renames import shared_columns
 from ulterior.io.sources import TableSource, is_path
 from ulterior.io.tables import Table
 from ulterior.model.assembly import Rows, check_start, check_timing, rows_from_entries
@@ -40,9 +43,10 @@ def read_mdp(
         columns: Your own names for the columns, as {"state": "zone"}.
     """
     check_timing(discount, horizon)
-    table = TransitionTable(transitions, columns)
-    rows = table.rows(table.states, table.actions)
-    first = read_start(start, rows.state_labels, columns)
+    with shared_columns(columns) if is_table(start) else nullcontext():
+        table = TransitionTable(transitions, columns)
+        rows = table.rows(table.states, table.actions)
+        first = read_start(start, rows.state_labels, columns)
     return MDP.from_rows(rows, discount=discount, horizon=horizon, start=first, terminal=terminal)
 
 
@@ -76,10 +80,16 @@ class TransitionTable:
         return self._read.place((codes == found).argmax()) if found >= 0 else None
 
 
+def is_table(start: Any) -> bool:
+    """Return whether a start is a table `state, probability`, and not something `MDP` takes."""
+    if isinstance(start, Mapping):
+        return bool(np.ndim(next(iter(start.values()), 0)))
+    return is_path(start) or is_frame(start)
+
+
 def read_start(start: Any, states: Labels, columns: Mapping[str, str] | None) -> Floats | None:
     """Return the start probabilities, from a table or from anything that `MDP` takes."""
-    is_table = is_path(start) or hasattr(start, "columns")
-    if not (is_table or (isinstance(start, Mapping) and np.ndim(next(iter(start.values()), 0)))):
+    if not is_table(start):
         return check_start(start, states)
     read = Table(start, "start", ["state", "probability"], columns).read(["state"], ["probability"])
     read.not_negative("probability")

@@ -1,6 +1,6 @@
 """Rows that have been read from a table, and that can say where in it a fault lies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,16 +20,25 @@ class Source(Protocol):
 
     def place(self, record: int) -> str: ...
 
+    def cell(self, record: int, name: str) -> str: ...
+
+    def say(self, remark: str) -> None: ...
+
 
 @dataclass(frozen=True)
 class Records:
-    """A table's rows, as columns by the names that they were asked for."""
+    """A table's rows, as columns by the names that they were asked for.
+
+    Attributes:
+        dated: The columns of `numbers` that held dates or times, and now hold seconds.
+    """
 
     table: Source
     n_rows: int
     labels: dict[str, LabelColumn]
     numbers: dict[str, Floats]
     _records: Ints | None
+    dated: set[str] = field(default_factory=set)
 
     def record(self, row: int | np.integer[Any]) -> int:
         """Return a row's position in the source, where blank rows count."""
@@ -42,11 +51,15 @@ class Records:
         }
         numbers = {name: values[rows] for name, values in self.numbers.items()}
         records = rows if self._records is None else self._records[rows]
-        return Records(self.table, len(rows), labels, numbers, records)
+        return Records(self.table, len(rows), labels, numbers, records, self.dated)
 
     def place(self, row: int | np.integer[Any]) -> str:
         """Return "steps.csv, row 12", for a message."""
         return self.table.place(self.record(row))
+
+    def cell(self, row: int | np.integer[Any], name: str) -> str:
+        """Return a cell as it was written, for a message."""
+        return self.table.cell(self.record(row), name)
 
     def fault(self, row: int | np.integer[Any], message: str) -> InputError:
         """Return an error that names the table and the row."""

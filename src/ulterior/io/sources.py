@@ -1,9 +1,8 @@
 """Opens files and data frames in DuckDB."""
 
-import glob
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,15 +10,19 @@ from typing import Any, TypeAlias
 
 import duckdb
 
-from ulterior.core.database import PARQUET_SUFFIXES, connect, from_mapping
+from ulterior.core.database import connect
 from ulterior.core.database import write_table as write_table
 from ulterior.core.errors import InputError
+from ulterior.core.memory import ran_out
+from ulterior.io.csv_files import open_csv
+from ulterior.io.formats import format_of
+from ulterior.io.frames import Opened, open_frame
+from ulterior.io.parquet import open_parquet
+from ulterior.io.workbooks import open_feather, open_statistical, open_workbook
 
 TableSource: TypeAlias = Any
-"""A CSV or Parquet file, a folder of Parquet files, a pandas, Polars or Arrow frame, or a
-{column: values} mapping."""
-
-_WORKBOOK_SUFFIXES = (".xls", ".xlsx", ".ods", ".numbers")
+"""A file of any kind that `formats` reads, a folder of Parquet files, a pandas, Polars or Arrow
+frame, or a {column: values} mapping."""
 
 
 @dataclass(frozen=True)
@@ -31,15 +34,15 @@ class RowRange:
     low: Any
     high: Any
 
-    def open(self, connection: duckdb.DuckDBPyConnection) -> duckdb.DuckDBPyRelation:
-        rows = open_source(connection, self.path, str(self.path))
-        values = _column(rows, self.column)
+    def open(self, connection: duckdb.DuckDBPyConnection) -> Opened:
+        whole = open_parquet(connection, self.path)
+        rows, values = whole.rows, _column(whole, self.column)
         if self.low is not None:
             rows = rows.filter(values >= duckdb.ConstantExpression(self.low))
         if self.high is not None:
             below = values < duckdb.ConstantExpression(self.high)
             rows = rows.filter(below if self.low is not None else below | values.isnull())
-        return rows
+        return Opened(rows, whole.headers)
 
     def __str__(self) -> str:
         limits = {"from": self.low, "below": self.high}
@@ -50,16 +53,20 @@ class RowRange:
 def sampled_values(path: Path, column: str) -> list[Any]:
     """Return a few thousand of a Parquet column's values, drawn evenly, in order."""
     with connect() as connection, reading(str(path)):
-        rows = open_source(connection, path, str(path))
-        values = rows.project(_column(rows, column).alias("value")).filter("value IS NOT NULL")
+        whole = open_parquet(connection, path)
+        values = whole.rows.project(_column(whole, column).alias("value")).filter(
+            "value IS NOT NULL"
+        )
         query = "FROM seen USING SAMPLE reservoir(20000 ROWS) REPEATABLE (0)"
         drawn: Any = values.query("seen", query)
         return sorted(value for (value,) in drawn.fetchall())
 
 
-def _column(rows: duckdb.DuckDBPyRelation, header: str) -> duckdb.Expression:
+def _column(table: Opened, header: str) -> duckdb.Expression:
     """By position, so that nothing from a user's file becomes SQL."""
-    return duckdb.SQLExpression(f"#{[name.strip() for name in rows.columns].index(header) + 1}")
+    return duckdb.SQLExpression(
+        f"#{[name.strip() for name in table.headers or ()].index(header) + 1}"
+    )
 
 
 def is_path(source: TableSource) -> bool:
@@ -67,51 +74,44 @@ def is_path(source: TableSource) -> bool:
 
 
 def is_csv(source: TableSource) -> bool:
-    if not is_path(source):
+    return is_path(source) and Path(source).is_file() and format_of(Path(source)) == "csv"
+
+
+def is_parquet(source: TableSource) -> bool:
+    """Return whether `source` is a folder or a Parquet file, of which a part can be read alone."""
+    if not (is_path(source) and (Path(source).is_file() or Path(source).is_dir())):
         return False
-    return not (Path(source).is_dir() or Path(source).suffix.lower() in PARQUET_SUFFIXES)
+    return format_of(Path(source)) == "parquet"
 
 
 def open_source(
-    connection: duckdb.DuckDBPyConnection, source: TableSource, name: str
-) -> duckdb.DuckDBPyRelation:
-    """Return the source's rows. Those of a CSV file are all text, and include its header."""
+    connection: duckdb.DuckDBPyConnection,
+    source: TableSource,
+    name: str,
+    role: str,
+    required: Collection[set[str]],
+) -> Opened:
+    """Return the source's rows. `role` and `required` pick the sheet of a workbook."""
+    # Objects are then read by their text. Otherwise a sample decides their type, and rounds others.
+    connection.execute("SET pandas_analyze_sample = 0; SET TimeZone = 'UTC'")
     if isinstance(source, RowRange):
         return source.open(connection)
-    if isinstance(source, Mapping):
-        return from_mapping(connection, source, name)
     if not is_path(source):
-        if not hasattr(source, "__arrow_c_stream__"):
-            raise InputError(f"{name} is a {type(source).__name__}; give a file or a data frame.")
-        return connection.register("frame", source).table("frame")
-    path = Path(source).absolute()
-    if not path.exists():
+        return open_frame(connection, source, name)
+    if not (path := Path(source)).exists():
         raise InputError(f"{name} does not exist.")
     if not (path.is_file() or path.is_dir()):
         raise InputError(f"{name} is a pipe or a device; save the table to a file first.")
-    if path.suffix.lower() in _WORKBOOK_SUFFIXES:
-        raise InputError(f"{name} is a workbook; save the sheet as CSV (UTF-8).")
-    pattern = glob.escape(str(path))
-    if not is_csv(source):
-        return connection.read_parquet(f"{pattern}/**/*.parquet" if path.is_dir() else pattern)
-    # Left to choose a header, the reader silently skips every line before a ragged one.
-    return connection.read_csv(
-        pattern,
-        header=False,
-        parallel=not _has_quotes(path),
-        all_varchar=True,
-        null_padding=True,
-        quotechar='"',
-        escapechar='"',
-        comment="",
-        hive_partitioning=False,
-    )
-
-
-def _has_quotes(path: Path) -> bool:
-    """A quoted cell may span lines, and DuckDB cannot then pad short rows on several threads."""
-    with path.open("rb") as file:
-        return any(b'"' in block for block in iter(lambda: file.read(1 << 20), b""))
+    match kind := format_of(path):
+        case "csv":
+            return Opened(open_csv(connection, path), None)
+        case "parquet":
+            return open_parquet(connection, path)
+        case "feather":
+            return open_feather(connection, path)
+        case "workbook":
+            return open_workbook(connection, path, role, required)
+    return open_statistical(connection, path, kind)
 
 
 @contextmanager
@@ -120,6 +120,8 @@ def reading(name: str) -> Iterator[None]:
     try:
         yield
     except duckdb.Error as error:
+        if ran_out(error):
+            raise MemoryError(str(error)) from error
         report = str(error)
         if "Error when sniffing" in report:
             raise InputError(
@@ -131,6 +133,8 @@ def reading(name: str) -> Iterator[None]:
         lines = report.partition("Possible")[0].split("Error: ", 1)[-1].splitlines()
         cause = "; ".join(line.strip().rstrip(".")[:160] for line in lines[:3] if line.strip())
         raise InputError(f"Cannot read {name}: {cause}.") from error
+    except (PermissionError, FileNotFoundError) as error:
+        raise InputError(f"Cannot open {error.filename or name}: {error.strerror}.") from error
     except RuntimeError as error:
         if "interrupted" in str(error).lower():
             raise KeyboardInterrupt from error

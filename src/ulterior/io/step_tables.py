@@ -12,13 +12,14 @@ from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.types import Bools, Ints
 from ulterior.io.mdp_tables import TransitionTable, read_start
+from ulterior.io.renames import shared_columns
 from ulterior.io.sources import TableSource
 from ulterior.io.tables import Table
 from ulterior.io.timeline import Timeline, timeline_of
 from ulterior.model.assembly import check_timing, terminal_mask
 from ulterior.model.binding import pairs_taken
 from ulterior.model.counting import count_mdp
-from ulterior.model.demonstrations import UNKNOWN, Demonstrations, pick_weights
+from ulterior.model.demonstrations import UNKNOWN, Demonstrations, Stopping, pick_weights
 from ulterior.model.labels import BLANK, LabelColumn, Labels
 from ulterior.model.mdp import MDP
 
@@ -36,6 +37,8 @@ class StepFormat(Saveable):
         frequency_weights: The column that says how many identical rows each one stands for.
         sampling_weights: The column of inverse probabilities of being in the sample.
         groups: Further columns of labels to keep, such as one to cluster errors by.
+        episodes: "ended" if each episode came to its end with its last row, or "cut" if it went
+            on unrecorded.
     """
 
     columns: dict[str, str] = field(default_factory=dict)
@@ -44,6 +47,7 @@ class StepFormat(Saveable):
     frequency_weights: str | None = None
     sampling_weights: str | None = None
     groups: Sequence[str] = ()
+    episodes: Stopping | None = None
 
 
 def read_steps(source: TableSource, mdp: MDP, **options: Any) -> Demonstrations:
@@ -62,6 +66,7 @@ def read_log(
     terminal: Any = None,
     start: Any = None,
     partial: TableSource | None = None,
+    unavailable: TableSource | None = None,
     unseen_unavailable: bool = False,
     rewards: str | None = None,
     **options: Any,
@@ -70,30 +75,41 @@ def read_log(
 
     Args:
         partial: A transitions table for the pairs that it lists, in place of their counts.
+        unavailable: A table `state, action` of the pairs that are not on offer.
         rewards: The column of each step's reward, if the MDP is to have their means.
         options: The attributes of `StepFormat`.
     """
     form = StepFormat(**options)
     discount, horizon = check_timing(discount, horizon)
-    steps = StepTable(source, form, horizon, sequence=True, rewards=rewards)
-    given = None if partial is None else TransitionTable(partial, form.columns)
-    states = steps.states().union(*([given.states] if given else []))
+    with shared_columns(form.columns):
+        steps = StepTable(source, form, horizon, sequence=True, rewards=rewards)
+        given = None if partial is None else TransitionTable(partial, form.columns)
+        listed = [] if unavailable is None else _listed_pairs(unavailable, form.columns)
+        states = steps.states().union(*([given.states] if given else []))
+        first = read_start(start, states, form.columns)
     actions = steps.actions(states, terminal).union(*([given.actions] if given else []))
     log = steps.under(states, actions)
     mdp = count_mdp(
         log,
         rewards=None if rewards is None else steps.numbers(rewards),
         partial=given and given.rows(states, actions),
+        unavailable=listed,
         unseen_unavailable=unseen_unavailable,
         discount=discount,
         horizon=horizon,
-        start=read_start(start, states, form.columns),
+        start=first,
         terminal=terminal,
         states=states,
         actions=actions,
     )
     pairs_taken(mdp, log, steps.place)
     return mdp, log
+
+
+def _listed_pairs(source: TableSource, columns: dict[str, str]) -> list[tuple[Any, ...]]:
+    read = Table(source, "unavailable", ["state", "action"], columns).read(["state", "action"])
+    named = (labels.values[codes].tolist() for codes, labels in read.labels.values())
+    return list(zip(*named, strict=True))
 
 
 class StepTable:
@@ -117,16 +133,22 @@ class StepTable:
         self._weights, self._kind = pick_weights(form.frequency_weights, form.sampling_weights)
         self._groups = [form.groups] if isinstance(form.groups, str) else list(form.groups)
 
-        def present(name: str) -> list[str]:
-            # A column that the user has named must be there.
-            wanted = name in form.columns or table.has(name)
-            return [name] if wanted and not (form.unordered and name == "step") else []
-
-        labels = ["state", "action", *present("next_state"), *present("episode")]
-        numbers = [*present("step"), *filter(None, [self._weights, rewards])]
+        numbers = [name for name in (self._weights, rewards) if name]
+        used = ["state", "action", *numbers, *self._groups]
+        optional = ["next_state", "episode"] + ["step"] * (not form.unordered)
+        # Where moves are counted from one row to the next, it matters whose rows they are.
+        follows = sequence and not (form.unordered or table.has("next_state"))
+        for name in optional:
+            table.require_if_plain(name, *used, or_who=follows and name == "episode")
+        # A saved fit's episode or step must be in a later log too.
+        named = [name for name in optional[1:] if form.columns.get(name)]
+        present = [name for name in optional if table.has(name) or name in named]
+        labels = ["state", "action", *(name for name in present if name != "step")]
         self._read = table.read(
             list(dict.fromkeys([*labels, *self._groups])),
             numbers,
+            times=["step"] * ("step" in present),
+            within="episode" if "episode" in present else None,
             blank_ok=["action", "next_state", rewards or ""],
         )
         if self._weights is not None:
@@ -136,7 +158,7 @@ class StepTable:
         self._time: Timeline = timeline_of(
             self._read, horizon, form.first_step, form.unordered, sequence
         )
-        self._rows = self._time.order
+        self._rows, self._stopping = self._time.order, form.episodes
         self._kept_groups = {name: self._read.labels[name] for name in self._groups}
 
     def against(self, mdp: MDP) -> Demonstrations:
@@ -194,6 +216,7 @@ class StepTable:
             weight_kind=self._kind,
             groups={name: (at[self._rows], of) for name, (at, of) in self._kept_groups.items()},
             episode_labels=time.episode_labels,
+            episodes=self._stopping,
         )
 
     def _next_states(self, states: Ints, labels: Labels) -> Ints:

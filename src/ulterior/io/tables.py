@@ -1,11 +1,11 @@
-"""The one reader of tables. It yields columns of labels and of numbers, and never guesses.
+"""The one reader of tables. Nothing is dropped, cast or guessed in silence.
 
 DuckDB does the work on every row; Python sees only whole arrays and the distinct labels. Queries
 name columns by position, so nothing from a user's file becomes SQL.
 """
 
-import itertools
 import re
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,34 +13,32 @@ from typing import Any
 import numpy as np
 
 from ulterior.core import progress
-from ulterior.core.arrays import distinct
 from ulterior.core.database import FORMULA_GUARD, connect
 from ulterior.core.errors import InputError
-from ulterior.core.text import listing, name_key, suggestion
-from ulterior.core.types import Ints
-from ulterior.io import cells
+from ulterior.core.frames import is_row_number, may_number_rows
+from ulterior.core.text import name_key
+from ulterior.core.types import Floats, Ints
+from ulterior.io import cells, csv_files, numerals, renames, values
+from ulterior.io.headers import Header
 from ulterior.io.records import Records
+from ulterior.io.shapes import Shape, judge_totals, shape_sql
 from ulterior.io.sources import RowRange, TableSource, is_csv, is_path, open_source, reading
-from ulterior.model.labels import BLANK, LabelColumn
+from ulterior.io.workbooks import ROWS_SEARCHED_FOR_HEADER
+from ulterior.model.labels import BLANK
 
-_ROWS_SEARCHED_FOR_HEADER = 50
 _ROWS_JUDGED = 10_000
-_Coder = cells.Lexicon | cells.WholeNumbers
+_NUMERIC = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|BOOLEAN|DECIMAL\(.*\)|FLOAT|DOUBLE")
 
 
-class Table:
+class Table(Header):
     """A table whose header has been found; `read` fetches its columns.
 
     Args:
         source: A file or a data frame.
         role: What the table is, such as "steps": its name in messages if it is not a file.
         required: Columns that it must have. Any title above the row that names them is skipped.
-        columns: The user's own names for columns, as {our name: theirs}. One mapping may serve
-            several tables: an entry applies where the table has that column.
-
-    Attributes:
-        name: The table's name in messages.
-        headers: The column names as they were written.
+        columns: The user's own names for columns, as {our name: theirs}, or "" for a column that
+            the table is not to have. To give several tables one mapping, see `shared_columns`.
     """
 
     def __init__(
@@ -52,128 +50,139 @@ class Table:
     ) -> None:
         named = is_path(source) or isinstance(source, RowRange)
         self.name = str(source) if named else f"the {role} table"
-        self._path = Path(source) if is_csv(source) else None
-        self._renames = {name_key(ours): theirs for ours, theirs in (columns or {}).items()}
+        columns = {str(k): "" if v is None else str(v) for k, v in (columns or {}).items()}
+        renames.check_keys(columns, role)
+        wanted = [{name_key(name), name_key(columns.get(name) or name)} for name in required]
         self._connection = connect()
+        self._said: set[str] = set()
         with reading(self.name):
-            opened = open_source(self._connection, source, self.name)
-            self._is_text = [str(kind) == "VARCHAR" for kind in opened.types]
-            self._rows = opened.project(
-                ", ".join(f"#{n + 1} AS c{n}" for n in range(len(opened.columns)))
-            )
-            self._skipped, written = (
-                self._find_header(required) if self._path else (0, opened.columns)
-            )
-        self._written = [re.sub(FORMULA_GUARD, r"\1", (text or "").strip()) for text in written]
-        self.headers = [header for header in self._written if header]
-        self._positions: dict[str, list[int]] = {}
-        for position, header in enumerate(self._written):
-            self._positions.setdefault(name_key(header), []).append(position)
+            opened = open_source(self._connection, source, self.name, role, wanted)
+            self._path = Path(source) if is_csv(source) else None
+            self._value_labels = opened.value_labels
+            kinds = list(map(str, opened.rows.types))
+            self._is_text = [not _NUMERIC.fullmatch(kind) for kind in kinds]
+            self._rows = opened.rows.project(", ".join(map(_plain_sql, range(len(kinds)), kinds)))
+            self._skipped, written = 0, opened.headers
+            if written is None:
+                self._skipped, written = self._find_header([*required, *columns.values()])
+            self._connection.execute("SET VARIABLE written = ?::VARCHAR[]", [written])
+        written = [re.sub(FORMULA_GUARD, r"\1", (text or "").strip()) for text in written]
+        super().__init__(self.name, written, columns)
+        if not self.headers:
+            raise InputError(f"{self.name} is empty.")
         for name in required:
             self._position(name)
+        renames.check_headers(columns, role, self.name, self.headers)
 
-    def _find_header(self, required: Sequence[str]) -> tuple[int, Sequence[str]]:
+    def _find_header(self, required: Sequence[str]) -> tuple[int, list[str]]:
         """Return the first row that names the most required columns, and the rows up to it."""
-        top = self._rows.limit(_ROWS_SEARCHED_FOR_HEADER).fetchall()
+        top = self._rows.limit(ROWS_SEARCHED_FOR_HEADER).fetchall()
         if not top:
             raise InputError(f"{self.name} is empty.")
-        wanted = {name_key(name) for name in [*required, *self._renames.values()]}
+        if self._path and len(top[0]) == 1:  # As DuckDB reads a file that it cannot split.
+            csv_files.check_quotes(self._connection, self._path, paired=True)
+        wanted = {name_key(name) for name in required if name}
         found = [len(wanted & {name_key(cell or "") for cell in row}) for row in top]
         if not any(found):  # With nothing to go by, a title is a row with a single cell.
             found = [sum(bool(cell) for cell in row) > 1 for row in top]
         best = found.index(max(found))
-        return best + 1, top[best]
-
-    def _matches(self, name: str) -> list[int]:
-        theirs = self._renames.get(name_key(name), name)
-        matches = self._positions.get(name_key(theirs)) or self._positions.get(name_key(name))
-        exact = [position for position in matches or [] if self._written[position] == theirs]
-        return exact or matches or []
-
-    def _position(self, name: str) -> int:
-        matches = self._matches(name)
-        if len(matches) > 1:
-            raise InputError(f"{self.name} has {len(matches)} columns called {name!r}; rename one.")
-        if not matches:
-            theirs = self._renames.get(name_key(name), name)
-            raise InputError(
-                f"{self.name} has no column {theirs!r}; its columns are "
-                f"{listing(map(repr, self.headers), 12)}.{suggestion(theirs, self.headers)} "
-                f"To use another in its place: --column {name}=YOURS (columns= in Python)."
-            )
-        return matches[0]
-
-    def has(self, name: str) -> bool:
-        """Return whether there is such a column."""
-        return bool(self._matches(name))
-
-    def header(self, name: str) -> str:
-        """Return a column's header as it was written."""
-        return self._written[self._position(name)]
+        return best + 1, list(top[best])
 
     def others(self, *names: str) -> list[str]:
-        """Return the headers of every column but these, in the table's order."""
-        taken = {position for name in names for position in self._matches(name)}
-        return [text for at, text in enumerate(self._written) if text and at not in taken]
+        """Return the headers of every column but these and a saved row number, in order."""
 
-    def is_text(self, name: str) -> bool:
-        """Return whether most of a column's first filled cells are not numbers."""
-        position = self._position(name)
-        number = cells.number_sql(f"c{position}", self._is_text[position])
+        def numbers_rows(at: int) -> bool:
+            if not may_number_rows(header := self._written[at]):
+                return False
+            with reading(self.name):
+                numbers = self._numbers_at(at)
+            return is_row_number(header, numbers[~np.isnan(numbers)], is_first=at == 0)
+
+        return [self._written[at] for at in self._other_positions(names) if not numbers_rows(at)]
+
+    def require_headers(self) -> None:
+        """Raise if a column has cells and no header. The first may: it numbers the rows."""
+        for at in [at for at, header in enumerate(self._written) if at and not header]:
+            with reading(self.name):
+                filled = np.flatnonzero(
+                    self._fetch([f"coalesce(trim(c{at}::VARCHAR) <> '', false)"])[0]
+                )
+            if len(filled) and any(self._written[at:]):
+                raise InputError(
+                    f"{self.place(filled[0])}: column {at + 1} has no header. Name it."
+                )
+
+    def is_text(self, name: str, *, units: bool = True) -> bool:
+        """Return whether most of a column's first filled cells are not numbers.
+
+        With `units`, a quantity such as "5 km" counts as a number.
+        """
+        at = self._position(name)
+        if at in self._value_labels or not self._is_text[at]:
+            return at in self._value_labels
         with reading(self.name):
-            cells_seen = self._rows.filter(f"trim(c{position}::VARCHAR) <> ''")
-            values = cells_seen.limit(_ROWS_JUDGED).project(number).fetchnumpy().popitem()[1]
-        values = np.asarray(values)[bool(self._skipped) :]  # Without the header.
-        return bool(2 * np.sum(values == cells.NOT_A_NUMBER) > np.sum(~np.isnan(values)))
+            below = self._rows.limit(2**62, self._skipped).project(f"trim(c{at}) AS cell")
+            texts = below.filter("cell <> ''").limit(_ROWS_JUDGED).fetchnumpy()["cell"]
+            seen = self._connection.register("seen", {"cell": texts}).table("seen")
+            read = numerals.careful(seen, "cell", hashed=False)
+        return numerals.are_words(texts.tolist(), read, units=units)
+
+    def texts(self, name: str, most: int | None = None) -> list[str]:
+        """Return a column's first `most` cells as written, one for each record; "" for a blank."""
+        with reading(self.name):
+            sql = f"coalesce(c{self._position(name)}::VARCHAR, '')"
+            return list(self._fetch([sql], None if most is None else most + self._skipped)[0])
 
     def read(
         self,
         labels: Sequence[str] = (),
         numbers: Sequence[str] = (),
         *,
+        times: Sequence[str] = (),
+        within: str | None = None,
         blank_ok: Collection[str] = (),
         infinite_ok: Collection[str] = (),
     ) -> Records:
-        """Return these columns, without the rows in which every cell is blank.
+        """Return these columns, without any row that is blank, a repeated header or a total.
 
-        A blank cell is an error unless its column is in `blank_ok`; it is then `BLANK` or NaN.
+        Args:
+            times: Columns of numbers that may instead hold dates or times, which become seconds.
+            within: The column of labels, such as the episode, within which `times` order the rows.
+            blank_ok: The columns in which a blank is no error, but `BLANK` or NaN.
         """
         progress.report(f"Reading {self.name}")
         label_at = {name: self._position(name) for name in labels}
-        number_at = {name: self._position(name) for name in numbers}
+        number_at = {name: self._position(name) for name in [*numbers, *times]}
         with reading(self.name):
             plain = self._columns_of_integers([*label_at.values()])
-            coders, shapes, arrays = self._scan([*label_at.values()], number_at, plain)
-        kept = None if shapes.all() else np.flatnonzero(shapes)
-        if kept is not None:
-            shapes, arrays = shapes[kept], [array[kept] for array in arrays]
-        if not len(shapes):
-            raise InputError(f"{self.name} has a header but no rows.")
-        read = Records(self, len(shapes), {}, {}, kept)
-        if shapes.max() > 1:
-            raise read.fault(
-                shapes.argmax(),
-                "there are more cells than headers. Quote any cell that holds the separator.",
-            )
-        for name, at in label_at.items():
-            read.labels[name] = _label_column(self, read, name, arrays.pop(0), coders[at])
-            if name not in blank_ok and read.labels[name].codes.min() == BLANK:
-                raise read.fault(read.labels[name].codes.argmin(), f"{self.header(name)} is blank.")
-        for name in number_at:
-            read.numbers[name] = arrays.pop(0)
-            _check_numbers(self, read, name, name in blank_ok, name in infinite_ok)
+            coders, shapes, arrays = self._scan([*label_at.values()], [*number_at.values()], plain)
+            if (kept := self._data_rows(shapes)) is not None:
+                arrays = [array[kept] for array in arrays]
+            read = Records(self, len(shapes if kept is None else kept), {}, {}, kept)
+            if not read.n_rows:
+                raise InputError(f"{self.name} has a header but no rows.")
+            for name, at in label_at.items():
+                texts = self._value_labels.get(at)
+                read.labels[name] = values.labels_of(read, name, arrays.pop(0), coders[at], texts)
+                if name not in blank_ok and (codes := read.labels[name].codes).min() == BLANK:
+                    raise read.fault(codes.argmin(), f"{self.header(name)} is blank.")
+            read.numbers.update(zip(number_at, arrays, strict=True))
+            texts_at = {name: f"c{at}" for name, at in number_at.items() if self._is_text[at]}
+            rows = slice(self._skipped, None) if kept is None else kept + self._skipped
+            again = values.Rereader(read, self._rows, rows, texts_at)
+            for name in times:
+                again.as_times(name, within)
+            again.as_numbers()
+            for name in number_at:
+                values.check_numbers(read, name, name in blank_ok, name in infinite_ok)
         return read
 
     def _columns_of_integers(self, positions: Sequence[int]) -> dict[int, cells.WholeNumbers]:
         """Return a reader for each column whose first rows hold nothing but integers."""
         trials = {at: cells.WholeNumbers(at) for at in positions}
-        firsts = (
-            self._fetch([trial.code_sql for trial in trials.values()], _ROWS_JUDGED)
-            if trials
-            else []
-        )
+        sql = [trial.code_sql for trial in trials.values()]
         found = {}
-        for (at, trial), codes in zip(trials.items(), firsts, strict=True):
+        for (at, trial), codes in zip(trials.items(), self._fetch(sql, _ROWS_JUDGED), strict=True):
             if len(codes) and trial.has_read(codes):
                 is_small = (np.abs(codes[codes != trial.blank]) < 2**30).all()
                 found[at] = cells.WholeNumbers(at, 32) if is_small else trial
@@ -182,39 +191,68 @@ class Table:
     def _scan(
         self,
         label_at: Sequence[int],
-        number_at: Mapping[str, int],
+        number_at: Sequence[int],
         plain: Mapping[int, cells.WholeNumbers],
-    ) -> tuple[dict[int, _Coder], Ints, list[Any]]:
+    ) -> tuple[dict[int, cells.Coder], Ints, list[Any]]:
         """Return how labels were coded, the rows' shapes, and the codes and then the numbers.
 
         The label columns `plain` are taken to hold only integers, unless they turn out not to.
         """
-        texts = {f"c{at}": name for name, at in number_at.items() if self._is_text[at]}
-        coders: dict[int, _Coder] = dict(plain)
-        coders |= cells.survey(
-            self._connection, self._rows, {*label_at} - {*plain}, texts, self.name
-        )
+        coders: dict[int, cells.Coder] = dict(plain)
+        coders |= cells.survey(self._connection, self._rows, {*label_at} - {*plain})
         shapes, *arrays = self._fetch(
-            [self._row_shape_sql()]
+            [shape_sql(self._written, self._is_text, "getvariable('written')")]
             + [coders[at].code_sql for at in label_at]
-            + [cells.number_sql(f"c{at}", self._is_text[at]) for at in number_at.values()]
+            + [numerals.quick_sql(f"c{at}", self._is_text[at]) for at in number_at]
         )
         held = {at: each for at, each in plain.items() if each.has_read(arrays[label_at.index(at)])}
         return (coders, shapes, arrays) if held == plain else self._scan(label_at, number_at, held)
 
-    def _row_shape_sql(self) -> str:
-        """Return SQL that gives 0 for a blank row, 2 for one that overflows the header, else 1."""
-        filled = [f"trim(c{at}::VARCHAR) <> ''" for at in range(len(self._written))]
-        n_named = max(at for at, header in enumerate(self._written) if header) + 1
-        cases = [f"WHEN {test} THEN 2" for test in filled[n_named:]]
-        cases += [f"WHEN {test} THEN 1" for test in filled[:n_named]]
-        return f"(CASE {' '.join(cases)} ELSE 0 END)::TINYINT"
+    def _data_rows(self, shapes: Ints) -> Ints | None:
+        """Return the records that hold data, or None if all do."""
+        if len(shapes) and shapes.max() == Shape.TOO_LONG:
+            raise InputError(
+                f"{self.place(int(shapes.argmax()))}: there are more cells than headers. Quote any "
+                "cell that holds the separator."
+            )
+        if len(totals := np.flatnonzero(shapes == Shape.TOTAL)):
+            texts = self._rows.project("COLUMNS(*)::VARCHAR").limit(
+                1, self._skipped + int(totals[0])
+            )
+            row = [
+                cell if header else None
+                for cell, header in zip(texts.fetchall()[0], self._written, strict=True)
+            ]
+            data = np.flatnonzero(shapes == Shape.DATA)
+            verdict = judge_totals(totals, data, row if any(row) else ["Total"], self._numbers_at)
+            if verdict is None:
+                raise InputError(
+                    f"{self.place(int(totals[0]))} looks like a total of other rows. Delete it; or "
+                    "if it is data, give it another label."
+                )
+            if verdict:
+                self.say(f"{self.place(int(totals[0]))} is a total, and is left out.")
+                shapes[totals] = Shape.BLANK
+        return None if shapes.all() else np.flatnonzero(shapes)
+
+    def _numbers_at(self, at: int) -> Floats:
+        """Return a column as numbers, with NaN for any cell that is none."""
+        numbers = numerals.careful(self._rows, f"c{at}::VARCHAR").values[self._skipped :]
+        return np.where(numbers == numerals.NOT_A_NUMBER, np.nan, numbers)
 
     def _fetch(self, expressions: Sequence[str], most: int | None = None) -> list[Any]:
+        if not expressions:
+            return []
         named = ", ".join(f"{sql} AS v{n}" for n, sql in enumerate(expressions))
         rows = self._rows if most is None else self._rows.limit(most)
         fetched = rows.project(named).fetchnumpy()
         return [np.asarray(array)[self._skipped :] for array in fetched.values()]
+
+    def say(self, remark: str) -> None:
+        """Tell the user, once, how something was read."""
+        if remark not in self._said:
+            self._said.add(remark)
+            warnings.warn(remark, stacklevel=1)
 
     def cell(self, record: int, name: str) -> str:
         """Return a cell's text, for a message. `record` counts from the one below the header."""
@@ -223,40 +261,12 @@ class Table:
 
     def place(self, record: int) -> str:
         """Return where a record is, for a message: its line in a text file, else its row."""
-        if self._path is None or self._path.suffix in (".gz", ".zst"):
-            return f"{self.name}, row {self._skipped + record + 1}"
-        with self._path.open(errors="replace") as file:
-            # DuckDB passes over empty lines without counting them.
-            lines = (number for number, line in enumerate(file, 1) if line != "\n")
-            line = next(itertools.islice(lines, self._skipped + record, None), record)
-        return f"{self.name}, row {line}"
+        row = self._skipped + record
+        return f"{self.name}, row {csv_files.line_of(self._path, row) if self._path else row + 1}"
 
 
-def _label_column(
-    table: Table, read: Records, name: str, codes: Ints, coder: _Coder
-) -> LabelColumn:
-    used, codes = distinct(codes)
-    rounded = coder.rounded(used)
-    if rounded.any():
-        row = rounded[codes].argmax()
-        raise read.fault(
-            row,
-            f"{table.header(name)} {table.cell(read.record(row), name)!r} looks like a "
-            "long id that a spreadsheet rounded. Export the column as text.",
-        )
-    recoded, labels = coder.labels(used)
-    return LabelColumn(recoded[codes], labels)
-
-
-def _check_numbers(
-    table: Table, read: Records, name: str, blank_ok: bool, infinite_ok: bool
-) -> None:
-    values = read.numbers[name]
-    wrong = values == cells.NOT_A_NUMBER
-    if not infinite_ok:
-        wrong |= np.isinf(values)
-    if wrong.any():
-        text = table.cell(read.record(row := wrong.argmax()), name)
-        raise read.fault(row, f"{table.header(name)} is {text!r}, not a plain finite number.")
-    if not blank_ok and (blank := np.isnan(values)).any():
-        raise read.fault(blank.argmax(), f"{table.header(name)} is blank or not a number.")
+def _plain_sql(at: int, kind: str) -> str:
+    """Return SQL for a column as numbers or as text, in which NaN is a blank."""
+    if kind in ("FLOAT", "DOUBLE"):
+        return f"CASE WHEN NOT isnan(#{at + 1}) THEN #{at + 1} END AS c{at}"
+    return f"#{at + 1}{'' if _NUMERIC.fullmatch(kind) else '::VARCHAR'} AS c{at}"

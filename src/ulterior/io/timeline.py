@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +10,9 @@ import numpy as np
 
 from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.errors import InputError
-from ulterior.core.types import Bools, Ints
+from ulterior.core.text import counted
+from ulterior.core.types import Bools, Floats, Ints
+from ulterior.io import dates
 from ulterior.io.records import Records
 from ulterior.model.labels import Labels
 
@@ -78,6 +81,8 @@ def timeline_of(
         order = slice(None) if (codes[1:] >= codes[:-1]).all() else np.argsort(codes, kind="stable")
         steps = np.arange(n_rows) - offsets[segment_of(offsets)]
         return Timeline(order, offsets, steps, episode_labels=labels)
+    if "step" in read.dated:
+        read.numbers["step"] = _steps_from_dates(read, codes, first_step)
     origin = (first_step or 0) if horizon else 0
     steps = _times(read, origin)
     if horizon is not None and first_step is None and steps.min() > 0:
@@ -90,12 +95,30 @@ def timeline_of(
     if repeated is not None:
         if labels is None:  # Rows that share a step, with no episodes, are draws at known times.
             return Timeline(slice(None), np.arange(n_rows + 1), steps, True, None, horizon, origin)
+        step = read.cell(repeated, "step") if read.dated else steps[repeated] + origin
         raise read.fault(
             repeated,
-            f"episode {labels[codes[repeated]]!r} has step {steps[repeated] + origin} twice. "
+            f"episode {labels[codes[repeated]]!r} has step {step} twice. "
             "Give each episode its own label, and each step one row.",
         )
     return Timeline(order, offsets, steps[order], True, labels, horizon, origin)
+
+
+def _steps_from_dates(read: Records, episodes: Ints, first_step: int | None) -> Floats:
+    """Return steps that count from each episode's first row."""
+    if first_step:
+        raise InputError(
+            f"{read.table.name} has dates or times for steps, so each episode's first row is time "
+            f"0. Leave out {_FIRST_STEP}, or number the steps."
+        )
+    steps, seconds, gaps = dates.steps_of(read.numbers["step"], episodes)
+    if len(gaps):
+        read.table.say(
+            f"{read.place(gaps[0])}: steps are {timedelta(seconds=round(seconds, 3))} apart, so "
+            f"some are taken to be missing before this one ({counted(len(gaps), 'such gap')}). If "
+            "none is missing, number the steps."
+        )
+    return steps.astype(np.float64)
 
 
 def _times(read: Records, origin: int) -> Ints:

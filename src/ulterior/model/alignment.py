@@ -18,8 +18,8 @@ from ulterior.core.frames import (
     index_of,
     is_frame,
     is_pandas,
-    is_row_number,
     plain_array,
+    without_row_numbers,
 )
 from ulterior.core.text import counted, name_key
 from ulterior.core.types import Ints
@@ -135,8 +135,7 @@ def _from_mapping(name: str, values: Mapping[Any, Any], axes: list[_Axis], fill:
 def _split(name: str, values: Any, axes: list[_Axis]) -> tuple[list[Any], list[Any]]:
     """Return the labels along each axis that has some (None: in order), and the other columns."""
     is_series = is_pandas(values) and not is_frame(values)
-    columns = [(values.name, values)] if is_series else columns_of(values)
-    columns = [each for each in columns if is_series or not is_row_number(*each)]
+    columns = [(values.name, values)] if is_series else without_row_numbers(columns_of(values))
     levels = index_of(values)
     found: dict[int, Any] = {}
     for at, (what, _) in enumerate(axes):

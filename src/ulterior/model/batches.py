@@ -15,8 +15,8 @@ from ulterior.core.frames import (
     index_of,
     is_frame,
     is_pandas,
-    is_row_number,
     plain_array,
+    without_row_numbers,
 )
 from ulterior.core.text import listing
 from ulterior.core.types import Ints
@@ -53,7 +53,9 @@ def _chosen_columns(frame: Any, names: Sequence[str]) -> dict[str, NDArray[Any]]
     if names:
         levels = [(str(title), level) for title, level in index_of(frame)]
         columns += [level for level in levels if level[0] not in dict(columns)]
-    chosen = [each for each in columns if (each[0] in names if names else not is_row_number(*each))]
+    chosen = (
+        [each for each in columns if each[0] in names] if names else without_row_numbers(columns)
+    )
     if len(dict(chosen)) < len(chosen):
         repeated = Counter(header for header, _ in chosen).most_common(1)[0][0]
         raise InputError(f"Two columns are called {repeated!r}; rename one.")

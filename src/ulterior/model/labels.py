@@ -16,8 +16,11 @@ from ulterior.core.frames import plain_array
 from ulterior.core.text import suggestion
 from ulterior.core.types import Ints
 
-ZERO_DECIMALS = r"^(-?[0-9]+)[.,]0+$"
-"""Matches 12.0 and 12,0, which spreadsheets write for the label 12."""
+PADDED = r"^(?:(-?[0-9]+)[.,]0+|([0-9]{4}-[0-9]{2}-[0-9]{2})[ T]00:00:00)$"
+"""Matches 12.0 and 12,0, which spreadsheets write for the label 12, and a date at midnight."""
+
+TRUTHS = ("True", "False", "TRUE", "FALSE")
+"""How Python and spreadsheets write the labels true and false."""
 
 BLANK = -1
 """The code of a blank cell in a column of labels."""
@@ -27,7 +30,8 @@ _MOST_TO_SUGGEST_FROM = 50_000
 
 def label_key(label: object) -> str:
     """Return the text by which a label is matched: 12, 12.0 and " 12" agree, 007 and 7 do not."""
-    return re.sub(ZERO_DECIMALS, r"\1", str(label).strip())
+    key = re.sub(PADDED, r"\1\2", str(label).strip())
+    return key.lower() if key in TRUTHS else key
 
 
 def label_array(labels: Iterable[Any]) -> NDArray[Any]:
@@ -47,7 +51,9 @@ def label_array(labels: Iterable[Any]) -> NDArray[Any]:
 
 
 def _is_small_integer(item: Any) -> bool:
-    return isinstance(item, int | np.integer) and not isinstance(item, bool) and abs(int(item)) < 2**53
+    return (
+        isinstance(item, int | np.integer) and not isinstance(item, bool) and abs(int(item)) < 2**53
+    )
 
 
 @dataclass(frozen=True, eq=False)

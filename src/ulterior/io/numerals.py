@@ -1,0 +1,148 @@
+"""How the text of a cell becomes a number.
+
+Most columns are read by one cast. Only those in which that fails are read again with care, for
+decimal commas, separators of thousands and units.
+"""
+
+import re
+import sys
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import duckdb
+import numpy as np
+
+from ulterior.core.types import Floats, Ints
+
+NOT_A_NUMBER = -sys.float_info.max
+"""What stands for text that is no number. A blank gives NaN."""
+
+_CURRENCY = "[€$£¥]"
+_UNITS = (
+    f"{_CURRENCY}|[mshg]|(?i:km|cm|mm|mi|ft|yd|ms|secs?|mins?|hrs?|kg|mg|lbs?|kwh|km/h|kph|mph|m/s"
+    "|met(?:er|re)s?|miles?|feet|seconds?|minutes?|hours?|days?|years?|usd|eur|gbp|chf|°[cf]?)"
+)
+_SCALES = "[%‰kKM]|(?i:mn|bn|mio|thousand|million|billion|percent|pct)"
+_WORD = r"\pL[\pL/²³]*\.?"
+_QUANTITY = (
+    rf"^([-+]?) ?({_CURRENCY}|(?:USD|EUR|GBP|CHF) )? ?([-+]?[.,]?[0-9](?:[0-9.,'' ]*[0-9])?"
+    rf"(?:[eE][-+]?[0-9]+)?)( ?(?:{_UNITS}|{_SCALES})| {_WORD})?$"
+)
+_SPACED = "[-+]?[0-9]{1,3}([ ''][0-9]{3})+([.,][0-9]+)?"
+_PLACEHOLDER = re.compile(r"[-–—.?*/]+|#.+[!?]")
+
+
+class Marks(IntEnum):
+    """What the commas and points of a number show."""
+
+    NONE = 0
+    COMMA_OR_THOUSANDS = 1  # 1,234
+    POINT_OR_THOUSANDS = 2  # 1.234
+    COMMA = 3  # 0,25
+    POINT = 4  # 0.25
+    COMMAS_GROUP = 5  # 1,234.5 or 1,234,567
+    POINTS_GROUP = 6  # 1.234,5 or 1.234.567
+
+
+_PATTERNS = {
+    Marks.COMMA_OR_THOUSANDS: "[1-9][0-9]{0,2},[0-9]{3}",
+    Marks.COMMA: "[0-9]*,[0-9]+([eE][-+]?[0-9]+)?",
+    Marks.POINT_OR_THOUSANDS: r"[1-9][0-9]{0,2}\.[0-9]{3}",
+    Marks.POINT: r"[0-9]*\.[0-9]+([eE][-+]?[0-9]+)?",
+    Marks.COMMAS_GROUP: r"[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?",
+    Marks.POINTS_GROUP: r"[1-9][0-9]{0,2}(\.[0-9]{3})+(,[0-9]+)?",
+}
+
+
+class Numerals(NamedTuple):
+    """A column read with care. A mark that may separate thousands is taken as the decimal one."""
+
+    values: Floats
+    marks: Ints
+    units: Any
+
+
+def quick_sql(column: str, is_text: bool) -> str:
+    """Return SQL for a column's cells as floats, if they are plain."""
+    if not is_text:
+        return f"coalesce({column}::DOUBLE, 'nan'::DOUBLE)"
+    text = f"lower(trim({column}, ' \t\u00a0'))"
+    return f"""coalesce(TRY_CAST({column} AS DOUBLE), CASE coalesce({text}, '')
+        WHEN 'true' THEN 1 WHEN 'false' THEN 0 ELSE CASE
+        WHEN coalesce({text}, '') IN ('', 'na', 'n/a', '#n/a', '<na>', 'null') THEN 'nan'::DOUBLE
+        ELSE {NOT_A_NUMBER!r} END END)"""
+
+
+def careful(rows: duckdb.DuckDBPyRelation, column: str, *, hashed: bool = True) -> Numerals:
+    """Return a column of text as numbers. Each unit is its text, or with `hashed` 0 or a hash."""
+    tidy = f"trim(translate({column}, '−\u2019\u00a0\u202f\u2009\t', '-''    '))"
+    parts = f"regexp_extract({tidy}, '{_QUANTITY}', ['sign', 'before', 'digits', 'after'])"
+    rows = rows.project(
+        f"{column} AS cell, CASE WHEN NOT regexp_full_match({column}, '[-+]?[0-9.,]*') "
+        f"THEN {parts} END AS parts"
+    )
+    digits = "parts.sign || parts.digits"
+    unit = "regexp_replace(trim(parts.before || parts.after), '(...)s$', '\\1')"
+    # A space or an apostrophe shows that the other mark is the decimal one, as a leading 0 does.
+    rows = rows.project(
+        f"""cell, CASE WHEN parts IS NULL THEN '' ELSE {unit} END AS unit, CASE
+        WHEN parts IS NULL THEN cell
+        WHEN regexp_full_match({digits}, '{_SPACED}') THEN translate({digits}, ' ''', '')
+        ELSE {digits} END AS digits"""
+    )
+    cases = " ".join(
+        f"WHEN regexp_full_match(digits, '[-+]?{pattern}') THEN {marks:d}"
+        for marks, pattern in _PATTERNS.items()
+    )
+    rows = rows.project(f"cell, unit, digits, (CASE {cases} ELSE 0 END)::TINYINT AS marks")
+    plain = f"""CASE marks WHEN {Marks.COMMAS_GROUP:d} THEN replace(digits, ',', '')
+        WHEN {Marks.POINTS_GROUP:d} THEN translate(digits, ',.', '.')
+        ELSE replace(digits, ',', '.') END"""
+    unit = "CASE WHEN unit = '' THEN 0 ELSE hash(unit) END" if hashed else "unit"
+    value = f"coalesce(TRY_CAST({plain} AS DOUBLE), {quick_sql('cell', True)})"
+    fetched = rows.project(f"{value} AS value, marks, {unit} AS unit").fetchnumpy()
+    return Numerals(*map(np.asarray, fetched.values()))
+
+
+def settle_marks(columns: Sequence[Numerals]) -> tuple[int, int] | None:
+    """Read numbers such as 1,234 as the others show, or return the column and row in doubt."""
+    counts = sum(np.bincount(column.marks, minlength=len(Marks)) for column in columns)
+    seen = set(np.flatnonzero(counts).tolist())
+    by_comma = bool(seen & {Marks.COMMA, Marks.POINTS_GROUP})
+    by_point = bool(seen & {Marks.POINT, Marks.COMMAS_GROUP})
+    readings = [
+        (
+            Marks.COMMA_OR_THOUSANDS,
+            by_comma and not by_point,
+            Marks.COMMAS_GROUP in seen and not by_comma,
+        ),
+        (Marks.POINT_OR_THOUSANDS, not by_comma, Marks.POINTS_GROUP in seen and not by_point),
+    ]
+    for unsure, is_decimal, is_thousands in readings:
+        for at, (values, marks, _) in enumerate(
+            columns if unsure in seen and not is_decimal else ()
+        ):
+            if len(rows := np.flatnonzero(marks == unsure)) and not is_thousands:
+                return at, int(rows[0])
+            values[rows] = np.round(1000 * values[rows])
+    return None
+
+
+def is_scale(unit: str) -> bool:
+    """Return whether a unit changes the size of a number, as % and k do."""
+    return re.fullmatch(_SCALES, unit) is not None
+
+
+def are_words(texts: Sequence[str], read: Numerals, *, units: bool) -> bool:
+    """Return whether most of some filled cells are text. With `units`, "5 km" is a number.
+
+    So is a number with any other word, if that is the only one: "1 low" and "2 high" are text.
+    """
+    words = {unit for unit in read.units if not re.fullmatch(f"|{_UNITS}|{_SCALES}", unit)}
+    foreign = (words if len(words) > 1 else set()) if units else set(read.units) - {""}
+    is_word = (read.values == NOT_A_NUMBER) | np.array(
+        [unit in foreign for unit in read.units], bool
+    )
+    counts = ~np.isnan(read.values) & np.array([not _PLACEHOLDER.fullmatch(t) for t in texts], bool)
+    return bool(2 * np.sum(is_word & counts) > np.sum(counts))

@@ -1,0 +1,110 @@
+"""Opens the files of spreadsheets and of statistics packages."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from ulterior.core.errors import InputError
+from ulterior.core.text import listing, name_key
+from ulterior.io.formats import Format
+from ulterior.io.frames import Opened, open_frame
+
+ROWS_SEARCHED_FOR_HEADER = 50
+
+
+def open_workbook(
+    connection: duckdb.DuckDBPyConnection, path: Path, role: str, required: Collection[set[str]]
+) -> Opened:
+    """Return the cells of the sheet called `role`, or of the only one with the `required` headers.
+
+    Each of `required` is the names, as `name_key` gives them, that one column may have.
+    """
+    import fastexcel
+
+    def cells(sheet: str, kind: Any, most: int | None = None) -> duckdb.DuckDBPyRelation | None:
+        read = book.load_sheet(sheet, header_row=None, skip_rows=0, n_rows=most, dtypes=kind)
+        return connection.from_arrow(read) if read.width else None
+
+    def headers_in(top: duckdb.DuckDBPyRelation) -> int:
+        rows = [{name_key(cell or "") for cell in row} for row in top.fetchall()]
+        return max(sum(bool(names & row) for names in required) for row in rows)
+
+    try:
+        book = fastexcel.read_excel(path)
+        sheets = [name for name in book.sheet_names if name_key(name) == name_key(role)]
+        if len(sheets := sheets or book.sheet_names) > 1:
+            tops = {name: cells(name, "string", ROWS_SEARCHED_FOR_HEADER) for name in sheets}
+            found = {name: headers_in(top) for name, top in tops.items() if top is not None}
+            sheets = [name for name in found if found[name] == max(found.values())] or sheets[:1]
+        if len(sheets) > 1:
+            raise InputError(
+                f"{path}: the sheets {listing(map(repr, sheets))} could each be the {role} table. "
+                f"Call the one that is meant {role!r}, or save it alone."
+            )
+        texts, numbers = cells(sheets[0], "string"), cells(sheets[0], "float")
+    except fastexcel.FastExcelError as error:
+        raise InputError(
+            f"Cannot read the workbook {path}: {str(error).splitlines()[0]}."
+        ) from error
+    if texts is None or numbers is None:
+        raise InputError(f"{path} is empty.")
+    return Opened(_exact_texts(connection, texts, numbers), None)
+
+
+def _exact_texts(
+    connection: duckdb.DuckDBPyConnection,
+    texts: duckdb.DuckDBPyRelation,
+    numbers: duckdb.DuckDBPyRelation,
+) -> duckdb.DuckDBPyRelation:
+    """Read as text, a number keeps nine decimals; read as a number, the text 007 becomes 7.
+
+    So a cell is its text, unless that is a shortened number. Long ids that were stored as numbers
+    get back their exponent, by which they are known to have been rounded.
+    """
+    width = len(texts.columns)
+    for name, rows in {"t": texts, "n": numbers}.items():
+        rows.project(", ".join(f"#{at + 1} AS {name}{at}" for at in range(width))).create(name)
+    exact = [
+        f"""CASE WHEN TRY_CAST(t{at} AS DOUBLE) <> n{at} OR abs(n{at}) >= 1e16 AND (
+                SELECT bool_and(t{at} = printf('%.0f', n{at})) FROM cells WHERE abs(n{at}) >= 1e16
+            ) THEN n{at}::VARCHAR ELSE t{at} END"""
+        for at in range(width)
+    ]
+    connection.execute("CREATE TABLE cells AS FROM t POSITIONAL JOIN n; DROP TABLE t; DROP TABLE n")
+    connection.execute(f"CREATE TABLE sheet AS SELECT {', '.join(exact)} FROM cells ORDER BY rowid")
+    return connection.table("sheet")
+
+
+def open_statistical(connection: duckdb.DuckDBPyConnection, path: Path, kind: Format) -> Opened:
+    """Return a Stata, SPSS or SAS file, with the value labels of each column that they cover."""
+    import pyreadstat
+
+    try:
+        columns, about = getattr(pyreadstat, f"read_{kind}")(str(path), output_format="dict")
+    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError) as error:
+        raise InputError(f"Cannot read {path}: {error}.") from error
+    opened = open_frame(connection, columns, str(path))
+    for at, (header, values) in enumerate(columns.items()):
+        texts = about.variable_value_labels.get(header, {})
+        seen = {value for value in values if value is not None and value == value} if texts else ()
+        if seen and len({texts.get(value) for value in seen} - {None}) == len(seen):
+            opened.value_labels[at] = {value: texts[value] for value in seen}
+    return opened
+
+
+def open_feather(connection: duckdb.DuckDBPyConnection, path: Path) -> Opened:
+    """Return a Feather file, or Arrow's stream format."""
+    try:
+        import pyarrow as pa  # type: ignore[import-untyped]
+        from pyarrow import feather
+    except ImportError as error:
+        raise InputError(f"{path} is a Feather file. To read it: pip install pyarrow.") from error
+
+    try:
+        is_stream = path.suffix.lower() == ".arrows"
+        table = pa.ipc.open_stream(path).read_all() if is_stream else feather.read_table(path)
+    except pa.ArrowException as error:
+        raise InputError(f"Cannot read the Feather file {path}: {error}.") from error
+    return open_frame(connection, table, str(path))
