@@ -10,6 +10,7 @@ import numpy as np
 import ulterior as ul
 from benchmarks.harness import best_time, compare, real_data, run_cases, run_process, seconds
 from benchmarks.routes import baseline, workloads
+from benchmarks.routes.orderings import compare_orderings
 from ulterior.routes import RouteLikelihood, RouteModel, Trips
 
 PEER = "SciPy LU"
@@ -93,6 +94,19 @@ def borlange() -> None:
     compare("Whole Borlänge fit with errors", ours, f"one evaluation by {PEER}", theirs, 1)
 
 
+def orderings() -> None:
+    if data := real_data():
+        for name, file, trip_file, features in workloads.REAL_FITS:
+            network = ul.io.read_network(**{Path(file).stem: data / name / file})
+            fit = ul.routes.fit(ul.io.read_trips(data / name / trip_file, network), features)
+            compare_orderings(f"{name}, its own trips", fit.model, fit.trips)
+        trips = workloads.random_trips(fit.model, 5_000)
+        compare_orderings(f"{name}, 5,000 random pairs", fit.model, trips)
+    model = workloads.city(285_000)
+    work = f"lattice of {len(model.network.links):,} links, 10,000 pairs"
+    compare_orderings(work, model, workloads.random_trips(model, 10_000))
+
+
 def million() -> None:
     """Fit from files, by the command, in a process whose time and memory are measured."""
     model = workloads.city(1_000_000, workloads.CITY_WEIGHTS | {"length_km": -12.0})
@@ -118,4 +132,4 @@ def million() -> None:
         )
 
 
-run_cases([lausanne, lattice, few_destinations, dense, borlange, million])
+run_cases([lausanne, lattice, few_destinations, dense, borlange, orderings, million])

@@ -7,6 +7,11 @@ from ulterior.routes import Ends, Network, RouteModel, Trips, generate_city
 
 LAUSANNE_WEIGHTS = {"length_m": -0.01678, "constant": -0.125899, "u_turn": -6.610671}
 CITY_WEIGHTS = {"length_km": -8.0, "constant": -0.4, "u_turn": -3.0}
+REAL_FITS = [  # A folder, its network, its trips, and features.
+    ("shanghai_taxi", "links.csv", "trips_train.csv", "length_m,constant,u_turn"),
+    ("borlange", "turns.csv", "trips.csv", "travel_time,left_turn,link_constant,u_turn"),
+    ("lausanne", "links.csv", "trips.csv", "length_m,constant,u_turn"),
+]
 
 
 def city(n_links: int, weights: dict[str, float] = CITY_WEIGHTS) -> RouteModel:

@@ -12,13 +12,13 @@ own states followed by its boundary.
 from typing import NamedTuple
 
 import numpy as np
-import pymetis
 from scipy import sparse
 
 from ulterior.core.arrays import grouped, offsets_of, segment_of
 from ulterior.core.jit import kernel
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Floats, Ints, Sparse
+from ulterior.routes.dissection import dissect
 
 WIDEST_BLOCK = 128
 _FREE_ZEROS = 15  # Handling a block at all costs about as much as this many entries.
@@ -86,7 +86,9 @@ class Plan(NamedTuple):
 
 def plan_elimination(n_states: int, tails: Ints, heads: Ints) -> Plan:
     """Plan for the graph with an arc from each of `tails` to each of `heads`."""
-    rank = _dissect(_neighbours(n_states, tails, heads))
+    rank: Ints = np.arange(n_states)
+    if n_states > WIDEST_BLOCK:
+        rank = dissect(_neighbours(n_states, tails, heads))
     graph = _neighbours(n_states, rank[tails], rank[heads])
     block_of, parent, n_boundary = _find_blocks(graph.indptr, graph.indices, _FREE_ZEROS)
     widths = np.bincount(block_of)
@@ -152,15 +154,6 @@ def _neighbours(n_states: int, tails: Ints, heads: Ints) -> Sparse:
     ends = np.array([tails[apart], heads[apart]], np.int32)
     arcs = sparse.csr_array((np.ones(ends.shape[1], np.bool_), ends), shape=(n_states, n_states))
     return arcs + arcs.T
-
-
-def _dissect(graph: Sparse) -> Ints:
-    """Return each state's position in a nested dissection."""
-    if graph.shape[0] <= WIDEST_BLOCK or graph.nnz == 0:
-        return np.arange(graph.shape[0])
-    index = pymetis.zero_copy_dtype()
-    adjacency = pymetis.CSRAdjacency(graph.indptr.astype(index), graph.indices.astype(index))
-    return np.asarray(pymetis.nested_dissection(adjacency)[1], np.int64)
 
 
 @kernel
