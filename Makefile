@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint wheels lowest bench
 
 demo: .venv/.installed
 	$(BIN)/ulterior demo
@@ -14,6 +14,12 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+wheels: .venv/.installed-dev
+	UV=$(BIN)/uv .ci/wheels
+
+lowest: .venv/.installed-dev
+	UV=$(BIN)/uv .ci/lowest
 
 bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks
