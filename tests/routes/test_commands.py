@@ -9,6 +9,7 @@ import pytest
 
 import ulterior as ul
 from ulterior.cli.demo_routes import demo_routes
+from ulterior.core.errors import ConvergenceWarning
 
 
 @pytest.fixture(scope="module")
@@ -115,3 +116,10 @@ def test_a_fault_is_one_line_with_its_cause(cli, fit, command, message):
     outcome = cli("routes", *command.split())
     assert (outcome.code, outcome.out, outcome.err.count("\n")) == (1, "", 1)
     assert message in outcome.err
+
+
+def test_a_fit_that_did_not_converge_predicts_nothing(cli, fit):
+    with pytest.warns(ConvergenceWarning):
+        ul.routes.fit(fit.trips, "length_km,u_turn", max_iterations=1).save("early.ul")
+    assert "did not converge" in cli("routes", "flows", "early.ul").err
+    assert cli("routes", "score", "early.ul", "trips.csv").code == 0

@@ -32,8 +32,9 @@ def test_values_and_flows_agree_with_a_dense_inverse(ends, seed, weights):
     dense = [Dense(network, weights, ends, *pair) for pair in zip(*pairs, strict=True)]
     with np.errstate(divide="ignore", invalid="ignore"):
         values = np.log([journey.total for journey in dense])
-        flows = demands @ np.nan_to_num([journey.flows for journey in dense])
-    np.testing.assert_allclose(found.pairs["expected_utility"], values, atol=1e-12)
+        travels = np.array([not journey.empty for journey in dense])  # Not within one zone.
+        flows = (demands * travels) @ np.nan_to_num([journey.flows for journey in dense])
+    np.testing.assert_allclose(found.pairs["expected_utility"], values * travels, atol=1e-12)
     np.testing.assert_allclose(found.links["flow"], flows, atol=1e-11)
 
 

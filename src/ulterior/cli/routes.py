@@ -37,6 +37,7 @@ def fit(
     links: Path | None = None,
     turns: Path | None = None,
     nodes: Path | None = None,
+    crs: str | None = None,
     origin: Literal["link", "node"] | None = None,
     destination: Literal["link", "node"] | None = None,
     first_arrival: bool = False,
@@ -63,12 +64,17 @@ def fit(
     """Find what travellers trade off when they choose a route.
 
     Args:
-        trips: A table of trip_id, step, and link_id or node_id.
+        trips: A table of trip_id, step, and link_id or node_id; or a row for each trip, with a
+            list under links or nodes.
         features: Attributes of links or turns; constant, u_turn, left_turn or right_turn; a
             category, as road=main; or a product, as length*road. Separate them with commas.
-        links: A table of link_id, from_node, to_node and attributes; or a GMNS or TNTP file.
-        turns: A table of from_link, to_link and attributes. If given, these are the only turns.
-        nodes: A table of node_id, lon and lat, for turn angles and maps.
+        links: A table of link_id, from_node, to_node and attributes; or a GMNS table or folder,
+            or a TNTP or GeoJSON file.
+        turns: A table of from_link, to_link and attributes, which are then the only turns; or
+            GMNS movements.
+        nodes: A table of node_id, with lon and lat or x and y for turn angles and maps, and perhaps
+            zone_id and is_centroid.
+        crs: What x and y are: degrees, planar, or a code such as EPSG:4326.
         origin: Whether a trip's first link is given, or only its first node. By default, whichever
             the trips list.
         destination: Likewise for the end of a trip.
@@ -86,26 +92,28 @@ def fit(
         weight: A column of weights of no stated kind, which are taken as sampling weights.
         group: A column of the trips to keep in the saved fit, to compare groups. May be repeated.
     """
-    check_out(out, trips, links, turns, nodes)
+    in_folder = links.glob("*.csv") if links and links.is_dir() else ()
+    check_out(out, trips, links, turns, nodes, *in_folder)
     check_cluster(ray)
     renames, held = renamed(columns), numeric_assignments("--fix", fixed)
-    network = ul.io.read_network(
-        links, turns, nodes, columns=renames, fill=assignments("--fill", fill)
-    )
-    from ulterior.io.sources import is_csv
+    from ulterior.io.sources import is_parquet
 
-    is_held = ray is None or group or penalty == "auto" or is_csv(trips)
-    observed = (ul.io.read_trips if is_held else ul.io.open_trips)(
-        trips,
-        network,
-        columns=renames,
-        drop_broken=drop_broken,
-        parallel=parallel,
-        frequency_weights=frequency_weights,
-        sampling_weights=sampling_weights,
-        weight=weight,
-        groups=[*group, cluster] if cluster else group,
-    )
+    is_held = ray is None or group or penalty == "auto" or not is_parquet(trips)
+    with ul.io.shared_columns(renames):
+        network = ul.io.read_network(
+            links, turns, nodes, crs=crs, columns=renames, fill=assignments("--fill", fill)
+        )
+        observed = (ul.io.read_trips if is_held else ul.io.open_trips)(
+            trips,
+            network,
+            columns=renames,
+            drop_broken=drop_broken,
+            parallel=parallel,
+            frequency_weights=frequency_weights,
+            sampling_weights=sampling_weights,
+            weight=weight,
+            groups=[*group, cluster] if cluster else group,
+        )
     result = ul.routes.fit(
         observed,
         listed(features),

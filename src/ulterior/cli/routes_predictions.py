@@ -15,7 +15,6 @@ from ulterior.core.text import aligned, counted, number
 if TYPE_CHECKING:
     from ulterior.core.types import ArrayColumns
     from ulterior.routes import Network, RouteFit, RouteModel, Trips
-    from ulterior.routes.network import Place
 
 Saved: TypeAlias = Annotated[Path, Parameter(help="A file from `ulterior routes fit --out`.")]
 Pairs: TypeAlias = Annotated[
@@ -25,11 +24,15 @@ End: TypeAlias = Annotated[
     str | None, Parameter(help="One end of a single pair.", allow_leading_hyphen=True)
 ]
 Places: TypeAlias = Annotated[
-    Literal["link", "node"] | None,
-    Parameter(help="What the table's origins and destinations are, if they could be either."),
+    Literal["link", "node", "zone"] | None,
+    Parameter(help="What the table's origins and destinations are, if that is not clear."),
 ]
 Close: TypeAlias = Annotated[
-    tuple[str, ...], Parameter(help="Links to close: 12,13.", allow_leading_hyphen=True)
+    tuple[str, ...],
+    Parameter(
+        help="Links to close: 12,13. One way of a two-way link is 12:forward or 12:reverse.",
+        allow_leading_hyphen=True,
+    ),
 ]
 Changes: TypeAlias = Annotated[
     Path | None, Parameter(help="New attributes, in a table by link_id or by from_link, to_link.")
@@ -58,7 +61,7 @@ def score(
         trips: Held-out trips, which are read as the fitted ones were.
         length: The attribute by which routes overlap. By default, every link counts alike.
     """
-    fitted = _load(fit, [trips], tables=[out])
+    fitted = _load(fit, [trips], tables=[out], predicts=False)
     result = fitted.model.score(_read_alike(trips, fitted, columns), length)
     _finish(result.trips, result.summary(), result.as_json() if json else None, out)
 
@@ -81,8 +84,10 @@ def likely(
     out: MapOut = None,
 ) -> None:
     """List the most likely routes between places, with their probabilities."""
-    model = _changed(_load(fit, [pairs, changes], out).model, close, changes, columns)
-    model, ends = _pairs(model, pairs, (from_link, from_node), (to_link, to_node), places, columns)
+    with ul.io.shared_columns(renamed(columns)):
+        model = _changed(_load(fit, [pairs, changes], out).model, close, changes, columns)
+        start, goal = (from_link, from_node), (to_link, to_node)
+        model, ends = _pairs(model, pairs, start, goal, places, columns)
     _finish_routes(model.likely_routes(*ends, count), json, out)
 
 
@@ -105,8 +110,10 @@ def sample(
     out: MapOut = None,
 ) -> None:
     """Draw random routes between places."""
-    model = _changed(_load(fit, [pairs, changes], out).model, close, changes, columns)
-    model, ends = _pairs(model, pairs, (from_link, from_node), (to_link, to_node), places, columns)
+    with ul.io.shared_columns(renamed(columns)):
+        model = _changed(_load(fit, [pairs, changes], out).model, close, changes, columns)
+        start, goal = (from_link, from_node), (to_link, to_node)
+        model, ends = _pairs(model, pairs, start, goal, places, columns)
     _finish_routes(model.sample(*ends, count, seed=seed), json, out)
 
 
@@ -130,12 +137,12 @@ def flows(
             the fitted trips.
     """
     fitted = _load(fit, [demand, changes], out, [pairs_out])
-    if demand is None:
-        wanted = fitted.demand
-    else:
-        renames = renamed(columns)
-        wanted = ul.io.read_demand(demand, fitted.network, places=places, columns=renames)
-    changed = _changed(fitted.model, close, changes, columns)
+    with ul.io.shared_columns(renames := renamed(columns)):
+        if demand is None:
+            wanted = fitted.demand
+        else:
+            wanted = ul.io.read_demand(demand, fitted.network, places=places, columns=renames)
+        changed = _changed(fitted.model, close, changes, columns)
     result = changed.flows(wanted)
     if close or changes:
         result = result.compared_with(fitted.model.flows(wanted))
@@ -167,13 +174,14 @@ def destinations(
     """
     fitted = _load(fit, [trips, candidates], tables=[out])
     unweighted = dict.fromkeys(["frequency_weights", "sampling_weights", "weight"])
-    model, begun = fitted.model, _read_alike(trips, fitted, columns, **unweighted)
     listed_destinations: Sequence[Any] = ()
-    if candidates is not None:
-        kind, *listed_destinations = ul.io.read_destinations(
-            candidates, model.network, places=places, columns=renamed(columns)
-        )
-        model = model.between(model.ends.origin, kind)
+    with ul.io.shared_columns(renames := renamed(columns)):
+        model, begun = fitted.model, _read_alike(trips, fitted, columns, **unweighted)
+        if candidates is not None:
+            kind, *listed_destinations = ul.io.read_destinations(
+                candidates, model.network, places=places, columns=renames
+            )
+            model = model.between(model.ends.origin, kind)
     table = model.destination_probabilities(begun, *listed_destinations, top=top)
     dropped = f"\n{counted(begun.n_dropped, 'broken trip')} left out." * (begun.n_dropped > 0)
     content = table | {"n_dropped": begun.n_dropped} if json else None
@@ -192,6 +200,7 @@ def _load(
     inputs: Sequence[Path | None],
     map_or_table: Path | None = None,
     tables: Sequence[Path | None] = (),
+    predicts: bool = True,
 ) -> "RouteFit":
     """Return the saved fit, once it is clear that every output can be written."""
     outputs = [out for out in (map_or_table, *tables) if out is not None]
@@ -205,6 +214,11 @@ def _load(
         )
     if not isinstance(fit := ul.load(path), ul.routes.RouteFit):
         raise InputError(f"{path} holds a {type(fit).__name__}, not a fit of routes.")
+    if predicts and not fit.converged:
+        raise InputError(
+            f"The fit in {path} did not converge, so its weights predict nothing. Fit again, with "
+            "a larger --max-iterations."
+        )
     if _is_map(map_or_table):
         ul.routes.link_lines(fit.network, "A map")
     return fit
@@ -228,7 +242,7 @@ def _pairs(
     table: Path | None,
     start: tuple[str | None, str | None],
     goal: tuple[str | None, str | None],
-    places: "Place | None",
+    places: Places,
     columns: Sequence[str],
 ) -> tuple["RouteModel", tuple[Any, Any]]:
     """Return the model between the right kinds of place, and the origins and destinations."""

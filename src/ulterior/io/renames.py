@@ -17,13 +17,15 @@ COLUMNS = (
         "unavailable": "state action",
     },
     {
-        "links": "link_id from_node to_node from_node_id to_node_id directed direction geometry",
-        "turns": "from_link to_link ib_link_id ob_link_id",
-        "nodes": "node_id lon lat longitude latitude x y x_coord y_coord zone_id is_centroid",
-        "trips": "trip_id step link_id node_id",
+        "links": "link_id from_node to_node from_node_id to_node_id directed direction dir oneway "
+        "dir_flag geometry geometry_id to_centroid",
+        "turns": "from_link to_link ib_link_id ob_link_id node_id",
+        "nodes": "node_id lon lat longitude latitude x y x_coord y_coord geometry zone_id "
+        "is_centroid node_type",
+        "trips": "trip_id step link_id node_id links nodes path",
         "demand": "origin destination origin_link destination_link origin_node destination_node "
-        "demand",
-        "destinations": "destination destination_link destination_node prior",
+        "origin_zone destination_zone demand",
+        "destinations": "destination destination_link destination_node destination_zone prior",
         "changes": "link_id from_link to_link",
     },
     {"log": "arm reward propensity"},

@@ -5,17 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from ulterior.core.arrays import offsets_of
 from ulterior.core.errors import InputError
+from ulterior.io.route_lines import lines_of, points_of
+from ulterior.io.route_links import set_aside_signed
+from ulterior.io.route_nodes import is_geographic
 from ulterior.model.labels import label_array
+from ulterior.routes.geometry import with_lines
 from ulterior.routes.network import Attribute, Network, as_attribute
 
 
 def from_networkx(graph: Any) -> Network:
     """Return a graph's edges as links labelled "u-v", or "u-v-key" in a multigraph.
 
-    An undirected edge gives a link each way. The nodes' `x` and `y` are their coordinates, and an
-    edge's `geometry` is its shape.
+    An undirected edge gives a link each way. The nodes' `x` and `y` are their coordinates, in
+    the graph's `crs`, and an edge's `geometry` is its shape.
     """
     directed = graph if graph.is_directed() else graph.to_directed(as_view=True)
     edges = list(directed.edges(data=True, **{"keys": True} if graph.is_multigraph() else {}))
@@ -30,19 +33,25 @@ def from_networkx(graph: Any) -> Network:
             attributes[str(name)] = _attribute(name, links, [edge[-1].get(name) for edge in edges])
         except InputError as error:
             unreadable[str(name)] = str(error)
+    if directed is not graph:
+        unreadable |= set_aside_signed(attributes, list(attributes))
     network = replace(Network.of(tails, heads, attributes, links=links), unreadable=unreadable)
 
-    points = {labels[node]: (at.get("x"), at.get("y")) for node, at in graph.nodes(data=True)}
-    coordinates = np.array([points[label] for label in network.labels("node")], np.float64)
-    if np.isnan(coordinates).all():
+    nodes = {labels[node]: at for node, at in graph.nodes(data=True)}
+    for axes, crs in [(("x", "y"), graph.graph.get("crs")), (("lon", "lat"), "degrees")]:
+        points = [[nodes[label].get(axis) for axis in axes] for label in network.labels("node")]
+        if not np.isnan(coordinates := np.array(points, np.float64)).all():
+            network = replace(network, coordinates=coordinates, degrees=is_geographic(crs))
+            break
+    shapes = []
+    for link, edge in zip(links, edges, strict=True):
+        try:
+            shapes.append(points_of(edge[-1].get("geometry")))
+        except InputError as error:
+            raise InputError(f"The geometry of edge {link!r} {error}") from error
+    if not any(shapes):
         return network
-    bends = [_bends(edge[-1], points[tail]) for edge, tail in zip(edges, tails, strict=True)]
-    return replace(
-        network,
-        coordinates=coordinates,
-        bend_start=offsets_of(np.array([len(link) for link in bends])),
-        bends=np.array([point for link in bends for point in link]).reshape(-1, 2),
-    )
+    return with_lines(network, lines_of(shapes), np.full(len(links), directed is graph))
 
 
 def _attribute(name: str, links: list[str], values: list[Any]) -> Attribute:
@@ -68,9 +77,3 @@ def _merged(value: Any) -> Any:
     return (
         "|".join(sorted(set(map(str, value)))) if isinstance(value, list | set | tuple) else value
     )
-
-
-def _bends(edge: dict[str, Any], start: tuple[float, float]) -> list[tuple[float, float]]:
-    line = [(x, y) for x, y, *_ in getattr(edge.get("geometry"), "coords", [])]
-    backwards = line and line[0] != start and line[-1] == start  # An undirected edge's other way.
-    return line[-2:0:-1] if backwards else line[1:-1]

@@ -1,6 +1,6 @@
-"""Reads a network from tables of links, turns and nodes, in our own layout or in GMNS."""
+"""Reads a network: from tables in our own layout or in GMNS, from TNTP or GeoJSON, or a graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,20 +9,20 @@ import numpy as np
 
 from ulterior.core.errors import InputError
 from ulterior.core.text import name_key
-from ulterior.core.types import Ints
-from ulterior.io.records import Records
+from ulterior.io.renames import COLUMNS, shared_columns
+from ulterior.io.route_columns import GEOMETRY, first_of, read_flags
+from ulterior.io.route_geojson import is_geojson, read_geojson
 from ulterior.io.route_graphs import from_networkx
+from ulterior.io.route_lines import parse_lines
+from ulterior.io.route_links import LinkRows, read_links
+from ulterior.io.route_nodes import is_geographic, with_centroids, with_nodes
 from ulterior.io.route_tntp import is_tntp, read_tntp_links, read_tntp_nodes
-from ulterior.io.sources import TableSource
+from ulterior.io.route_turns import with_turns
+from ulterior.io.sources import TableSource, is_path
 from ulterior.io.tables import Table
-from ulterior.model.labels import Labels
 from ulterior.routes.features import attribute_name
-from ulterior.routes.network import Attribute, Network, is_blank
-
-_LINK_ENDS = [("from_node", "to_node"), ("from_node_id", "to_node_id")]
-_TURN_ENDS = [("from_link", "to_link"), ("ib_link_id", "ob_link_id")]
-_COORDINATES = [("lon", "lat"), ("longitude", "latitude"), ("x_coord", "y_coord"), ("x", "y")]
-_NOT_ATTRIBUTES = ("geometry", "wkt")
+from ulterior.routes.geometry import Lines, with_lines
+from ulterior.routes.network import Network, is_blank
 
 
 def read_network(
@@ -30,141 +30,141 @@ def read_network(
     turns: TableSource | None = None,
     nodes: TableSource | None = None,
     *,
+    geometry: TableSource | None = None,
+    crs: Any = None,
     columns: Mapping[str, str] | None = None,
     fill: Mapping[str, Any] | None = None,
 ) -> Network:
     """Read a network.
 
     Args:
-        links: A table of link_id, from_node, to_node and attributes; a GMNS link table; a .tntp
-            file; or a NetworkX or OSMnx graph.
-        turns: A table of from_link, to_link and attributes, or a GMNS movement table. If given,
-            these are the only turns.
-        nodes: A table of node_id, lon and lat; a GMNS node table; or a .tntp file.
+        links: A table of link_id, from_node, to_node and attributes; a GMNS link table, or the
+            folder that holds it; a .tntp or .geojson file; or a NetworkX or OSMnx graph.
+        turns: A table of from_link, to_link and attributes, which are then the only turns; or a
+            GMNS movement table.
+        nodes: A table of node_id, with lon and lat or x and y, and perhaps zone_id and
+            is_centroid; a GMNS node table; or a .tntp or .geojson file.
+        geometry: A GMNS geometry table. By default, any geometry.csv beside the links.
+        crs: "degrees", "planar", or a code such as "EPSG:4326". By default, coordinates are
+            degrees if they are called lon and lat, or if their file, graph or config.csv says so.
         columns: Your own names for columns, as {our name: yours}.
         fill: A value for the blanks of an attribute, by name. A blank is otherwise an error, if
             the attribute is used.
     """
     if links is None and turns is None:
         raise InputError("Give a table of links (--links), of turns (--turns), or both.")
-    network = None
-    if hasattr(links, "is_multigraph"):
-        network = from_networkx(links)
-    elif is_tntp(links):
-        network = read_tntp_links(Path(links))
-    elif links is not None:
-        network = _read_links(Table(links, "links", ["link_id"], columns), turns is None)
-    if turns is not None:
-        network = _with_turns(network, Table(turns, "turns", columns=columns))
-    assert network is not None
-    if nodes is not None:
-        source = read_tntp_nodes(Path(nodes)) if is_tntp(nodes) else nodes
-        network = _with_coordinates(network, Table(source, "nodes", ["node_id"], columns))
-    return _filled(network, fill or {})
+    if is_path(links) and (file := Path(links, "link.csv")).is_file():
+        links = file
+        turns = _beside(file, "movement.csv") if turns is None else turns
+        nodes = _beside(file, "node.csv") if nodes is None else nodes
+    with shared_columns(_of_networks(columns or {})):
+        network, table, rows, stated = None, None, None, [is_geographic(crs)]
+
+        def opened(source: Any, role: str, key: str) -> Table:
+            if is_geojson(source):
+                source, its_crs = read_geojson(Path(source), key)
+                stated.append(is_geographic(its_crs))
+            elif hasattr(type(source), "crs"):  # A GeoDataFrame.
+                stated.append(is_geographic(source.crs))
+            return Table(source, role, [key], columns)
+
+        if hasattr(links, "is_multigraph"):
+            network = from_networkx(links)
+        elif is_tntp(links):
+            network = read_tntp_links(Path(links))
+        elif links is not None:
+            rows = read_links(table := opened(links, "links", "link_id"), turns is None)
+            network = rows.network
+        listed = None
+        if turns is not None:
+            network, listed = with_turns(network, Table(turns, "turns", columns=columns))
+        assert network is not None
+        if nodes is not None:
+            source = read_tntp_nodes(Path(nodes)) if is_tntp(nodes) else nodes
+            network = with_nodes(network, opened(source, "nodes", "node_id"))
+        if table is not None and rows is not None and network.nodes is not None:
+            shapes = _beside(links, "geometry.csv") if geometry is None else geometry
+            network = _with_shapes(network, table, rows, shapes)
+    if network.coordinates is not None:
+        degrees = next((each for each in [*stated, network.degrees] if each is not None), None)
+        if degrees is None and table is not None and table.has("from_node_id"):
+            degrees = _configured(nodes, links)
+        network = _with_degrees(network, degrees)
+    return _filled(with_centroids(network, listed), {} if fill is None else fill)
 
 
-def read_attributes(
-    table: Table, names: Sequence[str]
-) -> tuple[dict[str, Attribute], dict[str, str]]:
-    """Return columns as numbers or as text, and the fault of each that is neither."""
-    try:
-        texts = [name for name in names if table.is_text(name)]
-        read = table.read(texts, [name for name in names if name not in texts], blank_ok=names)
-    except InputError as error:
-        if len(names) == 1:
-            return {}, {names[0]: str(error)}
-        alone = [read_attributes(table, [name]) for name in names]
-        found, faults = (
-            {k: v for part in parts for k, v in part.items()} for parts in zip(*alone, strict=True)
+def _of_networks(columns: Mapping[str, str]) -> dict[str, str]:
+    """Return a mapping without the entries that can only be meant for trips or for demand."""
+    family = next(each for each in COLUMNS if "links" in each)
+    keys = {role: {*map(name_key, names.split())} for role, names in family.items()}
+    others = set().union(*keys.values()) - keys["links"] - keys["turns"] - keys["nodes"]
+    return {ours: theirs for ours, theirs in columns.items() if name_key(str(ours)) not in others}
+
+
+def _beside(source: Any, name: str) -> Path | None:
+    """Return another table of the GMNS data set that `source` belongs to."""
+    return file if is_path(source) and (file := Path(source).parent / name).is_file() else None
+
+
+def _configured(*sources: Any) -> bool | None:
+    """Return whether the configuration of a GMNS data set says that it is in degrees."""
+    for file in filter(None, (_beside(source, "config.csv") for source in sources)):
+        if (table := Table(file, "config")).has("crs"):
+            return is_geographic(next(iter(table.texts("crs", 1)), None))
+    return None
+
+
+def _with_degrees(network: Network, degrees: bool | None) -> Network:
+    assert network.coordinates is not None
+    if degrees and (beyond := (np.abs(network.coordinates) > [360, 90]).any(axis=1)).any():
+        node, (x, y) = network.labels("node")[beyond.argmax()], network.coordinates[beyond.argmax()]
+        raise InputError(
+            f"The coordinates are said to be in degrees, but node {node!r} is at {x:g}, {y:g}. Put "
+            "the longitude first; or if they are planar, give --crs planar (crs= in Python)."
         )
-        return found, faults
-    for name, (codes, labels) in read.labels.items():
-        read.numbers[name] = np.append(labels.values.astype(str), "")[codes]
-    return {name: read.numbers[name] for name in names}, {}
+    return replace(network, degrees=degrees)
 
 
-def _first_present(table: Table, choices: Sequence[tuple[str, str]]) -> tuple[str, str]:
-    return next((pair for pair in choices if all(map(table.has, pair))), choices[0])
+def _with_shapes(network: Network, table: Table, links: LinkRows, shapes: Any) -> Network:
+    """Return the network with its links' geometry. A fault in that matters only to turn angles."""
+    try:
+        if (lines := _lines_by_row(table, links, shapes)) is None or not len(lines.points):
+            return network
+        drawn = np.zeros(links.read.n_rows, int)
+        if table.has("dir_flag"):
+            drawn = read_flags(table, "dir_flag", 0, signed=True)
+        lines = lines.take(links.rows, (drawn[links.rows] < 0) != links.backwards)
+        return with_lines(network, lines, drawn[links.rows] != 0)
+    except InputError as error:
+        own = network.link_attributes | network.turn_attributes
+        faults = {name: str(error) for name in ("left_turn", "right_turn") if name not in own}
+        return replace(network, unreadable=network.unreadable | faults)
 
 
-def _attributes_beside(table: Table, *keys: str) -> tuple[dict[str, Attribute], dict[str, str]]:
-    names = [name for name in table.others(*keys) if name_key(name) not in _NOT_ATTRIBUTES]
-    return read_attributes(table, names) if names else ({}, {})
-
-
-def _united(read: Records, first: str, second: str) -> tuple[Labels, Ints]:
-    """Return the labels that are in either column, and the two columns as indices into those."""
-    (left, left_labels), (right, right_labels) = read.labels[first], read.labels[second]
-    both = np.concatenate([left_labels.values, right_labels.values])
-    names, index = np.unique(both, return_inverse=True)
-    return Labels(len(names), names), np.array([index[left], index[len(left_labels) + right]])
-
-
-def _read_links(table: Table, needs_nodes: bool) -> Network:
-    ends = _first_present(table, _LINK_ENDS)
-    has_nodes = needs_nodes or any(map(table.has, ends))
-    read = table.read(["link_id", *ends] if has_nodes else ["link_id"])
-    codes, links = read.labels["link_id"]
-    order = read.distinct_order(codes, table.header("link_id"))
-    attributes, unreadable = _attributes_beside(table, "link_id", *ends)
-    attributes = {name: values[order] for name, values in attributes.items()}
-    network = Network(links=links, link_attributes=attributes, unreadable=unreadable)
-    if not has_nodes:
-        return network
-    nodes, (tails, heads) = _united(read, *ends)
-    network = replace(network, nodes=nodes, tails=tails[order], heads=heads[order])
-    if ends == _LINK_ENDS[1] and table.has("directed"):
-        codes, labels = table.read(["directed"], blank_ok=["directed"]).labels["directed"]
-        is_false = np.isin(np.char.lower(labels.values.astype(str)), ["0", "false", "no"])
-        return _with_reverses(network, np.flatnonzero(np.append(is_false, False)[codes[order]]))
-    return network
-
-
-def _with_reverses(network: Network, two_way: Ints) -> Network:
-    """Return the network with an opposite link, "label:reverse", for each of `two_way`."""
-    if not len(two_way):
-        return network
-    tails, heads = network.link_ends("A two-way link")
-    names = network.links.values.astype(str)
-    names = np.append(names, np.char.add(names[two_way], ":reverse"))
-    return replace(
-        network,
-        links=Labels.of(names, len(names), "link"),
-        tails=np.append(tails, heads[two_way]),
-        heads=np.append(heads, tails[two_way]),
-        link_attributes={k: np.append(v, v[two_way]) for k, v in network.link_attributes.items()},
-    )
-
-
-def _with_turns(network: Network | None, table: Table) -> Network:
-    keys = _first_present(table, _TURN_ENDS)
-    read = table.read(keys)
-    if network is None:
-        links, turns = _united(read, *keys)
-        network = Network(links=links)
-    else:
-        turns = np.array([read.indices(key, network.links, "the links") for key in keys], np.int64)
-    if network.nodes is not None and not (meet := network.can_turn(*turns)).all():
-        before, after = (network.links[link] for link in turns[:, meet.argmin()])
-        raise read.fault(meet.argmin(), f"link {after!r} does not begin where {before!r} ends.")
-    order = read.distinct_order(turns[0] * len(network.links) + turns[1], "turn")
-    attributes, unreadable = _attributes_beside(table, *keys)
-    return replace(
-        network,
-        given_turns=turns.take(order, axis=1),
-        turn_attributes={name: values[order] for name, values in attributes.items()},
-        unreadable=network.unreadable | unreadable,
-    )
-
-
-def _with_coordinates(network: Network, table: Table) -> Network:
-    axes = _first_present(table, _COORDINATES)
-    read = table.read(["node_id"], axes, blank_ok=axes)
-    codes, labels = read.labels["node_id"]
-    points = np.column_stack([read.numbers[axis] for axis in axes])
-    points = points[read.distinct_order(codes, table.header("node_id"))]
-    found = labels.find(network.labels("node").values)
-    return replace(network, coordinates=np.vstack([points, [np.nan, np.nan]])[found])
+def _lines_by_row(table: Table, links: LinkRows, shapes: Any) -> Lines | None:
+    """Return each row's own geometry, or else that of its geometry_id."""
+    name, n_rows = first_of(table, GEOMETRY), links.read.n_rows
+    own = parse_lines(table, links.read, name) if name else None
+    if not table.has("geometry_id"):
+        return own
+    read = table.read(["geometry_id"], blank_ok=["geometry_id"])
+    own = own or Lines(np.zeros(n_rows + 1, int), np.zeros((0, 2)))
+    rows = np.flatnonzero((np.diff(own.start) == 0) & (read.labels["geometry_id"].codes >= 0))
+    if not len(rows):
+        return own
+    if shapes is None:
+        raise InputError(
+            f"Turn angles need the geometry table that {table.name} refers to. Put geometry.csv "
+            "beside it (or give geometry= in Python); for straight links, remove geometry_id."
+        )
+    listed = Table(shapes, "geometry", ["geometry_id", "geometry"])
+    keys = listed.read(["geometry_id"])
+    codes, labels = keys.labels["geometry_id"]
+    found = read.select(rows).indices("geometry_id", labels, listed.name)
+    which, others = np.arange(n_rows), parse_lines(listed, keys, "geometry")
+    which[rows] = n_rows + keys.distinct_order(codes, "geometry_id")[found]
+    start = np.append(own.start, own.start[-1] + others.start[1:])
+    return Lines(start, np.vstack([own.points, others.points])).take(which, which < 0)
 
 
 def _filled(network: Network, fill: Mapping[str, Any]) -> Network:
@@ -173,10 +173,13 @@ def _filled(network: Network, fill: Mapping[str, Any]) -> Network:
         if name in network.unreadable:
             raise InputError(network.unreadable[name])
         for owner in network.link_attributes, network.turn_attributes:
-            if name in owner:
-                try:
-                    value = str(value) if owner[name].dtype.kind == "U" else float(value)
-                except ValueError as error:
-                    raise InputError(f"{name} holds numbers; {value!r} cannot fill it.") from error
-                owner[name] = np.where(is_blank(owner[name]), value, owner[name])
+            if name not in owner:
+                continue
+            if (old := owner[name]).dtype.kind == "U":
+                owner[name] = np.where(is_blank(old), str(value), old)
+                continue
+            try:
+                owner[name] = np.where(np.isfinite(old), old, float(value))
+            except ValueError as error:
+                raise InputError(f"{name} holds numbers; {value!r} cannot fill it.") from error
     return network

@@ -1,37 +1,46 @@
 """Reads what a route model is asked about: demand, possible destinations, changed attributes."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
-from ulterior.core.types import Floats
+from ulterior.core.types import Floats, Ints
 from ulterior.io.records import Records
-from ulterior.io.route_networks import read_attributes
+from ulterior.io.route_columns import first_of, links_in, read_attributes
 from ulterior.io.route_tntp import is_tntp, read_tntp_demand
 from ulterior.io.sources import TableSource
 from ulterior.io.tables import Table
-from ulterior.routes.network import Network, Place, is_blank
+from ulterior.model.labels import Labels
+from ulterior.routes.network import FORWARD, Network, Place, is_blank
 from ulterior.routes.results import Demand
 
-_PLACES: tuple[Place, ...] = "link", "node"
+Kind: TypeAlias = Literal["link", "node", "zone"]
+
+_KINDS: dict[Kind, str] = {"link": "link", "node": "node", "zone": "zone|taz"}
+_ROLES = {
+    "origin": ("origin", "o", "orig", "from"),
+    "destination": ("destination", "d", "dest", "to"),
+}
+_AMOUNTS = {"demand": ("demand", "volume", "total"), "prior": ("prior",)}
 
 
 def read_demand(
     source: TableSource,
     network: Network,
     *,
-    places: Place | None = None,
+    places: Kind | None = None,
     columns: Mapping[str, str] | None = None,
 ) -> Demand:
     """Read a table of origin, destination and an optional demand; or a .tntp file of trips.
 
-    Where the labels could be those of links or of nodes, say which: by `places`, or by headers
-    such as origin_node and destination_link.
+    Where the labels could be those of links, nodes or zones, say which: by `places`, or by headers
+    such as origin_node, destination_link or o_zone_id. A zone's demand is that of its centroid.
     """
     source = read_tntp_demand(Path(source)) if is_tntp(source) else source
     table = Table(source, "demand", columns=columns)
@@ -45,7 +54,7 @@ def read_destinations(
     source: TableSource,
     network: Network,
     *,
-    places: Place | None = None,
+    places: Kind | None = None,
     columns: Mapping[str, str] | None = None,
 ) -> tuple[Place, NDArray[Any], Floats]:
     """Read a table of destination and an optional prior; return their kind, labels and priors."""
@@ -59,61 +68,132 @@ def read_changes(
 ) -> dict[str, dict[Any, Any]]:
     """Read new values for `RouteModel.changed`. A blank cell changes nothing.
 
-    The table has link_id, or from_link and to_link, and then a column for each attribute.
+    The table has link_id, or from_link and to_link, and then a column for each attribute. A
+    two-way link's row holds for both directions, unless its reverse has a row too.
     """
     table = Table(source, "changes", columns=columns)
     keys = ["from_link", "to_link"] if table.has("from_link") else ["link_id"]
     read = table.read(keys)
-    links = [read.indices(key, network.links, "the links") for key in keys]
+    links, is_open = zip(*(links_in(read, key, network) for key in keys), strict=True)
     read.distinct_order(links[0] * np.int64(len(network.links)) + links[-1], "change")
     if not (names := table.others(*keys)):
         raise InputError(f"{table.name} changes nothing; add a column for an attribute.")
     attributes, faults = read_attributes(table, names)
     if faults:
         raise InputError(next(iter(faults.values())))
+    if len(keys) == 1:
+        is_open = (is_open[0] & ~np.isin(network.opposites[links[0]], links[0]),)
+    written = [network.links.values[column].astype(object) for column in links]
+    for labels, column, either in zip(written, links, is_open, strict=True):
+        if (is_forward := (network.opposites[column] >= 0) & ~either).any():
+            labels[is_forward] += FORWARD
     changes = {}
     for name, values in attributes.items():
         filled = ~is_blank(values)
-        labels = [network.links.values[column[filled]].tolist() for column in links]
-        changed = labels[0] if len(keys) == 1 else zip(*labels, strict=True)
+        ends = [labels[filled].tolist() for labels in written]
+        changed = ends[0] if len(keys) == 1 else zip(*ends, strict=True)
         changes[name] = dict(zip(changed, values[filled].tolist(), strict=True))
     return changes
 
 
 def _read_places(
-    table: Table, network: Network, names: Sequence[str], amount: str, places: Place | None
+    table: Table, network: Network, roles: Sequence[str], amount: str, places: Kind | None
 ) -> tuple[list[Place], list[NDArray[Any]], Floats]:
-    """Return what each column of `names` holds, its labels, and the column `amount`."""
+    """Return what the column of each of `roles` holds, its labels, and the column `amount`."""
     if places is not None:
-        check_choice("places", places, _PLACES)
-    stated = [next((p for p in _PLACES if table.has(f"{name}_{p}")), None) for name in names]
-    headers = [f"{name}_{kind}" if kind else name for name, kind in zip(names, stated, strict=True)]
-    read = table.read(headers, [amount] * table.has(amount))
-    if not table.has(amount) and (others := table.others(*headers)):
+        check_choice("places", places, tuple(_KINDS))
+    headers, stated = zip(*(_column_for(table, role) for role in roles), strict=True)
+    column = first_of(table, _AMOUNTS[amount])
+    read = table.read(headers, [column] if column else [])
+    if column is None and (others := table.others(*headers)):
         raise InputError(
             f"{table.name} has no column {amount!r}. If that is {others[0]!r}, say so: "
             f"--column {amount}={others[0]}. To count each row as 1, remove the other columns."
         )
     unstated = [header for header, kind in zip(headers, stated, strict=True) if kind is None]
-    kinds = [kind or places or _only_place(read, network, unstated) for kind in stated]
+    kinds: list[Place] = []
     labels = []
-    for header, kind in zip(headers, kinds, strict=True):
-        known = network.labels(kind)
-        labels.append(known.values[read.indices(header, known, f"the {kind}s")])
-    return kinds, labels, read.not_negative(amount) if table.has(amount) else np.ones(read.n_rows)
+    for header, kind in zip(headers, stated, strict=True):
+        if kind is None or (kind, places) == ("zone", "node"):
+            kind = places or _only_kind(read, network, unstated)
+        kinds.append("node" if kind == "zone" else kind)
+        known = network.labels(kinds[-1])
+        if kind == "zone":
+            found = _centroids(read, header, network)
+        elif kind == "link":
+            found = links_in(read, header, network)[0]
+        else:
+            found = read.indices(header, known, "the nodes")
+        labels.append(known.values[found])
+    return kinds, labels, read.not_negative(column) if column else np.ones(read.n_rows)
 
 
-def _only_place(read: Records, network: Network, headers: Sequence[str]) -> Place:
-    """Return whether these columns name links or nodes, unless they could name either."""
+def _column_for(table: Table, role: str) -> tuple[str, Kind | None]:
+    """Return the column of origins or of destinations, and what its header says that they are."""
+    named = {
+        f"{prefix}_{word}{suffix}": kind
+        for prefix in _ROLES[role]
+        for kind, words in _KINDS.items()
+        for word in words.split("|")
+        for suffix in ("", "_id")
+    }
+    if name := first_of(table, [f"{role}_{kind}" for kind in _KINDS]):
+        return name, named[name]
+    name = first_of(table, [role, *named]) or role
+    header = table.header(name).lower()
+    return name, next((kind for kind, words in _KINDS.items() if re.search(words, header)), None)
+
+
+def _nodes_of_zones(network: Network, zones: NDArray[Any]) -> Ints:
+    """Return the node that stands for each zone; −1 if it has none, and −2 if several might."""
+    nodes = network.labels("node")
+    same = nodes.find(zones)
+    is_marked = np.zeros(len(nodes), np.bool_) if network.centroids is None else network.centroids
+    if network.zones is None:
+        return np.where((same >= 0) & is_marked[same], same, -1)
+    names, zone_of = np.unique(network.zones, return_inverse=True)
+    able = np.flatnonzero(is_marked | ~np.isin(zone_of, zone_of[is_marked]))
+    node_of = np.full(len(names) + 1, -1)
+    node_of[zone_of[able]] = np.where(np.bincount(zone_of[able])[zone_of[able]] > 1, -2, able)
+    found = node_of[Labels(len(names), names).find(zones)]
+    if network.own_nodes_of_zones() is None:
+        return found
+    # Where zones are numbered as their nodes, so are the external stations, which are in no zone.
+    return np.where((same < 0) | ((found >= 0) & is_marked[found]), found, same)
+
+
+def _centroids(read: Records, header: str, network: Network) -> Ints:
+    codes, zones = read.labels[header]
+    found = _nodes_of_zones(network, zones.values)[codes]
+    if (found < 0).any():
+        row = np.argmax(found < 0)
+        why = (
+            "has several nodes, and not one centroid. Mark one as is_centroid in the nodes table"
+            if found[row] == -2
+            else "has no node. Give the nodes' zones as zone_id in a nodes table (--nodes); or if "
+            "zones are numbered as their nodes, give --places node (places= in Python)"
+        )
+        raise read.fault(row, f"zone {zones[codes[row]]!r} {why}.")
+    return found
+
+
+def _only_kind(read: Records, network: Network, headers: Sequence[str]) -> Kind:
+    """Return whether these columns name links, nodes or zones, unless they could name several."""
     if network.nodes is None:
         return "link"
-    not_links, not_nodes = (
-        sum(np.sum(known.find(read.labels[header].labels.values) < 0) for header in headers)
-        for known in (network.links, network.nodes)
-    )
-    if not_links == not_nodes == 0:
+    labels = np.concatenate([read.labels[header].labels.values for header in headers])
+    found: dict[Kind, Ints] = {
+        "link": network.find("link", labels)[0],
+        "node": network.nodes.find(labels),
+    }
+    if network.zones is not None and (zones := _nodes_of_zones(network, labels)).max() != -1:
+        found |= {} if np.array_equal(zones, found["node"]) else {"zone": zones}
+    unknown = {kind: np.sum(indices == -1) for kind, indices in found.items()}
+    if len(possible := [kind for kind, count in unknown.items() if not count]) > 1:
         raise InputError(
-            f"{read.table.name}: the labels under {headers[0]} could be links or nodes. Call the "
-            f"column {headers[0]}_link or {headers[0]}_node, or give --places (places= in Python)."
+            f"{read.table.name}: the labels under {headers[0]} could be "
+            f"{' or '.join(f'{kind}s' for kind in possible)}. Call the column "
+            f"{' or '.join(f'{headers[0]}_{kind}' for kind in possible)}, or give --places "
+            "(places= in Python)."
         )
-    return "link" if not_links <= not_nodes else "node"
+    return min(unknown, key=unknown.__getitem__)

@@ -9,12 +9,14 @@ from typing import Any
 
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
-from ulterior.io.route_trips import listed_as, read_trips, reading_of
-from ulterior.io.sources import RowRange, is_csv, is_path, sampled_values
+from ulterior.io.renames import shared_columns
+from ulterior.io.route_trip_lists import layout_of
+from ulterior.io.route_trips import read_trips, reading_of
+from ulterior.io.sources import RowRange, is_parquet, is_path, sampled_values
 from ulterior.io.tables import Table
 from ulterior.routes.network import Network, Place
 from ulterior.routes.shards import Loader
-from ulterior.routes.trips import reads_sampling_weights
+from ulterior.routes.trips import Trips, reads_sampling_weights
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,14 @@ class TripFiles:
         cuts = {ids[len(ids) * part // count] for part in range(1, count) if ids} - set(ids[:1])
         options: dict[str, Any] = self.reading | {"groups": self.groups}
         return [
-            partial(read_trips, RowRange(self.path, self.id_column, *ends), **options)
+            partial(_read_part, RowRange(self.path, self.id_column, *ends), **options)
             for ends in pairwise([None, *sorted(cuts), None])
         ]
+
+
+def _read_part(rows: RowRange, network: Network, **options: Any) -> Trips:
+    with shared_columns({}):  # The mapping, which may be for the network too, has been checked.
+        return read_trips(rows, network, **options)
 
 
 def open_trips(
@@ -66,11 +73,11 @@ def open_trips(
     Args:
         path: A Parquet file or a folder of them, which every machine can see at this same path.
     """
-    if not is_path(path) or is_csv(path):
+    if not is_path(path) or not is_parquet(path):
         raise InputError("Workers read their own trips only from a Parquet file or folder.")
     table = Table(path, "trips", ["trip_id"], columns)
     reading = reading_of(
         columns, drop_broken, parallel, frequency_weights, sampling_weights, weight
     )
-    id_column = table.header("trip_id")
-    return TripFiles(Path(path).absolute(), network, listed_as(table), reading, id_column, groups)
+    id_column, given_as = table.header("trip_id"), layout_of(table, network).given_as
+    return TripFiles(Path(path).absolute(), network, given_as, reading, id_column, groups)

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core.arrays import offsets_of
+from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.errors import InputError
 from ulterior.core.types import Ints
 from ulterior.io.records import Records
+from ulterior.io.route_trip_lists import layout_of, read_lists
 from ulterior.io.sources import TableSource
 from ulterior.io.tables import Table
 from ulterior.model.demonstrations import WeightKind
-from ulterior.model.labels import BLANK, LabelColumn
-from ulterior.routes.network import Network, Place, as_attribute
+from ulterior.model.labels import BLANK, LabelColumn, Labels
+from ulterior.routes.network import Network, as_attribute
 from ulterior.routes.trips import Stops, Trips, join_stops
 
 _WEIGHT_KINDS: dict[str, WeightKind | None] = {
@@ -37,9 +38,11 @@ def read_trips(
     weight: str | None = None,
     groups: Sequence[str] = (),
 ) -> Trips:
-    """Read a table of trip_id, step, and link_id or node_id.
+    """Read a table of trip_id, step, and link_id or node_id; or one with a row for each trip.
 
-    Without `step`, each trip's rows are taken to be in order.
+    A `step` may be a date or a time. Without it, each trip's rows are taken to be in order. A trip
+    in one row lists its `links` or its `nodes` in a cell, as "4 7 9", "4_7_9" or [4, 7, 9]; without
+    trip_id, such trips are numbered from 0.
 
     Args:
         columns: Your own names for columns, as {our name: yours}.
@@ -56,31 +59,36 @@ def read_trips(
         columns, drop_broken, parallel, frequency_weights, sampling_weights, weight
     )
     (weight, kind), groups = _weights_in(reading), [groups] if isinstance(groups, str) else groups
-    table = Table(source, "trips", ["trip_id"], columns)
-    given_as = listed_as(table)
-    stop = f"{given_as}_id"
-    numbers = ["step"] * table.has("step") + [weight] * (weight is not None)
-    read = table.read(
-        [*dict.fromkeys(["trip_id", stop, *groups])],
-        list(filter(None, numbers)),
-        blank_ok={*groups} - {"trip_id", stop, *numbers},
-    )
-    trip_of, ids = read.labels["trip_id"]
-    order, start = _in_order(read), offsets_of(np.bincount(trip_of))
-    codes, labels = read.labels[stop]
+    table = _opened(source, columns)
+    layout, numbers = layout_of(table, network), [] if weight is None else [weight]
+    if layout.separator is None:
+        table.require_if_plain("step", *groups, *numbers)
+        keys, times = ["trip_id", layout.column], ["step"] * table.has("step")
+    else:
+        keys, times = ["trip_id"] * table.has("trip_id"), []
+    labels, blank_ok = [*dict.fromkeys([*keys, *groups])], {*groups} - {*keys, *numbers}
+    read = table.read(labels, numbers, times=times, within="trip_id", blank_ok=blank_ok)
+    trip_of, ids = read.labels["trip_id"] if keys else (np.arange(read.n_rows), Labels(read.n_rows))
+    if layout.separator is None:
+        rows, start = _in_order(read), offsets_of(np.bincount(trip_of))
+        codes, written = read.labels[layout.column]
+        stops = Stops(ids.values, start, written.values, codes[rows], layout.given_as)
+    else:
+        rows = read.distinct_order(trip_of, "trip")
+        stops = Stops(ids.values, *read_lists(table, read, layout, rows), layout.given_as)
+        rows = rows[segment_of(stops.start)]
 
-    def place(position: int) -> str:
-        row = order[position]
-        step = read.numbers["step"][row] if table.has("step") else position - start[trip_of[row]]
-        return f"{read.place(row)} (trip {ids[trip_of[row]]!r}, step {step:.15g})"
+    def place(stop: int) -> str:
+        trip = trip_of[row := rows[stop]]
+        step = read.cell(row, "step").removesuffix(".0") if times else stop - stops.start[trip]
+        return f"{read.place(row)} (trip {ids[trip]!r}, step {step})"
 
     def by_trip(name: str, values: NDArray[Any]) -> NDArray[Any]:
-        first = values[order[start[:-1]]]
+        first = values[rows[stops.start[:-1]]]
         if (differs := first[trip_of] != values).any():
             raise read.fault(differs.argmax(), f"{name} changes within a trip; give it one value.")
         return first[ids.find(trips.ids)]
 
-    stops = Stops(ids.values, start, labels.values, codes[order], given_as)
     trips = join_stops(network, stops, place, drop_broken, parallel)
     if weight is not None:
         trips = trips.weighted(by_trip(weight, read.not_negative(weight)), kind)
@@ -90,6 +98,13 @@ def read_trips(
         columns={n: _values_of(column)[by_trip(n, column.codes)] for n, column in kept.items()},
         reading=reading,
     )
+
+
+def _opened(source: TableSource, columns: Mapping[str, str] | None) -> Table:
+    try:
+        return Table(source, "trips", ["trip_id"], columns)
+    except InputError:  # Trips with one row each need no ids.
+        return Table(source, "trips", columns=columns)
 
 
 def reading_of(
@@ -132,11 +147,6 @@ def _values_of(column: LabelColumn) -> NDArray[Any]:
     return numbers if len(np.unique(numbers)) > len(labels) else np.append(labels.astype(str), "")
 
 
-def listed_as(table: Table) -> Place:
-    """Return whether a table of trips lists links or nodes."""
-    return "node" if table.has("node_id") and not table.has("link_id") else "link"
-
-
 def _in_order(read: Records) -> Ints:
     """Return the rows by trip and then by step."""
     trip_of, steps = read.labels["trip_id"].codes, read.numbers.get("step")
@@ -148,5 +158,9 @@ def _in_order(read: Records) -> Ints:
         order = np.lexsort([steps, trip_of])
         if (repeats := same_trip & (np.diff(steps[order]) == 0)).any():
             first, second = order[repeats.argmax() :][:2]
-            raise read.fault(second, f"this trip and step are also at {read.place(first)}.")
+            raise read.fault(
+                second,
+                f"this trip and step are also at {read.place(first)}. Keep one; or if each trip's "
+                "rows are in order as they stand, --column step= leaves the steps out.",
+            )
     return order

@@ -13,7 +13,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.types import Floats, Ints
 from ulterior.report.style import BLUE, ORANGE, axes
 from ulterior.routes.fitting import RouteFit
-from ulterior.routes.geometry import in_degrees, link_lines
+from ulterior.routes.geometry import link_lines
 from ulterior.routes.network import Network
 from ulterior.routes.results import Flows
 
@@ -54,7 +54,7 @@ def plot_flows(
             solid_capstyle="round",
             rasterized=True,
         )
-    ax.set_aspect(1 / np.cos(np.radians(points[:, 1].mean())) if in_degrees(points) else 1)
+    ax.set_aspect(1 / np.cos(np.radians(points[:, 1].mean())) if network.degrees else 1)
     ax.figure.colorbar(colours, ax=ax, shrink=0.7, label="change in flow" if is_change else "flow")
     ax.set_axis_off()
     return ax
@@ -68,7 +68,10 @@ def _flows_of(result: Any, network: Network | None) -> tuple[Network, Floats, bo
     if not isinstance(result, Flows) or network is None:
         raise InputError("A map needs a fit of routes, a what-if on one, or flows and a network.")
     is_change = "flow_change" in result.links
-    return network, result.links["flow_change" if is_change else "flow"], is_change
+    values = np.zeros(len(network.links))
+    links = network.indices("link", result.links["link_id"])
+    values[links] = result.links["flow_change" if is_change else "flow"]
+    return network, values, is_change
 
 
 def _broken_line(start: Ints, points: Floats, links: Ints) -> Floats:

@@ -44,4 +44,5 @@ def generate_city(size: int, *, kept: float = 0.7, seed: Seed = None) -> Network
         "road": np.where(along_main.any(axis=1), "main", "side"),
     }
     network = Network.of(tails, heads, attributes)
-    return replace(network, coordinates=metres[network.labels("node").values] / _METRES_IN_A_DEGREE)
+    coordinates = metres[network.labels("node").values] / _METRES_IN_A_DEGREE
+    return replace(network, coordinates=coordinates, degrees=True)

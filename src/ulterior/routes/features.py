@@ -14,7 +14,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.text import counted, listing, name_key, suggestion
 from ulterior.core.types import Floats, Sparse
 from ulterior.model.labels import label_key
-from ulterior.routes.geometry import turn_angles
+from ulterior.routes.geometry import turn_sides
 from ulterior.routes.network import Attribute, Network, is_blank
 
 Offsets: TypeAlias = Literal["link", "turn"]
@@ -23,7 +23,6 @@ Factor: TypeAlias = tuple[str, str | None]
 """An attribute, and None for its value or a category for whether it is that one."""
 
 BUILT_IN = ("constant", "u_turn", "left_turn", "right_turn")
-_SLIGHTEST_TURN, _SHARPEST_TURN = 40.0, 177.0  # In degrees.
 _BLANK = "(blank)"
 _MOST_CATEGORIES = 200
 
@@ -128,7 +127,10 @@ class _Column(NamedTuple):
         if is_text:
             raise InputError(f"{self.name} holds text, where numbers are needed.")
         if (infinite := np.isinf(self.values)).any():
-            raise InputError(f"{self.name} is infinite for {self._place(infinite)}.")
+            raise InputError(
+                f"{self.name} is infinite for {self._place(infinite)}. Give a value in its place: "
+                f"--fill {self.name}=VALUE (fill= in Python)."
+            )
         return self.values
 
     def category(self, level: str) -> str | float:
@@ -221,6 +223,5 @@ def _column(network: Network, name: str) -> _Column:
     before, after = network.turns
     chosen = heads[after] == tails[before]
     if name != "u_turn":
-        angles = turn_angles(network, name) * (1 if name == "left_turn" else -1)
-        chosen = ~chosen & (angles > _SLIGHTEST_TURN) & (angles < _SHARPEST_TURN)
+        chosen = ~chosen & (turn_sides(network, name) == (1 if name == "left_turn" else -1))
     return _Column(network, name, chosen.astype(np.float64), True)

@@ -1,44 +1,116 @@
 """Where links lie, and the angles at which they meet."""
 
+import warnings
+from dataclasses import replace
+from typing import NamedTuple
+
 import numpy as np
 
-from ulterior.core.arrays import offsets_of, segment_of
+from ulterior.core.arrays import members, offsets_of, segment_of
 from ulterior.core.errors import InputError
-from ulterior.core.types import Floats, Ints
+from ulterior.core.types import Bools, Floats, Ints
 from ulterior.routes.network import Network
 
+_SLIGHTEST_TURN, _SHARPEST_TURN = 40.0, 177.0  # In degrees.
+_LONG_LINK_IN_DEGREES = 0.2
 
-def link_lines(network: Network, need: str) -> tuple[Ints, Floats]:
+
+class Lines(NamedTuple):
+    """Line n is `points[start[n] : start[n + 1]]`, and may be empty."""
+
+    start: Ints
+    points: Floats
+
+    def take(self, which: Ints, backwards: Bools) -> "Lines":
+        """Return some of the lines, with those that are `backwards` turned round."""
+        start, chosen = members(self.start, which)
+        mirrors = (self.start[which] + self.start[which + 1] - 1)[line := segment_of(start)]
+        return Lines(start, self.points[np.where(backwards[line], mirrors - chosen, chosen)])
+
+    def tips(self) -> Floats:
+        """Return each line's first and last point, or NaN; shape (lines, 2, 2)."""
+        ends = np.column_stack([self.start[:-1], self.start[1:] - 1])
+        ends[np.diff(self.start) == 0] = -1
+        return np.vstack([self.points, [np.nan, np.nan]]).take(ends, axis=0)
+
+
+def with_lines(network: Network, lines: Lines, is_sure: Bools) -> Network:
+    """Return the network with a line for each link, turned to run from its tail to its head.
+
+    A node without coordinates takes the end of a line: if possible one that `is_sure` to be drawn
+    the right way already.
+    """
+    nodes, tips = np.column_stack(network.link_ends("A link's shape")), lines.tips()
+    drawn = np.flatnonzero(np.diff(lines.start))
+    drawn = drawn[np.argsort(is_sure[drawn], kind="stable")]
+    points = np.full((len(network.labels("node")), 2), np.nan)
+    points[nodes[drawn]] = tips[drawn]
+    if network.coordinates is not None:
+        points = np.where(np.isnan(network.coordinates), points, network.coordinates)
+    ahead, back = (np.abs(way - points[nodes]).sum(axis=(1, 2)) for way in (tips, tips[:, ::-1]))
+    if np.median(np.minimum(ahead, back)[drawn]) > np.ptp(points[nodes[drawn]], (0, 1)).sum() > 0:
+        raise InputError(
+            "The links' geometry lies far from their nodes. Give both in the same coordinates."
+        )
+    lines = lines.take(np.arange(len(nodes)), back < ahead)
+    is_bend = np.ones(len(lines.points), np.bool_)
+    is_bend[lines.start[drawn]] = is_bend[lines.start[drawn + 1] - 1] = False
+    return replace(
+        network,
+        coordinates=points,
+        bend_start=offsets_of(np.maximum(np.diff(lines.start) - 2, 0)),
+        bends=lines.points[is_bend],
+        tips=lines.tips(),
+    )
+
+
+def link_lines(network: Network, need: str) -> Lines:
     """Return where each link's points start, and the points. `need` is named in any error."""
-    tails, heads = network.link_ends(need)
+    network.link_ends(need)
     if network.coordinates is None:
-        raise InputError(f"{need} needs coordinates: give --nodes, with node_id, lon and lat.")
+        raise InputError(
+            f"{need} needs coordinates: give --nodes, with node_id, and lon and lat or x and y."
+        )
     if (unknown := np.isnan(network.coordinates).any(axis=1)).any():
         node = network.labels("node")[unknown.argmax()]
         raise InputError(f"{need} needs coordinates, and node {node!r} has none.")
-    bend_start = np.zeros(len(tails) + 1, int) if network.bend_start is None else network.bend_start
-    start = offsets_of(np.diff(bend_start) + 2)
-    points = np.empty((start[-1], 2))
-    points[start[:-1]] = network.coordinates[tails]
-    points[start[1:] - 1] = network.coordinates[heads]
-    if network.bends is not None:
-        points[np.arange(len(network.bends)) + 2 * segment_of(bend_start) + 1] = network.bends
-    return start, points
+    return Lines(*network.lines())
 
 
-def in_degrees(points: Floats) -> bool:
-    """Return whether points can be longitudes and latitudes, and so are taken to be."""
-    return bool((np.abs(points) <= [180, 90]).all())
+def turn_sides(network: Network, need: str) -> Ints:
+    """Return 1 for each left turn, −1 for each right turn, and 0 for the rest."""
+    lines = link_lines(network, need)
+    sides = _sides(network, lines, bool(network.degrees))
+    in_doubt = network.degrees is None and _might_be_degrees(lines)
+    if in_doubt and (n_changed := np.sum(sides != _sides(network, lines, True))):
+        warnings.warn(
+            "The coordinates are taken as planar, since nothing says that they are degrees. If "
+            f"they are, {n_changed:,} turns are misjudged: give --crs degrees (crs= in Python). "
+            "If not, --crs planar silences this.",
+            stacklevel=2,
+        )
+    return sides
 
 
-def turn_angles(network: Network, need: str) -> Floats:
-    """Return each turn's angle in degrees: 0 is straight on, 90 is left and −90 is right."""
-    start, points = link_lines(network, need)
+def _might_be_degrees(lines: Lines) -> bool:
+    spans = np.abs(np.diff(lines.tips(), axis=1)).sum(axis=2)
+    in_range = (np.abs(lines.points) <= [180, 90]).all()
+    return bool(in_range and np.median(spans) < _LONG_LINK_IN_DEGREES)
+
+
+def _sides(network: Network, lines: Lines, degrees: bool) -> Ints:
+    (start, points), n_links = lines, len(network.links)
     steps = np.diff(points, axis=0)
-    if in_degrees(points):  # Meridians draw together toward the poles.
+    if degrees:  # Meridians draw together toward the poles.
         steps[:, 0] = ((steps[:, 0] + 180) % 360 - 180) * np.cos(np.radians(points[1:, 1]))
-    directions = steps[:, 0] + 1j * steps[:, 1]
+    steps[start[1:-1] - 1] = 0  # From one line to the next.
+    moves = np.flatnonzero(steps.any(axis=1))  # A repeated point has no direction.
+    directions = np.append(steps[moves, 0] + 1j * steps[moves, 1], 0)
+    counts = np.bincount(segment_of(start)[moves], minlength=n_links)
+    first, end = offsets_of(counts)[:-1], offsets_of(counts)[1:]
+    leaving, arriving = (directions[at] * (counts > 0) for at in (first, end - 1))
     before, after = network.turns
-    arriving, leaving = directions[start[before + 1] - 2], directions[start[after]]
     # A link of no length has no direction, and counts as straight on; + 0 clears a −0.
-    return np.asarray(np.angle(leaving * arriving.conj() + 0, deg=True))
+    angles = np.angle(leaving[after] * arriving[before].conj() + 0, deg=True)
+    is_turn = (np.abs(angles) > _SLIGHTEST_TURN) & (np.abs(angles) < _SHARPEST_TURN)
+    return np.asarray(np.sign(angles) * is_turn, np.int64)

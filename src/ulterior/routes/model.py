@@ -15,15 +15,19 @@ from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats, positions_in, segment_of, sums_by
 from ulterior.core.checks import check_count
 from ulterior.core.errors import InputError, UnboundedError
+from ulterior.core.frames import is_frame, is_pandas, plain_array, same_rows
 from ulterior.core.memory import require_memory
 from ulterior.core.text import counted
 from ulterior.core.types import ArrayColumns, Floats, Ints, Seed
+from ulterior.model.alignment import by_label, is_labelled
 from ulterior.model.labels import label_array
 from ulterior.routes.best import best_paths
 from ulterior.routes.changes import with_changes
 from ulterior.routes.features import FeatureMatrices, RouteFeatures, attribute_name, link_numbers
 from ulterior.routes.graph import DivergenceError
 from ulterior.routes.journeys import NONE, Ends, Journeys
+from ulterior.routes.keys import PAIR_KEYS, by_attribute, paired, rearranged
+from ulterior.routes.loops import divergence
 from ulterior.routes.network import Network, Place
 from ulterior.routes.paths import Paths
 from ulterior.routes.results import Demand, Flows
@@ -56,6 +60,7 @@ class RouteModel(Saveable):
     @classmethod
     def of(cls, network: Network, weights: Mapping[str, float], ends: Ends | None = None) -> Self:
         """Return the model with these weights, by feature. Its ends are links by default."""
+        weights = dict(weights.items())
         features = RouteFeatures.of(network, list(weights))
         values = as_floats("weights", list(weights.values()))
         if len(features.terms) != len(values) or not np.isfinite(values).all():
@@ -77,14 +82,16 @@ class RouteModel(Saveable):
         """Return the model after closing some links, and changing attributes.
 
         Each attribute takes all its new values, or just some: {link: value}, or for an attribute
-        of turns, {(from_link, to_link): value}.
+        of turns, {(from_link, to_link): value}. A Series or a frame is matched by its labels too.
+        A two-way link, 7, closes or changes both ways; "7:forward" and "7:reverse" name just one.
         """
         network = self.network
-        for name, values in (attributes or {}).items():
+        for name, values in by_attribute(attributes):
             name = attribute_name(network, name)
             self._check_effect_known(name)
             network = with_changes(network, name, values)
-        closed = network.indices("link", _labels(close))
+        closed = network.indices("link", labels := _labels(close))
+        closed = np.append(closed, network.opposites[closed[network.find("link", labels)[1]]])
         return replace(self, network=network, closed=(*self.closed, *closed.tolist()))
 
     def offsets(self) -> ArrayColumns:
@@ -147,14 +154,20 @@ class RouteModel(Saveable):
     def flows(self, origins: Any, destinations: Any = None, demands: ArrayLike = 1.0) -> Flows:
         """Return the expected flow on every link when `demands` travel between the pairs.
 
-        In place of all three, give a `Demand`, such as `read_demand` returns.
+        In place of all three, give a `Demand`, such as `read_demand` returns. Demand from a node
+        to itself stays within its zone: it loads no links, and its expected utility is 0.
         """
         if isinstance(origins, Demand):
             return self.between(*origins.places).flows(*origins[1:])
+        ends = {"origins": origins, "destinations": destinations}
+        if is_pandas(demands) and any(map(is_pandas, ends.values())):
+            origins, destinations, demands = same_rows(ends | {"demands": demands})
+            demands = plain_array(demands)
         places = self._places(origins, destinations)
-        counts = _amounts("demands", demands, len(places[0]))
+        counts = _amounts("demands", self._by_pair(demands, places), len(places[0]))
         with self._journeys(*places) as (journeys, rewards):
-            values, arc_flows = journeys.flows(rewards, counts)
+            values, arc_flows = journeys.flows(rewards, np.where(journeys.stays, 0, counts))
+            values = np.where(journeys.stays, 0, values)
             served = np.where(np.isfinite(values), counts, 0)
             if stranded := np.count_nonzero(counts > served):
                 message = f"No route joins {counted(stranded, 'pair')}; their demand is left out."
@@ -167,6 +180,7 @@ class RouteModel(Saveable):
             links={"link_id": self.network.links.values, "flow": np.maximum(flows, 0)},
             pairs=self._ends_table(journeys) | {"demand": counts, "expected_utility": values},
             features=dict(zip(self.features.names, totals.tolist(), strict=False)),
+            within_zones=float(counts[journeys.stays].sum()),
         )
 
     def destination_probabilities(
@@ -237,10 +251,7 @@ class RouteModel(Saveable):
         try:
             yield journeys, rewards
         except DivergenceError:
-            raise UnboundedError(
-                "The sum over routes diverges: with these weights and attributes, going round and "
-                "round costs too little. Make links costlier, as by the feature 'constant'."
-            ) from None
+            raise UnboundedError(divergence(journeys, rewards)) from None
 
     def _log_probabilities(self, trips: Trips, values: Floats) -> Floats:
         ends = self.ends
@@ -251,12 +262,29 @@ class RouteModel(Saveable):
 
     def _places(self, origins: Any, destinations: Any) -> tuple[Ints, Ints]:
         """Return the indices of the pairs' ends. A single label serves every pair."""
+        origins, destinations = same_rows({"origins": origins, "destinations": destinations})
         starts = self.network.indices(self.ends.origin, _labels(origins))
         goals = self.network.indices(self.ends.destination, _labels(destinations))
         n_pairs = max(len(starts), len(goals))
         if not n_pairs or {len(starts), len(goals)} - {1, n_pairs}:
             raise InputError(f"There are {len(starts):,} origins and {len(goals):,} destinations.")
         return np.resize(starts, n_pairs), np.resize(goals, n_pairs)
+
+    def _by_pair(self, demands: Any, places: tuple[Ints, Ints]) -> Any:
+        """Return labelled demands in the pairs' order: by both ends, or by the one that varies."""
+        kinds = self.ends.origin, self.ends.destination
+        if not is_labelled(demands):
+            return demands
+        if (given := paired(demands, PAIR_KEYS)) is not None:
+            starts, goals = map(self.network.indices, kinds, given[:2])
+            n = np.int64(len(self.network.labels(kinds[1])))
+            fault = "demands must have one value for each pair, and for no other."
+            return rearranged(given.values, starts * n + goals, places[0] * n + places[1], fault)
+        for side in 1, 0:
+            if np.ptp(places[1 - side]) == 0:
+                labels = self.network.labels(kinds[side]).values[places[side]]
+                return by_label("demands", demands, {PAIR_KEYS[side]: labels.tolist()})
+        return by_label("demands", demands, {"pair": range(len(places[0]))})
 
     def _ends_table(self, journeys: Journeys) -> ArrayColumns:
         return {
@@ -292,9 +320,17 @@ class RouteModel(Saveable):
         )
 
     def _candidates(self, destinations: Any, prior: ArrayLike) -> tuple[Ints, Floats]:
-        counts = self.destination_counts
-        if destinations is not None:
+        counts, known = self.destination_counts, self.network.labels(self.ends.destination)
+        if is_pandas(destinations) and is_pandas(prior):
+            prior = plain_array(same_rows({"destinations": destinations, "prior": prior})[1])
+        if destinations is None and is_labelled(prior):
+            prior = by_label("prior", prior, {"destination": known}, fill=0.0)
+            counts = _amounts("prior", prior, len(known))
+        elif destinations is None and np.ndim(prior):
+            raise InputError("Give the destinations that the prior is for.")
+        elif destinations is not None:
             listed = self.network.indices(self.ends.destination, _labels(destinations))
+            prior = by_label("prior", prior, {"destination": known.values[listed].tolist()})
             counts = sums_by(listed, _amounts("prior", prior, len(listed)))
         if counts is None or not counts.any():
             raise InputError("Give the possible destinations, with a prior that is not all zero.")
@@ -313,6 +349,8 @@ class RouteModel(Saveable):
 
 
 def _labels(labels: Any) -> Any:
+    if is_frame(labels):
+        raise InputError("Give one column of labels, not a frame. read_demand reads a whole table.")
     single = isinstance(labels, str) or not isinstance(labels, Iterable)
     return label_array([labels] if single else labels)
 

@@ -4,23 +4,33 @@ import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ulterior.core.archive import Saveable
-from ulterior.core.arrays import grouped, members, positions_in, segment_of
+from ulterior.core.arrays import grouped, members, offsets_of, positions_in, segment_of
 from ulterior.core.errors import InputError
+from ulterior.core.frames import columns_of, is_frame, is_pandas, plain_array, same_rows
 from ulterior.core.memory import require_memory
 from ulterior.core.text import counted
 from ulterior.core.types import ArrayColumns, Bools, Floats, Ints
+from ulterior.model.alignment import by_label
 from ulterior.model.labels import Labels, label_array
+from ulterior.routes.keys import TURN_KEYS, by_attribute, by_turn, rearranged
 
 Place: TypeAlias = Literal["link", "node"]
 
 Attribute: TypeAlias = NDArray[Any]
 """Numbers, with NaN for a blank; or text, with "" for a blank."""
+
+FORWARD, REVERSE = ":forward", ":reverse"
+"""What follows the label of a two-way link to name one of its directions; see `two_way`."""
+
+TO_CENTROID = "to_centroid"
+"""The column in which a table of links marks those that end at a centroid."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -34,7 +44,11 @@ class Network(Saveable):
             If None, every pair of links that meet is a turn.
         unreadable: For each column that could not be read, why. It is an error only if used.
         coordinates: Each node's longitude and latitude, or x and y; NaN if unknown.
+        degrees: Whether those are longitude and latitude; None, which counts as not, if unstated.
         bend_start, bends: The points between each link's two nodes, if it is not straight.
+        tips: Where each link's own line begins and ends, beside its nodes; NaN if it has none.
+        centroids: Which nodes stand for zones. `given_turns` lets no route pass through them.
+        zones: Each node's zone, as text.
     """
 
     links: Labels
@@ -48,6 +62,17 @@ class Network(Saveable):
     coordinates: Floats | None = None
     bend_start: Ints | None = None
     bends: Floats | None = None
+    tips: Floats | None = None
+    degrees: bool | None = None
+    centroids: Bools | None = None
+    zones: Attribute | None = None
+
+    @classmethod
+    def from_saved_fields(cls, fields: dict[str, Any]) -> Self:
+        if "degrees" not in fields and fields["coordinates"] is not None:
+            # Any fit in such a file measured its turns by this rule.
+            fields = fields | {"degrees": not (np.abs(fields["coordinates"]) > [180, 90]).any()}
+        return cls(**fields)
 
     @classmethod
     def of(
@@ -62,22 +87,33 @@ class Network(Saveable):
 
         Links are labelled from 0, unless `links` gives their labels.
         """
+        given = {} if attributes is None else attributes
+        if any(map(is_pandas, ends := [from_nodes, to_nodes, links])):  # The index numbers rows.
+            rows = dict(zip(["from_nodes", "to_nodes", "links"], ends, strict=True))
+            columns = dict(columns_of(given) if is_frame(given) else given)
+            from_nodes, to_nodes, links, *matched = same_rows(rows | columns)
+            plain = (plain_array(values) if is_pandas(values) else values for values in matched)
+            given = dict(zip(columns, plain, strict=True))
         tails, heads = label_array(from_nodes), label_array(to_nodes)
         if len(tails) != len(heads) or not len(tails):
             raise InputError(f"There are {len(tails):,} from-nodes and {len(heads):,} to-nodes.")
-        names, ends = np.unique(np.concatenate([tails, heads]), return_inverse=True)
+        names, nodes = np.unique(np.concatenate([tails, heads]), return_inverse=True)
         return cls(
             links=Labels.of(links, len(tails), "link"),
             nodes=Labels(len(names), names),
-            tails=ends[: len(tails)],
-            heads=ends[len(tails) :],
-        ).with_attributes(attributes or {})
+            tails=nodes[: len(tails)],
+            heads=nodes[len(tails) :],
+        ).with_attributes(given)
 
     def with_attributes(
         self, attributes: Mapping[str, ArrayLike], of: Literal["link", "turn"] = "link"
     ) -> Self:
-        """Return this network with some attributes of links, or of turns, added or replaced."""
-        columns = {name: as_attribute(values) for name, values in attributes.items()}
+        """Return this network with some attributes of links, or of turns, added or replaced.
+
+        A frame, Series or dictionary is matched by its labels: link_id, or from_link and to_link.
+        """
+        named = by_attribute(attributes)
+        columns = {name: as_attribute(self._in_order(name, values, of)) for name, values in named}
         count = len(self.links) if of == "link" else self.turns.shape[1]
         for name, column in columns.items():
             if column.shape != (count,):
@@ -88,20 +124,81 @@ class Network(Saveable):
         vars(changed).update({owner: vars(self)[owner] | columns, "unreadable": unreadable})
         return changed
 
+    def _in_order(self, name: str, values: Any, of: Literal["link", "turn"]) -> Any:
+        if of == "link":
+            return by_label(name, values, {"link": self.links})
+        if (given := by_turn(name, values)) is None:
+            return values
+        turns = self.find_turns(*(self.indices("link", labels) for labels in given[:2]))
+        fault = f"{name} must give one value for each turn; turn_table() lists them."
+        return rearranged(given.values, turns, np.arange(self.turns.shape[1]), fault)
+
     def table(self) -> ArrayColumns:
-        """Return the links table: link_id, from_node and to_node if known, and the attributes."""
+        """Return the links table: link_id, from_node and to_node if known, and the attributes.
+
+        It also marks links into centroids, and has any geometry, for `read_network` to read back.
+        """
         table = {"link_id": self.links.values}
         if self.nodes is not None:
             table |= {"from_node": self.nodes.values[self.tails]}
             table |= {"to_node": self.nodes.values[self.heads]}
-        return table | self.link_attributes
+        table |= self.link_attributes
+        if self.centroids is not None and self.centroids.any():
+            table[TO_CENTROID] = self.centroids[self.heads].astype(np.int64)
+        if self.tips is not None:
+            start, points = self.lines()
+            texts = [f"{x!r} {y!r}" for x, y in points.tolist()]
+            shapes = [f"LINESTRING ({', '.join(texts[a:b])})" for a, b in pairwise(start.tolist())]
+            table["geometry"] = np.where(np.isnan(self.tips[:, 0, 0]), "", np.array(shapes, object))
+        return table
+
+    def turn_table(self) -> ArrayColumns:
+        """Return the turns table: from_link, to_link and the attributes."""
+        ends = dict(zip(TURN_KEYS, self.links.values[self.turns], strict=True))
+        return ends | self.turn_attributes
 
     def node_table(self) -> ArrayColumns:
-        """Return the nodes table: node_id, and lon and lat if known."""
+        """Return node_id and, if known, lon and lat (or x and y), zone_id and is_centroid."""
         table = {"node_id": self.labels("node").values}
         if self.coordinates is not None:
-            table["lon"], table["lat"] = self.coordinates.T
+            axes = ("lon", "lat") if self.degrees else ("x", "y")
+            table |= dict(zip(axes, self.coordinates.T, strict=True))
+        if self.zones is not None:
+            table["zone_id"] = self.zones
+        if self.centroids is not None:
+            table["is_centroid"] = self.centroids.astype(np.int64)
         return table
+
+    def lines(self) -> tuple[Ints, Floats]:
+        """Return where each link's points start, and the points, in a network with coordinates."""
+        assert self.coordinates is not None
+        tips = self.coordinates[np.column_stack(self.link_ends("A link's shape"))]
+        if self.tips is not None:
+            tips = np.where(np.isnan(self.tips), tips, self.tips)
+        bend_start = np.zeros(len(tips) + 1, int) if self.bend_start is None else self.bend_start
+        start = offsets_of(np.diff(bend_start) + 2)
+        points = np.empty((start[-1], 2))
+        points[start[:-1]], points[start[1:] - 1] = tips[:, 0], tips[:, 1]
+        if self.bends is not None:
+            points[np.arange(len(self.bends)) + 2 * segment_of(bend_start) + 1] = self.bends
+        return start, points
+
+    def own_nodes_of_zones(self) -> Bools | None:
+        """Return the nodes that have their zone's id, if most zones have such a node."""
+        if self.zones is None:
+            return None
+        own = np.asarray(self.zones == self.labels("node").values.astype(str))
+        return own if 2 * own.sum() > len(np.unique(self.zones[self.zones != ""])) else None
+
+    @cached_property
+    def opposites(self) -> Ints:
+        """For the forward direction of each two-way link, its reverse; for any other link, −1."""
+        labels, opposites = self.links.values, np.full(len(self.links), -1)
+        if labels.dtype.kind == "U":
+            reverse = np.flatnonzero(np.char.endswith(labels, REVERSE))
+            forward = self.links.find([n.removesuffix(REVERSE) for n in labels[reverse].tolist()])
+            opposites[forward[forward >= 0]] = reverse[forward >= 0]
+        return opposites
 
     @cached_property
     def graphs(self) -> dict[Any, Any]:
@@ -122,10 +219,21 @@ class Network(Saveable):
         assert self.nodes is not None
         return self.nodes
 
+    def find(self, place: Place, labels: NDArray[Any]) -> tuple[Ints, Bools]:
+        """Return each label's index or −1, and whether it leaves a link's direction open."""
+        found = self.labels(place).find(labels)
+        if place == "node":
+            return found, np.zeros(len(found), np.bool_)
+        is_open = (found >= 0) & (self.opposites[found] >= 0)
+        if labels.dtype.kind == "U" and len(others := np.flatnonzero(found < 0)):
+            bare = [label.removesuffix(FORWARD) for label in labels[others].tolist()]
+            found[others] = self.links.find(bare)
+        return found, is_open
+
     def indices(self, place: Place, labels: Iterable[Any]) -> Ints:
         """Return the indices of some links or nodes, or name one that does not exist."""
         known, wanted = self.labels(place), label_array(labels)
-        found = known.find(wanted)
+        found = self.find(place, wanted)[0]
         if (found < 0).any():
             known.index(wanted[found.argmin()].item(), place)
         return found
@@ -162,6 +270,8 @@ class Network(Saveable):
         sizes = [counted(len(self.links), "link")]
         if self.nodes is not None:
             sizes.append(counted(len(self.nodes), "node"))
+        if self.centroids is not None and self.centroids.any():
+            sizes.append(counted(int(self.centroids.sum()), "centroid"))
         if self.given_turns is not None:
             sizes.append(counted(self.given_turns.shape[1], "turn"))
         names = [*self.link_attributes, *self.turn_attributes]
@@ -170,7 +280,7 @@ class Network(Saveable):
 
 def as_attribute(values: ArrayLike) -> Attribute:
     """Return numbers if every value is one or is missing, and otherwise text."""
-    array = np.array(values)
+    array = np.array(plain_array(values))
     if array.dtype.kind == "U":
         return array
     try:

@@ -33,11 +33,13 @@ class Flows(Exportable):
         links: link_id, and flow: the expected number of times that the link is travelled.
         pairs: origin, destination, demand, and expected_utility: log Z, or −inf with no route.
         features: The expected total of each named feature, over all the demand.
+        within_zones: The demand from a node to itself, which is in no flow.
     """
 
     links: ArrayColumns
     pairs: ArrayColumns
     features: dict[str, float]
+    within_zones: float = 0.0
 
     def title(self) -> str:
         return "Expected flows"
@@ -59,6 +61,7 @@ class Flows(Exportable):
             _compared(self.links, before.links, "flow"),
             _compared(self.pairs, before.pairs, "expected_utility"),
             self.features,
+            self.within_zones,
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -72,6 +75,8 @@ class Flows(Exportable):
     def finding(self) -> str:
         demand, compared = self.pairs["demand"], "flow_change" in self.links
         said = [f"A demand of {demand.sum():,.10g} between {counted(len(demand), 'pair')}."]
+        if self.within_zones:
+            said.append(f"{self.within_zones:,.10g} of it stays within a zone, and loads no links.")
         if self.unserved:
             said.append(f"No route serves {self.unserved:,.10g} of it.")
         if compared:

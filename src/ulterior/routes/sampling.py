@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulterior.core.errors import UnboundedError
 from ulterior.core.jit import inner, kernel
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.routes.arithmetic import Numbers, as_float, over, plus, times
 from ulterior.routes.dense import dot
 from ulterior.routes.elimination import factors_of
+from ulterior.routes.graph import DivergenceError
 from ulterior.routes.intrinsics import window
 from ulterior.routes.journeys import NONE, Journeys
 from ulterior.routes.paths import Paths, check_room, find_paths
@@ -64,7 +64,7 @@ def sample_paths(
         starts, goals, places = ends.take(batch, axis=1)
         start, taken = _walk(plan.tree, factors.values, arcs, column, starts, goals, places, dice)
         if len(start) <= len(batch):
-            raise UnboundedError(f"A route passed {_LONGEST_ROUTE:,} links: loops cost too little.")
+            raise DivergenceError  # Or all but: a route passed `_LONGEST_ROUTE` links.
         return Paths(batch, start, taken)
 
     return find_paths("Sampling routes", journeys, np.repeat(np.arange(ends.shape[1]), count), draw)

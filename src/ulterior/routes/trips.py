@@ -12,12 +12,15 @@ from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats, members, offsets_of, segment_of
 from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
+from ulterior.core.frames import is_pandas, plain_array
 from ulterior.core.text import counted, suggestion
 from ulterior.core.types import ArrayColumns, Bools, Floats, Ints
+from ulterior.model.alignment import by_label, is_labelled
 from ulterior.model.demonstrations import WeightKind
-from ulterior.model.labels import LabelColumn, label_array
+from ulterior.model.labels import LabelColumn, Labels, label_array
 from ulterior.routes.features import link_numbers
 from ulterior.routes.network import Network, Place, as_attribute, is_blank
+from ulterior.routes.two_way import BOTH_WAYS, orient
 
 _DROP = "To leave out such trips: --drop-broken (drop_broken=True in Python)."
 
@@ -57,15 +60,23 @@ class Trips(Saveable):
         drop_broken: bool = False,
         parallel: str | None = None,
     ) -> "Trips":
-        """Return trips from lists of link labels, or node labels; see `read_trips` for options."""
+        """Return trips from lists of link labels, or node labels; see `read_trips` for options.
+
+        The keys of a dictionary, or the index of a Series, are the trips' ids.
+        """
+        ids = None
+        if isinstance(sequences, Mapping) or is_pandas(sequences):
+            named: Any = sequences
+            ids, sequences = label_array(named.keys()), [each for _, each in named.items()]
         lists = [list(sequence) for sequence in sequences]
         labels = label_array(label for sequence in lists for label in sequence)
         start = offsets_of(np.array([len(sequence) for sequence in lists], np.int64))
-        stops = Stops(np.arange(len(lists)), start, labels, np.arange(len(labels)), given_as)
+        ids = np.arange(len(lists)) if ids is None else ids
+        stops = Stops(ids, start, labels, np.arange(len(labels)), given_as)
 
         def place(stop: int) -> str:
             trip = np.searchsorted(start, stop, "right") - 1
-            return f"Trip {trip}, step {stop - start[trip]}"
+            return f"Trip {stops.ids[trip].item()!r}, step {stop - start[trip]}"
 
         if not lists or not all(lists):
             raise InputError("Give at least one trip, and no empty ones.")
@@ -82,6 +93,8 @@ class Trips(Saveable):
 
     def select(self, which: ArrayLike | slice) -> Self:
         """Return some trips, by a mask, a slice or positions, which may repeat."""
+        if is_pandas(which) and np.asarray(which).dtype.kind == "b":
+            which = self.in_order("The mask", which)
         chosen = np.arange(len(self))[which if isinstance(which, slice) else np.asarray(which)]
         if not len(chosen):
             raise InputError("No trips were selected.")
@@ -102,7 +115,7 @@ class Trips(Saveable):
             kind: "frequency" if each is a count of identical trips that were observed, or
                 "sampling" for inverse probabilities of being in the sample; see `sampled`.
         """
-        values = as_floats("weights", weights)
+        values = as_floats("weights", self.in_order("weights", weights))
         if values.shape != (len(self),) or not (np.isfinite(values) & (values >= 0)).all():
             raise InputError(f"Give a weight of 0 or more for each of the {len(self):,} trips.")
         if kind is not None:
@@ -120,6 +133,13 @@ class Trips(Saveable):
             return bool(((self.weights != 0) & (self.weights != 1)).any())
         return self.weight_kind == "sampling"
 
+    def in_order(self, name: str, values: Any) -> NDArray[Any]:
+        """Return an array with a value for each trip. Any labels are matched with the `ids`."""
+        if is_labelled(values):
+            values = by_label(name, values, {"trip": Labels(len(self), self.ids)})
+        array = plain_array(values)
+        return as_attribute(array) if array.dtype.hasobject else array
+
     def column(self, name: str) -> NDArray[Any]:
         """Return one of `columns`, once it is seen to have a value for each trip."""
         if name not in self.columns:
@@ -127,7 +147,7 @@ class Trips(Saveable):
                 f"The trips have no column {name!r}.{suggestion(name, list(self.columns))} Name "
                 f"it when you read them: --group {name} (groups= in Python)."
             )
-        values = np.asarray(self.columns[name])
+        values = self.in_order(name, self.columns[name])
         if values.shape != (len(self),):
             raise InputError(
                 f"The trips' column {name!r} has shape {values.shape}. Give one value for each of "
@@ -211,7 +231,8 @@ def join_stops(
 ) -> Trips:
     """Check that each stop can follow the last, and return the trips. `place` locates a fault."""
     kind, known = stops.given_as, network.labels(stops.given_as)
-    indices = known.find(stops.labels)[stops.codes]
+    found, is_open = network.find(kind, stops.labels)
+    indices = found[stops.codes]
     trip_of, broken = segment_of(stops.start), np.zeros(len(stops.ids), np.bool_)
 
     def refuse(faulty: Ints, why: Callable[[int], str]) -> None:
@@ -224,7 +245,11 @@ def join_stops(
         return f"there is no {kind} {stops.label(stop)!r}.{known.suggest(stops.label(stop))}"
 
     def gap(stop: int) -> str:
-        return f"{kind} {stops.label(stop)!r} cannot follow {kind} {stops.label(stop - 1)!r}."
+        why = ""
+        if network.centroids is not None and network.heads is not None:
+            node = indices[stop - 1] if kind == "node" else network.heads[indices[stop - 1]]
+            why = ", as no route passes through a centroid" * bool(network.centroids[node])
+        return f"{kind} {stops.label(stop)!r} cannot follow {kind} {stops.label(stop - 1)!r}{why}."
 
     refuse(np.flatnonzero(indices < 0), unknown)
     steps, links = np.arange(len(indices)), indices  # Each step's stop, and its link.
@@ -240,8 +265,12 @@ def join_stops(
                 f"{stops.label(stop)!r}. Give trips as links, or take the link with the least of "
                 "an attribute: --parallel length (parallel= in Python)."
             )
-    later = np.flatnonzero(np.diff(trip_of[steps]) == 0) + 1
-    refuse(steps[later[~network.can_turn(links[later - 1], links[later])]], gap)
+    start = stops.start - np.arange(len(stops.start)) * (kind == "node")
+    is_open = is_open[stops.codes[steps]] if is_open.any() else is_open[:0]
+    links, gaps, unsure = orient(network, start, links, is_open)
+    refuse(steps[gaps], gap)
+    if len(unsure := steps[unsure][~broken[trip_of[steps[unsure]]]]):
+        raise InputError(f"{place(unsure[0])}: link {stops.label(unsure[0])!r} {BOTH_WAYS}")
     return Trips(
         network=network,
         ids=stops.ids[~broken],

@@ -1,0 +1,88 @@
+"""What the readers of route tables share: other tools' names for columns, and attributes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ulterior.core.errors import InputError
+from ulterior.core.types import Bools, Ints
+from ulterior.io.records import Records
+from ulterior.io.tables import Table
+from ulterior.model.labels import Labels
+from ulterior.routes.network import Attribute, Network
+
+GEOMETRY = "geometry", "wkt", "geom"
+_TRUTHS = {"true": 1, "yes": 1, "t": 1, "y": 1, "false": 0, "no": 0, "f": 0, "n": 0}
+
+
+def first_of(table: Table, names: Sequence[str]) -> str | None:
+    """Return the first of several names for one column that the table has."""
+    return next(filter(table.has, names), None)
+
+
+def read_attributes(
+    table: Table, names: Sequence[str]
+) -> tuple[dict[str, Attribute], dict[str, str]]:
+    """Return columns as numbers or as text, and the fault of each that is neither."""
+    if not names:
+        return {}, {}
+    try:
+        texts = [name for name in names if table.is_text(name)]
+        numbers = [name for name in names if name not in texts]
+        read = table.read(texts, numbers, blank_ok=names, infinite_ok=names)
+    except InputError as error:
+        if len(names) == 1:
+            return {}, {names[0]: str(error)}
+        alone = [read_attributes(table, [name]) for name in names]
+        found, faults = (
+            {k: v for part in parts for k, v in part.items()} for parts in zip(*alone, strict=True)
+        )
+        return found, faults
+    return {n: texts_of(read, n) if n in texts else read.numbers[n] for n in names}, {}
+
+
+def attributes_beside(table: Table, *keys: str) -> tuple[dict[str, Attribute], dict[str, str]]:
+    """Return `read_attributes` for every column but `keys` and any geometry."""
+    return read_attributes(table, table.others(*keys, *GEOMETRY))
+
+
+def texts_of(read: Records, name: str) -> Attribute:
+    """Return a column of labels as text, with "" for a blank."""
+    codes, labels = read.labels[name]
+    return np.append(labels.values.astype(str), "")[codes]
+
+
+def read_flags(table: Table, name: str, blank: int | None, *, signed: bool = False) -> Ints:
+    """Return a column of 1 and 0, or true and false; or also of −1, if `signed`."""
+    read = table.read([name], blank_ok=[name] * (blank is not None))
+    (codes, labels), meanings = read.labels[name], _TRUTHS | {"1": 1, "0": 0}
+    meanings |= {"-1": -1} if signed else {}
+    flags = [meanings.get(str(label).lower().removesuffix(".0")) for label in labels]
+    if None in flags:
+        code, choices = flags.index(None), "1, 0 or -1" if signed else "1 or 0"
+        raise read.fault(
+            np.argmax(codes == code),
+            f"{table.header(name)} is {labels[code]!r}. Give {choices}; or if it means something "
+            f"else, --column {name}= leaves it out.",
+        )
+    return np.array([*flags, blank or 0])[codes]
+
+
+def united(read: Records, first: str, second: str) -> tuple[Labels, Ints]:
+    """Return the labels that are in either column, and the two columns as indices into those."""
+    (left, left_labels), (right, right_labels) = read.labels[first], read.labels[second]
+    both = np.concatenate([left_labels.values, right_labels.values])
+    names, index = np.unique(both, return_inverse=True)
+    return Labels(len(names), names), np.array([index[left], index[len(left_labels) + right]])
+
+
+def links_in(read: Records, name: str, network: Network) -> tuple[Ints, Bools]:
+    """Return a column of links as indices, and whether each may be meant in either direction."""
+    codes, labels = read.labels[name]
+    found, is_open = network.find("link", labels.values)
+    if found.min() < 0:
+        row = np.argmax(found[codes] < 0)
+        label = labels[codes[row]]
+        hint = network.links.suggest(label)
+        raise read.fault(row, f"{read.table.header(name)} {label!r} is not in the links.{hint}")
+    return found[codes], is_open[codes]
