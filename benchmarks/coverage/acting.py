@@ -221,6 +221,19 @@ def target_within_reach(rng: Rng, kind: str, margin: float) -> Outcome:
     return {"confirmed return covers": bool(low <= RETURNS[kind][1] <= high)}
 
 
+def counted_model(rng: Rng) -> Outcome:
+    moves, rewards = rng.dirichlet(np.ones(4), (4, 2)), rng.random((4, 2))
+
+    def sampler(states: Any, actions: Any, rng: Rng) -> Any:
+        ahead = rng.multinomial(1, moves[states, actions]).argmax(axis=1)
+        return ahead, 1.0 * (rng.random(len(states)) < rewards[states, actions])
+
+    plan = ul.learn.model_based_rl(sampler, 4, 2, 200, discount=0.5, batched=True, seed=rng)
+    mdp = ul.MDP(moves, rewards, discount=0.5)
+    own, best = ul.evaluate_policy(mdp, plan.policy).values, ul.solve(mdp).values
+    return {"bound on every value covers": bool(((plan.lower <= own) & (best <= plan.upper)).all())}
+
+
 TRIALS: dict[str, Callable[[Rng], Outcome]] = {
     "even log": fixed_policy,
     "log of 60 rows": partial(fixed_policy, n=60),
@@ -252,4 +265,5 @@ TRIALS: dict[str, Callable[[Rng], Outcome]] = {
     "target out of reach: normal": partial(target_out_of_reach, kind="normal"),
     "target out of reach: rare failure": partial(target_out_of_reach, kind="rare failure"),
     "target within reach": partial(target_within_reach, kind="normal", margin=0.2),
+    "model counted from draws": counted_model,
 }

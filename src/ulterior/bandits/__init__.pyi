@@ -21,6 +21,7 @@ from .oracles import LinearScores as LinearScores
 from .oracles import Oracle as Oracle
 from .oracles import PolicySearch as PolicySearch
 from .problems import BanditProblem as BanditProblem
+from .sharing import updating as updating
 from .simulation import RegretCurve as RegretCurve
 from .simulation import Simulation as Simulation
 from .simulation import simulate as simulate

@@ -5,6 +5,7 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -27,9 +28,11 @@ from ulterior.core.arrays import as_floats
 from ulterior.core.checks import check_count
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
+from ulterior.core.files import FilePath
 from ulterior.core.frames import same_rows
 from ulterior.core.markup import Columns
 from ulterior.core.ranges import Range, check_range, reward_fault
+from ulterior.core.revisions import Revision, locked, revision_at
 from ulterior.core.text import counted, listing
 from ulterior.core.types import Floats, Seed
 from ulterior.model.labels import Labels
@@ -76,6 +79,7 @@ class Bandit(Saveable, Exportable, ABC):
         self._n_features: int | None = None
         self._waiting = Waiting()
         self._journal = Ledger() if log else None
+        self._revisions: dict[Path, Revision | None] = {}  # Of its files, when last seen.
         self._lock = threading.RLock()
 
     @abstractmethod
@@ -336,7 +340,24 @@ class Bandit(Saveable, Exportable, ABC):
         sizes = counted(len(self.arms), "arm"), counted(self._n_decisions, "decision")
         return f"{type(self).__name__}({', '.join(sizes)})"
 
-    # Copies
+    # Files and copies
+
+    def save(self, path: FilePath) -> None:
+        """Write this to `path`, unless the file has changed since this bandit read or wrote it."""
+        with locked(path):
+            present = revision_at(target := Path(path).resolve())
+            if present is not None and present != self._revisions.get(target, present):
+                raise InputError(
+                    f"{path} has changed since this bandit was loaded or saved, and saving would "
+                    "undo that. Save under another name, or load it again. To share one file, "
+                    "work inside `with ulterior.bandits.updating(path) as bandit:`."
+                )
+            super().save(path)
+            self.note_source(path, revision_at(path))
+
+    def note_source(self, path: FilePath, revision: Revision | None) -> None:
+        with self._lock:
+            self._revisions[Path(path).resolve()] = revision
 
     def __getstate__(self) -> dict[str, Any]:
         """Return a snapshot that later decisions leave untouched."""
@@ -349,11 +370,11 @@ class Bandit(Saveable, Exportable, ABC):
             }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
+        vars(self).update({"_revisions": {}, **state}, _lock=threading.RLock())
         self._waiting = Waiting.unpack(*state["_waiting"])
 
     def saved_fields(self) -> dict[str, Any]:
-        return self.__getstate__()
+        return {name: value for name, value in self.__getstate__().items() if name != "_revisions"}
 
     @classmethod
     def from_saved_fields(cls, fields: dict[str, Any]) -> Self:

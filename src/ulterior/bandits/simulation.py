@@ -37,12 +37,14 @@ class RegretCurve(Saveable):
         pulls: How often each arm was played, of shape (seeds, arms).
         level: The confidence level of `band`, and the share of runs within `spread`.
         stuck: For a rule that commits, the regret of a run that commits to the second-best arm.
+        predictive: Whether `spread` is for a further run, and not just the middle of these.
     """
 
     regret: Floats
     pulls: Ints
     level: float
     stuck: Floats | None = None
+    predictive: bool = False
 
     @property
     def mean(self) -> Floats:
@@ -64,10 +66,10 @@ class RegretCurve(Saveable):
 
     @property
     def spread(self) -> Floats:
-        """The range in which a further run would fall, as rows (low, high); NaN for one seed."""
+        """The range in which single runs fall, as rows (low, high)."""
         n_seeds, tail = len(self.regret), (1 - self.level) / 2
-        if n_seeds == 1:
-            return np.full((2, self.regret.shape[1]), np.nan)
+        if not self.predictive:
+            return np.quantile(self.regret, [tail, 1 - tail], axis=0)
         low, high = np.quantile(self.regret, [tail, 1 - tail], axis=0, method="weibull")
         if tail * (n_seeds + 1) < 1:  # Even the best and the worst of so few lie too close.
             deviation = self.regret.std(axis=0, ddof=1) * math.sqrt(1 + 1 / n_seeds)
@@ -169,7 +171,8 @@ def simulate(
     curves = {}
     for name, bandit in named.items():
         regret, pulls = _play(bandit, schedule, f"Simulating {name}")
-        curves[name] = RegretCurve((high - low) * regret, pulls, level, _stuck(bandit, schedule))
+        stuck = _stuck(bandit, schedule)
+        curves[name] = RegretCurve((high - low) * regret, pulls, level, stuck, n_seeds > 1)
     return Simulation(Labels.of(problem.arms, n_arms, "arm"), rounds, curves, n_seeds, delay, level)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath, replacing
+from ulterior.core.revisions import Revision, revision_in
 
 FORMAT_VERSION = 1
 _MANIFEST = "ulterior.json"
@@ -41,6 +42,9 @@ class Saveable:
         """Rebuild an instance from what `saved_fields` returned."""
         return cls(**fields)
 
+    def note_source(self, path: FilePath, revision: Revision) -> None:
+        """Hear which file this was loaded from. Only what goes on changing needs to know."""
+
 
 def save(result: Saveable, path: FilePath) -> None:
     """Write `result` to `path` atomically."""
@@ -55,7 +59,9 @@ def load(path: FilePath) -> Any:
         with zipfile.ZipFile(path) as archive:
             manifest = json.loads(archive.read(_MANIFEST))
             if (version := manifest["version"]) <= FORMAT_VERSION:
-                return _Reader(archive).decode(manifest["result"])
+                result = _Reader(archive).decode(manifest["result"])
+                result.note_source(path, revision_in(archive))
+                return result
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise InputError(f"Cannot open {path}: {error.strerror}.") from error
     except _NewerKindError as error:

@@ -15,7 +15,9 @@ from ulterior.core.archive import load
 from ulterior.core.checks import check_count
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
+from ulterior.core.frames import BY_POSITION, is_frame, is_pandas
 from ulterior.core.parts import RayAddress
+from ulterior.core.revisions import locked, revision_at
 from ulterior.core.text import counted
 from ulterior.core.types import Ints, Seed
 from ulterior.imitate.aggregation_record import Aggregation, Round
@@ -62,8 +64,8 @@ class DAgger:
         seed: Seed = None,
     ) -> None:
         self._path = None if checkpoint is None else Path(checkpoint).absolute()
-        self._version = self._file_version()
-        saved = _opened(self._path) if self._path and self._version else None
+        self._revision = revision_at(self._path) if self._path else None
+        saved = _opened(self._path) if self._path and self._revision is not None else None
         if env is None and not (saved and saved.recipe):
             raise InputError("Give the environment: there is no checkpoint that names it.")
         self._env: Any = saved.recipe if env is None and saved else env
@@ -97,7 +99,7 @@ class DAgger:
 
     def tell(self, actions: Any) -> None:
         """Take an action for each of the first waiting observations. None passes one over."""
-        record = self.result
+        record, actions = self.result, _as_asked(actions)
         if not hasattr(actions, "__len__") or isinstance(actions, str):
             raise InputError(f"Give a list with an action for each observation: [{actions!r}].")
         if len(actions) > record.n_waiting:
@@ -114,20 +116,15 @@ class DAgger:
 
     def _keep(self, record: Aggregation) -> None:
         if self._path:
-            if self._file_version() != self._version:
-                raise InputError(
-                    f"{self._path} has been changed by another session. Open it again."
-                )
             policy: Any = None if isinstance(record.policy, EstimatorPolicy) else record.policy
-            replace(record, policy=policy).save(self._path)
-            self._version = self._file_version()
+            with locked(self._path):
+                if revision_at(self._path) != self._revision:
+                    raise InputError(
+                        f"{self._path} has been changed by another session. Open it again."
+                    )
+                replace(record, policy=policy).save(self._path)
+                self._revision = revision_at(self._path)
         self.result = record
-
-    def _file_version(self) -> tuple[int, int] | None:
-        if self._path is None or not self._path.exists():
-            return None
-        status = self._path.stat()
-        return status.st_ino, status.st_mtime_ns
 
 
 def dagger(
@@ -233,6 +230,20 @@ def _visit(simulator: Simulator, record: Aggregation, count: int) -> Round:
     rows = np.sort(rng.choice(n_steps, count, replace=False))
     no_actions, mean_return = episodes.actions[:0], float(episodes.returns.mean())
     return Round(episodes.observations[rows], episodes.times[rows], no_actions, mean_return)
+
+
+def _as_asked(actions: Any) -> Any:
+    """Return a Series or a frame as rows in the order of its index, with None for a blank one."""
+    if not is_pandas(actions):
+        return np.asarray(actions) if is_frame(actions) else actions
+    actions = actions.sort_index()
+    if actions.index.dtype.kind not in "iu" or (np.diff(actions.index) != 1).any():
+        raise InputError(
+            "The actions' index must number the waiting observations with no gaps. Leave an "
+            f"action blank to pass its observation over. {BY_POSITION}"
+        )
+    blank = actions.isna().all(axis=1) if is_frame(actions) else actions.isna()
+    return [None if gap else row for row, gap in zip(actions.to_numpy(), blank, strict=True)]
 
 
 def _labelled(round_: Round, actions: Any, policy: Learner) -> Round:

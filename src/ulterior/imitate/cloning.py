@@ -12,6 +12,7 @@ from ulterior.core.arrays import distinct
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns
+from ulterior.core.splits import spread_order
 from ulterior.core.text import counted
 from ulterior.core.types import Bools, Seed
 from ulterior.imitate.cloning_data import Examples
@@ -28,6 +29,8 @@ from ulterior.model.encoding import Encoder
 from ulterior.model.parametric import HIDDEN
 
 _FEWEST_EPISODES_TO_SPLIT = 3
+_RUNS = 100
+_MOST_RESTARTS_IF_SORTED = 10
 
 
 class _Score(NamedTuple):
@@ -82,7 +85,7 @@ class Cloning(Saveable, Exportable):
     def caveats(self) -> list[str]:
         said = ["The policy's own mistakes lead to states that no row shows: evaluate it too."]
         if self.n_held_out and not self.by_episode:
-            said += ["Single rows were held out, which flatters it if neighbouring rows are alike."]
+            said += ["Rows were held out, not whole episodes: give the episodes if you know them."]
         return said
 
     def as_json(self) -> dict[str, Any]:
@@ -136,7 +139,12 @@ def behavior_cloning(
     encoder = data.encoder or Encoder.for_data(data.observations)
     learner = untrained(policy, encoder, distribution, hidden, rng).having_seen(data.observations)
     inputs, draws = learner.inputs(data.observations), distribution.to_draws(data.actions)
-    (held, by_episode), held_out, baseline = _held_out(data, holdout, rng), _Score(), np.nan
+    watched = inputs[:, : encoder.n_numbers] if encoder.n_numbers else inputs
+    (held, by_episode), held_out, baseline = (
+        _held_out(data, watched, holdout, rng),
+        _Score(),
+        np.nan,
+    )
     if held.any():
         learner = fitted(learner, inputs[~held], draws[~held])
         held_out = _score(learner, inputs[held], draws[held])
@@ -156,16 +164,29 @@ def _in_spaces(data: Examples, env: Any) -> Examples:
     return replace(data.as_plain_rows(), encoder=encoder, distribution=distribution, env_id=env_id)
 
 
-def _held_out(data: Examples, share: float, rng: np.random.Generator) -> tuple[Bools, bool]:
+def _held_out(
+    data: Examples, inputs: Any, share: float, rng: np.random.Generator
+) -> tuple[Bools, bool]:
     """Return the rows to hold out, and whether they are whole episodes."""
     if data.episodes is not None and share:
         episodes, episode_of = distinct(data.episodes)
         if len(episodes) >= _FEWEST_EPISODES_TO_SPLIT:
             count = min(max(round(share * len(episodes)), 1), len(episodes) - 1)
             is_held = np.zeros(len(episodes), np.bool_)
-            is_held[rng.choice(len(episodes), count, replace=False)] = True
+            is_held[spread_order(len(episodes), rng)[:count]] = True
             return is_held[episode_of], True
-    return rng.permutation(len(data)) < int(share * len(data)), False
+    # Successive decisions are alike, so a single row would be predicted from its neighbours.
+    n_runs = len(data) if _is_sorted(inputs) else min(_RUNS, len(data))
+    ranks = spread_order(n_runs, rng).argsort()[np.arange(len(data)) * n_runs // len(data)]
+    return ranks.argsort(kind="stable").argsort() < int(share * len(data)), False
+
+
+def _is_sorted(inputs: Any) -> bool:
+    """Return whether some column hardly ever turns back: a run would then be a whole region."""
+    rises, falls = (inputs[1:] > inputs[:-1]).sum(axis=0), (inputs[1:] < inputs[:-1]).sum(axis=0)
+    return bool(
+        ((np.minimum(rises, falls) <= _MOST_RESTARTS_IF_SORTED) & (rises + falls > 0)).any()
+    )
 
 
 def _usual(draws: Any) -> Any:

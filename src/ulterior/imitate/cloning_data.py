@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ulterior.core.archive import Saveable
 from ulterior.core.errors import InputError
+from ulterior.core.frames import same_rows
 from ulterior.core.text import counted
 from ulterior.core.types import Ints
 from ulterior.model.batches import as_batch, as_column
@@ -53,6 +54,8 @@ class Examples(SavesObservations):
     @classmethod
     def of(cls, observations: Any, actions: Any = None, episodes: Any = None) -> Self:
         """Return checked decisions: from arrays, or from `Episodes` or `Demonstrations` alone."""
+        given = {"observations": observations, "actions": actions, "episodes": episodes}
+        observations, actions, episodes = same_rows(given)
         if actions is None:
             made = observations if isinstance(observations, cls) else cls._gathered(observations)
         else:

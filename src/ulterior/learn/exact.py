@@ -8,7 +8,7 @@ estimate and of the actor-critic's alike.
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from ulterior.core.archive import Saveable
 from ulterior.core.checks import check_choice, check_count, check_positive
 from ulterior.core.errors import ConvergenceWarning, InputError
 from ulterior.core.exports import Exportable
+from ulterior.core.frames import is_frame
 from ulterior.core.markup import Columns
 from ulterior.core.memory import require_memory
 from ulterior.core.text import counted, number
@@ -27,6 +28,7 @@ from ulterior.core.types import Floats, Seed
 from ulterior.learn.gradients import fisher_product
 from ulterior.learn.settings import ALGORITHMS, Settings
 from ulterior.learn.updates import step_within
+from ulterior.model.alignment import by_label, columns_by_label
 from ulterior.model.approximators import one_blas_thread
 from ulterior.model.batches import as_batch
 from ulterior.model.distributions import Categorical
@@ -111,9 +113,20 @@ def _visits(mdp: MDP, policy: StochasticPolicy) -> Floats:
     return by_time * mdp.discount ** np.arange(mdp.horizon)[:, None]
 
 
+def _by_state(mdp: MDP, observations: Any) -> Any:
+    """Return labelled observations in the states' order. A mapping may also be of columns."""
+    axes = {"state": mdp.states}
+    if is_frame(observations):
+        return dict(columns_by_label("observations", observations, axes))
+    if isinstance(observations, Mapping) and mdp.states.find(list(observations)).min(initial=0) < 0:
+        return observations
+    return by_label("observations", observations, axes)
+
+
 def _inputs(mdp: MDP, policy: ParametricPolicy, observations: Any) -> NDArray[Any]:
     """Return the inputs of a policy that ignores time, for each row of the evidence."""
-    inputs = policy.inputs(mdp.states.values if observations is None else observations)
+    seen = mdp.states.values if observations is None else _by_state(mdp, observations)
+    inputs = policy.inputs(seen)
     if len(inputs) != mdp.n_states:
         raise InputError(f"There are {mdp.n_states:,} states but {len(inputs):,} observations.")
     return np.concatenate([inputs] * (mdp.horizon or 1))
@@ -231,7 +244,7 @@ def _untrained(
         120.0 * n_rows * mdp.n_actions, "The exact gradient", "Use solve, or a shorter horizon."
     )
     if observations is not None:
-        batch = as_batch(observations)
+        batch = as_batch(_by_state(mdp, observations))
         encoder = Encoder.for_data(batch).having_seen(batch)
         policy = make_policy(encoder, choices, family, hidden=hidden, seed=seed)
         return _ExactEvidence(mdp, policy, _inputs(mdp, policy, batch))

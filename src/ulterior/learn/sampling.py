@@ -19,6 +19,7 @@ from ulterior.core.progress import report
 from ulterior.core.ranges import reward_fault
 from ulterior.core.text import listing
 from ulterior.core.types import Floats, Ints
+from ulterior.model.alignment import by_label
 from ulterior.model.counting import count_mdp
 from ulterior.model.demonstrations import ENDED, Demonstrations
 from ulterior.model.labels import Labels
@@ -77,6 +78,7 @@ def outline_of(
     shape = len(states.labels), len(actions.labels)
     n_pairs = shape[0] * shape[1]
     require_memory(_BYTES_FOR_A_TALLY * n_pairs, f"Sampling {n_pairs:,} pairs", "Use fewer.")
+    available = by_label("available", available, {"state": states.labels, "action": actions.labels})
     offered = np.ones(shape) if available is None else as_floats("available", available) != 0
     if offered.shape != shape:
         raise InputError(f"available has shape {offered.shape}; give {shape}.")
