@@ -50,18 +50,16 @@ def from_columns(
 
 def _readable(values: Any) -> Any:
     """Return an array of a type that DuckDB takes, in which no value has been cast to another."""
-    if isinstance(values, np.ma.MaskedArray) or not hasattr(values, "null_count"):
-        is_list = isinstance(values, list | tuple)
-    else:  # NumPy would turn Polars' or Arrow's integers into floats, to make room for NaN.
-        values, is_list = (
-            values.to_list() if hasattr(values, "to_list") else values.to_pylist(),
-            True,
-        )
-    if is_list and {*map(type, values)} not in ({int}, {float}, {bool}):
-        return np.fromiter((v.tolist() if isinstance(v, np.ndarray) else v for v in values), object)
-    if is_list and isinstance(values[0], int) and max(values) >= 2**63:
-        return np.array(values, object)
-    array = plain_array(values)
+    # NumPy would turn the integers of Polars or Arrow into floats, to make room for NaN.
+    if hasattr(values, "null_count"):
+        values = values.to_list() if hasattr(values, "to_list") else values.to_pylist()
+    if isinstance(values, list | tuple):
+        kinds = {*map(type, values)}
+        if not (kinds in ({float}, {bool}) or (kinds == {int} and max(values) < 2**63)):
+            cells = (cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in values)
+            return np.fromiter(cells, object, len(values))
+    if (array := plain_array(values)).ndim > 1:
+        return _readable(array.tolist())
     if array.dtype.kind in "mM":
         return array.astype(f"{array.dtype.kind}8[us]")
     if array.dtype.kind in "biuf" and array.ndim:
@@ -96,7 +94,7 @@ def as_text(text: str) -> str:
 
 
 def _guarded(array: Any) -> Any:
-    if array.dtype != object or array.ndim != 1:
+    if array.dtype != object or not array.ndim:
         return array
     cells = [as_text(cell) if isinstance(cell, str) else cell for cell in array.tolist()]
     return np.fromiter(cells, object, len(cells))

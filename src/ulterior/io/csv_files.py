@@ -19,7 +19,7 @@ _ALL_BUT_QUOTES_AND_BREAKS = bytes(set(range(256)) - set(b'"\n\r'))
 def open_csv(connection: duckdb.DuckDBPyConnection, path: Path) -> duckdb.DuckDBPyRelation:
     """Return every row as text, the header and any title among them."""
     # DuckDB cannot pad short rows on several threads if a cell spans lines.
-    if may_span := path.suffix in COMPRESSED or _has_unpaired_quote(path):
+    if may_span := _has_unpaired_quote(connection, path):
         check_quotes(connection, path)
     # Left to choose a header, the reader silently skips every line before a ragged one.
     return connection.read_csv(
@@ -35,8 +35,11 @@ def open_csv(connection: duckdb.DuckDBPyConnection, path: Path) -> duckdb.DuckDB
     )
 
 
-def _has_unpaired_quote(path: Path) -> bool:
+def _has_unpaired_quote(connection: duckdb.DuckDBPyConnection, path: Path) -> bool:
     """Return whether any line holds an odd number of quotes."""
+    if path.suffix in COMPRESSED:
+        odd = """contains(line, '"') AND (strlen(line) - strlen(replace(line, '"', ''))) % 2"""
+        return bool(_unpacked(connection, path, f"WHERE {odd} LIMIT 1").fetchall())
     with path.open("rb") as file:
         blocks = iter(lambda: file.read(1 << 20) + file.readline(), b"")
         marks = (
@@ -50,13 +53,16 @@ def _lines(connection: duckdb.DuckDBPyConnection, path: Path) -> Iterator[str]:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             yield from file
         return
-    pattern, layout = glob.escape(str(path.absolute())), {"line": "VARCHAR"}
-    lines: Any = connection.read_csv(
-        pattern, header=False, auto_detect=False, columns=layout, delimiter="\x01", quotechar=""
-    )
-    if lines.filter("""contains(line, '"')""").limit(1).fetchall():
-        while block := lines.fetchmany(10_000):
-            yield from (f"{line or ''}\n" for (line,) in block)
+    lines = _unpacked(connection, path)
+    while block := lines.fetchmany(10_000):
+        yield from (f"{line or ''}\n" for (line,) in block)
+
+
+def _unpacked(connection: duckdb.DuckDBPyConnection, path: Path, clause: str = "") -> Any:
+    """Return a cursor over the lines of a compressed file."""
+    options = "auto_detect = false, columns = {line: 'VARCHAR'}, delim = '\x01', quote = ''"
+    query = f"FROM read_csv(?, {options}, hive_partitioning = false) {clause}"
+    return connection.cursor().execute(query, [glob.escape(str(path.absolute()))])
 
 
 def check_quotes(

@@ -65,6 +65,8 @@ def format_of(path: Path) -> Format:
             return kind
     named = [what for what, (suffixes, _) in _OTHERS.items() if suffix in suffixes.split()]
     named += [what for what, (_, starts) in _OTHERS.items() if start.startswith(starts)]
+    if start.startswith(b"\x1f\x8b") and not is_packed and not named:
+        raise InputError(f"{path} is compressed by gzip; end its name with .gz, or unpack it.")
     if b"\0" in start and not is_packed:
         named += ["not UTF-8 text, but UTF-16 or a binary file"]
     if named:

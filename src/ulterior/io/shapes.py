@@ -38,7 +38,8 @@ def shape_sql(headers: Sequence[str], is_text: Sequence[bool], written: str) -> 
     for at in [*named, *(at for at in range(n_named) if not headers[at])]:
         shape = f"{Shape.DATA:d}"
         if is_text[at]:
-            shape = f"""CASE WHEN strlen(c{at}) < 3 OR c{at} BETWEEN '!' AND 'A' THEN {shape}
+            is_other = f"c{at} BETWEEN '!' AND 'G' OR c{at} BETWEEN 'U' AND 'g'"
+            shape = f"""CASE WHEN {is_other} THEN {shape}
                 WHEN regexp_full_match(c{at}, '{_TOTAL}') THEN {Shape.TOTAL:d} ELSE {shape} END"""
         cases.append(f"WHEN {filled[at]} THEN {shape}")
     return f"(CASE {' '.join(cases)} ELSE {Shape.BLANK:d} END)::TINYINT"

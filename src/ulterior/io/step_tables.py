@@ -134,12 +134,13 @@ class StepTable:
         self._groups = [form.groups] if isinstance(form.groups, str) else list(form.groups)
 
         numbers = [name for name in (self._weights, rewards) if name]
-        used = ["state", "action", *numbers, *self._groups]
         optional = ["next_state", "episode"] + ["step"] * (not form.unordered)
         # Where moves are counted from one row to the next, it matters whose rows they are.
         follows = sequence and not (form.unordered or table.has("next_state"))
         for name in optional:
-            table.require_if_plain(name, *used, or_who=follows and name == "episode")
+            by_person = follows and name == "episode"
+            used = ["state", "action", *numbers, *([] if by_person else self._groups)]
+            table.require_if_plain(name, *used, or_who=by_person)
         # A saved fit's episode or step must be in a later log too.
         named = [name for name in optional[1:] if form.columns.get(name)]
         present = [name for name in optional if table.has(name) or name in named]

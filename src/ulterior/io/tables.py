@@ -122,7 +122,11 @@ class Table(Header):
             return at in self._value_labels
         with reading(self.name):
             below = self._rows.limit(2**62, self._skipped).project(f"trim(c{at}) AS cell")
-            texts = below.filter("cell <> ''").limit(_ROWS_JUDGED).fetchnumpy()["cell"]
+            first = below.filter("cell <> ''").limit(_ROWS_JUDGED)
+            fetched = first.project(f"cell, {numerals.quick_sql('cell', True)}").fetchnumpy()
+            texts, plain = fetched.values()
+            if not (plain == numerals.NOT_A_NUMBER).any():
+                return False
             seen = self._connection.register("seen", {"cell": texts}).table("seen")
             read = numerals.careful(seen, "cell", hashed=False)
         return numerals.are_words(texts.tolist(), read, units=units)

@@ -100,8 +100,11 @@ class Rereader:
         names = [name for name in self.columns if name not in read.dated]
         if not any((read.numbers[name] == NOT_A_NUMBER).any() for name in names):
             return
-        whole = (numerals.careful(self.rows, self.columns[name]) for name in names)
-        columns = [Numerals._make(part[self.kept] for part in each) for each in whole]
+        texts = self.rows.project(f"unnest([{', '.join(self.columns[n] for n in names)}]) AS text")
+        parts = [
+            each.reshape(-1, len(names))[self.kept].T for each in numerals.careful(texts, "text")
+        ]
+        columns = list(map(Numerals, *parts))
         if doubt := numerals.settle_marks(columns):
             name, row = names[doubt[0]], doubt[1]
             raise read.fault(
@@ -111,7 +114,7 @@ class Rereader:
                 "separator.",
             )
         for name, column in zip(names, columns, strict=True):
-            read.numbers[name] = column.values
+            read.numbers[name] = np.ascontiguousarray(column.values)
             if column.units.any() and not (column.values == NOT_A_NUMBER).any():
                 self._check_unit(name, column)
 
