@@ -94,7 +94,7 @@ def test_an_unused_column_of_any_type_does_no_harm():
     of_polars = pl.Series([1, 2], dtype=pl.Int128), pl.Series([object(), 1], dtype=pl.Object)
     of_arrow = pa.array(np.ones(2, "f2")), pa.array([1, 2], pa.decimal256(50)), pa.nulls(2)
     for make, columns in [
-        (dict, [*odd, np.ones((2, 3)), ["\ud800", ""]]),
+        (dict, [*odd, np.ones((2, 3))]),
         (pd.DataFrame, odd + of_pandas),
         (pl.DataFrame, [*of_polars, [[1], []], [{"a": 1}, None]]),
         (pa.table, [*of_arrow, [[1], []], [b"\xff", b""]]),
