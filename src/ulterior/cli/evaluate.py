@@ -1,5 +1,6 @@
 """`ulterior evaluate`: a saved policy's mean return in a Gymnasium environment."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ def evaluate(
 
     Args:
         file: Any saved result that has a policy.
-        env_id: By default the environment in which the policy was learned.
+        env_id: By default the environment in which the policy was learned, with its arguments.
         episodes: How many to run.
         greedy: Take the most probable action, and do not draw one.
     """
@@ -38,8 +39,8 @@ def evaluate(
     known: Any = getattr(saved, "recipe", None)
     if not (env_id := env_id or (known.id if known else getattr(saved, "env_id", None))):
         raise InputError(f"{file} does not say where its policy acts. Name the environment.")
-    kept = known.options if known and known.id == env_id else {}
-    recipe = ul.learn.Recipe(env_id, kept | env_options(options))
+    recipe = known.for_id(env_id) if known else ul.learn.Recipe(env_id)
+    recipe = replace(recipe, options=recipe.options | env_options(options))
     result = ul.learn.evaluate(
         recipe, policy, episodes, greedy=greedy, level=level, seed=seed, ray=ray
     )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,9 @@ from ulterior.model.distributions import Categorical, distribution_for_data, dis
 from ulterior.model.encoding import Encoder
 from ulterior.model.parametric import HIDDEN
 
+if TYPE_CHECKING:
+    from ulterior.learn.simulator import Recipe
+
 _FEWEST_EPISODES_TO_SPLIT = 3
 _RUNS = 100
 _MOST_RESTARTS_IF_SORTED = 10
@@ -51,7 +54,7 @@ class Cloning(Saveable, Exportable):
             for continuous actions, the root mean square difference.
         baseline_error: The held-out error of always taking the commonest, or the mean, action.
         by_episode: Whether whole episodes were held out.
-        env_id: The environment of the decisions, if it is known.
+        env_id, recipe: The environment of the decisions and how to make it, if that is known.
     """
 
     policy: Learner
@@ -64,6 +67,7 @@ class Cloning(Saveable, Exportable):
     held_out_error: float
     baseline_error: float
     env_id: str | None = None
+    recipe: "Recipe | None" = None
 
     def table(self) -> Columns:
         discrete = isinstance(self.policy.distribution, Categorical)
@@ -89,7 +93,9 @@ class Cloning(Saveable, Exportable):
         return said
 
     def as_json(self) -> dict[str, Any]:
-        figures = {name: value for name, value in vars(self).items() if name != "policy"}
+        figures = {
+            name: value for name, value in vars(self).items() if name not in ("policy", "recipe")
+        }
         return {"policy": repr(self.policy), **figures}
 
     def __repr__(self) -> str:
@@ -151,17 +157,22 @@ def behavior_cloning(
         baseline = error_of(distribution, _usual(draws[~held]), draws[held])
     learner = fitted(learner, inputs, draws)
     sizes, training = (len(data), int(held.sum())), _score(learner, inputs, draws)
-    return Cloning(learner, *sizes, by_episode, *training, *held_out, baseline, data.env_id)
+    return Cloning(
+        learner, *sizes, by_episode, *training, *held_out, baseline, data.env_id, data.recipe
+    )
 
 
 def _in_spaces(data: Examples, env: Any) -> Examples:
     from ulterior.learn.simulator import simulating
 
+    if isinstance(env, str) and data.recipe:
+        env = data.recipe.for_id(env)
     with simulating(env) as simulator:
         encoder = Encoder.for_space(simulator.observation_space)
         distribution = distribution_for_space(simulator.action_space)
-    env_id = env if isinstance(env, str) else None
-    return replace(data.as_plain_rows(), encoder=encoder, distribution=distribution, env_id=env_id)
+    recipe = simulator.recipe
+    data = replace(data.as_plain_rows(), env_id=recipe.id if recipe else None, recipe=recipe)
+    return replace(data, encoder=encoder, distribution=distribution)
 
 
 def _held_out(

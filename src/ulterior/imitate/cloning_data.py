@@ -1,7 +1,7 @@
 """Observations of any kind, each with the action that an expert took."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,9 @@ from ulterior.core.types import Ints
 from ulterior.model.batches import as_batch, as_column
 from ulterior.model.distributions import Distribution
 from ulterior.model.encoding import Encoder
+
+if TYPE_CHECKING:
+    from ulterior.learn.simulator import Recipe
 
 
 class SavesObservations(Saveable):
@@ -41,7 +44,7 @@ class Examples(SavesObservations):
     Attributes:
         episodes: Each row's episode, if that is known.
         encoder, distribution: The kinds of observation and action, if the source states them.
-        env_id: The Gymnasium environment that they came from, if the source states it.
+        env_id, recipe: Their Gymnasium environment and how to make it, if the source states that.
     """
 
     observations: NDArray[Any]
@@ -50,6 +53,7 @@ class Examples(SavesObservations):
     encoder: Encoder | None = None
     distribution: Distribution | None = None
     env_id: str | None = None
+    recipe: "Recipe | None" = None
 
     @classmethod
     def of(cls, observations: Any, actions: Any = None, episodes: Any = None) -> Self:

@@ -142,6 +142,8 @@ def _actions(read: Records, names: Sequence[str], continuous: bool | None) -> ND
 
 def read_minari(dataset: Any) -> Examples:
     """Read a Minari data set: one that is open, its folder, or the id of one on this machine."""
+    from ulterior.learn.simulator import Recipe  # Tables need no Gymnasium.
+
     if isinstance(dataset, str | Path):
         dataset = _opened(dataset)
     observations, actions = [], []
@@ -152,14 +154,15 @@ def read_minari(dataset: Any) -> Examples:
     distribution = distribution_for_space(dataset.action_space)
     if not actions:
         raise InputError("The Minari data set holds no episodes.")
+    recipe = Recipe.from_spec(dataset.env_spec) if dataset.env_spec else None
     return Examples(
         np.concatenate(observations),
         np.concatenate(actions),
         np.repeat(np.arange(len(actions)), list(map(len, actions))),
         Encoder.for_space(dataset.observation_space),
         distribution,
-        # An id with a colon would make Gymnasium import a module that the file names.
-        dataset.env_spec.id.rpartition(":")[2] if dataset.env_spec else None,
+        recipe.id if recipe else None,
+        recipe,
     )
 
 

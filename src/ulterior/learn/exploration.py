@@ -1,6 +1,7 @@
 """Strategic exploration by optimism: UCBVI (Azar, Osband and Munos, 2017)."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from ulterior.core.progress import report
 from ulterior.core.text import counted
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.learn.simulator import Recipe
+from ulterior.learn.wrappers import time_limit
 from ulterior.model.batches import counting_from
 from ulterior.model.pairs import Pairs
 from ulterior.model.policy import DeterministicPolicy
@@ -59,7 +61,7 @@ class Exploration(Saveable, Exportable):
 
 
 def ucbvi(
-    env: gym.Env[Any, Any] | str,
+    env: gym.Env[Any, Any] | str | Callable[[], gym.Env[Any, Any]],
     episodes: int = 20_000,
     *,
     horizon: int | None = None,
@@ -88,7 +90,8 @@ def ucbvi(
         >>> float(ucbvi(CombinationLock(5, seed=0), 500, seed=0).values[0])
         1.0
     """
-    env = Recipe(env)() if isinstance(env, str) else env
+    env = Recipe(env) if isinstance(env, str) else env
+    env = env() if callable(env) else env
     episodes, horizon = check_count("episodes", episodes), _horizon_of(env, horizon)
     bonus = check_positive("bonus", bonus, or_zero=True)
     rng = np.random.default_rng(seed)
@@ -109,16 +112,20 @@ def ucbvi(
 
 
 def _horizon_of(env: gym.Env[Any, Any], horizon: int | None) -> int:
-    limit = env.spec.max_episode_steps if env.spec else None
+    limit = time_limit(env)
     if horizon is None and limit is None:
         raise InputError("This environment states no time limit, so give horizon=.")
     horizon = check_count("horizon", limit if horizon is None else horizon)
     if limit is not None and horizon > limit:
-        raise InputError(
-            f"horizon is {horizon}, but the environment stops after {limit} steps. "
-            "Lower it, or raise max_episode_steps."
-        )
+        raise _too_long(horizon, limit)
     return horizon
+
+
+def _too_long(horizon: int, limit: int) -> InputError:
+    return InputError(
+        f"horizon is {horizon}, but the environment stops after {limit} steps. "
+        f"Give horizon={limit}, or raise its time limit."
+    )
 
 
 def _discrete(space: gym.Space[Any], what: str) -> tuple[int, int]:
@@ -156,8 +163,10 @@ class _Record:
             state = _ENDED if terminated else self._index(observation)
             self._count(pair, state, float(reward))
             total += float(reward)
-            if terminated or truncated:
+            if terminated:
                 break
+            if truncated and step + 1 < len(plan):  # A limit that it did not state.
+                raise _too_long(len(plan), step + 1)
         return total
 
     def _index(self, observation: Any) -> int:

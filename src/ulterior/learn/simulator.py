@@ -1,14 +1,16 @@
 """Copies of an environment that are stepped side by side, however the environment was given."""
 
 import copy
+import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 from numpy.typing import NDArray
@@ -17,6 +19,7 @@ from ulterior.core.archive import Saveable
 from ulterior.core.errors import InputError
 from ulterior.core.parts import RayAddress, hold, machines
 from ulterior.core.types import Bools, Floats, Ints
+from ulterior.learn.wrappers import RECORDERS, time_limit
 from ulterior.model.batches import as_batch
 
 T = TypeVar("T")
@@ -25,6 +28,7 @@ STEP_LIMIT = 10_000
 """Where episodes are cut if the environment declares no time limit."""
 
 _COPIES = 32
+_NO_LIMIT = -1  # To `gymnasium.make`, for which None means the registry's.
 _REFUSALS = (gym.error.Error, AssertionError, ImportError, LookupError, TypeError, ValueError)
 
 
@@ -41,6 +45,9 @@ class Outcome(NamedTuple):
 class Recipe(Saveable):
     """An environment's id with arguments for `gymnasium.make`. Calling it makes the environment.
 
+    Attributes:
+        wrappers: Each wrapper's "module:Class" and arguments, from the innermost out.
+
     Example:
         >>> Recipe("FrozenLake-v1", {"map_name": "8x8", "max_episode_steps": 200})().spec.id
         'FrozenLake-v1'
@@ -48,23 +55,68 @@ class Recipe(Saveable):
 
     id: str
     options: dict[str, Any] = field(default_factory=dict)
+    wrappers: tuple[tuple[str, dict[str, Any] | None], ...] = ()
+
+    @classmethod
+    def from_spec(cls, spec: EnvSpec) -> Self:
+        """Return the recipe for the environment that had this `spec`, but for its rendering."""
+        options = {name: value for name, value in spec.kwargs.items() if name != "render_mode"}
+        options["max_episode_steps"] = spec.max_episode_steps or _NO_LIMIT
+        kept = (wrapper for wrapper in spec.additional_wrappers if wrapper.name not in RECORDERS)
+        return cls(_bare(spec.id), options, tuple((w.entry_point, w.kwargs) for w in kept))
+
+    def for_id(self, id: str) -> Self:
+        """Return the recipe for `id`, with these arguments if it names the same environment."""
+        return replace(self, id=id) if _bare(id) == _bare(self.id) else type(self)(id)
 
     def __call__(self) -> gym.Env[Any, Any]:
         try:
-            return gym.make(self.id, **{"disable_env_checker": True, **self.options})
+            env = gym.make(self.id, **{"disable_env_checker": True, **self.options})
+            n_own = len(env.spec.additional_wrappers) if self.wrappers and env.spec else 0
+            for entry_point, arguments in self.wrappers[n_own:]:
+                env = _wrapped(env, entry_point, arguments)
+            return env
         except _REFUSALS as error:
             cause = str(error).partition(" was raised from")[0].rstrip(".")
             raise InputError(f"Cannot make the environment {self.id!r}: {cause}.") from error
 
     def require_same(self, other: Self) -> None:
         """Raise if work that began in this environment is about to go on in another."""
-        if self.id.rpartition(":")[2] != other.id.rpartition(":")[2]:
+        if _bare(self.id) != _bare(other.id):
             raise InputError(f"The saved work is for {self.id}, not {other.id}.")
+        if (ours := self._arguments()) != (theirs := other._arguments()):
+            raise InputError(
+                f"The saved work is for {self.id} with {ours}, not {theirs}. Leave the "
+                "environment out, or give a Recipe with the same options."
+            )
+
+    def _arguments(self) -> str:
+        given = {**self.options, "wrappers": self.wrappers} if self.wrappers else self.options
+        return json.dumps(given, sort_keys=True, default=_plain)
 
     @classmethod
     def from_saved_fields(cls, fields: dict[str, Any]) -> Self:
-        # Gymnasium imports whatever module stands before a colon, and a file must run no code.
-        return cls(fields["id"].rpartition(":")[2], fields["options"])
+        return cls(**{**fields, "id": _bare(fields["id"])})
+
+
+def _bare(id: str) -> str:
+    """Gymnasium imports whatever module stands before a colon, and a file must run no code."""
+    return id.rpartition(":")[2]
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else repr(value)
+
+
+def _wrapped(env: gym.Env[Any, Any], entry_point: str, arguments: dict[str, Any] | None) -> Any:
+    module, _, name = entry_point.partition(":")
+    known = module.startswith("gymnasium.wrappers.") and name in gym.wrappers.__all__
+    if not known or name in RECORDERS or arguments is None:
+        raise ValueError(
+            f"it had the wrapper {entry_point}, which a file cannot make again. In Python, wrap "
+            "the environment yourself and give that"
+        )
+    return getattr(gym.wrappers, name)(env, **arguments)
 
 
 class Simulator:
@@ -96,7 +148,7 @@ class Simulator:
         else:
             self.width = _COPIES if self._make else 1
             self.observation_space, self.action_space = first.observation_space, first.action_space
-        limit = first.spec.max_episode_steps if first.spec else None
+        limit = time_limit(first)
         self.has_limit, self.step_limit = bool(limit), limit or STEP_LIMIT
         self._nested = isinstance(self.observation_space, gym.spaces.Dict | gym.spaces.Tuple)
         self._cleanup, self._workers = ExitStack(), None
