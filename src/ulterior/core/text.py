@@ -4,6 +4,7 @@ import difflib
 import math
 import re
 import textwrap
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import SupportsInt
 
@@ -63,4 +64,4 @@ def suggestion(text: str, known: Sequence[str]) -> str:
 
 def name_key(name: str) -> str:
     """Return the form in which the names of columns are compared: "Next State" is next_state."""
-    return re.sub(r"[\s_-]+", "", name).casefold()
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name)).casefold()

@@ -52,7 +52,8 @@ class Lexicon:
         self._choose_codes(connection, survey, position)
         guard = FORMULA_GUARD.replace("'", "''")
         self._texts = connection.sql(
-            f"""SELECT regexp_replace(trim(raw, '{_SPACES}'), '{guard}', '\\1') AS text,
+            f"""SELECT regexp_replace(trim(nfc_normalize(raw), '{_SPACES}'), '{guard}', '\\1')
+                           AS text,
                        CASE WHEN text IN {TRUTHS} THEN lower(text)
                        ELSE regexp_replace(text, '{PADDED}', '\\1\\2') END AS key,
                        coalesce(TRY_CAST(key AS BIGINT), 0) AS whole

@@ -68,7 +68,7 @@ def format_of(path: Path) -> Format:
     if start.startswith(b"\x1f\x8b") and not is_packed and not named:
         raise InputError(f"{path} is compressed by gzip; end its name with .gz, or unpack it.")
     if b"\0" in start and not is_packed:
-        named += ["not UTF-8 text, but UTF-16 or a binary file"]
+        named += ["not UTF-8 text: it holds NUL bytes, as UTF-16 and binary files do"]
     if named:
         raise InputError(
             f"{path} is {named[0]}. Save the table as CSV (UTF-8), Parquet, Feather or a workbook, "

@@ -30,7 +30,8 @@ _QUANTITY = (
     rf"(?:[eE][-+]?[0-9]+)?)( ?(?:{_UNITS}|{_SCALES})| {_WORD})?$"
 )
 _SPACED = "[-+]?[0-9]{1,3}([ ''][0-9]{3})+([.,][0-9]+)?"
-_PLACEHOLDER = re.compile(r"[-–—.?*/]+|#.+[!?]")
+# Neither numbers nor words: a dash for none, a spreadsheet's error, an accountant's negative.
+_PLACEHOLDER = re.compile(r"[-–—.?*/]+|#.+[!?]|\([0-9.,]+\)")
 
 
 class Marks(IntEnum):

@@ -1,6 +1,7 @@
 """The names that users give to states, actions, links and the like."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,7 +31,7 @@ _MOST_TO_SUGGEST_FROM = 50_000
 
 def label_key(label: object) -> str:
     """Return the text by which a label is matched: 12, 12.0 and " 12" agree, 007 and 7 do not."""
-    key = re.sub(PADDED, r"\1\2", str(label).strip())
+    key = re.sub(PADDED, r"\1\2", unicodedata.normalize("NFC", str(label).strip()))
     return key.lower() if key in TRUTHS else key
 
 
