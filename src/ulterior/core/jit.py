@@ -1,9 +1,12 @@
 """The one way in which loops are compiled."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
+
+from ulterior.core.kernel_cache import KernelCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -14,13 +17,13 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "cont
 def kernel(function: F, **options: Any) -> F:
     """Compile `function` on first call, cached on disk and free of the interpreter lock.
 
-    Numba's cache notices an edit only to the kernel's own file. Never use `parallel=True`, which
-    does not survive a fork or a second calling thread; see `core.threads`.
+    Never use `parallel=True`, which does not survive a fork or a second calling thread; see
+    `core.threads`.
     """
-    try:
-        return cast(F, numba.njit(cache=True, **_OPTIONS, **options)(function))
-    except RuntimeError:  # A read-only install with no writable cache folder.
-        return cast(F, numba.njit(**_OPTIONS, **options)(function))
+    compiled = numba.njit(**_OPTIONS, **options)(function)
+    with suppress(RuntimeError):  # A read-only install with no writable cache folder.
+        compiled._cache = KernelCache(function)
+    return cast(F, compiled)
 
 
 def lean_kernel(function: F) -> F:
