@@ -51,6 +51,17 @@ def fixed_policy(rng: Rng, n: int = 2000, base: float = 0.0, sureness: float = 0
     return _judged(found, _click_rates(_POPULATION, base)[:, 0].mean())
 
 
+def log_with_a_rule(rng: Rng, n: int = 2000) -> Outcome:
+    """In one context of 25 the logger never takes the first arm, which would always pay there."""
+    contexts = rng.random((n, 2))
+    barred = contexts[:, 0] < 0.04
+    arms = rng.integers(barred, 3)
+    clicks = rng.random(n) < 0.1
+    log = ul.bandits.Log.of(arms, clicks, np.where(barred, 1 / 2, 1 / 3), contexts)
+    found = _judged(ul.bandits.evaluate(log, {0: 1.0}), 0.04 + 0.96 * 0.1)
+    return {name: held for name, held in found.items() if name.endswith("covers")}
+
+
 def _learned(log: Any) -> Outcome:
     policy = ul.bandits.learn_policy(log)
     chances = policy.action_probabilities(_POPULATION)
@@ -239,6 +250,7 @@ TRIALS: dict[str, Callable[[Rng], Outcome]] = {
     "log of 60 rows": partial(fixed_policy, n=60),
     "log with rare clicks": partial(fixed_policy, base=-6.0),
     "log with tiny propensities": partial(fixed_policy, sureness=3.0),
+    "log that bars an arm in a few contexts": log_with_a_rule,
     "log of Thompson sampling": log_of_thompson,
     "log of Thompson sampling, equal arms": partial(log_of_thompson, rates=(0.4, 0.4, 0.4)),
     "log of epsilon-greedy": log_of_epsilon_greedy,

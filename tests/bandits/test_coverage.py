@@ -18,6 +18,7 @@ from ulterior.core.splits import spread_order
     [
         "learned policy, two arms",
         "learned policy, sorted log",
+        "log that bars an arm in a few contexts",
         "log of users",
         "log of users who keep one arm",
         "regret, seldom commits wrongly",
@@ -51,6 +52,26 @@ def test_no_user_is_on_both_sides_of_a_split():
     log = Log.of([0] * 300, [1] * 300, [1] * 300, clusters=[f"user {n}" for n in users])
     parts = [set(users[rows]) for rows in log.split([0.25, 0.5], 0)]
     assert (list(map(len, parts)), len(set.union(*parts))) == ([5, 5, 10], 20)
+
+
+def test_a_column_of_users_widens_the_intervals_unasked(cli, tmp_path):
+    users = np.arange(20).repeat(50)
+    rows = {"arm": ["a"] * 1000, "reward": users % 2, "propensity": [1] * 1000, "UserId": users}
+    ul.io.write_table(rows, tmp_path / "log.csv")
+    ul.io.write_bandit_log(ul.io.read_bandit_log(rows), tmp_path / "again.csv")
+
+    def interval(name, *options):
+        found = cli("bandit", "evaluate", tmp_path / name, "--arm=a", "--json", *options).json
+        return found["self_normalized"]["low"], found["self_normalized"]["high"]
+
+    as_twenty, as_thousand = (stats.binomtest(n // 2, n).proportion_ci() for n in (20, 1000))
+    assert interval("log.csv") == interval("again.csv") == pytest.approx(as_twenty, abs=0.04)
+    assert interval("log.csv", "--cluster=none") == pytest.approx(as_thousand, abs=0.002)
+
+
+def test_a_row_without_a_user_stands_alone():
+    rows = {"arm": [1] * 4, "reward": [0] * 4, "propensity": [1] * 4, "who": ["", "a", "", "a"]}
+    assert ul.io.read_bandit_log(rows, cluster="who").clusters.tolist() == [1, 0, 2, 0]
 
 
 def test_every_row_is_as_likely_to_be_held_out():

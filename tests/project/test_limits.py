@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import duckdb
+import numpy as np
 import psutil
 import pytest
 
@@ -115,4 +117,29 @@ resource.setrlimit(resource.RLIMIT_AS, (cap, cap)); main(["bandit", "learn", "lo
         [sys.executable, "-c", script], cwd=tmp_path, env=alone, capture_output=True
     )
     (line,) = done.stderr.splitlines()
-    assert (done.returncode, line.startswith(b"ulterior: Out of memory.")) == (1, True)
+    # With no room even to raise an exception, the C library says so itself.
+    assert line.startswith((b"ulterior: Out of memory.", b"cannot allocate memory"))
+    assert done.returncode > 0
+
+
+def allocate_in_numpy():
+    np.empty(2**60, np.uint8)
+
+
+def allocate_in_duckdb():
+    small = duckdb.connect(config={"memory_limit": "1MB", "temp_directory": ""})
+    small.sql("SELECT list(range) FROM range(10_000_000)").fetchall()
+
+
+def load_a_library():
+    try:
+        raise OSError("libllvmlite.so: failed to map segment from shared object")
+    except OSError:
+        raise OSError("Could not find/load shared object file") from None
+
+
+@pytest.mark.parametrize("work", [allocate_in_numpy, allocate_in_duckdb, load_a_library])
+def test_each_librarys_way_of_running_out_gives_the_same_line(work, cli, monkeypatch):
+    monkeypatch.setattr("ulterior.cli.app.app", lambda _: work())
+    (line,) = (ended := cli()).err.splitlines()
+    assert (ended.code, line.startswith("ulterior: Out of memory.")) == (1, True)

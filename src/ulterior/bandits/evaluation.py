@@ -117,7 +117,10 @@ def evaluate(
     if not len(log):
         raise InputError("The log has no decisions.")
     if log.clusters is not None and not np.ptp(log.clusters):
-        raise InputError("The decisions to judge by are all of one cluster. Give more clusters.")
+        raise InputError(
+            "The decisions to judge by are all of one cluster (user). Give more, or take the rows "
+            "as independent: --cluster none (cluster=None)."
+        )
     if min_propensity is not None:
         least = log.propensities.min()
         if check_share("min_propensity", min_propensity, ends=True) > least * (1 + 1e-6):
@@ -139,7 +142,7 @@ def evaluate(
         max_weight=float(weights.max()),
         logged_mean=float(log.rewards.mean()),
         supported=overlap.gap is None,
-        notes=_notes(overlap, effective),
+        notes=_notes(overlap, effective) + _note_on_clusters(log),
     )
 
 
@@ -181,6 +184,13 @@ def _estimates(log: Log, overlap: Overlap, reward_model: Any, risk: float) -> Fl
         row[:] = value, *np.clip([low, high], 0, 1)
     rows[1, 0] = constant if weights.any() else np.nan
     return rows
+
+
+def _note_on_clusters(log: Log) -> tuple[str, ...]:
+    if log.clusters is None:
+        return ()
+    n_clusters = counted(np.count_nonzero(np.bincount(log.clusters)), "cluster")
+    return (f"The intervals allow for rows that are alike within each of {n_clusters} (users).",)
 
 
 def _notes(overlap: Overlap, effective: float) -> tuple[str, ...]:

@@ -92,9 +92,17 @@ def _split_by_cover(
 
 
 def _has_blind_spot(log: Log, weights: Floats, largest: float) -> bool:
-    """Return whether the weights fall short of 1 in some region, as the other rows predict it."""
+    """Return whether the weights fall short of 1 in some region of the contexts."""
     if not log.contexts.shape[1] or largest == math.inf:
         return False
+    # A rule such as "never under 18", or "never on a phone", leaves a feature's end without weight.
+    seen = (weights > 0)[:, None]
+    beyond = max(
+        (side < side.min(axis=0, where=seen, initial=np.inf)).sum(axis=0).max()
+        for side in (log.contexts, -log.contexts)
+    )
+    if 2 * log.contexts.shape[1] * (1 - 1 / largest) ** beyond < _SUSPICIOUS:
+        return True
     as_one_arm = np.zeros(len(weights), np.int64), weights, np.ones(len(weights)), Labels(1)
     suspect = fit_tuned_ridge(RewardVectors(log.contexts, *as_one_arm)).left_out < 0.5
     clusters = None if log.clusters is None else log.clusters[suspect]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from cyclopts import App, Group, Parameter
 
 from ulterior.cli.terminal import print_error, showing_progress
-from ulterior.core.errors import TooLargeError, UlteriorError
+from ulterior.core.errors import UlteriorError
 from ulterior.core.memory import ran_out
 from ulterior.core.threads import thread_count
 
@@ -76,7 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print_error("Interrupted.")
         sys.exit(130)
     except Exception as error:
-        if ran_out(error) and not isinstance(error, TooLargeError):
+        if ran_out(error):
             print_error("Out of memory. Give this job more, or use fewer rows or a smaller model.")
         elif isinstance(error, UlteriorError):
             print_error(str(error))

@@ -28,6 +28,9 @@ Categorical: TypeAlias = Annotated[
 AllArms: TypeAlias = Annotated[
     tuple[str, ...], Parameter(help="Every arm, if the log does not show them all: a,b,c.")
 ]
+Cluster: TypeAlias = Annotated[
+    str, Parameter(help="The column of users, whose rows may be alike; none; or auto, for user_id.")
+]
 RewardRange: TypeAlias = Annotated[
     tuple[float, float], Parameter(help="The lowest and highest possible rewards.")
 ]
@@ -133,6 +136,7 @@ def learn(
     categorical: Categorical = (),
     columns: Renames = (),
     reward_range: RewardRange = (0.0, 1.0),
+    cluster: Cluster = "auto",
     holdout: float = 0.25,
     level: Level = 0.95,
     seed: Seed = 0,
@@ -151,6 +155,7 @@ def learn(
         categorical=listed(categorical),
         columns=renamed(columns),
         reward_range=reward_range,
+        cluster=None if cluster == "none" else cluster,
     )
     deliver(ul.bandits.learn_policy(decisions, holdout=holdout, level=level, seed=seed), json, out)
 
@@ -167,6 +172,7 @@ def evaluate(
     columns: Renames = (),
     arms: AllArms = (),
     reward_range: RewardRange = (0.0, 1.0),
+    cluster: Cluster = "auto",
     min_propensity: float | None = None,
     level: Level = 0.95,
     json: Json = False,
@@ -199,6 +205,7 @@ def evaluate(
         columns=renames,
         arms=listed(arms) or None,
         reward_range=reward_range,
+        cluster=None if cluster == "none" else cluster,
     )
     if policy_column is not None:
         target = ul.io.read_bandit_choices(log, policy_column, decisions, columns=renames)

@@ -21,11 +21,13 @@ def free_memory() -> float:
 
 def ran_out(error: BaseException | None) -> bool:
     """Return whether a lack of memory is behind `error`, whichever library raised it."""
-    return error is not None and (
+    if error is None or isinstance(error, TooLargeError):  # A refusal in good time.
+        return False
+    return (
         isinstance(error, MemoryError)
         or getattr(error, "errno", None) == errno.ENOMEM
         or bool(_SHORTAGE.match(str(error)))
-        or ran_out(error.__cause__)
+        or ran_out(error.__cause__ or error.__context__)
     )
 
 

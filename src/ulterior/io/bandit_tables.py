@@ -16,13 +16,14 @@ from ulterior.core.files import FilePath
 from ulterior.core.memory import require_memory
 from ulterior.core.ranges import Range, check_range, reward_fault
 from ulterior.core.text import name_key
-from ulterior.core.types import Floats
+from ulterior.core.types import Floats, Ints
 from ulterior.io.records import Records
 from ulterior.io.sources import TableSource
 from ulterior.io.tables import Table
-from ulterior.model.labels import Labels, label_key
+from ulterior.model.labels import BLANK, Labels, label_key
 
 _LOG_COLUMNS = "arm", "reward", "propensity"
+_USER_COLUMNS = "user_id", "user", "visitor_id", "customer_id", "cluster_id"
 _MOST_CATEGORIES = 1000
 
 
@@ -34,6 +35,7 @@ def read_bandit_log(
     columns: Mapping[str, str] | None = None,
     arms: Arms | None = None,
     reward_range: Range = (0.0, 1.0),
+    cluster: str | None = "auto",
 ) -> Log:
     """Read a table with the columns `arm`, `reward` and `propensity`, a row for each decision.
 
@@ -45,10 +47,17 @@ def read_bandit_log(
         columns: Your own names for the three columns, such as {"arm": "item_id"}.
         arms: Every arm, if the table does not show them all.
         reward_range: The lowest and highest possible rewards.
+        cluster: The column that names each row's user, whose rows may be alike. By default one
+            called `user_id`, `user`, `visitor_id`, `customer_id` or `cluster_id`, if there is one.
     """
     table = Table(source, "log", _LOG_COLUMNS, columns)
     numbers, categories = _context_columns(table, context, categorical, _LOG_COLUMNS)
-    read = table.read(["arm", *categories], ["reward", "propensity", *numbers])
+    if cluster == "auto":
+        cluster = next(filter(table.has, _USER_COLUMNS), None)
+    users = [cluster] if cluster and cluster not in categories else []
+    read = table.read(
+        ["arm", *categories, *users], ["reward", "propensity", *numbers], blank_ok=users
+    )
     actions, labels = read.labels["arm"]
     if arms is not None:
         names = check_arms(arms)
@@ -58,7 +67,14 @@ def read_bandit_log(
     rewards, propensities = read.numbers["reward"], read.numbers["propensity"]
     ends = check_range(reward_range)
     log = Log(labels, actions.astype(np.int64), rewards, propensities, contexts, ends, features)
-    return log.checked(read.place)
+    return replace(log, clusters=_clusters(read, cluster) if cluster else None).checked(read.place)
+
+
+def _clusters(read: Records, column: str) -> Ints | None:
+    """Return each row's user as a number, or None if that groups nothing. A blank is a stranger."""
+    codes, labels = read.labels[column]
+    clusters = np.where(codes == BLANK, len(labels) - 1 + (codes == BLANK).cumsum(), codes)
+    return clusters if 1 < clusters.max() + 1 < read.n_rows else None
 
 
 def read_bandit_choices(
@@ -82,6 +98,8 @@ def write_bandit_log(log: Log, path: FilePath) -> None:
             columns[column] = np.ascontiguousarray(feature)
         else:
             columns[column] = np.where(feature == 1, level, columns.get(column, ""))
+    if log.clusters is not None:
+        columns["cluster_id"] = log.clusters
     write_table(columns, path)
 
 
