@@ -136,7 +136,7 @@ class Bandit(Saveable, Exportable, ABC):
     def _encode(self, context: Any) -> bytes:
         """Return a checked copy of a context. The first one fixes the number of features."""
         names = self._names
-        if not isinstance(context, np.ndarray | list):
+        if not isinstance(context, (np.ndarray, list)):
             names = names or names_in([context])
             context = () if context is None else in_order(context, names)
         values = as_floats("The context", context)
