@@ -33,7 +33,7 @@ def with_cells(table, cells):
         (["1,234,567", "-2,300"], [1_234_567, -2300]),
         (["1.234.567", "2.300"], [1_234_567, 2300]),
         (["0,25", "1,234"], [0.25, 1.234]),
-        (["1.234", "2.300"], [1.234, 2.3]),
+        (["1.234", "2.300", "0.125"], [1.234, 2.3, 0.125]),
     ],
 )
 def test_separators(table, cells, expected):
@@ -69,6 +69,8 @@ def test_one_unit_throughout_is_read_and_named(table, cells, unit):
         (["1,234", "5"], "row 2: in '1,234', the mark"),
         (["0.5", "1,234"], "row 3: in '1,234', the mark"),
         (["0,5", "1.234"], "row 3: in '1.234', the mark"),
+        (["830", "2.000"], "row 3: in '2.000', the mark"),
+        (["(1.5)", "(2)"], r"row 2: x is '\(1.5\)'"),
         (["1", "2", "3 4"], "row 4: x is '3 4'"),
         (["-", "-", "2"], "row 2: x is '-'"),
     ],
@@ -83,6 +85,25 @@ def test_a_doubtful_number_is_neither_guessed_nor_made_a_category(table, cells, 
 @pytest.mark.parametrize("cells", [["1 low", "2 high"], ["3A", "4B"], ["18-24", "65+"], ["A1"]])
 def test_codes_that_hold_digits_are_categories(table, cells):
     assert with_cells(table, cells).is_text("x")
+
+
+def test_a_point_is_decimal_unless_the_file_suggests_otherwise(table):
+    assert table("id,x", "a,1.234").read(numbers=["x"]).numbers["x"].tolist() == [1.234]
+    with pytest.raises(ul.InputError, match="could separate thousands"):
+        table("unused\tx", "0,5\t1.234").read(numbers=["x"])
+
+
+def test_accents_are_one_however_they_are_stored_but_case_is_not(table):
+    with pytest.warns(UserWarning, match="'CAFÉ' and 'café' are two labels"):
+        codes, labels = (
+            with_cells(table, ["caf\u00e9", "cafe\u0301", "CAFÉ"]).read(["x"]).labels["x"]
+        )
+    assert (codes.tolist(), labels.find(["cafe\u0301"]).tolist()) == ([1, 1, 0], [1])
+
+
+def test_a_header_is_found_below_a_row_that_groups_the_columns(tmp_path):
+    (tmp_path / "changes.csv").write_text("Details,Values\nlink_id,length\n1,5\n")
+    assert Table(tmp_path / "changes.csv", "changes").headers == ["link_id", "length"]
 
 
 def test_a_thousand_is_not_taken_for_the_label_one(table):

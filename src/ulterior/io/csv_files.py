@@ -12,7 +12,8 @@ import duckdb
 from ulterior.core.errors import InputError
 from ulterior.io.formats import COMPRESSED
 
-SEPARATORS = ",;\t|"
+_TOP = 100
+_SEPARATORS = ",;\t|"
 _ALL_BUT_QUOTES_AND_BREAKS = bytes(set(range(256)) - set(b'"\n\r'))
 
 
@@ -70,8 +71,8 @@ def check_quotes(
 ) -> None:
     """Raise if a quote is never closed, or only rows later. `paired` checks the others too."""
     lines = _lines(connection, path)
-    top = list(itertools.islice(lines, 100))
-    separator = max(SEPARATORS, key=lambda mark: sum(mark in line for line in top))
+    top = list(itertools.islice(lines, _TOP))
+    separator = _separator_in(top)
     numbered = enumerate(itertools.chain(top, lines), 1)
     for number, line in numbered:
         if '"' not in line or not (paired or line.count('"') % 2):
@@ -96,6 +97,15 @@ def check_quotes(
                 f"{path}, row {number}: a quote {fault}, in {line.strip()[:80]!r}. Remove it; or "
                 "put the whole cell in quotes, and double each quote within it."
             )
+
+
+def _separator_in(lines: list[str]) -> str:
+    return max(_SEPARATORS, key=lambda mark: sum(mark in line for line in lines))
+
+
+def has_semicolons(connection: duckdb.DuckDBPyConnection, path: Path) -> bool:
+    """Return whether semicolons separate the cells, as where the comma is the decimal mark."""
+    return _separator_in(list(itertools.islice(_lines(connection, path), _TOP))) == ";"
 
 
 def _are_rows(first: str, others: list[str], separator: str, width: int) -> bool:

@@ -6,7 +6,7 @@ decimal commas, separators of thousands and units.
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -64,10 +64,22 @@ class Numerals(NamedTuple):
     units: Any
 
 
-def quick_sql(column: str, is_text: bool) -> str:
+def may_group_by_points(cells: Iterable[str | None], semicolons: bool) -> bool:
+    """Return whether a table's first cells leave it open that 1.234 is over a thousand."""
+    texts = [cell.strip().lstrip("-") for cell in cells if cell]
+    points = [text for text in texts if re.fullmatch(_PATTERNS[Marks.POINT], text)]
+    if not all(re.fullmatch(_PATTERNS[Marks.POINT_OR_THOUSANDS], text) for text in points):
+        return False
+    return semicolons or any(re.fullmatch("[0-9]+,[0-9]{1,2}", text) for text in texts)
+
+
+def quick_sql(column: str, is_text: bool, points_in_doubt: bool = False) -> str:
     """Return SQL for a column's cells as floats, if they are plain."""
     if not is_text:
         return f"coalesce({column}::DOUBLE, 'nan'::DOUBLE)"
+    if points_in_doubt:
+        plain = quick_sql(column, is_text)
+        return f"CASE WHEN contains({column}, '.') THEN {NOT_A_NUMBER!r} ELSE {plain} END"
     text = f"lower(trim({column}, ' \t\u00a0'))"
     return f"""coalesce(TRY_CAST({column} AS DOUBLE), CASE coalesce({text}, '')
         WHEN 'true' THEN 1 WHEN 'false' THEN 0 ELSE CASE
@@ -106,7 +118,7 @@ def careful(rows: duckdb.DuckDBPyRelation, column: str, *, hashed: bool = True) 
     return Numerals(*map(np.asarray, fetched.values()))
 
 
-def settle_marks(columns: Sequence[Numerals]) -> tuple[int, int] | None:
+def settle_marks(columns: Sequence[Numerals], points_in_doubt: bool) -> tuple[int, int] | None:
     """Read numbers such as 1,234 as the others show, or return the column and row in doubt."""
     counts = sum(np.bincount(column.marks, minlength=len(Marks)) for column in columns)
     seen = set(np.flatnonzero(counts).tolist())
@@ -118,7 +130,11 @@ def settle_marks(columns: Sequence[Numerals]) -> tuple[int, int] | None:
             by_comma and not by_point,
             Marks.COMMAS_GROUP in seen and not by_comma,
         ),
-        (Marks.POINT_OR_THOUSANDS, not by_comma, Marks.POINTS_GROUP in seen and not by_point),
+        (
+            Marks.POINT_OR_THOUSANDS,
+            not by_comma and (by_point or not points_in_doubt),
+            Marks.POINTS_GROUP in seen and not by_point,
+        ),
     ]
     for unsure, is_decimal, is_thousands in readings:
         for at, (values, marks, _) in enumerate(

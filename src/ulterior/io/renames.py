@@ -60,6 +60,11 @@ def shared_columns(columns: Mapping[str, str] | None) -> Iterator[None]:
         raise InputError(" ".join(faults) or unused)
 
 
+def columns_in(role: str) -> list[str]:
+    """Return our names for the columns that this kind of table may have."""
+    return next((each[role].split() for each in COLUMNS if role in each), [])
+
+
 def check_keys(columns: Mapping[str, str], role: str) -> None:
     """Raise unless every key names a column of this kind of table, or of one read with it."""
     family = next((each for each in COLUMNS if role in each), {})
@@ -80,7 +85,7 @@ def check_headers(
     columns: Mapping[str, str], role: str, table: str, headers: Sequence[str]
 ) -> None:
     """Raise if the table lacks a header that is named for one of its columns, or note that."""
-    own = next((each[role].split() for each in COLUMNS if role in each), list(columns))
+    own = columns_in(role) or list(columns)
     unmatched, present = _unmatched.get(), {"", *map(name_key, headers)}
     for ours, theirs in columns.items():
         if (key := name_key(ours)) not in map(name_key, own):

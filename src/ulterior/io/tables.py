@@ -4,6 +4,7 @@ DuckDB does the work on every row; Python sees only whole arrays and the distinc
 name columns by position, so nothing from a user's file becomes SQL.
 """
 
+import itertools
 import re
 import warnings
 from collections.abc import Collection, Mapping, Sequence
@@ -52,7 +53,10 @@ class Table(Header):
         self.name = str(source) if named else f"the {role} table"
         columns = {str(k): "" if v is None else str(v) for k, v in (columns or {}).items()}
         renames.check_keys(columns, role)
-        wanted = [{name_key(name), name_key(columns.get(name) or name)} for name in required]
+        wanted = [
+            {name_key(name), name_key(columns.get(name) or name)}
+            for name in required or renames.columns_in(role)
+        ]
         self._connection = connect()
         self._said: set[str] = set()
         with reading(self.name):
@@ -62,9 +66,11 @@ class Table(Header):
             kinds = list(map(str, opened.rows.types))
             self._is_text = [not _NUMERIC.fullmatch(kind) for kind in kinds]
             self._rows = opened.rows.project(", ".join(map(_plain_sql, range(len(kinds)), kinds)))
-            self._skipped, written = 0, opened.headers
+            self._skipped, written, self._points_in_doubt = 0, opened.headers, False
             if written is None:
-                self._skipped, written = self._find_header([*required, *columns.values()])
+                self._skipped, written = self._find_header(
+                    [*required, *columns.values(), *renames.columns_in(role)]
+                )
             self._connection.execute("SET VARIABLE written = ?::VARCHAR[]", [written])
         written = [re.sub(FORMULA_GUARD, r"\1", (text or "").strip()) for text in written]
         super().__init__(self.name, written, columns)
@@ -74,14 +80,18 @@ class Table(Header):
             self._position(name)
         renames.check_headers(columns, role, self.name, self.headers)
 
-    def _find_header(self, required: Sequence[str]) -> tuple[int, list[str]]:
-        """Return the first row that names the most required columns, and the rows up to it."""
+    def _find_header(self, names: Sequence[str]) -> tuple[int, list[str]]:
+        """Return the first row that names the most of these columns, and the rows up to it."""
         top = self._rows.limit(ROWS_SEARCHED_FOR_HEADER).fetchall()
         if not top:
             raise InputError(f"{self.name} is empty.")
         if self._path and len(top[0]) == 1:  # As DuckDB reads a file that it cannot split.
             csv_files.check_quotes(self._connection, self._path, paired=True)
-        wanted = {name_key(name) for name in required if name}
+        semicolons = self._path is not None and csv_files.has_semicolons(
+            self._connection, self._path
+        )
+        self._points_in_doubt = numerals.may_group_by_points(itertools.chain(*top), semicolons)
+        wanted = {name_key(name) for name in names if name}
         found = [len(wanted & {name_key(cell or "") for cell in row}) for row in top]
         if not any(found):  # With nothing to go by, a title is a row with a single cell.
             found = [sum(bool(cell) for cell in row) > 1 for row in top]
@@ -176,7 +186,7 @@ class Table(Header):
             again = values.Rereader(read, self._rows, rows, texts_at)
             for name in times:
                 again.as_times(name, within)
-            again.as_numbers()
+            again.as_numbers(self._points_in_doubt)
             for name in number_at:
                 values.check_numbers(read, name, name in blank_ok, name in infinite_ok)
         return read
@@ -207,7 +217,10 @@ class Table(Header):
         shapes, *arrays = self._fetch(
             [shape_sql(self._written, self._is_text, "getvariable('written')")]
             + [coders[at].code_sql for at in label_at]
-            + [numerals.quick_sql(f"c{at}", self._is_text[at]) for at in number_at]
+            + [
+                numerals.quick_sql(f"c{at}", self._is_text[at], self._points_in_doubt)
+                for at in number_at
+            ]
         )
         held = {at: each for at, each in plain.items() if each.has_read(arrays[label_at.index(at)])}
         return (coders, shapes, arrays) if held == plain else self._scan(label_at, number_at, held)

@@ -13,6 +13,8 @@ from ulterior.io.numerals import NOT_A_NUMBER, Numerals
 from ulterior.io.records import Records
 from ulterior.model.labels import BLANK, LabelColumn
 
+_FEW_LABELS = 1000  # Among more, ids may well differ only in case.
+
 
 def labels_of(
     read: Records, name: str, codes: Ints, coder: cells.Coder, texts: Mapping[float, str] | None
@@ -27,6 +29,12 @@ def labels_of(
     if texts is not None:
         renamed, labels = LabelColumn.of([texts[label] for label in labels])
         recoded = np.append(renamed, np.int32(BLANK))[recoded]
+    if labels.values.dtype.kind == "U" and len(labels) <= _FEW_LABELS:
+        first: dict[str, str] = {}
+        for label in labels:
+            if (other := first.setdefault(label.casefold(), label)) != label and len(label) > 2:
+                read.table.say(f"{read.table.name}: {other!r} and {label!r} are two labels.")
+                break
     return LabelColumn(recoded[codes], labels)
 
 
@@ -94,7 +102,7 @@ class Rereader:
         read.numbers[name] = seconds
         read.dated.add(name)
 
-    def as_numbers(self) -> None:
+    def as_numbers(self, points_in_doubt: bool) -> None:
         """Read decimal commas, separators of thousands and units, if any column has them."""
         read = self.read
         names = [name for name in self.columns if name not in read.dated]
@@ -105,13 +113,13 @@ class Rereader:
             each.reshape(-1, len(names))[self.kept].T for each in numerals.careful(texts, "text")
         ]
         columns = list(map(Numerals, *parts))
-        if doubt := numerals.settle_marks(columns):
+        if doubt := numerals.settle_marks(columns, points_in_doubt):
             name, row = names[doubt[0]], doubt[1]
             raise read.fault(
                 row,
                 f"in {read.cell(row, name).strip()!r}, the mark could be a decimal mark or could "
                 "separate thousands. Save the numbers with decimal points and no thousands "
-                "separator.",
+                "separator, and a CSV file with commas between its cells.",
             )
         for name, column in zip(names, columns, strict=True):
             read.numbers[name] = np.ascontiguousarray(column.values)
