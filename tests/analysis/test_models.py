@@ -66,7 +66,7 @@ def test_the_bootstrap_agrees_with_the_errors_of_a_true_model(walk_fit, drive_fi
     np.testing.assert_array_equal(analyse.bootstrap(drive_fit, 3).draws, found.draws[:3])
 
 
-def test_the_bootstrap_carries_the_uncertainty_of_counted_transitions():
+def test_the_errors_and_the_bootstrap_carry_the_uncertainty_of_counted_transitions():
     # Acting raises the chance of the good state only a little, so that effect is hard to count.
     moves = np.array([[[0.6, 0.4], [0.4, 0.6]]] * 2)
     mdp, good = ul.MDP(moves, [0.0, 8.0], discount=0.9), [[0.0], [1.0]]
@@ -76,9 +76,10 @@ def test_the_bootstrap_carries_the_uncertainty_of_counted_transitions():
         log = ul.simulate(mdp, policy, 200, steps=25, seed=seed)
         return ul.maxent_irl(ul.count_mdp(log, discount=0.9), good, log)
 
-    truth = np.std([fit(seed).weights[0] for seed in range(100)])
-    assert fit(0).std_errors[0] < 0.5 * truth
-    found = np.median([analyse.bootstrap(fit(seed), 60).std_errors[0] for seed in range(5)])
+    fits = [fit(seed) for seed in range(100)]
+    truth = np.std([each.weights[0] for each in fits])
+    assert np.median([each.std_errors[0] for each in fits]) == pytest.approx(truth, rel=0.2)
+    found = np.median([analyse.bootstrap(each, 60).std_errors[0] for each in fits[:5]])
     assert found == pytest.approx(truth, rel=0.3)
 
 

@@ -13,7 +13,10 @@ def from_scratch(fit, transitions, rewards):
     start = np.bincount(first, minlength=16) / len(first)
     mdp = ul.MDP(transitions, rewards, discount=0.9, horizon=fit.mdp.horizon, start=start)
     best = ul.soft_value_iteration(mdp)
-    return best, ul.occupancy(mdp, best.policy), start @ best.values
+    if mdp.horizon:
+        return best, ul.occupancy(mdp, best.policy, "per-step").sum(axis=0), start @ best.values
+    chain = np.einsum("sa,sat->st", policy := best.policy.probabilities(), transitions)
+    return best, np.linalg.matrix_power(chain, 2**16)[0][:, None] * policy, start @ best.values
 
 
 def test_every_kind_of_change_agrees_with_a_fresh_solve(walkers, walk_fit):

@@ -1,6 +1,7 @@
 """Public logs, against published tables and independent fits."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.special import logsumexp
 
@@ -74,5 +75,20 @@ def test_rusts_buses_cannot_be_fitted_without_their_transitions(real_data, cli):
         "fit", folder / "steps.csv", "--features", folder / "features.csv", "--discount", 0.9
     )
     assert (result.code, result.out) == (1, "")
-    for words in ("40 of 78 states", "partial transitions table", "unavailable", "terminal"):
+    for words in ("40 of 78 states", "--partial-transitions", "--unavailable"):
         assert words in result.err
+    assert "--unseen-unavailable" not in result.err
+
+
+def test_buses_that_were_never_replaced_at_some_mileage_still_could_have_been(real_data, tmp_path):
+    steps, features, moves = (
+        real_data / "rust_bus" / f"{name}.csv" for name in ("steps", "features", "transitions")
+    )
+    for discount in (0, 0.9999):
+        with pytest.raises(ul.InputError, match=r"missing by chance.*--partial-transitions"):
+            ul.fit_tables(steps, features=features, discount=discount, unseen_unavailable=True)
+    # The remedy: say where a replacement leads, and count the rest.
+    known = pd.read_csv(moves).query("action == 'replace' or state >= 77")
+    fit = ul.fit_tables(steps, features=features, discount=0.9999, partial=known)
+    assert fit.nuisance is not None
+    assert (np.abs(fit.weights - [9.7557, 2.6276]) < fit.std_errors).all()

@@ -8,8 +8,9 @@ from scipy.special import log_softmax, logsumexp, softmax
 
 from ulterior.analyse.stacking import Stack, StackedObjective
 from ulterior.analyse.study import Study, quietly
-from ulterior.core.types import Floats
+from ulterior.core.types import Floats, Ints
 from ulterior.estimate.estimation import estimate
+from ulterior.estimate.inference import Scores
 from ulterior.estimate.objective import Curvature
 from ulterior.estimate.results import Fit
 
@@ -21,11 +22,15 @@ _LEAST_SHARE = 1e-12
 class ClassLikelihood:
     """The mixture's log-likelihood, as an `Objective` in the stacked weights and the log odds.
 
+    Any probabilities of counted transitions follow those, and all classes share them.
+
     Attributes:
+        pooled: The stacked weights at which every class is like the pooled fit.
         posterior: Each unit's chance of each class, at the weights that were last evaluated.
     """
 
-    def __init__(self, fit: Fit, study: Study, stack: Stack) -> None:
+    def __init__(self, fit: Fit, study: Study, stack: Stack, pooled: Floats) -> None:
+        self.pooled = pooled
         self.fit, self.study, self.stack, self.n_classes = fit, study, stack, len(stack.index)
         odds = [f"log odds of class {k + 1}" for k in range(1, self.n_classes)]
         self.names, self.l2 = (
@@ -37,15 +42,29 @@ class ClassLikelihood:
         self.curvature_cost = 2.0
 
     def log_shares(self, at: Floats) -> Floats:
-        return np.asarray(log_softmax(np.append(0, at[len(self.stack.names) :])))
+        return np.asarray(log_softmax(np.append(0, at[len(self.stack.names) : len(self.names)])))
+
+    def _joint(self, at: Floats) -> Floats | None:
+        """Return the log-probability of each unit's choices together with each class."""
+        joint = np.tile(self.log_shares(at), (len(self.study.copies), 1))
+        for k, index in enumerate(self.stack.index):
+            own = np.append(at[index], at[len(self.names) :])
+            if (logs := self.study.log_probabilities(own)) is None:
+                return None
+            joint[:, k] += self.study.by_unit(self.within * logs)
+        return joint
+
+    def terms(self, at: Floats, robust: bool) -> Scores:
+        """Return the log-likelihood of each unit, and of the counted outcomes."""
+        study = self.study
+        assert study.moves is not None
+        choices = study.scores(study.unit_weights * logsumexp(self._joint(at), axis=1))
+        return study.with_moves(choices, study.moves.logs(at[len(self.names) :]), robust)
 
     def expect(self, at: Floats) -> float | None:
         """The E step: set the posterior, and the objective it weights. Return the likelihood."""
-        joint = np.tile(self.log_shares(at), (len(self.study.copies), 1))
-        for k, index in enumerate(self.stack.index):
-            if (logs := self.study.log_probabilities(at[index])) is None:
-                return None
-            joint[:, k] += self.study.by_unit(self.within * logs)
+        if (joint := self._joint(at)) is None:
+            return None
         self._assign(softmax(joint, axis=1))
         return float(self.study.unit_weights @ logsumexp(joint, axis=1))
 
@@ -54,22 +73,23 @@ class ClassLikelihood:
         parts = [study.objective(study.weights * p[study.units.codes]) for p in self.posterior.T]
         self._complete = StackedObjective(self.stack, parts)
 
-    def largest_first(self, at: Floats) -> Floats:
-        """Return the same mixture, with its classes in order of size."""
-        logs, ordered = self.log_shares(at), at.copy()
-        order = np.argsort(-logs, kind="stable")
-        ordered[self.stack.index] = at[self.stack.index[order]]
-        ordered[len(self.stack.names) :] = logs[order[1:]] - logs[order[0]]
-        return ordered
+    def reordering(self, order: Ints) -> Floats:
+        """Return the matrix that gives the same mixture, with its classes in this order."""
+        identity, count = np.eye(len(self.names)), len(self.stack.names)
+        matrix, logs = identity.copy(), np.vstack([np.zeros(len(identity)), identity[count:]])
+        matrix[self.stack.index] = identity[self.stack.index[order]]
+        matrix[count:] = logs[order[1:]] - logs[order[0]]
+        return matrix
 
     def evaluate(self, weights: Floats) -> tuple[float, Floats] | None:
         if (value := self.expect(weights)) is None:
             return None
         # Fisher's identity: the gradient is that of the objective which the posterior weights.
-        if (complete := self._complete.evaluate(weights[: len(self.stack.names)])) is None:
+        count, shared = len(self.stack.names), weights[len(self.names) :]
+        if (complete := self._complete.evaluate(np.append(weights[:count], shared))) is None:
             return None
         surplus = self.study.unit_weights @ (self.posterior - np.exp(self.log_shares(weights)))
-        return value, np.append(complete[1], surplus[1:])
+        return value, np.insert(complete[1], count, surplus[1:])
 
     def unit_scores(self, at: Floats) -> tuple[Floats, Floats]:
         """Return each unit's gradient, and the information lost by not knowing the classes."""
@@ -132,7 +152,7 @@ class FirstClimb(ClassLikelihood):
         self._assign(posterior)
         rough: dict[str, Any] = {"fixed": fit.fixed, "errors": "none"}
         with quietly():
-            start, l2 = fit.weights[stack.origin], fit.l2[stack.origin]
+            start, l2 = self.pooled, fit.l2[stack.origin]
             first = estimate(self._complete, stack.names, start, l2=l2, max_iterations=2, **rough)
             sizes = np.log(self.study.unit_weights @ self.posterior)
             start = np.append(first.weights, sizes[1:] - sizes[0])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -75,27 +76,28 @@ def latent_classes(
     study, n_classes = study_of(fit, by=by), check_count("n_classes", n_classes, 2)
     study.require_units(2 * n_classes, f"A mixture of {n_classes}")
     stack = Stack.of(fit, [f"class {k + 1}" for k in range(n_classes)], vary)
-    mixture, tried = ClassLikelihood(fit, study, stack), list[tuple[float, Floats]]()
+    conditioning, errors = stack.conditioning(fit, study), study.errors_like(fit)
+    model = fit, study, stack, conditioning.inward(fit.weights[stack.origin])
+    mixture, tried = ClassLikelihood(*model), list[tuple[float, Floats]]()
     for split in _splits(mixture, check_count("starts", starts), np.random.default_rng(seed)):
         report("Finding classes", f"start {len(tried) + 1} of {starts}")
-        tried.append(FirstClimb(fit, study, stack).climb(split))
+        tried.append(FirstClimb(*model).climb(split))
     start = max(tried, key=lambda found: found[0])[1]
-    for _ in range(2):  # Newton's method may change which class is the largest.
-        found = estimate(
-            mixture,
-            mixture.names,
-            mixture.largest_first(start),
-            fixed=fit.fixed,
-            l2=mixture.l2,
-            errors=study.errors_like(fit),
-            max_iterations=_MOST_STEPS,
-            scores=lambda at: study.scores(
-                study.unit_weights[:, None] * mixture.unit_scores(at)[0]
-            ),
-        )
-        shares, start = np.exp(mixture.log_shares(found.weights)), found.weights
-        if (np.diff(shares) <= 0).all():
-            break
+    found = estimate(
+        mixture,
+        mixture.names,
+        start,
+        fixed=fit.fixed,
+        l2=mixture.l2,
+        errors=errors,
+        max_iterations=_MOST_STEPS * (1 if study.moves is None else 3),
+        scores=lambda at: study.scores(study.unit_weights[:, None] * mixture.unit_scores(at)[0]),
+        nuisance=study.nuisance(),
+        terms=partial(mixture.terms, robust=errors == "robust"),
+    )
+    shares = np.exp(mixture.log_shares(found.weights))
+    order = np.argsort(-shares, kind="stable")
+    found = conditioning.restored(found.mapped(mixture.reordering(order)))
     return ClassFit(
         **vars(found),
         log_likelihood=found.objective,
@@ -103,8 +105,8 @@ def latent_classes(
         pooled=fit,
         labels=Labels(n_classes, np.arange(1, n_classes + 1)),
         index=stack.index,
-        shares=shares,
-        membership=_membership(study, mixture.posterior),
+        shares=shares[order],
+        membership=_membership(study, mixture.posterior[:, order]),
     )
 
 
@@ -114,7 +116,7 @@ def _splits(mixture: ClassLikelihood, count: int, rng: np.random.Generator) -> I
     A random split would start beside the saddle at which all classes are alike.
     """
     study, n_classes, index = mixture.study, mixture.n_classes, mixture.stack.index
-    pulls = study.gradients(mixture.fit.weights, mixture.within)[:, index[0] != index[1]]
+    pulls = study.gradients(mixture.pooled[index[0]], mixture.within)[:, index[0] != index[1]]
     pulls = pulls / np.maximum(pulls.std(axis=0), 1e-6)
     direction = np.linalg.eigh(pulls.T @ pulls)[1][:, -1]
     for _ in range(count):

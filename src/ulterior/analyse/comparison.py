@@ -6,26 +6,30 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import chdtrc
 
 from ulterior.analyse.classes import ClassFit
+from ulterior.analyse.design_effects import design_effect, tail_beyond
 from ulterior.analyse.results import Analysis
 from ulterior.analyse.stacking import StackedFit
 from ulterior.analyse.studies import require_fit
 from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.text import counted, number
+from ulterior.core.types import Floats
 from ulterior.estimate.results import Fit
+from ulterior.imitate.counted_moves import has_counted_moves
 from ulterior.imitate.decisions import Decisions
 from ulterior.imitate.maxent_fit import MaxEntFit
 from ulterior.routes.fitting import RouteFit
 
-_ROUNDING = 1e-6
+_ROUNDING, _ROUNDING_OF_JOINT_FITS = 1e-6, 1e-2
+_OTHER_DATA = "were fitted to different data"
+_OTHER_CHOICES = "have different choices on offer"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class LikelihoodRatio(Analysis):
-    """Twice the gain in log-likelihood, and its p-value under the chi-squared distribution."""
+    """Twice the gain in log-likelihood, over any design effect, and its p-value."""
 
     statistic: float
     degrees_of_freedom: int
@@ -82,7 +86,8 @@ def _preference(ranked: Mapping[str, Fit]) -> str:
 def likelihood_ratio(first: Fit, second: Fit) -> LikelihoodRatio:
     """Test the simpler of two fits, given in either order, against the one that contains it.
 
-    If their discounts differ, the discount counts as one more weight of the better fit.
+    If their discounts differ, the discount counts as one more weight of the better fit. With robust
+    errors or counted transitions, the statistic is divided by its design effect.
     """
     fits = {"The first fit": first, "The second fit": second}
     _require_same_data(fits)
@@ -96,13 +101,14 @@ def likelihood_ratio(first: Fit, second: Fit) -> LikelihoodRatio:
     discounts = {base.mdp.discount for base in bases if isinstance(base, MaxEntFit)}
     freedom = full.n_parameters - simple.n_parameters + (len(discounts) > 1)
     gain = full.log_likelihood - simple.log_likelihood
-    if not freedom or gain < -_ROUNDING:
+    if not freedom or gain < -(_ROUNDING if simple.nuisance is None else _ROUNDING_OF_JOINT_FITS):
         raise InputError(
             "Neither fit is a special case of the other, so this test does not apply. Compare "
             "their AIC, or how they predict."
         )
-    statistic = max(2 * gain, 0.0)
-    p_value = float(chdtrc(freedom, statistic))
+    effect = design_effect(simple, full)
+    statistic = max(2 * gain, 0.0) / effect.factor
+    p_value = tail_beyond(statistic, freedom, effect.freedom)
     verdict = "reject" if p_value < 0.05 else "do not reject"
     notes = ["The test takes the better fit's discount as estimated."] * (len(discounts) > 1)
     if not _contains_by_name(full, simple):
@@ -110,8 +116,6 @@ def likelihood_ratio(first: Fit, second: Fit) -> LikelihoodRatio:
             "By their features' names, the simpler model is no special case of the fuller. The "
             "p-value holds only if it is one."
         )
-    if "robust" in (first.errors, second.errors):
-        notes.append("Unlike robust errors, this test takes every observation as independent.")
     return LikelihoodRatio(
         heading="Likelihood-ratio test",
         statement=(
@@ -124,6 +128,7 @@ def likelihood_ratio(first: Fit, second: Fit) -> LikelihoodRatio:
             "parameters": [simple.n_parameters, simple.n_parameters + freedom],
             "log_likelihood": [simple.log_likelihood, full.log_likelihood],
         },
+        about=effect.facts(),
         notes=tuple(notes),
         statistic=statistic,
         degrees_of_freedom=freedom,
@@ -144,22 +149,51 @@ def _contains_by_name(full: Fit, simple: Fit) -> bool:
 
 
 def _require_same_data(fits: Mapping[str, Fit]) -> None:
-    (first, reference), *others = ((name, _data_of(_base(fit))) for name, fit in fits.items())
-    for name, (kind, totals) in others:
-        alike = kind == reference[0] and totals.shape == reference[1].shape
-        if not (alike and np.allclose(totals, reference[1])):
-            raise InputError(
-                f"{first} and {name} were fitted to different data, so do not compare."
-            )
+    (first, reference), *others = ((name, _base(fit)) for name, fit in fits.items())
+    for name, fit in others:
+        if isinstance(fit, RouteFit) and isinstance(reference, RouteFit):
+            why = _difference_in_trips(fit, reference)
+        elif isinstance(fit, MaxEntFit) and isinstance(reference, MaxEntFit):
+            why = _difference_in_steps(fit, reference)
+        else:
+            why = _OTHER_DATA
+        if why:
+            raise InputError(f"{first} and {name} {why}, so do not compare.")
 
 
-def _data_of(fit: MaxEntFit | RouteFit) -> tuple[Any, Any]:
-    """Return what the likelihood is of, and totals that any coding of the same data shares."""
-    if isinstance(fit, RouteFit):
-        ends, totals = fit.model.ends, fit.model.destination_counts
-        kind = f"trips from a {ends.origin} to a {ends.destination}"
-    else:
-        seen, kind = Decisions.of(fit.mdp, fit.demonstrations).tallied, "decisions"
-        totals = sums_by(fit.mdp.pairs.actions[seen.split(seen.keys)[1]] + 1, seen.weights)
-    assert totals is not None
-    return kind, np.sort(totals[totals > 0])
+def _difference_in_trips(one: RouteFit, other: RouteFit) -> str:
+    ends, other_ends = one.model.ends, other.model.ends
+    same_ends = (ends.origin, ends.destination) == (other_ends.origin, other_ends.destination)
+    if not same_ends or not one.has_same_trips(other):
+        return _OTHER_DATA
+    sizes = [(len(fit.network.links), fit.network.turns.shape[1]) for fit in (one, other)]
+    return "" if sizes[0] == sizes[1] else _OTHER_CHOICES
+
+
+def _difference_in_steps(one: MaxEntFit, other: MaxEntFit) -> str:
+    same_states = set(one.mdp.states) == set(other.mdp.states)
+    ours, theirs = (_totals(fit, by_state=same_states) for fit in (one, other))
+    for mine, its, why in zip(ours, theirs, (_OTHER_DATA, _OTHER_CHOICES), strict=True):
+        if not _alike(mine, its):
+            return why
+    if has_counted_moves(one.mdp) or has_counted_moves(other.mdp):
+        counts = one.mdp.counts, other.mdp.counts
+        if counts[0] is None or counts[1] is None or not _alike(counts[0], counts[1]):
+            return "differ in which transitions they count, and their likelihoods include those"
+    return ""
+
+
+def _totals(fit: MaxEntFit, by_state: bool) -> tuple[Floats, Floats]:
+    """Return how often each action, or each pair, was taken; and how often it was on offer."""
+    seen, pairs = Decisions.of(fit.mdp, fit.demonstrations).tallied, fit.mdp.pairs
+    taken = sums_by(seen.split(seen.keys)[1], seen.weights, len(pairs))
+    offered = pairs.sum_by_state(taken)[pairs.states]
+    if by_state:
+        return taken, offered
+    return sums_by(pairs.actions + 1, taken), sums_by(pairs.actions + 1, offered)
+
+
+def _alike(ours: Floats, theirs: Floats) -> bool:
+    """Return whether two sets of totals agree, in whatever order their labels were."""
+    ours, theirs = np.sort(ours[ours > 0]), np.sort(theirs[theirs > 0])
+    return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=1e-9)

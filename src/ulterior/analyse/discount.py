@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 from scipy.optimize import brentq, minimize_scalar
-from scipy.special import chdtri
 
+from ulterior.analyse.design_effects import DesignEffect, design_effect
 from ulterior.analyse.results import Analysis
 from ulterior.analyse.study import quietly
-from ulterior.core.checks import check_share
 from ulterior.core.errors import InputError
+from ulterior.core.intervals import critical_value
 from ulterior.core.progress import report
 from ulterior.core.text import listing
 from ulterior.estimate.results import Fit
@@ -45,15 +45,17 @@ def profile_discount(fit: Fit, level: float = 0.95) -> DiscountProfile:
         raise InputError("Only a fit of steps has a discount; routes are not discounted.")
     if fault := fit.likelihood_fault():
         raise InputError(f"The discount cannot be judged by this fit's likelihood: {fault}.")
-    drop = float(chdtri(1, 1 - check_share("level", level))) / 2
-    unfinished = []
+    drop, unfinished = critical_value(level) ** 2 / 2, []
+
+    def fit_at(discount: float, **options: Any) -> MaxEntFit:
+        report("Profiling the discount", f"trying {discount:.6g}")
+        with quietly():
+            mdp = fit.mdp.as_declared().replace(discount=float(discount))
+            return fit.refit(mdp=mdp, initial=None, **options)
 
     @cache
     def refit(discount: float) -> tuple[float, Any]:
-        report("Profiling the discount", f"trying {discount:.6g}")
-        with quietly():
-            mdp = fit.mdp.replace(discount=float(discount))
-            found = fit.refit(mdp=mdp, initial=None, errors="none")
+        found = fit_at(discount, errors="none")
         unfinished.extend([f"{discount:.6g}"] * (not found.converged))
         return found.log_likelihood, np.where(found.is_undetermined, np.nan, found.weights)
 
@@ -63,7 +65,14 @@ def profile_discount(fit: Fit, level: float = 0.95) -> DiscountProfile:
     near = {"xatol": 1e-4 * (around[1] - around[0])}
     inner = minimize_scalar(lambda at: -refit(at)[0], bounds=around, method="bounded", options=near)
     best = float(inner.x if -inner.fun > refit(grid[top])[0] + 1e-7 else grid[top])
-    grid, cutoff = sorted({*grid, best}), refit(best)[0] - drop
+    grid, effect = sorted({*grid, best}), DesignEffect()
+    if fit.errors == "robust" or fit.mdp.counts is not None:
+        # Measured where it matters: at the discount that is nearest to being rejected.
+        falls = np.array([refit(best)[0] - refit(discount)[0] for discount in grid])
+        edge = grid[np.argmin(np.abs(np.log(np.maximum(falls, 1e-12) / drop)))]
+        effect = design_effect(fit_at(edge), fit_at(best))
+        drop = effect.factor * critical_value(level, effect.freedom) ** 2 / 2
+    cutoff = refit(best)[0] - drop
     kept = [at for at, discount in enumerate(grid) if refit(discount)[0] >= cutoff]
 
     def end(inside: int, outside: int) -> float:
@@ -81,6 +90,7 @@ def profile_discount(fit: Fit, level: float = 0.95) -> DiscountProfile:
         statement=_statement(best, interval, grid[-1], level, is_fixed),
         columns={"discount": np.array(grid, np.float64), "log_likelihood": logs}
         | {f"weight of {name}": column for name, column in zip(fit.names, weights.T, strict=True)},
+        about=effect.facts(),
         notes=(
             "A discount is told from a reward only by the form that the features give the reward. "
             "Other features may favour another discount.",

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import chdtrc
 
+from ulterior.analyse.design_effects import tail_beyond
 from ulterior.analyse.stacking import Stack, StackedFit, StackedObjective
 from ulterior.analyse.studies import study_of
 from ulterior.core.arrays import sums_by
@@ -33,7 +33,8 @@ class GroupFit(StackedFit):
                 contrast = np.diff(np.eye(len(index)), axis=0)
                 gaps = contrast @ self.weights[index]
                 spread = contrast @ self.covariance[np.ix_(index, index)] @ contrast.T
-                found[name] = float(chdtrc(len(gaps), gaps @ np.linalg.pinv(spread) @ gaps))
+                statistic = gaps @ np.linalg.pinv(spread) @ gaps
+                found[name] = tail_beyond(statistic, len(gaps), self.degrees_of_freedom)
         return found
 
     def title(self) -> str:
@@ -65,6 +66,8 @@ def by_group(fit: Fit, column: str, vary: str | Sequence[str] | None = None) -> 
         raise InputError(f"Every {study.observation} has the same {column}, so none can differ.")
     stack = Stack.of(fit, [str(labels[code]) for code in seen], vary)
 
+    conditioning, errors = stack.conditioning(fit, study), study.errors_like(fit)
+
     def weights_in(code: np.intp) -> Floats:
         return np.asarray(study.weights * (codes == code))
 
@@ -74,17 +77,31 @@ def by_group(fit: Fit, column: str, vary: str | Sequence[str] | None = None) -> 
             gradients[:, index] += study.gradients(at[index], weights_in(code))
         return study.scores(gradients)
 
+    def terms(at: Floats) -> Scores:
+        assert study.moves is not None
+        logs, probabilities, robust = (
+            np.zeros(len(codes)),
+            at[len(stack.names) :],
+            errors == "robust",
+        )
+        for code, index in zip(seen, stack.index, strict=True):
+            own = np.asarray(study.log_probabilities(np.append(at[index], probabilities)))
+            logs[codes == code] = own[codes == code]
+        return study.with_moves(study.terms(logs, robust), study.moves.logs(probabilities), robust)
+
     found = estimate(
         StackedObjective(stack, [study.objective(weights_in(code)) for code in seen]),
         stack.names,
-        fit.weights[stack.origin],
+        conditioning.inward(fit.weights[stack.origin]),
         fixed=fit.fixed,
         l2=fit.l2[stack.origin],
-        errors=study.errors_like(fit),
+        errors=errors,
         scores=scores,
+        nuisance=study.nuisance(),
+        terms=terms,
     )
     return GroupFit(
-        **vars(found),
+        **vars(conditioning.restored(found)),
         log_likelihood=found.objective,
         n_observations=fit.n_observations,
         pooled=fit,

@@ -1,10 +1,9 @@
 """What follows from some weights, in the world as it was fitted or in a changed one."""
 
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -13,6 +12,7 @@ from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.imitate.maxent_fit import MaxEntFit
+from ulterior.model.alignment import is_labelled
 from ulterior.model.demonstrations import Demonstrations
 from ulterior.model.features import Features
 from ulterior.model.labels import Labels
@@ -21,9 +21,14 @@ from ulterior.model.policy import TabularPolicy
 from ulterior.plan.soft import soft_policy, solve_or_raise, sweeps_for
 from ulterior.plan.sweep_kernels import Cells
 from ulterior.plan.sweeps import Sweeps
+from ulterior.plan.sweeps_finite import FiniteSweeps
+from ulterior.plan.visits import long_run, never_ends, whole_episode
 from ulterior.routes.fitting import RouteFit
 from ulterior.routes.model import RouteModel
 from ulterior.routes.results import Demand, Flows
+
+Over: TypeAlias = Literal["long-run", "episode", "demand", "discounted"]
+"""What shares and totals are taken over."""
 
 
 class Outcome(NamedTuple):
@@ -34,6 +39,11 @@ class Outcome(NamedTuple):
 
 
 class World(Protocol):
+    """Takes the weights, followed by any other parameters that were fitted with them."""
+
+    @property
+    def over(self) -> Over: ...
+
     def outcome(self, weights: Floats) -> Outcome: ...
 
     def behaviour(self, weights: Floats) -> Any:
@@ -44,14 +54,16 @@ class World(Protocol):
 class WorldOfSteps:
     """An MDP and its features. `order` puts its states in the order of the fitted MDP's.
 
-    `actions` and `can_end` speak for both worlds, so that their outcomes have the same rows.
+    `actions` and `over` speak for both worlds, so that their outcomes have the same rows.
     """
 
     mdp: MDP
     features: Features
     order: Ints
     actions: Labels
+    over: Over
     can_end: bool
+    is_fitted: bool
 
     @classmethod
     def pair(
@@ -64,16 +76,24 @@ class WorldOfSteps:
         if new.n_states != old.n_states or (order < 0).any():
             raise InputError("The new transitions must have the same states as the fitted ones.")
         new = new.replace(start=old.start_distribution()[order.argsort()])
-        both = old.actions.union(new.actions), old.can_end or new.can_end
+        endless = any(never_ends(mdp, mdp.start_distribution()) for mdp in (old, new))
+        over: Over = "long-run" if endless else "episode"
+        both = old.actions.union(new.actions), over, (old.can_end or new.can_end) and not endless
         return (
-            cls(old, fit.features, np.arange(old.n_states), *both),
-            cls(new, _changed_features(fit.features, new, order.argsort(), features), order, *both),
+            cls(old, fit.features, np.arange(old.n_states), *both, True),
+            cls(
+                new,
+                _changed_features(fit.features, new, order.argsort(), features),
+                order,
+                *both,
+                transitions is None,
+            ),
         )
 
     def outcome(self, weights: Floats) -> Outcome:
         mdp, states, start = self.mdp, np.arange(self.mdp.n_states), self.mdp.start_distribution()
-        values = solve_or_raise(self._sweeps, self.features.rewards(weights), states)
-        masses = np.maximum(self._sweeps.flows(Cells(states, start)), 0)
+        values = solve_or_raise(self._sweeps, self._set(weights), states)
+        masses = self._visits(start)
         deciding = mdp.pairs.actions >= 0
         actions = self.actions.find(mdp.actions.values)[mdp.pairs.actions[deciding]]
         uses = sums_by(actions, masses[deciding], len(self.actions))
@@ -84,8 +104,30 @@ class WorldOfSteps:
         places = {"occupancy": mdp.pairs.sum_by_state(masses), "value": values}
         return Outcome(totals, {k: v[self.order] for k, v in places.items()})
 
+    def _set(self, at: Floats) -> Floats:
+        """Take any fitted transitions that follow the weights, and return each pair's reward."""
+        if self.is_fitted and len(at) > len(self.features):
+            self._sweeps.move(at[len(self.features) :])
+        return self.features.rewards(at[: len(self.features)])
+
+    def _visits(self, start: Floats) -> Floats:
+        """Return each pair's visits, in one episode or for each decision. None is discounted."""
+        sweeps, mdp = self._sweeps, self._sweeps.mdp
+        if isinstance(sweeps, FiniteSweeps):
+            masses = np.maximum(sweeps.visits(Cells(np.arange(len(start)), start)), 0)
+        else:
+            masses = (long_run if self._never_ends else whole_episode)(
+                mdp, sweeps.policy_at(0), start
+            )
+        return masses if self.over == "episode" else masses / masses[mdp.pairs.actions >= 0].sum()
+
+    @cached_property
+    def _never_ends(self) -> bool:
+        return never_ends(self.mdp, self.mdp.start_distribution())
+
     def behaviour(self, weights: Floats) -> TabularPolicy:
-        mdp = self.mdp.replace(pair_rewards=self.features.rewards(weights))
+        rewards = self._set(weights)
+        mdp = self._sweeps.mdp.replace(pair_rewards=rewards)
         solve_or_raise(self._sweeps, mdp.pair_rewards)
         return soft_policy(mdp, self._sweeps)
 
@@ -103,6 +145,7 @@ class WorldOfTrips:
     demand: Demand
     served: Bools | None = None
     unserved: float = 0.0
+    over: Over = "demand"
 
     @classmethod
     def pair(
@@ -165,7 +208,7 @@ def _changed_features(old: Features, mdp: MDP, old_states: Ints, given: Any) -> 
     pairs, parts = mdp.pairs, []
     replaced: tuple[str, ...] = ()
     if given is not None:
-        unnamed = not isinstance(given, Features | Mapping) and not hasattr(given, "columns")
+        unnamed = not isinstance(given, Features) and not is_labelled(given)
         new = Features.of(given, pairs, old.names if unnamed else None)
         if unknown := [name for name in new.names if name not in old.names]:
             raise InputError(f"The fit has no weight for the feature {unknown[0]!r}.")

@@ -1,6 +1,7 @@
 """The bootstrap: how the weights vary when whole episodes or trips are drawn again."""
 
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,16 @@ from ulterior.analyse.results import Analysis
 from ulterior.analyse.studies import study_of
 from ulterior.analyse.study import Study, quietly
 from ulterior.core.checks import check_count, check_share
+from ulterior.core.errors import InputError
+from ulterior.core.intervals import critical_value
 from ulterior.core.markup import interval_columns
 from ulterior.core.parts import RayAddress, map_parts
 from ulterior.core.progress import report
 from ulterior.core.text import listing
 from ulterior.core.types import Floats, Seed
-from ulterior.estimate.results import FEW_UNITS, Fit
+from ulterior.estimate.results import Fit
+
+_FEWEST_UNITS = 8  # With fewer, even the extreme refits do not reach far enough.
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -47,15 +52,23 @@ def bootstrap(
 ) -> Bootstrap:
     """Refit to samples of the episodes, or trips, drawn with replacement.
 
-    Transitions that were counted from the log are counted again in each sample, so their
-    uncertainty is included. A pair that a sample lacks keeps the whole log's count.
+    Transitions that were counted from the log are counted and fitted again in each sample. A pair
+    that a sample lacks keeps the whole log's count. The percentiles are widened as Student's t
+    widens the normal (Hesterberg, 2015), since few units would otherwise cover too seldom.
 
     Args:
         by: A kept column, such as the person, whose observations are drawn together.
         ray: The address of a Ray cluster, which then shares the refits.
     """
     study, level = study_of(fit, by=by), check_share("level", level)
-    study.require_units(2, "A bootstrap")
+    study.require_units(_FEWEST_UNITS, "A bootstrap")
+    if fit.converged:
+        fit.require_sound()
+    if study.moves is not None and not study.has_own_counts:
+        raise InputError(
+            "The transitions were counted from other steps than those fitted, so a bootstrap "
+            "cannot draw them again. The fit's own errors allow for them."
+        )
     seeds = np.random.default_rng(seed).spawn(check_count("replicates", replicates, 2))
     draws = np.empty((replicates, len(fit.names)))
     for done, weights in enumerate(map_parts(_replicate, study, seeds, ray)):
@@ -65,8 +78,16 @@ def bootstrap(
     errors = np.where(settled & ~fit.is_fixed, np.where(settled, draws, 0).std(0, ddof=1), np.nan)
     # A weight that its sample could not fix might have been anywhere, so it widens both ends.
     unfixed = np.isnan(draws)
-    low = np.quantile(np.where(unfixed, -np.inf, draws), (1 - level) / 2, 0, method="lower")
-    high = np.quantile(np.where(unfixed, np.inf, draws), (1 + level) / 2, 0, method="higher")
+    count = study.copies.sum()
+    tail = NormalDist().cdf(-critical_value(level, count - 1) * (count / (count - 1)) ** 0.5)
+    low = np.quantile(np.where(unfixed, -np.inf, draws), tail, 0, method="lower")
+    high = np.quantile(np.where(unfixed, np.inf, draws), 1 - tail, 0, method="higher")
+    if fit.possible_bias is not None:
+        # A sample's counts are thinner still, so its weights fall short of the fit's as those may
+        # of the truth. The interval reaches that far the other way too.
+        middle = np.median(np.where(np.isfinite(draws), draws, fit.weights), axis=0)
+        shift = fit.weights - middle + fit.possible_bias
+        low, high = low + np.minimum(shift, 0), high + np.maximum(shift, 0)
     return Bootstrap(
         heading="Bootstrap",
         statement=_statement(errors / fit.std_errors),
@@ -74,7 +95,7 @@ def bootstrap(
         columns={"feature": fit.names, "weight": fit.weights, "std_error": errors}
         | interval_columns(low, high, level)
         | {"std_error_of_fit": fit.std_errors},
-        notes=_notes(study, np.array(fit.names)[~settled], draws),
+        notes=_notes(np.array(fit.names)[~settled], draws),
         draws=draws,
     )
 
@@ -94,7 +115,7 @@ def _statement(ratios: Floats) -> str:
     return f"The bootstrap's standard errors are {span} times the fit's own."
 
 
-def _notes(study: Study, unsettled: Any, draws: Floats) -> tuple[str, ...]:
+def _notes(unsettled: Any, draws: Floats) -> tuple[str, ...]:
     notes = []
     if len(unsettled):
         count = np.count_nonzero(~np.isfinite(draws).all(axis=1))
@@ -102,6 +123,4 @@ def _notes(study: Study, unsettled: Any, draws: Floats) -> tuple[str, ...]:
             f"In {count:,} of {len(draws):,} samples, no one finite weight was best for: "
             f"{listing(unsettled)}. These have no standard error, and their intervals allow for it."
         )
-    if study.copies.sum() < FEW_UNITS:
-        notes.append("With so few independent units, a bootstrap's intervals are too narrow.")
     return tuple(notes)

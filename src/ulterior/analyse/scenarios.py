@@ -1,40 +1,49 @@
 """What if the weights, the features or the dynamics were different?"""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import expit, logit
 
-from ulterior.analyse.outcomes import Outcome, World, WorldOfSteps, WorldOfTrips
+from ulterior.analyse.looseness import unseen_direction
+from ulterior.analyse.outcomes import Outcome, Over, World, WorldOfSteps, WorldOfTrips
 from ulterior.analyse.results import Analysis
 from ulterior.analyse.studies import require_fit
 from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError
-from ulterior.core.markup import interval_columns
+from ulterior.core.markup import Columns, interval_columns
 from ulterior.core.progress import report
 from ulterior.core.text import listing, number
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.results import Fit
+from ulterior.imitate.joint_errors import nudged_with_transitions
 from ulterior.imitate.maxent_fit import MaxEntFit
 from ulterior.routes.fitting import RouteFit
 from ulterior.routes.model import RouteModel
 from ulterior.routes.results import Demand
 
 _MOST_WEIGHTS_FOR_INTERVALS = 200
-_STEP_IN_ERRORS = 1e-4
+_STEP_IN_ERRORS = 1e-3
 _STEP_IN_REWARD = 0.01
-_UNMOVED = 1e-6
+_WHEN = {"long-run": "in the long run", "episode": "in an episode", "demand": "over all trips"}
+_MEANINGS = {
+    "long-run": "long-run rates for each decision, since episodes need not end",
+    "episode": "expected in one whole episode, with no step discounted",
+    "demand": "over all the demand",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class WhatIf(Analysis):
-    """Totals before and after a change, with an interval for the difference.
+    """Totals before and after a change, and the difference, each with its interval.
 
-    The value is the soft value at the start, or a trip's mean expected utility. A feature's total
-    is discounted and for one episode, or over all the demand.
+    The value is the soft value at the start, or a trip's mean expected utility.
 
     Attributes:
+        over: What the shares, totals and occupancies are taken over: the "long-run", as rates for
+            each decision; one "episode"; or the "demand". Only an older file has "discounted".
         places: The same for each state's occupancy and value, or for each link's flow.
         policy: After the change, for a fit of steps; and `model`, for one of trips.
     """
@@ -42,13 +51,29 @@ class WhatIf(Analysis):
     places: Analysis
     policy: Any = None
     model: RouteModel | None = None
+    over: Over = "discounted"
+
+    def shown_rows(self, table: Columns) -> Columns:
+        """Each interval stands in one column, beside its figure."""
+        rows = super().shown_rows(table)
+        sure = next(header for header in rows if header.startswith("low_")).removeprefix("low_")
+        shown = {"quantity": rows["quantity"]}
+        for figure, prefix in (("before", "before_"), ("after", "after_"), ("change", "")):
+            shown[figure] = [number(value, 4) for value in rows[figure]]
+            if f"{prefix}low_{sure}" in rows:
+                ends = zip(rows[f"{prefix}low_{sure}"], rows[f"{prefix}high_{sure}"], strict=True)
+                shown[f"{figure}, {sure}%"] = [
+                    "" if np.isnan(low) else f"{number(low, 3)} to {number(high, 3)}"
+                    for low, high in ends
+                ]
+        return shown
 
     def change(self, quantity: str) -> float:
         """Return the change in a row of the table: "value", "share of ACTION", "total FEATURE"."""
         return float(self["change"][list(self.columns["quantity"]).index(quantity)])
 
     def as_json(self) -> dict[str, Any]:
-        return super().as_json() | {"places": self.places.table()}
+        return super().as_json() | {"over": self.over, "places": self.places.table()}
 
 
 def what_if(
@@ -66,8 +91,9 @@ def what_if(
 ) -> WhatIf:
     """Solve the model again after a change, and say how behaviour and value move.
 
-    Intervals carry the covariance of the weights, by the delta method. A question whose answer
-    depends on weights that the data did not fix is refused.
+    Shares and totals are long-run rates where episodes need not end, and otherwise for one episode.
+    Intervals carry the error in the weights and in any counted transitions, by the delta method. A
+    question whose answer depends on weights that the data did not fix is refused.
 
     Args:
         weights: New values for some weights, by name.
@@ -79,6 +105,7 @@ def what_if(
         demand: For trips: who travels where, if not the fitted trips.
     """
     base, notes = require_fit(fit), []
+    base.require_sound()
     worlds: tuple[World, World]
     if isinstance(base, MaxEntFit):
         _refuse_any(attributes, demand, np.size(close) or None)
@@ -95,31 +122,41 @@ def what_if(
                 f"No route serves a demand of {lost:,.10g}. It makes no flow, and is not in the "
                 "value."
             ]
-    changed = _reweighting(fit, weights or {}, scale or {})
+    changed = _reweighting(
+        fit, *(dict({} if each is None else each.items()) for each in (weights, scale))
+    )
 
     def numbers(at: Floats) -> Floats:
-        return np.array([_flat(worlds[0].outcome(at)), _flat(worlds[1].outcome(changed(at)))])
+        """Return every number before the change, after it, and their difference."""
+        old, new = _flat(worlds[0].outcome(at)), _flat(worlds[1].outcome(changed(at)))
+        return np.array([old, new, new - old])
 
-    before = worlds[0].outcome(fit.weights)
-    here = np.array([_flat(before), _flat(worlds[1].outcome(changed(fit.weights)))])
-    is_loose = _loose_levels(base, numbers, here, before)
-    change, reach = here[1] - here[0], fit.critical_value(level) * _errors(fit, numbers, here)
-    old, new = np.where(is_loose, np.nan, here)
-    columns = {"before": old, "after": new, "change": change}
-    columns |= interval_columns(change - reach, change + reach, level)
+    fitted = _parameters(base)
+    like, here = worlds[0].outcome(fitted), numbers(fitted)
+    is_loose = _loose_levels(base, numbers, here, like)
+    reach = fit.critical_value(level) * _errors(base, numbers, here)
+    names, levels = list(like.totals), np.where(is_loose, np.nan, here[:2])
+    columns = {"before": levels[0], "after": levels[1], "change": here[2]}
+    columns |= interval_columns(here[2] - reach[2], here[2] + reach[2], level)
+    for when, values, its_reach in zip(("before", "after"), levels, reach, strict=False):
+        ends = interval_columns(*_within_bounds(values, its_reach, like), level)
+        columns |= {f"{when}_{header}": end for header, end in ends.items()}
 
     notes += ["The data fix only changes in value, not its level."] * bool(is_loose.any())
     if fit.covariance is None or len(fit.names) > _MOST_WEIGHTS_FOR_INTERVALS:
         notes += [f"Intervals need a covariance, of at most {_MOST_WEIGHTS_FOR_INTERVALS} weights."]
-    names = list(before.totals)
-    afterwards: dict[str, Any] = {behaviour: worlds[1].behaviour(changed(fit.weights))}
+    allowed_for = "the weights" + " and the counted transitions" * (fit.nuisance is not None)
+    notes += [f"The intervals allow for error in {allowed_for}, not in the model's form."]
+    afterwards: dict[str, Any] = {behaviour: worlds[1].behaviour(changed(fitted))}
     return WhatIf(
         heading="What if?",
-        statement=_statement(names, here[0], change, reach),
+        statement=_statement(names, here[0], here[2], reach[2], worlds[0].over),
+        about={"Shares and totals": _MEANINGS[worlds[0].over]},
         columns={"quantity": names} | {k: v[: len(names)] for k, v in columns.items()},
-        notes=(*notes, "The intervals allow for error in the weights, not in the model's form."),
+        notes=tuple(notes),
+        over=worlds[0].over,
         places=_by_place(
-            labels, list(before.places), {k: v[len(names) :] for k, v in columns.items()}
+            labels, list(like.places), {k: v[len(names) :] for k, v in columns.items()}
         ),
         **afterwards,
     )
@@ -159,65 +196,76 @@ def _reweighting(
     factors[[fit.position(name) for name in scale]] = as_floats("scale", list(scale.values()))
     if not np.isfinite(factors + shifts).all():
         raise InputError("New weights and factors must be finite numbers.")
-    return lambda at: factors * at + shifts
+    return lambda at: np.append(factors * at[: len(factors)] + shifts, at[len(factors) :])
 
 
 def _flat(outcome: Outcome) -> Floats:
     return np.concatenate([list(outcome.totals.values()), *outcome.places.values()])
 
 
-def _errors(fit: Fit, numbers: Callable[[Floats], Floats], here: Floats) -> Floats:
-    """Return each change's standard error, from its slope along each axis of the covariance."""
+def _parameters(fit: MaxEntFit | RouteFit) -> Floats:
+    """Return the weights, and then whatever was fitted with them: offsets or transitions."""
+    if isinstance(fit, RouteFit):
+        return fit.model.weights
+    return fit.weights if fit.nuisance is None else np.append(fit.weights, fit.nuisance)
+
+
+def _errors(fit: MaxEntFit | RouteFit, numbers: Callable[[Floats], Floats], here: Floats) -> Floats:
+    """Return each number's standard error, from its slope along each axis of the covariance."""
     if fit.covariance is None or len(fit.names) > _MOST_WEIGHTS_FOR_INTERVALS:
-        return np.full(here.shape[1], np.nan)
-    units = np.sqrt(np.abs(fit.covariance.diagonal()))
-    units[units == 0] = 1
-    sizes, axes = np.linalg.eigh(fit.covariance / units / units[:, None])
-    variances, steps = np.zeros(here.shape[1]), (axes * np.sqrt(np.abs(sizes))).T[sizes > 1e-12]
-    for done, step in enumerate(steps):
-        report("Finding intervals", fraction=done / len(steps))
-        moved = numbers(fit.weights + _STEP_IN_ERRORS * units * step) - here
-        variances += ((moved[1] - moved[0]) / _STEP_IN_ERRORS) ** 2
+        return np.full(here.shape, np.nan)
+    nudged: Iterable[Floats] = fit.weights + _STEP_IN_ERRORS * fit.error_axes().T
+    if isinstance(fit, MaxEntFit) and fit.nuisance is not None:
+        nudged = nudged_with_transitions(fit, _STEP_IN_ERRORS)
+    variances = np.zeros(here.shape)
+    for done, at in enumerate(nudged):
+        report("Finding intervals", f"direction {done + 1}")
+        variances += ((numbers(at) - here) / _STEP_IN_ERRORS) ** 2
     return np.sqrt(variances)
+
+
+def _within_bounds(values: Floats, reach: Floats, like: Outcome) -> tuple[Floats, Floats]:
+    """Return intervals that keep a share between 0 and 1, and a count above 0.
+
+    Those are symmetric in the log odds and in the log, where the delta method is also truer.
+    """
+    names = [*like.totals, *like.places]
+    lengths = [1] * len(like.totals) + [len(column) for column in like.places.values()]
+    is_share = np.repeat([name.startswith("share of") for name in names], lengths)
+    is_count = np.repeat([name in ("decisions", "occupancy", "flow") for name in names], lengths)
+    is_share, is_count = is_share & (values > 0) & (values < 1), is_count & (values > 0)
+    ends = values + np.outer([-1, 1], reach)
+    counts, shares = values[is_count], values[is_share]
+    with np.errstate(over="ignore"):
+        ends[:, is_count] = counts * np.exp(np.outer([-1, 1], reach[is_count] / counts))
+    widths = np.outer([-1, 1], reach[is_share] / (shares * (1 - shares)))
+    ends[:, is_share] = expit(logit(shares) + widths)
+    return ends[0], ends[1]
 
 
 def _loose_levels(
     fit: MaxEntFit | RouteFit, numbers: Callable[[Floats], Floats], here: Floats, like: Outcome
 ) -> Bools:
     """Return which numbers the data do not fix, and raise if any change is among them."""
-    if fit.flat_directions is None or not fit.flat_directions.size:
+    if (unseen := unseen_direction(fit)) is None:
         return np.zeros(here.shape[1], np.bool_)
     # A small entry of a column is judged against the column's largest.
     edges = np.cumsum([0, *[1] * len(like.totals), *map(len, like.places.values())])
     largest = np.maximum.reduceat(np.abs(here).max(axis=0), edges[:-1])
-    tolerance = _UNMOVED * np.repeat(largest + 1e-2, np.diff(edges))
-    mixed = fit.flat_directions / np.abs(_sizes(fit)[:, None] * fit.flat_directions).max(axis=0)
-    direction = mixed @ np.random.default_rng(0).uniform(0.5, 1, mixed.shape[1])
-    moved = numbers(fit.weights + _STEP_IN_REWARD * direction) - here
-    if (np.abs(moved[1] - moved[0]) > tolerance).any():
+    tolerance = _STEP_IN_REWARD * unseen.precision * np.repeat(largest + 1e-2, np.diff(edges))
+    at = _parameters(fit).copy()
+    at[: len(unseen.direction)] += _STEP_IN_REWARD * unseen.direction
+    moved = np.abs(numbers(at) - here) > tolerance
+    if moved[2].any():
+        loose = fit.undetermined or np.array(fit.names)[unseen.moved]
         raise InputError(
-            "The answer depends on weights that the data did not fix: "
-            f"{listing(fit.undetermined)}. Hold them at values that you can defend "
-            "(--fix, or fixed= in Python), and fit again."
+            f"The answer depends on weights that the data did not fix: {listing(loose)}. Hold them "
+            "at values that you can defend (--fix, or fixed= in Python), and fit again."
         )
-    return np.asarray(np.abs(moved[0]) > tolerance)
+    return np.asarray(moved[0])
 
 
-def _sizes(fit: MaxEntFit | RouteFit) -> Floats:
-    """Return each feature's largest size, or 1 where it is always zero."""
-    parts = (
-        [fit.features.matrix]
-        if isinstance(fit, MaxEntFit)
-        else fit.model.features.matrices(fit.network)
-    )
-    largest = [abs(part).max(axis=0) for part in parts if part is not None]
-    sizes = np.max(
-        [each.toarray() if hasattr(each, "toarray") else each for each in largest], axis=0
-    )
-    return np.where(sizes > 0, sizes, 1)
-
-
-def _statement(names: list[str], before: Floats, change: Floats, reach: Floats) -> str:
+def _statement(names: list[str], before: Floats, change: Floats, reach: Floats, over: Over) -> str:
     def movement(at: int) -> str:
         within = f" ± {number(reach[at], 2)}" * bool(reach[at] > 0)
         return f"{'rises' if change[at] > 0 else 'falls'} by {number(abs(change[at]), 4)}{within}"
@@ -230,5 +278,6 @@ def _statement(names: list[str], before: Floats, change: Floats, reach: Floats) 
     if moved[1:].any():
         most = 1 + int(np.nanargmax(relative[1 : len(names)]))
         was = number(before[most], 4)
-        said += f" For its size, the {names[most]} moves most: from {was} it {movement(most)}."
+        said += f" For its size, the {names[most]} {_WHEN[over]} moves most:"
+        said += f" from {was} it {movement(most)}."
     return said

@@ -6,14 +6,19 @@ from typing import Any, Self
 
 import numpy as np
 
+from ulterior.analyse.studies import require_fit
+from ulterior.analyse.study import Study
 from ulterior.core.errors import InputError
-from ulterior.core.text import counted
+from ulterior.core.text import counted, listing
 from ulterior.core.types import Floats, Ints
+from ulterior.estimate.conditioning import Conditioning
 from ulterior.estimate.estimation import MOST_WEIGHTS_FOR_MATRIX
 from ulterior.estimate.objective import Curvature, Objective
 from ulterior.estimate.results import Fit
 from ulterior.model.labels import Labels
 from ulterior.routes.fitting import RouteFit
+
+_TOO_ALIKE = 1e-4  # A Hessian cannot tell apart features that differ by less than this share.
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Stack:
     @classmethod
     def of(cls, fit: Fit, sets: Sequence[str], vary: str | Sequence[str] | None) -> Self:
         """Give each set its own weights for `vary`: by default, all that are not fixed."""
+        if fit.converged:
+            fit.require_sound()
         if isinstance(fit, RouteFit) and fit.model.features.offsets:
             raise InputError("Offsets cannot vary among travellers; fit without them first.")
         varies = ~fit.is_fixed
@@ -49,6 +56,20 @@ class Stack:
         index = widths.cumsum() - widths + np.outer(np.arange(len(sets)), varies)
         return cls(tuple(names), index, np.repeat(np.arange(len(widths)), widths))
 
+    def conditioning(self, fit: Fit, study: Study) -> Conditioning:
+        """Have `study` set the features well apart, and return that for the stacked weights."""
+        varies = self.index[0] != self.index[1]
+        found = study.condition(fit.is_free)
+        for at, used, _ in found.changes:
+            if varies[at] and (shared := [fit.names[k] for k in used if k >= 0 and not varies[k]]):
+                if found.least_left < _TOO_ALIKE:
+                    raise InputError(
+                        f"{fit.names[at]} is all but a multiple of {listing(shared)}, so it cannot "
+                        "vary without that. Let both vary, or measure it from a nearer origin."
+                    )
+                return study.condition(fit.is_free & varies).stacked(self.index)
+        return found.stacked(self.index)
+
     def spread(self, values: Floats, k: int) -> Floats:
         """Return set k's values, along the last axis, in their places in the stack."""
         stacked = np.zeros((*values.shape[:-1], len(self.names)))
@@ -58,7 +79,7 @@ class Stack:
 
 @dataclass(frozen=True)
 class StackedObjective:
-    """The sum of each set's objective, at its own weights."""
+    """The sum of each set's objective, at its own weights. What follows the weights is shared."""
 
     stack: Stack
     parts: Sequence[Objective]
@@ -69,11 +90,13 @@ class StackedObjective:
 
     def evaluate(self, weights: Floats) -> tuple[float, Floats] | None:
         value, gradient = 0.0, np.zeros(len(weights))
+        count = len(self.stack.names)
         for part, index in zip(self.parts, self.stack.index, strict=True):
-            if (found := part.evaluate(weights[index])) is None:
+            if (found := part.evaluate(np.append(weights[index], weights[count:]))) is None:
                 return None
             value += found[0]
-            gradient[index] += found[1]
+            gradient[index] += found[1][: len(index)]
+            gradient[count:] += found[1][len(index) :]
         return value, gradient
 
     def curvature(self, weights: Floats) -> Curvature:
@@ -113,5 +136,9 @@ class StackedFit(Fit):
         return dict(zip(self.pooled.names, weights.tolist(), strict=True))
 
     def likelihood_fault(self) -> str | None:
-        sampled = getattr(getattr(self.pooled, "demonstrations", None), "weight_kind", None)
-        return "it has sampling weights" if sampled == "sampling" else super().likelihood_fault()
+        sampled = require_fit(self.pooled).sampled
+        return "it has sampling weights" if sampled else super().likelihood_fault()
+
+    def fault(self) -> str | None:
+        stale = self.nuisance is None and self.converged and self.pooled.converged
+        return (stale and self.pooled.fault()) or super().fault()

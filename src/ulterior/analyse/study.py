@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,10 +13,13 @@ from ulterior.core.arrays import sums_by
 from ulterior.core.errors import ConvergenceWarning, InputError
 from ulterior.core.progress import watching
 from ulterior.core.text import suggestion
-from ulterior.core.types import Floats
+from ulterior.core.types import Bools, Floats
+from ulterior.estimate.conditioning import Conditioning
 from ulterior.estimate.inference import ErrorKind, Scores
+from ulterior.estimate.nuisance import Nuisance
 from ulterior.estimate.objective import Objective
 from ulterior.estimate.results import Fit
+from ulterior.imitate.counted_moves import CountedMoves
 from ulterior.model.labels import LabelColumn
 
 
@@ -45,9 +48,17 @@ class Study(ABC):
         unit: What the units are called, and `units` the unit of each observation.
         unit_weights: The factor by which each whole unit counts.
         copies: How many separate, identical units each one stands for.
+        moves: The counted transitions, if they are fitted too. Their probabilities may then follow
+            the weights in what the objective and `log_probabilities` take.
     """
 
     observation: str
+    moves: CountedMoves | None = None
+
+    @property
+    def has_own_counts(self) -> bool:
+        """Whether the `moves` were counted from just these observations."""
+        return False
 
     def __init__(
         self, weights: Floats, unit: str, units: LabelColumn, *, clustered: bool, sampled: bool
@@ -70,7 +81,26 @@ class Study(ABC):
     def scores(self, gradients: Floats) -> Scores:
         """Return each unit's whole gradient in the form that robust errors take."""
         used = self.copies > 0
-        return Scores(gradients[used] / self.copies[used, None], self.unit, self.copies[used])
+        return Scores((gradients[used].T / self.copies[used]).T, self.unit, self.copies[used])
+
+    def terms(self, logs: Floats, by_unit: bool) -> Scores:
+        """Return the observations' log-probabilities, each on its own or added up within units."""
+        if by_unit:
+            return self.scores(self.by_unit(self.weights * logs))
+        return Scores(logs, self.observation, self.weights)
+
+    def with_moves(self, choices: Scores, logs: Floats, by_unit: bool) -> Scores:
+        """Return terms with those of the counted outcomes, whose `logs` these are, included."""
+        raise NotImplementedError
+
+    def nuisance(self) -> Callable[[], Nuisance] | None:
+        """Return what `estimate` takes, to fit the `moves`."""
+        return None
+
+    def has_same_rows(self, other: "Study") -> bool:
+        """Return whether both seem to have the same observations, in the same order."""
+        mine, theirs = ((each.weights, each.units.codes, each.marks()) for each in (self, other))
+        return all(map(np.array_equal, mine, theirs))
 
     def errors_like(self, fit: Fit) -> ErrorKind:
         """Return the kind of errors for a likelihood that extends `fit`."""
@@ -86,6 +116,14 @@ class Study(ABC):
     @abstractmethod
     def column(self, name: str) -> LabelColumn:
         """Return each observation's label in a column that was kept with the data."""
+
+    @abstractmethod
+    def marks(self) -> Any:
+        """Return something of each observation that does not depend on the model."""
+
+    @abstractmethod
+    def condition(self, usable: Bools) -> Conditioning:
+        """From now on, take weights of features that are well apart; see `Conditioning.of`."""
 
     @abstractmethod
     def refit(self, counts: Floats) -> Fit:

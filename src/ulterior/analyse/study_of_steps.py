@@ -1,7 +1,8 @@
 """A `Study` of decisions in an MDP."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from scipy import sparse
@@ -10,14 +11,18 @@ from ulterior.analyse.choices import Choices, Predictions
 from ulterior.analyse.study import Study, require_kept
 from ulterior.core.arrays import members, renumber, segment_of, sums_by
 from ulterior.core.errors import InputError
-from ulterior.core.types import Floats, Ints
+from ulterior.core.types import Bools, Floats, Ints
+from ulterior.estimate.conditioning import Conditioning
+from ulterior.estimate.inference import Scores
+from ulterior.imitate.counted_moves import CountedMoves, has_counted_moves
 from ulterior.imitate.decisions import Decisions
 from ulterior.imitate.maxent_fit import MaxEntFit
-from ulterior.imitate.objective import RewardObjective, WeightObjective
+from ulterior.imitate.objective import RewardObjective, WeightObjective, conditioned
 from ulterior.imitate.scores import clusters_of
 from ulterior.model.counting import recount
 from ulterior.model.demonstrations import Demonstrations
 from ulterior.model.labels import LabelColumn, Labels
+from ulterior.plan.soft import solve_or_raise, sweeps_for
 
 
 class StudyOfSteps(Study):
@@ -34,7 +39,8 @@ class StudyOfSteps(Study):
         unit, codes = clusters_of(shown, by or (fit.cluster if data is None else None))
         clustered = unit in shown.groups
         labels = shown.groups[unit].labels if clustered else shown.episode_labels
-        self._row_units = codes
+        self._row_units, self._features = codes, fit.features
+        self.moves = CountedMoves(fit.mdp) if has_counted_moves(fit.mdp) else None
         super().__init__(
             self.decisions.weights,
             unit,
@@ -52,8 +58,40 @@ class StudyOfSteps(Study):
         shown = shown.replace(
             weights=factors if shown.weights is None else factors * shown.weights,
             weight_kind=shown.weight_kind or "frequency",
+            episodes=shown.episodes or "cut",  # The whole log has been judged; a part need not be.
         )
-        return self.fit.refit(shown, mdp=recount(self.fit.mdp, shown), errors="none")
+        mdp = self.fit.mdp.as_declared()
+        return self.fit.refit(
+            shown, mdp=recount(mdp, shown) if self.has_own_counts else mdp, errors="none"
+        )
+
+    @property
+    def has_own_counts(self) -> bool:
+        return self._outcomes is not None
+
+    @cached_property
+    def _outcomes(self) -> Ints | None:
+        return self.moves.seen_in(self.decisions) if self.moves else None
+
+    def with_moves(self, choices: Scores, logs: Floats, by_unit: bool) -> Scores:
+        assert self.moves is not None
+        seen = self._outcomes if by_unit else None
+        return self.moves.joined(choices, logs, seen, lambda each: self.terms(each, True))
+
+    def nuisance(self) -> Callable[[], CountedMoves] | None:
+        if (moves := self.moves) is None:
+            return None
+        solve_or_raise(sweeps := sweeps_for(self.fit.mdp), self.fit.mdp.pair_rewards)
+        return partial(moves.steered, sweeps.values_ahead())
+
+    def marks(self) -> Ints:
+        actions = self.decisions.column(self.shown.actions)
+        return np.flatnonzero(np.diff(actions))
+
+    def condition(self, usable: Bools) -> Conditioning:
+        self._features, conditioning = conditioned(self.fit.features, self.fit.mdp, usable)
+        vars(self).pop("_whole", None)
+        return conditioning
 
     def choices(self) -> Choices:
         return self._menus[0]
@@ -97,16 +135,13 @@ class StudyOfSteps(Study):
         return features.totals(masses), features.totals(masses - found[1])
 
     def objective(self, weights: Floats) -> WeightObjective:
-        rewards = RewardObjective(replace(self._timed, weights=weights), "likelihood")
-        return WeightObjective(rewards, self.fit.features)
+        decisions = replace(self._timed, mdp=self.fit.mdp.as_counted(), weights=weights)
+        return WeightObjective(RewardObjective(decisions, "likelihood"), self._features)
 
     def log_probabilities(self, at: Floats) -> Floats | None:
-        whole, (keys, index) = self._whole, self._distinct
-        rewards = whole.features.rewards(at)
-        if whole.rewards.sweeps.solve(rewards) is None:
-            return None
-        distinct = Decisions(self.fit.mdp, keys, np.ones(len(keys)))
-        return distinct.log_probabilities(whole.rewards.solved(rewards)[1])[index]
+        keys, index = self._distinct
+        logs = self._whole.log_probabilities(at, keys)
+        return None if logs is None else logs[index]
 
     def gradients(self, at: Floats, weights: Floats) -> Floats:
         whole, (keys, index) = self._whole, self._distinct

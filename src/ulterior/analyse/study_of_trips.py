@@ -9,7 +9,8 @@ from ulterior.analyse.choices import Choices, Predictions
 from ulterior.analyse.study import Study
 from ulterior.core.arrays import grouped, members, offsets_of, segment_of, sums_by
 from ulterior.core.errors import InputError
-from ulterior.core.types import Floats, Ints
+from ulterior.core.types import Bools, Floats, Ints
+from ulterior.estimate.conditioning import AS_GIVEN, Conditioning
 from ulterior.model.labels import LabelColumn, Labels
 from ulterior.routes.fitting import RouteFit
 from ulterior.routes.likelihood import RouteLikelihood
@@ -19,6 +20,7 @@ from ulterior.routes.trips import Trips
 
 class StudyOfTrips(Study):
     observation = "trip"
+    _conditioning = AS_GIVEN
 
     def __init__(self, fit: RouteFit, data: Trips | None, by: str | None) -> None:
         if not isinstance(data, Trips | None):
@@ -34,11 +36,24 @@ class StudyOfTrips(Study):
     def column(self, name: str) -> LabelColumn:
         return self.trips.groups(name)
 
+    def marks(self) -> Ints:
+        return self.trips.start
+
+    def condition(self, usable: Bools) -> Conditioning:
+        self._conditioning = self.fit.specification.conditioning(self.fit.network, usable)
+        vars(self).pop("_whole", None)
+        return self._conditioning
+
     def refit(self, counts: Floats) -> RouteFit:
+        if "_conditioning" not in vars(self):
+            self.condition(self.fit.is_free)
         weights = self.weights_for(counts)
         trips = self.trips.weighted(weights, "sampling" if self.sampled else "frequency")
         specification = replace(self.fit.specification, errors="none")
-        found = specification.estimate(self.objective(trips.weights), self.fit.model.weights)
+        start = self._conditioning.inward(self.fit.model.weights)
+        found = self._conditioning.restored(
+            specification.estimate(self.objective(trips.weights), start)
+        )
         return specification.result(found, trips, Tally.of(trips, specification.ends))
 
     def choices(self) -> Choices:
@@ -111,4 +126,4 @@ class StudyOfTrips(Study):
 
     @cached_property
     def _whole(self) -> RouteLikelihood:
-        return self.fit.specification.likelihood(self.trips)
+        return self.fit.specification.likelihood(self.trips, self._conditioning)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ulterior.analyse.looseness import unseen_direction
 from ulterior.analyse.results import Analysis
 from ulterior.core.errors import InputError
 from ulterior.core.markup import interval_columns
@@ -17,11 +18,20 @@ def ratios(fit: Fit, per: str, level: float = 0.95) -> Analysis:
     """
     if not isinstance(fit, Fit):
         raise InputError(f"Ratios need fitted weights, not a {type(fit).__name__}.")
+    fit.require_sound()
     at = fit.position(per)
     others, divisor = np.arange(len(fit.names)) != at, fit.weights[at]
     loose = fit.is_undetermined
+    if (fit.l2.any() or fit.flat_directions is None) and (unseen := unseen_direction(fit)):
+        loose = loose | unseen.moved
     if loose[at] or divisor == 0 or not others.any():
-        why = fit.status(at) if loose[at] else "zero" if others.any() else "the only one"
+        why = (
+            (fit.status(at) or "unidentified")
+            if loose[at]
+            else "zero"
+            if others.any()
+            else "the only one"
+        )
         raise InputError(f"Cannot divide by the weight of {per!r}: it is {why}.")
     names, values = np.array(fit.names)[others], np.where(loose, np.nan, fit.weights)[others]
     ratio, (errors, low, high) = values / divisor, np.full((3, len(values)), np.nan)

@@ -3,10 +3,12 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
 
 from ulterior.core.arrays import as_floats
 from ulterior.core.checks import check_choice, check_count
@@ -16,14 +18,18 @@ from ulterior.core.text import counted, suggestion
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.checkpoints import CheckpointFile
 from ulterior.estimate.inference import ERROR_KINDS, ErrorKind, Scores, covariance_of, identify
+from ulterior.estimate.nuisance import JointLikelihood, Nuisance
 from ulterior.estimate.objective import Curvature, Objective
-from ulterior.estimate.optimiser import maximise
+from ulterior.estimate.optimiser import Maximum, maximise
 from ulterior.estimate.results import Estimate
 
 MOST_WEIGHTS_FOR_MATRIX = 1024
 """With more weights than this, an objective's curvature should be a diagonal."""
 
 MAX_ITERATIONS = 5000
+
+_JOINT_AIM = 1e-9  # For each coordinate. A last Newton step then settles the weights.
+_MOST_JOINT_STEPS = 1000
 
 
 class NoMaximumError(UnboundedError):
@@ -42,6 +48,8 @@ def estimate(
     max_iterations: int = MAX_ITERATIONS,
     ceiling: float = math.inf,
     checkpoint: FilePath | None = None,
+    nuisance: Callable[[], Nuisance] | None = None,
+    terms: Callable[[Floats], Scores] | None = None,
 ) -> Estimate:
     """Maximise `objective` − ½ Σ l2 · w², and say how well the data fix each weight.
 
@@ -55,6 +63,9 @@ def estimate(
         ceiling: A value that the objective exceeds only if it has no maximum; passing it raises
             `NoMaximumError`.
         checkpoint: A file that is written after each step. If it exists, the fit goes on from it.
+        nuisance: Gives further parameters to fit, which the objective takes after the weights. It
+            is called once the weights are the best without them.
+        terms: With those, gives the independent units' log-likelihoods, in place of `scores`.
     """
     check_choice("errors", errors, ERROR_KINDS)
     start, free = hold(start, names, fixed)
@@ -67,27 +78,41 @@ def estimate(
         raise UnboundedError("The model's values diverge at the starting weights.")
     if top.passed_ceiling:
         raise NoMaximumError("The objective rises without limit.")
-    if not top.converged:
-        message = f"The fit stopped after {counted(len(top.trace) - 1, 'step')} without converging."
+    travel = top.point.weights - (file.start(start[free]) if file else start[free])
+    found, firm = _at_top(restricted, top, travel, names, errors)
+    if nuisance is not None and top.converged:
+        joint = JointLikelihood(
+            objective, nuisance(), found.weights, _whitened(restricted, top, firm), penalty
+        )
+        found = _jointly(joint, found, most_steps, terms, file)
+    elif nuisance is None and firm is not None and top.information and errors != "none":
+        units = scores(found.weights) if scores and errors != "hessian" else None
+        information = restricted.embed(restricted.embed(top.information.matrix).T)
+        covariance = covariance_of(errors, information, restricted.embed(firm), units)
+        found = _with_errors(found, covariance, units)
+    if not found.converged:
+        message = f"The fit stopped after {counted(found.iterations, 'step')} without converging."
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
-    weights = restricted.expand(top.point.weights)
-    unidentified, unbounded = np.zeros_like(free), np.zeros_like(free)
-    covariance = flat = units = None
+    return found
+
+
+def _at_top(
+    restricted: "_Restricted", top: Maximum, travel: Floats, names: Sequence[str], errors: ErrorKind
+) -> tuple[Estimate, Floats | None]:
+    """Return the estimate without errors, and the directions that the data fix, if known."""
+    weights, free = restricted.expand(top.point.weights), restricted.free
+    unidentified, unbounded, penalty = np.zeros_like(free), np.zeros_like(free), np.zeros(len(free))
+    penalty[free], flat, firm = restricted.penalty, None, None
     if top.information is not None:
-        travel = top.point.weights - (file.start(start[free]) if file else start[free])
         found = identify(
             top.information, top.first, travel, lambda: restricted.curvature(top.point.weights)
         )
         unidentified[free], unbounded[free] = found.unidentified, found.unbounded
-        flat = restricted.embed(found.flat)
-        if errors != "none":
-            units = scores(weights) if scores and errors != "hessian" else None
-            information = restricted.embed(restricted.embed(top.information.matrix).T)
-            covariance = covariance_of(errors, information, restricted.embed(found.firm), units)
+        flat, firm = restricted.embed(found.flat), found.firm
     return Estimate(
         names=tuple(names),
         weights=weights,
-        covariance=covariance,
+        covariance=None,
         flat_directions=flat,
         is_fixed=~free,
         is_unidentified=unidentified,
@@ -98,9 +123,76 @@ def estimate(
         iterations=len(top.trace) - 1,
         trace=top.trace,
         errors=errors,
-        error_unit=units.unit if units else None,
-        n_error_units=units.n_units if units else None,
+        error_unit=None,
+        n_error_units=None,
+    ), firm
+
+
+def _with_errors(found: Estimate, covariance: Floats | None, units: Scores | None) -> Estimate:
+    if units is None:
+        return replace(found, covariance=covariance)
+    return replace(found, covariance=covariance, error_unit=units.unit, n_error_units=units.n_units)
+
+
+def _whitened(restricted: "_Restricted", top: Maximum, firm: Floats | None) -> Any:
+    """Return columns that span the directions worth following, each a standard error long."""
+    if firm is not None and top.information is not None:
+        sizes, axes = np.linalg.eigh(firm.T @ top.information.matrix @ firm)
+        return restricted.embed(firm @ axes / np.sqrt(np.maximum(np.abs(sizes), 1e-15)))
+    diagonal, noise = top.first
+    lengths = np.zeros(len(restricted.free))
+    lengths[restricted.free] = np.where(diagonal > noise, diagonal, np.inf) ** -0.5
+    return sparse.diags_array(lengths, format="csr")
+
+
+def _jointly(
+    joint: JointLikelihood,
+    first: Estimate,
+    most_steps: int,
+    terms: Callable[[Floats], Scores] | None,
+    file: CheckpointFile | None,
+) -> Estimate:
+    """Go on from the best weights for the nuisance's own estimates, to the best of both."""
+    start = np.zeros(joint.size)
+    steps = min(most_steps - first.iterations, _MOST_JOINT_STEPS)
+    top = maximise(
+        joint,
+        start,
+        steps,
+        checkpoint=file and file.next_stage(),
+        aim=_JOINT_AIM * max(joint.size, 1000),
     )
+    assert top is not None
+    point, covariance, units = top.point, None, None
+    if top.converged and first.errors != "none" and first.flat_directions is not None:
+        assert terms is not None
+        if (tangents := joint.tangents(joint.point(point.weights))) is not None:
+            axes = joint.basis @ tangents[:, : joint.n_steps].T
+            scores = joint.scores(point.weights, tangents, terms)
+            identity = np.eye(len(tangents))
+            spread: Floats | None = scores.outer_product(identity) + axes.T @ (
+                first.l2[:, None] * axes
+            )
+            if first.errors == "robust":
+                spread, units = covariance_of("robust", identity, identity, scores), scores
+            covariance = None if spread is None else axes @ spread @ axes.T
+            point = point._replace(weights=point.weights + (tangents @ point.gradient) @ tangents)
+        point = joint.point(point.weights)
+    weights, trace = joint.weights(point.weights), np.append(first.trace, top.trace[1:])
+    # Allowing for the noise that shows has moved the weights. The rest would move them on.
+    bias = joint.hidden_noise * (weights - first.weights)
+    covariance = None if covariance is None else covariance + np.outer(bias, bias)
+    found = replace(
+        first,
+        possible_bias=bias,
+        nuisance=joint.arguments(point.weights)[len(weights) :],
+        weights=weights,
+        objective=point.value + 0.5 * float(first.l2 @ weights**2),
+        converged=top.converged,
+        iterations=len(trace) - 1,
+        trace=trace,
+    )
+    return _with_errors(found, covariance, units)
 
 
 def hold(

@@ -26,6 +26,7 @@ _RELATIVE_AIM_WITHOUT_MATRIX = 1e-13
 _STALE = 0.15  # A step that leaves more of its slope than this was planned on poor curvature.
 _SADDLE = -1e-6
 _PAIRS_KEPT = 20
+_LONG, _LONG_PAIRS_KEPT = 100_000, 8  # With so many weights, each pair costs a good part of a pass.
 
 
 @dataclass(frozen=True)
@@ -53,17 +54,22 @@ def maximise(
     max_iterations: int,
     ceiling: float = math.inf,
     checkpoint: CheckpointFile | None = None,
+    aim: float = _AIM,
 ) -> Maximum | None:
     """Climb from `start`, or on from a checkpoint; return None if the objective diverges there."""
-    search = _Search(objective, start, checkpoint)
+    search = _Search(objective, start, checkpoint, aim)
     return search.run(max_iterations, ceiling) if search.begin() else None
 
 
 class _Search:
-    def __init__(self, objective: Objective, start: Floats, file: CheckpointFile | None) -> None:
-        self._objective, self._file = objective, file
+    def __init__(
+        self, objective: Objective, start: Floats, file: CheckpointFile | None, aim: float
+    ) -> None:
+        self._objective, self._file, self._least_aim = objective, file, aim
         self._start = file.start(start) if file else start
-        self._pairs: deque[tuple[Floats, Floats]] = deque(maxlen=_PAIRS_KEPT)
+        self._pairs: deque[tuple[Floats, Floats]] = deque(
+            maxlen=_PAIRS_KEPT if len(start) < _LONG else _LONG_PAIRS_KEPT
+        )
         self._last_evaluated: Floats | None = None
         self._exact = False  # Whether the curvature in use is the exact Hessian.
         self._age = 0  # Steps taken since it was computed.
@@ -117,7 +123,7 @@ class _Search:
 
     def _aim(self) -> float:
         relative = 1e-18 if self._has_matrix else _RELATIVE_AIM_WITHOUT_MATRIX
-        return max(_AIM, relative * abs(self._point.value))
+        return max(self._least_aim, relative * abs(self._point.value))
 
     def _evaluate(self, weights: Floats) -> Point | None:
         self._last_evaluated = weights

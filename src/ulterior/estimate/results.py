@@ -1,8 +1,8 @@
 """Fitted weights, their errors, and the table and caveats that report them."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from ulterior.core.types import Bools, Floats
 from ulterior.estimate.inference import ErrorKind
 
 _MOST_ROWS_SHOWN = 60
+_WIDENING_WORTH_SAYING = 1.25
 FEW_UNITS = 30
 
 
@@ -35,6 +36,10 @@ class Estimate(Saveable):
         errors: How the covariance was found.
         error_unit: What robust or outer-product errors treat as independent, and
             `n_error_units` how many of those there are.
+        covariance_root: What `error_axes` returns, where rounding would hide it in `covariance`.
+        nuisance: Any other parameters that were fitted: the probabilities of counted transitions.
+        possible_bias: How far the thin data behind those may leave each weight short. The
+            covariance includes this.
     """
 
     names: tuple[str, ...]
@@ -52,6 +57,9 @@ class Estimate(Saveable):
     errors: ErrorKind
     error_unit: str | None
     n_error_units: float | None
+    covariance_root: Floats | None = None
+    nuisance: Floats | None = None
+    possible_bias: Floats | None = None
 
     def _named(self, mask: Bools) -> tuple[str, ...]:
         return tuple(self.names[index] for index in np.flatnonzero(mask))
@@ -71,6 +79,11 @@ class Estimate(Saveable):
     def unbounded(self) -> tuple[str, ...]:
         """The features whose weights would grow without limit."""
         return self._named(self.is_unbounded)
+
+    @property
+    def is_free(self) -> Bools:
+        """Which weights are neither held fixed nor penalised."""
+        return np.asarray(~self.is_fixed & (self.l2 == 0))
 
     @property
     def is_undetermined(self) -> Bools:
@@ -95,6 +108,39 @@ class Estimate(Saveable):
             return np.full(len(self.names), np.nan)
         without = self.is_fixed | self.is_undetermined
         return np.where(without, np.nan, np.sqrt(np.abs(self.covariance.diagonal())))
+
+    @property
+    def widening_for_bias(self) -> float:
+        """The largest factor by which `possible_bias` has raised a weight's variance."""
+        if self.possible_bias is None:
+            return 1.0
+        shares = np.nan_to_num(self.possible_bias / self.std_errors) ** 2
+        return float(1 / max(1 - shares.max(), 1e-12))
+
+    def error_axes(self) -> Floats:
+        """Return columns whose outer products add up to the covariance."""
+        if self.covariance_root is not None:
+            return self.covariance_root
+        assert self.covariance is not None
+        units = np.sqrt(np.abs(self.covariance.diagonal()))
+        units[units == 0] = 1
+        sizes, axes = np.linalg.eigh(self.covariance / units / units[:, None])
+        return np.asarray((units[:, None] * axes * np.sqrt(np.abs(sizes)))[:, sizes > 1e-13])
+
+    def mapped(self, matrix: Any) -> Self:
+        """Return the estimate of `matrix` times the weights."""
+        changes = {
+            name: matrix @ getattr(self, name)
+            for name in ("weights", "flat_directions", "possible_bias")
+            if getattr(self, name) is not None
+        }
+        if self.covariance is not None:
+            axes = matrix @ self.error_axes()
+            changes |= {"covariance": axes @ axes.T, "covariance_root": axes}
+        for kind in ("is_unidentified", "is_unbounded") if self.flat_directions is not None else ():
+            flat = self.flat_directions * getattr(self, kind)[:, None]
+            changes[kind] = (abs(matrix @ flat) > 1e-4 * (abs(matrix) @ abs(flat))).any(axis=1)
+        return replace(self, **changes)
 
     @property
     def degrees_of_freedom(self) -> float | None:
@@ -148,7 +194,16 @@ class Fit(Estimate, Exportable):
         """Return why likelihood-ratio tests, AIC and BIC do not apply to this fit, if so."""
         if self.l2.any():
             return "it has a penalty"
+        return self.fault()
+
+    def fault(self) -> str | None:
+        """Return why nothing should be concluded from these weights, if so."""
         return None if self.converged else "it did not converge"
+
+    def require_sound(self) -> None:
+        """Raise if the fit has a `fault`."""
+        if fault := self.fault():
+            raise InputError(f"No answer can rest on this fit, as {fault}. Fit it again.")
 
     @property
     def n_parameters(self) -> int:
@@ -221,6 +276,8 @@ class Fit(Estimate, Exportable):
             return "none"
         if self.errors == "robust":
             return f"robust, by {self.error_unit} ({self.n_error_units:,.0f} of them)"
+        if self.nuisance is not None:
+            return "sandwich, over the choices and the counted transitions"
         return "inverse Hessian" if self.errors == "hessian" else "outer product of the scores"
 
     def caveats(self) -> list[str]:
@@ -232,11 +289,7 @@ class Fit(Estimate, Exportable):
                 "cannot be trusted. Allow more iterations, or add an L2 penalty."
             )
         if self.unidentified:
-            said.append(
-                f"The data cannot fix the weights of: {listing(self.unidentified, 10)}. Other "
-                "values fit exactly as well, as happens with a constant, a duplicate or a feature "
-                "that no decision affects. The other weights and their errors are still right."
-            )
+            said.append(self._on_unidentified())
         if self.unbounded:
             said.append(
                 f"No finite weight is best for: {listing(self.unbounded, 10)}. The fit improves "
@@ -250,6 +303,26 @@ class Fit(Estimate, Exportable):
             )
         return [*said, *self._caveats_on_errors(), *self.notes]
 
+    def _on_unidentified(self) -> str:
+        assert self.flat_directions is not None
+        names, flat = self.unidentified, self.flat_directions[self.is_unidentified]
+        cause = (
+            "Other values fit exactly as well, as happens with a constant, a duplicate or a "
+            "feature that no decision affects. Leave such a feature out, or hold it"
+        )
+        if len(names) > 1 and (np.ptp(flat, axis=0) <= 1e-3 * np.abs(flat).max()).all():
+            cause = (
+                "They fix only the differences between them: adding one number to all changes "
+                "nothing. To measure the rest against one of them, hold it"
+            )
+        others = " The other weights and their errors are still right."
+        return (
+            f"The data cannot fix the weights of: {listing(names, 10)}. {cause} (--fix "
+            f"{names[0]}=0, or fixed= in Python)."
+            + others
+            * bool(np.isfinite(self.std_errors).any())
+        )
+
     def _caveats_on_errors(self) -> list[str]:
         if self.flat_directions is None and self.errors != "none":
             return [
@@ -262,6 +335,12 @@ class Fit(Estimate, Exportable):
             return [
                 f"There are no standard errors: {self.errors} errors need more independent units "
                 f"than weights, and there are {self.n_error_units:,.0f} (by {self.error_unit})."
+            ]
+        if (widening := self.widening_for_bias) > _WIDENING_WORTH_SAYING:
+            return [
+                "Many transitions rest on only a few steps, which leaves the weights too small. "
+                f"The errors are up to {widening**0.5:.2g} times as wide, to allow for that. "
+                "Fewer states, or more steps, would give a sharper answer."
             ]
         if (freedom := self.degrees_of_freedom) is not None and freedom < FEW_UNITS - 1:
             return [

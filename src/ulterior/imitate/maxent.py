@@ -14,6 +14,7 @@ from ulterior.core.checks import check_choice, check_count
 from ulterior.core.errors import ConvergenceWarning, InputError
 from ulterior.core.files import FilePath
 from ulterior.core.types import Floats
+from ulterior.estimate.conditioning import AS_GIVEN, Conditioning
 from ulterior.estimate.estimation import (
     MAX_ITERATIONS,
     NoMaximumError,
@@ -23,14 +24,24 @@ from ulterior.estimate.estimation import (
 )
 from ulterior.estimate.inference import ErrorKind
 from ulterior.estimate.results import Estimate
+from ulterior.imitate.counted_moves import CountedMoves, counted_moves
 from ulterior.imitate.decisions import Decisions
 from ulterior.imitate.maxent_fit import MaxEntFit
 from ulterior.imitate.mixture import Mixture, ascend
-from ulterior.imitate.objective import Estimator, RewardObjective, WeightObjective
-from ulterior.imitate.scores import clusters_of, scores_by_cluster, scores_by_decision
+from ulterior.imitate.objective import Estimator, RewardObjective, WeightObjective, conditioned
+from ulterior.imitate.scores import (
+    clusters_of,
+    scores_by_cluster,
+    scores_by_decision,
+    terms_by_cluster,
+    terms_by_step,
+)
+from ulterior.imitate.unseen import check_unseen
+from ulterior.model.alignment import by_label
 from ulterior.model.demonstrations import Demonstrations, Occupancy
 from ulterior.model.features import Features
 from ulterior.model.mdp import MDP
+from ulterior.model.stopping import check_stops
 from ulterior.plan.soft import solve_or_raise
 
 GRADIENT_ITERATIONS = 1000
@@ -62,7 +73,8 @@ def maxent_irl(
 ) -> MaxEntFit:
     """Find w such that the soft-optimal policy for r = w · φ explains the demonstrations.
 
-    The MDP's own rewards, if it has any, play no part.
+    The MDP's own rewards, if it has any, play no part. If its transitions were counted, they are
+    fitted too, by one likelihood of the counts and the choices.
 
     Args:
         features: An array (S, d) or (S, A, d), dense or sparse, or whatever `Features.of` takes.
@@ -89,7 +101,10 @@ def maxent_irl(
     """
     check_choice("solver", solver, ("newton", "gradient"))
     features, observed = Features.of(features, mdp.pairs, names), _observed(demonstrations)
-    decisions = Decisions.of(mdp, observed)
+    if isinstance(observed, Occupancy):
+        observed = observed.over(mdp.states, mdp.actions)
+    mdp = mdp.as_counted()
+    decisions = checked_decisions(mdp, observed)
     if solver == "gradient":
         if estimator == "likelihood" or errors not in (None, "none") or cluster or checkpoint:
             raise InputError(
@@ -100,9 +115,18 @@ def maxent_irl(
         raise InputError('Only solver="gradient" takes a step_size; the default needs none.')
     steps = GRADIENT_ITERATIONS if solver == "gradient" else MAX_ITERATIONS
     steps = steps if max_iterations is None else check_count("max_iterations", max_iterations)
-    job = _Job(features, observed, errors, cluster, fixed, check_penalty(l2, len(features)), steps)
-    objective = WeightObjective(RewardObjective(decisions, estimator), features)
-    start = _feasible_start(objective, job, initial)
+    by_name = {"feature": features.names}
+    l2 = check_penalty(by_label("l2", l2, by_name, fill=0.0), len(features))
+    fixed = None if fixed is None else dict(fixed.items())
+    rewards = RewardObjective(decisions, estimator)
+    moves = counted_moves(decisions, rewards.estimator)
+    fitted, conditioning = features, AS_GIVEN
+    if solver == "newton":  # The textbook's steps are in the features as they were given.
+        usable = hold(l2, features.names, fixed)[1] & (l2 == 0)
+        fitted, conditioning = conditioned(features, mdp, usable)
+    job = _Job(features, observed, errors, cluster, fixed, l2, steps, conditioning, moves)
+    objective = WeightObjective(rewards, fitted)
+    start = _feasible_start(objective, job, by_label("initial", initial, by_name, fill=0.0))
     if solver == "gradient":
         mixture = ascend(objective, start, steps, step_size, fixed, l2)
         return job.result(objective, job.last_iterate(mixture), mixture)
@@ -117,6 +141,14 @@ def maxent_irl(
         )
         return exact if exact.reproduces_expert else fit
     return fit
+
+
+def checked_decisions(mdp: MDP, observed: Demonstrations | Occupancy) -> Decisions:
+    """Return the decisions to fit, or raise if the MDP does not explain where they stop."""
+    decisions = Decisions.of(mdp, observed)
+    if isinstance(observed, Demonstrations):
+        check_stops(observed, mdp)
+    return decisions
 
 
 def _observed(demonstrations: Any) -> Demonstrations | Occupancy:
@@ -141,6 +173,8 @@ class _Job:
     fixed: Mapping[str, float] | None
     l2: Floats
     max_iterations: int
+    conditioning: Conditioning
+    moves: CountedMoves | None
     notes: tuple[str, ...] = field(default=())
 
     def maximise(
@@ -148,7 +182,11 @@ class _Job:
     ) -> Estimate:
         errors, shown = self._error_kind(objective.rewards.estimator), self.observed
         scores = scores_by_decision(objective) if errors == "outer-product" else None
-        if errors == "robust" and isinstance(shown, Demonstrations):
+        moves, sweeps = self.moves, objective.rewards.sweeps
+        terms = terms_by_step(objective, moves) if moves else None
+        if errors == "robust" and isinstance(shown, Demonstrations) and moves:
+            terms = terms_by_cluster(objective, moves, shown, self.cluster)
+        elif errors == "robust" and isinstance(shown, Demonstrations):
             scores = scores_by_cluster(objective, shown, self.cluster)
         # Where features can be matched, the maximum is minus an entropy, and never above zero.
         capped = objective.rewards.estimator == "matching" and not (self.l2.any() or self.fixed)
@@ -163,6 +201,8 @@ class _Job:
             max_iterations=self.max_iterations,
             ceiling=1e-6 * objective.rewards.decisions.weights.sum() if capped else math.inf,
             checkpoint=checkpoint,
+            nuisance=(lambda: moves.steered(sweeps.values_ahead())) if moves else None,
+            terms=terms,
         )
 
     def _error_kind(self, estimator: Estimator) -> ErrorKind:
@@ -176,6 +216,11 @@ class _Job:
                 raise InputError(f"Only robust errors can be clustered, not {self.errors!r} ones.")
         if self.errors == "outer-product" and estimator == "matching":
             raise InputError("Outer-product errors are for the likelihood; use robust ones.")
+        if self.errors == "outer-product" and self.moves:
+            raise InputError(
+                "With counted transitions, outer-product errors are too small. Use the default "
+                "ones, or robust ones."
+            )
         plain = estimator == "likelihood" and shown.weight_kind != "sampling" and not self.cluster
         return self.errors or ("hessian" if plain else "robust")
 
@@ -210,6 +255,11 @@ class _Job:
         self, objective: WeightObjective, found: Estimate, mixture: Mixture | None = None
     ) -> MaxEntFit:
         rewards, decisions = objective.rewards, objective.rewards.decisions
+        if found.nuisance is not None:  # The search followed the values only as closely as needed.
+            rewards.sweeps.move(found.nuisance)
+            solve_or_raise(rewards.sweeps, objective.features.rewards(found.weights))
+        check_unseen(replace(decisions, mdp=rewards.sweeps.mdp), (objective.features, found))
+        found = self.conditioning.restored(found)
         mdp, policy = rewards.solved(self.features.rewards(found.weights))
         log_likelihood = math.nan
         if rewards.estimator == "likelihood":
@@ -249,7 +299,7 @@ def _without_match(objective: WeightObjective, job: _Job, start: Floats) -> MaxE
 def _by_likelihood(matching: WeightObjective, job: _Job, start: Floats, why: str) -> MaxEntFit:
     job = replace(job, notes=(why + "The likelihood was maximised in its place.",))
     rewards = RewardObjective(matching.rewards.decisions, "likelihood")
-    objective = WeightObjective(rewards, job.features)
+    objective = WeightObjective(rewards, matching.features)
     return job.result(objective, job.maximise(objective, start))
 
 
@@ -268,7 +318,7 @@ def _feasible_start(objective: WeightObjective, job: _Job, initial: ArrayLike | 
     given = np.zeros(len(names)) if initial is None else as_floats("initial", initial)
     if given.shape != (len(names),) or not np.isfinite(given).all():
         raise InputError(f"initial must be {len(names):,} finite weights, one for each feature.")
-    start = hold(given, names, job.fixed)[0]
+    start = hold(job.conditioning.inward(given), names, job.fixed)[0]
     if rewards.mdp.horizon is not None or rewards.mdp.discount < 1:
         return start
     for discount in 1 - np.logspace(-1, -7, 7):
@@ -277,7 +327,7 @@ def _feasible_start(objective: WeightObjective, job: _Job, initial: ArrayLike | 
         eased = replace(rewards.decisions, mdp=rewards.mdp.replace(discount=discount))
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             start = estimate(
-                WeightObjective(RewardObjective(eased, "likelihood"), job.features),
+                WeightObjective(RewardObjective(eased, "likelihood"), objective.features),
                 names,
                 start,
                 fixed=job.fixed,
@@ -285,5 +335,5 @@ def _feasible_start(objective: WeightObjective, job: _Job, initial: ArrayLike | 
                 errors="none",
                 max_iterations=100,
             ).weights
-    solve_or_raise(rewards.sweeps, job.features.rewards(start))
+    solve_or_raise(rewards.sweeps, objective.features.rewards(start))
     return start

@@ -20,9 +20,12 @@ from ulterior.core.markup import Columns
 from ulterior.core.memory import require_memory
 from ulterior.core.text import counted, listing, number
 from ulterior.core.types import Floats, Seed
+from ulterior.imitate.counted_moves import counted_moves
 from ulterior.imitate.decisions import Decisions
 from ulterior.imitate.descent import MOST_STEPS, Patience, descend
+from ulterior.imitate.maxent import checked_decisions
 from ulterior.imitate.objective import Estimator, RewardObjective
+from ulterior.imitate.unseen import check_unseen
 from ulterior.model.approximators import Network
 from ulterior.model.demonstrations import Demonstrations, Occupancy
 from ulterior.model.encoding import Encoder
@@ -136,7 +139,11 @@ def neural_irl(
         raise InputError(f"The demonstrations are a {kind}. Give Demonstrations or an Occupancy.")
     if l2 is None:
         l2 = 1e-6 if isinstance(demonstrations, Occupancy) else 1.0
-    given, decisions = Features.of(features, mdp.pairs), Decisions.of(mdp, demonstrations)
+    given, decisions = (
+        Features.of(features, mdp.pairs),
+        checked_decisions(mdp.as_counted(), demonstrations),
+    )
+    check_unseen(decisions)
     network = Network((len(given), *(check_count("hidden", size) for size in hidden), 1))
     start = network.initial(np.random.default_rng(seed))
     rewards = RewardObjective(decisions, estimator)
@@ -145,16 +152,26 @@ def neural_irl(
         # A cost above each step's entropy is what keeps the soft values finite.
         start[-1] = -1 - math.log(mdp.n_actions)
     solve_or_raise(rewards.sweeps, loss.pair_rewards(start))
+    n_parameters, start = (
+        len(start),
+        np.append(start, np.zeros(loss.moves.size if loss.moves else 0)),
+    )
     steps = check_count("max_iterations", max_iterations)
     found = descend("Fitting a reward", loss, start, Patience(_GAIN_THAT_COUNTS), steps)
-    solve_or_raise(rewards.sweeps, pair_rewards := loss.pair_rewards(found.parameters))
+    parameters, coordinates = np.split(found.parameters, [n_parameters])
+    if loss.moves:
+        rewards.sweeps.move(loss.moves.parameters(coordinates)[0])
+    solve_or_raise(rewards.sweeps, pair_rewards := loss.pair_rewards(parameters))
     fitted, policy = rewards.solved(pair_rewards)
     fit = _log_likelihood(decisions, policy), loss.n_decisions, found.steps, found.converged
-    return NeuralReward(fitted, policy, given.names, loss.encoder, network, found.parameters, *fit)
+    return NeuralReward(fitted, policy, given.names, loss.encoder, network, parameters, *fit)
 
 
 class _Loss:
-    """Minus the penalised objective for each decision, and its gradient in the parameters."""
+    """Minus the penalised objective for each decision, and its gradient in the parameters.
+
+    The coordinates of any counted transitions, `moves`, follow those.
+    """
 
     def __init__(
         self, objective: RewardObjective, features: Features, network: Network, l2: float
@@ -165,21 +182,36 @@ class _Loss:
         self._inputs = self.encoder.features(matrix)
         self.n_decisions = float(objective.decisions.weights.sum())
         self._highest = -math.inf
+        self.moves = counted_moves(objective.decisions, objective.estimator)
 
     def pair_rewards(self, parameters: Floats) -> Floats:
         outputs = self._network.at(parameters)(self._inputs)
         return self._features.for_pairs(outputs[:, 0].astype(np.float64))
 
-    def __call__(self, parameters: Floats) -> tuple[float, Floats]:
-        if (result := self._objective.evaluate(self.pair_rewards(parameters))) is None:
+    def _evaluate(self, pair_rewards: Floats, at: Floats) -> tuple[float, Floats, Floats] | None:
+        """Return the objective, and its gradient in the rewards and in the moves' coordinates."""
+        if self.moves is None:
+            return (found := self._objective.evaluate(pair_rewards)) and (*found, at)
+        probabilities, own = self.moves.parameters(at)
+        if (joint := self._objective.with_moves(pair_rewards, probabilities)) is None:
+            return None
+        return (
+            joint.value + own,
+            joint.by_reward,
+            self.moves.gradient(probabilities, joint.by_transition),
+        )
+
+    def __call__(self, at: Floats) -> tuple[float, Floats]:
+        parameters, coordinates = np.split(at, [len(at) - (self.moves.size if self.moves else 0)])
+        if (result := self._evaluate(self.pair_rewards(parameters), coordinates)) is None:
             # The soft values diverge. A loss above any so far makes the line search step back.
-            return self._highest + 1, np.zeros_like(parameters)
-        value, by_pair = result
+            return self._highest + 1, np.zeros_like(at)
+        value, by_pair, by_move = result
         by_row = self._features.for_rows(by_pair)
         gradient = self._network.jacobian(parameters, self._inputs).pull(by_row[:, None])
         loss = float(self._l2 * (parameters @ parameters) / 2 - value) / self.n_decisions
         self._highest = max(self._highest, loss)
-        return loss, (self._l2 * parameters - gradient) / self.n_decisions
+        return loss, np.append(self._l2 * parameters - gradient, -by_move) / self.n_decisions
 
 
 def _dense(features: Features, widest_layer: int = 0) -> Floats:

@@ -9,7 +9,8 @@ from scipy import sparse
 
 from ulterior.core.checks import check_choice
 from ulterior.core.lanes import WIDTH, padded
-from ulterior.core.types import Floats
+from ulterior.core.types import Bools, Floats, Ints
+from ulterior.estimate.conditioning import Conditioning
 from ulterior.estimate.estimation import MOST_WEIGHTS_FOR_MATRIX
 from ulterior.estimate.objective import Curvature
 from ulterior.imitate import contrasts
@@ -19,7 +20,7 @@ from ulterior.model.mdp import MDP
 from ulterior.model.policy import TabularPolicy
 from ulterior.plan.soft import soft_policy, sweeps_for
 from ulterior.plan.sweep_kernels import Cells
-from ulterior.plan.sweeps import NO_KEYS, Derivatives
+from ulterior.plan.sweeps import NO_KEYS, Derivatives, Likelihood
 
 Estimator: TypeAlias = Literal["likelihood", "matching"]
 ESTIMATORS = ("likelihood", "matching")
@@ -51,6 +52,7 @@ class RewardObjective:
 
     def evaluate(self, pair_rewards: Floats) -> tuple[float, Floats] | None:
         """Return the value and its gradient, or None if the soft values diverge."""
+        self._move_back()
         if (values := self.sweeps.solve(pair_rewards, self.sources.keys)) is None:
             return None
         # einsum, since BLAS would wake threads that then compete with the sweeps for the cores.
@@ -58,9 +60,32 @@ class RewardObjective:
         value -= np.einsum("i,i", self.sources.values, values)
         return float(value), self.totals - self.sweeps.flows(self.sources)
 
+    def with_moves(self, pair_rewards: Floats, probabilities: Floats) -> Likelihood | None:
+        """Return the likelihood if the transitions had these probabilities."""
+        if not self.follow(pair_rewards, probabilities):
+            return None
+        seen = self.decisions.tallied
+        return self.sweeps.likelihood(Cells(seen.keys, seen.weights))
+
+    def follow(self, pair_rewards: Floats, probabilities: Floats) -> bool:
+        """Solve under these probabilities, if there are any. Return whether V is finite."""
+        if not len(probabilities):
+            self._move_back()
+            return self.sweeps.solve(pair_rewards) is not None
+        self.sweeps.move(probabilities)
+        return self.sweeps.follow(pair_rewards)
+
+    def _move_back(self) -> None:
+        if self.sweeps.mdp.pair_transitions.data is not self.mdp.pair_transitions.data:
+            self.sweeps.move(self.mdp.pair_transitions.data)
+
+    def log_probabilities(self, keys: Ints) -> Floats:
+        """Return log π(a|s), as last solved, at the keys time * pairs + pair."""
+        return np.log(np.maximum(self.sweeps.policy_of(*self.decisions.split(keys)), 1e-300))
+
     def solved(self, pair_rewards: Floats) -> tuple[MDP, TabularPolicy]:
         """Return the MDP with the rewards that were last evaluated, and their soft policy."""
-        mdp = self.mdp.replace(pair_rewards=pair_rewards)
+        mdp = self.sweeps.mdp.replace(pair_rewards=pair_rewards)
         return mdp, soft_policy(mdp, self.sweeps)
 
 
@@ -89,6 +114,8 @@ def _collect(contrast: contrasts.Contrast) -> tuple[Floats, Cells]:
 class WeightObjective:
     """A `RewardObjective` for r = w · φ, with the curvatures that `estimate` asks for.
 
+    For a likelihood, `evaluate` also takes the transitions' probabilities after the weights.
+
     Attributes:
         probes: Sorted keys time * pairs + pair, for which `information` leaves ∇Q and ∇V in
             `slopes`.
@@ -115,9 +142,24 @@ class WeightObjective:
         return blocks * (1.5 + blocks * (0.4 if self.rewards.estimator == "matching" else 0.1))
 
     def evaluate(self, weights: Floats) -> tuple[float, Floats] | None:
-        if (result := self.rewards.evaluate(self.features.rewards(weights))) is None:
+        count = len(self.features)
+        pair_rewards = self.features.rewards(weights[:count])
+        if len(weights) > count:
+            if (found := self.rewards.with_moves(pair_rewards, weights[count:])) is None:
+                return None
+            return found.value, np.append(
+                self.features.totals(found.by_reward), found.by_transition
+            )
+        if (result := self.rewards.evaluate(pair_rewards)) is None:
             return None
         return result[0], self.features.totals(result[1])
+
+    def log_probabilities(self, at: Floats, keys: Ints) -> Floats | None:
+        """Return those of the decisions `keys`, at what `evaluate` takes; None if V diverges."""
+        count = len(self.features)
+        if not self.rewards.follow(self.features.rewards(at[:count]), at[count:]):
+            return None
+        return self.rewards.log_probabilities(keys)
 
     def curvature(self, weights: Floats) -> Curvature:
         if not self.has_matrix:
@@ -146,6 +188,22 @@ class WeightObjective:
         squares = replace(self.features, matrix=self.features.matrix**2)
         diagonal = squares.totals(totals + totals.mean())
         return Curvature(diagonal, np.zeros(len(diagonal)))
+
+
+def idle_reward(features: Features, mdp: MDP) -> Floats | None:
+    """Return, for each row of the features, a reward that changes no choice: it adds 1 to V."""
+    states = mdp.pairs.states if features.by_pair else np.arange(mdp.n_states)
+    if not mdp.can_end:
+        return np.ones(len(states))
+    if mdp.horizon is not None or mdp.ending[~mdp.terminal[mdp.pairs.states]].any():
+        return None
+    return np.where(mdp.terminal[states], 1, 1 - mdp.discount)
+
+
+def conditioned(features: Features, mdp: MDP, usable: Bools) -> tuple[Features, Conditioning]:
+    """Return the features as they are fitted; see `Conditioning`."""
+    conditioning = Conditioning.of(features.matrix, usable, idle := idle_reward(features, mdp))
+    return replace(features, matrix=conditioning.features(features.matrix, idle)), conditioning
 
 
 def _as_curvature(found: Derivatives) -> Curvature:

@@ -1,7 +1,8 @@
 """Splits an objective's gradient among decisions, episodes or clusters, for standard errors.
 
-Each function here tells the objective which slopes it will need. The sweep that finds the Hessian
-collects them on its way, and the function that is returned then turns them into scores.
+Each `scores_by` function tells the objective which slopes it will need. The sweep that finds the
+Hessian collects them on its way, and the function that is returned then turns them into scores.
+Where transitions are fitted too, it is the log-likelihood itself that is split, into terms.
 """
 
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 from scipy import sparse
 
-from ulterior.core.arrays import renumber
+from ulterior.core.arrays import renumber, sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.memory import require_memory
 from ulterior.core.text import suggestion
@@ -18,6 +19,8 @@ from ulterior.core.types import Floats, Ints, Sparse
 from ulterior.estimate.inference import Scores
 from ulterior.imitate import contrasts
 from ulterior.imitate.contrasts import Contrast, Terms
+from ulterior.imitate.counted_moves import CountedMoves
+from ulterior.imitate.decisions import Decisions
 from ulterior.imitate.objective import WeightObjective
 from ulterior.model.demonstrations import Demonstrations
 
@@ -38,15 +41,58 @@ def scores_by_cluster(
     decisions, contrast = objective.rewards.decisions, objective.rewards.contrast
     if objective.rewards.estimator == "likelihood":
         contrast = contrasts.likelihood(decisions)
+    units, n_units, as_scores = _units(decisions, shown, cluster)
+    gradients = _gradients(objective, contrast, units, n_units)
+    return lambda _: as_scores(gradients())
+
+
+def terms_by_step(objective: WeightObjective, moves: CountedMoves) -> Scorer:
+    """Split the log-likelihood of choices and counted moves among the distinct ones."""
+    tallied, count = objective.rewards.decisions.tallied, len(objective.features)
+
+    def terms(at: Floats) -> Scores:
+        logs = objective.log_probabilities(at, tallied.keys)
+        assert logs is not None
+        return moves.joined(Scores(logs, "step", tallied.weights), moves.logs(at[count:]))
+
+    return terms
+
+
+def terms_by_cluster(
+    objective: WeightObjective, moves: CountedMoves, shown: Demonstrations, cluster: str | None
+) -> Scorer:
+    """Split it among the episodes, or the labels of the group `cluster`."""
+    decisions, count = objective.rewards.decisions, len(objective.features)
+    units, _, as_scores = _units(decisions, shown, cluster)
+    outcomes = moves.seen_in(decisions)
+
+    def total(logs: Floats) -> Scores:
+        return as_scores(sums_by(units, decisions.weights * logs))
+
+    def terms(at: Floats) -> Scores:
+        logs = objective.log_probabilities(at, decisions.keys)
+        assert logs is not None
+        return moves.joined(total(logs), moves.logs(at[count:]), outcomes, total)
+
+    return terms
+
+
+def _units(
+    decisions: Decisions, shown: Demonstrations, cluster: str | None
+) -> tuple[Ints, int, Scorer]:
+    """Return each decision's unit, how many there are, and what makes scores of their totals."""
     name, codes = clusters_of(shown, cluster)
     units = decisions.column(codes)
     totals = np.bincount(units, decisions.weights)
-    gradients, used = _gradients(objective, contrast, units, len(totals)), totals > 0
-    if shown.weight_kind == "frequency" and codes is shown.episode_of:
-        copies = totals / np.maximum(np.bincount(units), 1)
-        if np.allclose(copies[units], decisions.weights):  # Each is several separate episodes.
-            return lambda _: Scores(gradients()[used] / copies[used, None], name, copies[used])
-    return lambda _: Scores(gradients()[used], name)
+    used, copies = totals > 0, totals / np.maximum(np.bincount(units), 1)
+    separate = shown.weight_kind == "frequency" and codes is shown.episode_of
+    if separate and np.allclose(copies[units], decisions.weights):  # Each is several episodes.
+        return (
+            units,
+            len(totals),
+            lambda rows: Scores((rows[used].T / copies[used]).T, name, copies[used]),
+        )
+    return units, len(totals), lambda rows: Scores(rows[used], name)
 
 
 def clusters_of(shown: Demonstrations, cluster: str | None) -> tuple[str, Ints]:

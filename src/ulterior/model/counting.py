@@ -83,9 +83,9 @@ def count_mdp(
 
 def recount(mdp: MDP, log: Demonstrations) -> MDP:
     """Return a counted MDP with its rows counted afresh from `log`, where that has their pairs."""
-    if mdp.counts is None:
+    if (mdp := mdp.as_counted()).counts is None:
         return mdp
-    mdp = mdp.as_counted()
+    assert mdp.counts is not None
     rows, counts = _counted_rows(log, None, (mdp.states, mdp.actions), mdp.terminal, mdp.horizon)
     pairs = mdp.pairs.find(rows.states, rows.actions)
     fresh = np.flatnonzero((pairs >= 0) & (counts > 0) & (mdp.counts[pairs] > 0))

@@ -14,7 +14,7 @@ from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
 from ulterior.core.frames import is_frame, plain_array, same_rows
 from ulterior.core.text import counted
-from ulterior.core.types import Floats, Ints
+from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.alignment import by_label, is_labelled
 from ulterior.model.labels import LabelColumn, Labels
 
@@ -200,7 +200,7 @@ class Demonstrations(Saveable):
         """Each row's episode."""
         return segment_of(self.offsets)
 
-    def counted_weights(self, rows: Ints | slice) -> Floats:
+    def counted_weights(self, rows: Ints | Bools | slice) -> Floats:
         """Return how many observations each of `rows` counts as."""
         if self.weights is None:
             return np.broadcast_to(1.0, len(self.states[rows]))
@@ -321,7 +321,7 @@ def _end_to_end(parts: list[Any]) -> Any:
 def _indices(name: str, values: Any) -> Ints:
     if values.dtype.kind not in "biuf":
         raise InputError(
-            f"{name} must be integer indices, with none missing; for labels, use ulterior.read_steps."
+            f"{name} must be integer indices, with none missing. For labels, use read_steps."
         )
     with np.errstate(invalid="ignore"):
         whole: Ints = values.astype(np.int32)

@@ -163,6 +163,10 @@ class MDP(Saveable):
         }
         return self.from_saved_fields(self.saved_fields() | changes)
 
+    def as_declared(self) -> Self:
+        """Return the MDP as if its unseen pairs had been declared unavailable."""
+        return self.from_saved_fields(self.saved_fields() | {"n_unseen": 0})
+
     def as_counted(self) -> Self:
         """Return the MDP with the shares that were counted, where a fit has moved them."""
         return self if self.counted_shares is None else self.with_probabilities(self.counted_shares)

@@ -5,6 +5,7 @@ main consequence of those choices, so a log that looks like one must say which i
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -80,10 +81,10 @@ def _sign_of_choice(log: Demonstrations, mdp: MDP, rows: Ints, pairs: Ints, stop
     """Return where stops gather more than the episodes' ages explain, as a log-rank test does."""
     steps, pairs, of_pairs = log.steps[rows], pairs[rows], mdp.pairs
     ages = distinct(steps - log.steps[log.offsets[log.episode_of[rows]]])[1]
-    weights = np.ones(len(rows))
-    if log.weights is not None:
+    weights: Floats = np.ones(len(rows))
+    if log.weights is not None:  # A sampling weight makes a row no more evidence.
         weights = (
-            log.weights[rows] if log.weight_kind == "frequency" else 1.0 * (log.weights[rows] > 0)
+            log.weights[rows] if log.weight_kind == "frequency" else np.sign(log.weights[rows])
         )
     seen = weights * stops[rows]
     due = weights * _shares(seen, weights, ages)[ages]
@@ -94,7 +95,7 @@ def _sign_of_choice(log: Demonstrations, mdp: MDP, rows: Ints, pairs: Ints, stop
     gradual = ~(_at_spikes(seen, weights, ages) | _at_spikes(seen, weights, distinct(steps)[1]))
     due = gradual * weights * _shares(gradual * seen, gradual * weights, ages)[ages]
     actions, states = np.maximum(of_pairs.actions, 0), of_pairs.states[pairs]
-    views = [
+    views: list[tuple[Callable[[int], str], Ints, Floats, Floats]] = [
         (lambda at: f"action {mdp.actions[at]!r}", actions, observed, expected),
         (of_pairs.describe, np.arange(len(of_pairs)), observed, expected),
         (lambda at: f"state {mdp.states[at]!r}", states, gradual * seen, due),

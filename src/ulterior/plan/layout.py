@@ -37,7 +37,7 @@ class Layout:
 
     def __init__(self, mdp: MDP) -> None:
         self.mdp, pairs = mdp, mdp.pairs
-        self.width = padded(mdp.n_states)
+        self.width, self._numbers = padded(mdp.n_states), dict[str, Ints]()
         first_states = np.arange(0, mdp.n_states, WIDTH)
         starts = offsets_of(np.maximum.reduceat(np.diff(pairs.offsets), first_states))
         ranks = np.arange(starts[-1]) - starts[segment_of(starts)]
@@ -68,6 +68,25 @@ class Layout:
         rows = (by_state.data, self.slots.astype(np.int32)[by_state.indices], by_state.indptr)
         matrix = sparse.csr_array(rows, shape=(self.mdp.n_states, self.n_slots))
         return _sliced(matrix, np.arange(self.mdp.n_states), self.width)
+
+    def move(self, mdp: MDP) -> None:
+        """Take the probabilities of an MDP whose transitions have the same entries."""
+        probabilities = np.append(0.0, mdp.pair_transitions.data)
+        for name in ["transitions", "arrivals"][: 1 if mdp.horizon is None else 2]:
+            np.take(
+                probabilities,
+                self.entry_numbers(name),
+                out=getattr(self, name).entries,
+                mode="clip",
+            )
+
+    def entry_numbers(self, name: str) -> Ints:
+        """Return which transition, from 1, is in each entry of `transitions` or `arrivals`."""
+        if name not in self._numbers:
+            numbers = np.arange(1.0, self.mdp.pair_transitions.nnz + 1)
+            numbered = Layout(self.mdp.with_probabilities(numbers))
+            self._numbers[name] = getattr(numbered, name).entries.astype(np.int64)
+        return self._numbers[name]
 
     def to_slots(self, pair_values: Floats, empty: float) -> Floats:
         """Return one value for each pair as one for each slot."""

@@ -51,6 +51,10 @@ class ChainSystem:
             chain = chain_of(self._mdp, probabilities * self._mdp.discount)
             self._matrix = sparse.eye_array(self._mdp.n_states, format="csr") - chain
 
+    def move(self, mdp: MDP) -> None:
+        """From the next policy on, use an MDP whose transitions have the same entries."""
+        self._mdp = mdp
+
     def solve(self, rhs: Floats, *, transposed: bool = False, slack: float = 0.0) -> Floats:
         """Solve for a vector or for each column. The residual may be `slack` times `rhs`."""
         if self._iterative:

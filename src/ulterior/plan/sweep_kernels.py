@@ -1,4 +1,4 @@
-"""The three compiled sweeps of soft dynamic programming: values, flows and their derivatives.
+"""The compiled sweeps of soft dynamic programming: values, flows and their derivatives.
 
 Each covers the steps `first` to `stop` − 1 of a slab of arrays whose first axis is time, and is
 shared among threads by a relay. `plan.layout` explains groups, slices and slots.
@@ -158,6 +158,82 @@ def forward(
                 flow = load(here, group * WIDTH) * load(shares, at)
                 store(now, at, flow)
                 store(total_flows, at, load(total_flows, at) + flow)
+
+
+class Surplus(NamedTuple):
+    """What the sweep of a likelihood reads and writes.
+
+    Attributes:
+        choices: How often each (time, pair) was chosen.
+        offsets, states, slots: Each state's first pair; each pair's state, and its slot.
+        masses: Room for one step's.
+        flows: The flow of each slot less its choices, at two steps, by the parity of the time.
+        total_flows: The same, summed over time.
+        slopes: For each entry of the arrivals, Σ that flow × the value where it arrives.
+        logs: Each part's Σ choices · log π, a cache line apart.
+    """
+
+    choices: Cells
+    offsets: Ints
+    states: Ints
+    slots: Ints
+    masses: Floats
+    flows: Floats
+    total_flows: Floats
+    slopes: Floats
+    logs: Floats
+
+
+@lean_kernel
+def surplus(
+    relay: Ints,
+    first: int,
+    stop: int,
+    groups: Groups,
+    arrivals: Sliced,
+    discount: float,
+    slab_start: int,
+    values: Floats,
+    policy: Floats,
+    work: Surplus,
+) -> None:
+    """Push forward the flows that were expected less those that were chosen.
+
+    This is `forward` for the sources of Σ choices · log π, which change with the transitions.
+    """
+    starts, slices, parts = groups
+    (keys, counts), offsets, states, slots, masses, flows, total_flows, slopes, logs = work
+    for done, part in tasks(relay, stop - first, len(parts) - 1):
+        step, low, high = first + done, parts[part], parts[part + 1]
+        time, shares = slab_start + step, policy[step]
+        before, now, base = flows[1 - time % 2], flows[time % 2], time * len(slots)
+        for group in range(low, high):
+            arrived, value = spread(0.0), load(values[step], group * WIDTH)
+            for term in _span(arrivals.starts[group], arrivals.starts[group + 1]):
+                at, run = np.int64(term) * WIDTH, arrivals.runs[term]
+                flow = load(before, run) if run >= 0 else gather(before, arrivals.columns, at)
+                arrived += load(arrivals.entries, at) * flow
+                store(slopes, at, load(slopes, at) + flow * value)
+            store(masses, group * WIDTH, spread(discount) * arrived)
+        chosen = _span(
+            _first_at_least(keys, base + offsets[min(low * WIDTH, len(offsets) - 1)]),
+            _first_at_least(keys, base + offsets[min(high * WIDTH, len(offsets) - 1)]),
+        )
+        for cell in chosen:
+            masses[states[keys[cell] - base]] += counts[cell]
+        for group in range(low, high):
+            for k in _span(starts[group], starts[group + 1]):
+                at = slices[k] * WIDTH
+                flow = load(masses, group * WIDTH) * load(shares, at)
+                store(now, at, flow)
+                store(total_flows, at, load(total_flows, at) + flow)
+        total = 0.0
+        for cell in chosen:
+            slot = slots[keys[cell] - base]
+            now[slot] -= counts[cell]
+            total_flows[slot] -= counts[cell]
+            total += counts[cell] * np.log(shares[slot])
+        logs[part, 0] += total
 
 
 class Tangents(NamedTuple):

@@ -7,6 +7,10 @@ With V_h(s) = log Σ_a exp Q_h(s, a) and π its softmax policy, for signed *sour
     differentiate  Σ λ · Cov_π(∇Q): its Hessian in the weights of a linear reward
 
 With no horizon there is one time, 0, and each sweep is a linear system.
+
+A fit of the transitions too repeats `move`, `follow` and `likelihood`. The last gives Σ c log π for
+choices c. Its gradient in r is the choices less their flows, x; and in P(s' | s, a) it is
+γ Σ_h x_h(s, a) V_{h+1}(s').
 """
 
 from abc import ABC, abstractmethod
@@ -46,6 +50,14 @@ class Derivatives(NamedTuple):
     value_slopes: Floats
 
 
+class Likelihood(NamedTuple):
+    """Σ choices · log π, and its gradient in each pair's reward and each transition's chance."""
+
+    value: float
+    by_reward: Floats
+    by_transition: Floats
+
+
 class Sweeps(ABC):
     """The work space for one MDP, whose own rewards are ignored. Use it from one thread."""
 
@@ -69,6 +81,27 @@ class Sweeps(ABC):
     @abstractmethod
     def flows_by_step(self, sources: Cells) -> Floats:
         """Return each pair's discounted flow at each time, shape (H or 1, pairs)."""
+
+    def move(self, probabilities: Floats) -> None:
+        """Give the entries of the MDP's `pair_transitions` other values, for the next solve."""
+        self.mdp = self.mdp.with_probabilities(probabilities)
+        self._layout.move(self.mdp)
+
+    def follow(self, pair_rewards: Floats) -> bool:
+        """Solve to a small share of the change since last time. Return whether V is finite."""
+        return self.solve(pair_rewards) is not None
+
+    @abstractmethod
+    def policy_of(self, steps: Ints, pairs: Ints) -> Floats:
+        """Return π for each of `pairs`, at the matching one of `steps`."""
+
+    @abstractmethod
+    def values_ahead(self) -> Floats:
+        """Return V as a first choice sees it, one step on."""
+
+    @abstractmethod
+    def likelihood(self, choices: Cells) -> Likelihood:
+        """Return the log-likelihood of choices, whose keys are time * pairs + pair."""
 
     @abstractmethod
     def _sweep_derivative(self, work: kernels.Tangents, cells: Cells, by: Weighting) -> None: ...

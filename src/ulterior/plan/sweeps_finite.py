@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from ulterior.core import progress
-from ulterior.core.arrays import groups_of
-from ulterior.core.lanes import aligned_zeros
+from ulterior.core.arrays import groups_of, unsigned
+from ulterior.core.lanes import WIDTH, aligned_zeros
 from ulterior.core.memory import free_memory, require_memory
 from ulterior.core.types import Floats, Ints
 from ulterior.model.mdp import MDP
 from ulterior.plan import sweep_kernels as kernels
 from ulterior.plan.sweep_kernels import Cells
-from ulterior.plan.sweeps import NO_KEYS, Sweeps, Weighting
+from ulterior.plan.sweeps import NO_KEYS, Likelihood, Sweeps, Weighting
 
 SLAB_BYTES = 2e8
 _MOST_BYTES_WHOLE = 2e9
@@ -47,6 +47,7 @@ class FiniteSweeps(Sweeps):
         self._masses_before = np.zeros((n_slabs, width))
         self._held = self._held_masses = -1
         self._sources: Cells | None = None
+        self._flow_discount = mdp.discount
 
     def solve(self, pair_rewards: Floats, keys: Ints = NO_KEYS) -> Floats | None:
         self._rewards = self._layout.to_slots(pair_rewards, -np.inf)
@@ -65,7 +66,6 @@ class FiniteSweeps(Sweeps):
         return np.asarray(self._hold(index)[offset, self._layout.slots[pairs]])
 
     def policy_of(self, steps: Ints, pairs: Ints) -> Floats:
-        """Return π for each of `pairs`, at the matching one of `steps`."""
         slots, found = self._layout.slots[pairs], np.empty(len(pairs))
         if len(self._slabs) == 1:
             return np.asarray(self._hold(0)[steps, slots])
@@ -73,16 +73,54 @@ class FiniteSweeps(Sweeps):
             found[rows] = self._hold(index)[steps[rows] - self._slabs[index].start, slots[rows]]
         return found
 
+    def values_ahead(self) -> Floats:
+        self._hold(0)
+        return np.array(self._values[1, : self.mdp.n_states])
+
     def flows(self, sources: Cells) -> Floats:
         self._total_flows.fill(0)
         for _ in self._pushing(sources):
             pass
         return np.asarray(self._total_flows[self._layout.slots])
 
+    def visits(self, sources: Cells) -> Floats:
+        """Return each pair's flow, summed over time with no step discounted."""
+        self._flow_discount = 1.0
+        try:
+            return self.flows(sources)
+        finally:
+            self._flow_discount, self._sources, self._held_masses = self.mdp.discount, None, -1
+
     def flows_by_step(self, sources: Cells) -> Floats:
         slots, states = self._layout.slots, self.mdp.pairs.states
         slabs = [policy[:, slots] * masses[:, states] for policy, masses in self._pushing(sources)]
         return np.concatenate(slabs)
+
+    def likelihood(self, choices: Cells) -> Likelihood:
+        layout, pairs, discount = self._layout, self.mdp.pairs, self.mdp.discount
+        self._flows.fill(0)
+        self._total_flows.fill(0)
+        self._sources, self._held_masses = None, -1
+        work = kernels.Surplus(
+            choices,
+            pairs.offsets,
+            unsigned(pairs.states),
+            unsigned(layout.slots),
+            self._masses[0],
+            self._flows,
+            self._total_flows,
+            aligned_zeros(len(layout.arrivals.entries)),
+            np.zeros((len(layout.groups.parts), 2 * WIDTH)),
+        )
+        for index in self._visiting("Flows", backward=False):
+            policy, start = self._hold(index), self._slabs[index].start
+            arguments = layout.groups, layout.arrivals, discount, start, self._values, policy, work
+            layout.sweep(kernels.surplus, len(policy), *arguments, reverse=False)
+        slopes = np.empty(self.mdp.pair_transitions.nnz + 1)
+        slopes[layout.entry_numbers("arrivals")] = work.slopes
+        return Likelihood(
+            float(work.logs.sum()), -self._total_flows[layout.slots], -discount * slopes[1:]
+        )
 
     def _pushing(self, sources: Cells) -> Iterator[tuple[Floats, Floats]]:
         """Push the sources through every slab in turn, and yield its policy and its masses."""
@@ -130,7 +168,7 @@ class FiniteSweeps(Sweeps):
             len(policy) + 1,
             layout.groups,
             layout.arrivals,
-            self.mdp.discount,
+            self._flow_discount,
             self._slabs[index].start,
             self.mdp.n_states,
             sources,

@@ -1,5 +1,7 @@
 """The soft sweeps with no horizon: Newton's method on the Bellman equation, and linear systems."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ulterior.core import progress
@@ -11,11 +13,14 @@ from ulterior.model.mdp import MDP
 from ulterior.plan import sweep_kernels as kernels
 from ulterior.plan.linear import ChainSystem
 from ulterior.plan.sweep_kernels import Cells
-from ulterior.plan.sweeps import NO_KEYS, Sweeps, Weighting
+from ulterior.plan.sweeps import NO_KEYS, Likelihood, Sweeps, Weighting
 
 _NEAR_ROUNDING = 1e-11
 _LONGEST_EPISODE = 1e11  # Beyond this, rounding cannot tell a finite total from an infinite one.
 _LOOSE_SOLVE = 1e-7
+_SHARE_OF_CHANGE = 1e-4
+_STILL_SERVES = 0.1  # An earlier policy's system is kept while each use leaves less than this.
+_MOST_CORRECTIONS = 12
 
 
 class StationarySweeps(Sweeps):
@@ -34,11 +39,12 @@ class StationarySweeps(Sweeps):
         self._slot_policy = aligned_zeros(1, self._layout.n_slots)
         self._policy = _first_policy(mdp)
         self._factored: Floats | None = None
+        self._masses, self._is_solved = np.zeros(mdp.n_states), False
         self.iterations, self.error_bound, self.worst_state = 0, np.inf, 0
 
     def solve(self, pair_rewards: Floats, keys: Ints = NO_KEYS) -> Floats | None:
         rewards, policy = self._layout.to_slots(pair_rewards, -np.inf), self._policy
-        backed_up, values = self._values[:, : self.mdp.n_states]
+        (backed_up, values), self._is_solved = self._values[:, : self.mdp.n_states], False
         surprise = -np.log(np.maximum(policy, 1e-300))
         gain = self.mdp.pairs.sum_by_state(policy * (pair_rewards + surprise))
         values[:], previous, largest = 0, np.inf, np.abs(pair_rewards).max()
@@ -62,7 +68,66 @@ class StationarySweeps(Sweeps):
         if (duration := self._duration(policy)) is None:
             return None
         self._policy, self.error_bound = policy, 2 * duration * (residual + 8 * EPSILON * size)
+        self._is_solved = True
         return np.asarray(values[keys])
+
+    def move(self, probabilities: Floats) -> None:
+        super().move(probabilities)
+        self._system.move(self.mdp)
+        self._factored = None
+
+    def follow(self, pair_rewards: Floats) -> bool:
+        rewards, sound = self._layout.to_slots(pair_rewards, -np.inf), self._policy
+        backed_up, values = self._values[:, : self.mdp.n_states]
+
+        def residual() -> Floats:
+            self._backward(rewards, self._values, self._slot_policy)
+            self._policy = self._slot_policy[0, self._layout.slots]
+            return np.asarray(backed_up - values)
+
+        if self._is_solved and self._correct(values, residual, transposed=False):
+            return True
+        self._policy = sound
+        return super().follow(pair_rewards)
+
+    def likelihood(self, choices: Cells) -> Likelihood:
+        mdp, masses, policy = self.mdp, self._masses, self._policy
+        matrix, taken = mdp.pair_transitions, np.zeros(len(mdp.pairs))
+        taken[choices.keys] = choices.values
+        visits, arriving, surplus = mdp.pairs.sum_by_state(taken), matrix.T, np.empty(len(taken))
+
+        def residual() -> Floats:
+            np.subtract(taken, policy * masses[mdp.pairs.states], out=surplus)
+            return np.asarray(visits - mdp.discount * (arriving @ surplus) - masses)
+
+        if not self._correct(masses, residual, transposed=True):
+            self._use(policy)
+            masses[:] = 0
+            masses += self._system.solve(residual(), transposed=True)
+            residual()
+        backed_up, values = self._values[:, : mdp.n_states]
+        value = np.einsum("i,i", choices.values, np.log(np.maximum(policy[choices.keys], 1e-300)))
+        value += np.einsum("i,i", visits - masses, backed_up - values)  # For what V still lacks.
+        slopes = np.repeat(mdp.discount * surplus, np.diff(matrix.indptr))
+        return Likelihood(float(value), surplus, slopes * values.take(matrix.indices))
+
+    def _correct(self, unknown: Floats, residual: Callable[[], Floats], transposed: bool) -> bool:
+        """Shrink the residual of `unknown`, in place, with the system at hand while that serves."""
+        goal, previous = 0.0, np.inf
+        for _ in range(_MOST_CORRECTIONS):
+            if not np.isfinite(size := np.abs(left := residual()).max()):
+                break
+            rounding = 8 * EPSILON * (1 + np.abs(unknown).max())
+            if size <= (goal := goal or max(_SHARE_OF_CHANGE * size, rounding)):
+                return True
+            if size > _STILL_SERVES * previous:
+                if size < _NEAR_ROUNDING / EPSILON * rounding / 8:
+                    return True
+                self._use(self._policy)
+            slack = max(0.2 * goal / size, 1e-3 if previous == np.inf else 0)
+            unknown += self._system.solve(left, transposed=transposed, slack=slack)
+            previous = size
+        return False
 
     def _duration(self, policy: Floats) -> float | None:
         """Set up the policy's system. Return its longest discounted episode, or None if endless."""
@@ -82,6 +147,12 @@ class StationarySweeps(Sweeps):
 
     def policy_at(self, step: int, pairs: slice = slice(None)) -> Floats:
         return self._policy[pairs]
+
+    def policy_of(self, steps: Ints, pairs: Ints) -> Floats:
+        return np.asarray(self._policy[pairs])
+
+    def values_ahead(self) -> Floats:
+        return np.array(self._values[1, : self.mdp.n_states])
 
     def flows(self, sources: Cells) -> Floats:
         return np.asarray(self._policy * self._weights(sources, "masses")[self.mdp.pairs.states])

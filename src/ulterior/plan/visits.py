@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ulterior.core.checks import check_choice, check_count
-from ulterior.core.errors import InputError, UnboundedError
+from ulterior.core.errors import ConvergenceError, InputError, UnboundedError
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Floats
 from ulterior.model.mdp import MDP
@@ -14,6 +14,10 @@ from ulterior.model.policy import TabularPolicy, as_tabular
 from ulterior.plan.linear import ChainSystem, chain_of
 
 OccupancyKind = Literal["discounted", "average", "per-step"]
+
+_LEAKS = (1e-5, 1e-8, 1e-11, 1e-13)
+_AVERAGES_AT_A_LEAK = 12
+_SETTLED = 1e-10
 
 
 def occupancy(
@@ -82,6 +86,40 @@ def _discounted(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
     system.set_policy(probabilities)
     masses = np.maximum(system.solve(start, transposed=True), 0)
     return np.asarray(probabilities * masses[mdp.pairs.states])
+
+
+def never_ends(mdp: MDP, start: Floats) -> bool:
+    """Return whether an episode from `start` may go on for ever, though every action is tried."""
+    if mdp.horizon is not None or not mdp.can_end:
+        return mdp.horizon is None
+    from ulterior.core.graphs import reachable
+
+    chain = chain_of(mdp, np.ones(len(mdp.pairs)))
+    can_finish = reachable(chain.T.tocsr(), mdp.pairs.states[mdp.ending > 0])
+    return bool((reachable(chain, np.flatnonzero(start)) & ~can_finish).any())
+
+
+def whole_episode(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
+    """Return each pair's expected visits, with none discounted, in an episode with no horizon."""
+    return _discounted(mdp.replace(discount=1), probabilities, start)
+
+
+def long_run(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
+    """Return each pair's share of the steps in the long run, among the episodes that last.
+
+    The average over a time of about 1 / leak is taken again and again. That leaves the limit as
+    it is, and damps all else, even on a chain that is periodic or in several parts.
+    """
+    masses = start
+    for leak in _LEAKS:
+        system = ChainSystem(mdp.replace(discount=1 - leak))
+        system.set_policy(probabilities)
+        for _ in range(_AVERAGES_AT_A_LEAK):
+            earlier, masses = masses, np.maximum(system.solve(masses, transposed=True), 0)
+            masses /= masses.sum()
+            if np.abs(masses - earlier).sum() < _SETTLED:
+                return np.asarray(probabilities * masses[mdp.pairs.states])
+    raise ConvergenceError("The policy mixes too slowly for its long run to be computed.")
 
 
 def require_ending(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:

@@ -14,7 +14,8 @@ from ulterior.core.files import FilePath
 from ulterior.core.parts import RayAddress
 from ulterior.core.progress import report
 from ulterior.core.text import counted, number
-from ulterior.core.types import Floats
+from ulterior.core.types import Bools, Floats
+from ulterior.estimate.conditioning import AS_GIVEN, Conditioning
 from ulterior.estimate.estimation import MAX_ITERATIONS, estimate, hold
 from ulterior.estimate.inference import ERROR_KINDS, ErrorKind, Scores
 from ulterior.estimate.objective import Objective
@@ -22,7 +23,7 @@ from ulterior.estimate.results import Estimate, Fit
 from ulterior.routes.features import Offsets, RouteFeatures
 from ulterior.routes.fingerprints import fingerprint, fingerprints_match
 from ulterior.routes.journeys import Ends
-from ulterior.routes.likelihood import RouteLikelihood
+from ulterior.routes.likelihood import RouteLikelihood, by_move
 from ulterior.routes.model import RouteModel
 from ulterior.routes.network import Network, Place
 from ulterior.routes.results import Demand
@@ -252,16 +253,39 @@ class Specification(Saveable):
         valid: ErrorKind = "robust" if trips.sampled or self.cluster else "hessian"
         chosen = replace(self, errors=self.errors or valid)
         sampled, cluster = trips.sampled and chosen.errors == "robust", self.cluster
-        with sharded(
-            trips, self.features, self.ends, ray, sampled=sampled, cluster=cluster
-        ) as whole:
+        conditioning = self.conditioning(trips.network)
+        likelihood = partial(self.likelihood, conditioning=conditioning)
+        guess = None if guess is None else conditioning.inward(guess)
+        with sharded(trips, likelihood, self.ends, ray, sampled=sampled, cluster=cluster) as whole:
             start = whole.start(partial(self.start, guess=guess))
-            found = chosen.estimate(whole, start, whole.scores, checkpoint)
+            found = conditioning.restored(chosen.estimate(whole, start, whole.scores, checkpoint))
             stored = None if isinstance(trips, Trips) else whole.fingerprint()
         return replace(self.result(found, trips, whole.tally), stored_fingerprint=stored)
 
-    def likelihood(self, trips: Trips) -> RouteLikelihood:
-        return RouteLikelihood.of(trips, self.features, self.ends)
+    def likelihood(self, trips: Trips, conditioning: Conditioning = AS_GIVEN) -> RouteLikelihood:
+        return RouteLikelihood.of(trips, self.features, self.ends, conditioning)
+
+    def conditioning(self, network: Network, usable: Bools | None = None) -> Conditioning:
+        """Return what sets the named features well apart. By default, any free one is `usable`."""
+        names = self.features.names
+        if usable is None:
+            usable = hold(np.zeros(len(names)), names, self.fixed)[1] & (self.l2 == 0)
+        named = replace(self.features, offsets=None).matrices(network)
+        return Conditioning.of(by_move(named, network, self.ends.origin == "node"), usable)
+
+    def stand_ins(self, network: Network) -> tuple[str, ...]:
+        """Return the fitted features that the offsets could stand in for."""
+        if (kind := self.features.offsets) is None:
+            return ()
+        names, turns = self.features.names, self.features.matrices(network).turns
+        of_turns = (
+            np.zeros(len(names)) if kind == "turn" or turns is None else abs(turns).sum(axis=0)
+        )
+        return tuple(
+            n
+            for n, apart in zip(names, of_turns, strict=False)
+            if not apart and n not in self.fixed
+        )
 
     def start(self, likelihood: RouteLikelihood, guess: Floats | None = None) -> Floats:
         """Return feasible weights. Offsets start at zero, from the best fit without them."""
@@ -308,7 +332,7 @@ class Specification(Saveable):
             features=self.features,
             weights=found.weights,
             ends=self.ends,
-            undetermined=found.undetermined,
+            undetermined=found.undetermined + self.stand_ins(trips.network),
             destination_counts=tally.destination_counts,
         )
         return RouteFit(

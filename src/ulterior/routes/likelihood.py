@@ -6,15 +6,18 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+from scipy import sparse
 
 from ulterior.core.errors import InputError, UnboundedError
 from ulterior.core.types import Bools, Floats, Sparse
+from ulterior.estimate.conditioning import AS_GIVEN, Conditioning
 from ulterior.estimate.estimation import MOST_WEIGHTS_FOR_MATRIX
 from ulterior.estimate.inference import Scores
 from ulterior.estimate.objective import Curvature
-from ulterior.routes.features import RouteFeatures
+from ulterior.routes.features import FeatureMatrices, RouteFeatures
 from ulterior.routes.graph import DivergenceError
 from ulterior.routes.journeys import NONE, Ends, Journeys
+from ulterior.routes.network import Network
 from ulterior.routes.trips import Trips
 
 # Steps for differences, as a change in a typical trip's reward. A central difference is then right
@@ -44,8 +47,14 @@ class RouteLikelihood:
     _last: tuple[Floats, Floats] | None = field(default=None, init=False)
 
     @classmethod
-    def of(cls, trips: Trips, features: RouteFeatures, ends: Ends) -> Self:
-        """Return the likelihood of `trips` on their network."""
+    def of(
+        cls,
+        trips: Trips,
+        features: RouteFeatures,
+        ends: Ends,
+        conditioning: Conditioning = AS_GIVEN,
+    ) -> Self:
+        """Return the likelihood of `trips` on their network, in the conditioned features."""
         if (forbidden := ends.forbids(trips)).any():
             raise InputError(
                 f"Trip {trips.ids[forbidden.argmax()].item()!r} passes its destination before it "
@@ -53,6 +62,8 @@ class RouteLikelihood:
                 "option, or those trips."
             )
         matrices = features.matrices(trips.network)
+        if conditioning.changes:
+            matrices = _conditioned(matrices, trips.network, conditioning)
         places = trips.origins(ends.origin), trips.destinations(ends.destination)
         journeys = Journeys(trips.network, matrices, ends, *places)
         diagonal = features.offsets is not None or len(features.terms) > MOST_WEIGHTS_FOR_MATRIX
@@ -158,6 +169,24 @@ class RouteLikelihood:
     @cached_property
     def _squares(self) -> Sparse:
         return self.design.power(2)
+
+
+def by_move(matrices: FeatureMatrices, network: Network, entering: bool) -> Sparse:
+    """Return the features of each turn with its link; and if trips are `entering`, of each link."""
+    if matrices.turns is None:
+        return matrices.links
+    turns = matrices.turns + matrices.links[network.turns[1]]
+    return sparse.vstack([matrices.links, turns], "csr") if entering else turns
+
+
+def _conditioned(
+    given: FeatureMatrices, network: Network, conditioning: Conditioning
+) -> FeatureMatrices:
+    links = conditioning.features(given.links)
+    if given.turns is None:
+        return FeatureMatrices(links, None)
+    whole = conditioning.features(by_move(given, network, entering=False))
+    return FeatureMatrices(links, whole - links[network.turns[1]])
 
 
 def _without_noise(matrix: Floats, noise: Floats) -> Floats:

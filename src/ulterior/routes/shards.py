@@ -16,7 +16,6 @@ from ulterior.core.types import Floats, Ints
 from ulterior.estimate.inference import Scores
 from ulterior.estimate.objective import Curvature
 from ulterior.model.labels import LabelColumn, label_key
-from ulterior.routes.features import RouteFeatures
 from ulterior.routes.fingerprints import fingerprint
 from ulterior.routes.journeys import Ends
 from ulterior.routes.likelihood import RouteLikelihood
@@ -119,7 +118,7 @@ class ShardedLikelihood:
 @contextmanager
 def sharded(
     trips: Trips | StoredTrips,
-    features: RouteFeatures,
+    likelihood: Callable[[Trips], RouteLikelihood],
     ends: Ends,
     ray: RayAddress,
     *,
@@ -132,7 +131,7 @@ def sharded(
     """
     count = len(machines(ray))
     loaders = _split(trips, count, cluster) if isinstance(trips, Trips) else trips.loaders(count)
-    with hold(_load, (trips.network, features, ends, cluster), loaders, ray) as shards:
+    with hold(_load, (trips.network, likelihood, ends, cluster), loaders, ray) as shards:
         yield ShardedLikelihood(shards, sampled, cluster)
 
 
@@ -153,11 +152,13 @@ def _trips_on(fields: dict[str, Any], network: Network) -> Trips:
     return Trips(network=network, **fields)
 
 
-def _load(model: tuple[Network, RouteFeatures, Ends, str | None], loader: Loader) -> _Shard:
-    network, features, ends, cluster = model
+def _load(
+    model: tuple[Network, Callable[[Trips], RouteLikelihood], Ends, str | None], loader: Loader
+) -> _Shard:
+    network, likelihood, ends, cluster = model
     trips = loader(network)
     clusters = None if cluster is None else trips.groups(cluster)
-    return _Shard(RouteLikelihood.of(trips, features, ends), Tally.of(trips, ends), trips, clusters)
+    return _Shard(likelihood(trips), Tally.of(trips, ends), trips, clusters)
 
 
 def _ask(shard: _Shard, question: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,0 +1,48 @@
+"""Usage: python -m benchmarks.coverage [SAMPLES [WORD ...]], for the settings with every word."""
+
+import sys
+import warnings
+from collections import defaultdict
+
+import numpy as np
+
+from benchmarks.coverage import acting, steps, trips
+
+LEAST_COVERAGE, LARGEST_SIZE, LARGEST_BIAS = 0.90, 0.09, 0.25
+
+
+def outcomes(trial, samples):
+    """Return each quantity's outcome in every sample. Sample k always has the same seed."""
+    found = defaultdict(list)
+    with warnings.catch_warnings(action="ignore"):
+        for seed in range(samples):
+            for name, outcome in trial(np.random.default_rng([7, seed])).items():
+                found[name].append(outcome)
+    return found
+
+
+def judged(name, values):
+    """Return a quantity's figure as text, and whether it meets its target."""
+    if name.endswith("bias"):
+        errors, sizes = np.transpose(values)
+        bias = errors.mean() / np.nanmean(sizes)
+        return f"{bias:+.2f} errors", abs(bias) < LARGEST_BIAS
+    share = np.mean(values)
+    return f"{share:.1%}", share >= LEAST_COVERAGE if name.endswith(
+        "covers"
+    ) else share <= LARGEST_SIZE
+
+
+def main(samples=400, *words):
+    for part in (steps, trips, acting):
+        for setting, trial in part.TRIALS.items():
+            title = f"{part.__name__.rpartition('.')[2]}: {setting}"
+            if all(word in title for word in words):
+                print(title, flush=True)
+                for name, values in outcomes(trial, int(samples)).items():
+                    figure, met = judged(name, values)
+                    print(f"  {name:48} {figure:>12} of {len(values)}{'' if met else '  MISSED'}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

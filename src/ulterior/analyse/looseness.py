@@ -1,0 +1,132 @@
+"""Finds a way for a fit's weights to move that its data cannot see, if there is one."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse.linalg import LinearOperator, minres
+
+from ulterior.core.progress import report
+from ulterior.core.types import Bools, Floats
+from ulterior.estimate.conditioning import Conditioning
+from ulterior.estimate.directions import directions_of
+from ulterior.estimate.objective import Curvature, Objective
+from ulterior.estimate.results import Fit
+from ulterior.imitate.decisions import Decisions
+from ulterior.imitate.maxent_fit import MaxEntFit
+from ulterior.imitate.objective import RewardObjective, WeightObjective, conditioned
+from ulterior.routes.fitting import RouteFit
+
+_STEP_IN_REWARD = 1e-4
+_MOST_PRODUCTS = 2000
+_PRECISE, _ITERATED = 1e-4, 1e-3
+
+
+class Unseen(NamedTuple):
+    """A move of the weights that changes a reward by about 1, and no fitted choice.
+
+    Attributes:
+        direction: For a route model with offsets, it goes on into those.
+        moved: Which of the named weights it changes.
+        precision: How much of it may be no more than rounding.
+    """
+
+    direction: Floats
+    moved: Bools
+    precision: float
+
+
+def unseen_direction(fit: Fit) -> Unseen | None:
+    """Return a mix of all the moves that the data cannot see, if there are any.
+
+    A penalty picks a point along these, but that makes it no finding.
+    """
+    if not isinstance(fit, MaxEntFit | RouteFit):
+        return None
+    sizes, precision = _sizes(fit)[: len(fit.names)], _PRECISE
+    direction: Floats | None
+    if isinstance(fit, RouteFit) and fit.model.features.offsets:
+        direction = _into_offsets(fit, sizes)
+    elif fit.flat_directions is not None and not fit.l2.any():
+        direction = _mixed(fit.flat_directions, sizes)
+    else:
+        free, (objective, conditioning) = ~fit.is_fixed, _objective_of(fit)
+        objective.evaluate(at := conditioning.inward(fit.weights))
+        matrix, noise = objective.curvature(at)
+        if matrix.ndim == 1:
+            direction = conditioning.outward(_unseen_part(objective, at, sizes, free, matrix))
+            precision = _ITERATED
+        else:
+            own = Curvature(matrix[np.ix_(free, free)], noise[free])
+            flat = np.eye(len(at))[:, free] @ directions_of(own, own, 0 * at[free]).null
+            direction = _mixed(conditioning.outward(flat), sizes)
+    if direction is None or not (moved := abs(direction[: len(sizes)]) * sizes > precision).any():
+        return None
+    return Unseen(direction, moved, precision)
+
+
+def _mixed(columns: Floats, sizes: Floats) -> Floats | None:
+    if not columns.shape[1]:
+        return None
+    scaled = columns / np.abs(sizes[:, None] * columns).max(axis=0)
+    return np.asarray(scaled @ np.random.default_rng(0).uniform(0.5, 1, columns.shape[1]))
+
+
+def _into_offsets(fit: RouteFit, sizes: Floats) -> Floats:
+    """Return a move of the weights that offsets can stand in for, with the offsets undoing it."""
+    recipe, count = fit.model.features, len(fit.names)
+    loose = np.isin(fit.names, fit.specification.stand_ins(fit.network))
+    move = loose * np.random.default_rng(0).uniform(0.5, 1, count) / sizes
+    links, turns = recipe.matrices(fit.network)
+    rewards = links[:, :count] @ move
+    if recipe.offsets == "turn" and turns is not None:
+        rewards = rewards[fit.network.turns[1]] + turns[:, :count] @ move
+    return np.append(move, -rewards)
+
+
+def _objective_of(fit: MaxEntFit | RouteFit) -> tuple[Objective, Conditioning]:
+    """Return the fit's objective without its penalty, in features that are well apart."""
+    if isinstance(fit, RouteFit):
+        specification = replace(fit.specification, l2=0.0)
+        conditioning = specification.conditioning(fit.network)
+        return specification.likelihood(fit.trips, conditioning), conditioning
+    features, conditioning = conditioned(fit.features, fit.mdp, ~fit.is_fixed)
+    rewards = RewardObjective(Decisions.of(fit.mdp, fit.demonstrations), fit.estimator)
+    return WeightObjective(rewards, features), conditioning
+
+
+def _unseen_part(
+    objective: Objective, at: Floats, sizes: Floats, free: Bools, diagonal: Floats
+) -> Floats:
+    """Return a random move less the part that changes the gradient, with no Hessian ever formed."""
+    units = np.where(free & (diagonal > 0), diagonal, np.inf) ** -0.5
+    move = free * np.random.default_rng(0).normal(size=len(at)) / sizes
+
+    def gradient(weights: Floats) -> Floats:
+        found = objective.evaluate(weights)
+        assert found is not None
+        return found[1]
+
+    def bend(direction: Floats) -> Floats:
+        report("Looking for weights that the data do not fix")
+        step = _STEP_IN_REWARD / max(np.abs(direction * sizes).max(), 1e-300)
+        ahead, behind = (gradient(at + sign * step * direction) for sign in (1, -1))
+        return np.asarray(units * (behind - ahead) / (2 * step))
+
+    hessian = LinearOperator((len(at),) * 2, lambda vector: bend(units * vector), dtype=float)
+    seen = minres(hessian, bend(move), rtol=1e-11, maxiter=_MOST_PRODUCTS)[0]
+    return np.asarray(move - units * seen)
+
+
+def _sizes(fit: MaxEntFit | RouteFit) -> Floats:
+    """Return each feature's largest size, or 1 where it is always zero."""
+    parts = (
+        [fit.features.matrix]
+        if isinstance(fit, MaxEntFit)
+        else fit.model.features.matrices(fit.network)
+    )
+    largest = [abs(part).max(axis=0) for part in parts if part is not None]
+    sizes = np.max(
+        [each.toarray() if hasattr(each, "toarray") else each for each in largest], axis=0
+    )
+    return np.where(sizes > 0, sizes, 1)
