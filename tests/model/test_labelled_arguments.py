@@ -141,6 +141,27 @@ def test_a_masked_feature_is_missing():
         ul.Features.of(np.ma.masked_equal([[1], [-99], [3]], -99), model().pairs)
 
 
+@pytest.mark.parametrize(
+    "column",
+    [
+        ["a", None],
+        [1, np.nan],
+        pd.Series(["a", None]),
+        pl.Series([1, None]),
+        np.ma.masked_equal([1, 9], 9),
+    ],
+)
+def test_a_missing_label_is_not_one_more_label(column):
+    for make in [
+        lambda: ul.Demonstrations.unordered([0, 0], [0, 0], groups={"site": column}),
+        lambda: ul.routes.Network.of(column, ["b", "c"]),
+        lambda: ul.bandits.Log.of(column, [0, 1], [0.5, 0.5]),
+        lambda: ul.bandits.BanditProblem.of_classes([[0], [1]], column),
+    ]:
+        with pytest.raises(ul.InputError, match=r"Row 1 of .* is missing"):
+            make()
+
+
 def test_observations_are_taken_by_name_from_columns_or_the_index():
     frame = pd.DataFrame({"a": pd.Series([0, 0.4], dtype=object), "b": [Decimal("1.5")] * 2})
     encoder = Encoder.for_data(as_batch(frame.reset_index(names="Unnamed: 0")))

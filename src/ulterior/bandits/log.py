@@ -10,13 +10,13 @@ from ulterior.bandits.checks import Arms, check_arms, check_contexts, names_in
 from ulterior.core.archive import Saveable
 from ulterior.core.arrays import as_floats, frozen, grouped
 from ulterior.core.errors import InputError
-from ulterior.core.frames import plain_array, same_rows
+from ulterior.core.frames import same_rows
 from ulterior.core.ranges import Range, check_range, reward_fault
 from ulterior.core.splits import spread_order
 from ulterior.core.text import counted
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.model.batches import as_column
-from ulterior.model.labels import Labels, label_array
+from ulterior.model.labels import Labels, labels_of_rows
 
 Feature: TypeAlias = tuple[str, str | None]
 """A column's name and, if the feature is 1 where that column holds a certain text, the text."""
@@ -90,7 +90,7 @@ class Log(Saveable):
         given = {"actions": actions, "rewards": rewards, "propensities": propensities}
         given |= {"contexts": contexts, "clusters": clusters}
         actions, rewards, propensities, contexts, clusters = same_rows(given)
-        taken = label_array(plain_array(actions) if hasattr(actions, "__array__") else actions)
+        taken = labels_of_rows("actions", actions)
         if not len(taken):
             raise InputError("The log has no decisions.")
         seen, codes = np.unique(taken, return_inverse=True)

@@ -13,7 +13,7 @@ from ulterior.core.frames import headers_of, is_frame, is_pandas, same_rows
 from ulterior.core.ranges import Range, check_range, reward_fault
 from ulterior.core.types import Floats, Ints
 from ulterior.model.alignment import by_header, by_label
-from ulterior.model.labels import label_array
+from ulterior.model.labels import labels_of_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +82,7 @@ class BanditProblem:
     def of_classes(cls, contexts: Any, classes: Iterable[Any]) -> Self:
         """Return labelled data as a bandit problem: naming a row's class pays 1, any other 0."""
         contexts, classes = same_rows({"contexts": contexts, "classes": classes})
-        arms, codes = np.unique(label_array(classes), return_inverse=True)
+        arms, codes = np.unique(labels_of_rows("classes", classes), return_inverse=True)
         return cls.of_means(codes[:, None] == np.arange(len(arms)), contexts, arms=arms)
 
 

@@ -21,6 +21,8 @@ def as_floats(name: str, values: Any) -> Floats:
 
     Whatever is missing or masked becomes NaN. Labels play no part: see `model.alignment`.
     """
+    if type(values) is np.ndarray and values.dtype == np.float64:
+        return values
     if hasattr(type(values), "toarray"):
         raise InputError(f"{name} is a sparse matrix; give a dense array (.toarray()).")
     try:

@@ -77,6 +77,8 @@ def without_row_numbers(columns: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]
 
 def plain_array(values: Any) -> NDArray[Any]:
     """Return a NumPy array in which a missing value is NaN among floats, and otherwise None."""
+    if type(values) is np.ndarray:
+        return values
     if isinstance(values, np.ma.MaskedArray):
         missing, array = np.ma.getmaskarray(values), values.data
     elif hasattr(type(values), "isna"):

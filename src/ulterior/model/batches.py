@@ -20,7 +20,7 @@ from ulterior.core.frames import (
 )
 from ulterior.core.text import listing
 from ulterior.core.types import Ints
-from ulterior.model.labels import Labels, label_array
+from ulterior.model.labels import Labels, labels_of_rows
 
 _FEW = 64
 
@@ -71,11 +71,8 @@ def as_column(name: str, values: Any) -> NDArray[Any]:
         return column
     if column.ndim != 1 or (len(column) and np.ndim(column[0])):
         return as_batch([np.asarray(row).tolist() for row in column])
-    texts = column.astype(str)
-    for row in np.flatnonzero(np.isin(texts, ["None", "nan", "<NA>"])):
-        if not isinstance(column[row], str):
-            raise InputError(f"Row {row} of {name} is missing. Fill it in, or drop the row.")
-    return label_array([float(cell) if isinstance(cell, Decimal) else cell for cell in column])
+    cells = [float(cell) if isinstance(cell, Decimal) else cell for cell in column]
+    return labels_of_rows(name, cells)
 
 
 def _with_fields(columns: Mapping[str, NDArray[Any]]) -> NDArray[Any]:

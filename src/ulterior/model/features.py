@@ -100,7 +100,7 @@ class Features(Saveable):
 
     def rewards(self, weights: Floats) -> Floats:
         """Return each pair's reward w · φ."""
-        return self.for_pairs(self.matrix @ weights)
+        return self.for_pairs(self.matrix @ by_label("weights", weights, {"feature": self.names}))
 
     def for_pairs(self, by_row: Floats) -> Floats:
         """Return a number for each row of `matrix` as one for each pair."""

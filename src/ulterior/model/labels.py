@@ -51,6 +51,19 @@ def label_array(labels: Iterable[Any]) -> NDArray[Any]:
     return np.array([str(item) for item in items], np.str_)
 
 
+def labels_of_rows(name: str, values: Iterable[Any]) -> NDArray[Any]:
+    """Return `label_array(values)`, or name a row that is missing, where that is no label."""
+    cells = plain_array(values) if hasattr(values, "__array__") else np.fromiter(values, object)
+    missing = cells != cells if cells.dtype != object else [*map(_is_missing, cells)]
+    if np.any(missing):
+        raise InputError(f"Row {np.argmax(missing)} of {name} is missing. Fill it in, or drop it.")
+    return label_array(values if cells.dtype.kind in "mM" else cells)
+
+
+def _is_missing(cell: Any) -> bool:
+    return not isinstance(cell, str) and str(cell) in ("None", "nan", "<NA>", "NaT")
+
+
 def _is_small_integer(item: Any) -> bool:
     return (
         isinstance(item, int | np.integer) and not isinstance(item, bool) and abs(int(item)) < 2**53
@@ -148,9 +161,9 @@ class LabelColumn(NamedTuple):
     labels: Labels
 
     @classmethod
-    def of(cls, values: Iterable[Any]) -> "LabelColumn":
+    def of(cls, values: Iterable[Any], name: str = "the groups") -> "LabelColumn":
         """Return the column that holds these labels, one for each row."""
-        names, codes = np.unique(label_array(values), return_inverse=True)
+        names, codes = np.unique(labels_of_rows(name, values), return_inverse=True)
         return cls(codes.astype(np.int32), Labels(len(names), names))
 
     def compacted(self) -> "LabelColumn":

@@ -18,7 +18,7 @@ from ulterior.core.memory import require_memory
 from ulterior.core.text import counted
 from ulterior.core.types import ArrayColumns, Bools, Floats, Ints
 from ulterior.model.alignment import by_label
-from ulterior.model.labels import Labels, label_array
+from ulterior.model.labels import Labels, label_array, labels_of_rows
 from ulterior.routes.keys import TURN_KEYS, by_attribute, by_turn, rearranged
 
 Place: TypeAlias = Literal["link", "node"]
@@ -94,7 +94,10 @@ class Network(Saveable):
             from_nodes, to_nodes, links, *matched = same_rows(rows | columns)
             plain = (plain_array(values) if is_pandas(values) else values for values in matched)
             given = dict(zip(columns, plain, strict=True))
-        tails, heads = label_array(from_nodes), label_array(to_nodes)
+        tails, heads = (
+            labels_of_rows("from_nodes", from_nodes),
+            labels_of_rows("to_nodes", to_nodes),
+        )
         if len(tails) != len(heads) or not len(tails):
             raise InputError(f"There are {len(tails):,} from-nodes and {len(heads):,} to-nodes.")
         names, nodes = np.unique(np.concatenate([tails, heads]), return_inverse=True)
