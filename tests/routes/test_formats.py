@@ -169,11 +169,22 @@ def test_turn_angles_follow_the_geometry(tmp_path):
     assert lefts(read_network(tmp_path), 1, 2) == 0
 
 
-def test_faulty_geometry_matters_only_to_angles():
+def test_faulty_geometry_matters_only_where_it_is_used():
     network = read_network(BENT | {"geometry": [SHAPES[0], "0102000000"]}, nodes=CORNERS)
     assert RouteModel.of(network, {"constant": -1}).flows(1, 2).features == {"constant": 1}
     with pytest.raises(InputError, match="row 2: geometry is '0102000000'"):
         lefts(network, 1, 2)
+    with pytest.warns(UserWarning, match="drawn straight"):
+        ul.routes.link_lines(network, "A map")
+
+
+@pytest.mark.parametrize("other", ["Café", "café.", "cafe\u0301"])
+def test_a_category_with_two_spellings_is_not_taken_for_two(other):
+    network = Network.of("abc", "bca", {"road": ["café", other, "main"]})
+    for name in "road", "road=café":
+        with pytest.raises(InputError, match="Spell them alike"):
+            ul.routes.RouteFeatures.of(network, name)
+    assert ul.routes.RouteFeatures.of(network, "road=main").names == ("road=main",)
 
 
 def corner(axes, north, scale=1.0, **options):

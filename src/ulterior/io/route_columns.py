@@ -12,7 +12,8 @@ from ulterior.model.labels import Labels
 from ulterior.routes.network import Attribute, Network
 
 GEOMETRY = "geometry", "wkt", "geom"
-_TRUTHS = {"true": 1, "yes": 1, "t": 1, "y": 1, "false": 0, "no": 0, "f": 0, "n": 0}
+_TRUTHS = dict.fromkeys(["true", "yes", "t", "y", "1"], 1) | {"-1": -1}
+_TRUTHS |= dict.fromkeys(["false", "no", "f", "n", "0"], 0)
 
 
 def first_of(table: Table, names: Sequence[str]) -> str | None:
@@ -54,18 +55,25 @@ def texts_of(read: Records, name: str) -> Attribute:
 
 def read_flags(table: Table, name: str, blank: int | None, *, signed: bool = False) -> Ints:
     """Return a column of 1 and 0, or true and false; or also of −1, if `signed`."""
-    read = table.read([name], blank_ok=[name] * (blank is not None))
-    (codes, labels), meanings = read.labels[name], _TRUTHS | {"1": 1, "0": 0}
-    meanings |= {"-1": -1} if signed else {}
-    flags = [meanings.get(str(label).lower().removesuffix(".0")) for label in labels]
-    if None in flags:
-        code, choices = flags.index(None), "1, 0 or -1" if signed else "1 or 0"
+    blank_ok = [name] * (blank is not None)
+    if table.is_text(name):
+        read = table.read([name], blank_ok=blank_ok)
+        codes, words = read.labels[name]
+        flags = np.array([*(_TRUTHS.get(str(word).lower(), np.inf) for word in words), np.nan])[
+            codes
+        ]
+    else:
+        read = table.read(numbers=[name], blank_ok=blank_ok)
+        flags = read.numbers[name]
+    flags = np.where(np.isnan(flags), blank or 0, flags)
+    if (wrong := ~np.isin(flags, [1, 0, -1 * signed])).any():
+        row, choices = wrong.argmax(), "1, 0 or -1" if signed else "1 or 0"
         raise read.fault(
-            np.argmax(codes == code),
-            f"{table.header(name)} is {labels[code]!r}. Give {choices}; or if it means something "
-            f"else, --column {name}= leaves it out.",
+            row,
+            f"{table.header(name)} is {read.cell(row, name)!r}. Give {choices}; or if it means "
+            f"something else, --column {name}= leaves it out.",
         )
-    return np.array([*flags, blank or 0])[codes]
+    return flags.astype(np.int64)
 
 
 def united(read: Records, first: str, second: str) -> tuple[Labels, Ints]:

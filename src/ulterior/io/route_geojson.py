@@ -15,6 +15,7 @@ from ulterior.core.frames import columns_of, is_frame, is_pandas, plain_array, s
 from ulterior.core.text import name_key
 from ulterior.io.sources import is_path
 from ulterior.model.alignment import by_label
+from ulterior.model.labels import label_key
 from ulterior.routes.geometry import link_lines
 from ulterior.routes.network import Network
 from ulterior.routes.trips import Trips
@@ -48,7 +49,11 @@ def read_geojson(path: Path, key: str) -> tuple[dict[str, list[str]], str]:
     names = dict.fromkeys(name for row in rows for name in row)
     table = {name: [text(row.get(name)) for row in rows] for name in names}
     numbers = [str(number) for number in range(1, len(rows) + 1)]
-    ids = [table[name] for name in names if name_key(name) in ("id", "fid", "objectid")]
+    ids = [
+        [*map(label_key, table[name])]
+        for name in names
+        if name_key(name) in ("id", "fid", "objectid")
+    ]
     if name_key(key) not in map(name_key, names) and all(column == numbers for column in ids):
         table[key] = numbers
     return table, crs

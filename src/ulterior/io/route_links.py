@@ -19,7 +19,9 @@ _HEADS = "to_node", "to_node_id", "b_node", "term_node"
 _BOTH, _BACKWARD = 0, -1
 _WORDS_FOR_BOTH = {"b", "both", "bothways", "twoway", "bidirectional"}
 _ONE_WAY = re.compile(r"(?:(ab|ba)[_ ])?(.+?)(?:[_ :](ab|ba|forward|backward))?", re.IGNORECASE)
-_SIGNED = re.compile(r"(grade|gradient|slope|incline|climb|rise|bearing)(_\w+)?", re.IGNORECASE)
+_SIGNED = re.compile(
+    r"(?i)(grade|gradient|slope|incline|climb|rise|bearing)(_(pct|percent|deg|m|ft))?"
+)
 
 
 class LinkRows(NamedTuple):
@@ -50,9 +52,8 @@ def read_links(table: Table, needs_nodes: bool) -> LinkRows:
     backwards = np.append(ways[rows] == _BACKWARD, np.ones(len(two_way), np.bool_))
     rows = np.append(rows, rows[two_way])
     attributes = {name: values[rows] for name, values in attributes.items()}
-    if stated_by:
-        _give_each_way_its_own(attributes, unreadable, backwards)
     if backwards.any():
+        _give_each_way_its_own(attributes, unreadable, backwards)
         unsure = table.others()
         if "directed" in stated_by and table.has("grade") and not table.is_text("grade"):
             unsure.remove(grade := table.header("grade"))  # GMNS defines it along the link.
@@ -120,10 +121,12 @@ def _ways(table: Table, ends: Ints) -> tuple[Ints, list[str]]:
 
 def _holds_ways(table: Table, name: str) -> bool:
     """Return whether a column says which ways a link runs, and is no bearing or compass point."""
-    labels = table.read([name], blank_ok=[name]).labels[name].labels.values
-    if labels.dtype.kind != "U":
-        return bool(len(labels)) and bool(np.abs(labels).max() <= 3)
-    words = {name_key(word) for word in labels.tolist()}
+    if not table.is_text(name):
+        numbers = table.read(numbers=[name], blank_ok=[name]).numbers[name]
+        return not (np.isnan(numbers).all() or (np.abs(numbers) > 3).any())
+    words = {
+        name_key(str(word)) for word in table.read([name], blank_ok=[name]).labels[name].labels
+    }
     return bool(words & (_WORDS_FOR_BOTH | {"0", "true", "false", "yes", "no"}))
 
 

@@ -126,7 +126,7 @@ def _with_degrees(network: Network, degrees: bool | None) -> Network:
 
 
 def _with_shapes(network: Network, table: Table, links: LinkRows, shapes: Any) -> Network:
-    """Return the network with its links' geometry. A fault in that matters only to turn angles."""
+    """Return the network with its links' geometry. A fault in that matters only if it is used."""
     try:
         if (lines := _lines_by_row(table, links, shapes)) is None or not len(lines.points):
             return network
@@ -136,9 +136,7 @@ def _with_shapes(network: Network, table: Table, links: LinkRows, shapes: Any) -
         lines = lines.take(links.rows, (drawn[links.rows] < 0) != links.backwards)
         return with_lines(network, lines, drawn[links.rows] != 0)
     except InputError as error:
-        own = network.link_attributes | network.turn_attributes
-        faults = {name: str(error) for name in ("left_turn", "right_turn") if name not in own}
-        return replace(network, unreadable=network.unreadable | faults)
+        return replace(network, unreadable=network.unreadable | {"geometry": str(error)})
 
 
 def _lines_by_row(table: Table, links: LinkRows, shapes: Any) -> Lines | None:
@@ -154,8 +152,8 @@ def _lines_by_row(table: Table, links: LinkRows, shapes: Any) -> Lines | None:
         return own
     if shapes is None:
         raise InputError(
-            f"Turn angles need the geometry table that {table.name} refers to. Put geometry.csv "
-            "beside it (or give geometry= in Python); for straight links, remove geometry_id."
+            f"{table.name} refers to a geometry table. Put geometry.csv beside it (or give "
+            "geometry= in Python); or for straight links, --column geometry_id= leaves that out."
         )
     listed = Table(shapes, "geometry", ["geometry_id", "geometry"])
     keys = listed.read(["geometry_id"])

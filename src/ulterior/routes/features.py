@@ -1,6 +1,7 @@
 """What a route earns: features of the links that it enters and the turns that it makes."""
 
 import itertools
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
@@ -119,7 +120,7 @@ class _Column(NamedTuple):
         blank = is_blank(self.values)
         if blank.any() and not (blank_ok and is_text):
             raise InputError(
-                f"{self.name} is blank for {self._place(blank)}, and a blank is not zero. "
+                f"{self.name} is blank for {self.place(blank)}, and a blank is not zero. "
                 f"Fill it in, or give a value: --fill {self.name}=VALUE (fill= in Python)."
             )
         if level is not None:
@@ -128,7 +129,7 @@ class _Column(NamedTuple):
             raise InputError(f"{self.name} holds text, where numbers are needed.")
         if (infinite := np.isinf(self.values)).any():
             raise InputError(
-                f"{self.name} is infinite for {self._place(infinite)}. Give a value in its place: "
+                f"{self.name} is infinite for {self.place(infinite)}. Give a value in its place: "
                 f"--fill {self.name}=VALUE (fill= in Python)."
             )
         return self.values
@@ -141,7 +142,7 @@ class _Column(NamedTuple):
         except ValueError as error:
             raise InputError(f"{self.name} holds numbers, and {level!r} is not one.") from error
 
-    def _place(self, faulty: Any) -> str:
+    def place(self, faulty: Any) -> str:
         links, first = self.network.links, faulty.argmax()
         others = f" and {counted(faulty.sum() - 1, 'other')}" * int(faulty.sum() > 1)
         if not self.of_turns:
@@ -192,6 +193,8 @@ def _factors(network: Network, text: str, baselines: list[Factor]) -> list[Facto
     if name not in _own_names(network) and not level:
         return [(name, None)]
     column = _column(network, name)
+    if column.values.dtype.kind == "U":
+        _check_spellings(column, label_key(level))
     if level := label_key(level):
         if not (column.values == column.category(level)).any():
             hint = suggestion(level, np.unique(column.values).astype(str).tolist())
@@ -208,6 +211,27 @@ def _factors(network: Network, text: str, baselines: list[Factor]) -> list[Facto
     factors: list[Factor] = [(name, level or _BLANK) for level in found.tolist()]
     baselines.append(factors.pop(counts.argmax()))
     return factors
+
+
+def _check_spellings(column: _Column, level: str) -> None:
+    """Raise if a category, or the one that is wanted, is written in two ways.
+
+    Single letters are codes, in which case may matter.
+    """
+
+    def plain(text: str) -> str:
+        words = unicodedata.normalize("NFKC", text).casefold().rstrip(".").split()
+        return " ".join(words) if len(text) > 1 else text
+
+    seen: dict[str, str] = {}
+    for text in np.unique(column.values).tolist():
+        other = seen.setdefault(key := plain(text), text)
+        if other != text and (not level or key == plain(level)):
+            raise InputError(
+                f"{column.name} is {other!a} for {column.place(column.values == other)}, but "
+                f"{text!a} for {column.place(column.values == text)}. Spell them alike; or if they "
+                "are two categories, rename one."
+            )
 
 
 def _column(network: Network, name: str) -> _Column:

@@ -67,6 +67,8 @@ def with_lines(network: Network, lines: Lines, is_sure: Bools) -> Network:
 def link_lines(network: Network, need: str) -> Lines:
     """Return where each link's points start, and the points. `need` is named in any error."""
     network.link_ends(need)
+    if fault := network.unreadable.get("geometry"):
+        warnings.warn(f"The links are drawn straight. {fault}", stacklevel=2)
     if network.coordinates is None:
         raise InputError(
             f"{need} needs coordinates: give --nodes, with node_id, and lon and lat or x and y."
@@ -79,6 +81,8 @@ def link_lines(network: Network, need: str) -> Lines:
 
 def turn_sides(network: Network, need: str) -> Ints:
     """Return 1 for each left turn, −1 for each right turn, and 0 for the rest."""
+    if fault := network.unreadable.get("geometry"):
+        raise InputError(f"{need} needs the links' shapes. {fault}")
     lines = link_lines(network, need)
     sides = _sides(network, lines, bool(network.degrees))
     in_doubt = network.degrees is None and _might_be_degrees(lines)
