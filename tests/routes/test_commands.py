@@ -118,6 +118,27 @@ def test_a_fault_is_one_line_with_its_cause(cli, fit, command, message):
     assert message in outcome.err
 
 
+def test_a_gmns_folder_from_trips_in_one_row_to_flows_between_zones(cli):
+    Path("gmns").mkdir()
+    tables = {
+        "gmns/link.csv": "link_id,from_node_id,to_node_id,directed,km\n1,1,2,0,1\n2,2,1,0,2\n",
+        "gmns/node.csv": "node_id,x_coord,y_coord,zone_id,node_type\n1,0,0,2,centroid\n"
+        "2,1,0,1,centroid\n",
+        "paths.csv": "via,n\n1,30\n2:reverse,10\n",
+        "zones.csv": "o_zone_id,d_zone_id,volume\n2,1,100\n1,1,7\n",
+    }
+    for name, text in tables.items():
+        Path(name).write_text(text)
+    reading = "--links", "gmns", "--column", "links=via", "--frequency-weights", "n"
+    model = "--features", "km", "--origin", "node", "--destination", "node"
+    assert cli("routes", "fit", "paths.csv", *reading, *model, "--out", "gmns/node.csv").code == 1
+    cli("routes", "fit", "paths.csv", *reading, *model, "--out", "gmns.ul")
+    flows = cli("routes", "flows", "gmns.ul", "zones.csv", "--close", "1", "--json").json
+    assert flows["links"]["link_id"] == ["1", "2", "1:reverse", "2:reverse"]
+    assert flows["links"]["flow_before"] == pytest.approx([75, 0, 0, 25])
+    assert (flows["links"]["flow"], flows["within_zones"]) == (pytest.approx([0, 0, 0, 100]), 7)
+
+
 def test_a_fit_that_did_not_converge_predicts_nothing(cli, fit):
     with pytest.warns(ConvergenceWarning):
         ul.routes.fit(fit.trips, "length_km,u_turn", max_iterations=1).save("early.ul")

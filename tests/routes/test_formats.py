@@ -140,6 +140,8 @@ def test_movements_by_lane_on_two_way_links():
     assert by_link(network, "capacity")["3"] == 3
     with pytest.raises(InputError, match="penalty differs among this turn's lanes"):
         RouteModel.of(read_network(STREETS, movements.assign(penalty=[1, 2, 3])), {"penalty": -1})
+    kinds = read_network(STREETS, movements.assign(type=["thru", "left", "uturn"]))
+    assert set(kinds.turn_attributes["type"]) == {"left|thru", "uturn", ""}
     with pytest.raises(InputError, match="does not end at node 3"):
         read_network(STREETS, movements.assign(node_id=3))
     assert ("1", "2:reverse") in turns_of(read_network(STREETS, {"from_link": [1], "to_link": [2]}))

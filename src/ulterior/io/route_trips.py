@@ -74,7 +74,13 @@ def read_trips(
         codes, written = read.labels[layout.column]
         stops = Stops(ids.values, start, written.values, codes[rows], layout.given_as)
     else:
-        rows = read.distinct_order(trip_of, "trip")
+        if len(ids) < read.n_rows:
+            raise read.fault(
+                np.argmax(np.bincount(trip_of)[trip_of] > 1),
+                f"this trip has several rows, though {table.header(layout.column)} seems to list "
+                "whole trips. Keep one; or if each row is a step: --column link_id=YOURS.",
+            )
+        rows = np.argsort(trip_of)
         stops = Stops(ids.values, *read_lists(table, read, layout, rows), layout.given_as)
         rows = rows[segment_of(stops.start)]
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulterior.core.arrays import sums_by
+from ulterior.core.arrays import groups_of, sums_by
 from ulterior.core.text import name_key
 from ulterior.core.types import Ints
 from ulterior.io.records import Records
@@ -92,7 +92,13 @@ def _by_turn(
     merged[turn_of[filled]] = values[filled]
     if name_key(name) == "capacity" and values.dtype.kind != "U":
         return np.where(np.isnan(merged), np.nan, sums_by(turn_of[filled], values[filled], n_turns))
-    if len(differs := filled[merged[turn_of[filled]] != values[filled]]):
+    differs = filled[merged[turn_of[filled]] != values[filled]]
+    if len(differs) and values.dtype.kind != "U":
         why = f"{name} differs among this turn's lanes. Give them one value."
         return str(read.fault(differs[0], why))
-    return merged
+    if not len(differs):
+        return merged
+    texts, mixed = merged.tolist(), filled[np.isin(turn_of[filled], turn_of[differs])]
+    for turn, rows in groups_of(turn_of[mixed]):
+        texts[turn] = "|".join(np.unique(values[mixed[rows]]).tolist())
+    return np.array(texts)
