@@ -118,7 +118,8 @@ def test_a_fault_is_one_line_with_its_cause(cli, fit, command, message):
     assert message in outcome.err
 
 
-def test_a_gmns_folder_from_trips_in_one_row_to_flows_between_zones(cli):
+def test_a_gmns_folder_from_trips_in_one_row_to_flows_between_zones(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     Path("gmns").mkdir()
     tables = {
         "gmns/link.csv": "link_id,from_node_id,to_node_id,directed,km\n1,1,2,0,1\n2,2,1,0,2\n",

@@ -119,7 +119,7 @@ def test_features_that_no_choice_affects_are_named(trips, fitted):
 def test_a_cycle_of_zero_length_is_named_and_a_constant_mends_it():
     network = Network.of("sppqrq", "pqqrqt", {"length": [1, 1, 2, 0, 0, 1]}, links="iabxyo")
     trips = Trips.of(network, ["iao", "iao", "ibo", "iaxyo"])
-    with pytest.raises(UnboundedError, match=r"links 'x' and 'y'.*zero length.*'constant'"):
+    with pytest.raises(UnboundedError, match=r"links '[xy]' and '[xy]'.*zero length.*'constant'"):
         fit(trips, "length")
     np.testing.assert_allclose(fit(trips, "length,constant").weights, np.log([1 / 3, 0.2**0.5]))
 

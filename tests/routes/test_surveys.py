@@ -6,11 +6,13 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import pytest
+from project.write_samples import FOLDER
 
 import ulterior as ul
 from benchmarks.coverage.trips import TRIALS
 from ulterior import InputError
 from ulterior.routes import Network, Trips
+from ulterior.routes.fitting import _split_off
 
 ROADS = Network.of("pp", "qq", {"slow": [0, 1]}, links=["a", "b"])
 fit = partial(ul.routes.fit, features="slow", origin="node", destination="node")
@@ -51,6 +53,12 @@ def test_a_refit_to_weighted_trips_takes_the_errors_that_suit_them(survey):
     assert (plain.errors, weighted.errors) == ("hessian", "robust")
 
 
+def test_a_released_fit_takes_the_valid_errors_when_refitted_with_weights():
+    old = ul.load(FOLDER / "RouteFit.ul")
+    assert old.has_same_trips(old.refit())
+    assert old.refit(old.trips.weighted(np.full(len(old.trips), 100))).errors == "robust"
+
+
 def test_frequency_weights_are_observed_trips(survey):
     found = fit(ul.io.read_trips(survey, ROADS, frequency_weights="factor"))
     totals = survey.groupby("link_id")["factor"].sum()
@@ -59,7 +67,8 @@ def test_frequency_weights_are_observed_trips(survey):
         ul.io.read_trips(survey, ROADS, frequency_weights="factor", sampling_weights="factor")
 
 
-def test_clusters_reach_the_command_and_every_analysis(survey, cli):
+def test_clusters_reach_the_command_and_every_analysis(survey, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     survey.to_csv("trips.csv", index=False)
     ul.io.write_table(ROADS.table(), "links.csv")
     model = (
@@ -124,21 +133,26 @@ def test_a_column_needs_a_value_for_each_trip(survey, count):
             use()
 
 
-def test_the_chosen_penalty_ignores_how_weights_are_written():
+def test_a_fifth_of_the_independent_units_is_held_out(survey):
+    trips = ul.io.read_trips(survey, ROADS, groups=["person"])
+    rest, held = ({*part.columns["person"]} for part in _split_off(trips, "person"))
+    assert (len(rest), len(held), rest & held) == (48, 12, set())
+    rest, held = _split_off(Trips.of(ROADS, "ab").weighted([30, 10], "frequency"), None)
+    assert (rest.weights.tolist(), held.weights.tolist()) == ([24, 8], [6, 2])
+
+
+def test_the_chosen_penalty_grows_with_the_expansion_factors():
     city = ul.routes.generate_city(5, kept=1, seed=0)
     model = ul.routes.RouteModel.of(city, {"length_km": -25.0, "u_turn": -3.0})
     trips = model.sample([0, 30], [50, 9], 150, seed=0)
-    routes = [str(trips[trip]) for trip in range(len(trips))]
-    _, rows, counts = np.unique(routes, return_index=True, return_counts=True)
 
     def penalty(trips):
         return ul.routes.fit(
             trips, "length_km", offsets="turn", penalty="auto"
         ).specification.penalty
 
-    listed = trips.select(np.repeat(rows, counts))
-    assert penalty(trips.select(rows).weighted(counts, "frequency")) == penalty(listed)
-    assert penalty(trips.weighted(np.full(300, 1000), "sampling")) == 1000 * penalty(trips)
+    plain, expanded = (trips.weighted(np.full(300, factor), "sampling") for factor in (1, 1000))
+    assert penalty(expanded) == 1000 * penalty(plain)
 
 
 @pytest.mark.parametrize("setting", ["trips", "trips, sampling weights", "trips, clusters"])

@@ -214,11 +214,8 @@ def _load(
         )
     if not isinstance(fit := ul.load(path), ul.routes.RouteFit):
         raise InputError(f"{path} holds a {type(fit).__name__}, not a fit of routes.")
-    if predicts and not fit.converged:
-        raise InputError(
-            f"The fit in {path} did not converge, so its weights predict nothing. Fit again, with "
-            "a larger --max-iterations."
-        )
+    if predicts:
+        fit.require_sound()
     if _is_map(map_or_table):
         ul.routes.link_lines(fit.network, "A map")
     return fit

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.parts import RayAddress
 from ulterior.core.progress import report
+from ulterior.core.splits import spread_order
 from ulterior.core.text import counted, number
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.conditioning import AS_GIVEN, Conditioning
@@ -198,7 +199,7 @@ def fit(
         origin, destination: "link" or "node"; see `Ends`. By default, what the trips were given as.
         first_arrival: Whether a trip must end the first time that it reaches its destination.
         offsets: Also fit a reward for each "link" or each "turn", less ½ `penalty` × its square.
-        penalty: "auto" takes the one that best predicts every fifth trip from the others.
+        penalty: "auto" takes the one that best predicts a fifth of the trips from the others.
         fixed: Weights to hold at given values, by name.
         l2: A like penalty on the named features' weights.
         errors: "hessian", "outer-product", "robust" or "none". The default is the inverse Hessian
@@ -210,7 +211,7 @@ def fit(
     recipe = RouteFeatures.of(trips.network, features, offsets)
     ends = Ends(origin or trips.given_as, destination or trips.given_as, first_arrival)
     given = 1.0 if penalty == "auto" else penalty
-    held = dict(fixed or {})
+    held = {} if fixed is None else dict(fixed.items())
     specification = Specification(recipe, ends, held, l2, given, errors, max_iterations, cluster)
     if penalty == "auto" and offsets is not None:
         best = _with_best_penalty(specification, trips, ray)
@@ -240,6 +241,13 @@ class Specification(Saveable):
             raise InputError(f"Only robust errors can be clustered, not {self.errors!r} ones.")
         check_count("max_iterations", self.max_iterations)
         hold(np.zeros(len(self.features.names)), self.features.names, self.fixed)
+
+    @classmethod
+    def from_saved_fields(cls, fields: dict[str, Any]) -> Self:
+        # Before there were clusters, "hessian" was only the default, whether valid or not.
+        if "cluster" not in fields and fields["errors"] == "hessian":
+            fields = {**fields, "errors": None}
+        return cls(**fields)
 
     def fit(
         self,
@@ -371,16 +379,18 @@ def _with_best_penalty(
 
 
 def _split_off(trips: Trips, cluster: str | None) -> tuple[Trips, Trips]:
-    """Return the trips without every fifth independent unit, and those units.
+    """Return the trips without a fifth of their independent units, and those units.
 
     A row that counts several trips is shared out. Held out whole, its route would be unseen.
     """
     if cluster is None and not trips.sampled:
-        fifths = np.diff(np.cumsum(trips.weights) // _ONE_HELD_OUT_IN, prepend=0)
-        held = np.minimum(fifths, trips.weights)
+        order, held = spread_order(len(trips), seed=0), np.zeros(len(trips))
+        held[order] = np.diff(np.cumsum(trips.weights[order]) // _ONE_HELD_OUT_IN, prepend=0)
+        held = np.minimum(held, trips.weights)
     else:
         units = np.arange(len(trips)) if cluster is None else trips.groups(cluster).codes
-        held = trips.weights * (units % _ONE_HELD_OUT_IN == _ONE_HELD_OUT_IN - 1)
+        order = spread_order(int(units.max()) + 1, seed=0)
+        held = trips.weights * np.isin(units, order[: len(order) // _ONE_HELD_OUT_IN])
     if not held.any():
         raise InputError(
             f"Choosing a penalty needs {_ONE_HELD_OUT_IN} or more independent units (by "

@@ -17,6 +17,7 @@ from ulterior.estimate.objective import Curvature
 from ulterior.routes.features import FeatureMatrices, RouteFeatures
 from ulterior.routes.graph import DivergenceError
 from ulterior.routes.journeys import NONE, Ends, Journeys
+from ulterior.routes.loops import MEND_A_FREE_LOOP, worst_loop
 from ulterior.routes.network import Network
 from ulterior.routes.trips import Trips
 
@@ -132,7 +133,7 @@ class RouteLikelihood:
         def values(at: Floats) -> Floats:
             return self.journeys.values(self.rewards(at))
 
-        expected = _differences(values, weights, _CENTRAL_STEP / self._scales(weights), None)
+        expected = self._differences(values, weights, _CENTRAL_STEP / self._scales(weights), None)
         return Scores(self.earned.toarray() - expected, "trip", self.counts)
 
     def _covariance(self, weights: Floats, central: bool) -> Curvature:
@@ -146,9 +147,34 @@ class RouteLikelihood:
             return np.asarray(self.flows(at) @ self.design)
 
         steps = (_CENTRAL_STEP if central else _ONE_SIDED_STEP) / self._scales(weights)
-        matrix = _differences(means, weights, steps, None if central else means(weights))
+        matrix = self._differences(means, weights, steps, None if central else means(weights))
         noise = _ROUNDING * (np.abs(self.flows(weights)) @ self._sizes) / steps
         return Curvature(_without_noise((matrix + matrix.T) / 2, noise), noise)
+
+    def _differences(
+        self, function: Callable[[Floats], Floats], at: Floats, steps: Floats, here: Floats | None
+    ) -> Floats:
+        """Return the Jacobian: by central differences, or one-sided ones from the value `here`."""
+
+        def column(index: int) -> Floats:
+            for shrink in (1, 1e-2, 1e-4):
+                step = np.zeros(len(at))
+                step[index] = steps[index] * shrink
+                try:
+                    if here is not None:
+                        return np.asarray((here - function(at - step)) / step[index])
+                    return np.asarray(
+                        (function(at + step) - function(at - step)) / (2 * step[index])
+                    )
+                except DivergenceError:
+                    continue
+            raise UnboundedError(
+                "The best weights lie where the sum over routes is about to diverge: going round "
+                f"{worst_loop(self.journeys, self.rewards(at))[0]} costs next to nothing. "
+                + MEND_A_FREE_LOOP
+            )
+
+        return np.column_stack([column(index) for index in range(len(at))])
 
     def _scales(self, weights: Floats) -> Floats:
         """Return about how much each feature varies among routes, or on one arc if that is more."""
@@ -195,26 +221,3 @@ def _without_noise(matrix: Floats, noise: Floats) -> Floats:
     values, vectors = np.linalg.eigh(matrix / units / units[:, None])
     faint = vectors[:, np.abs(values) < 1] * units[:, None]
     return np.asarray(matrix - (faint * values[np.abs(values) < 1]) @ faint.T)
-
-
-def _differences(
-    function: Callable[[Floats], Floats], at: Floats, steps: Floats, here: Floats | None
-) -> Floats:
-    """Return the Jacobian: by central differences, or one-sided ones if given the value `here`."""
-
-    def column(index: int) -> Floats:
-        for shrink in (1, 1e-2, 1e-4):
-            step = np.zeros(len(at))
-            step[index] = steps[index] * shrink
-            try:
-                if here is not None:
-                    return np.asarray((here - function(at - step)) / step[index])
-                return np.asarray((function(at + step) - function(at - step)) / (2 * step[index]))
-            except DivergenceError:
-                continue
-        raise UnboundedError(
-            "The best weights lie where the sum over routes is about to diverge: some cycle that "
-            "no trip comes near costs nothing. Remove it, or add the feature 'constant'."
-        )
-
-    return np.column_stack([column(index) for index in range(len(at))])

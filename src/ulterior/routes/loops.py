@@ -10,6 +10,11 @@ from ulterior.routes.journeys import Journeys
 
 _POWER_STEPS, _LARGEST_REWARD, _FREE = 200, 300.0, -1e-6
 
+MEND_A_FREE_LOOP = (
+    "If a node on it stands for a zone, mark it is_centroid in the nodes table, so that no route "
+    "passes through it. Otherwise correct those links' attributes, or remove one of the links."
+)
+
 
 def divergence(journeys: Journeys, rewards: Floats) -> str:
     """Return why the sums diverge at these rewards of the arcs, and what would mend that.
@@ -17,19 +22,11 @@ def divergence(journeys: Journeys, rewards: Floats) -> str:
     It never suggests a cost for every link. One that is just enough to make the sums converge
     leaves the loop nearly free, so that traffic goes round and round it.
     """
-    arcs, network = _worst_loop(journeys, rewards), journeys.network
-    links, reward = journeys.arc_links[arcs], float(rewards[arcs].sum())
-    loop = f"the loop of link{'s' * (len(links) > 1)} {_named(network.links.values[links])}"
-    if network.nodes is not None and network.heads is not None:
-        loop += f" (through {_named(network.nodes.values[network.heads[links]])})"
+    loop, reward = worst_loop(journeys, rewards)
     if reward > _FREE:
-        return (
-            f"The sum over routes diverges: going round {loop} "
-            f"{f'earns {number(reward, 3)}' if reward > -_FREE else 'costs nothing'}. If a node on "
-            "it stands for a zone, mark it is_centroid in the nodes table, so that no route passes "
-            "through it. Otherwise correct those links' attributes or the signs of the weights, or "
-            "close one of the links."
-        )
+        gain = f"earns {number(reward, 3)}" if reward > -_FREE else "costs nothing"
+        signs = " Check the signs of the weights." * (reward > -_FREE)
+        return f"The sum over routes diverges: going round {loop} {gain}.{signs} {MEND_A_FREE_LOOP}"
     return (
         "The sum over routes diverges: routes with loops multiply faster than their cost grows, "
         f"most of all around {loop}, which costs only {number(-reward, 3)}. Check that the weights "
@@ -38,11 +35,22 @@ def divergence(journeys: Journeys, rewards: Floats) -> str:
     )
 
 
+def worst_loop(journeys: Journeys, rewards: Floats) -> tuple[str, float]:
+    """Return the loop that is nearest to diverging, or furthest past it, and its reward."""
+    arcs, network = _worst_cycle(journeys, rewards), journeys.network
+    links = journeys.arc_links[arcs]
+    loop = f"the loop of link{'s' * (len(links) > 1)} {_named(network.links.values[links])}"
+    if network.nodes is not None and network.heads is not None:
+        nodes = _named(network.nodes.values[network.heads[links]])
+        loop += f" (through node{'s' * (len(links) > 1)} {nodes})"
+    return loop, float(rewards[arcs].sum())
+
+
 def _named(labels: np.ndarray) -> str:
     return listing(map(repr, labels.tolist()), 8)
 
 
-def _worst_loop(journeys: Journeys, rewards: Floats) -> Ints:
+def _worst_cycle(journeys: Journeys, rewards: Floats) -> Ints:
     """Return the arcs of the cycle that endless routes are drawn to.
 
     Power iteration finds the leading eigenvector of M, which is what grows without limit. The

@@ -9,11 +9,10 @@ import numpy as np
 
 from ulterior.core.errors import UnboundedError
 from ulterior.core.progress import report
-from ulterior.core.text import listing
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.optimiser import maximise
-from ulterior.routes.journeys import NONE
 from ulterior.routes.likelihood import RouteLikelihood
+from ulterior.routes.loops import MEND_A_FREE_LOOP, worst_loop
 
 _COSTS_TO_TRY = 0.25 * 2 ** np.arange(7)
 _SHARES_OF_TOLL = (0, 1 / 8, *(1 - 0.5 ** np.arange(1, 9)))
@@ -61,11 +60,9 @@ def _lower_toll(likelihood: RouteLikelihood, weights: Floats, free: Bools) -> Fl
         if lower == toll or lower < _SMALLEST_TOLL:
             break
         toll = lower
-    arc_links, flows = likelihood.journeys.arc_links, tolled.flows(weights[free])
-    busiest = arc_links[(flows > flows.max() / 2) & (arc_links != NONE)]
-    links = likelihood.journeys.network.links.values[np.unique(busiest)].tolist()
+    loop = worst_loop(likelihood.journeys, likelihood.rewards(weights))[0]
     raise UnboundedError(
-        "No weights make the sum over routes converge: going round and round costs too little "
-        f"near links {listing(map(repr, links))}, as on a cycle of zero length. Add the feature "
+        f"No weights make the sum over routes converge: going round {loop} costs too little, as on "
+        f"a cycle of zero length. {MEND_A_FREE_LOOP} If real trips go round it, add the feature "
         f"'constant'{'' if free.all() else ', or fix fewer weights'}."
     )
