@@ -82,7 +82,9 @@ def test_a_doubtful_number_is_neither_guessed_nor_made_a_category(table, cells, 
         read.read(numbers=["x"])
 
 
-@pytest.mark.parametrize("cells", [["1 low", "2 high"], ["3A", "4B"], ["18-24", "65+"], ["A1"]])
+@pytest.mark.parametrize(
+    "cells", [["1 low", "2 high"], ["3A", "4B"], ["18-24", "65+"], ["A1"], ["1_2"]]
+)
 def test_codes_that_hold_digits_are_categories(table, cells):
     assert with_cells(table, cells).is_text("x")
 

@@ -176,6 +176,15 @@ def test_a_folder_is_read_in_natural_order_at_the_widest_type(tmp_path):
         Table(tmp_path, "test")
 
 
+def test_workers_share_out_a_folder_that_is_partitioned_by_trip(tmp_path):
+    network = ul.routes.Network.of(["a", "b"], ["b", "a"])
+    pd.DataFrame({"trip_id": np.repeat(range(12), 2), "link_id": [0, 1] * 12}).to_parquet(
+        tmp_path, partition_cols=["trip_id"]
+    )
+    shards = [load(network).ids.tolist() for load in ul.io.open_trips(tmp_path, network).loaders(3)]
+    assert shards == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
+
+
 def log_with(tmp_path, notes, suffix="csv"):
     rows = [f"a,{n % 2},0.5,{notes.get(n, 'ok')}" for n in range(30_000)]
     text = "\n".join(["arm,reward,propensity,note", *rows, ""])

@@ -212,7 +212,8 @@ def test_transitions_are_counted_but_never_across_a_gap_or_between_episodes(shop
     mdp, _ = ul.io.read_log(shop.path("steps"), discount=0.9)
     assert shares(mdp, "good", "run") == {"good": 0.5, "worn": 0.5}
     assert shares(mdp, "good", "mend") == {"good": 1}
-    assert "counted from the log" in " ".join(shop.fit(counted=True).json["caveats"])
+    fit = ul.fit_tables(shop.path("steps"), features=shop.path("features"), discount=0.9)
+    assert "counted from the log" in " ".join(fit.facts().values())
     shop.edit("steps", "c,4", "c,5")
     mdp, _ = ul.io.read_log(shop.path("steps"), discount=0.9)
     assert shares(mdp, "good", "run") == {"good": 1 / 3, "worn": 2 / 3}
@@ -221,7 +222,9 @@ def test_transitions_are_counted_but_never_across_a_gap_or_between_episodes(shop
 def test_counting_invents_nothing_and_each_remedy_works(shop, tmp_path):
     shop.edit("steps", "c,0,broken,run\n", "")
     assert "never takes 1 pair, in 1 of 3 states" in shop.error(counted=True)
-    assert shop.fit("--unseen-unavailable", counted=True).json["converged"]
+    assert "cannot be taken as unavailable" in shop.error("--unseen-unavailable", counted=True)
+    declared = ["--unavailable", shop.write("unavailable", "state,action\nbroken,run\n")]
+    assert shop.fit(*declared, counted=True).json["converged"]
     partial = shop.write("partial", "state,action,next_state,probability\nbroken,run,worn,1\n")
     assert shop.fit("--partial-transitions", partial, "--out", tmp_path / "fit", counted=True).json
     assert shares(ul.load(tmp_path / "fit").mdp, "broken", "run") == {"worn": 1}
@@ -229,7 +232,14 @@ def test_counting_invents_nothing_and_each_remedy_works(shop, tmp_path):
     shop.edit("steps", "c,4,good,run", "c,4,sold,")
     shop.edit("features", "repair\n", "repair\nsold,,0,0\n")
     assert "nothing ever follows 1 state (such as 'sold')" in shop.error(counted=True)
-    assert shop.fit("--unseen-unavailable", "--terminal", "sold", counted=True).json["converged"]
+    assert shop.fit(*declared, "--terminal", "sold", counted=True).json["converged"]
+
+
+def test_a_fit_keeps_why_its_episodes_stop(shop, tmp_path):
+    assert (
+        shop.fit("--episodes", "cut", "--out", tmp_path / "fit").json["weights"] == shop.weights()
+    )
+    assert ul.io.read_like(ul.load(tmp_path / "fit"), shop.path("steps")).episodes == "cut"
 
 
 def test_written_tables_read_back_the_same(tmp_path):

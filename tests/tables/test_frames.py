@@ -133,6 +133,11 @@ def test_a_named_index_is_columns_even_where_pandas_saves_it_as_a_rule(tmp_path)
         assert labels(source) == [10, 12, 14]
 
 
+def test_an_index_without_a_name_is_asked_about():
+    with pytest.raises(ul.InputError, match=r"rename_axis\('state'\)"):
+        Table(pd.DataFrame({"x": [1]}, ["a"]), "features", ["state"])
+
+
 def test_episodes_and_steps_in_an_index_are_used(shop):
     tables = {"transitions": shop.path("transitions"), "features": shop.path("features")}
     steps = pd.read_csv(shop.path("steps")).set_index(["episode", "step"]).iloc[::-1]

@@ -81,7 +81,9 @@ def quick_sql(column: str, is_text: bool, points_in_doubt: bool = False) -> str:
         plain = quick_sql(column, is_text)
         return f"CASE WHEN contains({column}, '.') THEN {NOT_A_NUMBER!r} ELSE {plain} END"
     text = f"lower(trim({column}, ' \t\u00a0'))"
-    return f"""coalesce(TRY_CAST({column} AS DOUBLE), CASE coalesce({text}, '')
+    # The cast alone would read the code 1_2 as twelve.
+    cast = f"CASE WHEN NOT contains({column}, '_') THEN TRY_CAST({column} AS DOUBLE) END"
+    return f"""coalesce({cast}, CASE coalesce({text}, '')
         WHEN 'true' THEN 1 WHEN 'false' THEN 0 ELSE CASE
         WHEN coalesce({text}, '') IN ('', 'na', 'n/a', '#n/a', '<na>', 'null') THEN 'nan'::DOUBLE
         ELSE {NOT_A_NUMBER!r} END END)"""
@@ -116,6 +118,12 @@ def careful(rows: duckdb.DuckDBPyRelation, column: str, *, hashed: bool = True) 
     value = f"coalesce(TRY_CAST({plain} AS DOUBLE), {quick_sql('cell', True)})"
     fetched = rows.project(f"{value} AS value, marks, {unit} AS unit").fetchnumpy()
     return Numerals(*map(np.asarray, fetched.values()))
+
+
+def careful_columns(rows: duckdb.DuckDBPyRelation, columns: Sequence[str]) -> Numerals:
+    """Return `careful` for several columns side by side, in one scan."""
+    read = careful(rows.project(f"unnest([{', '.join(columns)}]) AS text"), "text")
+    return Numerals._make(part.reshape(-1, len(columns)) for part in read)
 
 
 def settle_marks(columns: Sequence[Numerals], points_in_doubt: bool) -> tuple[int, int] | None:

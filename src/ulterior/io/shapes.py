@@ -46,24 +46,23 @@ def shape_sql(headers: Sequence[str], is_text: Sequence[bool], written: str) -> 
 
 
 def judge_totals(
-    rows: Ints, data: Ints, cells: Sequence[Any], numbers: Callable[[int], Floats]
+    rows: Ints, data: Ints, cells: Sequence[Any], numbers: Callable[[list[int]], Floats]
 ) -> bool | None:
     """Return whether the `rows` that begin with "Total" are totals of `data`; None if in doubt.
 
     Args:
         cells: The text of the first of `rows`, or None for a blank.
-        numbers: Gives the column at a position as numbers, and NaN where it holds none.
+        numbers: Gives the columns at some positions as numbers, with NaN for any other cell.
     """
     word, *filled = [at for at, cell in enumerate(cells) if cell and cell.strip()]
     if not len(data):
         return False
-    among_numbers = not np.isnan(numbers(word)[data]).any()
+    labels, *amounts = numbers([word, *filled] if len(rows) == 1 else [word])
+    among_numbers = not np.isnan(labels[data]).any()
     if len(rows) > 1:
         return None if among_numbers else False
-    amounts = np.array(
-        [[column[rows[0]], np.nansum(column[data])] for column in map(numbers, filled)]
-    )
-    stated, sums = amounts.reshape(-1, 2).T
+    stated = np.array([column[rows[0]] for column in amounts])
+    sums = np.array([np.nansum(column[data]) for column in amounts])
     agree = np.abs(stated - sums) <= _ROUNDING * np.abs(sums)
     adds_up, is_last = len(data) > 1 and (agree & (sums != 0)).any(), rows[0] > data[-1]
     if is_last and (among_numbers or not filled or (adds_up and agree.all())):

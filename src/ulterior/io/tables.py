@@ -16,7 +16,7 @@ import numpy as np
 from ulterior.core import progress
 from ulterior.core.database import FORMULA_GUARD, connect
 from ulterior.core.errors import InputError
-from ulterior.core.frames import is_row_number, may_number_rows
+from ulterior.core.frames import index_of, is_row_number, may_number_rows
 from ulterior.core.text import name_key
 from ulterior.core.types import Floats, Ints
 from ulterior.io import cells, csv_files, numerals, renames, values
@@ -74,9 +74,15 @@ class Table(Header):
             self._connection.execute("SET VARIABLE written = ?::VARCHAR[]", [written])
         written = [re.sub(FORMULA_GUARD, r"\1", (text or "").strip()) for text in written]
         super().__init__(self.name, written, columns)
+        unnamed = any(title is None and of.dtype.kind == "O" for title, of in index_of(source))
         if not self.headers:
             raise InputError(f"{self.name} is empty.")
         for name in required:
+            if not self.has(name) and unnamed:
+                raise InputError(
+                    f"{self.name} has no column {name!r}, and its index has no name. If the index "
+                    f"is the {name}, name it: .rename_axis({name!r})."
+                )
             self._position(name)
         renames.check_headers(columns, role, self.name, self.headers)
 
@@ -105,7 +111,7 @@ class Table(Header):
             if not may_number_rows(header := self._written[at]):
                 return False
             with reading(self.name):
-                numbers = self._numbers_at(at)
+                numbers = self._numbers_at([at])[0]
             return is_row_number(header, numbers[~np.isnan(numbers)], is_first=at == 0)
 
         return [self._written[at] for at in self._other_positions(names) if not numbers_rows(at)]
@@ -252,9 +258,10 @@ class Table(Header):
                 shapes[totals] = Shape.BLANK
         return None if shapes.all() else np.flatnonzero(shapes)
 
-    def _numbers_at(self, at: int) -> Floats:
-        """Return a column as numbers, with NaN for any cell that is none."""
-        numbers = numerals.careful(self._rows, f"c{at}::VARCHAR").values[self._skipped :]
+    def _numbers_at(self, positions: Sequence[int]) -> Floats:
+        """Return a row for each of these columns as numbers, with NaN for any cell that is none."""
+        read = numerals.careful_columns(self._rows, [f"c{at}::VARCHAR" for at in positions])
+        numbers = read.values[self._skipped :].T
         return np.where(numbers == numerals.NOT_A_NUMBER, np.nan, numbers)
 
     def _fetch(self, expressions: Sequence[str], most: int | None = None) -> list[Any]:

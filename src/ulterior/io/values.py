@@ -108,11 +108,8 @@ class Rereader:
         names = [name for name in self.columns if name not in read.dated]
         if not any((read.numbers[name] == NOT_A_NUMBER).any() for name in names):
             return
-        texts = self.rows.project(f"unnest([{', '.join(self.columns[n] for n in names)}]) AS text")
-        parts = [
-            each.reshape(-1, len(names))[self.kept].T for each in numerals.careful(texts, "text")
-        ]
-        columns = list(map(Numerals, *parts))
+        whole = numerals.careful_columns(self.rows, [self.columns[name] for name in names])
+        columns = list(map(Numerals, *(part[self.kept].T for part in whole)))
         if doubt := numerals.settle_marks(columns, points_in_doubt):
             name, row = names[doubt[0]], doubt[1]
             raise read.fault(

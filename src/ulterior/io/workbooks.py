@@ -66,14 +66,16 @@ def _exact_texts(
     width = len(texts.columns)
     for name, rows in {"t": texts, "n": numbers}.items():
         rows.project(", ".join(f"#{at + 1} AS {name}{at}" for at in range(width))).create(name)
+    both = connection.sql("FROM t POSITIONAL JOIN n")
+    long = [f"abs(n{at}) >= 1e16" for at in range(width)]
+    stored = [f"bool_and(t{at} = printf('%.0f', n{at})) FILTER ({long[at]})" for at in range(width)]
     exact = [
-        f"""CASE WHEN TRY_CAST(t{at} AS DOUBLE) <> n{at} OR abs(n{at}) >= 1e16 AND (
-                SELECT bool_and(t{at} = printf('%.0f', n{at})) FROM cells WHERE abs(n{at}) >= 1e16
-            ) THEN n{at}::VARCHAR ELSE t{at} END"""
-        for at in range(width)
+        f"CASE WHEN TRY_CAST(t{at} AS DOUBLE) <> n{at} OR {long[at] if is_rounded else 'false'} "
+        f"THEN n{at}::VARCHAR ELSE t{at} END AS c{at}"
+        for at, is_rounded in enumerate(both.aggregate(", ".join(stored)).fetchall()[0])
     ]
-    connection.execute("CREATE TABLE cells AS FROM t POSITIONAL JOIN n; DROP TABLE t; DROP TABLE n")
-    connection.execute(f"CREATE TABLE sheet AS SELECT {', '.join(exact)} FROM cells ORDER BY rowid")
+    both.project(", ".join(exact)).create("sheet")
+    connection.execute("DROP TABLE t; DROP TABLE n")
     return connection.table("sheet")
 
 
@@ -83,7 +85,7 @@ def open_statistical(connection: duckdb.DuckDBPyConnection, path: Path, kind: Fo
 
     try:
         columns, about = getattr(pyreadstat, f"read_{kind}")(str(path), output_format="dict")
-    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError) as error:
+    except (pyreadstat.ReadstatError, UnicodeDecodeError) as error:
         raise InputError(f"Cannot read {path}: {error}.") from error
     opened = open_frame(connection, columns, str(path))
     for at, (header, values) in enumerate(columns.items()):
