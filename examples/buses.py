@@ -28,19 +28,19 @@ figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 3.8), layout="constra
 ul.report.plot_choice_rates(fit, "replace", ax=left)
 left.set(xlabel="mileage since replacement, in bins of 5,000", ylabel="monthly replacement rate")
 
-# At this discount, an action's share of the discounted decisions is nearly its long-run rate.
+# Buses run for ever, so an action's share is its long-run rate: here, for each month.
 prices = np.linspace(0.5, 1.5, 11)
 changes = [ul.analyse.what_if(fit, scale={"replacement_cost": price}) for price in prices]
 row = list(changes[0]["quantity"]).index("share of replace")
-before, after, low, high = (
+after, low, high = (
     12 * np.array([change[column][row] for change in changes])
-    for column in ("before", "after", "low_95", "high_95")
+    for column in ("after", "after_low_95", "after_high_95")
 )
 print("price  engines for each bus in a year")
 for price, engines in zip(prices, after, strict=True):
     print(f"{price:5.0%}  {engines:.3f}")
 right.plot(prices, after)
-right.fill_between(prices, before + low, before + high, alpha=0.25)
+right.fill_between(prices, low, high, alpha=0.25)
 right.set(xlabel="price of an engine, relative to today's", ylabel="engines for each bus in a year")
 right.spines[["top", "right"]].set_visible(False)
 figure.savefig("buses.png")

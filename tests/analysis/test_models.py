@@ -108,3 +108,24 @@ def test_choices_with_no_consequences_cannot_fix_the_discount():
     profile = analyse.profile_discount(fit)
     assert math.isnan(profile.discount)
     assert profile.finding().startswith("The data cannot fix the discount")
+
+
+def test_a_likelihood_ratio_allows_for_clusters(walkers):
+    episodes, people = walkers.episodes([1.0, -1.0, 0.5], 300), np.repeat(np.arange(300), 4)
+    once = walkers.fit(episodes)
+    repeated = walkers.fit([episodes[at] for at in people], {"person": people}, cluster="person")
+    tests = [analyse.likelihood_ratio(f.refit(fixed={"north": 0.4}), f) for f in (once, repeated)]
+    assert tests[1].statistic == pytest.approx(tests[0].statistic, rel=0.25)
+    wald = ((repeated.weights[2] - 0.4) / repeated.std_errors[2]) ** 2
+    assert tests[1].statistic == pytest.approx(wald, rel=0.1)
+    widths = [np.ptp(analyse.profile_discount(fit).interval) for fit in (once, repeated)]
+    assert widths[1] == pytest.approx(widths[0], rel=0.2)
+
+
+def test_fits_of_different_trips_are_refused(drivers, drive_fit):
+    trips = drive_fit.trips
+    ends = drive_fit.demand.origins, drive_fit.demand.destinations
+    others = drive_fit.refit(drive_fit.model.sample(*ends, seed=1), fixed={"u_turn": -3})
+    assert len(others.trips) == len(trips)
+    with pytest.raises(ul.InputError, match="different data"):
+        analyse.likelihood_ratio(others, drive_fit)

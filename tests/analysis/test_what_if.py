@@ -6,6 +6,7 @@ from worlds import differences, grid
 
 import ulterior as ul
 from ulterior import analyse
+from ulterior.core.errors import ConvergenceWarning
 
 
 def from_scratch(fit, transitions, rewards):
@@ -104,3 +105,79 @@ def test_a_change_must_suit_the_fit(walk_fit, drive_fit):
             analyse.what_if(fit, **change)
     with pytest.raises(ul.InputError, match="Did you mean 'goal'"):
         analyse.what_if(walk_fit, scale={"gaol": 2})
+
+
+def test_shares_are_long_run_rates_at_any_discount():
+    # Working wears a machine out, one step in ten, and mending restores it.
+    moves = np.array([[[0.9, 0.1], [1, 0]], [[0, 1], [1, 0]]])
+    features = {"worn": [0, 1], "mend": [[0, 1], [0, 1]]}
+    for discount in (0, 0.5, 0.99):
+        mdp = ul.MDP(
+            moves, [[0, -3], [-1, -4]], discount=discount, start=0, actions=["work", "mend"]
+        )
+        log = ul.simulate(mdp, ul.soft_value_iteration(mdp).policy, 100, steps=50, seed=0)
+        found = analyse.what_if(ul.maxent_irl(mdp, features, log), scale={"mend": 0.5})
+        when_new, when_worn = found.policy.probabilities()[:, 1]
+        worn = 0.1 * (1 - when_new) / (0.1 * (1 - when_new) + when_worn)
+        rate = (1 - worn) * when_new + worn * when_worn
+        np.testing.assert_allclose(found["after"][2:], [rate, worn, rate], rtol=1e-8)
+        assert 0 < found["after_low_95"][2] < rate < found["after_high_95"][2] < 1
+        assert (found.over, "long-run rates" in found.summary()) == ("long-run", True)
+
+
+def test_a_long_run_may_be_periodic_or_depend_on_an_early_choice():
+    ahead = [[1, 3], [2, 2], [1, 1], [3, 3]]
+    mdp, features = ul.MDP(np.eye(4)[ahead], discount=0.5, start=0), np.eye(4)[:, [1]]
+    log = ul.Demonstrations([[0, 1]] * 3 + [[0, 3]], [[0]] * 3 + [[1]])
+    found = analyse.what_if(ul.maxent_irl(mdp, features, log))
+    np.testing.assert_allclose(
+        found.places["occupancy_before"], [0, 3 / 8, 3 / 8, 1 / 4], atol=1e-7
+    )
+
+
+def test_totals_are_for_a_whole_episode_where_episodes_end():
+    mdp = ul.MDP([[[1, 0], [0, 1]], [[0, 0], [0, 0]]], discount=0.5, terminal=1)
+    log = ul.Demonstrations([[0] * 5 + [1]] * 20, [[0, 0, 0, 0, 1]] * 20)
+    found = analyse.what_if(ul.maxent_irl(mdp, {"stay": [[1, 0], [0, 0]]}, log))
+    totals = dict(zip(found["quantity"], found["before"], strict=True))
+    assert [totals[name] for name in ("decisions", "total stay")] == pytest.approx([5, 4])
+    assert found.over == "episode"
+
+
+def test_the_buses_shares_are_their_long_run_rates(buses):
+    myopic = buses.refit(mdp=buses.mdp.replace(discount=0))
+    for fit in (buses, myopic):
+        found = analyse.what_if(fit, scale={"replacement_cost": 0.5})
+        for column, policy in (("before", fit.policy), ("after", found.policy)):
+            rate = ul.occupancy(fit.mdp, policy, "average", start=0, steps=20_000)[:, 1].sum()
+            assert found[column][2] == pytest.approx(rate, rel=0.005)
+
+
+@pytest.mark.parametrize(("l2", "blanks"), [(0.1, 0), (0, 1010), (0.1, 1010)])
+def test_a_penalty_or_many_features_do_not_hide_an_unidentified_weight(
+    walk_fit, walkers, l2, blanks
+):
+    states = np.repeat(np.eye(16)[:, None], 4, axis=1)
+    features = np.dstack([walkers.features, states, np.zeros((16, 4, blanks))])
+    fit = walk_fit.refit(features=features, l2=l2)
+    with pytest.raises(ul.InputError, match="did not fix"):
+        analyse.what_if(fit, scale={"x1": 2})
+    with pytest.raises(ul.InputError, match="unidentified"):
+        analyse.ratios(fit, "x1")
+    assert analyse.what_if(fit, scale={"x2": 2}).change("share of 0") > 0
+
+
+def test_offsets_leave_closures_to_be_asked_but_not_weights(drive_fit):
+    fit = ul.routes.fit(drive_fit.trips, "length_km,u_turn", offsets="link")
+    with pytest.raises(ul.InputError, match="did not fix: length_km"):
+        analyse.what_if(fit, scale={"length_km": 2})
+    assert analyse.what_if(fit, scale={"u_turn": 2}).change("total u_turn") < 0
+    assert analyse.what_if(fit, close=[fit.network.links[20]]).change("value") < 0
+
+
+def test_a_fit_that_did_not_converge_answers_nothing(walk_fit):
+    with pytest.warns(ConvergenceWarning):
+        fit = walk_fit.refit(initial=None, max_iterations=1)
+    for question in (analyse.what_if, lambda fit: analyse.ratios(fit, "goal")):
+        with pytest.raises(ul.InputError, match="did not converge"):
+            question(fit)
