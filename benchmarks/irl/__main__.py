@@ -20,6 +20,7 @@ from benchmarks.harness import (
     seconds,
 )
 from benchmarks.irl.baseline import PlainMatching, plain_fit
+from benchmarks.irl.counted import counted
 from benchmarks.irl.workloads import simulated
 from ulterior.imitate.decisions import Decisions
 from ulterior.imitate.objective import RewardObjective, WeightObjective
@@ -186,6 +187,7 @@ run_cases(
         econirl,
         imitation,
         buses,
+        counted,
         command,
         long_log,
         million_states,
