@@ -1,5 +1,6 @@
 """An MDP's arguments give the same model however they are labelled, ordered or stored."""
 
+import warnings
 from decimal import Decimal
 
 import numpy as np
@@ -160,6 +161,19 @@ def test_a_missing_label_is_not_one_more_label(column):
     ]:
         with pytest.raises(ul.InputError, match=r"Row 1 of .* is missing"):
             make()
+
+
+def test_a_mask_of_episodes_is_matched_by_label():
+    shown = ul.Demonstrations([[0], [1], [2]], [[0], [0], [0]])
+    assert shown.select(pd.Series({2: True, 1: False, 0: False})).states.tolist() == [2]
+
+
+def test_a_neural_reward_takes_features_by_name():
+    mdp, frame = model(), pd.DataFrame(TABLE).set_index("state")
+    shown = ul.simulate(mdp, np.full((3, 2), 0.5), 10, steps=3, seed=0)
+    with warnings.catch_warnings(action="ignore"):
+        fit = ul.imitate.neural_irl(mdp, frame, shown, seed=0, max_iterations=1)
+    assert fit.reward(frame[["y", "x"]]).tolist() == fit.reward(frame.to_numpy()).tolist()
 
 
 def test_observations_are_taken_by_name_from_columns_or_the_index():

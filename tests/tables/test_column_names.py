@@ -46,6 +46,15 @@ def test_a_shared_mapping_needs_each_header_in_some_table(shop, tmp_path):
         assert len(ul.read_features(shop.path("features"), mdp, columns=columns)) == 2
 
 
+def test_a_what_if_needs_only_the_headers_of_the_tables_that_it_changes(shop, cli, tmp_path):
+    plain = shop.write("plain", shop.text("features"))
+    shop.edit("features", "state", "condition")
+    assert shop.fit("--column", "state=condition", "--out", tmp_path / "fit").json
+    assert cli("what-if", tmp_path / "fit", "--features", plain).code == 0
+    refused = cli("what-if", tmp_path / "fit", "--features", plain, "--column", "action=job")
+    assert "no column 'job'" in refused.err
+
+
 def test_a_column_whose_name_is_taken_is_not_read_as_the_other():
     mdp = ul.MDP([[[1, 0]], [[0, 1]]], discount=0.9)
     table = {"zone": [0, 1], "state": ["Ohio", "Utah"], "x": [3, 4]}

@@ -172,10 +172,12 @@ def what_if(
     renames = renamed(columns)
     if isinstance(fitted, ul.routes.RouteFit) and not (features or transitions):
         network = fitted.network
-        given["attributes"] = changes and ul.io.read_changes(changes, network, columns=renames)
-        given["demand"] = demand and ul.io.read_demand(demand, network, columns=renames)
+        with ul.io.shared_columns(renames):
+            given["attributes"] = changes and ul.io.read_changes(changes, network, columns=renames)
+            given["demand"] = demand and ul.io.read_demand(demand, network, columns=renames)
     elif hasattr(fitted, "mdp") and not (changes or demand):
-        given = _new_tables(fitted, features, transitions, renames)
+        with ul.io.shared_columns(renames):
+            given = _new_tables(fitted, features, transitions, renames)
     else:
         raise InputError(
             "A fit of steps takes --features and --transitions. A fit of trips takes --changes "

@@ -26,6 +26,7 @@ from ulterior.imitate.descent import MOST_STEPS, Patience, descend
 from ulterior.imitate.maxent import checked_decisions
 from ulterior.imitate.objective import Estimator, RewardObjective
 from ulterior.imitate.unseen import check_unseen
+from ulterior.model.alignment import by_header
 from ulterior.model.approximators import Network
 from ulterior.model.demonstrations import Demonstrations, Occupancy
 from ulterior.model.encoding import Encoder
@@ -65,7 +66,8 @@ class NeuralReward(Saveable, Exportable):
         return self.mdp.rewards
 
     def reward(self, features: Any) -> Floats:
-        """Return the reward at any features, given along the last axis in the order of `names`."""
+        """Return the reward at any features, by name or along the last axis as in `names`."""
+        features = by_header("features", features, "feature", self.names)
         values, width = as_floats("features", features), len(self.names)
         if values.shape[-1:] != (width,):
             raise InputError(f"features has shape {values.shape}; its last axis must be {width}.")

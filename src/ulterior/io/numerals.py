@@ -79,7 +79,8 @@ def quick_sql(column: str, is_text: bool, points_in_doubt: bool = False) -> str:
         return f"coalesce({column}::DOUBLE, 'nan'::DOUBLE)"
     if points_in_doubt:
         plain = quick_sql(column, is_text)
-        return f"CASE WHEN contains({column}, '.') THEN {NOT_A_NUMBER!r} ELSE {plain} END"
+        marked = f"contains({column}, ',') OR contains({column}, '.')"
+        return f"CASE WHEN {marked} THEN {NOT_A_NUMBER!r} ELSE {plain} END"
     text = f"lower(trim({column}, ' \t\u00a0'))"
     # The cast alone would read the code 1_2 as twelve.
     cast = f"CASE WHEN NOT contains({column}, '_') THEN TRY_CAST({column} AS DOUBLE) END"

@@ -218,6 +218,8 @@ class Demonstrations(Saveable):
 
     def select(self, episodes: ArrayLike) -> Self:
         """Return the episodes that these indices, or this mask, pick. They may repeat."""
+        if is_labelled(episodes) and plain_array(episodes).dtype == np.bool_:
+            episodes = by_label("The mask", episodes, {"episode": self.episode_labels})
         picked = np.arange(self.n_episodes)[np.asarray(episodes)]
         offsets, rows = members(self.offsets, picked)
         return self.from_rows(
