@@ -140,7 +140,7 @@ class StudyOfSteps(Study):
 
     def log_probabilities(self, at: Floats) -> Floats | None:
         keys, index = self._distinct
-        logs = self._whole.log_probabilities(at, keys)
+        logs = self._whole.log_probabilities(at, *self.decisions.split(keys))
         return None if logs is None else logs[index]
 
     def gradients(self, at: Floats, weights: Floats) -> Floats:

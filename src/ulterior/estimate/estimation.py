@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from ulterior.core.text import counted, suggestion
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.checkpoints import CheckpointFile
 from ulterior.estimate.inference import ERROR_KINDS, ErrorKind, Scores, covariance_of, identify
+from ulterior.estimate.joint import fit_jointly
 from ulterior.estimate.nuisance import JointLikelihood, Nuisance
 from ulterior.estimate.objective import Curvature, Objective
 from ulterior.estimate.optimiser import Maximum, maximise
@@ -27,9 +28,6 @@ MOST_WEIGHTS_FOR_MATRIX = 1024
 """With more weights than this, an objective's curvature should be a diagonal."""
 
 MAX_ITERATIONS = 5000
-
-_JOINT_AIM = 1e-9  # For each coordinate. A last Newton step then settles the weights.
-_MOST_JOINT_STEPS = 1000
 
 
 class NoMaximumError(UnboundedError):
@@ -84,12 +82,12 @@ def estimate(
         joint = JointLikelihood(
             objective, nuisance(), found.weights, _whitened(restricted, top, firm), penalty
         )
-        found = _jointly(joint, found, most_steps, terms, file)
+        found = fit_jointly(joint, found, most_steps, terms, file)
     elif nuisance is None and firm is not None and top.information and errors != "none":
         units = scores(found.weights) if scores and errors != "hessian" else None
         information = restricted.embed(restricted.embed(top.information.matrix).T)
         covariance = covariance_of(errors, information, restricted.embed(firm), units)
-        found = _with_errors(found, covariance, units)
+        found = found.with_errors(covariance, units)
     if not found.converged:
         message = f"The fit stopped after {counted(found.iterations, 'step')} without converging."
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
@@ -128,12 +126,6 @@ def _at_top(
     ), firm
 
 
-def _with_errors(found: Estimate, covariance: Floats | None, units: Scores | None) -> Estimate:
-    if units is None:
-        return replace(found, covariance=covariance)
-    return replace(found, covariance=covariance, error_unit=units.unit, n_error_units=units.n_units)
-
-
 def _whitened(restricted: "_Restricted", top: Maximum, firm: Floats | None) -> Any:
     """Return columns that span the directions worth following, each a standard error long."""
     if firm is not None and top.information is not None:
@@ -143,56 +135,6 @@ def _whitened(restricted: "_Restricted", top: Maximum, firm: Floats | None) -> A
     lengths = np.zeros(len(restricted.free))
     lengths[restricted.free] = np.where(diagonal > noise, diagonal, np.inf) ** -0.5
     return sparse.diags_array(lengths, format="csr")
-
-
-def _jointly(
-    joint: JointLikelihood,
-    first: Estimate,
-    most_steps: int,
-    terms: Callable[[Floats], Scores] | None,
-    file: CheckpointFile | None,
-) -> Estimate:
-    """Go on from the best weights for the nuisance's own estimates, to the best of both."""
-    start = np.zeros(joint.size)
-    steps = min(most_steps - first.iterations, _MOST_JOINT_STEPS)
-    top = maximise(
-        joint,
-        start,
-        steps,
-        checkpoint=file and file.next_stage(),
-        aim=_JOINT_AIM * max(joint.size, 1000),
-    )
-    assert top is not None
-    point, covariance, units = top.point, None, None
-    if top.converged and first.errors != "none" and first.flat_directions is not None:
-        assert terms is not None
-        if (tangents := joint.tangents(joint.point(point.weights))) is not None:
-            axes = joint.basis @ tangents[:, : joint.n_steps].T
-            scores = joint.scores(point.weights, tangents, terms)
-            identity = np.eye(len(tangents))
-            spread: Floats | None = scores.outer_product(identity) + axes.T @ (
-                first.l2[:, None] * axes
-            )
-            if first.errors == "robust":
-                spread, units = covariance_of("robust", identity, identity, scores), scores
-            covariance = None if spread is None else axes @ spread @ axes.T
-            point = point._replace(weights=point.weights + (tangents @ point.gradient) @ tangents)
-        point = joint.point(point.weights)
-    weights, trace = joint.weights(point.weights), np.append(first.trace, top.trace[1:])
-    # Allowing for the noise that shows has moved the weights. The rest would move them on.
-    bias = joint.hidden_noise * (weights - first.weights)
-    covariance = None if covariance is None else covariance + np.outer(bias, bias)
-    found = replace(
-        first,
-        possible_bias=bias,
-        nuisance=joint.arguments(point.weights)[len(weights) :],
-        weights=weights,
-        objective=point.value + 0.5 * float(first.l2 @ weights**2),
-        converged=top.converged,
-        iterations=len(trace) - 1,
-        trace=trace,
-    )
-    return _with_errors(found, covariance, units)
 
 
 def hold(

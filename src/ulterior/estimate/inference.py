@@ -14,6 +14,7 @@ ERROR_KINDS = ("hessian", "outer-product", "robust", "none")
 
 _CLEARLY_CURVED = 1e-4
 _FLAT = 1e-7
+_ROWS_AT_A_TIME = 1 << 13
 
 
 class Scores(NamedTuple):
@@ -35,8 +36,12 @@ class Scores(NamedTuple):
 
     def outer_product(self, basis: Floats) -> Floats:
         """Return Σ g gᵀ over the units, in the coordinates of `basis`."""
-        rows = self.rows @ basis
-        return rows.T @ (rows if self.copies is None else rows * self.copies[:, None])
+        total = np.zeros((basis.shape[1],) * 2)
+        for first in range(0, len(self.rows), _ROWS_AT_A_TIME):
+            block = slice(first, first + _ROWS_AT_A_TIME)
+            rows = self.rows[block] @ basis
+            total += rows.T @ (rows if self.copies is None else rows * self.copies[block, None])
+        return total
 
 
 class Identification(NamedTuple):

@@ -4,9 +4,6 @@ Holding such parameters at their own estimates is a regression on noisy regresso
 shrink, and their errors are too small. So one likelihood is maximised over both. Its Hessian is
 far too large to form. The weights' errors need only the curvature of their profile, which
 conjugate gradients find from differences of the gradient.
-
-The inverse of that curvature is still too small where the parameters are many beside their data
-(Bekker, 1994). A sandwich of it with the scores along the profile is not.
 """
 
 import math

@@ -67,7 +67,7 @@ class _Search:
     ) -> None:
         self._objective, self._file, self._least_aim = objective, file, aim
         self._start = file.start(start) if file else start
-        self._pairs: deque[tuple[Floats, Floats]] = deque(
+        self._pairs: deque[tuple[Floats, Floats, float]] = deque(
             maxlen=_PAIRS_KEPT if len(start) < _LONG else _LONG_PAIRS_KEPT
         )
         self._last_evaluated: Floats | None = None
@@ -164,18 +164,18 @@ class _Search:
     def _direction(self) -> Floats:
         """Return the quasi-Newton step, by the two-loop recursion."""
         direction, shares = self._point.gradient.copy(), []
-        for step, fall in reversed(self._pairs):
-            shares.append(step @ direction / (step @ fall))
+        for step, fall, bend in reversed(self._pairs):
+            shares.append(step @ direction / bend)
             direction -= shares[-1] * fall
         if self._has_matrix:
             direction = self._inverse @ direction
         else:
             direction *= self._inverse
             if self._pairs:  # A diagonal gives the proportions, and the last step the scale.
-                step, fall = self._pairs[-1]
-                direction *= step @ fall / (fall @ (self._inverse * fall))
-        for step, fall in self._pairs:
-            direction += (shares.pop() - fall @ direction / (step @ fall)) * step
+                _, fall, bend = self._pairs[-1]
+                direction *= bend / (fall @ (self._inverse * fall))
+        for step, fall, bend in self._pairs:
+            direction += (shares.pop() - fall @ direction / bend) * step
         return direction
 
     def _advance(self, point: Point, direction: Floats) -> None:
@@ -183,7 +183,7 @@ class _Search:
         step, fall = point.weights - before.weights, before.gradient - point.gradient
         promised, bend = before.gradient @ step, step @ fall
         if bend > 1e-8 * promised > 0:
-            self._pairs.append((step, fall))
+            self._pairs.append((step, fall, float(bend)))
         self._age += 1
         planned = before.gradient @ direction
         stale = (

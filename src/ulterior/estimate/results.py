@@ -13,10 +13,10 @@ from ulterior.core.intervals import critical_value
 from ulterior.core.markup import Columns
 from ulterior.core.text import aligned, counted, fact_lines, listing, number, paragraphs, suggestion
 from ulterior.core.types import Bools, Floats
-from ulterior.estimate.inference import ErrorKind
+from ulterior.estimate.inference import ErrorKind, Scores
 
 _MOST_ROWS_SHOWN = 60
-_WIDENING_WORTH_SAYING = 1.25
+_WIDENING_WORTH_SAYING = 1.5
 FEW_UNITS = 30
 
 
@@ -39,7 +39,7 @@ class Estimate(Saveable):
         covariance_root: What `error_axes` returns, where rounding would hide it in `covariance`.
         nuisance: Any other parameters that were fitted: the probabilities of counted transitions.
         possible_bias: How far the thin data behind those may leave each weight short. The
-            covariance includes this.
+            errors are wider by that much.
     """
 
     names: tuple[str, ...]
@@ -111,11 +111,11 @@ class Estimate(Saveable):
 
     @property
     def widening_for_bias(self) -> float:
-        """The largest factor by which `possible_bias` has raised a weight's variance."""
+        """About the largest factor by which `possible_bias` has raised a weight's variance."""
         if self.possible_bias is None:
             return 1.0
-        shares = np.nan_to_num(self.possible_bias / self.std_errors) ** 2
-        return float(1 / max(1 - shares.max(), 1e-12))
+        shares = np.abs(np.nan_to_num(self.possible_bias / self.std_errors))
+        return float(max(1 - shares.max(), 1e-6) ** -2)
 
     def error_axes(self) -> Floats:
         """Return columns whose outer products add up to the covariance."""
@@ -126,6 +126,11 @@ class Estimate(Saveable):
         units[units == 0] = 1
         sizes, axes = np.linalg.eigh(self.covariance / units / units[:, None])
         return np.asarray((units[:, None] * axes * np.sqrt(np.abs(sizes)))[:, sizes > 1e-13])
+
+    def with_errors(self, covariance: Floats | None, units: Scores | None) -> Self:
+        """Return it with this covariance, which treats any `units` as independent."""
+        unit, count = (units.unit, units.n_units) if units else (None, None)
+        return replace(self, covariance=covariance, error_unit=unit, n_error_units=count)
 
     def mapped(self, matrix: Any) -> Self:
         """Return the estimate of `matrix` times the weights."""

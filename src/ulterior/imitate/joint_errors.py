@@ -1,6 +1,7 @@
 """The error in a fit's weights and its counted transitions together, to carry into a prediction."""
 
 from collections.abc import Iterator
+from itertools import chain, islice
 
 import numpy as np
 
@@ -11,8 +12,10 @@ from ulterior.imitate.counted_moves import CountedMoves
 from ulterior.imitate.decisions import Decisions
 from ulterior.imitate.maxent_fit import MaxEntFit
 from ulterior.imitate.objective import RewardObjective, WeightObjective, conditioned
+from ulterior.imitate.scores import terms_by_cluster, terms_by_step
 
 _WOBBLES = 40  # They give that part of a standard error to about a tenth.
+_WOBBLES_FOR_DESIGN_EFFECT = 8
 
 
 def nudged_with_transitions(fit: MaxEntFit, step: float) -> Iterator[Floats]:
@@ -36,7 +39,17 @@ def nudged_with_transitions(fit: MaxEntFit, step: float) -> Iterator[Floats]:
         return np.append(conditioning.outward(at[: len(origin)]), at[len(origin) :])
 
     yield from map(nudged, np.linalg.solve(tangents[:, : joint.n_steps], tangents))
-    # Unequal sampling weights make the counts noisier than their sizes say (Kish's factor).
-    weights = decisions.weights[decisions.weights > 0]
-    unevenness = np.sqrt(np.mean(weights**2)) if fit.sampled else 1.0
-    yield from (nudged(unevenness * wobble) for wobble in joint.wobbles(top, _WOBBLES))
+    wobbles, widening = joint.wobbles(top, _WOBBLES), 1.0
+    if fit.errors == "robust" and decisions.shown is not None:
+        # Clusters and sampling weights make the counts noisier than their sizes say.
+        first = np.array(list(islice(wobbles, _WOBBLES_FOR_DESIGN_EFFECT)))
+        splits = (
+            terms_by_cluster(objective, moves, decisions.shown, fit.cluster),
+            terms_by_step(objective, moves),
+        )
+        by_cluster, by_step = (
+            joint.scores(top.weights, first, terms).outer_product(np.eye(len(first))).trace()
+            for terms in splits
+        )
+        wobbles, widening = chain(first, wobbles), np.sqrt(by_cluster / by_step)
+    yield from (nudged(widening * wobble) for wobble in wobbles)

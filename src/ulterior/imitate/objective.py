@@ -79,9 +79,10 @@ class RewardObjective:
         if self.sweeps.mdp.pair_transitions.data is not self.mdp.pair_transitions.data:
             self.sweeps.move(self.mdp.pair_transitions.data)
 
-    def log_probabilities(self, keys: Ints) -> Floats:
-        """Return log π(a|s), as last solved, at the keys time * pairs + pair."""
-        return np.log(np.maximum(self.sweeps.policy_of(*self.decisions.split(keys)), 1e-300))
+    def log_probabilities(self, times: Ints, pairs: Ints) -> Floats:
+        """Return log π(a|s) of these decisions, as last solved."""
+        logs = np.maximum(self.sweeps.policy_of(times, pairs), 1e-300)
+        return np.log(logs, out=logs)
 
     def solved(self, pair_rewards: Floats) -> tuple[MDP, TabularPolicy]:
         """Return the MDP with the rewards that were last evaluated, and their soft policy."""
@@ -154,12 +155,12 @@ class WeightObjective:
             return None
         return result[0], self.features.totals(result[1])
 
-    def log_probabilities(self, at: Floats, keys: Ints) -> Floats | None:
-        """Return those of the decisions `keys`, at what `evaluate` takes; None if V diverges."""
+    def log_probabilities(self, at: Floats, times: Ints, pairs: Ints) -> Floats | None:
+        """Return those of these decisions, at what `evaluate` takes; None if V diverges."""
         count = len(self.features)
         if not self.rewards.follow(self.features.rewards(at[:count]), at[count:]):
             return None
-        return self.rewards.log_probabilities(keys)
+        return self.rewards.log_probabilities(times, pairs)
 
     def curvature(self, weights: Floats) -> Curvature:
         if not self.has_matrix:

@@ -49,9 +49,10 @@ def scores_by_cluster(
 def terms_by_step(objective: WeightObjective, moves: CountedMoves) -> Scorer:
     """Split the log-likelihood of choices and counted moves among the distinct ones."""
     tallied, count = objective.rewards.decisions.tallied, len(objective.features)
+    places = tallied.split(tallied.keys)
 
     def terms(at: Floats) -> Scores:
-        logs = objective.log_probabilities(at, tallied.keys)
+        logs = objective.log_probabilities(at, *places)
         assert logs is not None
         return moves.joined(Scores(logs, "step", tallied.weights), moves.logs(at[count:]))
 
@@ -64,13 +65,13 @@ def terms_by_cluster(
     """Split it among the episodes, or the labels of the group `cluster`."""
     decisions, count = objective.rewards.decisions, len(objective.features)
     units, _, as_scores = _units(decisions, shown, cluster)
-    outcomes = moves.seen_in(decisions)
+    outcomes, places = moves.seen_in(decisions), decisions.split(decisions.keys)
 
     def total(logs: Floats) -> Scores:
         return as_scores(sums_by(units, decisions.weights * logs))
 
     def terms(at: Floats) -> Scores:
-        logs = objective.log_probabilities(at, decisions.keys)
+        logs = objective.log_probabilities(at, *places)
         assert logs is not None
         return moves.joined(total(logs), moves.logs(at[count:]), outcomes, total)
 

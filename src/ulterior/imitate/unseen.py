@@ -56,7 +56,7 @@ def _shifts(decisions: Decisions, once: Bools, features: Features, found: Estima
     fisher, noise = objective.curvature(found.weights)
     pairs = decisions.split(decisions.keys)[1]
     visits = sums_by(states[pairs], decisions.weights)[states[pairs[once]]]
-    due = visits * np.exp(rewards.log_probabilities(decisions.keys[once]))
+    due = visits * np.exp(rewards.log_probabilities(*decisions.split(decisions.keys[once])))
     # Two options that are alike act as one with a higher reward.
     pair_rewards[pairs[once]] += np.log1p(decisions.weights[once] / due)
     if before is None or (after := rewards.evaluate(pair_rewards)) is None:

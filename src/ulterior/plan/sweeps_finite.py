@@ -68,7 +68,7 @@ class FiniteSweeps(Sweeps):
     def policy_of(self, steps: Ints, pairs: Ints) -> Floats:
         slots, found = self._layout.slots[pairs], np.empty(len(pairs))
         if len(self._slabs) == 1:
-            return np.asarray(self._hold(0)[steps, slots])
+            return np.asarray(self._hold(0).take(steps * np.int64(self._layout.n_slots) + slots))
         for index, rows in groups_of(steps // len(self._policy)):
             found[rows] = self._hold(index)[steps[rows] - self._slabs[index].start, slots[rows]]
         return found

@@ -21,6 +21,7 @@ _LOOSE_SOLVE = 1e-7
 _SHARE_OF_CHANGE = 1e-4
 _STILL_SERVES = 0.1  # An earlier policy's system is kept while each use leaves less than this.
 _MOST_CORRECTIONS = 12
+_MOST_STATES_ALWAYS_RENEWED = 64
 
 
 class StationarySweeps(Sweeps):
@@ -113,16 +114,17 @@ class StationarySweeps(Sweeps):
 
     def _correct(self, unknown: Floats, residual: Callable[[], Floats], transposed: bool) -> bool:
         """Shrink the residual of `unknown`, in place, with the system at hand while that serves."""
-        goal, previous = 0.0, np.inf
+        goal, scale, previous = 0.0, 0.0, np.inf
         for _ in range(_MOST_CORRECTIONS):
             if not np.isfinite(size := np.abs(left := residual()).max()):
                 break
-            rounding = 8 * EPSILON * (1 + np.abs(unknown).max())
-            if size <= (goal := goal or max(_SHARE_OF_CHANGE * size, rounding)):
+            scale = scale or 1 + np.abs(unknown).max()
+            if size <= (goal := goal or max(_SHARE_OF_CHANGE * size, 8 * EPSILON * scale)):
                 return True
-            if size > _STILL_SERVES * previous:
-                if size < _NEAR_ROUNDING / EPSILON * rounding / 8:
-                    return True
+            is_stale = size > _STILL_SERVES * previous
+            if is_stale and size < _NEAR_ROUNDING * scale:
+                return True
+            if is_stale or (previous == np.inf and len(unknown) <= _MOST_STATES_ALWAYS_RENEWED):
                 self._use(self._policy)
             slack = max(0.2 * goal / size, 1e-3 if previous == np.inf else 0)
             unknown += self._system.solve(left, transposed=transposed, slack=slack)
