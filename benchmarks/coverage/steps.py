@@ -232,6 +232,7 @@ TRIALS = {
     "counted, questions, 40 states": partial(questions, (40,), True),
     "given, sampling weights": partial(surveyed, False),
     "counted, sampling weights": partial(surveyed, True),
+    "given, 6 clusters": partial(clustered, 6, False),
     "given, 12 clusters": partial(clustered, 12, False),
     "counted, 40 clusters": partial(clustered, 40, True),
     "given, discount": partial(discount, 8, False),

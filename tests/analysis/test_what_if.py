@@ -181,3 +181,26 @@ def test_a_fit_that_did_not_converge_answers_nothing(walk_fit):
     for question in (analyse.what_if, lambda fit: analyse.ratios(fit, "goal")):
         with pytest.raises(ul.InputError, match="did not converge"):
             question(fit)
+
+
+def test_predicted_flows_that_rest_on_a_loose_weight_are_refused(cli, tmp_path):
+    # No trip could use the toll road, which leads elsewhere, so nothing fixes its weight.
+    network = ul.routes.Network.of(
+        ["A", "A", "A", "A"],
+        ["B", "B", "C", "C"],
+        {"km": [1.0, 2, 1, 2], "toll": [0.0, 0, 1, 0]},
+        links=["a", "b", "c", "d"],
+    )
+    trips = ul.routes.Trips.of(network, [["a"], ["a"], ["b"]])
+    ul.routes.fit(trips, "km,toll", origin="node", destination="node").save(tmp_path / "fit")
+    for goal, code in (("B", 0), ("C", 1)):
+        (demand := tmp_path / "demand.csv").write_text(f"origin,destination\nA,{goal}\n")
+        for command in (
+            ["routes", "flows", tmp_path / "fit"],
+            ["what-if", tmp_path / "fit", "--close", "b", "--demand"],
+        ):
+            outcome = cli(*command, demand, "--places", "node")
+            assert outcome.code == (code if command[0] == "routes" else 0), outcome.err
+    assert "did not fix: toll" in " ".join(
+        cli("routes", "flows", tmp_path / "fit", demand).err.split()
+    )

@@ -1,12 +1,15 @@
 """Finds a way for a fit's weights to move that its data cannot see, if there is one."""
 
+import warnings
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, minres
 
+from ulterior.core.errors import InputError
 from ulterior.core.progress import report
+from ulterior.core.text import listing
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.conditioning import Conditioning
 from ulterior.estimate.directions import directions_of
@@ -16,6 +19,11 @@ from ulterior.imitate.decisions import Decisions
 from ulterior.imitate.maxent_fit import MaxEntFit
 from ulterior.imitate.objective import RewardObjective, WeightObjective, conditioned
 from ulterior.routes.fitting import RouteFit
+from ulterior.routes.model import RouteModel
+from ulterior.routes.results import Demand, Flows
+
+NUDGE = 0.01
+"""How far to go along an unseen direction, to learn whether an answer changes."""
 
 _STEP_IN_REWARD = 1e-4
 _MOST_PRODUCTS = 2000
@@ -63,6 +71,27 @@ def unseen_direction(fit: Fit) -> Unseen | None:
     if direction is None or not (moved := abs(direction[: len(sizes)]) * sizes > precision).any():
         return None
     return Unseen(direction, moved, precision)
+
+
+def undetermined_answer(fit: Fit, unseen: Unseen) -> InputError:
+    """Return the error for an answer that changes along `unseen`."""
+    loose = fit.undetermined or np.array(fit.names)[unseen.moved]
+    return InputError(
+        f"The answer depends on weights that the data did not fix: {listing(loose)}. Hold them at "
+        "values that you can defend (--fix, or fixed= in Python), and fit again."
+    )
+
+
+def require_fixed_flows(fit: RouteFit, model: RouteModel, demand: Demand, found: Flows) -> None:
+    """Raise if the flows that were `found` under a change of `fit` rest on a loose weight."""
+    if fit.kept_trips is None and fit.l2.any():  # The search would need the trips.
+        return
+    if unseen := unseen_direction(fit):
+        nudged = replace(model, weights=model.weights + NUDGE * unseen.direction)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            moved = nudged.flows(demand).links["flow"] - found.links["flow"]
+        if np.abs(moved).max() > NUDGE * unseen.precision * found.links["flow"].max():
+            raise undetermined_answer(fit, unseen)
 
 
 def _mixed(columns: Floats, sizes: Floats) -> Floats | None:

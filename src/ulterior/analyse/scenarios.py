@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, logit
 
-from ulterior.analyse.looseness import unseen_direction
+from ulterior.analyse.looseness import NUDGE, undetermined_answer, unseen_direction
 from ulterior.analyse.outcomes import Outcome, Over, World, WorldOfSteps, WorldOfTrips
 from ulterior.analyse.results import Analysis
 from ulterior.analyse.studies import require_fit
@@ -15,7 +15,7 @@ from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError
 from ulterior.core.markup import Columns, interval_columns
 from ulterior.core.progress import report
-from ulterior.core.text import listing, number
+from ulterior.core.text import number
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.results import Fit
 from ulterior.imitate.joint_errors import nudged_with_transitions
@@ -26,7 +26,6 @@ from ulterior.routes.results import Demand
 
 _MOST_WEIGHTS_FOR_INTERVALS = 200
 _STEP_IN_ERRORS = 1e-3
-_STEP_IN_REWARD = 0.01
 _WHEN = {"long-run": "in the long run", "episode": "in an episode", "demand": "over all trips"}
 _MEANINGS = {
     "long-run": "long-run rates for each decision, since episodes need not end",
@@ -142,7 +141,7 @@ def what_if(
         ends = interval_columns(*_within_bounds(values, its_reach, like), level)
         columns |= {f"{when}_{header}": end for header, end in ends.items()}
 
-    notes += ["The data fix only changes in value, not its level."] * bool(is_loose.any())
+    notes += ["Where a level is blank, the data fix only its change."] * bool(is_loose.any())
     if fit.covariance is None or len(fit.names) > _MOST_WEIGHTS_FOR_INTERVALS:
         notes += [f"Intervals need a covariance, of at most {_MOST_WEIGHTS_FOR_INTERVALS} weights."]
     allowed_for = "the weights" + " and the counted transitions" * (fit.nuisance is not None)
@@ -153,7 +152,7 @@ def what_if(
         statement=_statement(names, here[0], here[2], reach[2], worlds[0].over),
         about={"Shares and totals": _MEANINGS[worlds[0].over]},
         columns={"quantity": names} | {k: v[: len(names)] for k, v in columns.items()},
-        notes=tuple(notes),
+        notes=(*notes, *fit.caveats()),
         over=worlds[0].over,
         places=_by_place(
             labels, list(like.places), {k: v[len(names) :] for k, v in columns.items()}
@@ -252,16 +251,12 @@ def _loose_levels(
     # A small entry of a column is judged against the column's largest.
     edges = np.cumsum([0, *[1] * len(like.totals), *map(len, like.places.values())])
     largest = np.maximum.reduceat(np.abs(here).max(axis=0), edges[:-1])
-    tolerance = _STEP_IN_REWARD * unseen.precision * np.repeat(largest + 1e-2, np.diff(edges))
+    tolerance = NUDGE * unseen.precision * np.repeat(largest + 1e-2, np.diff(edges))
     at = _parameters(fit).copy()
-    at[: len(unseen.direction)] += _STEP_IN_REWARD * unseen.direction
+    at[: len(unseen.direction)] += NUDGE * unseen.direction
     moved = np.abs(numbers(at) - here) > tolerance
     if moved[2].any():
-        loose = fit.undetermined or np.array(fit.names)[unseen.moved]
-        raise InputError(
-            f"The answer depends on weights that the data did not fix: {listing(loose)}. Hold them "
-            "at values that you can defend (--fix, or fixed= in Python), and fit again."
-        )
+        raise undetermined_answer(fit, unseen)
     return np.asarray(moved[0])
 
 

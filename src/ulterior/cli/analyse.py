@@ -10,6 +10,7 @@ import ulterior as ul
 from ulterior.cli.options import (
     Json,
     Level,
+    Places,
     Ray,
     Renames,
     Seed,
@@ -125,7 +126,7 @@ def bootstrap(
     json: Json = False,
     out: Out = None,
 ) -> None:
-    """Refit to resampled episodes or trips, and count any counted transitions again.
+    """Refit to resampled episodes or trips, with any counted transitions counted again.
 
     Args:
         replicates: How many samples to draw.
@@ -151,6 +152,7 @@ def what_if(
     close: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True)] = (),
     changes: Path | None = None,
     demand: Path | None = None,
+    places: Places = None,
     columns: Renames = (),
     level: Level = 0.95,
     json: Json = False,
@@ -174,7 +176,9 @@ def what_if(
         network = fitted.network
         with ul.io.shared_columns(renames):
             given["attributes"] = changes and ul.io.read_changes(changes, network, columns=renames)
-            given["demand"] = demand and ul.io.read_demand(demand, network, columns=renames)
+            given["demand"] = demand and ul.io.read_demand(
+                demand, network, places=places, columns=renames
+            )
     elif hasattr(fitted, "mdp") and not (changes or demand):
         with ul.io.shared_columns(renames):
             given = _new_tables(fitted, features, transitions, renames)

@@ -57,7 +57,8 @@ def fit(
         start: A table of state, probability. Needed to match unordered draws.
         partial_transitions: When counting, a transitions table for the pairs that the log lacks.
         unavailable: When counting, a table of the state, action pairs that are not on offer.
-        unseen_unavailable: When counting, declare unavailable the pairs that the log never takes.
+        unseen_unavailable: When counting, take the pairs that the log lacks to be unavailable.
+            Refused where absences by chance could move the weights.
         use: The features to use, as a,b,c. By default, all of them.
         fill_zero: Read missing and blank features as zero.
         first_step: With a horizon, the step that means time 0.

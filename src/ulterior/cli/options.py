@@ -39,6 +39,10 @@ Errors: TypeAlias = Annotated[
     Literal["hessian", "outer-product", "robust", "none"] | None,
     Parameter(help="How to find standard errors. By default, whichever way is valid."),
 ]
+Places: TypeAlias = Annotated[
+    Literal["link", "node", "zone"] | None,
+    Parameter(help="What the table's origins and destinations are, if that is not clear."),
+]
 Ray: TypeAlias = Annotated[
     str | None,
     Parameter(help="Share the work out on the Ray cluster at this address: HOST:PORT, or auto."),

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from cyclopts import Parameter
 
 import ulterior as ul
-from ulterior.cli.options import Json, Renames, Seed, listed, renamed
+from ulterior.cli.options import Json, Places, Renames, Seed, listed, renamed
 from ulterior.cli.terminal import check_out, print_json, print_text
 from ulterior.core.errors import InputError
 from ulterior.core.text import aligned, counted, number
@@ -22,10 +22,6 @@ Pairs: TypeAlias = Annotated[
 ]
 End: TypeAlias = Annotated[
     str | None, Parameter(help="One end of a single pair.", allow_leading_hyphen=True)
-]
-Places: TypeAlias = Annotated[
-    Literal["link", "node", "zone"] | None,
-    Parameter(help="What the table's origins and destinations are, if that is not clear."),
 ]
 Close: TypeAlias = Annotated[
     tuple[str, ...],
@@ -144,6 +140,9 @@ def flows(
             wanted = ul.io.read_demand(demand, fitted.network, places=places, columns=renames)
         changed = _changed(fitted.model, close, changes, columns)
     result = changed.flows(wanted)
+    from ulterior.analyse.looseness import require_fixed_flows
+
+    require_fixed_flows(fitted, changed, wanted, result)
     if close or changes:
         result = result.compared_with(fitted.model.flows(wanted))
     if pairs_out is not None:
