@@ -204,3 +204,17 @@ def test_predicted_flows_that_rest_on_a_loose_weight_are_refused(cli, tmp_path):
     assert "did not fix: toll" in " ".join(
         cli("routes", "flows", tmp_path / "fit", demand).err.split()
     )
+
+
+def test_a_policy_that_never_leaves_its_well_keeps_the_rates_of_its_start():
+    # Two wells of two states each. A step leaves the first once in 1e10, and the second in 1e12.
+    moves = (
+        np.tile(np.eye(2), (4, 1, 1))[:, :, [0, 1, 0, 1]]
+        * np.kron([[1, 1e-10], [1e-12, 1]], np.ones((2, 2)))[:, None]
+    )
+    log = ul.Demonstrations([[0, 1, 1, 1]], [[1, 1, 1, 0]])
+    fit = ul.maxent_irl(ul.MDP(moves, discount=0.5, start=0), {"up": [[0, 1]] * 4}, log)
+    found = analyse.what_if(fit, scale={"up": 2})
+    assert found["before"][2] == pytest.approx(0.75)
+    assert found.places["occupancy_before"][:2].sum() == pytest.approx(1.1**-4, abs=0.01)
+    assert "depend on the start" in " ".join(found.caveats())

@@ -22,13 +22,19 @@ from ulterior.plan.soft import soft_policy, solve_or_raise, sweeps_for
 from ulterior.plan.sweep_kernels import Cells
 from ulterior.plan.sweeps import Sweeps
 from ulterior.plan.sweeps_finite import FiniteSweeps
-from ulterior.plan.visits import long_run, never_ends, whole_episode
+from ulterior.plan.visits import LongRun, never_ends, whole_episode
 from ulterior.routes.fitting import RouteFit
 from ulterior.routes.model import RouteModel
 from ulterior.routes.results import Demand, Flows
 
 Over: TypeAlias = Literal["long-run", "episode", "demand", "discounted"]
 """What shares and totals are taken over."""
+
+
+_UNSETTLED = (
+    "The policy all but never moves between some parts of the model, so its rates depend on the "
+    "start. They are those after a few billion steps."
+)
 
 
 class Outcome(NamedTuple):
@@ -45,6 +51,9 @@ class World(Protocol):
     def over(self) -> Over: ...
 
     def outcome(self, weights: Floats) -> Outcome: ...
+
+    def caveats(self) -> list[str]:
+        """Return whatever limits the meaning of the outcomes so far."""
 
     def behaviour(self, weights: Floats) -> Any:
         """Return the policy, or the route model, at these weights. Ask for nothing after this."""
@@ -116,10 +125,17 @@ class WorldOfSteps:
         if isinstance(sweeps, FiniteSweeps):
             masses = np.maximum(sweeps.visits(Cells(np.arange(len(start)), start)), 0)
         else:
-            masses = (long_run if self._never_ends else whole_episode)(
+            masses = (self._long_run.shares if self._never_ends else whole_episode)(
                 mdp, sweeps.policy_at(0), start
             )
         return masses if self.over == "episode" else masses / masses[mdp.pairs.actions >= 0].sum()
+
+    def caveats(self) -> list[str]:
+        return [] if self._long_run.is_settled else [_UNSETTLED]
+
+    @cached_property
+    def _long_run(self) -> LongRun:
+        return LongRun()
 
     @cached_property
     def _never_ends(self) -> bool:
@@ -163,6 +179,10 @@ class WorldOfTrips:
 
     def behaviour(self, weights: Floats) -> RouteModel:
         return replace(self.model, weights=np.append(weights, self.model.weights[len(weights) :]))
+
+    def caveats(self) -> list[str]:
+        lost = f"No route serves a demand of {self.unserved:,.10g}."
+        return [f"{lost} It makes no flow, and is not in the value."] * bool(self.unserved)
 
     def _flows(self, weights: Floats) -> Flows:
         with warnings.catch_warnings(action="ignore", category=UserWarning):

@@ -103,7 +103,7 @@ def what_if(
         close, attributes: For trips: as for `RouteModel.changed`.
         demand: For trips: who travels where, if not the fitted trips.
     """
-    base, notes = require_fit(fit), []
+    base = require_fit(fit)
     base.require_sound()
     worlds: tuple[World, World]
     if isinstance(base, MaxEntFit):
@@ -116,11 +116,6 @@ def what_if(
             base, base.model.changed(close=close, attributes=attributes), demand
         )
         labels, behaviour = {"link_id": base.network.links.values}, "model"
-        if lost := worlds[0].unserved:
-            notes += [
-                f"No route serves a demand of {lost:,.10g}. It makes no flow, and is not in the "
-                "value."
-            ]
     changed = _reweighting(
         fit, *(dict({} if each is None else each.items()) for each in (weights, scale))
     )
@@ -141,6 +136,7 @@ def what_if(
         ends = interval_columns(*_within_bounds(values, its_reach, like), level)
         columns |= {f"{when}_{header}": end for header, end in ends.items()}
 
+    notes = list(dict.fromkeys(note for world in worlds for note in world.caveats()))
     notes += ["Where a level is blank, the data fix only its change."] * bool(is_loose.any())
     if fit.covariance is None or len(fit.names) > _MOST_WEIGHTS_FOR_INTERVALS:
         notes += [f"Intervals need a covariance, of at most {_MOST_WEIGHTS_FOR_INTERVALS} weights."]

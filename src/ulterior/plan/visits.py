@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ulterior.core.checks import check_choice, check_count
-from ulterior.core.errors import ConvergenceError, InputError, UnboundedError
+from ulterior.core.errors import InputError, UnboundedError
 from ulterior.core.memory import require_memory
 from ulterior.core.types import Floats
 from ulterior.model.mdp import MDP
@@ -15,9 +15,9 @@ from ulterior.plan.linear import ChainSystem, chain_of
 
 OccupancyKind = Literal["discounted", "average", "per-step"]
 
-_LEAKS = (1e-5, 1e-8, 1e-11, 1e-13)
-_AVERAGES_AT_A_LEAK = 12
-_SETTLED = 1e-10
+_LEAKS = (1e-6, 1e-9)  # With less, rounding would show.
+_AVERAGES = 4
+_SETTLED = 1e-5
 
 
 def occupancy(
@@ -104,22 +104,39 @@ def whole_episode(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
     return _discounted(mdp.replace(discount=1), probabilities, start)
 
 
-def long_run(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
-    """Return each pair's share of the steps in the long run, among the episodes that last.
+class LongRun:
+    """Finds each pair's share of the steps in the long run, for one like policy after another.
 
-    The average over a time of about 1 / leak is taken again and again. That leaves the limit as
-    it is, and damps all else, even on a chain that is periodic or in several parts.
+    The average over a time of about 1 / leak is taken a few times over. That leaves the limit as it
+    is, and damps all else, even on a chain that is periodic or in several parts.
+
+    Attributes:
+        is_settled: False if the shares were still moving after some billions of steps, where the
+            search ends. They are then the shares at about that time.
     """
-    masses = start
-    for leak in _LEAKS:
-        system = ChainSystem(mdp.replace(discount=1 - leak))
-        system.set_policy(probabilities)
-        for _ in range(_AVERAGES_AT_A_LEAK):
-            earlier, masses = masses, np.maximum(system.solve(masses, transposed=True), 0)
-            masses /= masses.sum()
-            if np.abs(masses - earlier).sum() < _SETTLED:
-                return np.asarray(probabilities * masses[mdp.pairs.states])
-    raise ConvergenceError("The policy mixes too slowly for its long run to be computed.")
+
+    def __init__(self) -> None:
+        self._leaks: tuple[float, ...] = _LEAKS
+        self._system: ChainSystem | None = None  # It remembers which way of solving works.
+        self.is_settled = True
+
+    def shares(self, mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
+        """Return them, among the episodes that last."""
+        for leak in self._leaks:
+            leaking, masses = mdp.replace(discount=1 - leak), start
+            self._system = system = self._system or ChainSystem(leaking)
+            system.move(leaking)
+            system.set_policy(probabilities)
+            for _ in range(_AVERAGES):
+                earlier, masses = masses, np.maximum(system.solve(masses, transposed=True), 0)
+                masses /= masses.sum()
+                if (change := np.abs(masses - earlier).sum()) < _SETTLED**2:
+                    break
+            if change < _SETTLED:
+                break
+        # Keeping to one leak keeps the shares smooth in the policy.
+        self._leaks, self.is_settled = (leak,), self.is_settled and bool(change < _SETTLED)
+        return np.asarray(probabilities * masses[mdp.pairs.states])
 
 
 def require_ending(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
