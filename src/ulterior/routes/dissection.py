@@ -2,8 +2,8 @@
 
 Each round takes a small *separator* out of every connected part, and what is taken out earlier is
 eliminated later. To find one, merge neighbours until the part is small, cut that, and refine the
-cut at each step of undoing the merges. This is the scheme of METIS (Karypis and Kumar, 1998), whose
-Python binding has no wheels for Windows or for Linux on arm64. Nothing here is random.
+cut at each step of undoing the merges. This is the scheme of METIS, whose Python binding has no
+wheels for Windows or for Linux on arm64. Nothing here is random.
 """
 
 from heapq import heappop, heappush
