@@ -13,7 +13,7 @@ from ulterior.core.errors import InputError
 try:
     ray: Any = importlib.import_module("ray")
 except ModuleNotFoundError as error:
-    raise InputError("Work on a cluster needs Ray: pip install 'ulterior[ray]'.") from error
+    raise InputError('Work on a cluster needs Ray: pip install "ulterior[ray]".') from error
 
 _SECONDS_TO_ANSWER = 3.0
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"

@@ -181,7 +181,7 @@ def _opened(name: str | Path) -> Any:
         from minari.dataset.minari_storage import MinariStorage
         from minari.storage import get_dataset_path
     except ImportError as error:
-        raise UlteriorError("To read Minari data sets: pip install 'ulterior[minari]'") from error
+        raise UlteriorError('To read Minari data sets: pip install "ulterior[minari]"') from error
 
     folder = Path(name) if Path(name).is_dir() else Path(get_dataset_path(str(name)))
     folder = folder / "data" if (folder / "data").is_dir() else folder

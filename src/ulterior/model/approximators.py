@@ -164,4 +164,4 @@ def has_jax() -> bool:
 
 def require_jax() -> None:
     if not has_jax():
-        raise UlteriorError("Neural networks are trained with JAX: pip install 'ulterior[neural]'")
+        raise UlteriorError('Neural networks are trained with JAX: pip install "ulterior[neural]"')

@@ -241,7 +241,7 @@ def _function(family: str, encoder: Encoder, n_outputs: int, hidden: Sequence[in
         return Lookup(n_states, n_outputs)
     if family == "auto" and not has_jax():
         warnings.warn(
-            "Using a linear policy. For a neural one: pip install 'ulterior[neural]'", stacklevel=2
+            'Using a linear policy. For a neural one: pip install "ulterior[neural]"', stacklevel=2
         )
         family = "linear"
     if family == "linear":
