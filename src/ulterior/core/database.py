@@ -10,7 +10,8 @@ import numpy as np
 
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath, replacing
-from ulterior.core.frames import columns_of, plain_array
+from ulterior.core.formats import format_to_write
+from ulterior.core.frames import columns_with_index, plain_array
 from ulterior.core.memory import free_memory
 from ulterior.core.threads import thread_count
 
@@ -18,7 +19,6 @@ FORMULA_GUARD = "^'([=+@-])"
 """Matches the apostrophe by which `write_table` keeps a spreadsheet from running a label."""
 
 _FORMULA = re.compile(r"[=+@\t\r]|-(?![0-9.,]+$)")
-PARQUET_SUFFIXES = (".parquet", ".pq")
 
 
 def connect() -> duckdb.DuckDBPyConnection:
@@ -73,17 +73,25 @@ def write_table(columns: Mapping[str, Any], path: FilePath) -> None:
     In a CSV file, text that a spreadsheet would run as a formula gains a leading apostrophe,
     which ulterior's reader drops again.
     """
-    as_csv = Path(path).suffix.lower() not in PARQUET_SUFFIXES
-    named = [(str(header), _readable(values)) for header, values in columns_of(columns)]
-    if as_csv:
-        named = [(as_text(header), _guarded(values)) for header, values in named]
+    kind, named = format_to_write(Path(path)), columns_with_index(columns)
+    headers, arrays = [header for header, _ in named], [_readable(values) for _, values in named]
+    if kind != "parquet":
+        headers, arrays = list(map(as_text, headers)), list(map(_guarded, arrays))
+    elif len({header.lower() for header in headers}) < len(headers):  # DuckDB would rename one.
+        raise InputError(
+            f"Cannot write {path}: two of its headers differ at most in case. Rename one, or end "
+            "the name with .csv."
+        )
     with replacing(path) as draft, connect() as connection:
         connection.execute(f"SET pandas_analyze_sample = {2**62}")  # Every object has a say.
-        relation = from_columns(connection, [values for _, values in named], str(path)).select(
-            *(duckdb.ColumnExpression(f"c{at}").alias(h) for at, (h, _) in enumerate(named))
-        )
+        rows = from_columns(connection, arrays, str(path))
         try:
-            (relation.write_csv if as_csv else relation.write_parquet)(str(draft))
+            if kind == "parquet":
+                aliases = (duckdb.ColumnExpression(f"c{n}").alias(h) for n, h in enumerate(headers))
+                rows.select(*aliases).write_parquet(str(draft))
+            else:  # As a row of cells, the headers are written as they are.
+                lines = connection.values([*headers]).union(rows.project("COLUMNS(*)::VARCHAR"))
+                lines.write_csv(str(draft), header=False, sep="\t" if kind == "tsv" else ",")
         except duckdb.IOException as error:
             raise OSError(str(error).rpartition(": ")[2]) from error
 

@@ -50,6 +50,17 @@ def index_of(values: Any) -> list[tuple[Any, Any]]:
     return [(name, values.index.get_level_values(at)) for at, name in enumerate(values.index.names)]
 
 
+def columns_with_index(frame: Any) -> list[tuple[str, Any]]:
+    """Return `columns_of(frame)` after any named levels of its index, with headers as text."""
+    levels = [(title, level) for title, level in index_of(frame) if title is not None]
+    columns = columns_of(frame)
+    columns[:0] = [level for level in levels if level[0] not in dict(columns)]
+    return [
+        (" ".join(map(str, header)).strip() if isinstance(header, tuple) else str(header), values)
+        for header, values in columns
+    ]
+
+
 def may_number_rows(header: Any) -> bool:
     """Return whether a header is one that tools give to row numbers."""
     return bool(_NAMELESS.fullmatch(str(header)) or _COUNTER.fullmatch(str(header)))

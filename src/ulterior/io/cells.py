@@ -15,6 +15,8 @@ from ulterior.model.labels import PADDED, TRUTHS, Labels
 MOST_LISTED = 500_000
 _SPACES = " \t\u00a0"
 _ROUNDED_ID = r"[0-9]([.,][0-9]+)?[eE]\+[1-9][0-9]"
+_FAILED = "#[A-Z/0]+[!?]"
+_MISSING = "NA", "NaN", "nan", "N/A", "#N/A", "<NA>", "NULL"
 _THOUSANDS = r"-?[1-9][0-9]{0,2}[.,]000"
 
 
@@ -60,10 +62,13 @@ class Lexicon:
                 FROM (SELECT unnest(texts{position}) AS raw FROM {survey})"""
         )
         facts = self._texts.project(
-            f"""text = '', whole::VARCHAR = key, whole, regexp_full_match(text, '{_ROUNDED_ID}'),
+            f"""text = '', text IN {_MISSING}, whole::VARCHAR = key, whole,
+            regexp_full_match(text, '{_ROUNDED_ID}'), regexp_full_match(text, '{_FAILED}'),
             regexp_full_match(text, '{_THOUSANDS}'), whole::VARCHAR = text"""
         ).fetchnumpy()
-        self._blank, self._is_whole, self._whole, *self._spellings = map(np.asarray, facts.values())
+        self._blank, self._missing, self._is_whole, self._whole, *self._spellings = map(
+            np.asarray, facts.values()
+        )
 
     def _choose_codes(self, connection: duckdb.DuckDBPyConnection, survey: str, at: int) -> None:
         """A text's code is its position in the list; or its hash, since a long ENUM is slow."""
@@ -82,9 +87,10 @@ class Lexicon:
 
     def doubts(self, used: Ints) -> dict[str, Bools]:
         """Return what may be wrong with a label, and of which of the codes `used` that is so."""
-        rounded, thousands, bare = (each[self._positions(used)] for each in self._spellings)
+        rounded, failed, thousands, bare = (each[self._positions(used)] for each in self._spellings)
         return {
             "looks like a long id that a spreadsheet rounded. Export the column as text.": rounded,
+            "is a formula that failed. Mend it, and save the file again.": failed,
             "could have decimals or a separator of thousands. Save the column with neither.": (
                 thousands & bare.any()
             ),
@@ -93,14 +99,18 @@ class Lexicon:
     def labels(self, used: Ints) -> tuple[Ints, Labels]:
         """Return the labels that the codes `used` stand for, and each one's index (−1: blank)."""
         used = self._positions(used)
-        filled = used[~self._blank[used]]
+        is_whole, blank = self._is_whole[used], self._blank[used]
+        # Among numbers NA is a blank, as R writes it. Among words it may be North America.
+        if is_whole.any() and (is_whole | blank | self._missing[used]).all():
+            blank = ~is_whole
+        filled = used[~blank]
         index: Ints
         if self._is_whole[filled].all():
             names, index = np.unique(self._whole[filled], return_inverse=True)
         else:
             names, index = self._written_labels(filled)
         recoded = np.full(len(used), -1, np.int32)
-        recoded[~self._blank[used]] = index
+        recoded[~blank] = index
         return recoded, Labels(len(names), names)
 
     def _written_labels(self, filled: Ints) -> tuple[NDArray[Any], Ints]:

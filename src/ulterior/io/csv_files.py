@@ -10,7 +10,7 @@ from typing import Any
 import duckdb
 
 from ulterior.core.errors import InputError
-from ulterior.io.formats import COMPRESSED
+from ulterior.core.formats import COMPRESSED
 
 _TOP = 100
 _SEPARATORS = ",;\t|"

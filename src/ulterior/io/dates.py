@@ -27,6 +27,10 @@ def _years(*forms: str) -> list[str]:
 _READINGS = {
     "year first": """CASE WHEN regexp_matches(cell, '^[0-9]{4}[-/]') AND cell NOT LIKE '1899-12-31%'
         THEN epoch(TRY_CAST(cell || repeat('-01', (len(cell) <= 7)::INT) AS TIMESTAMPTZ)) END""",
+    "a quarter": """CASE WHEN regexp_full_match(cell, '[0-9]{4}[- ]?[qQ][1-4]')
+        THEN epoch(make_date(cell[:4]::INT, 3 * cell[-1]::INT - 2, 1)) END""",
+    "a period": """CASE WHEN regexp_full_match(cell, '[0-9]{4}-..-../[0-9]{4}-..-..')
+        THEN epoch(TRY_CAST(cell[:10] AS DATE)) END""",
     TIME_OF_DAY: f"""coalesce({_parsed([""], _CLOCKS[4:])} % 86400, CASE WHEN contains(cell, ':')
         THEN epoch(TRY_CAST(replace(cell, '1899-12-31 ', '') AS INTERVAL)) END)""",
     "a duration": """CASE WHEN regexp_matches(cell, ':|day')
@@ -49,6 +53,22 @@ def readings(rows: duckdb.DuckDBPyRelation, column: str, first: str) -> dict[str
         for (name, sql), value in zip(_READINGS.items(), fits, strict=True)
         if value is not None
     }
+
+
+def from_numbers(numbers: Floats) -> Floats | None:
+    """Return numbers in seconds if all are Unix times, or dates such as 202601 or 20260131."""
+    if (low := numbers.min()) < 180_001:
+        return None
+    high = numbers.max()
+    for per_second in 1, 1e3, 1e6, 1e9:
+        if low >= 1e9 * per_second and high < 4e9 * per_second:
+            return numbers / per_second
+    stamps = (numbers * 100 + 1 if high < 1e6 else numbers).clip(0, 1e8)
+    years, months, days = np.unravel_index(stamps.astype(int), (10_001, 100, 100))
+    first = (12 * (years - 1970) + months - 1).astype("M8[M]")
+    found = first.astype("M8[D]") + (days - 1)
+    is_date = (abs(years - 2000) <= 200) & (months >= 1) & (months <= 12) & (numbers % 1 == 0)
+    return found.astype(float) * DAY if (is_date & (found.astype("M8[M]") == first)).all() else None
 
 
 def after_midnight(seconds: Floats, owners: Ints) -> int | None:

@@ -38,7 +38,7 @@ def read_features(
         fill_zero: Read missing rows and blank cells as zero, where they would be errors.
         columns: Your own names for the columns, as {"state": "zone"}.
     """
-    table = Table(source, "features", ["state"], columns)
+    table = Table(source, "features", ["state"], columns, [mdp.states, mdp.actions])
     keys = ["state", "action"] if table.has("action") else ["state"]
     names = table.others(*keys) if use is None else [table.header(name) for name in use]
     if use is None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ulterior.core.database import from_columns
 from ulterior.core.errors import InputError
-from ulterior.core.frames import columns_of, headers_of, index_of, is_pandas
+from ulterior.core.frames import columns_of, columns_with_index, headers_of, is_pandas
 
 # What DuckDB cannot take from Polars or Arrow, by the start of the type's name.
 _FOREIGN = ("Object", "Int128", "UInt128", "Float16", "halffloat", "decimal256", "extension")
@@ -52,18 +52,12 @@ def open_frame(connection: duckdb.DuckDBPyConnection, frame: Any, name: str) -> 
 
 
 def _from_pandas(connection: duckdb.DuckDBPyConnection, frame: Any) -> Opened:
-    columns = [(_joined(header), values) for header, values in columns_of(frame)]
-    levels = [(str(title), level) for title, level in index_of(frame) if title is not None]
-    columns[:0] = [level for level in levels if level[0] not in dict(columns)]
+    columns = columns_with_index(frame)
     plain = {f"c{at}": _plain(values) for at, (_, values) in enumerate(columns)}
     import pandas as pd
 
     rows = connection.register("frame", pd.DataFrame(plain, copy=False)).table("frame")
     return Opened(rows, [header for header, _ in columns])
-
-
-def _joined(header: Any) -> str:
-    return " ".join(map(str, header)).strip() if isinstance(header, tuple) else str(header)
 
 
 def _plain(column: Any) -> Any:

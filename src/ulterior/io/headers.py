@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import shlex
 from collections.abc import Collection, Mapping, Sequence
 
 from ulterior.core.errors import InputError
@@ -59,6 +60,15 @@ class Header:
         """Return whether there is such a column."""
         return bool(self._matches(name))
 
+    def is_mapped(self, name: str) -> bool:
+        """Return whether the user has named one of this table's headers as that column."""
+        theirs = self._renames.get(name_key(name), "")
+        return bool(theirs) and name_key(theirs) in self._positions
+
+    def is_denied(self, name: str) -> bool:
+        """Return whether the user has said that there is no such column."""
+        return self._renames.get(name_key(name)) == ""
+
     def header(self, name: str) -> str:
         """Return a column's header as it was written."""
         return self._written[self._position(name)]
@@ -76,7 +86,7 @@ class Header:
             used: Columns that have another use.
             or_who: Count a column that says whose each row is, such as `user_id`.
         """
-        if self.has(name) or self._renames.get(name_key(name)) == "":
+        if self.has(name) or self.is_denied(name):
             return
         spare = [self._written[at] for at in self._other_positions([*used, *self._renames])]
         keys = {name_key(header): header for header in spare}
@@ -85,7 +95,7 @@ class Header:
         found += [key for key in keys if or_who and re.fullmatch(_WHO, key)]
         if found:
             header = keys[found[0]]
-            entry = f"'{name}={header}'" if " " in header else f"{name}={header}"
+            entry = shlex.quote(f"{name}={header}")
             raise InputError(
                 f"{self.name} has no column {name!r}, but it has {header!r}. If that is the "
                 f"{name.replace('_', ' ')}, say so: --column {entry} (columns={{{name!r}: "

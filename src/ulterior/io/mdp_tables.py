@@ -91,7 +91,8 @@ def read_start(start: Any, states: Labels, columns: Mapping[str, str] | None) ->
     """Return the start probabilities, from a table or from anything that `MDP` takes."""
     if not is_table(start):
         return check_start(start, states)
-    read = Table(start, "start", ["state", "probability"], columns).read(["state"], ["probability"])
+    table = Table(start, "start", ["state", "probability"], columns, [states])
+    read = table.read(["state"], ["probability"])
     read.not_negative("probability")
     named = read.indices("state", states, "the transitions")
     try:

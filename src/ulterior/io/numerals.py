@@ -18,6 +18,8 @@ from ulterior.core.types import Floats, Ints
 NOT_A_NUMBER = -sys.float_info.max
 """What stands for text that is no number. A blank gives NaN."""
 
+_CELLS_JUDGED = 10_000
+_HALFWAY = 1000**0.5  # Between a number and its thousandfold, as a ratio.
 _CURRENCY = "[€$£¥]"
 _UNITS = (
     f"{_CURRENCY}|[mshg]|(?i:km|cm|mm|mi|ft|yd|ms|secs?|mins?|hrs?|kg|mg|lbs?|kwh|km/h|kph|mph|m/s"
@@ -30,8 +32,9 @@ _QUANTITY = (
     rf"(?:[eE][-+]?[0-9]+)?)( ?(?:{_UNITS}|{_SCALES})| {_WORD})?$"
 )
 _SPACED = "[-+]?[0-9]{1,3}([ ''][0-9]{3})+([.,][0-9]+)?"
-# Neither numbers nor words: a dash for none, a spreadsheet's error, an accountant's negative.
-_PLACEHOLDER = re.compile(r"[-–—.?*/]+|#.+[!?]|\([0-9.,]+\)")
+# Neither numbers nor words: a dash for none, a spreadsheet's error, an accountant's negative, and a
+# duration.
+_PLACEHOLDER = re.compile(r"[-–—.?*/]+|#.+[!?]|\([0-9.,]+\)|(\d+ days? )?\d+:\d\d:[\d.]+")
 
 
 class Marks(IntEnum):
@@ -71,6 +74,17 @@ def may_group_by_points(cells: Iterable[str | None], semicolons: bool) -> bool:
     if not all(re.fullmatch(_PATTERNS[Marks.POINT_OR_THOUSANDS], text) for text in points):
         return False
     return semicolons or any(re.fullmatch("[0-9]+,[0-9]{1,2}", text) for text in texts)
+
+
+def may_be_thousands(values: Floats) -> bool:
+    """Return whether a column is like 512, 900, 1.024, whose fractions fit better as thousands."""
+    sizes = np.abs(values[:_CELLS_JUDGED])
+    whole = sizes[(sizes == np.trunc(sizes)) & (sizes > 0)]
+    if not len(whole) or whole.max() >= 1000 or (usual := np.median(whole)) < _HALFWAY:
+        return False
+    fractions = np.abs(values[values != np.trunc(values)])
+    fractions = fractions[~np.isnan(fractions)]
+    return len(fractions) > 0 and 1 < fractions.min() <= usual / _HALFWAY
 
 
 def quick_sql(column: str, is_text: bool, points_in_doubt: bool = False) -> str:

@@ -73,10 +73,11 @@ class Records:
             row = np.isin(codes, unknown).argmax()
             label = labels[codes[row]]
             others = f" (nor {counted(len(unknown) - 1, 'other label')})" * (len(unknown) > 1)
+            hint = known.suggest(label)
+            if known.find([code := self.cell(row, name)])[0] >= 0:
+                hint = f" It is the value label of {code}: label both tables, or neither."
             raise self.fault(
-                row,
-                f"{self.table.header(name)} {label!r} is not in {where}{others}."
-                f"{known.suggest(label)}",
+                row, f"{self.table.header(name)} {label!r} is not in {where}{others}.{hint}"
             )
         return np.append(found, BLANK).astype(np.int32)[codes]
 

@@ -60,14 +60,19 @@ def shared_columns(columns: Mapping[str, str] | None) -> Iterator[None]:
         raise InputError(" ".join(faults) or unused)
 
 
+def family_of(role: str) -> dict[str, str]:
+    """Return the entry of `COLUMNS` that holds this kind of table."""
+    return next((each for each in COLUMNS if role in each), {})
+
+
 def columns_in(role: str) -> list[str]:
     """Return our names for the columns that this kind of table may have."""
-    return next((each[role].split() for each in COLUMNS if role in each), [])
+    return family_of(role).get(role, "").split()
 
 
 def check_keys(columns: Mapping[str, str], role: str) -> None:
     """Raise unless every key names a column of this kind of table, or of one read with it."""
-    family = next((each for each in COLUMNS if role in each), {})
+    family = family_of(role)
     known = list(dict.fromkeys(" ".join([family.get(role, ""), *family.values()]).split()))
     keys, unmatched = set(map(name_key, known)), _unmatched.get()
     for ours, theirs in columns.items():

@@ -1,6 +1,6 @@
 """What the readers of route tables share: other tools' names for columns, and attributes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -17,24 +17,28 @@ _TRUTHS |= dict.fromkeys(["false", "no", "f", "n", "0"], 0)
 
 
 def first_of(table: Table, names: Sequence[str]) -> str | None:
-    """Return the first of several names for one column that the table has."""
-    return next(filter(table.has, names), None)
+    """Return, of several names for one column, that which the user mapped, or else the first."""
+    return max(filter(table.has, names), key=table.is_mapped, default=None)
 
 
 def read_attributes(
-    table: Table, names: Sequence[str]
+    table: Table, names: Sequence[str], is_text: Mapping[str, bool] | None = None
 ) -> tuple[dict[str, Attribute], dict[str, str]]:
-    """Return columns as numbers or as text, and the fault of each that is neither."""
+    """Return columns as numbers or as text, and the fault of each that is neither.
+
+    `is_text` says which a column is to be, where that is known beforehand.
+    """
+    is_text = is_text or {}
     if not names:
         return {}, {}
     try:
-        texts = [name for name in names if table.is_text(name)]
+        texts = [n for n in names if (is_text[n] if n in is_text else table.is_text(n))]
         numbers = [name for name in names if name not in texts]
-        read = table.read(texts, numbers, blank_ok=names, infinite_ok=names)
+        read = table.read(texts, numbers, blank_ok=names, infinite_ok=names, may_go_unused=True)
     except InputError as error:
         if len(names) == 1:
             return {}, {names[0]: str(error)}
-        alone = [read_attributes(table, [name]) for name in names]
+        alone = [read_attributes(table, [name], is_text) for name in names]
         found, faults = (
             {k: v for part in parts for k, v in part.items()} for parts in zip(*alone, strict=True)
         )
@@ -68,9 +72,10 @@ def read_flags(table: Table, name: str, blank: int | None, *, signed: bool = Fal
     flags = np.where(np.isnan(flags), blank or 0, flags)
     if (wrong := ~np.isin(flags, [1, 0, -1 * signed])).any():
         row, choices = wrong.argmax(), "1, 0 or -1" if signed else "1 or 0"
+        text = str(texts_of(read, name)[row]) if read.labels else read.cell(row, name)
         raise read.fault(
             row,
-            f"{table.header(name)} is {read.cell(row, name)!r}. Give {choices}; or if it means "
+            f"{table.header(name)} is {text!r}. Give {choices}; or if it means "
             f"something else, --column {name}= leaves it out.",
         )
     return flags.astype(np.int64)
@@ -78,10 +83,10 @@ def read_flags(table: Table, name: str, blank: int | None, *, signed: bool = Fal
 
 def united(read: Records, first: str, second: str) -> tuple[Labels, Ints]:
     """Return the labels that are in either column, and the two columns as indices into those."""
-    (left, left_labels), (right, right_labels) = read.labels[first], read.labels[second]
-    both = np.concatenate([left_labels.values, right_labels.values])
-    names, index = np.unique(both, return_inverse=True)
-    return Labels(len(names), names), np.array([index[left], index[len(left_labels) + right]])
+    columns = read.labels[first], read.labels[second]
+    names = np.sort(Labels.union(*(column.labels for column in columns)).values)
+    both = Labels(len(names), names)
+    return both, np.array([both.find(of.values)[codes] for codes, of in columns])
 
 
 def links_in(read: Records, name: str, network: Network) -> tuple[Ints, Bools]:

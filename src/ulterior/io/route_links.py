@@ -17,7 +17,7 @@ from ulterior.routes.network import REVERSE, TO_CENTROID, Attribute, Network
 _TAILS = "from_node", "from_node_id", "a_node", "init_node"
 _HEADS = "to_node", "to_node_id", "b_node", "term_node"
 _BOTH, _BACKWARD = 0, -1
-_WORDS_FOR_BOTH = {"b", "both", "bothways", "twoway", "bidirectional"}
+_WORDS_FOR_WAYS = {"b", "both", "bothways", "twoway", "bidirectional", "ba", "tf"}
 _ONE_WAY = re.compile(r"(?:(ab|ba)[_ ])?(.+?)(?:[_ :](ab|ba|forward|backward))?", re.IGNORECASE)
 _SIGNED = re.compile(
     r"(?i)(grade|gradient|slope|incline|climb|rise|bearing)(_(pct|percent|deg|m|ft))?"
@@ -94,13 +94,15 @@ def set_aside_signed(attributes: dict[str, Attribute], names: list[str]) -> dict
 def _ways(table: Table, ends: Ints) -> tuple[Ints, list[str]]:
     """Return 1 for each row that runs forward, −1 backward and 0 both ways; and what says so."""
     ways, stated_by = np.ones(ends.shape[1], int), []
-    if (name := first_of(table, ["direction", "dir"])) and _holds_ways(table, name):
+    if name := first_of(table, [n for n in ("direction", "dir") if _holds_ways(table, n)]):
         ways, stated_by = read_flags(table, name, None, signed=True), [name]
-        if _have_opposites(ends, ways == _BOTH):
-            raise InputError(
-                f"{table.name}: a {table.header(name)} of 0 means both ways, but most such links "
-                f"also have a row for the way back. If it means something else: --column {name}=."
-            )
+        for way, meaning in (_BOTH, "both ways"), (_BACKWARD, "only from the to-node"):
+            if _have_opposites(ends, ways == way, ways != _BACKWARD):
+                raise InputError(
+                    f"{table.name}: a {table.header(name)} of {way} means {meaning}, but most such "
+                    "links also have a row for the way back. If it means something else: "
+                    f"--column {name}=."
+                )
     if table.has("directed"):
         ways = ways * (read_flags(table, "directed", 1, signed=True) != 0)
         return ways, [*stated_by, "directed"]
@@ -121,19 +123,23 @@ def _ways(table: Table, ends: Ints) -> tuple[Ints, list[str]]:
 
 def _holds_ways(table: Table, name: str) -> bool:
     """Return whether a column says which ways a link runs, and is no bearing or compass point."""
+    if table.is_mapped(name) or not table.has(name):
+        return table.has(name)
     if not table.is_text(name):
         numbers = table.read(numbers=[name], blank_ok=[name]).numbers[name]
-        return not (np.isnan(numbers).all() or (np.abs(numbers) > 3).any())
+        sizes = np.abs(numbers[~np.isnan(numbers)])
+        return len(sizes) > 0 and bool(sizes.max() <= 3 or np.median(sizes) <= 1)
     words = {
         name_key(str(word)) for word in table.read([name], blank_ok=[name]).labels[name].labels
     }
-    return bool(words & (_WORDS_FOR_BOTH | {"0", "true", "false", "yes", "no"}))
+    return bool(words & (_WORDS_FOR_WAYS | {"0", "true", "false", "yes", "no"}))
 
 
-def _have_opposites(ends: Ints, which: Bools) -> bool:
+def _have_opposites(ends: Ints, which: Bools, among: Bools | bool = True) -> bool:
     """Return whether most of some rows have another that joins their nodes the other way."""
     tails, heads, n = *ends, np.int64(ends.max()) + 1
-    has_opposite = np.isin((heads * n + tails)[which], (tails * n + heads)[tails != heads])
+    others = (tails * n + heads)[among & (tails != heads)]
+    has_opposite = np.isin((heads * n + tails)[which], others)
     return bool(2 * has_opposite.sum() > len(has_opposite))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ulterior.core.errors import InputError
 from ulterior.core.text import name_key
-from ulterior.io.renames import COLUMNS, shared_columns
+from ulterior.io.renames import family_of, shared_columns
 from ulterior.io.route_columns import GEOMETRY, first_of, read_flags
 from ulterior.io.route_geojson import is_geojson, read_geojson
 from ulterior.io.route_graphs import from_networkx
@@ -95,8 +95,7 @@ def read_network(
 
 def _of_networks(columns: Mapping[str, str]) -> dict[str, str]:
     """Return a mapping without the entries that can only be meant for trips or for demand."""
-    family = next(each for each in COLUMNS if "links" in each)
-    keys = {role: {*map(name_key, names.split())} for role, names in family.items()}
+    keys = {role: {*map(name_key, names.split())} for role, names in family_of("links").items()}
     others = set().union(*keys.values()) - keys["links"] - keys["turns"] - keys["nodes"]
     return {ours: theirs for ours, theirs in columns.items() if name_key(str(ours)) not in others}
 

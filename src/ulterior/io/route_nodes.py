@@ -19,7 +19,9 @@ _IN_DEGREES = [(x, y) for x in ("lon", "longitude", "lng", "long") for y in ("la
 _PLAIN = [("x", "y"), ("x_coord", "y_coord"), ("easting", "northing")]
 # EPSG gives the codes from 4001 to 4999 to geographic systems, and a few later ones.
 _GEOGRAPHIC = re.compile(
-    r"degrees|(\D*)(4\d{3}|6318|6668|7844)|\D*(crs|wgs) ?84|.*longlat.*|geog(cs|crs)\[.*", re.DOTALL
+    r"degrees|(\D*|urn:.*:)(4\d{3}|6318|6668|7844)|\D*(crs|wgs) ?84|(nad|etrs|gda) ?\d+"
+    r"|.*longlat.*|geog(cs|crs)\[.*",
+    re.DOTALL,
 )
 
 
@@ -38,7 +40,8 @@ def is_geographic(crs: Any) -> bool | None:
 
 def with_nodes(network: Network, table: Table) -> Network:
     """Return the network with whatever the table says of its nodes."""
-    axes = next((list(pair) for pair in _IN_DEGREES + _PLAIN if all(map(table.has, pair))), [])
+    pairs = [list(pair) for pair in _IN_DEGREES + _PLAIN if all(map(table.has, pair))]
+    axes = max(pairs, key=lambda pair: sum(map(table.is_mapped, pair)), default=[])
     kinds = [name for name in ("zone_id", "node_type") if table.has(name)]
     flag = first_of(table, ["is_centroid", "centroid"])
     read = table.read(["node_id", *kinds], axes, blank_ok=[*axes, *kinds])
@@ -65,6 +68,8 @@ def with_nodes(network: Network, table: Table) -> Network:
 
 
 def _points(table: Table, read: Records, axes: list[str], is_needed: bool) -> Floats | None:
+    if signed := [axis for axis in axes if read.cell(0, axis).rstrip().endswith((" S", " W"))]:
+        raise read.fault(0, f"{table.header(signed[0])} needs a minus sign in place of S or W.")
     if axes:
         return np.column_stack([read.numbers[axis] for axis in axes])
     if table.has("geometry"):

@@ -1,6 +1,7 @@
 """Reads what a route model is asked about: demand, possible destinations, changed attributes."""
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
+from ulterior.core.text import name_key
 from ulterior.core.types import Floats, Ints
 from ulterior.io.records import Records
 from ulterior.io.route_columns import first_of, links_in, read_attributes
@@ -28,6 +30,7 @@ _ROLES = {
     "destination": ("destination", "d", "dest", "to"),
 }
 _AMOUNTS = {"demand": ("demand", "volume", "total"), "prior": ("prior",)}
+_REMARKS = re.compile("(remark|note|comment|description|reason)s?", re.IGNORECASE)
 
 
 def read_demand(
@@ -69,16 +72,21 @@ def read_changes(
     """Read new values for `RouteModel.changed`. A blank cell changes nothing.
 
     The table has link_id, or from_link and to_link, and then a column for each attribute. A
-    two-way link's row holds for both directions, unless its reverse has a row too.
+    two-way link's row holds for both directions, unless its reverse has a row too. A column of
+    `remarks`, `notes` or `comments` is passed over.
     """
     table = Table(source, "changes", columns=columns)
     keys = ["from_link", "to_link"] if table.has("from_link") else ["link_id"]
     read = table.read(keys)
     links, is_open = zip(*(links_in(read, key, network) for key in keys), strict=True)
     read.distinct_order(links[0] * np.int64(len(network.links)) + links[-1], "change")
-    if not (names := table.others(*keys)):
+    own = {name_key(n): v for n, v in (network.link_attributes | network.turn_attributes).items()}
+    names = [n for n in table.others(*keys) if name_key(n) in own or not _REMARKS.fullmatch(n)]
+    if not names:
         raise InputError(f"{table.name} changes nothing; add a column for an attribute.")
-    attributes, faults = read_attributes(table, names)
+    table.require_headers()
+    is_text = {n: own[name_key(n)].dtype.kind == "U" for n in names if name_key(n) in own}
+    attributes, faults = read_attributes(table, names, is_text)
     if faults:
         raise InputError(next(iter(faults.values())))
     if len(keys) == 1:
@@ -103,12 +111,13 @@ def _read_places(
     if places is not None:
         check_choice("places", places, tuple(_KINDS))
     headers, stated = zip(*(_column_for(table, role) for role in roles), strict=True)
-    column = first_of(table, _AMOUNTS[amount])
+    column = None if table.is_denied(amount) else first_of(table, _AMOUNTS[amount])
     read = table.read(headers, [column] if column else [])
-    if column is None and (others := table.others(*headers)):
+    if not (column or table.is_denied(amount)) and (others := table.others(*headers)):
         raise InputError(
             f"{table.name} has no column {amount!r}. If that is {others[0]!r}, say so: "
-            f"--column {amount}={others[0]}. To count each row as 1, remove the other columns."
+            f"--column {shlex.quote(f'{amount}={others[0]}')} (columns= in Python). To count each "
+            f"row as 1: --column {amount}=."
         )
     unstated = [header for header, kind in zip(headers, stated, strict=True) if kind is None]
     kinds: list[Place] = []
@@ -137,9 +146,9 @@ def _column_for(table: Table, role: str) -> tuple[str, Kind | None]:
         for word in words.split("|")
         for suffix in ("", "_id")
     }
-    if name := first_of(table, [f"{role}_{kind}" for kind in _KINDS]):
+    ours = [f"{role}_{kind}" for kind in _KINDS]
+    if (name := first_of(table, [*ours, role, *named]) or role) in ours:
         return name, named[name]
-    name = first_of(table, [role, *named]) or role
     header = table.header(name).lower()
     return name, next((kind for kind, words in _KINDS.items() if re.search(words, header)), None)
 

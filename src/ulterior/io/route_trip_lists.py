@@ -37,7 +37,9 @@ def layout_of(table: Table, network: Network) -> Layout:
     Labels may themselves hold spaces or dashes, so the separator is the one that yields most
     labels that the network has.
     """
-    column = first_of(table, [*_PLAIN, *_COLUMNS]) or "link_id"
+    # A mapping of node_id may be meant for the table of nodes.
+    column = "link_id" if table.has("link_id") else first_of(table, ["node_id", *_COLUMNS])
+    column = column or "link_id"
     cells = list(filter(None, table.texts(column, _CELLS_JUDGED)))
     kinds = _COLUMNS[column][: 2 if network.nodes is not None else 1]
     if not cells or (column in _PLAIN and all(map(str.isdigit, cells))):

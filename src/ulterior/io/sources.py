@@ -13,9 +13,9 @@ import duckdb
 from ulterior.core.database import connect
 from ulterior.core.database import write_table as write_table
 from ulterior.core.errors import InputError
+from ulterior.core.formats import format_of
 from ulterior.core.memory import ran_out
 from ulterior.io.csv_files import open_csv
-from ulterior.io.formats import format_of
 from ulterior.io.frames import Opened, open_frame
 from ulterior.io.parquet import open_parquet
 from ulterior.io.workbooks import open_feather, open_statistical, open_workbook

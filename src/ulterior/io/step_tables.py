@@ -55,7 +55,7 @@ def read_steps(source: TableSource, mdp: MDP, **options: Any) -> Demonstrations:
 
     Every row is checked against the MDP. The options are the attributes of `StepFormat`.
     """
-    return StepTable(source, StepFormat(**options), mdp.horizon).against(mdp)
+    return StepTable(source, StepFormat(**options), mdp.horizon, mdp).against(mdp)
 
 
 def read_log(
@@ -125,11 +125,13 @@ class StepTable:
         source: TableSource,
         form: StepFormat,
         horizon: int | None,
+        mdp: MDP | None = None,
         *,
         sequence: bool = False,
         rewards: str | None = None,
     ) -> None:
-        table = Table(source, "steps", ["state", "action"], form.columns)
+        known = [] if mdp is None else [mdp.states, mdp.actions]
+        table = Table(source, "steps", ["state", "action"], form.columns, known)
         self._weights, self._kind = pick_weights(form.frequency_weights, form.sampling_weights)
         self._groups = [form.groups] if isinstance(form.groups, str) else list(form.groups)
 

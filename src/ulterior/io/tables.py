@@ -25,7 +25,7 @@ from ulterior.io.records import Records
 from ulterior.io.shapes import Shape, judge_totals, shape_sql
 from ulterior.io.sources import RowRange, TableSource, is_csv, is_path, open_source, reading
 from ulterior.io.workbooks import ROWS_SEARCHED_FOR_HEADER
-from ulterior.model.labels import BLANK
+from ulterior.model.labels import BLANK, Labels
 
 _ROWS_JUDGED = 10_000
 _NUMERIC = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|BOOLEAN|DECIMAL\(.*\)|FLOAT|DOUBLE")
@@ -40,6 +40,7 @@ class Table(Header):
         required: Columns that it must have. Any title above the row that names them is skipped.
         columns: The user's own names for columns, as {our name: theirs}, or "" for a column that
             the table is not to have. To give several tables one mapping, see `shared_columns`.
+        known: Labels that are known from elsewhere. If "total" is one, its rows are no totals.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Table(Header):
         role: str,
         required: Sequence[str] = (),
         columns: Mapping[str, str] | None = None,
+        known: Collection[Labels] = (),
     ) -> None:
         named = is_path(source) or isinstance(source, RowRange)
         self.name = str(source) if named else f"the {role} table"
@@ -57,7 +59,7 @@ class Table(Header):
             {name_key(name), name_key(columns.get(name) or name)}
             for name in required or renames.columns_in(role)
         ]
-        self._connection = connect()
+        self._connection, self._known = connect(), known
         self._said: set[str] = set()
         with reading(self.name):
             opened = open_source(self._connection, source, self.name, role, wanted)
@@ -99,8 +101,8 @@ class Table(Header):
         self._points_in_doubt = numerals.may_group_by_points(itertools.chain(*top), semicolons)
         wanted = {name_key(name) for name in names if name}
         found = [len(wanted & {name_key(cell or "") for cell in row}) for row in top]
-        if not any(found):  # With nothing to go by, a title is a row with a single cell.
-            found = [sum(bool(cell) for cell in row) > 1 for row in top]
+        if not any(found):  # With nothing to go by, a title is a row with only a first cell.
+            found = [any(row[1:]) for row in top]
         best = found.index(max(found))
         return best + 1, list(top[best])
 
@@ -162,6 +164,7 @@ class Table(Header):
         within: str | None = None,
         blank_ok: Collection[str] = (),
         infinite_ok: Collection[str] = (),
+        may_go_unused: bool = False,
     ) -> Records:
         """Return these columns, without any row that is blank, a repeated header or a total.
 
@@ -169,6 +172,7 @@ class Table(Header):
             times: Columns of numbers that may instead hold dates or times, which become seconds.
             within: The column of labels, such as the episode, within which `times` order the rows.
             blank_ok: The columns in which a blank is no error, but `BLANK` or NaN.
+            may_go_unused: Leave it to whatever uses the labels to doubt their spelling.
         """
         progress.report(f"Reading {self.name}")
         label_at = {name: self._position(name) for name in labels}
@@ -184,6 +188,8 @@ class Table(Header):
             for name, at in label_at.items():
                 texts = self._value_labels.get(at)
                 read.labels[name] = values.labels_of(read, name, arrays.pop(0), coders[at], texts)
+                if not may_go_unused:
+                    values.remark_on_case(read, name)
                 if name not in blank_ok and (codes := read.labels[name].codes).min() == BLANK:
                     raise read.fault(codes.argmin(), f"{self.header(name)} is blank.")
             read.numbers.update(zip(number_at, arrays, strict=True))
@@ -192,7 +198,7 @@ class Table(Header):
             again = values.Rereader(read, self._rows, rows, texts_at)
             for name in times:
                 again.as_times(name, within)
-            again.as_numbers(self._points_in_doubt)
+            again.as_numbers(self._points_in_doubt, typed=numbers if self._path else ())
             for name in number_at:
                 values.check_numbers(read, name, name in blank_ok, name in infinite_ok)
         return read
@@ -246,8 +252,10 @@ class Table(Header):
                 cell if header else None
                 for cell, header in zip(texts.fetchall()[0], self._written, strict=True)
             ]
-            data = np.flatnonzero(shapes == Shape.DATA)
-            verdict = judge_totals(totals, data, row if any(row) else ["Total"], self._numbers_at)
+            data, row = np.flatnonzero(shapes == Shape.DATA), row if any(row) else ["Total"]
+            word = next(filter(None, row))
+            is_new = all(labels.find([word])[0] < 0 for labels in self._known)
+            verdict = is_new and judge_totals(totals, data, row, self._numbers_at)
             if verdict is None:
                 raise InputError(
                     f"{self.place(int(totals[0]))} looks like a total of other rows. Delete it; or "

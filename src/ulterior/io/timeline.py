@@ -81,6 +81,10 @@ def timeline_of(
         order = slice(None) if (codes[1:] >= codes[:-1]).all() else np.argsort(codes, kind="stable")
         steps = np.arange(n_rows) - offsets[segment_of(offsets)]
         return Timeline(order, offsets, steps, episode_labels=labels)
+    is_open = first_step is None and not read.dated
+    if is_open and (seconds := dates.from_numbers(read.numbers["step"])) is not None:
+        read.numbers["step"] = seconds
+        read.dated.add("step")
     if "step" in read.dated:
         read.numbers["step"] = _steps_from_dates(read, codes, first_step)
     origin = (first_step or 0) if horizon else 0

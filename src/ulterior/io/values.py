@@ -1,6 +1,6 @@
 """Finishes the columns of a table that has been scanned, and names the first cell at fault."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import duckdb
@@ -29,13 +29,18 @@ def labels_of(
     if texts is not None:
         renamed, labels = LabelColumn.of([texts[label] for label in labels])
         recoded = np.append(renamed, np.int32(BLANK))[recoded]
+    return LabelColumn(recoded[codes], labels)
+
+
+def remark_on_case(read: Records, name: str) -> None:
+    """Say so if two of a column's labels differ only in case."""
+    labels = read.labels[name].labels
     if labels.values.dtype.kind == "U" and len(labels) <= _FEW_LABELS:
         first: dict[str, str] = {}
         for label in labels:
             if (other := first.setdefault(label.casefold(), label)) != label and len(label) > 2:
                 read.table.say(f"{read.table.name}: {other!r} and {label!r} are two labels.")
                 break
-    return LabelColumn(recoded[codes], labels)
 
 
 def check_numbers(read: Records, name: str, blank_ok: bool, infinite_ok: bool) -> None:
@@ -102,21 +107,25 @@ class Rereader:
         read.numbers[name] = seconds
         read.dated.add(name)
 
-    def as_numbers(self, points_in_doubt: bool) -> None:
-        """Read decimal commas, separators of thousands and units, if any column has them."""
+    def as_numbers(self, points_in_doubt: bool, typed: Collection[str]) -> None:
+        """Read decimal commas, separators of thousands and units, if any column has them.
+
+        In the columns `typed`, which no file stored as numbers, a plain 1.024 may stand for 1024.
+        """
         read = self.read
         names = [name for name in self.columns if name not in read.dated]
-        if not any((read.numbers[name] == NOT_A_NUMBER).any() for name in names):
+        is_odd = any(numerals.may_be_thousands(read.numbers[name]) for name in typed)
+        if not (is_odd or any((read.numbers[name] == NOT_A_NUMBER).any() for name in names)):
             return
         whole = numerals.careful_columns(self.rows, [self.columns[name] for name in names])
         columns = list(map(Numerals, *(part[self.kept].T for part in whole)))
-        if doubt := numerals.settle_marks(columns, points_in_doubt):
+        if doubt := numerals.settle_marks(columns, points_in_doubt or is_odd):
             name, row = names[doubt[0]], doubt[1]
             raise read.fault(
                 row,
                 f"in {read.cell(row, name).strip()!r}, the mark could be a decimal mark or could "
-                "separate thousands. Save the numbers with decimal points and no thousands "
-                "separator, and a CSV file with commas between its cells.",
+                "separate thousands. Save the numbers with no separator of thousands; or if it is "
+                "a decimal mark, show that by one more decimal, a 0.",
             )
         for name, column in zip(names, columns, strict=True):
             read.numbers[name] = np.ascontiguousarray(column.values)

@@ -1,17 +1,28 @@
 """Opens the files of spreadsheets and of statistics packages."""
 
+import io
+import re
+import zipfile
+import zlib
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import duckdb
+import numpy as np
 
 from ulterior.core.errors import InputError
+from ulterior.core.formats import ARROW_STREAM, Format
 from ulterior.core.text import listing, name_key
-from ulterior.io.formats import Format
 from ulterior.io.frames import Opened, open_frame
+from ulterior.io.renames import family_of
 
 ROWS_SEARCHED_FOR_HEADER = 50
+# In a sheet's XML: a cell that holds an error other than #N/A, and a formula with no saved value.
+_ERROR = re.compile(rb""" t="e"(?=[^>]*>(?:<f[^>]*/>|<f[^<]*</f>)?<v>#(?!N/A))""")
+_UNCALCULATED = re.compile(rb"""(<c r="\w+")(?: s="\d+")?><f[^<]*</f>(?:<v ?/>|<v></v>)?</c>""")
+_NUMBER = re.compile(r"-?[0-9]*\.?[0-9]+")
 
 
 def open_workbook(
@@ -32,9 +43,10 @@ def open_workbook(
         return max(sum(bool(names & row) for names in required) for row in rows)
 
     try:
-        book = fastexcel.read_excel(path)
-        sheets = [name for name in book.sheet_names if name_key(name) == name_key(role)]
-        if len(sheets := sheets or book.sheet_names) > 1:
+        book = fastexcel.read_excel(_with_errors_as_text(path))
+        sheets = [name for name in book.sheet_names if name_key(name) == role]
+        free = [name for name in book.sheet_names if name_key(name) not in family_of(role)]
+        if len(sheets := sheets or free or book.sheet_names) > 1:
             tops = {name: cells(name, "string", ROWS_SEARCHED_FOR_HEADER) for name in sheets}
             found = {name: headers_in(top) for name, top in tops.items() if top is not None}
             sheets = [name for name in found if found[name] == max(found.values())] or sheets[:1]
@@ -44,13 +56,24 @@ def open_workbook(
                 f"Call the one that is meant {role!r}, or save it alone."
             )
         texts, numbers = cells(sheets[0], "string"), cells(sheets[0], "float")
-    except fastexcel.FastExcelError as error:
+    except (fastexcel.FastExcelError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
             f"Cannot read the workbook {path}: {str(error).splitlines()[0]}."
         ) from error
     if texts is None or numbers is None:
         raise InputError(f"{path} is empty.")
     return Opened(_exact_texts(connection, texts, numbers), None)
+
+
+def _with_errors_as_text(path: Path) -> Path | bytes:
+    """Return a workbook in which a failed formula is text, where fastexcel would give a blank."""
+    if path.suffix.lower() not in (".xlsx", ".xlsm"):
+        return path
+    with zipfile.ZipFile(path) as book, zipfile.ZipFile(copy := io.BytesIO(), "w") as marked:
+        for name in book.namelist():
+            part = _ERROR.sub(b' t="str"', book.read(name))
+            marked.writestr(name, _UNCALCULATED.sub(rb'\1 t="str"><v>#UNCALCULATED!</v></c>', part))
+    return copy.getvalue()
 
 
 def _exact_texts(
@@ -87,13 +110,21 @@ def open_statistical(connection: duckdb.DuckDBPyConnection, path: Path, kind: Fo
         columns, about = getattr(pyreadstat, f"read_{kind}")(str(path), output_format="dict")
     except (pyreadstat.ReadstatError, UnicodeDecodeError) as error:
         raise InputError(f"Cannot read {path}: {error}.") from error
-    opened = open_frame(connection, columns, str(path))
+    value_labels = {}
     for at, (header, values) in enumerate(columns.items()):
         texts = about.variable_value_labels.get(header, {})
-        seen = {value for value in values if value is not None and value == value} if texts else ()
+        seen = {v for v in values if v not in (None, "") and v == v} if texts else ()
         if seen and len({texts.get(value) for value in seen} - {None}) == len(seen):
-            opened.value_labels[at] = {value: texts[value] for value in seen}
-    return opened
+            texts = {value: texts[value] for value in seen}
+            # Codes that are text, or that stand for other numbers, are of no use as numbers.
+            if all(isinstance(code, str) or _NUMBER.fullmatch(texts[code]) for code in texts):
+                columns[header] = [texts.get(value) for value in values]
+            else:
+                value_labels[at] = texts
+        elif about.readstat_variable_types[header] == "float":
+            singles = np.array(values, np.float32)  # As a double, the label 0.1 would gain digits.
+            columns[header] = singles if (singles % 1 > 0).any() else values
+    return replace(open_frame(connection, columns, str(path)), value_labels=value_labels)
 
 
 def open_feather(connection: duckdb.DuckDBPyConnection, path: Path) -> Opened:
@@ -105,7 +136,8 @@ def open_feather(connection: duckdb.DuckDBPyConnection, path: Path) -> Opened:
         raise InputError(f"{path} is a Feather file. To read it: pip install pyarrow.") from error
 
     try:
-        is_stream = path.suffix.lower() == ".arrows"
+        with path.open("rb") as file:
+            is_stream = file.read(4) == ARROW_STREAM
         table = pa.ipc.open_stream(path).read_all() if is_stream else feather.read_table(path)
     except pa.ArrowException as error:
         raise InputError(f"Cannot read the Feather file {path}: {error}.") from error

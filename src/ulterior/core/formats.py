@@ -46,6 +46,24 @@ _OTHERS: dict[str, tuple[str, tuple[bytes, ...]]] = {
     "a compressed archive": (".bz2 .xz .7z .rar .tar .tgz", (b"BZh9", b"\xfd7zXZ", b"7z\xbc\xaf")),
 }
 COMPRESSED = (".gz", ".zst")
+ARROW_STREAM = b"\xff\xff\xff\xff"
+
+
+def _suffix(path: Path) -> str:
+    return (Path(path.stem) if path.suffix in COMPRESSED else path).suffix.lower()
+
+
+def format_to_write(path: Path) -> Literal["parquet", "csv", "tsv"]:
+    """Return how to write a table under this name, unless the name promises another format."""
+    if path.suffix.lower() in _READ["parquet"].split():
+        return "parquet"
+    taken = " ".join([*_READ.values(), *(suffixes for suffixes, _ in _OTHERS.values())])
+    if (suffix := _suffix(path)) in taken.split():
+        raise InputError(
+            f"Cannot write {path}: a table is not written as {suffix}. End the name with .parquet, "
+            "or with .csv, which spreadsheets and statistics packages open."
+        )
+    return "tsv" if suffix == ".tsv" else "csv"
 
 
 def format_of(path: Path) -> Format:
@@ -54,10 +72,9 @@ def format_of(path: Path) -> Format:
         return "parquet"
     with path.open("rb") as file:
         start = file.read(512)
-    if start.startswith((b"PAR1\x15", b"ARROW1\0")):
+    if start.startswith((b"PAR1\x15", b"ARROW1\0", ARROW_STREAM)):
         return "parquet" if start.startswith(b"PAR1") else "feather"
-    is_packed = path.suffix in COMPRESSED
-    suffix = (Path(path.stem) if is_packed else path).suffix.lower()
+    is_packed, suffix = path.suffix in COMPRESSED, _suffix(path)
     for kind, suffixes in _READ.items():
         if suffix in suffixes.split():
             if is_packed:
