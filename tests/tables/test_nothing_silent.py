@@ -97,6 +97,13 @@ def test_no_move_is_lost_between_times_that_are_numbers_or_periods(times):
     assert read_steps(log[::-1], world()).next_states.tolist() == [1, 2, -1]
 
 
+def test_the_advice_to_use_a_clock_as_the_step_works():
+    log = {"episode": [0] * 3, "time": [1.7, 0.4, 0.9], "state": [3, 1, 2], "action": ["a"] * 3}
+    with pytest.raises(ul.InputError, match="--column step=time"):
+        read_steps(log, world())
+    assert read_steps(log, world(), columns={"step": "time"}).next_states.tolist() == [1, 2, -1]
+
+
 def test_large_steps_that_are_no_dates_stay_as_written():
     log = {"step": [202511, 202512, 202514], "state": [1, 2, 3], "action": ["a"] * 3}
     assert read_steps(log, world()).steps.tolist() == log["step"]

@@ -16,7 +16,7 @@ MOST_LISTED = 500_000
 _SPACES = " \t\u00a0"
 _ROUNDED_ID = r"[0-9]([.,][0-9]+)?[eE]\+[1-9][0-9]"
 _FAILED = "#[A-Z/0]+[!?]"
-_MISSING = "NA", "NaN", "nan", "N/A", "#N/A", "<NA>", "NULL"
+_MISSING = "(?i:na|nan|#?n/a|<na>)|NULL"
 _THOUSANDS = r"-?[1-9][0-9]{0,2}[.,]000"
 
 
@@ -62,7 +62,7 @@ class Lexicon:
                 FROM (SELECT unnest(texts{position}) AS raw FROM {survey})"""
         )
         facts = self._texts.project(
-            f"""text = '', text IN {_MISSING}, whole::VARCHAR = key, whole,
+            f"""text = '', regexp_full_match(text, '{_MISSING}'), whole::VARCHAR = key, whole,
             regexp_full_match(text, '{_ROUNDED_ID}'), regexp_full_match(text, '{_FAILED}'),
             regexp_full_match(text, '{_THOUSANDS}'), whole::VARCHAR = text"""
         ).fetchnumpy()

@@ -8,7 +8,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Ints
 from ulterior.io.records import Records
 from ulterior.io.tables import Table
-from ulterior.model.labels import Labels
+from ulterior.model.labels import Labels, label_key
 from ulterior.routes.network import Attribute, Network
 
 GEOMETRY = "geometry", "wkt", "geom"
@@ -83,10 +83,17 @@ def read_flags(table: Table, name: str, blank: int | None, *, signed: bool = Fal
 
 def united(read: Records, first: str, second: str) -> tuple[Labels, Ints]:
     """Return the labels that are in either column, and the two columns as indices into those."""
-    columns = read.labels[first], read.labels[second]
-    names = np.sort(Labels.union(*(column.labels for column in columns)).values)
-    both = Labels(len(names), names)
-    return both, np.array([both.find(of.values)[codes] for codes, of in columns])
+    (left, left_labels), (right, right_labels) = read.labels[first], read.labels[second]
+    both = np.concatenate([left_labels.values, right_labels.values])
+    names, index = np.unique(both, return_inverse=True)
+    if names.dtype.kind == "U" and len(alone := np.flatnonzero(np.bincount(index) == 1)):
+        same = np.arange(len(names))  # One column's 2 may be the other's 2.0.
+        keys = [label_key(name) for name in names[alone].tolist()]
+        _, first_at, key_of = np.unique(keys, return_index=True, return_inverse=True)
+        same[alone] = alone[first_at][key_of]
+        kept, index = np.unique(same[index], return_inverse=True)
+        names = names[kept]
+    return Labels(len(names), names), np.array([index[left], index[len(left_labels) + right]])
 
 
 def links_in(read: Records, name: str, network: Network) -> tuple[Ints, Bools]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.errors import InputError
-from ulterior.core.text import counted
+from ulterior.core.text import counted, name_key
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.io import dates
 from ulterior.io.records import Records
@@ -81,8 +81,7 @@ def timeline_of(
         order = slice(None) if (codes[1:] >= codes[:-1]).all() else np.argsort(codes, kind="stable")
         steps = np.arange(n_rows) - offsets[segment_of(offsets)]
         return Timeline(order, offsets, steps, episode_labels=labels)
-    is_open = first_step is None and not read.dated
-    if is_open and (seconds := dates.from_numbers(read.numbers["step"])) is not None:
+    if first_step is None and not read.dated and (seconds := _as_seconds(read)) is not None:
         read.numbers["step"] = seconds
         read.dated.add("step")
     if "step" in read.dated:
@@ -106,6 +105,14 @@ def timeline_of(
             "Give each episode its own label, and each step one row.",
         )
     return Timeline(order, offsets, steps[order], True, labels, horizon, origin)
+
+
+def _as_seconds(read: Records) -> Floats | None:
+    """Return numbers that are times and no count. A fraction under the header `step` is a slip."""
+    numbers = read.numbers["step"]
+    seconds = dates.from_numbers(numbers)
+    is_clock = name_key(read.table.header("step")) != "step" and (numbers[:1000] % 1).any()
+    return numbers if seconds is None and is_clock else seconds
 
 
 def _steps_from_dates(read: Records, episodes: Ints, first_step: int | None) -> Floats:
