@@ -80,3 +80,12 @@ def test_one_class_is_preferred_where_there_is_one(walk_fit):
     assert analyse.latent_classes(walk_fit, starts=1).bic > walk_fit.bic
     with pytest.raises(ul.InputError, match="--group income"):
         analyse.by_group(walk_fit, "income")
+
+
+def test_a_weight_that_ran_off_is_still_unbounded_in_groups():
+    actions = np.tile([0, 1, 1, 0, 1], (20, 1))
+    log = ul.Demonstrations(0 * actions, actions, groups={"half": np.arange(20) % 2})
+    fit = ul.maxent_irl(ul.MDP([[[1.0]] * 3], discount=0.5), np.eye(3)[None, :, 1:], log)
+    found = analyse.by_group(fit, "half", "x0")
+    assert found.unbounded == fit.unbounded == ("x1",)
+    np.testing.assert_allclose(found.std_errors[:2], np.sqrt(1 / 20 + 1 / 30), rtol=1e-4)

@@ -218,3 +218,12 @@ def test_a_policy_that_never_leaves_its_well_keeps_the_rates_of_its_start():
     assert found["before"][2] == pytest.approx(0.75)
     assert found.places["occupancy_before"][:2].sum() == pytest.approx(1.1**-4, abs=0.01)
     assert "depend on the start" in " ".join(found.caveats())
+
+
+def test_episodes_that_fall_into_a_trap_are_counted_until_then():
+    moves = [[[0.99, 0, 0.01], [0, 1, 0]], [[0, 0, 0]] * 2, [[0, 0, 1]] * 2]
+    mdp = ul.MDP(moves, discount=0.5, terminal=1, start=0)
+    log = ul.Demonstrations([[0] * 5 + [1]] * 20, [[0, 0, 0, 0, 1]] * 20)
+    found = analyse.what_if(ul.maxent_irl(mdp, {"stay": [[1, 0], [0, 0], [0, 0]]}, log))
+    assert (found.over, found["before"][1]) == ("episode", pytest.approx(1 / (1 - 0.8 * 0.99)))
+    assert "3.85%" in found.caveats()[0]

@@ -107,3 +107,36 @@ def test_a_feature_for_each_state_fixes_only_differences_and_says_what_to_do():
     assert "other weights" not in said
     held = ul.maxent_irl(mdp, np.eye(4), log, fixed={"x0": 0})
     assert (np.abs(held.weights - [0, 1, 2, -1])[1:] < 3 * held.std_errors[1:]).all()
+
+
+@pytest.mark.parametrize("shift", SHIFTS)
+def test_a_feature_beside_its_own_shifted_copy_is_unidentified(shift):
+    plain = choices(0)
+    matrix = plain.features.matrix
+    fit = plain.refit(features=np.c_[matrix, matrix[:, 0] + shift * matrix[:, 2]])
+    assert fit.unidentified == ("x0", "x2", "x3")
+    assert fit.weights[1] == pytest.approx(plain.weights[1], rel=1e-5)
+    with pytest.raises(ul.InputError, match="did not fix"):
+        analyse.what_if(fit, scale={"x0": 2})
+
+
+def test_tests_and_ratios_of_the_constant_keep_their_precision():
+    plain, shifted = choices(0), choices(1e9)
+    found, right = (analyse.by_group(f, "half", "constant").differences() for f in (shifted, plain))
+    assert found == pytest.approx(right, rel=1e-3)
+    found, right = (analyse.ratios(f, "day")["std_error"] for f in (shifted, plain))
+    np.testing.assert_allclose(found, right, rtol=1e-3)
+
+
+@pytest.mark.parametrize("ends", ["link", "node"])
+def test_an_attribute_of_turns(ends):
+    city, rng = ul.routes.generate_city(5, kept=1, seed=0), np.random.default_rng(0)
+    delay = rng.integers(5, size=city.turns.shape[1]) * 1.0
+    networks = [replace(city, turn_attributes={"delay": delay + c}) for c in (0, 1e6)]
+    model = ul.routes.RouteModel.of(networks[0], {"delay": -0.2, "u_turn": -1, "constant": -1.5})
+    routes = list(model.sample(*rng.integers(len(city.links), size=(2, 300)), seed=0))
+    plain, shifted = (
+        ul.routes.fit(ul.routes.Trips.of(each, routes), "delay,u_turn,constant", origin=ends)
+        for each in networks
+    )
+    same_but_for_the_constant(shifted, plain, 1e6)

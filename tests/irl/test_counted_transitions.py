@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy import sparse
 from scipy.optimize import minimize
 from scipy.special import logsumexp
 from worlds import differences
@@ -11,9 +12,11 @@ from worlds import differences
 import ulterior as ul
 from benchmarks.coverage import steps
 from benchmarks.coverage.__main__ import judged, outcomes
+from benchmarks.irl.counted import scattered, simulated
 from ulterior import analyse
 from ulterior.core.errors import ConvergenceWarning
-from ulterior.plan import sweeps_finite
+from ulterior.imitate import joint_errors
+from ulterior.plan import sweeps_finite, sweeps_stationary
 
 S, A = 3, 2
 
@@ -229,3 +232,40 @@ def test_a_file_that_took_its_counts_as_exact_opens_says_so_and_can_be_fitted_ag
     new = old.refit()
     assert new.std_errors[0] > old.std_errors[0]
     assert analyse.what_if(new).finding() == "Nothing changes."
+
+
+def test_errors_on_a_model_that_is_solved_by_iteration_are_those_of_exact_solves(monkeypatch):
+    mdp, features, log = simulated(scattered(1600), 2, None)
+    log = steps.with_groups(log, groups={"half": np.arange(len(log)) % 2})
+    unseen = np.bincount(2 * log.states + log.actions, minlength=3200) == 0
+    counted = ul.count_mdp(
+        log, discount=0.95, partial=sparse.diags_array(1.0 * unseen) @ mdp.pair_transitions
+    )
+    monkeypatch.setattr(joint_errors, "_WOBBLES", 3)
+
+    def errors():
+        fit = ul.maxent_irl(counted, features, log)
+        found = analyse.what_if(fit, scale={"x0": 2})
+        reach = (found["high_95"] - found["change"])[0]
+        return [*fit.std_errors, *analyse.by_group(fit, "half", "x0").std_errors, reach]
+
+    followed = errors()
+    monkeypatch.setattr(sweeps_stationary, "_SHARE_OF_CHANGE", 1e-12)
+    np.testing.assert_allclose(followed, errors(), rtol=0.02)
+
+
+def test_a_myopic_fits_long_run_totals_allow_for_the_counts():
+    place, held = steps.world(8, 0.0), []
+    stays = ul.occupancy(place.mdp, place.solution.policy, "average", steps=4000)
+    truth = np.sum(stays * place.features[..., 0])
+    for seed in range(60):
+        found = analyse.what_if(place.fit(place.log(np.random.default_rng(seed), 200), True))
+        held.append(found["before_low_95"][3] < truth < found["before_high_95"][3])
+    assert np.mean(held) >= 0.9
+
+
+def test_rows_that_a_what_if_leaves_alone_keep_their_error(fit):
+    copied = fit.mdp.pair_transitions.toarray().reshape(40, 2, 40)
+    found = analyse.what_if(fit, transitions=copied)
+    np.testing.assert_allclose(found["high_95"], 0, atol=1e-5)
+    np.testing.assert_allclose(found["after_high_95"], found["before_high_95"], rtol=1e-5)

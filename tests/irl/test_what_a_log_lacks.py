@@ -114,3 +114,29 @@ def test_episodes_that_are_cut_at_random_or_by_cohort_are_not_questioned():
     assert ul.maxent_irl(
         mdp, np.eye(25)[:, :2], ul.Demonstrations(*zip(*cohorts, strict=True))
     ).converged
+
+
+def test_a_small_log_of_ended_episodes_can_be_resampled():
+    log = steps.ended_log(np.random.default_rng(0), 200, episodes="ended")
+    fit = ul.maxent_irl(ul.count_mdp(log, discount=0.95), steps.hazardous()[1], log)
+    np.testing.assert_allclose(ul.analyse.bootstrap(fit, 60).std_errors, fit.std_errors, rtol=0.4)
+    assert ul.analyse.check(fit).bits > -1
+
+
+def test_a_modest_effect_of_the_choice_on_stopping_is_noticed():
+    rng, mdp = np.random.default_rng(0), ul.MDP([[[1.0], [1.0]]], discount=0.9)
+    for _ in range(10):
+        actions = rng.integers(2, size=(1000, 200))
+        lengths = 1 + (rng.random(actions.shape) < np.where(actions, 0.12, 0.08)).argmax(axis=1)
+        taken = [row[:length] for row, length in zip(actions, lengths, strict=True)]
+        with pytest.raises(ul.InputError, match="stop after action 1"):
+            ul.maxent_irl(mdp, [[[0], [1]]], ul.Demonstrations([0 * each for each in taken], taken))
+
+
+def test_ends_are_not_counted_where_the_steps_that_went_on_are_hidden(ended):
+    gaps = np.random.default_rng(0).random(ended.n_steps) < 0.3
+    holed = ended.replace(next_states=np.where(gaps, -1, ended.next_states), episodes="ended")
+    draws = ul.Demonstrations.unordered(ended.states, ended.actions, episodes="ended")
+    for log in (holed, draws):
+        with pytest.raises(ul.InputError, match="chance of ending cannot be counted"):
+            ul.count_mdp(log, discount=0.95)

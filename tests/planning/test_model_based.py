@@ -257,6 +257,6 @@ def test_a_plan_from_a_table_says_what_was_never_tried(tmp_path):
 def test_a_model_that_was_not_counted_is_refused():
     with pytest.raises(InputError, match="not counted"):
         plan_from_counts(from_moves(slippery_moves(2), 1 / 3, None, discount=0.9))
-    log = ul.Demonstrations([[0, 0]], [[0]], sampling_weights=[2.5])
+    log = ul.Demonstrations([[0, 1], [1, 0]], [[0], [0]], sampling_weights=[2, 5])
     with pytest.raises(InputError, match="weights"):
         plan_from_counts(ul.count_mdp(log, discount=0.9))

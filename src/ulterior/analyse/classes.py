@@ -77,7 +77,7 @@ def latent_classes(
     study.require_units(2 * n_classes, f"A mixture of {n_classes}")
     stack = Stack.of(fit, [f"class {k + 1}" for k in range(n_classes)], vary)
     conditioning, errors = stack.conditioning(fit, study), study.errors_like(fit)
-    model = fit, study, stack, conditioning.inward(fit.weights[stack.origin])
+    model = fit, study, stack, stack.start(fit, study, conditioning)
     mixture, tried = ClassLikelihood(*model), list[tuple[float, Floats]]()
     for split in _splits(mixture, check_count("starts", starts), np.random.default_rng(seed)):
         report("Finding classes", f"start {len(tried) + 1} of {starts}")

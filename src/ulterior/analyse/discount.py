@@ -83,6 +83,8 @@ def profile_discount(fit: Fit, level: float = 0.95) -> DiscountProfile:
         )
 
     interval = end(kept[0], kept[0] - 1), end(kept[-1], kept[-1] + 1)
+    # Near 0 a weight can grow as the discount falls, so that only 0 itself is rejected.
+    interval = interval if interval[0] > 1e-5 else (0.0, interval[1])
     is_fixed = interval != (grid[0], grid[-1])
     logs, weights = map(np.array, zip(*map(refit, grid), strict=True))
     return DiscountProfile(

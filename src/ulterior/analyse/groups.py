@@ -29,11 +29,8 @@ class GroupFit(StackedFit):
         found = {}
         for name, index in zip(self.pooled.names, self.index.T, strict=True):
             if index[0] != index[1] and np.isfinite(self.std_errors[index]).all():
-                assert self.covariance is not None
-                contrast = np.diff(np.eye(len(index)), axis=0)
-                gaps = contrast @ self.weights[index]
-                spread = contrast @ self.covariance[np.ix_(index, index)] @ contrast.T
-                statistic = gaps @ np.linalg.pinv(spread) @ gaps
+                gaps, axes = np.diff(self.weights[index]), np.diff(self.error_axes()[index], axis=0)
+                statistic = gaps @ np.linalg.pinv(axes @ axes.T) @ gaps
                 found[name] = tail_beyond(statistic, len(gaps), self.degrees_of_freedom)
         return found
 
@@ -92,7 +89,7 @@ def by_group(fit: Fit, column: str, vary: str | Sequence[str] | None = None) -> 
     found = estimate(
         StackedObjective(stack, [study.objective(weights_in(code)) for code in seen]),
         stack.names,
-        conditioning.inward(fit.weights[stack.origin]),
+        stack.start(fit, study, conditioning),
         fixed=fit.fixed,
         l2=fit.l2[stack.origin],
         errors=errors,

@@ -5,13 +5,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, minres
 
 from ulterior.core.errors import InputError
 from ulterior.core.progress import report
 from ulterior.core.text import listing
 from ulterior.core.types import Bools, Floats
-from ulterior.estimate.conditioning import Conditioning
+from ulterior.estimate.conditioning import AS_GIVEN, Conditioning
 from ulterior.estimate.directions import directions_of
 from ulterior.estimate.objective import Curvature, Objective
 from ulterior.estimate.results import Fit
@@ -19,6 +20,7 @@ from ulterior.imitate.decisions import Decisions
 from ulterior.imitate.maxent_fit import MaxEntFit
 from ulterior.imitate.objective import RewardObjective, WeightObjective, conditioned
 from ulterior.routes.fitting import RouteFit
+from ulterior.routes.likelihood import by_move
 from ulterior.routes.model import RouteModel
 from ulterior.routes.results import Demand, Flows
 
@@ -51,26 +53,32 @@ def unseen_direction(fit: Fit) -> Unseen | None:
     """
     if not isinstance(fit, MaxEntFit | RouteFit):
         return None
-    sizes, precision = _sizes(fit)[: len(fit.names)], _PRECISE
+    is_known = fit.flat_directions is not None and not fit.l2.any()
+    if is_known and fit.flat_directions is not None and not fit.flat_directions.size:
+        return None
+    (conditioning, sizes), precision = _set_apart(fit), _PRECISE
     direction: Floats | None
     if isinstance(fit, RouteFit) and fit.model.features.offsets:
-        direction = _into_offsets(fit, sizes)
-    elif fit.flat_directions is not None and not fit.l2.any():
-        direction = _mixed(fit.flat_directions, sizes)
+        conditioning, direction = AS_GIVEN, _into_offsets(fit, sizes)
+    elif is_known and fit.flat_directions is not None:
+        direction = _mixed(conditioning.inward(fit.flat_directions), sizes)
     else:
-        free, (objective, conditioning) = ~fit.is_fixed, _objective_of(fit)
+        free, objective = ~fit.is_fixed, _objective_of(fit, conditioning)
         objective.evaluate(at := conditioning.inward(fit.weights))
         matrix, noise = objective.curvature(at)
         if matrix.ndim == 1:
-            direction = conditioning.outward(_unseen_part(objective, at, sizes, free, matrix))
-            precision = _ITERATED
+            direction, precision = _unseen_part(objective, at, sizes, free, matrix), _ITERATED
         else:
             own = Curvature(matrix[np.ix_(free, free)], noise[free])
             flat = np.eye(len(at))[:, free] @ directions_of(own, own, 0 * at[free]).null
-            direction = _mixed(conditioning.outward(flat), sizes)
+            direction = _mixed(flat, sizes)
     if direction is None or not (moved := abs(direction[: len(sizes)]) * sizes > precision).any():
         return None
-    return Unseen(direction, moved, precision)
+    return Unseen(
+        conditioning.outward(direction),
+        conditioning.outward(moved.astype(np.float64)) != 0,
+        precision,
+    )
 
 
 def undetermined_answer(fit: Fit, unseen: Unseen) -> InputError:
@@ -113,15 +121,12 @@ def _into_offsets(fit: RouteFit, sizes: Floats) -> Floats:
     return np.append(move, -rewards)
 
 
-def _objective_of(fit: MaxEntFit | RouteFit) -> tuple[Objective, Conditioning]:
-    """Return the fit's objective without its penalty, in features that are well apart."""
+def _objective_of(fit: MaxEntFit | RouteFit, conditioning: Conditioning) -> Objective:
+    """Return the fit's objective, without its penalty."""
     if isinstance(fit, RouteFit):
-        specification = replace(fit.specification, l2=0.0)
-        conditioning = specification.conditioning(fit.network)
-        return specification.likelihood(fit.trips, conditioning), conditioning
-    features, conditioning = conditioned(fit.features, fit.mdp, ~fit.is_fixed)
+        return fit.specification.likelihood(fit.trips, conditioning)
     rewards = RewardObjective(Decisions.of(fit.mdp, fit.demonstrations), fit.estimator)
-    return WeightObjective(rewards, features), conditioning
+    return WeightObjective(rewards, conditioned(fit.features, fit.mdp, ~fit.is_fixed)[0])
 
 
 def _unseen_part(
@@ -147,15 +152,15 @@ def _unseen_part(
     return np.asarray(move - units * seen)
 
 
-def _sizes(fit: MaxEntFit | RouteFit) -> Floats:
-    """Return each feature's largest size, or 1 where it is always zero."""
-    parts = (
-        [fit.features.matrix]
-        if isinstance(fit, MaxEntFit)
-        else fit.model.features.matrices(fit.network)
-    )
-    largest = [abs(part).max(axis=0) for part in parts if part is not None]
-    sizes = np.max(
-        [each.toarray() if hasattr(each, "toarray") else each for each in largest], axis=0
-    )
-    return np.where(sizes > 0, sizes, 1)
+def _set_apart(fit: MaxEntFit | RouteFit) -> tuple[Conditioning, Floats]:
+    """Return what sets the features well apart, and then each one's largest size, or else 1."""
+    if isinstance(fit, MaxEntFit):
+        features, conditioning = conditioned(fit.features, fit.mdp, ~fit.is_fixed)
+        matrix = features.matrix
+    else:
+        conditioning = fit.specification.conditioning(fit.network, ~fit.is_fixed)
+        given = replace(fit.model.features, offsets=None).matrices(fit.network)
+        matrix = conditioning.features(by_move(given, fit.network, entering=False))
+    largest = abs(matrix).max(axis=0)
+    sizes = largest.toarray() if sparse.issparse(largest) else largest
+    return conditioning, np.where(sizes > 0, sizes, 1)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from ulterior.core.arrays import sums_by
+from ulterior.core.arrays import positions_in, segment_of, sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.imitate.maxent_fit import MaxEntFit
@@ -22,7 +22,7 @@ from ulterior.plan.soft import soft_policy, solve_or_raise, sweeps_for
 from ulterior.plan.sweep_kernels import Cells
 from ulterior.plan.sweeps import Sweeps
 from ulterior.plan.sweeps_finite import FiniteSweeps
-from ulterior.plan.visits import LongRun, never_ends, whole_episode
+from ulterior.plan.visits import LongRun, can_finish, whole_episode
 from ulterior.routes.fitting import RouteFit
 from ulterior.routes.model import RouteModel
 from ulterior.routes.results import Demand, Flows
@@ -32,8 +32,8 @@ Over: TypeAlias = Literal["long-run", "episode", "demand", "discounted"]
 
 
 _UNSETTLED = (
-    "The policy all but never moves between some parts of the model, so its rates depend on the "
-    "start. They are those after a few billion steps."
+    "The policy never, or all but never, moves between some parts of the model, so its rates "
+    "depend on the start. They are those that hold for millions of steps from there."
 )
 
 
@@ -63,7 +63,8 @@ class World(Protocol):
 class WorldOfSteps:
     """An MDP and its features. `order` puts its states in the order of the fitted MDP's.
 
-    `actions` and `over` speak for both worlds, so that their outcomes have the same rows.
+    `actions` and `over` speak for both worlds, so that their outcomes have the same rows. If
+    the transitions are new, `kept` says which fitted entry each one is, or −1 in a changed row.
     """
 
     mdp: MDP
@@ -72,7 +73,7 @@ class WorldOfSteps:
     actions: Labels
     over: Over
     can_end: bool
-    is_fitted: bool
+    kept: Ints | None = None
 
     @classmethod
     def pair(
@@ -85,17 +86,17 @@ class WorldOfSteps:
         if new.n_states != old.n_states or (order < 0).any():
             raise InputError("The new transitions must have the same states as the fitted ones.")
         new = new.replace(start=old.start_distribution()[order.argsort()])
-        endless = any(never_ends(mdp, mdp.start_distribution()) for mdp in (old, new))
+        endless = any(_never_ends(mdp) for mdp in (old, new))
         over: Over = "long-run" if endless else "episode"
         both = old.actions.union(new.actions), over, (old.can_end or new.can_end) and not endless
         return (
-            cls(old, fit.features, np.arange(old.n_states), *both, True),
+            cls(old, fit.features, np.arange(old.n_states), *both),
             cls(
                 new,
                 _changed_features(fit.features, new, order.argsort(), features),
                 order,
                 *both,
-                transitions is None,
+                None if transitions is None else _kept_entries(old, new, order),
             ),
         )
 
@@ -115,8 +116,9 @@ class WorldOfSteps:
 
     def _set(self, at: Floats) -> Floats:
         """Take any fitted transitions that follow the weights, and return each pair's reward."""
-        if self.is_fitted and len(at) > len(self.features):
-            self._sweeps.move(at[len(self.features) :])
+        if len(fitted := at[len(self.features) :]):
+            own, kept = self.mdp.pair_transitions.data, self.kept
+            self._sweeps.move(fitted if kept is None else np.where(kept < 0, own, fitted[kept]))
         return self.features.rewards(at[: len(self.features)])
 
     def _visits(self, start: Floats) -> Floats:
@@ -124,22 +126,38 @@ class WorldOfSteps:
         sweeps, mdp = self._sweeps, self._sweeps.mdp
         if isinstance(sweeps, FiniteSweeps):
             masses = np.maximum(sweeps.visits(Cells(np.arange(len(start)), start)), 0)
+        elif not self._can_finish[start > 0].any():
+            masses = self._long_run.shares(mdp, sweeps.policy_at(0), start)
         else:
-            masses = (self._long_run.shares if self._never_ends else whole_episode)(
-                mdp, sweeps.policy_at(0), start
+            masses = whole_episode(
+                mdp, sweeps.policy_at(0) * self._can_finish[mdp.pairs.states], start
             )
+            if not self._can_finish.all():
+                self._trapped.append(1 - float(masses @ mdp.ending))
         return masses if self.over == "episode" else masses / masses[mdp.pairs.actions >= 0].sum()
 
     def caveats(self) -> list[str]:
-        return [] if self._long_run.is_settled else [_UNSETTLED]
+        said = [] if self._long_run.is_settled else [_UNSETTLED]
+        if self._trapped and self._trapped[0] > 1e-9:
+            said.append(
+                f"Some episodes ({self._trapped[0]:.2%}) reach a state such as "
+                f"{self.mdp.states[self._can_finish.argmin()]!r}, from which none can end. Shares "
+                "and totals count them only until then."
+            )
+        return said
+
+    @cached_property
+    def _trapped(self) -> list[float]:
+        """For each outcome so far, the share of episodes that could end and never do."""
+        return []
 
     @cached_property
     def _long_run(self) -> LongRun:
         return LongRun()
 
     @cached_property
-    def _never_ends(self) -> bool:
-        return never_ends(self.mdp, self.mdp.start_distribution())
+    def _can_finish(self) -> Bools:
+        return can_finish(self.mdp)
 
     def behaviour(self, weights: Floats) -> TabularPolicy:
         rewards = self._set(weights)
@@ -196,6 +214,31 @@ class WorldOfTrips:
         totals = {"value": float(np.average(values, weights=demands))}
         totals |= _named("total", flows.features, np.array(list(flows.features.values())))
         return Outcome(totals, {"flow": flows.links["flow"]})
+
+
+def _never_ends(mdp: MDP) -> bool:
+    return not can_finish(mdp)[mdp.start_distribution() > 0].any()
+
+
+def _kept_entries(old: MDP, new: MDP, order: Ints) -> Ints | None:
+    """Return each new transition's place among the counted ones, or −1 if its row was changed."""
+    before, after = old.pair_transitions, new.pair_transitions
+    if old.counts is None:
+        return None
+    states, actions = order.argsort(), old.actions.find(new.actions.values)[new.pairs.actions]
+    pairs = np.where(
+        actions < 0, -1, old.pairs.find(states[new.pairs.states], np.maximum(actions, 0))
+    )
+    rows, width = segment_of(after.indptr), np.int64(old.n_states)
+    keys = segment_of(before.indptr) * width + before.indices
+    found = positions_in(keys, pairs[rows] * width + states[after.indices])
+    alike = [
+        np.isclose(after.data, m.pair_transitions.data[found], 1e-5, 0)
+        for m in (old, old.as_counted())
+    ]
+    n_alike = sums_by(rows, 1.0 * ((found >= 0) & (alike[0] | alike[1])), len(pairs))
+    is_kept = (n_alike == np.diff(after.indptr)) & (n_alike == np.diff(before.indptr)[pairs])
+    return np.where(is_kept[rows], found, -1)
 
 
 def _named(prefix: str, names: Any, values: Floats) -> dict[str, float]:

@@ -18,6 +18,7 @@ from ulterior.core.progress import report
 from ulterior.core.text import number
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.results import Fit
+from ulterior.imitate.counted_moves import has_uncertain_paths
 from ulterior.imitate.joint_errors import nudged_with_transitions
 from ulterior.imitate.maxent_fit import MaxEntFit
 from ulterior.routes.fitting import RouteFit
@@ -28,7 +29,7 @@ _MOST_WEIGHTS_FOR_INTERVALS = 200
 _STEP_IN_ERRORS = 1e-3
 _WHEN = {"long-run": "in the long run", "episode": "in an episode", "demand": "over all trips"}
 _MEANINGS = {
-    "long-run": "long-run rates for each decision, since episodes need not end",
+    "long-run": "long-run rates for each decision, since episodes never end",
     "episode": "expected in one whole episode, with no step discounted",
     "demand": "over all the demand",
 }
@@ -90,7 +91,7 @@ def what_if(
 ) -> WhatIf:
     """Solve the model again after a change, and say how behaviour and value move.
 
-    Shares and totals are long-run rates where episodes need not end, and otherwise for one episode.
+    Shares and totals are long-run rates where episodes never end, and otherwise for one episode.
     Intervals carry the error in the weights and in any counted transitions, by the delta method. A
     question whose answer depends on weights that the data did not fix is refused.
 
@@ -140,7 +141,7 @@ def what_if(
     notes += ["Where a level is blank, the data fix only its change."] * bool(is_loose.any())
     if fit.covariance is None or len(fit.names) > _MOST_WEIGHTS_FOR_INTERVALS:
         notes += [f"Intervals need a covariance, of at most {_MOST_WEIGHTS_FOR_INTERVALS} weights."]
-    allowed_for = "the weights" + " and the counted transitions" * (fit.nuisance is not None)
+    allowed_for = "the weights" + " and the counted transitions" * _is_counted(fit)
     notes += [f"The intervals allow for error in {allowed_for}, not in the model's form."]
     afterwards: dict[str, Any] = {behaviour: worlds[1].behaviour(changed(fitted))}
     return WhatIf(
@@ -202,7 +203,11 @@ def _parameters(fit: MaxEntFit | RouteFit) -> Floats:
     """Return the weights, and then whatever was fitted with them: offsets or transitions."""
     if isinstance(fit, RouteFit):
         return fit.model.weights
-    return fit.weights if fit.nuisance is None else np.append(fit.weights, fit.nuisance)
+    return np.append(fit.weights, fit.mdp.pair_transitions.data if _is_counted(fit) else [])
+
+
+def _is_counted(fit: Fit) -> bool:
+    return isinstance(fit, MaxEntFit) and has_uncertain_paths(fit.mdp)
 
 
 def _errors(fit: MaxEntFit | RouteFit, numbers: Callable[[Floats], Floats], here: Floats) -> Floats:
@@ -210,7 +215,7 @@ def _errors(fit: MaxEntFit | RouteFit, numbers: Callable[[Floats], Floats], here
     if fit.covariance is None or len(fit.names) > _MOST_WEIGHTS_FOR_INTERVALS:
         return np.full(here.shape, np.nan)
     nudged: Iterable[Floats] = fit.weights + _STEP_IN_ERRORS * fit.error_axes().T
-    if isinstance(fit, MaxEntFit) and fit.nuisance is not None:
+    if isinstance(fit, MaxEntFit) and _is_counted(fit):
         nudged = nudged_with_transitions(fit, _STEP_IN_ERRORS)
     variances = np.zeros(here.shape)
     for done, at in enumerate(nudged):
@@ -262,6 +267,7 @@ def _statement(names: list[str], before: Floats, change: Floats, reach: Floats, 
         return f"{'rises' if change[at] > 0 else 'falls'} by {number(abs(change[at]), 4)}{within}"
 
     relative = np.abs(change / np.maximum(np.abs(before), np.abs(before + change)).clip(1e-300))
+    relative[np.abs(change) < 1e-12] = 0  # Else rounding, in what is all but 0, would lead.
     moved = np.nan_to_num(relative[: len(names)]) > 1e-9
     if not moved.any():
         return "Nothing changes."

@@ -70,6 +70,17 @@ class Stack:
                 return study.condition(fit.is_free & varies).stacked(self.index)
         return found.stacked(self.index)
 
+    def start(self, fit: Fit, study: Study, conditioning: Conditioning) -> Floats:
+        """Return the conditioned weights at which every set is like the pooled fit.
+
+        One that ran off goes back to 0 if it can, as it has no curvature left to steer by.
+        """
+        if fit.unbounded:
+            tamed = conditioning.inward(np.where(fit.is_unbounded, 0, fit.weights)[self.origin])
+            if study.log_probabilities(tamed[self.index[0]]) is not None:
+                return tamed
+        return conditioning.inward(fit.weights[self.origin])
+
     def spread(self, values: Floats, k: int) -> Floats:
         """Return set k's values, along the last axis, in their places in the stack."""
         stacked = np.zeros((*values.shape[:-1], len(self.names)))

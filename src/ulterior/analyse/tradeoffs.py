@@ -33,19 +33,21 @@ def ratios(fit: Fit, per: str, level: float = 0.95) -> Analysis:
             else "the only one"
         )
         raise InputError(f"Cannot divide by the weight of {per!r}: it is {why}.")
+    if loose[others].all():
+        raise InputError(f"The data fix no weight but that of {per!r}, so there is no ratio.")
     names, values = np.array(fit.names)[others], np.where(loose, np.nan, fit.weights)[others]
     ratio, (errors, low, high) = values / divisor, np.full((3, len(values)), np.nan)
     notes = [f"The data do not fix: {listing(names[loose[others]])}."] * bool(loose.any())
-    if (covariance := fit.covariance) is not None:
-        own, shared, its = covariance.diagonal()[others], covariance[at, others], covariance[at, at]
-        errors = np.sqrt(np.abs(own - 2 * ratio * shared + ratio**2 * its)) / abs(divisor)
+    if fit.covariance is not None:
+        axes = fit.error_axes()
+        gaps = axes[others] - ratio[:, None] * axes[at]  # The error in weight − ratio × divisor.
+        errors = np.linalg.norm(gaps, axis=1) / abs(divisor)
         # The interval holds each r for which weight − r × divisor might be zero: a quadratic.
         reach = fit.critical_value(level) ** 2
-        a = divisor**2 - reach * its
-        b = values * divisor - reach * shared
-        c = values**2 - reach * own
+        a = divisor**2 - reach * axes[at] @ axes[at]
+        b, c = reach * gaps @ axes[at], reach * (errors * divisor) ** 2
         if a > 0:
-            low, high = ((b + sign * np.sqrt(np.abs(b**2 - a * c))) / a for sign in (-1, 1))
+            low, high = (ratio + (sign * np.sqrt(b**2 + a * c) - b) / a for sign in (-1, 1))
         else:
             low, high = ratio - np.inf, ratio + np.inf
             notes.append(f"The weight of {per} might be zero, so no finite interval holds a ratio.")

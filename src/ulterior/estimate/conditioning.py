@@ -155,15 +155,12 @@ def _multiples(
             times += np.linalg.solve(cosines, overlaps / sizes[used]) / sizes[used]
             left = _remainder(matrix, idle, at, used, times)
         size = float(np.linalg.norm(left))
-        # An exact combination is left alone: the fit reports it as unidentified.
-        if (
-            not _ROUNDING * (first_sizes[at] + abs(times) @ first_sizes[used])
-            < size
-            < _ALIKE * sizes[at]
-        ):
-            return used[:0], times[:0], 1.0
-        matters = abs(times) * sizes[used] > 10 * size
-        found, used = (used, times, size / first_sizes[at]), used[matters]
+        rounding = _ROUNDING * (first_sizes[at] + abs(times) @ first_sizes[used])
+        # An exact combination must stay one, to be reported as unidentified. Only its bulk goes.
+        is_kept = slice(None if rounding < size < _ALIKE * sizes[at] else 0)
+        found = used[is_kept], times[is_kept], size / first_sizes[at]
+        least = 10 * size if size > rounding else 0.1 * _ALIKE * sizes[at]
+        used = used[abs(times) * sizes[used] > least]
     return found
 
 

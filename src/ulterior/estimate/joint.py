@@ -37,13 +37,14 @@ def fit_jointly(
         joint, np.zeros(joint.size), steps, checkpoint=file and file.next_stage(), aim=aim
     )
     assert top is not None
-    point, found = top.point, first
+    point, found, is_top = top.point, first, top.converged
     if top.converged and first.errors != "none" and first.flat_directions is not None:
         assert terms is not None
         if (tangents := joint.tangents(point := joint.point(point.weights))) is not None:
             axes = joint.basis @ tangents[:, : joint.n_steps].T
             found = _with_sandwich(first, axes, joint.scores(point.weights, tangents, terms))
             point = joint.point(point.weights + (tangents @ point.gradient) @ tangents)
+        is_top = tangents is not None
     weights, nuisance = np.split(joint.arguments(point.weights), [len(first.names)])
     # Allowing for the noise that shows has moved the weights. The rest would move them on.
     bias, trace = (
@@ -57,7 +58,7 @@ def fit_jointly(
         nuisance=nuisance,
         possible_bias=bias,
         objective=point.value + 0.5 * float(first.l2 @ weights**2),
-        converged=top.converged,
+        converged=is_top,
         iterations=len(trace) - 1,
         trace=trace,
     )

@@ -94,6 +94,10 @@ class JointLikelihood:
         found = self.evaluate(at)
         return Point(at, *(found or (math.nan, np.full(self.size, np.nan))))
 
+    def settled(self, at: Floats) -> Point:
+        """Like `point`, from anywhere. An objective may leave a small share of each move undone."""
+        return [self.point(at) for _ in range(3)][-1]
+
     def bend(self, top: Point, direction: Floats) -> Floats:
         """Return minus the Hessian at `top`, times `direction`."""
         step = _STEP / math.sqrt(direction @ direction)

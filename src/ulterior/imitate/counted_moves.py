@@ -21,8 +21,12 @@ _FELT_UPSTREAM = 0.3  # Roughly what earlier choices add to the stiffness from a
 
 def has_counted_moves(mdp: MDP) -> bool:
     """Return whether chance in the counts behind the MDP's transitions can reach its choices."""
-    looks_ahead = mdp.discount > 0 and mdp.horizon != 1
-    return mdp.counts is not None and looks_ahead and bool(len(_uncertain_pairs(mdp)))
+    return mdp.discount > 0 and has_uncertain_paths(mdp)
+
+
+def has_uncertain_paths(mdp: MDP) -> bool:
+    """Return whether chance in those counts bears on which states its decisions are made in."""
+    return mdp.counts is not None and mdp.horizon != 1 and bool(len(_uncertain_pairs(mdp)))
 
 
 def counted_moves(decisions: Decisions, estimator: str) -> "CountedMoves | None":

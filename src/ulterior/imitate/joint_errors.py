@@ -23,14 +23,15 @@ def nudged_with_transitions(fit: MaxEntFit, step: float) -> Iterator[Floats]:
 
     Along the weights' own axes the transitions follow. The other axes move the transitions alone.
     """
-    assert fit.nuisance is not None
     decisions, axes = Decisions.of(fit.mdp, fit.demonstrations), fit.error_axes()
     features, conditioning = conditioned(fit.features, fit.mdp, fit.is_free)
     objective = WeightObjective(RewardObjective(decisions, "likelihood"), features)
     objective.evaluate(origin := conditioning.inward(fit.weights))
     moves = CountedMoves(fit.mdp).steered(objective.rewards.sweeps.values_ahead())
     joint = JointLikelihood(objective, moves, origin, conditioning.inward(axes), fit.l2)
-    top = joint.point(np.append(np.zeros(joint.n_steps), moves.coordinates(fit.nuisance)))
+    top = joint.settled(
+        np.append(np.zeros(joint.n_steps), moves.coordinates(fit.mdp.pair_transitions.data))
+    )
     if (tangents := joint.tangents(top)) is None:
         raise InputError("This fit is at no clear maximum, so its answers have no intervals.")
 

@@ -67,13 +67,13 @@ class RewardObjective:
         seen = self.decisions.tallied
         return self.sweeps.likelihood(Cells(seen.keys, seen.weights))
 
-    def follow(self, pair_rewards: Floats, probabilities: Floats) -> bool:
+    def follow(self, pair_rewards: Floats, probabilities: Floats, closely: bool = False) -> bool:
         """Solve under these probabilities, if there are any. Return whether V is finite."""
         if not len(probabilities):
             self._move_back()
             return self.sweeps.solve(pair_rewards) is not None
         self.sweeps.move(probabilities)
-        return self.sweeps.follow(pair_rewards)
+        return self.sweeps.follow(pair_rewards, closely)
 
     def _move_back(self) -> None:
         if self.sweeps.mdp.pair_transitions.data is not self.mdp.pair_transitions.data:
@@ -158,7 +158,7 @@ class WeightObjective:
     def log_probabilities(self, at: Floats, times: Ints, pairs: Ints) -> Floats | None:
         """Return those of these decisions, at what `evaluate` takes; None if V diverges."""
         count = len(self.features)
-        if not self.rewards.follow(self.features.rewards(at[:count]), at[count:]):
+        if not self.rewards.follow(self.features.rewards(at[:count]), at[count:], closely=True):
             return None
         return self.rewards.log_probabilities(times, pairs)
 

@@ -15,7 +15,7 @@ from ulterior.model.assembly import Rows, rows_from_arrays, terminal_mask
 from ulterior.model.demonstrations import ENDED, UNKNOWN, Demonstrations
 from ulterior.model.labels import Labels
 from ulterior.model.mdp import MDP
-from ulterior.model.stopping import check_stops, outcomes
+from ulterior.model.stopping import check_ends_countable, check_stops, outcomes
 
 REMEDIES_FOR_UNSEEN = (
     "Where those were on offer, give where they lead in a table of transitions for them alone "
@@ -65,6 +65,7 @@ def count_mdp(
     labels = _labels(log, partial, states, actions)
     is_terminal = terminal_mask(terminal, labels[0])
     _check_indices(log, labels, is_terminal)
+    check_ends_countable(log, is_terminal)
     rows, counts = _counted_rows(log, rewards, labels, is_terminal, horizon)
     if partial is not None:
         rows, counts = _overlaid(rows, counts, partial)

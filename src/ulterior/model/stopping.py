@@ -6,6 +6,7 @@ main consequence of those choices, so a log that looks like one must say which i
 
 import math
 from collections.abc import Callable
+from statistics import NormalDist
 
 import numpy as np
 
@@ -15,7 +16,9 @@ from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.demonstrations import ENDED, UNKNOWN, Demonstrations
 from ulterior.model.mdp import MDP
 
-_CLEAR_EXCESS = 5.0  # In standard deviations. Chance reaches it in under one log in a thousand.
+_LEVELS = 4e-3, 5e-4, 5e-4  # How often chance may single out an action, a pair, a state.
+_CLEAR_EXCESS = 5.0  # In standard deviations, over them all.
+_HARMLESS = 0.25  # In standard errors.
 _MOST_ROWS_TESTED = 2_000_000
 
 
@@ -27,6 +30,22 @@ def outcomes(log: Demonstrations, horizon: int | None, terminal: Bools) -> Ints:
     if horizon is not None and log.ordered:  # There every episode stops, whatever was chosen.
         ahead[log.steps == horizon - 1] = UNKNOWN
     return ahead
+
+
+def check_ends_countable(log: Demonstrations, terminal: Bools) -> None:
+    """Raise if a log of ended episodes shows too little of the steps that went on."""
+    if log.episodes != "ended":
+        return
+    stops, deciding = _stops(log, terminal), ~terminal[log.states]
+    unknown = deciding & (log.next_states == UNKNOWN)
+    # A step before a gap cannot be counted though it went on, which makes ending look likelier.
+    n_gaps, n_ends = np.sum(unknown & ~stops), np.sum(deciding & stops)
+    is_blank = not log.ordered and unknown[deciding].all()
+    if is_blank or n_gaps * math.sqrt(n_ends) > _HARMLESS * deciding.sum():
+        raise InputError(
+            f"The log does not say what follows {n_gaps or n_ends:,} steps, so the chance of "
+            "ending cannot be counted. Give each row's next_state, blank only at an end."
+        )
 
 
 def check_stops(log: Demonstrations, mdp: MDP) -> None:
@@ -46,6 +65,8 @@ def check_stops(log: Demonstrations, mdp: MDP) -> None:
         unable |= mdp.counts[pairs] > 0
     if mdp.horizon is not None and log.ordered:
         unable &= log.steps != mdp.horizon - 1
+    if log.weights is not None:
+        unable &= log.weights > 0
     if not (stops & unable).any():
         return
     if log.episodes == "ended":
@@ -95,22 +116,36 @@ def _sign_of_choice(log: Demonstrations, mdp: MDP, rows: Ints, pairs: Ints, stop
     gradual = ~(_at_spikes(seen, weights, ages) | _at_spikes(seen, weights, distinct(steps)[1]))
     due = gradual * weights * _shares(gradual * seen, gradual * weights, ages)[ages]
     actions, states = np.maximum(of_pairs.actions, 0), of_pairs.states[pairs]
-    views: list[tuple[Callable[[int], str], Ints, Floats, Floats]] = [
-        (lambda at: f"action {mdp.actions[at]!r}", actions, observed, expected),
-        (of_pairs.describe, np.arange(len(of_pairs)), observed, expected),
-        (lambda at: f"state {mdp.states[at]!r}", states, gradual * seen, due),
+    # Given how many stop in a state, those after each of its actions are hypergeometric.
+    in_state, at_risk = of_pairs.sum_by_state(expected), sums_by(states, weights, mdp.n_states)
+    variances = expected * (1 - expected / np.maximum(in_state, 1e-300)[of_pairs.states])
+    variances *= np.clip((at_risk - in_state) / np.maximum(at_risk - 1, 1), 0, 1)[of_pairs.states]
+    views: list[tuple[Callable[[int], str], Ints, Floats, Floats, Floats]] = [
+        (lambda at: f"action {mdp.actions[at]!r}", actions, observed, expected, variances),
+        (of_pairs.describe, np.arange(len(of_pairs)), observed, expected, expected),
+        (lambda at: f"state {mdp.states[at]!r}", states, gradual * seen, due, due),
     ]
-    for describe, keys, *counts in views:
-        found, even = (sums_by(keys, each) for each in counts)
-        # Poisson counts give this a mean of 0 and a variance of about 1, however sparse they are.
-        excess = np.sum((found - even) ** 2 - found) / math.sqrt(2 * (even @ even) + 4)
-        if excess > _CLEAR_EXCESS:
-            at = int(np.argmax((found - even) / np.sqrt(even + 1)))
+    for level, (describe, keys, *counts) in zip(_LEVELS, views, strict=True):
+        found, even, spread = (sums_by(keys, each) for each in counts)
+        if (at := _outlier(found, even, spread, level)) is not None:
             return (
                 f"{found[at]:,.0f} stop after {describe(at)}, where chance would give about "
                 f"{even[at]:,.0f}"
             )
     return ""
+
+
+def _outlier(found: Floats, even: Floats, variances: Floats, level: float) -> int | None:
+    """Return the count that most exceeds its due, if one does clearly or they all stray."""
+    if not len(over := np.flatnonzero((found > even) & (variances > 1e-9))):
+        return None
+    # The root of Poisson's deviance is near normal even for small counts.
+    deviances = 2 * (found[over] * np.log(found[over] / even[over]) - (found - even)[over])
+    sizes = np.sqrt(np.abs(deviances) * even[over] / variances[over])
+    is_clear = NormalDist().cdf(-sizes.max()) * np.count_nonzero(variances) < level
+    # Poisson counts give this a mean of 0 and a variance of about 1, however sparse they are.
+    excess = np.sum((found - even) ** 2 - found) / math.sqrt(2 * (even @ even) + 4)
+    return int(over[sizes.argmax()]) if is_clear or excess > _CLEAR_EXCESS else None
 
 
 def _shares(parts: Floats, wholes: Floats, keys: Ints) -> Floats:

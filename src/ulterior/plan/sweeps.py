@@ -87,8 +87,12 @@ class Sweeps(ABC):
         self.mdp = self.mdp.with_probabilities(probabilities)
         self._layout.move(self.mdp)
 
-    def follow(self, pair_rewards: Floats) -> bool:
-        """Solve to a small share of the change since last time. Return whether V is finite."""
+    def follow(self, pair_rewards: Floats, closely: bool = False) -> bool:
+        """Solve to a small share of the change since last time. Return whether V is finite.
+
+        Args:
+            closely: Leave next to nothing, however large that change was.
+        """
         return self.solve(pair_rewards) is not None
 
     @abstractmethod

@@ -19,6 +19,7 @@ _NEAR_ROUNDING = 1e-11
 _LONGEST_EPISODE = 1e11  # Beyond this, rounding cannot tell a finite total from an infinite one.
 _LOOSE_SOLVE = 1e-7
 _SHARE_OF_CHANGE = 1e-4
+_CLOSE = 1e-12
 _STILL_SERVES = 0.1  # An earlier policy's system is kept while each use leaves less than this.
 _MOST_CORRECTIONS = 12
 _MOST_STATES_ALWAYS_RENEWED = 64
@@ -77,7 +78,7 @@ class StationarySweeps(Sweeps):
         self._system.move(self.mdp)
         self._factored = None
 
-    def follow(self, pair_rewards: Floats) -> bool:
+    def follow(self, pair_rewards: Floats, closely: bool = False) -> bool:
         rewards, sound = self._layout.to_slots(pair_rewards, -np.inf), self._policy
         backed_up, values = self._values[:, : self.mdp.n_states]
 
@@ -86,7 +87,7 @@ class StationarySweeps(Sweeps):
             self._policy = self._slot_policy[0, self._layout.slots]
             return np.asarray(backed_up - values)
 
-        if self._is_solved and self._correct(values, residual, transposed=False):
+        if self._is_solved and self._correct(values, residual, False, closely):
             return True
         self._policy = sound
         return super().follow(pair_rewards)
@@ -101,7 +102,7 @@ class StationarySweeps(Sweeps):
             np.subtract(taken, policy * masses[mdp.pairs.states], out=surplus)
             return np.asarray(visits - mdp.discount * (arriving @ surplus) - masses)
 
-        if not self._correct(masses, residual, transposed=True):
+        if not self._correct(masses, residual, transposed=True, closely=not masses.any()):
             self._use(policy)
             masses[:] = 0
             masses += self._system.solve(residual(), transposed=True)
@@ -112,14 +113,18 @@ class StationarySweeps(Sweeps):
         slopes = np.repeat(mdp.discount * surplus, np.diff(matrix.indptr))
         return Likelihood(float(value), surplus, slopes * values.take(matrix.indices))
 
-    def _correct(self, unknown: Floats, residual: Callable[[], Floats], transposed: bool) -> bool:
+    def _correct(
+        self, unknown: Floats, residual: Callable[[], Floats], transposed: bool, closely: bool
+    ) -> bool:
         """Shrink the residual of `unknown`, in place, with the system at hand while that serves."""
         goal, scale, previous = 0.0, 0.0, np.inf
         for _ in range(_MOST_CORRECTIONS):
             if not np.isfinite(size := np.abs(left := residual()).max()):
                 break
-            scale = scale or 1 + np.abs(unknown).max()
-            if size <= (goal := goal or max(_SHARE_OF_CHANGE * size, 8 * EPSILON * scale)):
+            if not goal:
+                scale = 1 + max(np.abs(unknown).max(), size)
+                goal = min(_SHARE_OF_CHANGE * size, _CLOSE * scale if closely else np.inf)
+            if size <= max(goal, 8 * EPSILON * scale):
                 return True
             is_stale = size > _STILL_SERVES * previous
             if is_stale and size < _NEAR_ROUNDING * scale:

@@ -8,7 +8,7 @@ import numpy as np
 from ulterior.core.checks import check_choice, check_count
 from ulterior.core.errors import InputError, UnboundedError
 from ulterior.core.memory import require_memory
-from ulterior.core.types import Floats
+from ulterior.core.types import Bools, Floats
 from ulterior.model.mdp import MDP
 from ulterior.model.policy import TabularPolicy, as_tabular
 from ulterior.plan.linear import ChainSystem, chain_of
@@ -88,20 +88,29 @@ def _discounted(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
     return np.asarray(probabilities * masses[mdp.pairs.states])
 
 
-def never_ends(mdp: MDP, start: Floats) -> bool:
-    """Return whether an episode from `start` may go on for ever, though every action is tried."""
+def can_finish(mdp: MDP) -> Bools:
+    """Return the states from which some way leads to the end of the episode."""
     if mdp.horizon is not None or not mdp.can_end:
-        return mdp.horizon is None
+        return np.full(mdp.n_states, mdp.horizon is not None)
     from ulterior.core.graphs import reachable
 
-    chain = chain_of(mdp, np.ones(len(mdp.pairs)))
-    can_finish = reachable(chain.T.tocsr(), mdp.pairs.states[mdp.ending > 0])
-    return bool((reachable(chain, np.flatnonzero(start)) & ~can_finish).any())
+    backward = chain_of(mdp, np.ones(len(mdp.pairs))).T.tocsr()
+    return reachable(backward, mdp.pairs.states[mdp.ending > 0])
 
 
 def whole_episode(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
-    """Return each pair's expected visits, with none discounted, in an episode with no horizon."""
-    return _discounted(mdp.replace(discount=1), probabilities, start)
+    """Return each pair's expected visits, with none discounted, in an episode with no horizon.
+
+    A state whose `probabilities` are all 0 ends it too.
+    """
+    system = ChainSystem(mdp.replace(discount=1))
+    system.set_policy(probabilities)
+    masses = np.maximum(system.solve(start, transposed=True), 0)
+    if not np.isfinite(masses).all():
+        raise UnboundedError(
+            "Under this policy, episodes last too long for their totals to be computed."
+        )
+    return np.asarray(probabilities * masses[mdp.pairs.states])
 
 
 class LongRun:
@@ -111,32 +120,40 @@ class LongRun:
     is, and damps all else, even on a chain that is periodic or in several parts.
 
     Attributes:
-        is_settled: False if the shares were still moving after some billions of steps, where the
-            search ends. They are then the shares at about that time.
+        is_settled: False if the shares still depend on the start after millions of steps, or
+            billions where they are seen to move. They are then the shares at about that time.
     """
 
     def __init__(self) -> None:
-        self._leaks: tuple[float, ...] = _LEAKS
         self._system: ChainSystem | None = None  # It remembers which way of solving works.
+        self._leak: float | None = None  # Keeping to one keeps the shares smooth in the policy.
         self.is_settled = True
 
     def shares(self, mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
-        """Return them, among the episodes that last."""
-        for leak in self._leaks:
-            leaking, masses = mdp.replace(discount=1 - leak), start
+        """Return them, for episodes that never end."""
+        for leak in _LEAKS if self._leak is None else [self._leak]:
+            leaking = mdp.replace(discount=1 - leak)
             self._system = system = self._system or ChainSystem(leaking)
             system.move(leaking)
             system.set_policy(probabilities)
-            for _ in range(_AVERAGES):
-                earlier, masses = masses, np.maximum(system.solve(masses, transposed=True), 0)
-                masses /= masses.sum()
-                if (change := np.abs(masses - earlier).sum()) < _SETTLED**2:
-                    break
+            masses, change = _averaged(system, start)
             if change < _SETTLED:
                 break
-        # Keeping to one leak keeps the shares smooth in the policy.
-        self._leaks, self.is_settled = (leak,), self.is_settled and bool(change < _SETTLED)
+        if self._leak is None:
+            elsewhere = masses * np.random.default_rng(0).random(len(masses))
+            gap = np.abs(_averaged(system, elsewhere)[0] - masses).sum()
+            self._leak, self.is_settled = leak, bool(max(change, gap) < _SETTLED)
         return np.asarray(probabilities * masses[mdp.pairs.states])
+
+
+def _averaged(system: ChainSystem, masses: Floats) -> tuple[Floats, float]:
+    """Return the masses after a few averages over time, and how much the last one moved them."""
+    for _ in range(_AVERAGES):
+        earlier, masses = masses, np.maximum(system.solve(masses, transposed=True), 0)
+        masses /= masses.sum()
+        if (change := float(np.abs(masses - earlier).sum())) < _SETTLED**2:
+            break
+    return masses, change
 
 
 def require_ending(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:

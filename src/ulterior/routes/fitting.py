@@ -24,7 +24,7 @@ from ulterior.estimate.results import Estimate, Fit
 from ulterior.routes.features import Offsets, RouteFeatures
 from ulterior.routes.fingerprints import fingerprint, fingerprints_match
 from ulterior.routes.journeys import Ends
-from ulterior.routes.likelihood import RouteLikelihood, by_move
+from ulterior.routes.likelihood import RouteLikelihood, by_move, on_entering
 from ulterior.routes.model import RouteModel
 from ulterior.routes.network import Network, Place
 from ulterior.routes.results import Demand
@@ -279,7 +279,9 @@ class Specification(Saveable):
         if usable is None:
             usable = hold(np.zeros(len(names)), names, self.fixed)[1] & (self.l2 == 0)
         named = replace(self.features, offsets=None).matrices(network)
-        return Conditioning.of(by_move(named, network, self.ends.origin == "node"), usable)
+        entering = self.ends.origin == "node"
+        idle = on_entering(named) if entering else None
+        return Conditioning.of(by_move(named, network, entering), usable, idle)
 
     def stand_ins(self, network: Network) -> tuple[str, ...]:
         """Return the fitted features that the offsets could stand in for."""

@@ -205,10 +205,17 @@ def by_move(matrices: FeatureMatrices, network: Network, entering: bool) -> Spar
     return sparse.vstack([matrices.links, turns], "csr") if entering else turns
 
 
+def on_entering(matrices: FeatureMatrices) -> Floats | None:
+    """Return the rows of `by_move` that enter the network: a reward on them changes nothing."""
+    if matrices.turns is None:
+        return None
+    return np.repeat([1.0, 0.0], [matrices.links.shape[0], matrices.turns.shape[0]])
+
+
 def _conditioned(
     given: FeatureMatrices, network: Network, conditioning: Conditioning
 ) -> FeatureMatrices:
-    links = conditioning.features(given.links)
+    links = conditioning.features(given.links, np.ones(given.links.shape[0]))
     if given.turns is None:
         return FeatureMatrices(links, None)
     whole = conditioning.features(by_move(given, network, entering=False))
