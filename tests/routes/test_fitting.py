@@ -197,3 +197,15 @@ def test_first_arrival_refuses_a_trip_that_passes_its_destination():
     network = Network.of([0, 1], [1, 0])
     with pytest.raises(InputError, match="Trip 1 passes its destination"):
         fit(Trips.of(network, [[0, 1], [0, 1, 0, 1]]), "constant", first_arrival=True)
+
+
+@pytest.mark.parametrize("features", ["constant", "constant,u_turn"])
+def test_an_observed_round_trip_is_given_that_it_takes_a_link(features):
+    # Every round trip is some laps of one loop, so their number is geometric: here with mean 2.
+    network = ul.routes.Network.of(list("abc"), list("bca"), links=["ab", "bc", "ca"])
+    trips = ul.routes.Trips.of(network, [["ab", "bc", "ca"] * laps for laps in (1, 1, 2, 4)])
+    fit = ul.routes.fit(trips, features, origin="node", destination="node")
+    assert fit.weights[0] == pytest.approx(np.log(0.5) / 3)
+    np.testing.assert_allclose(
+        fit.model.log_probabilities(trips), np.log(0.5) * np.array([1, 1, 2, 4])
+    )

@@ -10,6 +10,7 @@ import ulterior as ul
 from ulterior.cli.options import Json, Places, Renames, Seed, listed, renamed
 from ulterior.cli.terminal import check_out, print_json, print_text
 from ulterior.core.errors import InputError
+from ulterior.core.formats import format_to_write
 from ulterior.core.text import aligned, counted, number
 
 if TYPE_CHECKING:
@@ -205,6 +206,8 @@ def _load(
     outputs = [out for out in (map_or_table, *tables) if out is not None]
     for out in outputs:
         check_out(out, path, *inputs)
+        if not _is_map(out):
+            format_to_write(out)
     if len({out.resolve() for out in outputs}) < len(outputs):
         raise InputError(f"{outputs[0]} is named for two outputs. Give each its own file.")
     if (wrong := next(filter(_is_map, tables), None)) is not None:

@@ -8,6 +8,7 @@ import ulterior as ul
 from ulterior.cli.options import Discount, Horizon, Json, Out, Renames, Terminal, renamed
 from ulterior.cli.terminal import check_out, deliver
 from ulterior.core.errors import InputError
+from ulterior.core.formats import format_to_write
 
 if TYPE_CHECKING:
     from ulterior.plan import Solution
@@ -36,6 +37,8 @@ def solve(
     """
     check_out(out, transitions)
     check_out(table, transitions)
+    if table is not None:
+        format_to_write(table)
     if out and table and out.resolve() == table.resolve():
         raise InputError(f"--out and --table both name {out}. Give each its own file.")
     if average and (horizon is not None or discount not in (None, 1)):

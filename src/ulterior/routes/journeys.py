@@ -25,6 +25,8 @@ from ulterior.routes.trips import Trips
 
 NONE = -1
 
+_LEAST_LOOP = 1e-12  # Where loops are rarer than this, rounding hides them beside staying.
+
 
 @dataclass(frozen=True)
 class Ends(Saveable):
@@ -170,6 +172,17 @@ class Journeys:
             values, counts = self._on_first_arrival(rewards, counts)
             return values, self.sums.flows(rewards, counts)[1]
         return self.sums.flows(rewards, counts)
+
+    def of_trips(self, values: Floats) -> tuple[Floats, Floats]:
+        """Return `values` given that some link is taken, and the factor on each journey's flow.
+
+        A journey that `stays` may take none, but a trip that was observed always takes one.
+        """
+        given, factors = values.copy(), np.ones(len(values))
+        circling = self.stays & (values > _LEAST_LOOP)
+        going = -np.expm1(-values[circling])
+        given[circling], factors[circling] = values[circling] + np.log(going), 1 / going
+        return given, factors
 
     def _on_first_arrival(self, rewards: Floats, counts: Floats) -> tuple[Floats, Floats]:
         """Return the values, and the signed counts for `sums` that give their flows."""

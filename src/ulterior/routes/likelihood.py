@@ -93,13 +93,13 @@ class RouteLikelihood:
     def log_probabilities(self, weights: Floats) -> Floats | None:
         """Return each trip's, or None where the sums diverge."""
         try:
-            return np.asarray(self.earned @ weights - self.journeys.values(self.rewards(weights)))
+            return np.asarray(self.earned @ weights - self._values(weights))
         except DivergenceError:
             return None
 
     def evaluate(self, weights: Floats) -> tuple[float, Floats] | None:
         try:
-            values, flows = self.journeys.flows(self.rewards(weights), self.counts)
+            values, flows = self._values_and_flows(weights)
         except DivergenceError:
             return None
         if not np.isfinite(values).all():
@@ -112,7 +112,17 @@ class RouteLikelihood:
         """Return each arc's expected flow."""
         if self._last is not None and np.array_equal(self._last[0], weights):
             return self._last[1]
-        return self.journeys.flows(self.rewards(weights), self.counts)[1]
+        return self._values_and_flows(weights)[1]
+
+    def _values(self, weights: Floats) -> Floats:
+        return self.journeys.of_trips(self.journeys.values(self.rewards(weights)))[0]
+
+    def _values_and_flows(self, weights: Floats) -> tuple[Floats, Floats]:
+        journeys, rewards = self.journeys, self.rewards(weights)
+        if not journeys.stays.any():
+            return journeys.flows(rewards, self.counts)
+        values, factors = journeys.of_trips(journeys.values(rewards))
+        return values, journeys.flows(rewards, self.counts * factors)[1]
 
     @property
     def curvature_cost(self) -> float:
@@ -129,11 +139,9 @@ class RouteLikelihood:
 
     def scores(self, weights: Floats) -> Scores:
         """Return each trip's gradient."""
-
-        def values(at: Floats) -> Floats:
-            return self.journeys.values(self.rewards(at))
-
-        expected = self._differences(values, weights, _CENTRAL_STEP / self._scales(weights), None)
+        expected = self._differences(
+            self._values, weights, _CENTRAL_STEP / self._scales(weights), None
+        )
         return Scores(self.earned.toarray() - expected, "trip", self.counts)
 
     def _covariance(self, weights: Floats, central: bool) -> Curvature:

@@ -109,7 +109,7 @@ class RouteModel(Saveable):
         trips, ends = self.own(trips), self.ends
         places = trips.origins(ends.origin), trips.destinations(ends.destination)
         with self._journeys(*places) as (journeys, rewards):
-            return self._log_probabilities(trips, journeys.values(rewards))
+            return self._log_probabilities(trips, journeys.of_trips(journeys.values(rewards))[0])
 
     def score(self, trips: Trips, length: str | None = None) -> Score:
         """Return how well this model predicts `trips`, which are best held out from its fit.
@@ -122,7 +122,7 @@ class RouteModel(Saveable):
             lengths = link_numbers(self.network, length)
         places = trips.origins(origin), trips.destinations(destination)
         with self._journeys(*places) as (journeys, rewards):
-            logs = self._log_probabilities(trips, journeys.values(rewards))
+            logs = self._log_probabilities(trips, journeys.of_trips(journeys.values(rewards))[0])
             paths = best_paths(journeys, rewards, 1)
         return Score.of(trips, logs, paths.journeys, *paths.links(journeys), lengths)
 
