@@ -1,5 +1,7 @@
 """What fitting counted transitions costs, beside counting them and taking them as exact."""
 
+from functools import partial
+
 import numpy as np
 from scipy import sparse
 
@@ -33,7 +35,8 @@ def simulated(transitions, n_features, horizon):
     )
 
 
-def side_by_side(label, mdp, features, log, repeats=1):
+def times(mdp, features, log, repeats=1):
+    """Return the seconds to count and fit, jointly and with the counts taken as exact."""
     taken = np.bincount(log.states * mdp.n_actions + log.actions, minlength=len(mdp.pairs))
     given = None if taken.all() else sparse.diags_array(1.0 * (taken == 0)) @ mdp.pair_transitions
 
@@ -41,15 +44,17 @@ def side_by_side(label, mdp, features, log, repeats=1):
         counted = ul.count_mdp(log, discount=mdp.discount, horizon=mdp.horizon, partial=given)
         if as_exact:
             vars(counted)["counts"] = None
-        return ul.maxent_irl(counted, features, log)
+        assert np.isfinite(ul.maxent_irl(counted, features, log).std_errors).all()
 
-    (exact, _), (joint, found) = (
-        best_time(lambda how=how: fit(how), repeats, warm=repeats > 1) for how in (True, False)
-    )
-    assert found.converged
-    assert np.isfinite(found.std_errors).all()
+    return [best_time(partial(fit, how), repeats, warm=repeats > 1)[0] for how in (False, True)]
+
+
+def show(label, pairs):
+    joint, exact = np.transpose(pairs)
+    worst = f", and {max(joint / exact):.1f}× on the worst log" * (len(pairs) > 1)
     print(
-        f"{label}: {seconds(joint)}; as exact {seconds(exact)}; {joint / exact:.1f}× (at most 5×)",
+        f"{label}: {seconds(joint.mean())}; as exact {seconds(exact.mean())}; "
+        f"{joint.sum() / exact.sum():.1f}× (at most 5×){worst}",
         flush=True,
     )
 
@@ -57,13 +62,15 @@ def side_by_side(label, mdp, features, log, repeats=1):
 def counted():
     for n_states, episodes in [(8, 200), (8, 2000), (40, 200), (40, 2000)]:
         place = world(n_states)
-        log = place.log(np.random.default_rng(0), episodes)
-        side_by_side(
-            f"{n_states} states, {log.n_steps:,} steps", place.mdp, place.features, log, 20
-        )
-    side_by_side("(to compile)", *simulated(scattered(300), 2, 25), 2)
+        logs = [place.log(np.random.default_rng(seed), episodes) for seed in range(20)]
+        label = f"{n_states} states, {logs[0].n_steps:,} steps"
+        show(label, [times(place.mdp, place.features, log, 5) for log in logs])
+    times(*simulated(scattered(300), 2, 25))  # To compile.
     for shape, transitions in [("scattered", scattered(100_000)), ("on a grid", grid(317))]:
         for horizon in (None, 25):
             for n_features in (2, 8):
                 label = f"100,000 states {shape}, horizon {horizon}, {n_features} features"
-                side_by_side(label, *simulated(transitions, n_features, horizon))
+                show(label, [times(*simulated(transitions, n_features, horizon))])
+    for horizon in (None, 25):
+        label = f"10,000 states scattered, horizon {horizon}, 64 features"
+        show(label, [times(*simulated(scattered(10_000), 64, horizon))])

@@ -8,7 +8,7 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ulterior.core.errors import InputError
 from ulterior.core.limits import allowed_cores
@@ -70,3 +70,18 @@ def map_threads(function: Callable[[T], R], parts: Sequence[T]) -> list[R]:
 
     together(work, len(parts))
     return [results[index] for index in range(len(parts))]
+
+
+def one_blas_thread() -> Any:
+    """Return a context in which NumPy's sums use one thread.
+
+    They then do not depend on how many cores there are, and leave none spinning beside a kernel.
+    """
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()

@@ -15,6 +15,7 @@ from ulterior.core.checks import check_choice, check_count
 from ulterior.core.errors import ConvergenceWarning, InputError, UnboundedError
 from ulterior.core.files import FilePath
 from ulterior.core.text import counted, suggestion
+from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.checkpoints import CheckpointFile
 from ulterior.estimate.inference import ERROR_KINDS, ErrorKind, Scores, covariance_of, identify
@@ -82,7 +83,8 @@ def estimate(
         joint = JointLikelihood(
             objective, nuisance(), found.weights, _whitened(restricted, top, firm), penalty
         )
-        found = fit_jointly(joint, found, most_steps, terms, file)
+        with one_blas_thread():
+            found = fit_jointly(joint, found, most_steps, terms, file)
     elif nuisance is None and firm is not None and top.information and errors != "none":
         units = scores(found.weights) if scores and errors != "hessian" else None
         information = restricted.embed(restricted.embed(top.information.matrix).T)

@@ -121,9 +121,9 @@ class JointLikelihood:
                 errors, turn = eigh(residuals @ residuals.T, (curvature + curvature.T) / 2)
             except (np.linalg.LinAlgError, ValueError):
                 return None
-            rows, bends = turn.T @ rows, turn.T @ bends
             if not len(unfinished := np.flatnonzero(errors > _CURVATURE_TOLERANCE)):
-                return np.asarray(rows)
+                return np.asarray(turn.T @ rows)
+            rows, bends = turn.T @ rows, turn.T @ bends
             for done, at in enumerate(unfinished):
                 progress.report("Standard errors", fraction=done / len(unfinished))
                 if not self._straighten(top, rows[at], bends[at]):

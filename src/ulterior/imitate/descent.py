@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from ulterior.core import progress
 from ulterior.core.errors import ConvergenceWarning
+from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats
-from ulterior.model.approximators import one_blas_thread
 
 MOST_STEPS = 5000
 

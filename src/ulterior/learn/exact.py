@@ -24,12 +24,12 @@ from ulterior.core.frames import is_frame
 from ulterior.core.markup import Columns
 from ulterior.core.memory import require_memory
 from ulterior.core.text import counted, number
+from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats, Seed
 from ulterior.learn.gradients import fisher_product
 from ulterior.learn.settings import ALGORITHMS, Settings
 from ulterior.learn.updates import step_within
 from ulterior.model.alignment import by_label, columns_by_label
-from ulterior.model.approximators import one_blas_thread
 from ulterior.model.batches import as_batch
 from ulterior.model.distributions import Categorical
 from ulterior.model.encoding import Encoder, ObservationPart

@@ -18,6 +18,7 @@ from ulterior.core.files import FilePath, check_writable
 from ulterior.core.markup import Columns
 from ulterior.core.parts import RayAddress
 from ulterior.core.text import counted, number
+from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.learn.critic import Critic
 from ulterior.learn.evaluation import Evaluation, confirm
@@ -26,7 +27,6 @@ from ulterior.learn.rollouts import Episodes, collect_episodes, seed_number
 from ulterior.learn.settings import Settings
 from ulterior.learn.simulator import Environment, Recipe, Simulator, simulating
 from ulterior.learn.updates import Adam, step_within
-from ulterior.model.approximators import one_blas_thread
 from ulterior.model.parametric import HIDDEN, ParametricPolicy, make_policy
 
 _DEFAULT_STEPS = 100_000

@@ -1,6 +1,5 @@
 """Functions of a flat vector of parameters: a table, a linear map and a neural network."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -141,21 +140,6 @@ def rescaled(
         biases += shift @ weights[: len(shift)]
         weights[: len(shift)] *= scale[:, None]
     return changed
-
-
-def one_blas_thread() -> Any:
-    """Return a context in which NumPy's sums do not depend on how many cores there are.
-
-    Learning magnifies a last digit, and these matrices are too small to gain from threads.
-    """
-    return _thread_pools().limit(limits=1, user_api="blas")
-
-
-@functools.cache
-def _thread_pools() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
 
 
 def has_jax() -> bool:

@@ -154,14 +154,15 @@ class MDP(Saveable):
 
     def with_probabilities(self, probabilities: Floats) -> Self:
         """Return a counted MDP with other values for the entries of `pair_transitions`."""
-        matrix = copy.copy(self.pair_transitions)
+        changed, matrix = copy.copy(self), copy.copy(self.pair_transitions)
         shares = matrix.data if self.counted_shares is None else self.counted_shares
         matrix.data = probabilities
-        changes = {
-            "pair_transitions": matrix,
-            "counted_shares": None if probabilities is shares else shares,
-        }
-        return self.from_saved_fields(self.saved_fields() | changes)
+        vars(changed).update(
+            pair_transitions=matrix, counted_shares=None if probabilities is shares else shares
+        )
+        for derived in ("ending", "arrivals"):
+            vars(changed).pop(derived, None)
+        return changed
 
     def as_declared(self) -> Self:
         """Return the MDP as if its unseen pairs had been declared unavailable."""
