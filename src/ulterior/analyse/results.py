@@ -18,6 +18,7 @@ class Analysis(Saveable, Exportable):
     """A table, and what it shows in words. `analysis["name"]` is a column of the table.
 
     A long table shows the rows where the column `ranked_by` is largest in size, or else its first.
+    The columns that are `unshown` are only exported.
     """
 
     heading: str
@@ -26,6 +27,7 @@ class Analysis(Saveable, Exportable):
     about: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     ranked_by: str | None = None
+    unshown: tuple[str, ...] = ()
 
     def __getitem__(self, column: str) -> NDArray[Any]:
         return np.asarray(self.columns[column])
@@ -40,6 +42,7 @@ class Analysis(Saveable, Exportable):
         return self.columns
 
     def shown_rows(self, table: Columns) -> Columns:
+        table = {header: values for header, values in table.items() if header not in self.unshown}
         if self.ranked_by is None or n_rows(table) <= _RANKED_ROWS:
             return super().shown_rows(table)
         return largest_rows(table, np.abs(self[self.ranked_by]), _RANKED_ROWS)

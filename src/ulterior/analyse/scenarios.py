@@ -178,6 +178,7 @@ def _by_place(labels: dict[str, Any], kinds: list[str], columns: dict[str, Float
         statement="The largest changes:",
         columns=labels | places,
         ranked_by=f"{kinds[0]}_change",
+        unshown=tuple(header for header in places if "_before_" in header or "_after_" in header),
     )
 
 
