@@ -7,6 +7,7 @@ from scipy import sparse
 
 import ulterior as ul
 from ulterior import analyse
+from ulterior.report.estimates import _wilson
 
 NAMES = ("reward", "switch", "idle")
 TRUE = np.array([2.0, -0.5, 0.0])
@@ -214,6 +215,16 @@ def cut_at_random(rng):
     return {"test of where episodes stop rejects": False}
 
 
+def plotted_rates(rng):
+    """The bars on the plot of observed rates, for the states with the least and the most."""
+    place = world(8)
+    rates = analyse.choice_rates(place.fit(place.log(rng, 20)), 1)
+    true = place.solution.policy.probabilities()[rates["state"], 1]
+    low, high = _wilson(rates["observed"], rates["decisions"])
+    ends = {"lowest": true.argmin(), "highest": true.argmax()}
+    return {f"{name} rate covers": holds(low[at], true[at], high[at]) for name, at in ends.items()}
+
+
 TRIALS = {
     "counted, 8 states, 5,000 steps": partial(weights, (8,), 200),
     "counted, 8 states, 50,000 steps": partial(weights, (8,), 2000),
@@ -226,6 +237,7 @@ TRIALS = {
     ),
     "given, matching": partial(weights, (8, 0.95, 25), 2000, counted=False, estimator="matching"),
     "given, episodes cut at random": cut_at_random,
+    "given, plotted rates": plotted_rates,
     "given, questions": partial(questions, (8,), False),
     "given, questions, horizon 25": partial(questions, (8, 0.95, 25), False),
     "counted, questions, 8 states": partial(questions, (8,), True),
