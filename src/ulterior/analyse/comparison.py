@@ -10,8 +10,7 @@ import numpy as np
 from ulterior.analyse.classes import ClassFit
 from ulterior.analyse.design_effects import design_effect, tail_beyond
 from ulterior.analyse.results import Analysis
-from ulterior.analyse.stacking import StackedFit
-from ulterior.analyse.studies import require_fit
+from ulterior.analyse.stacking import base_of
 from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.text import counted, number
@@ -97,7 +96,7 @@ def likelihood_ratio(first: Fit, second: Fit) -> LikelihoodRatio:
         if isinstance(fit, ClassFit):
             raise InputError("This test is not valid for a number of classes. Compare their BIC.")
     simple, full = sorted([first, second], key=lambda fit: (fit.n_parameters, fit.log_likelihood))
-    bases = _base(simple), _base(full)
+    bases = base_of(simple), base_of(full)
     discounts = {base.mdp.discount for base in bases if isinstance(base, MaxEntFit)}
     freedom = full.n_parameters - simple.n_parameters + (len(discounts) > 1)
     gain = full.log_likelihood - simple.log_likelihood
@@ -136,20 +135,16 @@ def likelihood_ratio(first: Fit, second: Fit) -> LikelihoodRatio:
     )
 
 
-def _base(fit: Fit) -> MaxEntFit | RouteFit:
-    return require_fit(fit.pooled if isinstance(fit, StackedFit) else fit)
-
-
 def _contains_by_name(full: Fit, simple: Fit) -> bool:
     """Whatever the simpler fit uses, the fuller must fit, or hold alike."""
-    large, small = _base(full), _base(simple)
+    large, small = base_of(full), base_of(simple)
     held = dict.fromkeys(large.names, 0.0) | dict.fromkeys(small.names, math.nan) | small.fixed
     allowed = dict.fromkeys(small.names, 0.0) | dict.fromkeys(large.names) | large.fixed
     return all(value is None or held[name] == value for name, value in allowed.items())
 
 
 def _require_same_data(fits: Mapping[str, Fit]) -> None:
-    (first, reference), *others = ((name, _base(fit)) for name, fit in fits.items())
+    (first, reference), *others = ((name, base_of(fit)) for name, fit in fits.items())
     for name, fit in others:
         if isinstance(fit, RouteFit) and isinstance(reference, RouteFit):
             why = _difference_in_trips(fit, reference)

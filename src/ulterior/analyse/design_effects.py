@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtrc, fdtrc
 
-from ulterior.analyse.stacking import StackedFit
-from ulterior.analyse.studies import require_fit, study_of
+from ulterior.analyse.stacking import StackedFit, base_of, log_probabilities_by_group
+from ulterior.analyse.studies import study_of
 from ulterior.analyse.study import Study
 from ulterior.core.errors import InputError
 from ulterior.core.types import Floats
@@ -43,7 +43,7 @@ def tail_beyond(statistic: float, restrictions: int, freedom: float | None) -> f
 def design_effect(simple: Fit, full: Fit) -> DesignEffect:
     """Return the design effect of the test of `simple` against `full`."""
     fits = simple, full
-    bases = [require_fit(fit.pooled if isinstance(fit, StackedFit) else fit) for fit in fits]
+    bases = [base_of(fit) for fit in fits]
     robust = any(
         fit.errors == "robust" or base.cluster for fit, base in zip(fits, bases, strict=True)
     )
@@ -79,8 +79,5 @@ def _log_probabilities(fit: Fit, study: Study) -> Floats:
     if not isinstance(fit, StackedFit):
         return np.asarray(study.log_probabilities(np.append(fit.weights, tail)))
     codes, labels = study.column(getattr(fit, "column", ""))
-    logs = np.zeros(len(codes))
-    for code, index in zip(labels.find(fit.labels.values), fit.index, strict=True):
-        own = np.asarray(study.log_probabilities(np.append(fit.weights[index], tail)))
-        logs[codes == code] = own[codes == code]
-    return logs
+    groups = labels.find(fit.labels.values)
+    return log_probabilities_by_group(study, codes, groups, fit.weights[fit.index], tail)

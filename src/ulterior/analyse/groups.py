@@ -6,7 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulterior.analyse.design_effects import tail_beyond
-from ulterior.analyse.stacking import Stack, StackedFit, StackedObjective
+from ulterior.analyse.stacking import (
+    Stack,
+    StackedFit,
+    StackedObjective,
+    log_probabilities_by_group,
+)
 from ulterior.analyse.studies import study_of
 from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError
@@ -76,14 +81,8 @@ def by_group(fit: Fit, column: str, vary: str | Sequence[str] | None = None) -> 
 
     def terms(at: Floats) -> Scores:
         assert study.moves is not None
-        logs, probabilities, robust = (
-            np.zeros(len(codes)),
-            at[len(stack.names) :],
-            errors == "robust",
-        )
-        for code, index in zip(seen, stack.index, strict=True):
-            own = np.asarray(study.log_probabilities(np.append(at[index], probabilities)))
-            logs[codes == code] = own[codes == code]
+        probabilities, robust = at[len(stack.names) :], errors == "robust"
+        logs = log_probabilities_by_group(study, codes, seen, at[stack.index], probabilities)
         return study.with_moves(study.terms(logs, robust), study.moves.logs(probabilities), robust)
 
     found = estimate(

@@ -15,6 +15,7 @@ from ulterior.estimate.conditioning import Conditioning
 from ulterior.estimate.estimation import MOST_WEIGHTS_FOR_MATRIX
 from ulterior.estimate.objective import Curvature, Objective
 from ulterior.estimate.results import Fit
+from ulterior.imitate.maxent_fit import MaxEntFit
 from ulterior.model.labels import Labels
 from ulterior.routes.fitting import RouteFit
 
@@ -153,3 +154,19 @@ class StackedFit(Fit):
     def fault(self) -> str | None:
         stale = self.nuisance is None and self.converged and self.pooled.converged
         return (stale and self.pooled.fault()) or super().fault()
+
+
+def base_of(fit: Fit) -> MaxEntFit | RouteFit:
+    """Return the fit that holds the model and the data: of groups or classes, the pooled one."""
+    return require_fit(fit.pooled if isinstance(fit, StackedFit) else fit)
+
+
+def log_probabilities_by_group(
+    study: Study, codes: Ints, groups: Ints, weights: Floats, nuisance: Floats
+) -> Floats:
+    """Return each observation's log probability, by `weights[k]` if its code is `groups[k]`."""
+    logs = np.zeros(len(codes))
+    for code, its_weights in zip(groups, weights, strict=True):
+        own = np.asarray(study.log_probabilities(np.append(its_weights, nuisance)))
+        logs[codes == code] = own[codes == code]
+    return logs
