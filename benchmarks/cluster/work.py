@@ -11,7 +11,7 @@ import ulterior as ul
 from benchmarks.cluster.nodes import ADDRESS, cluster
 from benchmarks.harness import best_time, compare, run_cases
 from benchmarks.routes import workloads
-from ulterior.core.cluster import traffic
+from ulterior.core.cluster.workers import traffic
 
 N_LINKS, N_TRIPS = 30_000, 650_000
 

@@ -22,8 +22,8 @@ from benchmarks.harness import (
 from benchmarks.irl.baseline import PlainMatching, plain_fit
 from benchmarks.irl.counted import counted
 from benchmarks.irl.workloads import simulated
-from ulterior.imitate.decisions import Decisions
-from ulterior.imitate.objective import RewardObjective, WeightObjective
+from ulterior.imitate.maxent.decisions import Decisions
+from ulterior.imitate.maxent.objective import RewardObjective, WeightObjective
 
 COMMAND = Path(sys.executable).with_name("ulterior")
 SCALE = [sys.executable, "-m", "benchmarks.irl.scale"]

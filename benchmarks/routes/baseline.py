@@ -10,7 +10,7 @@ from scipy.sparse.linalg import splu
 
 from ulterior.core.threads import thread_count
 from ulterior.core.types import Floats, Ints
-from ulterior.routes.graph import Graph
+from ulterior.routes.engine.graph import Graph
 
 _COLUMNS_AT_ONCE = 4
 

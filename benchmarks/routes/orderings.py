@@ -15,8 +15,9 @@ from scipy import sparse
 from scipy.sparse.linalg import spilu
 
 from ulterior.core.types import Ints, Sparse
-from ulterior.routes import RouteLikelihood, RouteModel, Trips, tree
-from ulterior.routes.dissection import dissect
+from ulterior.routes import RouteLikelihood, RouteModel, Trips
+from ulterior.routes.engine import tree
+from ulterior.routes.engine.ordering import dissect
 
 
 def metis(graph: Sparse) -> Ints:

@@ -8,7 +8,7 @@ from . import plan as plan
 from . import report as report
 from . import routes as routes
 from .bandits import UCB as UCB
-from .core.archive import load as load
+from .core.archive.file import load as load
 from .core.errors import InputError as InputError
 from .core.errors import UlteriorError as UlteriorError
 from .imitate import behavior_cloning as behavior_cloning

@@ -9,7 +9,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import ulterior as ul
 from ulterior.bandits import EpsilonGreedy, Log, evaluate, learn_policy
-from ulterior.core.mean_bounds import upper_bound
+from ulterior.core.intervals import upper_bound
 
 METHODS = "importance_weighted", "self_normalized", "doubly_robust"
 

@@ -6,8 +6,9 @@ from scipy import stats
 
 import ulterior as ul
 from ulterior import bandits
-from ulterior.bandits import UCB, BanditProblem, ExploreThenCommit, runs, simulate
-from ulterior.bandits.draws import new_streams
+from ulterior.bandits import UCB, BanditProblem, ExploreThenCommit, simulate
+from ulterior.bandits.online import runs
+from ulterior.bandits.online.rules import new_streams
 
 MEANS = [0.3, 0.5, 0.45]
 

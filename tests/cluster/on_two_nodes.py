@@ -60,7 +60,7 @@ def fit_with_mishap(alone, mishap):
 
 
 def test_workers_read_their_own_trips_and_only_sums_travel(alone, command, cli, tmp_path):
-    from ulterior.core.cluster import traffic
+    from ulterior.core.cluster.workers import traffic
 
     before = traffic.sent + traffic.received
     assert cli(*command, "--out", tmp_path / "fit").code == 0
@@ -108,7 +108,9 @@ def test_episodes_and_draws_are_the_same():
 
 def drive(script, folder, **variables):
     """Return what a new driver prints, whose parent looks to Ray like `uv run`."""
-    (folder / "driver.py").write_text(f"from ulterior.core.parts import *\nimport ray\n{script}")
+    (folder / "driver.py").write_text(
+        f"from ulterior.core.cluster.parts import *\nimport ray\n{script}"
+    )
     (folder / "run").write_text(f"'{sys.executable}' driver.py; exit $?")
     options = {"cwd": folder, "env": os.environ | variables, "capture_output": True, "text": True}
     done = subprocess.run(["uv", "run", "driver.py"], executable="sh", timeout=120, **options)

@@ -15,8 +15,9 @@ from benchmarks.coverage.__main__ import judged, outcomes
 from benchmarks.irl.counted import scattered, simulated
 from ulterior import analyse
 from ulterior.core.errors import ConvergenceWarning
-from ulterior.imitate import joint_errors
-from ulterior.plan import sweeps_finite, sweeps_stationary
+from ulterior.imitate.maxent import joint_errors
+from ulterior.plan.soft import finite as sweeps_finite
+from ulterior.plan.soft import stationary as sweeps_stationary
 
 S, A = 3, 2
 

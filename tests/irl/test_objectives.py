@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from worlds import differences, mdp_of, plain_soft_values, small_worlds, trajectories
 
 import ulterior as ul
-from ulterior.imitate.decisions import Decisions
-from ulterior.imitate.objective import RewardObjective, WeightObjective
-from ulterior.imitate.scores import scores_by_cluster
+from ulterior.imitate.maxent.decisions import Decisions
+from ulterior.imitate.maxent.objective import RewardObjective, WeightObjective
+from ulterior.imitate.maxent.scores import scores_by_cluster
 
 ANY_WORLD = small_worlds(horizons=[1, 3, 5, None])
 

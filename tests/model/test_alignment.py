@@ -9,7 +9,7 @@ import pytest
 from ulterior import InputError
 from ulterior.core.arrays import as_floats
 from ulterior.core.frames import same_rows
-from ulterior.model.alignment import by_header, by_label
+from ulterior.model.checking.alignment import by_header, by_label
 
 AXES = {"state": ["a", "b", "c"], "action": ["go", "stay"]}
 ONE = {"state": ["c", "a", "b"], "x": [3.0, 1.0, 2.0]}

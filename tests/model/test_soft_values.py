@@ -7,7 +7,7 @@ from worlds import grid, mdp_of, plain_soft_values, small_worlds, trajectories
 
 import ulterior as ul
 from ulterior.core.errors import UnboundedError
-from ulterior.plan import sweeps_finite
+from ulterior.plan.soft import finite as sweeps_finite
 
 
 @given(small_worlds())

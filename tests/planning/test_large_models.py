@@ -6,7 +6,7 @@ from planning.oracles import from_moves, plain_values, slippery_moves
 from scipy import sparse
 
 import ulterior as ul
-from ulterior.plan import krylov
+from ulterior.plan.hard import krylov
 
 pytestmark = pytest.mark.filterwarnings("error::ulterior.core.errors.ConvergenceWarning")
 

@@ -10,7 +10,8 @@ from planning.oracles import from_moves, slippery_moves, small_mdps
 
 import ulterior as ul
 from ulterior.core.errors import ConvergenceWarning, InputError, TooLargeError
-from ulterior.learn import draws_needed, model_based_rl, plan_from_counts, sampling
+from ulterior.learn import draws_needed, model_based_rl, plan_from_counts
+from ulterior.learn.model_based import sampling
 
 
 def sampler_of(mdp, noise=0.0):

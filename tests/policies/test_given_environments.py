@@ -10,7 +10,7 @@ from gymnasium.wrappers import ClipReward, TimeLimit
 
 import ulterior as ul
 from ulterior.learn import Recipe, collect_episodes, evaluate, ucbvi
-from ulterior.learn.wrappers import time_limit
+from ulterior.learn.simulator import time_limit
 
 
 class Endless(gym.Env):

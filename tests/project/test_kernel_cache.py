@@ -13,14 +13,14 @@ import pytest
 from numba.extending import is_jitted
 
 import ulterior
-from ulterior.core import kernel_cache
+from ulterior.core.native import cache as kernel_cache
 
 SOURCES = {
     "sizes": "SIZE = 10",
     "pairs": "from typing import NamedTuple\nclass Pair(NamedTuple):\n first: int\n second: int",
-    "deep": "from ulterior.core.jit import inline\n@inline\ndef deep(): return 100",
+    "deep": "from ulterior.core.native.jit import inline\n@inline\ndef deep(): return 100",
     "helper": (
-        "from ulterior.core.jit import inner\nfrom ulterior import deep\n"
+        "from ulterior.core.native.jit import inner\nfrom ulterior import deep\n"
         "@inner\ndef helper(): return deep.deep()"
     ),
     "special": (
@@ -29,7 +29,7 @@ SOURCES = {
     ),
     "words": "def describe(): return 'old'",
     "top": (
-        "from ulterior.core.jit import kernel\nfrom ulterior.helper import helper\n"
+        "from ulterior.core.native.jit import kernel\nfrom ulterior.helper import helper\n"
         "from ulterior.pairs import Pair\nfrom ulterior.sizes import SIZE\n"
         "from ulterior.special import special\nfrom ulterior.words import describe\n"
         "@kernel\ndef top(pair): return pair.first + SIZE + helper() + special()"
@@ -42,7 +42,7 @@ EDITS = [
     ("deep", "100", "200", "1221 0"),
     ("special", "1000", "2000", "2221 0"),
     ("pairs", "first: int\n second", "second: int\n first", "2222 0"),
-    ("core/jit", '"reassoc", ', "", "2222 0"),
+    ("core/native/jit", '"reassoc", ', "", "2222 0"),
 ]
 
 
@@ -71,7 +71,7 @@ def kernels():
     with_kernels = [
         importlib.import_module(name)
         for name in names
-        if b"core.jit" in Path(importlib.util.find_spec(name).origin).read_bytes()
+        if b"core.native.jit" in Path(importlib.util.find_spec(name).origin).read_bytes()
     ]
     found = {
         value for module in with_kernels for value in vars(module).values() if is_jitted(value)

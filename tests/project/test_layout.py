@@ -25,8 +25,8 @@ HEIGHT = {package: height for height, layer in enumerate(LAYERS) for package in 
 
 def test_imports_run_one_way():
     upward = []
-    for path in Path(ulterior.__file__).parent.glob("*/*.py"):
-        own = path.parent.name
+    for path in Path(ulterior.__file__).parent.glob("*/**/*.py"):
+        own = path.relative_to(Path(ulterior.__file__).parent).parts[0]
         for other in re.findall(
             r"^\s*(?:from|import) ulterior(?:\.| import )(\w+)", path.read_text(), re.M
         ):

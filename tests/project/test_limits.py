@@ -9,9 +9,9 @@ import numpy as np
 import psutil
 import pytest
 
-from ulterior.core import limits
+from ulterior.core import resources as limits
 from ulterior.core.errors import TooLargeError
-from ulterior.core.memory import free_memory, require_memory
+from ulterior.core.resources import free_memory, require_memory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these limits are Linux's")
 

@@ -6,8 +6,8 @@ import pytest
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from ulterior.routes.dissection import dissect
-from ulterior.routes.tree import plan_elimination
+from ulterior.routes.engine.ordering import dissect
+from ulterior.routes.engine.tree import plan_elimination
 
 
 def shuffled(graph):

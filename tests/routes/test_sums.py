@@ -15,10 +15,12 @@ from routes.oracles import (
 
 import ulterior as ul
 from ulterior.core.errors import TooLargeError, UnboundedError
-from ulterior.routes import Ends, Network, RouteModel, Trips, climbs, generate_city, tree
-from ulterior.routes.arithmetic import PLAIN, WIDE
-from ulterior.routes.graph import Factors, Graph
-from ulterior.routes.solves import Solves
+from ulterior.core.native.extended import PLAIN, WIDE
+from ulterior.routes import Ends, Network, RouteModel, Trips, generate_city
+from ulterior.routes.engine import tree
+from ulterior.routes.engine import tree_solves as climbs
+from ulterior.routes.engine.graph import Factors, Graph
+from ulterior.routes.engine.sums import Solves
 
 seeds = st.integers(0, 10_000)
 
@@ -154,7 +156,7 @@ def test_a_free_cycle_that_lies_on_no_route_does_no_harm():
 
 
 def test_a_network_too_large_to_eliminate_is_refused(monkeypatch):
-    monkeypatch.setattr("ulterior.core.memory.free_memory", lambda: 1e7)
+    monkeypatch.setattr("ulterior.core.resources.free_memory", lambda: 1e7)
     network = Network.of(*np.random.default_rng(0).integers(6000, size=(2, 60_000)))
     with pytest.raises(TooLargeError, match="GB"):
         RouteModel.of(network, {"constant": -4}, Ends("node", "node")).flows(0, 1)

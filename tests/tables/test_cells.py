@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import ulterior as ul
-from ulterior.io.tables import Table
+from ulterior.io.tables.table import Table
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ import pyreadstat
 import pytest
 
 import ulterior as ul
-from ulterior.io.tables import Table
+from ulterior.io.tables.table import Table
 
 NAMES = ["steps", "transitions", "features"]
 WRITERS = {

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import ulterior as ul
-from ulterior.io.tables import Table
+from ulterior.io.tables.table import Table
 
 LONG = 2**60 + 1
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ulterior import InputError
-from ulterior.io import cells
-from ulterior.io.tables import Table
+from ulterior.io.tables import cells
+from ulterior.io.tables.table import Table
 
 N_ROWS = 12_000
 

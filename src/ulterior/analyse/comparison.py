@@ -16,9 +16,9 @@ from ulterior.core.errors import InputError
 from ulterior.core.text import counted, number
 from ulterior.core.types import Floats
 from ulterior.estimate.results import Fit
-from ulterior.imitate.counted_moves import has_counted_moves
-from ulterior.imitate.decisions import Decisions
-from ulterior.imitate.maxent_fit import MaxEntFit
+from ulterior.imitate.maxent.counted_moves import has_counted_moves
+from ulterior.imitate.maxent.decisions import Decisions
+from ulterior.imitate.maxent.fit import MaxEntFit
 from ulterior.routes.fitting import RouteFit
 
 _ROUNDING, _ROUNDING_OF_JOINT_FITS = 1e-6, 1e-2

@@ -16,7 +16,7 @@ from ulterior.core.intervals import critical_value
 from ulterior.core.progress import report
 from ulterior.core.text import listing
 from ulterior.estimate.results import Fit
-from ulterior.imitate.maxent_fit import MaxEntFit
+from ulterior.imitate.maxent.fit import MaxEntFit
 
 _GRID = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99, 0.999, 0.9999)
 

@@ -16,9 +16,9 @@ from ulterior.estimate.conditioning import AS_GIVEN, Conditioning
 from ulterior.estimate.directions import directions_of
 from ulterior.estimate.objective import Curvature, Objective
 from ulterior.estimate.results import Fit
-from ulterior.imitate.decisions import Decisions
-from ulterior.imitate.maxent_fit import MaxEntFit
-from ulterior.imitate.objective import RewardObjective, WeightObjective, conditioned
+from ulterior.imitate.maxent.decisions import Decisions
+from ulterior.imitate.maxent.fit import MaxEntFit
+from ulterior.imitate.maxent.objective import RewardObjective, WeightObjective, conditioned
 from ulterior.routes.fitting import RouteFit
 from ulterior.routes.likelihood import by_move
 from ulterior.routes.model import RouteModel

@@ -11,18 +11,18 @@ from scipy import sparse
 from ulterior.core.arrays import positions_in, segment_of, sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats, Ints
-from ulterior.imitate.maxent_fit import MaxEntFit
-from ulterior.model.alignment import is_labelled
+from ulterior.imitate.maxent.fit import MaxEntFit
+from ulterior.model.checking.alignment import is_labelled
 from ulterior.model.demonstrations import Demonstrations
 from ulterior.model.features import Features
 from ulterior.model.labels import Labels
 from ulterior.model.mdp import MDP
-from ulterior.model.policy import TabularPolicy
-from ulterior.plan.soft import soft_policy, solve_or_raise, sweeps_for
-from ulterior.plan.sweep_kernels import Cells
-from ulterior.plan.sweeps import Sweeps
-from ulterior.plan.sweeps_finite import FiniteSweeps
-from ulterior.plan.visits import LongRun, can_finish, whole_episode
+from ulterior.model.policies.tabular import TabularPolicy
+from ulterior.plan.occupancies import LongRun, can_finish, whole_episode
+from ulterior.plan.soft.finite import FiniteSweeps
+from ulterior.plan.soft.kernels import Cells
+from ulterior.plan.soft.sweeps import Sweeps
+from ulterior.plan.soft_values import soft_policy, solve_or_raise, sweeps_for
 from ulterior.routes.fitting import RouteFit
 from ulterior.routes.model import RouteModel
 from ulterior.routes.results import Demand, Flows

@@ -11,7 +11,7 @@ from ulterior.analyse.results import Analysis
 from ulterior.analyse.studies import study_of
 from ulterior.analyse.study import Study, quietly
 from ulterior.core.checks import check_count
-from ulterior.core.parts import RayAddress, map_parts
+from ulterior.core.cluster.parts import RayAddress, map_parts
 from ulterior.core.progress import report
 from ulterior.core.text import counted, listing
 from ulterior.core.types import Floats, Seed

@@ -10,10 +10,10 @@ from ulterior.analyse.results import Analysis
 from ulterior.analyse.studies import study_of
 from ulterior.analyse.study import Study, quietly
 from ulterior.core.checks import check_count, check_share
+from ulterior.core.cluster.parts import RayAddress, map_parts
 from ulterior.core.errors import InputError
 from ulterior.core.intervals import critical_value
 from ulterior.core.markup import interval_columns
-from ulterior.core.parts import RayAddress, map_parts
 from ulterior.core.progress import report
 from ulterior.core.text import listing
 from ulterior.core.types import Floats, Seed

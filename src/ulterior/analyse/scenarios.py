@@ -18,9 +18,9 @@ from ulterior.core.progress import report
 from ulterior.core.text import number
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.results import Fit
-from ulterior.imitate.counted_moves import has_uncertain_paths
-from ulterior.imitate.joint_errors import nudged_with_transitions
-from ulterior.imitate.maxent_fit import MaxEntFit
+from ulterior.imitate.maxent.counted_moves import has_uncertain_paths
+from ulterior.imitate.maxent.fit import MaxEntFit
+from ulterior.imitate.maxent.joint_errors import nudged_with_transitions
 from ulterior.routes.fitting import RouteFit
 from ulterior.routes.model import RouteModel
 from ulterior.routes.results import Demand

@@ -15,7 +15,7 @@ from ulterior.estimate.conditioning import Conditioning
 from ulterior.estimate.estimation import MOST_WEIGHTS_FOR_MATRIX
 from ulterior.estimate.objective import Curvature, Objective
 from ulterior.estimate.results import Fit
-from ulterior.imitate.maxent_fit import MaxEntFit
+from ulterior.imitate.maxent.fit import MaxEntFit
 from ulterior.model.labels import Labels
 from ulterior.routes.fitting import RouteFit
 

@@ -6,7 +6,7 @@ from ulterior.analyse.study import Study
 from ulterior.analyse.study_of_steps import StudyOfSteps
 from ulterior.analyse.study_of_trips import StudyOfTrips
 from ulterior.core.errors import InputError
-from ulterior.imitate.maxent_fit import MaxEntFit
+from ulterior.imitate.maxent.fit import MaxEntFit
 from ulterior.routes.fitting import RouteFit
 
 

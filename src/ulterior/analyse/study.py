@@ -19,7 +19,7 @@ from ulterior.estimate.inference import ErrorKind, Scores
 from ulterior.estimate.nuisance import Nuisance
 from ulterior.estimate.objective import Objective
 from ulterior.estimate.results import Fit
-from ulterior.imitate.counted_moves import CountedMoves
+from ulterior.imitate.maxent.counted_moves import CountedMoves
 from ulterior.model.labels import LabelColumn
 
 

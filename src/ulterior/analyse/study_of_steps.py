@@ -14,15 +14,15 @@ from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.estimate.conditioning import Conditioning
 from ulterior.estimate.inference import Scores
-from ulterior.imitate.counted_moves import CountedMoves, has_counted_moves
-from ulterior.imitate.decisions import Decisions
-from ulterior.imitate.maxent_fit import MaxEntFit
-from ulterior.imitate.objective import RewardObjective, WeightObjective, conditioned
-from ulterior.imitate.scores import clusters_of
+from ulterior.imitate.maxent.counted_moves import CountedMoves, has_counted_moves
+from ulterior.imitate.maxent.decisions import Decisions
+from ulterior.imitate.maxent.fit import MaxEntFit
+from ulterior.imitate.maxent.objective import RewardObjective, WeightObjective, conditioned
+from ulterior.imitate.maxent.scores import clusters_of
 from ulterior.model.counting import recount
 from ulterior.model.demonstrations import Demonstrations
 from ulterior.model.labels import LabelColumn, Labels
-from ulterior.plan.soft import solve_or_raise, sweeps_for
+from ulterior.plan.soft_values import solve_or_raise, sweeps_for
 
 
 class StudyOfSteps(Study):

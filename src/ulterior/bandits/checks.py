@@ -9,7 +9,7 @@ from ulterior.core.arrays import as_floats
 from ulterior.core.checks import check_count
 from ulterior.core.errors import InputError
 from ulterior.core.frames import headers_of, is_frame, is_pandas
-from ulterior.core.memory import require_memory
+from ulterior.core.resources import require_memory
 from ulterior.core.text import listing
 from ulterior.core.types import Floats
 from ulterior.model.labels import Labels

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from ulterior.bandits.checks import Arms, check_arms, check_contexts, names_in
-from ulterior.core.archive import Saveable
+from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import as_floats, frozen, grouped
+from ulterior.core.checks import Range, check_range, reward_fault
 from ulterior.core.errors import InputError
 from ulterior.core.frames import same_rows
-from ulterior.core.ranges import Range, check_range, reward_fault
 from ulterior.core.splits import spread_order
 from ulterior.core.text import counted
 from ulterior.core.types import Floats, Ints, Seed
-from ulterior.model.batches import as_column
 from ulterior.model.labels import Labels, labels_of_rows
+from ulterior.model.policies.batches import as_column
 
 Feature: TypeAlias = tuple[str, str | None]
 """A column's name and, if the feature is 1 where that column holds a certain text, the text."""

@@ -9,7 +9,7 @@ from cyclopts import App, Group, Parameter
 
 from ulterior.cli.terminal import print_error, showing_progress
 from ulterior.core.errors import UlteriorError
-from ulterior.core.memory import ran_out
+from ulterior.core.resources import ran_out
 from ulterior.core.threads import thread_count
 
 _COMMANDS = {

@@ -4,15 +4,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ulterior.imitate.maxent_fit import MaxEntFit
-from ulterior.io.feature_tables import write_features
-from ulterior.io.fit_tables import fit_tables
-from ulterior.io.mdp_tables import write_transitions
-from ulterior.io.step_tables import write_steps
+from ulterior.imitate.maxent.fit import MaxEntFit
+from ulterior.io.steps.features import write_features
+from ulterior.io.steps.fitting import fit_tables
+from ulterior.io.steps.logs import write_steps
+from ulterior.io.steps.mdp import write_transitions
 from ulterior.model.features import Features
 from ulterior.model.mdp import MDP
 from ulterior.plan.simulation import simulate
-from ulterior.plan.soft import soft_value_iteration
+from ulterior.plan.soft_values import soft_value_iteration
 
 DISCOUNT = 0.98
 GOAL = "r0c11"

@@ -75,7 +75,7 @@ def fit(
         max_iterations: The most steps to take.
     """
     display.check_out(out, steps, features, transitions, start, partial_transitions, unavailable)
-    from ulterior.io.fit_tables import fit_tables
+    from ulterior.io.steps.fitting import fit_tables
 
     result = fit_tables(
         steps,

@@ -96,7 +96,7 @@ def fit(
     check_out(out, trips, links, turns, nodes, *in_folder)
     check_cluster(ray)
     renames, held = renamed(columns), numeric_assignments("--fix", fixed)
-    from ulterior.io.sources import is_parquet
+    from ulterior.io.tables.sources import is_parquet
 
     is_held = ray is None or group or penalty == "auto" or not is_parquet(trips)
     with ul.io.shared_columns(renames):

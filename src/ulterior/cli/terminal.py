@@ -120,7 +120,7 @@ def check_out(out: Path | None, *inputs: Path | None) -> None:
 
 def check_cluster(ray: str | None) -> None:
     """Raise before any work if a cluster was named and does not answer."""
-    from ulterior.core.parts import machines
+    from ulterior.core.cluster.parts import machines
 
     machines(ray)
 

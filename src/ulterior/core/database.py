@@ -12,7 +12,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath, replacing
 from ulterior.core.formats import format_to_write
 from ulterior.core.frames import columns_with_index, plain_array
-from ulterior.core.memory import free_memory
+from ulterior.core.resources import free_memory
 from ulterior.core.threads import thread_count
 
 FORMULA_GUARD = "^'([=+@-])"

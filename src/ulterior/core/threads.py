@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from ulterior.core.errors import InputError
-from ulterior.core.limits import allowed_cores
+from ulterior.core.resources import allowed_cores
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ulterior.core.archive import Saveable, load
+from ulterior.core.archive.file import Saveable, load
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath, check_writable
 from ulterior.core.types import Floats

@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from ulterior.core import progress
-from ulterior.core.memory import require_memory
+from ulterior.core.resources import require_memory
 from ulterior.core.types import Floats
 from ulterior.estimate.inference import Scores
 from ulterior.estimate.line_search import Point

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ulterior.core.archive import Saveable
+from ulterior.core.archive.file import Saveable
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
 from ulterior.core.intervals import critical_value

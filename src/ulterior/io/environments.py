@@ -13,12 +13,11 @@ import numpy as np
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Ints
 from ulterior.io.environment_checks import Published, Trial, mismatch
-from ulterior.learn.simulator import Recipe
-from ulterior.learn.wrappers import RECORDERS, layers, time_limit
-from ulterior.model.assembly import rows_from_entries
-from ulterior.model.batches import counting_from
+from ulterior.learn.simulator import RECORDERS, Recipe, layers, time_limit
+from ulterior.model.checking.assembly import rows_from_entries
 from ulterior.model.mdp import MDP
 from ulterior.model.pairs import END
+from ulterior.model.policies.batches import counting_from
 
 
 def from_gymnasium(

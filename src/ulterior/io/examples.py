@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from ulterior.core import progress
 from ulterior.core.errors import InputError, UlteriorError
 from ulterior.core.text import listing, name_key
-from ulterior.imitate.cloning_data import Examples
-from ulterior.io.records import Records
-from ulterior.io.sources import TableSource
-from ulterior.io.tables import Table
-from ulterior.model.batches import as_batch
-from ulterior.model.distributions import distribution_for_data, distribution_for_space
-from ulterior.model.encoding import Encoder, ObservationPart
+from ulterior.imitate.cloning.examples import Examples
+from ulterior.io.tables.records import Records
+from ulterior.io.tables.sources import TableSource
+from ulterior.io.tables.table import Table
 from ulterior.model.labels import BLANK
+from ulterior.model.policies.batches import as_batch
+from ulterior.model.policies.distributions import distribution_for_data, distribution_for_space
+from ulterior.model.policies.encoding import Encoder, ObservationPart
 
 
 def read_examples(

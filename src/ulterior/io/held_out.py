@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from ulterior.core.errors import InputError
-from ulterior.imitate.maxent_fit import MaxEntFit
-from ulterior.io.renames import shared_columns
-from ulterior.io.route_trips import read_trips, reading_of
-from ulterior.io.sources import TableSource
-from ulterior.io.step_tables import StepFormat, read_steps
+from ulterior.imitate.maxent.fit import MaxEntFit
+from ulterior.io.routes.trips import read_trips, reading_of
+from ulterior.io.steps.logs import StepFormat, read_steps
+from ulterior.io.tables.renames import shared_columns
+from ulterior.io.tables.sources import TableSource
 from ulterior.routes.fitting import RouteFit
 
 

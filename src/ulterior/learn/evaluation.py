@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from ulterior.core import progress
-from ulterior.core.archive import Saveable
+from ulterior.core.archive.file import Saveable
 from ulterior.core.checks import check_count, check_share
+from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.exports import Exportable
+from ulterior.core.intervals import mean_interval
 from ulterior.core.markup import Columns
-from ulterior.core.mean_bounds import mean_interval
-from ulterior.core.parts import RayAddress
 from ulterior.core.text import counted, number, paragraphs
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.learn.rollouts import Behaviour, in_waves

@@ -11,11 +11,11 @@ from ulterior.core.arrays import as_floats, renumber
 from ulterior.core.errors import InputError
 from ulterior.core.text import counted
 from ulterior.core.types import Bools, Floats, Ints, Sparse
-from ulterior.model.assembly import Rows, rows_from_arrays, terminal_mask
+from ulterior.model.checking.assembly import Rows, rows_from_arrays, terminal_mask
+from ulterior.model.checking.stopping import check_ends_countable, check_stops, outcomes
 from ulterior.model.demonstrations import ENDED, UNKNOWN, Demonstrations
 from ulterior.model.labels import Labels
 from ulterior.model.mdp import MDP
-from ulterior.model.stopping import check_ends_countable, check_stops, outcomes
 
 REMEDIES_FOR_UNSEEN = (
     "Where those were on offer, give where they lead in a table of transitions for them alone "

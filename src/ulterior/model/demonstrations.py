@@ -8,14 +8,14 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ulterior.core.archive import Saveable
+from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import as_floats, members, offsets_of, segment_of
 from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
 from ulterior.core.frames import is_frame, plain_array, same_rows
 from ulterior.core.text import counted
 from ulterior.core.types import Bools, Floats, Ints
-from ulterior.model.alignment import by_label, is_labelled
+from ulterior.model.checking.alignment import by_label, is_labelled
 from ulterior.model.labels import LabelColumn, Labels
 
 UNKNOWN = -1

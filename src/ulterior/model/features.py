@@ -9,12 +9,12 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from ulterior.core.archive import Saveable
+from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import as_floats, segment_of
 from ulterior.core.errors import InputError
 from ulterior.core.text import listing
 from ulterior.core.types import Floats, Ints, Sparse
-from ulterior.model.alignment import by_label, columns_by_label, is_labelled
+from ulterior.model.checking.alignment import by_label, columns_by_label, is_labelled
 from ulterior.model.labels import label_array
 from ulterior.model.pairs import Pairs
 

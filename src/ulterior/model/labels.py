@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core.archive import Saveable
+from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import positions_in, renumber
 from ulterior.core.errors import InputError
 from ulterior.core.frames import plain_array

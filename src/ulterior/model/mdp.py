@@ -9,12 +9,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ulterior.core.archive import Saveable
+from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import frozen
 from ulterior.core.errors import InputError
 from ulterior.core.text import counted
 from ulterior.core.types import Bools, Floats, Sparse
-from ulterior.model import assembly
+from ulterior.model.checking import assembly
 from ulterior.model.labels import Labels
 from ulterior.model.pairs import Pairs
 

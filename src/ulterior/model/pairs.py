@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core.archive import Saveable
+from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import positions_in, segment_of
 from ulterior.core.errors import InputError
-from ulterior.core.memory import require_memory
+from ulterior.core.resources import require_memory
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.labels import Labels
 

@@ -1,10 +1,10 @@
 from .evaluation import evaluate_policy as evaluate_policy
+from .occupancies import occupancy as occupancy
 from .simulation import simulate as simulate
-from .soft import SoftPolicy as SoftPolicy
-from .soft import soft_value_iteration as soft_value_iteration
+from .soft_values import SoftPolicy as SoftPolicy
+from .soft_values import soft_value_iteration as soft_value_iteration
 from .solution import Solution as Solution
 from .solver import backward_induction as backward_induction
 from .solver import solve as solve
 from .textbook import policy_iteration as policy_iteration
 from .textbook import value_iteration as value_iteration
-from .visits import occupancy as occupancy

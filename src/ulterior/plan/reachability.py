@@ -7,8 +7,8 @@ from scipy.sparse import csgraph
 from ulterior.core.arrays import segment_of
 from ulterior.core.types import Bools, Floats, Ints, Sparse
 from ulterior.model.mdp import MDP
+from ulterior.plan.hard.problem import Problem, from_mdp
 from ulterior.plan.linear import chain_of
-from ulterior.plan.problem import Problem, from_mdp
 
 
 def pairs_toward_end(mdp: MDP) -> Ints:

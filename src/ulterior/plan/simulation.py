@@ -7,13 +7,13 @@ import numpy as np
 from ulterior.core import progress
 from ulterior.core.arrays import offsets_of
 from ulterior.core.checks import check_count
-from ulterior.core.jit import inline, kernel
-from ulterior.core.memory import require_memory
+from ulterior.core.native.jit import inline, kernel
+from ulterior.core.resources import require_memory
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.model.demonstrations import ENDED, Demonstrations
 from ulterior.model.mdp import MDP
-from ulterior.model.policy import as_tabular
-from ulterior.plan.visits import check_steps, require_ending
+from ulterior.model.policies.tabular import as_tabular
+from ulterior.plan.occupancies import check_steps, require_ending
 
 _NUMBERS_IN_A_BLOCK = 1 << 21
 _BYTES_FOR_A_STEP = 80.0

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ulterior.core.archive import Saveable
+from ulterior.core.archive.file import Saveable
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns
 from ulterior.core.text import counted
 from ulterior.core.types import Floats
 from ulterior.model.mdp import MDP
-from ulterior.model.policy import TabularPolicy
+from ulterior.model.policies.tabular import TabularPolicy
 
 
 @dataclass(frozen=True, eq=False, repr=False)

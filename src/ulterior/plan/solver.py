@@ -8,16 +8,16 @@ import numpy as np
 
 from ulterior.core.checks import check_positive
 from ulterior.core.errors import ConvergenceError, ConvergenceWarning, InputError
-from ulterior.core.memory import require_memory
 from ulterior.core.progress import report
+from ulterior.core.resources import require_memory
 from ulterior.model.mdp import MDP
-from ulterior.model.policy import DeterministicPolicy
-from ulterior.plan.average import solve_average
-from ulterior.plan.backups import Bellman
-from ulterior.plan.discounted import Answer, solve_discounted
-from ulterior.plan.problem import from_mdp
+from ulterior.model.policies.tabular import DeterministicPolicy
+from ulterior.plan.hard.average import solve_average
+from ulterior.plan.hard.backups import Bellman
+from ulterior.plan.hard.discounted import Answer, solve_discounted
+from ulterior.plan.hard.problem import from_mdp
+from ulterior.plan.hard.total import solve_total
 from ulterior.plan.solution import Solution
-from ulterior.plan.total import solve_total
 
 _ROUNDING_PREVENTS = "Rounding allows no better with values this large and episodes this long."
 

@@ -9,19 +9,19 @@ import numpy as np
 
 from ulterior.core.checks import check_count, check_positive
 from ulterior.core.errors import InputError
-from ulterior.core.memory import require_memory
 from ulterior.core.progress import report
+from ulterior.core.resources import require_memory
 from ulterior.core.types import Floats, Ints
 from ulterior.model.mdp import MDP
-from ulterior.model.policy import DeterministicPolicy, as_tabular
-from ulterior.plan.backups import Backup, Bellman
-from ulterior.plan.components import Quotient
-from ulterior.plan.discounted import Answer, extrapolate
-from ulterior.plan.improvement import improving_policies
-from ulterior.plan.problem import from_mdp
+from ulterior.model.policies.tabular import DeterministicPolicy, as_tabular
+from ulterior.plan.hard.backups import Backup, Bellman
+from ulterior.plan.hard.components import Quotient
+from ulterior.plan.hard.discounted import Answer, extrapolate
+from ulterior.plan.hard.improvement import improving_policies
+from ulterior.plan.hard.problem import from_mdp
+from ulterior.plan.hard.total import EndingProblem
 from ulterior.plan.solution import Solution
 from ulterior.plan.solver import as_solution, backward_induction, checked
-from ulterior.plan.total import EndingProblem
 
 _MOST_UNDISCOUNTED_SWEEPS = 10_000
 _STEPS_BETWEEN_MEMORY_CHECKS = 16

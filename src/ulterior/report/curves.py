@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from ulterior.analyse.discount import DiscountProfile
-from ulterior.bandits.simulation import Simulation
+from ulterior.bandits.online.simulation import Simulation
 from ulterior.core.errors import InputError
 from ulterior.estimate.results import Estimate
 from ulterior.report.style import BLUE, COLOURS, GREY, ORANGE, axes, literal

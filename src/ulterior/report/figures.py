@@ -14,13 +14,13 @@ from matplotlib.figure import Figure
 from ulterior.analyse.discount import DiscountProfile
 from ulterior.analyse.residuals import ChoiceRates
 from ulterior.analyse.scenarios import WhatIf
-from ulterior.bandits.simulation import Simulation
+from ulterior.bandits.online.simulation import Simulation
 from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath, replacing
 from ulterior.core.text import listing
 from ulterior.estimate.results import Fit
-from ulterior.imitate.maxent_fit import MaxEntFit
+from ulterior.imitate.maxent.fit import MaxEntFit
 from ulterior.model.demonstrations import Demonstrations
 from ulterior.model.mdp import MDP
 from ulterior.report import curves

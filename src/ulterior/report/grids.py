@@ -11,7 +11,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.types import Floats, Ints
 from ulterior.model.labels import Labels
 from ulterior.model.mdp import MDP
-from ulterior.plan.soft import soft_value_iteration
+from ulterior.plan.soft_values import soft_value_iteration
 from ulterior.report.style import axes
 
 _ROW_AND_COLUMN = re.compile(r"\D*(\d{1,6})\D+(\d{1,6})\D*")

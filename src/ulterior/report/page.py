@@ -17,7 +17,7 @@ from ulterior.core.exports import Exportable
 from ulterior.core.files import FilePath, replacing
 from ulterior.core.progress import report
 from ulterior.core.text import printable
-from ulterior.imitate.maxent_fit import MaxEntFit
+from ulterior.imitate.maxent.fit import MaxEntFit
 from ulterior.model.demonstrations import Demonstrations
 from ulterior.report.figures import Plot, has_timed_decisions, plots_of
 from ulterior.routes.fitting import RouteFit

@@ -1,10 +1,10 @@
 from .city import generate_city as generate_city
+from .engine.journeys import Ends as Ends
 from .features import RouteFeatures as RouteFeatures
 from .fitting import RouteFit as RouteFit
 from .fitting import Specification as Specification
 from .fitting import fit as fit
 from .geometry import link_lines as link_lines
-from .journeys import Ends as Ends
 from .likelihood import RouteLikelihood as RouteLikelihood
 from .model import RouteModel as RouteModel
 from .network import Network as Network

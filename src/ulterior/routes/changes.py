@@ -9,7 +9,7 @@ from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError
 from ulterior.core.text import name_key
 from ulterior.core.types import Ints
-from ulterior.model.alignment import by_label, is_labelled
+from ulterior.model.checking.alignment import by_label, is_labelled
 from ulterior.routes.keys import by_turn
 from ulterior.routes.network import FORWARD, Attribute, Network, as_attribute
 from ulterior.routes.two_way import BOTH_WAYS, turns_between

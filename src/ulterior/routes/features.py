@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from ulterior.core.archive import Saveable
+from ulterior.core.archive.file import Saveable
 from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
 from ulterior.core.text import counted, listing, name_key, suggestion

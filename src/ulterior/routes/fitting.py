@@ -7,11 +7,11 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from ulterior.core.archive import Saveable
+from ulterior.core.archive.file import Saveable
 from ulterior.core.checks import check_choice, check_count, check_positive
+from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
-from ulterior.core.parts import RayAddress
 from ulterior.core.progress import report
 from ulterior.core.splits import spread_order
 from ulterior.core.text import counted, number
@@ -21,9 +21,9 @@ from ulterior.estimate.estimation import MAX_ITERATIONS, estimate, hold
 from ulterior.estimate.inference import ERROR_KINDS, ErrorKind, Scores
 from ulterior.estimate.objective import Objective
 from ulterior.estimate.results import Estimate, Fit
+from ulterior.routes.engine.journeys import Ends
 from ulterior.routes.features import Offsets, RouteFeatures
 from ulterior.routes.fingerprints import fingerprint, fingerprints_match
-from ulterior.routes.journeys import Ends
 from ulterior.routes.likelihood import RouteLikelihood, by_move, on_entering
 from ulterior.routes.model import RouteModel
 from ulterior.routes.network import Network, Place

@@ -17,7 +17,7 @@ from ulterior.core.frames import (
     plain_array,
 )
 from ulterior.core.types import Ints
-from ulterior.model.alignment import is_labelled
+from ulterior.model.checking.alignment import is_labelled
 from ulterior.model.labels import label_array
 
 TURN_KEYS, PAIR_KEYS = ("from_link", "to_link"), ("origin", "destination")

@@ -14,10 +14,10 @@ from ulterior.estimate.conditioning import AS_GIVEN, Conditioning
 from ulterior.estimate.estimation import MOST_WEIGHTS_FOR_MATRIX
 from ulterior.estimate.inference import Scores
 from ulterior.estimate.objective import Curvature
+from ulterior.routes.engine.graph import DivergenceError
+from ulterior.routes.engine.journeys import NONE, Ends, Journeys
+from ulterior.routes.engine.loops import MEND_A_FREE_LOOP, worst_loop
 from ulterior.routes.features import FeatureMatrices, RouteFeatures
-from ulterior.routes.graph import DivergenceError
-from ulterior.routes.journeys import NONE, Ends, Journeys
-from ulterior.routes.loops import MEND_A_FREE_LOOP, worst_loop
 from ulterior.routes.network import Network
 from ulterior.routes.trips import Trips
 

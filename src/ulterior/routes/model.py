@@ -11,27 +11,27 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 
-from ulterior.core.archive import Saveable
+from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import as_floats, positions_in, segment_of, sums_by
 from ulterior.core.checks import check_count
 from ulterior.core.errors import InputError, UnboundedError
 from ulterior.core.frames import is_frame, is_pandas, plain_array, same_rows
-from ulterior.core.memory import require_memory
+from ulterior.core.resources import require_memory
 from ulterior.core.text import counted
 from ulterior.core.types import ArrayColumns, Floats, Ints, Seed
-from ulterior.model.alignment import by_label, is_labelled
+from ulterior.model.checking.alignment import by_label, is_labelled
 from ulterior.model.labels import label_array
-from ulterior.routes.best import best_paths
 from ulterior.routes.changes import with_changes
+from ulterior.routes.engine.best import best_paths
+from ulterior.routes.engine.graph import DivergenceError
+from ulterior.routes.engine.journeys import NONE, Ends, Journeys
+from ulterior.routes.engine.loops import divergence
+from ulterior.routes.engine.paths import Paths
+from ulterior.routes.engine.sampling import sample_paths
 from ulterior.routes.features import FeatureMatrices, RouteFeatures, attribute_name, link_numbers
-from ulterior.routes.graph import DivergenceError
-from ulterior.routes.journeys import NONE, Ends, Journeys
 from ulterior.routes.keys import PAIR_KEYS, by_attribute, paired, rearranged
-from ulterior.routes.loops import divergence
 from ulterior.routes.network import Network, Place
-from ulterior.routes.paths import Paths
 from ulterior.routes.results import Demand, Flows
-from ulterior.routes.sampling import sample_paths
 from ulterior.routes.scoring import Score
 from ulterior.routes.trips import Trips
 

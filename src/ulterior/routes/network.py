@@ -10,14 +10,14 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ulterior.core.archive import Saveable
+from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import grouped, members, offsets_of, positions_in, segment_of
 from ulterior.core.errors import InputError
 from ulterior.core.frames import columns_of, is_frame, is_pandas, plain_array, same_rows
-from ulterior.core.memory import require_memory
+from ulterior.core.resources import require_memory
 from ulterior.core.text import counted
 from ulterior.core.types import ArrayColumns, Bools, Floats, Ints
-from ulterior.model.alignment import by_label
+from ulterior.model.checking.alignment import by_label
 from ulterior.model.labels import Labels, label_array, labels_of_rows
 from ulterior.routes.keys import TURN_KEYS, by_attribute, by_turn, rearranged
 

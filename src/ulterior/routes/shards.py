@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.arrays import sums_by
+from ulterior.core.cluster.parts import Held, RayAddress, hold, machines
 from ulterior.core.errors import InputError, UnboundedError
-from ulterior.core.parts import Held, RayAddress, hold, machines
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.inference import Scores
 from ulterior.estimate.objective import Curvature
 from ulterior.model.labels import LabelColumn, label_key
+from ulterior.routes.engine.journeys import Ends
 from ulterior.routes.fingerprints import fingerprint
-from ulterior.routes.journeys import Ends
 from ulterior.routes.likelihood import RouteLikelihood
 from ulterior.routes.network import Network, Place
 from ulterior.routes.trips import Trips

@@ -11,8 +11,8 @@ from ulterior.core.errors import UnboundedError
 from ulterior.core.progress import report
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.optimiser import maximise
+from ulterior.routes.engine.loops import MEND_A_FREE_LOOP, worst_loop
 from ulterior.routes.likelihood import RouteLikelihood
-from ulterior.routes.loops import MEND_A_FREE_LOOP, worst_loop
 
 _COSTS_TO_TRY = 0.25 * 2 ** np.arange(7)
 _SHARES_OF_TOLL = (0, 1 / 8, *(1 - 0.5 ** np.arange(1, 9)))

@@ -8,14 +8,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ulterior.core.archive import Saveable
+from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import as_floats, members, offsets_of, segment_of
 from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
 from ulterior.core.frames import is_pandas, plain_array
 from ulterior.core.text import counted, suggestion
 from ulterior.core.types import ArrayColumns, Bools, Floats, Ints
-from ulterior.model.alignment import by_label, is_labelled
+from ulterior.model.checking.alignment import by_label, is_labelled
 from ulterior.model.demonstrations import WeightKind
 from ulterior.model.labels import LabelColumn, Labels, label_array
 from ulterior.routes.features import link_numbers

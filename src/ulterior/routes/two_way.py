@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulterior.core.arrays import members, segment_of
-from ulterior.core.jit import kernel
+from ulterior.core.native.jit import kernel
 from ulterior.core.types import Bools, Ints
 from ulterior.routes.network import Network
 

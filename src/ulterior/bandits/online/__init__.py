@@ -1,0 +1,1 @@
+"""Bandits that decide and learn as they go, and their simulation."""

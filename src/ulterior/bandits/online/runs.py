@@ -1,0 +1,165 @@
+"""Plays one bandit on a problem, once for each seed.
+
+A multi-armed bandit's kernels are called from a compiled loop; any other bandit is driven through
+its public methods. Given the same streams, the two ways make the same choices.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulterior.bandits.online.live import Bandit
+from ulterior.bandits.online.multi_armed import MultiArmed
+from ulterior.bandits.online.problems import BanditProblem
+from ulterior.bandits.online.rules import Stream, pull, record_reward, uniform
+from ulterior.core import progress
+from ulterior.core.native.jit import inline, kernel, lean_kernel
+from ulterior.core.threads import map_threads
+from ulterior.core.types import Floats, Ints
+
+_SCORES_PER_CALL = 2**20  # Keeps a call to some hundredths of a second, and so Ctrl-C prompt.
+_ROUNDS_BETWEEN_REPORTS = 1024
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """What is to be played. Each seed has two `streams`: the bandit's and the world's."""
+
+    problem: BanditProblem
+    rounds: Ints
+    delay: int
+    streams: Stream
+
+
+class Runs(NamedTuple):
+    """For each seed: the regret (scaled) after each scheduled round, and each arm's pulls."""
+
+    regret: Floats
+    pulls: Ints
+
+    @classmethod
+    def start(cls, schedule: Schedule) -> "Runs":
+        n_seeds, n_arms = len(schedule.streams), len(schedule.problem.arms)
+        return cls(np.zeros((n_seeds, len(schedule.rounds))), np.zeros((n_seeds, n_arms), np.int64))
+
+
+def _gaps(problem: BanditProblem) -> Floats:
+    return np.asarray(problem.means.max(axis=1, keepdims=True) - problem.means)
+
+
+@lean_kernel
+def _draw_row(n_rows: int, stream: Stream) -> int:
+    return int(uniform(stream) * n_rows) if n_rows > 1 else 0
+
+
+@lean_kernel
+def _draw_reward(mean: float, pool: Floats, offsets: Ints, arm: int, stream: Stream) -> float:
+    draw = uniform(stream)
+    if len(pool):
+        return float(pool[offsets[arm] + int(draw * (offsets[arm + 1] - offsets[arm]))])
+    return 1.0 if draw < mean else 0.0
+
+
+def play_live(template: Bandit, schedule: Schedule, task: str) -> Runs:
+    """Drive a copy of the bandit for each seed, as a user would."""
+    runs, problem, gaps = Runs.start(schedule), schedule.problem, _gaps(schedule.problem)
+    low, high = template.reward_range
+    indices = {label: index for index, label in enumerate(template.arms)}
+    marks, horizon = schedule.rounds.tolist(), int(schedule.rounds[-1])
+    for seed, (own, world) in enumerate(schedule.streams.copy()):
+        bandit, regret, mark = template.replica(own), 0.0, 0
+        late: deque[tuple[int, float]] = deque()
+        for time in range(horizon):
+            if time % _ROUNDS_BETWEEN_REPORTS == 0:
+                progress.report(task, fraction=(seed + time / horizon) / len(schedule.streams))
+            row = _draw_row(len(gaps), world)
+            decision = bandit.decide(problem.contexts[row])
+            arm = indices[decision.arm]
+            mean = problem.means[row, arm]
+            reward = _draw_reward(mean, problem.pool, problem.offsets, arm, world)
+            late.append((decision.id, min(low + (high - low) * reward, high)))
+            if len(late) > schedule.delay:
+                bandit.credit(*late.popleft())
+            runs.pulls[seed, arm] += 1
+            regret += gaps[row, arm]
+            if time + 1 == marks[mark]:
+                runs.regret[seed, mark], mark = regret, mark + 1
+    return runs
+
+
+def play_compiled(template: MultiArmed, schedule: Schedule, task: str) -> Runs:
+    """Run the bandit's kernels for each seed, on all threads."""
+    runs, problem, n_seeds = Runs.start(schedule), schedule.problem, len(schedule.streams)
+    tables, settings = (np.stack([part] * n_seeds) for part in template.kernel_state())
+    late = np.zeros((n_seeds, schedule.delay + 1, 2))
+    states = tables, settings, schedule.streams.copy(), late, *runs
+    world = problem.means, _gaps(problem), problem.pool, problem.offsets, schedule.rounds
+
+    horizon, budget = int(schedule.rounds[-1]), max(1, _SCORES_PER_CALL // len(problem.arms))
+    stretch = min(horizon, budget)
+    group = budget // stretch
+    for start in range(0, horizon, stretch):
+
+        def play_group(first: int, start: int = start) -> None:
+            progress.report(task, fraction=(start + stretch * first / n_seeds) / horizon)
+            own = (state[first : first + group] for state in states)
+            _play_seeds(*own, *world, start, min(start + stretch, horizon))  # type: ignore[call-arg, arg-type]
+
+        map_threads(play_group, range(0, n_seeds, group))
+    return runs
+
+
+@kernel
+def _play_seeds(
+    tables: Floats,
+    all_settings: Floats,
+    streams: Stream,
+    late: Floats,
+    regret: Floats,
+    pulls: Ints,
+    means: Floats,
+    gaps: Floats,
+    pool: Floats,
+    offsets: Ints,
+    rounds: Ints,
+    start: int,
+    stop: int,
+) -> None:
+    """Play the rounds from `start` to `stop`. `late` is a ring of (arm, reward) for each seed."""
+    ring = late.shape[1]
+    for seed in range(len(tables)):
+        # Copies, since neighbouring seeds' state may share a cache line with another thread's.
+        table, settings = tables[seed].copy(), all_settings[seed].copy()
+        own, world = streams[seed, 0].copy(), streams[seed, 1].copy()
+        queue, counts = late[seed].copy(), pulls[seed].copy()
+        mark, slot = np.searchsorted(rounds, start + 1), start % ring
+        total = regret[seed, -1]  # The last entry holds the running total between calls.
+        for time in range(start, stop):
+            row = _draw_row(len(means), world)
+            arm, _ = pull(table, settings, own)
+            queue[slot, 0] = arm
+            queue[slot, 1] = _draw_reward(means[row, arm], pool, offsets, arm, world)
+            slot = slot + 1 if slot + 1 < ring else 0
+            if time + 1 >= ring:
+                record_reward(table, settings, own, int(queue[slot, 0]), queue[slot, 1])
+            counts[arm] += 1
+            total += gaps[row, arm]
+            if time + 1 == rounds[mark]:
+                regret[seed, mark] = total
+                mark += 1
+        regret[seed, -1] = total
+        streams[seed, 0, 0], streams[seed, 1, 0] = own[0], world[0]
+        _copy(table, tables[seed])
+        _copy(settings, all_settings[seed])
+        _copy(queue, late[seed])
+        _copy(counts, pulls[seed])
+
+
+@inline
+def _copy(source: NDArray[Any], target: NDArray[Any]) -> None:
+    # An assignment to a slice would take seconds longer to compile.
+    for index in range(source.size):
+        target.flat[index] = source.flat[index]

@@ -1,0 +1,1 @@
+"""Saved results: the file, the schema of each kind, and the migrations."""

@@ -1,0 +1,1 @@
+"""Independent parts of a job, in this process or on a Ray cluster."""

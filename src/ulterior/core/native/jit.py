@@ -1,0 +1,56 @@
+"""The one way in which loops are compiled."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+import numba
+
+from ulterior.core.native.cache import KernelCache
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Full fastmath would assume away the infinities that mark unavailable actions.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
+
+
+def kernel(function: F, **options: Any) -> F:
+    """Compile `function` on first call, cached on disk and free of the interpreter lock.
+
+    Never use `parallel=True`, which does not survive a fork or a second calling thread; see
+    `core.threads`.
+    """
+    compiled = numba.njit(**_OPTIONS, **options)(function)
+    with suppress(RuntimeError):  # A read-only install with no writable cache folder.
+        compiled._cache = KernelCache(function)
+    return cast(F, compiled)
+
+
+def lean_kernel(function: F) -> F:
+    """A `kernel` that allocates nothing, and so need not count references; see `lean`."""
+    return kernel(function, _nrt=False)
+
+
+def inner(function: F) -> F:
+    """Compile a helper that only kernels call; it is cached as part of them."""
+    # Unless it is stated, a helper inherits this option from whichever caller is compiled first.
+    return cast(F, numba.njit(forceinline=False, **_OPTIONS)(function))
+
+
+def inline(function: F) -> F:
+    """Like `inner`, for a small helper in a hot loop, where a call would cost too much."""
+    return cast(F, numba.njit(forceinline=True, **_OPTIONS)(function))
+
+
+def lean(function: F) -> F:
+    """Like `inline`, but it counts no references to arrays, and so cannot allocate any.
+
+    Where a helper takes a tuple of arrays, that counting can cost more than the work.
+    """
+    return cast(F, numba.njit(forceinline=True, _nrt=False, **_OPTIONS)(function))
+
+
+def scalar(function: F) -> F:
+    """Like `lean`, with sums kept in order: over a few scattered entries, vectors are slower."""
+    options = {**_OPTIONS, "fastmath": False}
+    return cast(F, numba.njit(forceinline=True, _nrt=False, **options)(function))

@@ -1,0 +1,1 @@
+"""Imitation with no reward: behaviour cloning and DAgger."""

@@ -1,0 +1,1 @@
+"""Maximum Entropy inverse RL. Start with `irl`."""

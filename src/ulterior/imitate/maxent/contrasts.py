@@ -1,0 +1,161 @@
+"""What each estimator maximises, as a weighted sum of rewards, Q values and soft values.
+
+The likelihood adds Q_h(s, a) − V_h(s) for each decision. Matching adds γ^h (r + γ V_{h+1}(s') −
+V_h(s)) with the next state that was seen, which along a whole episode telescopes to its discounted
+reward less V_0. Where an episode is cut, the value of its unseen remainder stays in the sum, so
+like is compared with like.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ulterior.core.errors import InputError
+from ulterior.core.types import Bools, Floats, Ints
+from ulterior.imitate.maxent.decisions import Decisions
+from ulterior.model.demonstrations import UNKNOWN, Demonstrations
+
+
+class Terms(NamedTuple):
+    """Weighted terms, each of which belongs to one of the `Decisions`."""
+
+    owners: Ints
+    keys: Ints
+    weights: Floats
+
+
+_NONE = Terms(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0))
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """Σ rewards + Σ q − Σ values − (Σ start_shares) · E V_0.
+
+    Attributes:
+        rewards: Terms in r, keyed by pair.
+        q: Terms in Q, keyed by time * pairs + pair.
+        values: Terms in V, keyed like `q`, by any pair of the state.
+        start_shares: For each decision, how much of an episode it stands for.
+    """
+
+    decisions: Decisions
+    rewards: Terms = _NONE
+    q: Terms = _NONE
+    values: Terms = _NONE
+    start_shares: Floats | None = None
+
+
+def likelihood(decisions: Decisions) -> Contrast:
+    """Return Σ log π_h(a|s)."""
+    if not decisions.timed:
+        raise InputError(
+            "With a horizon, the likelihood needs the time of each decision. For unordered draws "
+            "or an occupancy summed over time, use the matching estimator."
+        )
+    every = Terms(np.arange(len(decisions.keys)), decisions.keys, decisions.weights)
+    return Contrast(decisions, q=every, values=every)
+
+
+def matching(decisions: Decisions) -> Contrast:
+    """Return w · (the expert's features) − E V_0, whose gradient is the gap in feature counts."""
+    mdp, shown = decisions.mdp, decisions.shown
+    if shown is not None:
+        return _of_episodes(decisions, shown) if shown.ordered else _of_draws(decisions)
+    if decisions.timed:  # An exact occupancy's next states are just the expected ones.
+        weights = decisions.weights * mdp.discount ** decisions.split(decisions.keys)[0]
+        return likelihood(Decisions(mdp, decisions.keys, weights))
+    _require_start(decisions, "An occupancy summed over time does")
+    every = Terms(np.arange(len(decisions.keys)), decisions.keys, decisions.weights)
+    return Contrast(decisions, every, start_shares=decisions.weights / decisions.weights.sum())
+
+
+def _of_episodes(decisions: Decisions, shown: Demonstrations) -> Contrast:
+    mdp, keys = decisions.mdp, decisions.keys
+    times, pairs = decisions.split(keys)
+    episodes, steps, ahead = map(
+        decisions.column, (shown.episode_of, shown.steps, shown.next_states)
+    )
+    weights = decisions.weights
+    if mdp.discount < 1:
+        weights = weights * mdp.discount ** (steps - shown.steps[shown.offsets[episodes]])
+    has_future = times + 1 != mdp.horizon if mdp.horizon else np.ones(len(keys), np.bool_)
+    expected = has_future & _outcome_unusable(decisions, pairs, has_future & (ahead == UNKNOWN))
+    # Between linked steps, the value gained by one is exactly the value spent by the next.
+    linked = np.zeros(len(keys), np.bool_)
+    linked[:-1] = (episodes[1:] == episodes[:-1]) & (np.diff(steps) == 1) & ~expected[:-1]
+    linked[:-1] &= decisions.weights[1:] == decisions.weights[:-1]
+    opening = np.flatnonzero(~np.roll(linked, 1))
+    closing = np.flatnonzero(has_future & ~linked & ~expected & (ahead >= 0))
+    arrival = mdp.pairs.offsets[ahead[closing]] + (times[closing] + 1) * (
+        len(mdp.pairs) if mdp.horizon else 0
+    )
+    plain, guessed = np.flatnonzero(~expected), np.flatnonzero(expected)
+    return Contrast(
+        decisions,
+        rewards=Terms(plain, pairs[plain], weights[plain]),
+        q=Terms(guessed, keys[guessed], weights[guessed]),
+        values=Terms(
+            np.append(opening, closing),
+            np.append(keys[opening], arrival),
+            np.append(weights[opening], -mdp.discount * weights[closing]),
+        ),
+    )
+
+
+def _outcome_unusable(decisions: Decisions, pairs: Ints, unknown: Bools) -> Bools:
+    """Return the steps whose next state must be averaged over, and not taken as seen.
+
+    A log that leaves out where episodes end hides some outcomes because of what they were. The
+    outcomes that remain would then be a biased sample, so none is used where an end was possible.
+    """
+    mdp = decisions.mdp
+    if mdp.can_end and unknown.any():
+        may_end: Bools = (mdp.ending + mdp.pair_transitions @ mdp.terminal > 0)[pairs]
+        if (may_end & unknown).any():
+            return unknown | may_end
+    return unknown
+
+
+def _of_draws(decisions: Decisions) -> Contrast:
+    """Draws follow the normalised occupancy, so each stands for a known share of an episode."""
+    mdp, pairs, weights = decisions.mdp, decisions.keys, decisions.weights
+    _require_start(decisions, "Unordered draws do")
+    owners = np.arange(len(pairs))
+    if mdp.horizon is not None:
+        if mdp.can_end or mdp.discount < 1:
+            cause = "how long episodes last" if mdp.can_end else "how much to discount each one"
+            raise InputError(
+                f"Unordered draws within a horizon do not show {cause}, so their features cannot "
+                "be matched. Give each draw its step, or use no horizon."
+            )
+        return Contrast(
+            decisions, Terms(owners, pairs, weights), start_shares=weights / mdp.horizon
+        )
+    # Terminal states offer no decision to draw, so their features come in by expectation.
+    ends = np.flatnonzero(mdp.terminal)
+    into_ends = mdp.pair_transitions[:, ends]
+    arrivals = into_ends[pairs].tocoo()
+    rewards = Terms(
+        np.append(owners, arrivals.row),
+        np.append(pairs, mdp.pairs.offsets[ends[arrivals.col]]),
+        np.append(weights, mdp.discount * arrivals.data * weights[arrivals.row]),
+    )
+    going_on = mdp.discount * (1 - mdp.ending - into_ends.sum(axis=1))
+    return Contrast(decisions, rewards, start_shares=weights * (1 - going_on[pairs]))
+
+
+def _require_start(decisions: Decisions, subject: str) -> None:
+    if decisions.mdp.start is None:
+        raise InputError(
+            f"{subject} not show where episodes start. Give the start distribution "
+            "(--start TABLE, or start= to the MDP)."
+        )
+
+
+def opening_distribution(decisions: Decisions) -> Floats:
+    """Return the start distribution that `Contrast.start_shares` refers to."""
+    start = decisions.mdp.start_distribution()
+    if decisions.shown is not None:  # An episode that starts at its end yields no draw.
+        start = start * ~decisions.mdp.terminal
+    return np.asarray(start / start.sum())

@@ -1,0 +1,119 @@
+"""Observed choices, located in an MDP."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from ulterior.core.arrays import members, renumber, segment_of, sums_by
+from ulterior.core.errors import InputError
+from ulterior.core.types import Floats, Ints
+from ulterior.model.checking.binding import pairs_taken
+from ulterior.model.demonstrations import Demonstrations, Occupancy
+from ulterior.model.mdp import MDP
+from ulterior.model.policies.tabular import TabularPolicy
+
+_TINY = float(np.finfo(float).tiny)
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """Weighted (time, pair) choices. A step in a terminal state is no choice, and is left out.
+
+    Attributes:
+        keys: time * pairs + pair. The time is 0 if the MDP has no horizon or `timed` is false.
+        timed: False if the MDP has a horizon, but the times of the decisions are unknown.
+        shown: The demonstrations that they come from, and `rows` which of their rows.
+    """
+
+    mdp: MDP
+    keys: Ints
+    weights: Floats
+    timed: bool = True
+    shown: Demonstrations | None = None
+    rows: Ints | slice | None = None
+
+    @classmethod
+    def of(cls, mdp: MDP, observed: Demonstrations | Occupancy) -> Self:
+        """Return the decisions in demonstrations or an occupancy, checked against the MDP."""
+        if isinstance(observed, Occupancy):
+            return cls._of_occupancy(mdp, observed.over(mdp.states, mdp.actions).masses)
+        pairs = pairs_taken(mdp, observed)
+        rows = np.flatnonzero(~mdp.terminal[observed.states]) if mdp.can_end else slice(None)
+        keys = pairs[rows].astype(np.int64)
+        if mdp.horizon is not None and observed.ordered:
+            keys += observed.steps[rows] * np.int64(len(mdp.pairs))
+        if not (weights := observed.counted_weights(rows)).any():
+            raise InputError("There is no decision to learn from outside the terminal states.")
+        return cls(mdp, keys, weights, mdp.horizon is None or observed.ordered, observed, rows)
+
+    @classmethod
+    def _of_occupancy(cls, mdp: MDP, grid: Floats) -> Self:
+        shape = (mdp.n_states, mdp.n_actions)
+        if grid.shape != shape and grid.shape != (mdp.horizon, *shape):
+            by_step = f", or {(mdp.horizon, *shape)} for each step" * bool(mdp.horizon)
+            raise InputError(f"The occupancy has shape {grid.shape}; give {shape}{by_step}.")
+        masses, timed = mdp.pairs.from_grid(grid), mdp.horizon is None or grid.ndim == 3
+        # Scaled to one episode, which is the scale that tolerances and penalties expect.
+        if mdp.horizon is None:
+            masses /= masses @ (1 - mdp.discount * (1 - mdp.ending)) or masses.sum()
+        elif timed:
+            masses /= masses.sum(axis=1).max()
+        elif not mdp.can_end:
+            masses *= (mdp.discount ** np.arange(mdp.horizon)).sum() / masses.sum()
+        if timed:
+            masses[..., mdp.terminal[mdp.pairs.states]] = 0
+        keys = np.flatnonzero(masses)
+        return cls(mdp, keys, masses.ravel()[keys], timed)
+
+    def split(self, keys: Ints) -> tuple[Ints, Ints]:
+        """Return the times and the pairs of `keys`."""
+        times = keys // len(self.mdp.pairs)
+        return times, keys - times * len(self.mdp.pairs)
+
+    def column(self, values: Any) -> Any:
+        """Return the entries of a column of the demonstrations that belong to decisions."""
+        return values[self.rows]
+
+    @cached_property
+    def tallied(self) -> "Decisions":
+        """The distinct decisions in order, each with its total weight."""
+        keys, totals = tally(self.keys, self.weights, (self.mdp.horizon or 1) * len(self.mdp.pairs))
+        return Decisions(self.mdp, keys, totals, self.timed)
+
+    def cells(self, keys: Ints) -> Ints:
+        """Return time * S + state for each of `keys`."""
+        times, pairs = self.split(keys)
+        return times * self.mdp.n_states + self.mdp.pairs.states[pairs]
+
+    def never_vary(self) -> bool:
+        """Return whether each state, at each time, shows only one action."""
+        return bool(np.diff(self.cells(self.tallied.keys)).all())
+
+    def log_probabilities(self, policy: TabularPolicy) -> Floats:
+        """Return log π(a|s) of each decision."""
+        return np.log(np.maximum(policy.probabilities_of(*self.split(self.keys)), _TINY))
+
+    def odds_against_best(self, policy: TabularPolicy) -> Floats:
+        """Return each decision's probability over that of its state's most probable action."""
+        pairs = self.mdp.pairs
+        distinct, index = renumber(self.keys, (self.mdp.horizon or 1) * len(pairs))
+        times, taken = self.split(distinct)
+        states = pairs.states[taken]
+        starts, offered = members(pairs.offsets, states)
+        rivals = policy.probabilities_of(times[segment_of(starts)], offered)
+        own = rivals[starts[:-1] + taken - pairs.offsets[states]]
+        odds = own / np.maximum.reduceat(rivals, starts[:-1])
+        return np.asarray(odds[index])
+
+
+def tally(keys: Ints, weights: Floats, n_possible: int) -> tuple[Ints, Floats]:
+    """Return the distinct keys in order and their total weights, without any that total zero."""
+    if n_possible <= 4 * len(keys) + 1024:
+        totals = sums_by(keys, weights)
+        distinct = np.flatnonzero(totals)
+        return distinct, totals[distinct]
+    distinct, index = np.unique(keys, return_inverse=True)
+    totals = sums_by(index, weights)
+    return distinct[totals != 0], totals[totals != 0]

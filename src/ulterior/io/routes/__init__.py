@@ -1,0 +1,1 @@
+"""Networks, trips and demand."""

@@ -1,0 +1,108 @@
+"""What the readers of route tables share: other tools' names for columns, and attributes."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ulterior.core.errors import InputError
+from ulterior.core.types import Bools, Ints
+from ulterior.io.tables.records import Records
+from ulterior.io.tables.table import Table
+from ulterior.model.labels import Labels, label_key
+from ulterior.routes.network import Attribute, Network
+
+GEOMETRY = "geometry", "wkt", "geom"
+_TRUTHS = dict.fromkeys(["true", "yes", "t", "y", "1"], 1) | {"-1": -1}
+_TRUTHS |= dict.fromkeys(["false", "no", "f", "n", "0"], 0)
+
+
+def first_of(table: Table, names: Sequence[str]) -> str | None:
+    """Return, of several names for one column, that which the user mapped, or else the first."""
+    return max(filter(table.has, names), key=table.is_mapped, default=None)
+
+
+def read_attributes(
+    table: Table, names: Sequence[str], is_text: Mapping[str, bool] | None = None
+) -> tuple[dict[str, Attribute], dict[str, str]]:
+    """Return columns as numbers or as text, and the fault of each that is neither.
+
+    `is_text` says which a column is to be, where that is known beforehand.
+    """
+    is_text = is_text or {}
+    if not names:
+        return {}, {}
+    try:
+        texts = [n for n in names if (is_text[n] if n in is_text else table.is_text(n))]
+        numbers = [name for name in names if name not in texts]
+        read = table.read(texts, numbers, blank_ok=names, infinite_ok=names, may_go_unused=True)
+    except InputError as error:
+        if len(names) == 1:
+            return {}, {names[0]: str(error)}
+        alone = [read_attributes(table, [name], is_text) for name in names]
+        found, faults = (
+            {k: v for part in parts for k, v in part.items()} for parts in zip(*alone, strict=True)
+        )
+        return found, faults
+    return {n: texts_of(read, n) if n in texts else read.numbers[n] for n in names}, {}
+
+
+def attributes_beside(table: Table, *keys: str) -> tuple[dict[str, Attribute], dict[str, str]]:
+    """Return `read_attributes` for every column but `keys` and any geometry."""
+    return read_attributes(table, table.others(*keys, *GEOMETRY))
+
+
+def texts_of(read: Records, name: str) -> Attribute:
+    """Return a column of labels as text, with "" for a blank."""
+    codes, labels = read.labels[name]
+    return np.append(labels.values.astype(str), "")[codes]
+
+
+def read_flags(table: Table, name: str, blank: int | None, *, signed: bool = False) -> Ints:
+    """Return a column of 1 and 0, or true and false; or also of −1, if `signed`."""
+    blank_ok = [name] * (blank is not None)
+    if table.is_text(name):
+        read = table.read([name], blank_ok=blank_ok)
+        codes, words = read.labels[name]
+        flags = np.array([*(_TRUTHS.get(str(word).lower(), np.inf) for word in words), np.nan])[
+            codes
+        ]
+    else:
+        read = table.read(numbers=[name], blank_ok=blank_ok)
+        flags = read.numbers[name]
+    flags = np.where(np.isnan(flags), blank or 0, flags)
+    if (wrong := ~np.isin(flags, [1, 0, -1 * signed])).any():
+        row, choices = wrong.argmax(), "1, 0 or -1" if signed else "1 or 0"
+        text = str(texts_of(read, name)[row]) if read.labels else read.cell(row, name)
+        raise read.fault(
+            row,
+            f"{table.header(name)} is {text!r}. Give {choices}; or if it means "
+            f"something else, --column {name}= leaves it out.",
+        )
+    return flags.astype(np.int64)
+
+
+def united(read: Records, first: str, second: str) -> tuple[Labels, Ints]:
+    """Return the labels that are in either column, and the two columns as indices into those."""
+    (left, left_labels), (right, right_labels) = read.labels[first], read.labels[second]
+    both = np.concatenate([left_labels.values, right_labels.values])
+    names, index = np.unique(both, return_inverse=True)
+    if names.dtype.kind == "U" and len(alone := np.flatnonzero(np.bincount(index) == 1)):
+        same = np.arange(len(names))  # One column's 2 may be the other's 2.0.
+        keys = [label_key(name) for name in names[alone].tolist()]
+        _, first_at, key_of = np.unique(keys, return_index=True, return_inverse=True)
+        same[alone] = alone[first_at][key_of]
+        kept, index = np.unique(same[index], return_inverse=True)
+        names = names[kept]
+    return Labels(len(names), names), np.array([index[left], index[len(left_labels) + right]])
+
+
+def links_in(read: Records, name: str, network: Network) -> tuple[Ints, Bools]:
+    """Return a column of links as indices, and whether each may be meant in either direction."""
+    codes, labels = read.labels[name]
+    found, is_open = network.find("link", labels.values)
+    if found.min() < 0:
+        row = np.argmax(found[codes] < 0)
+        label = labels[codes[row]]
+        hint = network.links.suggest(label)
+        raise read.fault(row, f"{read.table.header(name)} {label!r} is not in the links.{hint}")
+    return found[codes], is_open[codes]

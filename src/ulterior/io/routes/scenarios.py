@@ -1,0 +1,208 @@
+"""Reads what a route model is asked about: demand, possible destinations, changed attributes."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulterior.core.checks import check_choice
+from ulterior.core.errors import InputError
+from ulterior.core.text import name_key
+from ulterior.core.types import Floats, Ints
+from ulterior.io.routes.columns import first_of, links_in, read_attributes
+from ulterior.io.routes.tntp import is_tntp, read_tntp_demand
+from ulterior.io.tables.records import Records
+from ulterior.io.tables.sources import TableSource
+from ulterior.io.tables.table import Table
+from ulterior.model.labels import Labels
+from ulterior.routes.network import FORWARD, Network, Place, is_blank
+from ulterior.routes.results import Demand
+
+Kind: TypeAlias = Literal["link", "node", "zone"]
+
+_KINDS: dict[Kind, str] = {"link": "link", "node": "node", "zone": "zone|taz"}
+_ROLES = {
+    "origin": ("origin", "o", "orig", "from"),
+    "destination": ("destination", "d", "dest", "to"),
+}
+_AMOUNTS = {"demand": ("demand", "volume", "total"), "prior": ("prior",)}
+_REMARKS = re.compile("(remark|note|comment|description|reason)s?", re.IGNORECASE)
+
+
+def read_demand(
+    source: TableSource,
+    network: Network,
+    *,
+    places: Kind | None = None,
+    columns: Mapping[str, str] | None = None,
+) -> Demand:
+    """Read a table of origin, destination and an optional demand; or a .tntp file of trips.
+
+    Where the labels could be those of links, nodes or zones, say which: by `places`, or by headers
+    such as origin_node, destination_link or o_zone_id. A zone's demand is that of its centroid.
+    """
+    source = read_tntp_demand(Path(source)) if is_tntp(source) else source
+    table = Table(source, "demand", columns=columns)
+    kinds, labels, demands = _read_places(
+        table, network, ["origin", "destination"], "demand", places
+    )
+    return Demand((kinds[0], kinds[1]), labels[0], labels[1], demands)
+
+
+def read_destinations(
+    source: TableSource,
+    network: Network,
+    *,
+    places: Kind | None = None,
+    columns: Mapping[str, str] | None = None,
+) -> tuple[Place, NDArray[Any], Floats]:
+    """Read a table of destination and an optional prior; return their kind, labels and priors."""
+    table = Table(source, "destinations", columns=columns)
+    (kind,), (labels,), priors = _read_places(table, network, ["destination"], "prior", places)
+    return kind, labels, priors
+
+
+def read_changes(
+    source: TableSource, network: Network, *, columns: Mapping[str, str] | None = None
+) -> dict[str, dict[Any, Any]]:
+    """Read new values for `RouteModel.changed`. A blank cell changes nothing.
+
+    The table has link_id, or from_link and to_link, and then a column for each attribute. A
+    two-way link's row holds for both directions, unless its reverse has a row too. A column of
+    `remarks`, `notes` or `comments` is passed over.
+    """
+    table = Table(source, "changes", columns=columns)
+    keys = ["from_link", "to_link"] if table.has("from_link") else ["link_id"]
+    read = table.read(keys)
+    links, is_open = zip(*(links_in(read, key, network) for key in keys), strict=True)
+    read.distinct_order(links[0] * np.int64(len(network.links)) + links[-1], "change")
+    own = {name_key(n): v for n, v in (network.link_attributes | network.turn_attributes).items()}
+    names = [n for n in table.others(*keys) if name_key(n) in own or not _REMARKS.fullmatch(n)]
+    if not names:
+        raise InputError(f"{table.name} changes nothing; add a column for an attribute.")
+    table.require_headers()
+    is_text = {n: own[name_key(n)].dtype.kind == "U" for n in names if name_key(n) in own}
+    attributes, faults = read_attributes(table, names, is_text)
+    if faults:
+        raise InputError(next(iter(faults.values())))
+    if len(keys) == 1:
+        is_open = (is_open[0] & ~np.isin(network.opposites[links[0]], links[0]),)
+    written = [network.links.values[column].astype(object) for column in links]
+    for labels, column, either in zip(written, links, is_open, strict=True):
+        if (is_forward := (network.opposites[column] >= 0) & ~either).any():
+            labels[is_forward] += FORWARD
+    changes = {}
+    for name, values in attributes.items():
+        filled = ~is_blank(values)
+        ends = [labels[filled].tolist() for labels in written]
+        changed = ends[0] if len(keys) == 1 else zip(*ends, strict=True)
+        changes[name] = dict(zip(changed, values[filled].tolist(), strict=True))
+    return changes
+
+
+def _read_places(
+    table: Table, network: Network, roles: Sequence[str], amount: str, places: Kind | None
+) -> tuple[list[Place], list[NDArray[Any]], Floats]:
+    """Return what the column of each of `roles` holds, its labels, and the column `amount`."""
+    if places is not None:
+        check_choice("places", places, tuple(_KINDS))
+    headers, stated = zip(*(_column_for(table, role) for role in roles), strict=True)
+    column = None if table.is_denied(amount) else first_of(table, _AMOUNTS[amount])
+    read = table.read(headers, [column] if column else [])
+    if not (column or table.is_denied(amount)) and (others := table.others(*headers)):
+        raise InputError(
+            f"{table.name} has no column {amount!r}. If that is {others[0]!r}, say so: "
+            f"--column {shlex.quote(f'{amount}={others[0]}')} (columns= in Python). To count each "
+            f"row as 1: --column {amount}=."
+        )
+    unstated = [header for header, kind in zip(headers, stated, strict=True) if kind is None]
+    kinds: list[Place] = []
+    labels = []
+    for header, kind in zip(headers, stated, strict=True):
+        if kind is None or (kind, places) == ("zone", "node"):
+            kind = places or _only_kind(read, network, unstated)
+        kinds.append("node" if kind == "zone" else kind)
+        known = network.labels(kinds[-1])
+        if kind == "zone":
+            found = _centroids(read, header, network)
+        elif kind == "link":
+            found = links_in(read, header, network)[0]
+        else:
+            found = read.indices(header, known, "the nodes")
+        labels.append(known.values[found])
+    return kinds, labels, read.not_negative(column) if column else np.ones(read.n_rows)
+
+
+def _column_for(table: Table, role: str) -> tuple[str, Kind | None]:
+    """Return the column of origins or of destinations, and what its header says that they are."""
+    named = {
+        f"{prefix}_{word}{suffix}": kind
+        for prefix in _ROLES[role]
+        for kind, words in _KINDS.items()
+        for word in words.split("|")
+        for suffix in ("", "_id")
+    }
+    ours = [f"{role}_{kind}" for kind in _KINDS]
+    if (name := first_of(table, [*ours, role, *named]) or role) in ours:
+        return name, named[name]
+    header = table.header(name).lower()
+    return name, next((kind for kind, words in _KINDS.items() if re.search(words, header)), None)
+
+
+def _nodes_of_zones(network: Network, zones: NDArray[Any]) -> Ints:
+    """Return the node that stands for each zone; −1 if it has none, and −2 if several might."""
+    nodes = network.labels("node")
+    same = nodes.find(zones)
+    is_marked = np.zeros(len(nodes), np.bool_) if network.centroids is None else network.centroids
+    if network.zones is None:
+        return np.where((same >= 0) & is_marked[same], same, -1)
+    names, zone_of = np.unique(network.zones, return_inverse=True)
+    able = np.flatnonzero(is_marked | ~np.isin(zone_of, zone_of[is_marked]))
+    node_of = np.full(len(names) + 1, -1)
+    node_of[zone_of[able]] = np.where(np.bincount(zone_of[able])[zone_of[able]] > 1, -2, able)
+    found = node_of[Labels(len(names), names).find(zones)]
+    if network.own_nodes_of_zones() is None:
+        return found
+    # Where zones are numbered as their nodes, so are the external stations, which are in no zone.
+    return np.where((same < 0) | ((found >= 0) & is_marked[found]), found, same)
+
+
+def _centroids(read: Records, header: str, network: Network) -> Ints:
+    codes, zones = read.labels[header]
+    found = _nodes_of_zones(network, zones.values)[codes]
+    if (found < 0).any():
+        row = np.argmax(found < 0)
+        why = (
+            "has several nodes, and not one centroid. Mark one as is_centroid in the nodes table"
+            if found[row] == -2
+            else "has no node. Give the nodes' zones as zone_id in a nodes table (--nodes); or if "
+            "zones are numbered as their nodes, give --places node (places= in Python)"
+        )
+        raise read.fault(row, f"zone {zones[codes[row]]!r} {why}.")
+    return found
+
+
+def _only_kind(read: Records, network: Network, headers: Sequence[str]) -> Kind:
+    """Return whether these columns name links, nodes or zones, unless they could name several."""
+    if network.nodes is None:
+        return "link"
+    labels = np.concatenate([read.labels[header].labels.values for header in headers])
+    found: dict[Kind, Ints] = {
+        "link": network.find("link", labels)[0],
+        "node": network.nodes.find(labels),
+    }
+    if network.zones is not None and (zones := _nodes_of_zones(network, labels)).max() != -1:
+        found |= {} if np.array_equal(zones, found["node"]) else {"zone": zones}
+    unknown = {kind: np.sum(indices == -1) for kind, indices in found.items()}
+    if len(possible := [kind for kind, count in unknown.items() if not count]) > 1:
+        raise InputError(
+            f"{read.table.name}: the labels under {headers[0]} could be "
+            f"{' or '.join(f'{kind}s' for kind in possible)}. Call the column "
+            f"{' or '.join(f'{headers[0]}_{kind}' for kind in possible)}, or give --places "
+            "(places= in Python)."
+        )
+    return min(unknown, key=unknown.__getitem__)

@@ -1,0 +1,1 @@
+"""Tables of decisions, and of the MDP that they were made in."""

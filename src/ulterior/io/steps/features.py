@@ -1,0 +1,130 @@
+"""Reads and writes a table of features."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ulterior.core.database import write_table
+from ulterior.core.errors import InputError
+from ulterior.core.files import FilePath
+from ulterior.core.text import counted
+from ulterior.core.types import Bools, Floats, Ints
+from ulterior.io.tables.records import Records
+from ulterior.io.tables.sources import TableSource
+from ulterior.io.tables.table import Table
+from ulterior.model.features import Features, differing_at_terminal
+from ulterior.model.labels import BLANK, LabelColumn
+from ulterior.model.mdp import MDP
+from ulterior.model.pairs import Pairs
+
+_WHERE = "the transitions"
+
+
+def read_features(
+    source: TableSource,
+    mdp: MDP,
+    *,
+    use: Sequence[str] | None = None,
+    fill_zero: bool = False,
+    columns: Mapping[str, str] | None = None,
+) -> Features:
+    """Return the features in a table `state`, perhaps `action`, then a column for each feature.
+
+    There must be exactly one row for each state, or for each available pair. If the MDP was
+    counted from a log, rows for the states and pairs that it lacks are passed over.
+
+    Args:
+        use: The columns that are features. By default, all the others.
+        fill_zero: Read missing rows and blank cells as zero, where they would be errors.
+        columns: Your own names for the columns, as {"state": "zone"}.
+    """
+    table = Table(source, "features", ["state"], columns, [mdp.states, mdp.actions])
+    keys = ["state", "action"] if table.has("action") else ["state"]
+    names = table.others(*keys) if use is None else [table.header(name) for name in use]
+    if use is None:
+        table.require_headers()
+    if not names:
+        raise InputError(f"{table.name} has no column of features beside {' and '.join(keys)}.")
+    try:
+        read = table.read(keys, names, blank_ok=["action", *names] if fill_zero else ["action"])
+    except InputError as error:
+        if use is None and len(names) > 1 and any(map(table.is_text, names)):
+            raise InputError(f"{error} Name the features with --use (use= in Python).") from None
+        raise
+    by_pair = len(keys) == 2
+    states, owners = _owners(read, mdp, by_pair)
+    values = np.column_stack([read.numbers[name] for name in names])
+    values[np.isnan(values)] = 0
+    rows = np.flatnonzero(owners >= 0)
+    row_of = np.full(len(mdp.pairs) if by_pair else mdp.n_states, -1)
+    row_of[owners[rows]] = rows
+    _check_repeats(read, mdp.pairs, values, rows, row_of[owners[rows]], states[rows], by_pair)
+    if row_of.min() < 0 and not fill_zero:
+        first, others = row_of.argmin(), int((row_of < 0).sum()) - 1
+        missing = mdp.pairs.describe(first) if by_pair else f"state {mdp.states[first]!r}"
+        more = f" (nor for {counted(others, 'other')})" * (others > 0)
+        raise InputError(
+            f"{table.name} has no row for {missing}{more}. Add the rows, or if their features are "
+            "all zero, use --fill-zero (fill_zero= in Python)."
+        )
+    matrix = values[row_of]
+    matrix[row_of < 0] = 0
+    return Features.checked(mdp.pairs, matrix, names, by_pair)
+
+
+def _owners(read: Records, mdp: MDP, by_pair: bool) -> tuple[Ints, Ints]:
+    """Return each row's state, and its state or pair; −1 for a row to pass over."""
+    strict = mdp.counts is None
+    codes, labels = read.labels["state"]
+    states = read.indices("state", mdp.states, _WHERE) if strict else None
+    states = mdp.states.find(labels.values)[codes] if states is None else states
+    if not by_pair:
+        return states, states
+    ignored = mdp.terminal[states] | (states < 0)
+    codes, labels = read.labels["action"]
+    if (blank := (codes == BLANK) & ~ignored).any():
+        raise read.fault(blank.argmax(), f"{read.table.header('action')} is blank.")
+    read.labels["action"] = LabelColumn(np.where(ignored, BLANK, codes), labels).compacted()
+    if strict:
+        actions = read.indices("action", mdp.actions, _WHERE)
+    else:
+        actions = mdp.actions.find(labels.values)[codes]
+    pairs = np.where(states >= 0, mdp.pairs.find(np.maximum(states, 0), actions), -1)
+    if strict and pairs.min() < 0:
+        row = pairs.argmin()
+        raise read.fault(
+            row,
+            f"action {mdp.actions[actions[row]]!r} is unavailable in state "
+            f"{mdp.states[states[row]]!r}: the transitions have no row for it. Add it there, or "
+            "remove it here.",
+        )
+    return states, pairs
+
+
+def _check_repeats(
+    read: Records, pairs: Pairs, values: Floats, rows: Ints, kept: Ints, states: Ints, by_pair: bool
+) -> None:
+    """Raise if any of `rows` was displaced, unless by a like row of a terminal state."""
+    displaced = np.flatnonzero(rows != kept)
+    rows, kept, states = rows[displaced], kept[displaced], states[displaced]
+    excused: Bools = pairs.terminal[states] & by_pair
+    if not excused.all():
+        at = excused.argmin()
+        raise read.fault(
+            kept[at],
+            f"this repeats {read.place(rows[at])}, for state {pairs.state_labels[states[at]]!r}. "
+            f"Give one row for each {'pair' if by_pair else 'state, or add an action column'}.",
+        )
+    if (differs := (values[rows] != values[kept]).any(axis=1)).any():
+        at = differs.argmax()
+        raise read.fault(rows[at], str(differing_at_terminal(pairs.state_labels[states[at]])))
+
+
+def write_features(features: Features, path: FilePath) -> None:
+    """Write the table that `read_features` reads."""
+    pairs = features.pairs
+    keys = {"state": pairs.state_labels.values}
+    if features.by_pair:
+        actions = pairs.action_labels.values[np.maximum(pairs.actions, 0)]
+        keys = {"state": keys["state"][pairs.states], "action": actions}
+    write_table(keys | dict(zip(features.names, features.dense().T, strict=True)), path)

@@ -1,0 +1,1 @@
+"""The one reader of tables, from any file or data frame."""

@@ -1,0 +1,304 @@
+"""The one reader of tables. Nothing is dropped, cast or guessed in silence.
+
+DuckDB does the work on every row; Python sees only whole arrays and the distinct labels. Queries
+name columns by position, so nothing from a user's file becomes SQL.
+"""
+
+import itertools
+import re
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ulterior.core import progress
+from ulterior.core.database import FORMULA_GUARD, connect
+from ulterior.core.errors import InputError
+from ulterior.core.frames import index_of, is_row_number, may_number_rows
+from ulterior.core.text import name_key
+from ulterior.core.types import Floats, Ints
+from ulterior.io.tables import cells, csv_files, numerals, renames, values
+from ulterior.io.tables.headers import Header
+from ulterior.io.tables.records import Records
+from ulterior.io.tables.shapes import Shape, judge_totals, shape_sql
+from ulterior.io.tables.sources import RowRange, TableSource, is_csv, is_path, open_source, reading
+from ulterior.io.tables.workbooks import ROWS_SEARCHED_FOR_HEADER
+from ulterior.model.labels import BLANK, Labels
+
+_ROWS_JUDGED = 10_000
+_NUMERIC = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|BOOLEAN|DECIMAL\(.*\)|FLOAT|DOUBLE")
+
+
+class Table(Header):
+    """A table whose header has been found; `read` fetches its columns.
+
+    Args:
+        source: A file or a data frame.
+        role: What the table is, such as "steps": its name in messages if it is not a file.
+        required: Columns that it must have. Any title above the row that names them is skipped.
+        columns: The user's own names for columns, as {our name: theirs}, or "" for a column that
+            the table is not to have. To give several tables one mapping, see `shared_columns`.
+        known: Labels that are known from elsewhere. If "total" is one, its rows are no totals.
+    """
+
+    def __init__(
+        self,
+        source: TableSource,
+        role: str,
+        required: Sequence[str] = (),
+        columns: Mapping[str, str] | None = None,
+        known: Collection[Labels] = (),
+    ) -> None:
+        named = is_path(source) or isinstance(source, RowRange)
+        self.name = str(source) if named else f"the {role} table"
+        columns = {str(k): "" if v is None else str(v) for k, v in (columns or {}).items()}
+        renames.check_keys(columns, role)
+        wanted = [
+            {name_key(name), name_key(columns.get(name) or name)}
+            for name in required or renames.columns_in(role)
+        ]
+        self._connection, self._known = connect(), known
+        self._said: set[str] = set()
+        with reading(self.name):
+            opened = open_source(self._connection, source, self.name, role, wanted)
+            self._path = Path(source) if is_csv(source) else None
+            self._value_labels = opened.value_labels
+            kinds = list(map(str, opened.rows.types))
+            self._is_text = [not _NUMERIC.fullmatch(kind) for kind in kinds]
+            self._rows = opened.rows.project(", ".join(map(_plain_sql, range(len(kinds)), kinds)))
+            self._skipped, written, self._points_in_doubt = 0, opened.headers, False
+            if written is None:
+                self._skipped, written = self._find_header(
+                    [*required, *columns.values(), *renames.columns_in(role)]
+                )
+            self._connection.execute("SET VARIABLE written = ?::VARCHAR[]", [written])
+        written = [re.sub(FORMULA_GUARD, r"\1", (text or "").strip()) for text in written]
+        super().__init__(self.name, written, columns)
+        unnamed = any(title is None and of.dtype.kind == "O" for title, of in index_of(source))
+        if not self.headers:
+            raise InputError(f"{self.name} is empty.")
+        for name in required:
+            if not self.has(name) and unnamed:
+                raise InputError(
+                    f"{self.name} has no column {name!r}, and its index has no name. If the index "
+                    f"is the {name}, name it: .rename_axis({name!r})."
+                )
+            self._position(name)
+        renames.check_headers(columns, role, self.name, self.headers)
+
+    def _find_header(self, names: Sequence[str]) -> tuple[int, list[str]]:
+        """Return the first row that names the most of these columns, and the rows up to it."""
+        top = self._rows.limit(ROWS_SEARCHED_FOR_HEADER).fetchall()
+        if not top:
+            raise InputError(f"{self.name} is empty.")
+        if self._path and len(top[0]) == 1:  # As DuckDB reads a file that it cannot split.
+            csv_files.check_quotes(self._connection, self._path, paired=True)
+        semicolons = self._path is not None and csv_files.has_semicolons(
+            self._connection, self._path
+        )
+        self._points_in_doubt = numerals.may_group_by_points(itertools.chain(*top), semicolons)
+        wanted = {name_key(name) for name in names if name}
+        found = [len(wanted & {name_key(cell or "") for cell in row}) for row in top]
+        if not any(found):  # With nothing to go by, a title is a row with only a first cell.
+            found = [any(row[1:]) for row in top]
+        best = found.index(max(found))
+        return best + 1, list(top[best])
+
+    def others(self, *names: str) -> list[str]:
+        """Return the headers of every column but these and a saved row number, in order."""
+
+        def numbers_rows(at: int) -> bool:
+            if not may_number_rows(header := self._written[at]):
+                return False
+            with reading(self.name):
+                numbers = self._numbers_at([at])[0]
+            return is_row_number(header, numbers[~np.isnan(numbers)], is_first=at == 0)
+
+        return [self._written[at] for at in self._other_positions(names) if not numbers_rows(at)]
+
+    def require_headers(self) -> None:
+        """Raise if a column has cells and no header. The first may: it numbers the rows."""
+        for at in [at for at, header in enumerate(self._written) if at and not header]:
+            with reading(self.name):
+                filled = np.flatnonzero(
+                    self._fetch([f"coalesce(trim(c{at}::VARCHAR) <> '', false)"])[0]
+                )
+            if len(filled) and any(self._written[at:]):
+                raise InputError(
+                    f"{self.place(filled[0])}: column {at + 1} has no header. Name it."
+                )
+
+    def is_text(self, name: str, *, units: bool = True) -> bool:
+        """Return whether most of a column's first filled cells are not numbers.
+
+        With `units`, a quantity such as "5 km" counts as a number.
+        """
+        at = self._position(name)
+        if at in self._value_labels or not self._is_text[at]:
+            return at in self._value_labels
+        with reading(self.name):
+            below = self._rows.limit(2**62, self._skipped).project(f"trim(c{at}) AS cell")
+            first = below.filter("cell <> ''").limit(_ROWS_JUDGED)
+            fetched = first.project(f"cell, {numerals.quick_sql('cell', True)}").fetchnumpy()
+            texts, plain = fetched.values()
+            if not (plain == numerals.NOT_A_NUMBER).any():
+                return False
+            seen = self._connection.register("seen", {"cell": texts}).table("seen")
+            read = numerals.careful(seen, "cell", hashed=False)
+        return numerals.are_words(texts.tolist(), read, units=units)
+
+    def texts(self, name: str, most: int | None = None) -> list[str]:
+        """Return a column's first `most` cells as written, one for each record; "" for a blank."""
+        with reading(self.name):
+            sql = f"coalesce(c{self._position(name)}::VARCHAR, '')"
+            return list(self._fetch([sql], None if most is None else most + self._skipped)[0])
+
+    def read(
+        self,
+        labels: Sequence[str] = (),
+        numbers: Sequence[str] = (),
+        *,
+        times: Sequence[str] = (),
+        within: str | None = None,
+        blank_ok: Collection[str] = (),
+        infinite_ok: Collection[str] = (),
+        may_go_unused: bool = False,
+    ) -> Records:
+        """Return these columns, without any row that is blank, a repeated header or a total.
+
+        Args:
+            times: Columns of numbers that may instead hold dates or times, which become seconds.
+            within: The column of labels, such as the episode, within which `times` order the rows.
+            blank_ok: The columns in which a blank is no error, but `BLANK` or NaN.
+            may_go_unused: Leave it to whatever uses the labels to doubt their spelling.
+        """
+        progress.report(f"Reading {self.name}")
+        label_at = {name: self._position(name) for name in labels}
+        number_at = {name: self._position(name) for name in [*numbers, *times]}
+        with reading(self.name):
+            plain = self._columns_of_integers([*label_at.values()])
+            coders, shapes, arrays = self._scan([*label_at.values()], [*number_at.values()], plain)
+            if (kept := self._data_rows(shapes)) is not None:
+                arrays = [array[kept] for array in arrays]
+            read = Records(self, len(shapes if kept is None else kept), {}, {}, kept)
+            if not read.n_rows:
+                raise InputError(f"{self.name} has a header but no rows.")
+            for name, at in label_at.items():
+                texts = self._value_labels.get(at)
+                read.labels[name] = values.labels_of(read, name, arrays.pop(0), coders[at], texts)
+                if not may_go_unused:
+                    values.remark_on_case(read, name)
+                if name not in blank_ok and (codes := read.labels[name].codes).min() == BLANK:
+                    raise read.fault(codes.argmin(), f"{self.header(name)} is blank.")
+            read.numbers.update(zip(number_at, arrays, strict=True))
+            texts_at = {name: f"c{at}" for name, at in number_at.items() if self._is_text[at]}
+            rows = slice(self._skipped, None) if kept is None else kept + self._skipped
+            again = values.Rereader(read, self._rows, rows, texts_at)
+            for name in times:
+                again.as_times(name, within)
+            again.as_numbers(self._points_in_doubt, typed=numbers if self._path else ())
+            for name in number_at:
+                values.check_numbers(read, name, name in blank_ok, name in infinite_ok)
+        return read
+
+    def _columns_of_integers(self, positions: Sequence[int]) -> dict[int, cells.WholeNumbers]:
+        """Return a reader for each column whose first rows hold nothing but integers."""
+        trials = {at: cells.WholeNumbers(at) for at in positions}
+        sql = [trial.code_sql for trial in trials.values()]
+        found = {}
+        for (at, trial), codes in zip(trials.items(), self._fetch(sql, _ROWS_JUDGED), strict=True):
+            if len(codes) and trial.has_read(codes):
+                is_small = (np.abs(codes[codes != trial.blank]) < 2**30).all()
+                found[at] = cells.WholeNumbers(at, 32) if is_small else trial
+        return found
+
+    def _scan(
+        self,
+        label_at: Sequence[int],
+        number_at: Sequence[int],
+        plain: Mapping[int, cells.WholeNumbers],
+    ) -> tuple[dict[int, cells.Coder], Ints, list[Any]]:
+        """Return how labels were coded, the rows' shapes, and the codes and then the numbers.
+
+        The label columns `plain` are taken to hold only integers, unless they turn out not to.
+        """
+        coders: dict[int, cells.Coder] = dict(plain)
+        coders |= cells.survey(self._connection, self._rows, {*label_at} - {*plain})
+        shapes, *arrays = self._fetch(
+            [shape_sql(self._written, self._is_text, "getvariable('written')")]
+            + [coders[at].code_sql for at in label_at]
+            + [
+                numerals.quick_sql(f"c{at}", self._is_text[at], self._points_in_doubt)
+                for at in number_at
+            ]
+        )
+        held = {at: each for at, each in plain.items() if each.has_read(arrays[label_at.index(at)])}
+        return (coders, shapes, arrays) if held == plain else self._scan(label_at, number_at, held)
+
+    def _data_rows(self, shapes: Ints) -> Ints | None:
+        """Return the records that hold data, or None if all do."""
+        if len(shapes) and shapes.max() == Shape.TOO_LONG:
+            raise InputError(
+                f"{self.place(int(shapes.argmax()))}: there are more cells than headers. Quote any "
+                "cell that holds the separator."
+            )
+        if len(totals := np.flatnonzero(shapes == Shape.TOTAL)):
+            texts = self._rows.project("COLUMNS(*)::VARCHAR").limit(
+                1, self._skipped + int(totals[0])
+            )
+            row = [
+                cell if header else None
+                for cell, header in zip(texts.fetchall()[0], self._written, strict=True)
+            ]
+            data, row = np.flatnonzero(shapes == Shape.DATA), row if any(row) else ["Total"]
+            word = next(filter(None, row))
+            is_new = all(labels.find([word])[0] < 0 for labels in self._known)
+            verdict = is_new and judge_totals(totals, data, row, self._numbers_at)
+            if verdict is None:
+                raise InputError(
+                    f"{self.place(int(totals[0]))} looks like a total of other rows. Delete it; or "
+                    "if it is data, give it another label."
+                )
+            if verdict:
+                self.say(f"{self.place(int(totals[0]))} is a total, and is left out.")
+                shapes[totals] = Shape.BLANK
+        return None if shapes.all() else np.flatnonzero(shapes)
+
+    def _numbers_at(self, positions: Sequence[int]) -> Floats:
+        """Return a row for each of these columns as numbers, with NaN for any cell that is none."""
+        read = numerals.careful_columns(self._rows, [f"c{at}::VARCHAR" for at in positions])
+        numbers = read.values[self._skipped :].T
+        return np.where(numbers == numerals.NOT_A_NUMBER, np.nan, numbers)
+
+    def _fetch(self, expressions: Sequence[str], most: int | None = None) -> list[Any]:
+        if not expressions:
+            return []
+        named = ", ".join(f"{sql} AS v{n}" for n, sql in enumerate(expressions))
+        rows = self._rows if most is None else self._rows.limit(most)
+        fetched = rows.project(named).fetchnumpy()
+        return [np.asarray(array)[self._skipped :] for array in fetched.values()]
+
+    def say(self, remark: str) -> None:
+        """Tell the user, once, how something was read."""
+        if remark not in self._said:
+            self._said.add(remark)
+            warnings.warn(remark, stacklevel=1)
+
+    def cell(self, record: int, name: str) -> str:
+        """Return a cell's text, for a message. `record` counts from the one below the header."""
+        text = self._rows.project(f"c{self._position(name)}::VARCHAR")
+        return str(text.limit(1, self._skipped + record).fetchall()[0][0])
+
+    def place(self, record: int) -> str:
+        """Return where a record is, for a message: its line in a text file, else its row."""
+        row = self._skipped + record
+        return f"{self.name}, row {csv_files.line_of(self._path, row) if self._path else row + 1}"
+
+
+def _plain_sql(at: int, kind: str) -> str:
+    """Return SQL for a column as numbers or as text, in which NaN is a blank."""
+    if kind in ("FLOAT", "DOUBLE"):
+        return f"CASE WHEN NOT isnan(#{at + 1}) THEN #{at + 1} END AS c{at}"
+    return f"#{at + 1}{'' if _NUMERIC.fullmatch(kind) else '::VARCHAR'} AS c{at}"

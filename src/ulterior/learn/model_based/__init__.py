@@ -1,0 +1,1 @@
+"""Learning a model from experience, and planning in it."""

@@ -1,0 +1,131 @@
+"""The simulation lemma: how the errors of a model add up to an error in a policy's value."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ulterior.core.archive.file import Saveable
+from ulterior.core.errors import InputError
+from ulterior.core.exports import Exportable
+from ulterior.core.markup import Columns
+from ulterior.core.types import Floats, Ints
+from ulterior.learn.model_based.guarantees import duration
+from ulterior.model.mdp import MDP
+from ulterior.model.policies.tabular import TabularPolicy, as_tabular
+from ulterior.plan.evaluation import evaluate_policy
+from ulterior.plan.occupancies import occupancy
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ModelError(Saveable, Exportable):
+    """Both sides of the simulation lemma, where V̂, P̂ and r̂ are the model's.
+
+    |difference| ≤ tight_bound ≤ bound. Each sum below is over (s, a), weighted by the policy's
+    discounted visits in the true MDP, which add up to T = 1 / (1 − γ) if no episode ends.
+
+    Attributes:
+        difference: V̂ − V at the start, from evaluating the policy in each.
+        identity: Σ r̂ − r + γ (P̂ − P) V̂, which equals the difference.
+        bound: Σ |r̂ − r| + γ R T ‖P̂ − P‖₁, where R is the range of the model's rewards.
+            For known rewards from 0 to 1, that is γ / (1 − γ)² × E ‖P̂ − P‖₁.
+        tight_bound: The same with half the range of V̂ in place of R T.
+        terms: Each (s, a)'s part of the identity, shape (S, A): where the model misleads.
+    """
+
+    difference: float
+    identity: float
+    bound: float
+    tight_bound: float
+    terms: Floats
+
+    def table(self) -> Columns:
+        names = ["difference", "identity", "tight_bound", "bound"]
+        return {"quantity": names, "value": [getattr(self, name) for name in names]}
+
+    def title(self) -> str:
+        return "The simulation lemma"
+
+    def finding(self) -> str:
+        return f"The model's value of the policy is off by {self.difference:.4g}."
+
+
+def simulation_lemma(true: MDP, model: MDP, policy: Any, *, start: Any = None) -> ModelError:
+    """Return how far `model` misjudges the value of `policy` in `true`, and why.
+
+    They need the same states, actions, discount and horizon. The end of an episode counts as one
+    more next state. The policy may take only the pairs that both have.
+
+    Args:
+        policy: Anything that `evaluate_policy` takes.
+        start: A state or a distribution. By default that of `true`, or else uniform.
+
+    Example:
+        >>> true = MDP([[[0.5, 0.5]], [[0, 1]]], [1, 0], discount=0.5)
+        >>> model = MDP([[[1, 0]], [[0, 1]]], [1, 0], discount=0.5)
+        >>> lemma = simulation_lemma(true, model, [0, 0], start=0)
+        >>> round(lemma.difference, 6), round(lemma.identity, 6), round(lemma.bound, 6)
+        (0.666667, 0.666667, 1.333333)
+    """
+    _check_alike(true, model)
+    first = true.start_distribution(start)
+    real = evaluate_policy(true, policy)
+    believed = evaluate_policy(model, as_tabular(real.policy, model.pairs, model.horizon))
+    # Where the model lacks a pair, the policy never takes it, so any row may stand in.
+    twins: Ints = model.pairs.find(true.pairs.states, true.pairs.actions)
+    row_errors = model.pair_transitions[twins] - true.pair_transitions
+    reward_errors = model.pair_rewards[twins] - true.pair_rewards
+    distances = abs(row_errors).sum(axis=1) + np.abs(model.ending[twins] - true.ending)
+    can_end = true.can_end or model.can_end
+    terms, in_rewards, in_rows, in_values = np.zeros(len(twins)), 0.0, 0.0, 0.0
+    for visits, ahead in _stages(true, model, real.policy, believed.policy, believed.values, first):
+        terms += visits * (reward_errors + true.discount * (row_errors @ ahead))
+        moved = true.discount * float(visits @ distances)
+        in_rewards, in_rows = in_rewards + float(visits @ np.abs(reward_errors)), in_rows + moved
+        in_values += moved * float(np.ptp(np.append(ahead, 0) if can_end else ahead)) / 2
+    # Without endings, a constant added to every reward changes no difference.
+    scale = in_rows * float(np.ptp(np.append(model.pair_rewards, [0] * can_end)))
+    return ModelError(
+        float(first @ (believed.values - real.values)),
+        float(terms.sum()),
+        in_rewards + (scale and scale * duration(true.discount, true.horizon)),
+        in_rewards + in_values,
+        true.pairs.to_grid(terms, 0.0, share=True),
+    )
+
+
+def _stages(
+    true: MDP,
+    model: MDP,
+    in_true: TabularPolicy,
+    in_model: TabularPolicy,
+    values: Floats,
+    start: Floats,
+) -> Iterator[tuple[Floats, Floats]]:
+    """Yield each step's discounted visits and the model's values after it, or all steps at once."""
+    if true.horizon is None:
+        yield occupancy(true, in_true, start=start, by_pair=True), values
+        return
+    visits = occupancy(true, in_true, "per-step", start=start, by_pair=True)
+    ahead = np.zeros(model.n_states)
+    for step in reversed(range(true.horizon)):
+        yield true.discount**step * visits[step], ahead
+        ahead = model.pairs.sum_by_state(in_model.pair_probabilities(step) * model.pair_q(ahead))
+
+
+def _check_alike(true: MDP, model: MDP) -> None:
+    for name in "discount", "horizon":
+        if (ours := getattr(true, name)) != (theirs := getattr(model, name)):
+            raise InputError(
+                f"The true {name} is {ours}, and the model's is {theirs}. "
+                f"Use model.replace({name}={ours})."
+            )
+    for name in "states", "actions":
+        if list(getattr(true, name)) != list(getattr(model, name)):
+            raise InputError(f"The two MDPs must have the same {name}, in the same order.")
+    if (differs := true.terminal != model.terminal).any():
+        raise InputError(
+            f"State {true.states[differs.argmax()]!r} is terminal in only one of the two MDPs. "
+            "Declare the same terminal states in both."
+        )

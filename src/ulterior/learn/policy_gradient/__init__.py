@@ -1,0 +1,1 @@
+"""REINFORCE, actor-critic and the natural policy gradient."""

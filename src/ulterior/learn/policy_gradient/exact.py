@@ -1,0 +1,278 @@
+"""Policy gradients with no sampling, on a known MDP.
+
+    ∇J = Σ_s d(s) Σ_a ∇π(a|s) A(s, a)
+
+where d is the discounted occupancy and A = Q − V the advantage. This is the mean of REINFORCE's
+estimate and of the actor-critic's alike.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulterior.core import progress
+from ulterior.core.archive.file import Saveable
+from ulterior.core.checks import check_choice, check_count, check_positive
+from ulterior.core.errors import ConvergenceWarning, InputError
+from ulterior.core.exports import Exportable
+from ulterior.core.frames import is_frame
+from ulterior.core.markup import Columns
+from ulterior.core.resources import require_memory
+from ulterior.core.text import counted, number
+from ulterior.core.threads import one_blas_thread
+from ulterior.core.types import Floats, Seed
+from ulterior.learn.policy_gradient.gradients import fisher_product
+from ulterior.learn.policy_gradient.settings import ALGORITHMS, Settings
+from ulterior.learn.policy_gradient.updates import step_within
+from ulterior.model.checking.alignment import by_label, columns_by_label
+from ulterior.model.labels import Labels
+from ulterior.model.mdp import MDP
+from ulterior.model.policies.batches import as_batch
+from ulterior.model.policies.distributions import Categorical
+from ulterior.model.policies.encoding import Encoder, ObservationPart
+from ulterior.model.policies.parametric import HIDDEN, ParametricPolicy, make_policy
+from ulterior.model.policies.tabular import StochasticPolicy
+from ulterior.plan.evaluation import evaluate_policy
+from ulterior.plan.occupancies import occupancy
+
+_RULED_OUT = -1e30
+_DEEPEST_LOGIT = 40.0  # Such an action changes no sum, and can still come back in one step.
+_LEAST_RADIUS = 1e-14
+
+
+class _ExactEvidence:
+    """A policy's occupancy and advantages, with a row for each state, or each time and state."""
+
+    def __init__(self, mdp: MDP, policy: ParametricPolicy, inputs: NDArray[Any]) -> None:
+        self.mdp, self.policy, self.inputs = mdp, policy, inputs
+        pairs, columns = mdp.pairs, policy.columns_of(mdp.pairs)
+        if (missing := (columns < 0) & ~mdp.terminal[pairs.states]).any():
+            raise InputError(f"The policy lacks {pairs.describe(missing.argmax())}.")
+        self._choices = Categorical(Labels(policy.distribution.n_outputs))
+        self._cells = pairs.states, np.maximum(columns, 0)
+        self._ruled_out = np.full((len(inputs), self._choices.n_outputs), _RULED_OUT)
+        self._by_time(self._ruled_out)[:, *self._cells] = 0
+        self.logits = self._choices.log_probabilities(self._logits_of(policy))
+        self._chances = np.exp(self.logits)
+        table = self._by_time(self._chances)[:, *self._cells]
+        self.tabular = StochasticPolicy(pairs, table if mdp.horizon else table[0])
+        values, by_pair = _values_and_advantages(mdp, self.tabular)
+        self.value = float(mdp.start_distribution() @ values)
+        self.advantages = np.zeros_like(self.logits)
+        self._by_time(self.advantages)[:, *self._cells] = by_pair
+        self.visits = _visits(mdp, self.tabular).ravel()
+
+    def _by_time(self, rows: Floats) -> Floats:
+        return rows.reshape(-1, self.mdp.n_states, rows.shape[1])
+
+    def _logits_of(self, policy: ParametricPolicy) -> Floats:
+        return np.asarray(policy.outputs(self.inputs) + self._ruled_out)
+
+    def gradient(self) -> Floats:
+        weights = self.visits[:, None] * self._chances * self.advantages
+        return self.policy.jacobian(self.inputs).pull(weights)
+
+    def fisher(self) -> Callable[[Floats], Floats]:
+        weights = self.visits / self.visits.sum()
+        return fisher_product(self.policy, self.inputs, weights, self.logits)
+
+    def effect_of(self, other: ParametricPolicy) -> tuple[float, float]:
+        logits = self._choices.log_probabilities(self._logits_of(other))
+        gain = self.visits @ ((np.exp(logits) - self._chances) * self.advantages).sum(axis=1)
+        divergences = self._choices.divergence(self.logits, logits)
+        return float(gain), float(np.average(divergences, weights=self.visits))
+
+    @property
+    def error_bound(self) -> float:
+        """No policy gains more than the largest advantage at every step."""
+        discount, largest = self.mdp.discount, max(float(self.advantages.max()), 0.0)
+        steps = min(self.mdp.horizon or math.inf, 1 / (1 - discount) if discount < 1 else math.inf)
+        return largest * steps if largest else 0.0
+
+
+def _values_and_advantages(mdp: MDP, policy: StochasticPolicy) -> tuple[Floats, Floats]:
+    """Return V at time 0, and A for each time and pair."""
+    values = np.zeros(mdp.n_states) if mdp.horizon else evaluate_policy(mdp, policy).values
+    advantages = np.empty((mdp.horizon or 1, len(mdp.pairs)))
+    for step in reversed(range(len(advantages))):
+        q = mdp.pair_q(values)
+        values = mdp.pairs.sum_by_state(policy.pair_probabilities(step) * q)
+        advantages[step] = q - values[mdp.pairs.states]
+    return values, advantages
+
+
+def _visits(mdp: MDP, policy: StochasticPolicy) -> Floats:
+    if mdp.horizon is None:
+        return mdp.pairs.sum_by_state(occupancy(mdp, policy, by_pair=True))
+    by_time = mdp.pairs.sum_by_state(occupancy(mdp, policy, "per-step", by_pair=True))
+    return by_time * mdp.discount ** np.arange(mdp.horizon)[:, None]
+
+
+def _by_state(mdp: MDP, observations: Any) -> Any:
+    """Return labelled observations in the states' order. A mapping may also be of columns."""
+    axes = {"state": mdp.states}
+    if is_frame(observations):
+        return dict(columns_by_label("observations", observations, axes))
+    if isinstance(observations, Mapping) and mdp.states.find(list(observations)).min(initial=0) < 0:
+        return observations
+    return by_label("observations", observations, axes)
+
+
+def _inputs(mdp: MDP, policy: ParametricPolicy, observations: Any) -> NDArray[Any]:
+    """Return the inputs of a policy that ignores time, for each row of the evidence."""
+    seen = mdp.states.values if observations is None else _by_state(mdp, observations)
+    inputs = policy.inputs(seen)
+    if len(inputs) != mdp.n_states:
+        raise InputError(f"There are {mdp.n_states:,} states but {len(inputs):,} observations.")
+    return np.concatenate([inputs] * (mdp.horizon or 1))
+
+
+def exact_gradient(mdp: MDP, policy: ParametricPolicy, observations: Any = None) -> Floats:
+    """Return the gradient of the expected discounted return from the MDP's start distribution.
+
+    Args:
+        observations: What the policy sees in each state. By default the state's label.
+    """
+    return _ExactEvidence(mdp, policy, _inputs(mdp, policy, observations)).gradient()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ExactTraining(Saveable, Exportable):
+    """What `train_exactly` found.
+
+    Attributes:
+        policy: The result as a table over the MDP's states.
+        parametric: The same as a function of `observations`, where those were given.
+        curve: The expected return from the start distribution, at first and after each step.
+        error_bound: No policy at all earns this much more, from any state.
+        converged: Whether it stopped at an optimum, which may be local, and not at the cap.
+    """
+
+    policy: StochasticPolicy
+    parametric: ParametricPolicy | None
+    curve: Floats
+    error_bound: float
+    converged: bool
+
+    @property
+    def value(self) -> float:
+        return float(self.curve[-1])
+
+    def table(self) -> Columns:
+        return {"step": np.arange(len(self.curve)), "expected_return": self.curve}
+
+    def title(self) -> str:
+        return "Exact policy gradients"
+
+    def finding(self) -> str:
+        steps = counted(len(self.curve) - 1, "step")
+        lines = [f"Expected return {number(self.value)} after {steps}."]
+        lines += [f"No policy earns {self.error_bound:.3g} more."] * (self.error_bound < math.inf)
+        return " ".join(lines + ["It was still rising."] * (not self.converged))
+
+    def __repr__(self) -> str:
+        return f"ExactTraining(value={self.value:.6g}, error_bound={self.error_bound:.3g})"
+
+
+def train_exactly(
+    mdp: MDP,
+    algorithm: str = "npg",
+    *,
+    policy: str = "auto",
+    observations: Any = None,
+    hidden: Sequence[int] = HIDDEN,
+    kl_radius: float = Settings.kl_radius,
+    tol: float = 1e-8,
+    max_iterations: int = 1000,
+    seed: Seed = None,
+) -> ExactTraining:
+    """Climb the exact gradient of the return, in steps of a given mean KL divergence.
+
+    With a tabular softmax, NPG reaches the global optimum (Agarwal and others, 2021). Under a
+    horizon that table has a row for each time; a policy of `observations` ignores time.
+
+    Args:
+        algorithm: "npg"; or "reinforce" or "actor-critic", which both follow the plain gradient.
+        policy, hidden: A family, as for `make_policy`.
+        observations: A row of features for each state, for a linear or a neural policy.
+        tol: Stop when no advantage is above this or, except for tabular NPG, when no step adds
+            this share of the return.
+
+    Example:
+        >>> choice = MDP([[[1], [1]]], [[0, 1]], discount=0.9)
+        >>> round(train_exactly(choice).value, 6)
+        10.0
+    """
+    check_choice("algorithm", algorithm, ALGORITHMS)
+    radius, tol = check_positive("kl_radius", kl_radius), check_positive("tol", tol)
+    max_iterations = check_count("max_iterations", max_iterations)
+    with one_blas_thread():
+        evidence = _untrained(mdp, policy, observations, hidden, seed)
+        by_formula = algorithm == "npg" and evidence.policy.family == "tabular"
+        curve, converged = [evidence.value], evidence.advantages.max() <= tol
+        while not converged and len(curve) <= max_iterations:
+            if by_formula and observations is None:
+                evidence = _ExactEvidence(mdp, _softmax_step(evidence, radius), evidence.inputs)
+            else:
+                evidence = _climbed(evidence, radius, algorithm == "npg", tol)
+                converged = evidence.value == curve[-1]
+            curve.append(evidence.value)
+            converged |= evidence.advantages.max() <= tol
+            progress.report("Training", f"step {len(curve) - 1:,}, return {curve[-1]:.6g}")
+    if not converged:
+        message = (
+            f"The return was still rising after {max_iterations:,} steps. Raise max_iterations."
+        )
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    parametric = None if observations is None else evidence.policy
+    table = evidence.tabular
+    if parametric and mdp.horizon:
+        table = replace(table, table=table.table[0])
+    return ExactTraining(table, parametric, np.array(curve), evidence.error_bound, bool(converged))
+
+
+def _untrained(
+    mdp: MDP, family: str, observations: Any, hidden: Sequence[int], seed: Seed
+) -> _ExactEvidence:
+    n_rows, choices = mdp.n_states * (mdp.horizon or 1), Categorical(mdp.actions)
+    require_memory(
+        120.0 * n_rows * mdp.n_actions, "The exact gradient", "Use solve, or a shorter horizon."
+    )
+    if observations is not None:
+        batch = as_batch(_by_state(mdp, observations))
+        encoder = Encoder.for_data(batch).having_seen(batch)
+        policy = make_policy(encoder, choices, family, hidden=hidden, seed=seed)
+        return _ExactEvidence(mdp, policy, _inputs(mdp, policy, batch))
+    if family not in ("auto", "tabular"):
+        raise InputError(f"policy is {family!r}, which needs observations: a row for each state.")
+    policy = make_policy(Encoder((ObservationPart(labels=Labels(n_rows)),)), choices, "tabular")
+    return _ExactEvidence(mdp, policy, np.arange(n_rows))
+
+
+def _softmax_step(evidence: _ExactEvidence, radius: float) -> ParametricPolicy:
+    """Return a table after one step of NPG: there F⁺∇J is A itself, and any step along it gains."""
+    rate = 2 * _DEEPEST_LOGIT / evidence.advantages.max()
+    while True:
+        logits = evidence.logits + rate * evidence.advantages
+        logits = np.maximum(logits - logits.max(axis=1, keepdims=True), -_DEEPEST_LOGIT)
+        moved = evidence.policy.with_parameters(logits.ravel())
+        if evidence.effect_of(moved)[1] <= max(radius, _LEAST_RADIUS):
+            return moved
+        rate *= 0.6
+
+
+def _climbed(evidence: _ExactEvidence, radius: float, natural: bool, tol: float) -> _ExactEvidence:
+    """Return the evidence after a step that truly raises the return, or as it is if none does."""
+    fisher = evidence.fisher()
+    while radius > _LEAST_RADIUS:
+        policy = step_within(radius, evidence, fisher, natural)
+        moved = _ExactEvidence(evidence.mdp, policy, evidence.inputs)
+        if moved.value - evidence.value > tol * abs(evidence.value):
+            return moved
+        radius /= 10
+    return evidence

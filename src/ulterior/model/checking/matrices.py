@@ -1,0 +1,156 @@
+"""Transitions and rewards from arrays: dense or sparse, whole or one for each action."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from ulterior.core.arrays import as_floats, offsets_of, segment_of
+from ulterior.core.errors import InputError
+from ulterior.core.frames import is_frame
+from ulterior.core.text import counted
+from ulterior.core.types import Floats, Sparse
+from ulterior.model.checking.alignment import by_label, is_labelled
+from ulterior.model.labels import Labels
+
+_Axes = Mapping[str, Labels]
+
+
+def read(
+    transitions: Any, rewards: Any, states: Iterable[Any] | None, actions: Iterable[Any] | None
+) -> tuple[Sparse, Floats, tuple[Labels, Labels]]:
+    """Return a CSR matrix (S·A, S) of one's own, each row's expected reward, and the labels."""
+    if by_action := _is_by_action(transitions):
+        keys = transitions if isinstance(transitions, Mapping) else None
+        first = next(iter(transitions if keys is None else keys.values()))
+        n_states, n_actions = (np.shape(first) or (0,))[0], len(transitions)
+        actions = keys if actions is None else actions
+    else:
+        matrix = _as_matrix(transitions)
+        n_states, n_actions = matrix.shape[1], matrix.shape[0] // matrix.shape[1]
+    labels = Labels.of(states, n_states, "state"), Labels.of(actions, n_actions, "action")
+    axes = dict(zip(("state", "action"), labels, strict=True))
+    if by_action:
+        matrix = _interleaved("transitions", transitions, axes)
+    if _is_by_action(rewards):
+        rewards = _interleaved("rewards", rewards, axes)
+    elif by_action and isinstance(rewards, np.ndarray | list | tuple):
+        rewards = _like_the_transitions(rewards, axes)
+    return matrix, _expected_rewards(rewards, matrix, axes), labels
+
+
+def _is_by_action(values: Any) -> bool:
+    """Return whether `values` lists sparse matrices, or maps each action to a matrix."""
+    if isinstance(values, Mapping):
+        return any(np.ndim(each) == 2 for each in values.values())
+    is_list = isinstance(values, list | tuple) or (
+        isinstance(values, np.ndarray) and values.dtype == object and values.ndim == 1
+    )
+    if is_list and any(map(is_frame, values)):
+        raise InputError("A list of frames does not say whose each is. Give {action: frame}.")
+    return is_list and any(map(sparse.issparse, values))
+
+
+def _interleaved(name: str, matrices: Any, axes: _Axes) -> Sparse:
+    """Return a matrix (S, S) for each action as one with row `s * A + a`."""
+    states, actions = axes.values()
+    if isinstance(matrices, Mapping):
+        listed, numbered = list(matrices.values()), {key: at for at, key in enumerate(matrices)}
+        matrices = [listed[at] for at in by_label(name, numbered, {"action": actions})]
+    if len(matrices) != len(actions):
+        raise InputError(
+            f"{name} lists {len(matrices):,} matrices for {counted(len(actions), 'action')}."
+        )
+    parts = []
+    for action, part in zip(actions, matrices, strict=True):
+        place = f"{name} of action {action!r}"
+        if not sparse.issparse(part):
+            part = as_floats(place, by_label(place, part, {"state": states, "next state": states}))
+        if part.shape != (len(states), len(states)) or not len(states):
+            raise InputError(
+                f"{place} has shape {part.shape}. Give one matrix for each action, with a row for "
+                "each state and a column for each next state."
+            )
+        parts.append(sparse.csr_array(part, dtype=np.float64))
+    rows = np.arange(len(actions) * len(states)).reshape(len(actions), -1).T.ravel()
+    matrix = sparse.vstack(parts, "csr")[rows]
+    matrix.eliminate_zeros()
+    return matrix
+
+
+def _like_the_transitions(rewards: Any, axes: _Axes) -> Any:
+    """Return dense rewards of moves, which beside a list of matrices may have the action first."""
+    n_states, n_actions = map(len, axes.values())
+    if (rewards := as_floats("rewards", rewards)).shape != (n_actions, n_states, n_states):
+        return rewards
+    if n_states == n_actions > 1:
+        raise InputError(
+            "With as many states as actions, the first axis of rewards could be either. Give a "
+            "sparse matrix for each action, or {action: matrix}."
+        )
+    return _interleaved("rewards", rewards, axes)
+
+
+def _as_matrix(transitions: Any) -> Sparse:
+    if is_frame(transitions):
+        raise InputError("transitions is a table; read it with ulterior.read_mdp.")
+    if not sparse.issparse(transitions):
+        transitions = as_floats("transitions", transitions)
+    shape = transitions.shape
+    if len(shape) == 3 and shape[0] == shape[2] and 0 not in shape:
+        transitions = transitions.reshape(-1, shape[2])
+    elif not (sparse.issparse(transitions) and len(shape) == 2 and 0 not in shape) or (
+        shape[0] % shape[1]
+    ):
+        raise InputError(
+            f"transitions has shape {shape}. Give an array with the axes (state, action, "
+            "next state), a sparse matrix of shape (S·A, S) with row s * A + a, or a list of "
+            "sparse matrices (S, S), one for each action."
+        )
+    if sparse.issparse(transitions):
+        matrix = sparse.csr_array(transitions, dtype=np.float64, copy=True)
+        matrix.eliminate_zeros()
+        return matrix
+    # Several times faster than SciPy's own conversion, which goes by way of coordinates.
+    present = transitions != 0
+    columns = np.broadcast_to(np.arange(shape[2], dtype=np.int32), present.shape)[present]
+    offsets = offsets_of(present.sum(axis=1))
+    return sparse.csr_array((transitions[present], columns, offsets), shape=present.shape)
+
+
+def dense_rewards(rewards: Any, axes: _Axes) -> Floats:
+    """Return rewards as an array in the order of `axes`, with NaN for any that is not given."""
+    if sparse.issparse(rewards):
+        rewards = rewards.toarray()
+    return as_floats("rewards", by_label("rewards", rewards, axes, fill=np.nan))
+
+
+def _expected_rewards(rewards: Any, matrix: Sparse, axes: _Axes) -> Floats:
+    n_states, n_actions = map(len, axes.values())
+    of_moves = (n_states, n_actions, n_states)
+    if rewards is None:
+        return np.zeros(n_states * n_actions)
+    if sparse.issparse(rewards) and rewards.shape in (matrix.shape, of_moves):
+        return _mean_over_moves(sparse.csr_array(rewards.reshape(matrix.shape)), matrix)
+    given = dense_rewards(rewards, axes)
+    if given.shape == (n_states,):
+        return np.repeat(given, n_actions)
+    if given.shape == (n_states, n_actions):
+        # A labelled table need not list the pairs that are unavailable.
+        unlisted = np.isnan(given.ravel()) & (np.diff(matrix.indptr) == 0) & is_labelled(rewards)
+        return np.where(unlisted, -np.inf, given.ravel())
+    if given.shape == of_moves:
+        return _mean_over_moves(given.reshape(matrix.shape), matrix)
+    raise InputError(
+        f"rewards has shape {given.shape}, but there are {counted(n_states, 'state')} and "
+        f"{counted(n_actions, 'action')}. Give shape (S, A), (S,) or (S, A, S); or a sparse "
+        "matrix, or a list of them, laid out as the transitions are."
+    )
+
+
+def _mean_over_moves(rewards: Floats | Sparse, matrix: Sparse) -> Floats:
+    """Only the moves that can happen are looked up, so the others' rewards may be anything."""
+    rows, total = segment_of(matrix.indptr), matrix.sum(axis=1)
+    earned = matrix.data * rewards[rows, matrix.indices] if matrix.nnz else np.zeros(0)
+    return np.asarray(np.bincount(rows, earned, len(total)) / np.where(total > 0, total, 1))

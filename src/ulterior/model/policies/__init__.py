@@ -1,0 +1,1 @@
+"""Policies: held as tables, or as functions with parameters to learn."""

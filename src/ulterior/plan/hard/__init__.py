@@ -1,0 +1,1 @@
+"""The engines of dynamic programming with a hard maximum."""

@@ -1,0 +1,216 @@
+"""Gauss-Seidel backups that spread outward from the goal.
+
+States are ordered by their distance to the goal. A window of them is swept again and again: its
+head moves out by one level for each sweep, and its tail drops the states that have settled. A
+state is then backed up a few dozen times, however far the goal is, and the window stays in cache.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ulterior.core.arrays import members
+from ulterior.core.native.jit import inner, kernel, scalar
+from ulterior.core.types import Bools, Floats, Ints
+from ulterior.plan.hard.problem import Problem, from_parts
+
+_MOST_LEVELS_IN_WINDOW = 64
+_SWEEPS_TO_HALVE = 4
+_ENTRIES_WORTH_COPYING = range(100_000, 40_000_000)  # Fewer are in cache; more cost memory.
+_WORK_PER_CALL = 200_000_000  # Between calls, Ctrl-C is heard.
+
+
+def spread_from_goal(problem: Problem, values: Floats, chosen: Ints, settled: float) -> None:
+    """Raise `values` toward the optimal ones in place.
+
+    It works best from below. `chosen` follows along, and a state counts as settled once a backup
+    moves it by no more than `settled`. Nothing is proved here: a plain backup must check it.
+    """
+    order, starts = _search_backward(problem, _most_promising(problem, values))
+    if len(problem.successors) not in _ENTRIES_WORTH_COPYING:
+        _spread(problem, order, starts, values, chosen, settled)
+        return
+    # However the states are numbered, the window is then one run of memory.
+    copy, pairs = _renumbered(problem, order)
+    ordered, taken = values[order], np.empty_like(chosen)
+    _spread(copy, np.arange(len(order), dtype=order.dtype), starts, ordered, taken, settled)
+    values[order], chosen[order] = ordered, pairs[taken]
+
+
+class TwoWaySweeps:
+    """Sweeps of every state, outward from the best one and back in.
+
+    Along a corridor, a round of policy iteration carries news one step, and these carry it all
+    the way, whichever way it must go.
+    """
+
+    def __init__(self, problem: Problem, values: Floats) -> None:
+        outward, _ = _search_backward(problem, _most_promising(problem, values))
+        self._problem, self._orders = problem, (outward, outward[::-1].copy())
+
+    def raise_values(self, values: Floats, chosen: Ints) -> None:
+        """Raise `values`, which are best below the optimal ones, in place. `chosen` follows."""
+        one_level = np.array([0, len(values)])
+        for order in self._orders:
+            _sweep(self._problem, order, one_level, 0, 1, values, chosen, 0.0)
+
+
+def _renumbered(problem: Problem, order: Ints) -> tuple[Problem, Ints]:
+    """Return a copy with its states in `order` and its successors unsorted, and its pairs."""
+    offsets, pairs = members(problem.offsets, order)
+    rank = np.empty(len(order), np.int32)
+    rank[order] = np.arange(len(order))
+    rows = problem.matrix()[pairs]
+    rows.indices = rank[rows.indices]
+    return from_parts(offsets, rows, problem.rewards[pairs], problem), pairs
+
+
+def _spread(
+    problem: Problem, order: Ints, starts: Ints, values: Floats, chosen: Ints, settled: float
+) -> None:
+    tail = head = 0
+    while head < len(starts) - 1:
+        tail, head = _roll(problem, order, starts, tail, head, values, chosen, settled)
+    # Once the head has arrived, go on for as long as that is quicker than the alternatives.
+    changes = [np.inf] * _SWEEPS_TO_HALVE
+    while True:
+        tail, change = _sweep(problem, order, starts, tail, head, values, chosen, settled)
+        if not settled < change < changes[-_SWEEPS_TO_HALVE] / 2:
+            break
+        changes.append(change)
+
+
+@scalar
+def _back_up(problem: Problem, state: Any, values: Floats) -> tuple[float, Any]:
+    """Return a state's best value and pair, with the chance of staying put solved exactly."""
+    offsets, row_starts, successors, probabilities, rewards, discount, _ = problem
+    one = np.uint64(1)
+    best, winner = -np.inf, np.uint64(offsets[state])
+    for pair in range(winner, np.uint64(offsets[state + one])):
+        ahead = stay = 0.0
+        for entry in range(np.uint64(row_starts[pair]), np.uint64(row_starts[pair + one])):
+            if successors[entry] == state:
+                stay = probabilities[entry]
+            else:
+                ahead += probabilities[entry] * values[successors[entry]]
+        q = rewards[pair] + discount * ahead
+        if stay:
+            q = q / (1 - discount * stay) if discount * stay < 1 else -np.inf
+        if q > best:
+            best, winner = q, np.uint64(pair)
+    return best, winner
+
+
+@kernel
+def _most_promising(problem: Problem, values: Floats) -> Bools:
+    """Return which states have the highest value after one backup."""
+    backed = np.empty_like(values)
+    top = -np.inf
+    for state in range(np.uint64(len(values))):
+        backed[state] = _back_up(problem, state, values)[0]
+        top = max(top, backed[state])
+    goals = np.empty(len(values), np.bool_)
+    for state in range(len(values)):
+        goals[state] = backed[state] >= top - 1e-9 * abs(top)
+    return goals
+
+
+@kernel
+def _sweep(
+    problem: Problem,
+    order: Ints,
+    starts: Ints,
+    tail: int,
+    head: int,
+    values: Floats,
+    chosen: Ints,
+    settled: float,
+) -> tuple[int, float]:
+    """Back up the levels from `tail` up to `head`; return the next tail and the largest change."""
+    largest, next_tail = 0.0, tail
+    for level in range(tail, head):
+        for place in range(np.uint64(starts[level]), np.uint64(starts[level + 1])):
+            state = np.uint64(order[place])
+            best, chosen[state] = _back_up(problem, state, values)
+            largest = max(largest, abs(best - values[state]))
+            values[state] = best
+        if largest <= settled:
+            next_tail = level  # It stays in the window, since the level above may yet move it.
+    return next_tail, largest
+
+
+@kernel
+def _roll(
+    problem: Problem,
+    order: Ints,
+    starts: Ints,
+    tail: int,
+    head: int,
+    values: Floats,
+    chosen: Ints,
+    settled: float,
+) -> tuple[int, int]:
+    """Move the window outward for a while, and return its new tail and head."""
+    budget = _WORK_PER_CALL * len(order) // (len(problem.successors) + len(problem.rewards))
+    while head < len(starts) - 1 and budget >= 0:
+        head += 1
+        tail = max(tail, head - _MOST_LEVELS_IN_WINDOW)
+        budget -= starts[head] - starts[tail]
+        tail, _ = _sweep(problem, order, starts, tail, head, values, chosen, settled)
+    return tail, head
+
+
+@inner
+def _predecessors(problem: Problem) -> tuple[Ints, Ints]:
+    """Return CSR lists of the states that can move to each state."""
+    offsets, row_starts, successors, _, _, _, _ = problem
+    n_states = len(offsets) - 1
+    bounds = np.zeros(n_states + 2, np.uint32)
+    for successor in successors:
+        bounds[successor + 2] += 1
+    for state in range(n_states):
+        bounds[state + 2] += bounds[state + 1]
+    sources = np.empty(len(successors), np.uint32)
+    for state in range(n_states):
+        for entry in range(row_starts[offsets[state]], row_starts[offsets[state + 1]]):
+            sources[bounds[successors[entry] + 1]] = state
+            bounds[successors[entry] + 1] += 1
+    return bounds, sources
+
+
+@kernel
+def _search_backward(problem: Problem, goals: Bools) -> tuple[Ints, Ints]:
+    """Return the states, nearest to a goal first, and where each level starts.
+
+    Those that cannot reach one join the first level, since nothing later bears on their values.
+    """
+    bounds, sources = _predecessors(problem)
+    n_states = len(goals)
+    order, starts = np.empty(n_states, np.uint32), np.zeros(n_states + 2, np.int64)
+    seen = np.zeros(n_states, np.bool_)
+    n_found = n_levels = 0
+    for state in range(n_states):
+        if goals[state]:
+            seen[state], order[n_found] = True, state
+            n_found += 1
+    while starts[n_levels] < n_found:
+        n_levels += 1
+        starts[n_levels] = n_found
+        for place in range(starts[n_levels - 1], n_found):
+            state = order[place]
+            for entry in range(bounds[state], bounds[state + 1]):
+                source = sources[entry]
+                if not seen[source]:
+                    seen[source], order[n_found] = True, source
+                    n_found += 1
+    n_left = n_states - n_found
+    if n_left:
+        for place in range(n_found - 1, -1, -1):
+            order[place + n_left] = order[place]
+        for level in range(1, n_levels + 1):
+            starts[level] += n_left
+        for state in range(n_states):
+            if not seen[state]:
+                n_left -= 1
+                order[n_left] = state
+    return order, starts[: n_levels + 1]

@@ -1,0 +1,170 @@
+"""Where a policy spends its time."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+
+from ulterior.core.checks import check_choice, check_count
+from ulterior.core.errors import InputError, UnboundedError
+from ulterior.core.resources import require_memory
+from ulterior.core.types import Bools, Floats
+from ulterior.model.mdp import MDP
+from ulterior.model.policies.tabular import TabularPolicy, as_tabular
+from ulterior.plan.linear import ChainSystem, chain_of
+
+OccupancyKind = Literal["discounted", "average", "per-step"]
+
+_LEAKS = (1e-6, 1e-9)  # With less, rounding would show.
+_AVERAGES = 4
+_SETTLED = 1e-5
+
+
+def occupancy(
+    mdp: MDP,
+    policy: Any,
+    kind: OccupancyKind = "discounted",
+    *,
+    start: Any = None,
+    steps: int | None = None,
+    by_pair: bool = False,
+) -> Floats:
+    """Return how much `policy` uses each (state, action), given P_h(s, a), its chance at time h.
+
+    | kind         | formula        | shape     | sums to, if no episode ends       |
+    |--------------|----------------|-----------|-----------------------------------|
+    | "discounted" | Σ_h γ^h P_h    | (S, A)    | Σ_h γ^h: H, or 1 / (1 − γ)        |
+    | "average"    | Σ_h P_h / H    | (S, A)    | 1                                 |
+    | "per-step"   | P_h            | (H, S, A) | 1 at each step, so H in all       |
+
+    The discounted occupancy times the rewards is the policy's expected return. A terminal state
+    is visited once, and its visit is shared equally among the actions.
+
+    Args:
+        start: In place of the MDP's own; with neither, uniform over the non-terminal states.
+        steps: H, if not the MDP's horizon. With no horizon, "average" and "per-step" need it.
+        by_pair: Return one entry for each available pair, in place of (S, A).
+    """
+    check_choice("kind", kind, ("discounted", "average", "per-step"))
+    tabular = as_tabular(policy, mdp.pairs, mdp.horizon)
+    first = mdp.start_distribution(start)
+    length = check_steps(mdp, steps)
+    if length is None:
+        if kind != "discounted":
+            raise InputError(f"With no horizon, the {kind} occupancy needs steps=.")
+        masses = _discounted(mdp, tabular.pair_probabilities(), first)
+    elif kind == "per-step":
+        require_memory(16.0 * length * len(mdp.pairs), "This occupancy", "Ask for the average.")
+        masses = np.array(list(_each_step(mdp, tabular, first, length)))
+    else:
+        masses = np.zeros(len(mdp.pairs))
+        for step, flows in enumerate(_each_step(mdp, tabular, first, length)):
+            masses += flows * (mdp.discount**step if kind == "discounted" else 1 / length)
+    return masses if by_pair else mdp.pairs.to_grid(masses, 0.0, share=True)
+
+
+def check_steps(mdp: MDP, steps: int | None) -> int | None:
+    """Return how many steps to follow a policy for: `steps`, or else the horizon."""
+    if steps is None:
+        return mdp.horizon
+    if mdp.horizon is not None and check_count("steps", steps) > mdp.horizon:
+        raise InputError(f"steps is {steps}, beyond the horizon of {mdp.horizon}.")
+    return check_count("steps", steps)
+
+
+def _each_step(mdp: MDP, policy: TabularPolicy, masses: Floats, length: int) -> Iterator[Floats]:
+    for step in range(length):
+        flows = policy.pair_probabilities(step) * masses[mdp.pairs.states]
+        yield flows
+        masses = mdp.arrivals @ flows
+
+
+def _discounted(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
+    if mdp.discount == 1:
+        probabilities = require_ending(mdp, probabilities, start)
+    system = ChainSystem(mdp)
+    system.set_policy(probabilities)
+    masses = np.maximum(system.solve(start, transposed=True), 0)
+    return np.asarray(probabilities * masses[mdp.pairs.states])
+
+
+def can_finish(mdp: MDP) -> Bools:
+    """Return the states from which some way leads to the end of the episode."""
+    if mdp.horizon is not None or not mdp.can_end:
+        return np.full(mdp.n_states, mdp.horizon is not None)
+    from ulterior.core.graphs import reachable
+
+    backward = chain_of(mdp, np.ones(len(mdp.pairs))).T.tocsr()
+    return reachable(backward, mdp.pairs.states[mdp.ending > 0])
+
+
+def whole_episode(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
+    """Return each pair's expected visits, with none discounted, in an episode with no horizon.
+
+    A state whose `probabilities` are all 0 ends it too.
+    """
+    system = ChainSystem(mdp.replace(discount=1))
+    system.set_policy(probabilities)
+    masses = np.maximum(system.solve(start, transposed=True), 0)
+    if not np.isfinite(masses).all():
+        raise UnboundedError(
+            "Under this policy, episodes last too long for their totals to be computed."
+        )
+    return np.asarray(probabilities * masses[mdp.pairs.states])
+
+
+class LongRun:
+    """Finds each pair's share of the steps in the long run, for one like policy after another.
+
+    The average over a time of about 1 / leak is taken a few times over. That leaves the limit as it
+    is, and damps all else, even on a chain that is periodic or in several parts.
+
+    Attributes:
+        is_settled: False if the shares still depend on the start after millions of steps, or
+            billions where they are seen to move. They are then the shares at about that time.
+    """
+
+    def __init__(self) -> None:
+        self._system: ChainSystem | None = None  # It remembers which way of solving works.
+        self._leak: float | None = None  # Keeping to one keeps the shares smooth in the policy.
+        self.is_settled = True
+
+    def shares(self, mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
+        """Return them, for episodes that never end."""
+        for leak in _LEAKS if self._leak is None else [self._leak]:
+            leaking = mdp.replace(discount=1 - leak)
+            self._system = system = self._system or ChainSystem(leaking)
+            system.move(leaking)
+            system.set_policy(probabilities)
+            masses, change = _averaged(system, start)
+            if change < _SETTLED:
+                break
+        if self._leak is None:
+            elsewhere = masses * np.random.default_rng(0).random(len(masses))
+            gap = np.abs(_averaged(system, elsewhere)[0] - masses).sum()
+            self._leak, self.is_settled = leak, bool(max(change, gap) < _SETTLED)
+        return np.asarray(probabilities * masses[mdp.pairs.states])
+
+
+def _averaged(system: ChainSystem, masses: Floats) -> tuple[Floats, float]:
+    """Return the masses after a few averages over time, and how much the last one moved them."""
+    for _ in range(_AVERAGES):
+        earlier, masses = masses, np.maximum(system.solve(masses, transposed=True), 0)
+        masses /= masses.sum()
+        if (change := float(np.abs(masses - earlier).sum())) < _SETTLED**2:
+            break
+    return masses, change
+
+
+def require_ending(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
+    """Raise unless episodes from `start` surely end; return the policy on the states they visit."""
+    from ulterior.core.graphs import reachable
+    from ulterior.plan.reachability import recurrent_states
+
+    reached = reachable(chain_of(mdp, probabilities) > 0, np.flatnonzero(start))
+    if (endless := reached & recurrent_states(mdp, probabilities)).any():
+        raise UnboundedError(
+            f"Episodes need not end: the policy can return to state "
+            f"{mdp.states[endless.argmax()]!r} for ever. Give steps= or a horizon."
+        )
+    return np.asarray(probabilities * reached[mdp.pairs.states])

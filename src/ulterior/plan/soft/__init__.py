@@ -1,0 +1,1 @@
+"""The engines of soft dynamic programming."""

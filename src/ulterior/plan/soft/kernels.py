@@ -1,0 +1,359 @@
+"""The compiled sweeps of soft dynamic programming: values, flows and their derivatives.
+
+Each covers the steps `first` to `stop` − 1 of a slab of arrays whose first axis is time, and is
+shared among threads by a relay. `layout` explains groups, slices and slots.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ulterior.core.native.barrier import tasks
+from ulterior.core.native.jit import lean, lean_kernel
+from ulterior.core.native.simd import WIDTH, exp, gather, larger, load, log, spread, store
+from ulterior.core.types import Floats, Ints
+
+QUEUE = 64
+"""How many rows are gathered before their outer products are added up."""
+
+
+class Groups(NamedTuple):
+    """Group g owns `slices[starts[g]:starts[g + 1]]`; part p, the groups from `parts[p]` on."""
+
+    starts: Ints
+    slices: Ints
+    parts: Ints
+
+
+class Sliced(NamedTuple):
+    """A sparse matrix in slices of eight rows, whose entries are interleaved and padded to terms.
+
+    Attributes:
+        starts: Each slice's first term.
+        columns, entries: Eight of each for every term.
+        runs: A term's first column if its eight are consecutive, as on a grid or a chain; else −1.
+    """
+
+    starts: Ints
+    runs: Ints
+    columns: Ints
+    entries: Floats
+
+
+class Rows(NamedTuple):
+    """A CSR matrix, with unsigned indices."""
+
+    starts: Ints
+    columns: Ints
+    entries: Floats
+
+
+class Cells(NamedTuple):
+    """A sparse array over (time, state): `keys` = time * S + state, in increasing order."""
+
+    keys: Ints
+    values: Floats
+
+
+@lean
+def _span(first: int, stop: int) -> range:
+    return range(np.uint64(first), np.uint64(stop))
+
+
+@lean
+def _slice_times(matrix: Sliced, index: int | np.uint64, vector: Floats) -> Any:
+    total = spread(0.0)
+    for term in _span(matrix.starts[index], matrix.starts[index + np.uint64(1)]):
+        at, run = np.int64(term) * WIDTH, matrix.runs[term]
+        found = load(vector, run) if run >= 0 else gather(vector, matrix.columns, at)
+        total += load(matrix.entries, at) * found
+    return total
+
+
+@lean
+def _first_at_least(keys: Ints, key: int) -> int:
+    low, high = 0, len(keys)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if keys[middle] < key else (low, middle)
+    return low
+
+
+@lean_kernel
+def backward(
+    relay: Ints,
+    first: int,
+    stop: int,
+    groups: Groups,
+    transitions: Sliced,
+    discount: float,
+    rewards: Floats,
+    values: Floats,
+    policy: Floats,
+) -> None:
+    """Soft value iteration: from values[stop], fill values[h] and policy[h] down to h = first."""
+    starts, slices, parts = groups
+    for done, part in tasks(relay, stop - first, len(parts) - 1):
+        step = stop - 1 - done
+        ahead, here, shares = values[step + 1], values[step], policy[step]
+        for group in range(parts[part], parts[part + 1]):
+            own, best, total = _span(starts[group], starts[group + 1]), spread(-np.inf), spread(0.0)
+            for k in own:
+                at = slices[k] * WIDTH
+                q = load(rewards, at) + spread(discount) * _slice_times(
+                    transitions, slices[k], ahead
+                )
+                store(shares, at, q)
+                best = larger(best, q)
+            for k in own:
+                odds = exp(load(shares, slices[k] * WIDTH) - best)
+                store(shares, slices[k] * WIDTH, odds)
+                total += odds
+            inverse = spread(1.0) / total
+            for k in own:
+                store(shares, slices[k] * WIDTH, load(shares, slices[k] * WIDTH) * inverse)
+            store(here, group * WIDTH, best + log(total))
+
+
+@lean_kernel
+def forward(
+    relay: Ints,
+    first: int,
+    stop: int,
+    groups: Groups,
+    arrivals: Sliced,
+    discount: float,
+    slab_start: int,
+    n_states: int,
+    sources: Cells,
+    policy: Floats,
+    masses: Floats,
+    flows: Floats,
+    total_flows: Floats,
+) -> None:
+    """Push mass through a policy: masses[h] = sources[h] + γ Pᵀ flows[h − 1], flows = π · masses.
+
+    masses[0] holds what has arrived on entry, and one step past the policy's last only gathers
+    what arrives next. `flows` holds two steps, by parity, and `total_flows` gains every step's.
+    """
+    starts, slices, parts = groups
+    for done, part in tasks(relay, stop - first, len(parts) - 1):
+        step, low, high = first + done, parts[part], parts[part + 1]
+        before, now, here = flows[1 - step % 2], flows[step % 2], masses[step]
+        for group in range(low, high if step else low):
+            arrived = _slice_times(arrivals, np.uint64(group), before)
+            store(here, group * WIDTH, spread(discount) * arrived)
+        if step == len(policy):
+            continue
+        time, shares = slab_start + step, policy[step]
+        for cell in range(
+            _first_at_least(sources.keys, time * n_states + low * WIDTH),
+            _first_at_least(sources.keys, time * n_states + min(high * WIDTH, n_states)),
+        ):
+            here[sources.keys[cell] - time * n_states] += sources.values[cell]
+        for group in range(low, high):
+            for k in _span(starts[group], starts[group + 1]):
+                at = slices[k] * WIDTH
+                flow = load(here, group * WIDTH) * load(shares, at)
+                store(now, at, flow)
+                store(total_flows, at, load(total_flows, at) + flow)
+
+
+class Surplus(NamedTuple):
+    """What the sweep of a likelihood reads and writes.
+
+    Attributes:
+        choices: How often each (time, pair) was chosen.
+        offsets, states, slots: Each state's first pair; each pair's state, and its slot.
+        masses: Room for one step's.
+        flows: The flow of each slot less its choices, at two steps, by the parity of the time.
+        total_flows: The same, summed over time.
+        slopes: For each entry of the arrivals, Σ that flow × the value where it arrives.
+        logs: Each part's Σ choices · log π, a cache line apart.
+    """
+
+    choices: Cells
+    offsets: Ints
+    states: Ints
+    slots: Ints
+    masses: Floats
+    flows: Floats
+    total_flows: Floats
+    slopes: Floats
+    logs: Floats
+
+
+@lean_kernel
+def surplus(
+    relay: Ints,
+    first: int,
+    stop: int,
+    groups: Groups,
+    arrivals: Sliced,
+    discount: float,
+    slab_start: int,
+    values: Floats,
+    policy: Floats,
+    work: Surplus,
+) -> None:
+    """Push forward the flows that were expected less those that were chosen.
+
+    This is `forward` for the sources of Σ choices · log π, which change with the transitions.
+    """
+    starts, slices, parts = groups
+    (keys, counts), offsets, states, slots, masses, flows, total_flows, slopes, logs = work
+    for done, part in tasks(relay, stop - first, len(parts) - 1):
+        step, low, high = first + done, parts[part], parts[part + 1]
+        time, shares = slab_start + step, policy[step]
+        before, now, base = flows[1 - time % 2], flows[time % 2], time * len(slots)
+        for group in range(low, high):
+            arrived, value = spread(0.0), load(values[step], group * WIDTH)
+            for term in _span(arrivals.starts[group], arrivals.starts[group + 1]):
+                at, run = np.int64(term) * WIDTH, arrivals.runs[term]
+                flow = load(before, run) if run >= 0 else gather(before, arrivals.columns, at)
+                arrived += load(arrivals.entries, at) * flow
+                store(slopes, at, load(slopes, at) + flow * value)
+            store(masses, group * WIDTH, spread(discount) * arrived)
+        chosen = _span(
+            _first_at_least(keys, base + offsets[min(low * WIDTH, len(offsets) - 1)]),
+            _first_at_least(keys, base + offsets[min(high * WIDTH, len(offsets) - 1)]),
+        )
+        for cell in chosen:
+            masses[states[keys[cell] - base]] += counts[cell]
+        for group in range(low, high):
+            for k in _span(starts[group], starts[group + 1]):
+                at = slices[k] * WIDTH
+                flow = load(masses, group * WIDTH) * load(shares, at)
+                store(now, at, flow)
+                store(total_flows, at, load(total_flows, at) + flow)
+        total = 0.0
+        for cell in chosen:
+            slot = slots[keys[cell] - base]
+            now[slot] -= counts[cell]
+            total_flows[slot] -= counts[cell]
+            total += counts[cell] * np.log(shares[slot])
+        logs[part, 0] += total
+
+
+class Tangents(NamedTuple):
+    """What the derivative sweep reads and writes. D is the number of features, padded to lanes.
+
+    Attributes:
+        features: Shape (rows, D), and `feature_rows` the row of each pair.
+        slopes: ∇V at two steps, by the parity of the time; shape (2, S, D).
+        queues: Each part's room for rows of ∇Q; shape (parts, QUEUE + most actions, D).
+        queue_weights: The weight of each queued row.
+        covariances: Each part's Σ weight · Cov(∇Q), in the lower triangle; shape (parts, D, D).
+        sizes: Each part's Σ |weight| · (∇V)², which sets the scale of rounding; shape (parts, D)
+            and some padding, which keeps the parts of different threads out of one cache line.
+        probes: Sorted keys time * pairs + pair, at which `probed` (n, 2, D) takes ∇Q and ∇V.
+    """
+
+    features: Floats
+    feature_rows: Ints
+    slopes: Floats
+    queues: Floats
+    queue_weights: Floats
+    covariances: Floats
+    sizes: Floats
+    probes: Ints
+    probed: Floats
+
+
+@lean_kernel
+def derivative(
+    relay: Ints,
+    first: int,
+    stop: int,
+    parts: Ints,
+    offsets: Ints,
+    slots: Ints,
+    transitions: Rows,
+    discount: float,
+    slab_start: int,
+    policy: Floats,
+    weights: Floats,
+    work: Tangents,
+) -> None:
+    """Carry ∇V backward, by ∇Q = φ + γ P ∇V and ∇V = E_π ∇Q, and add up weights · Cov_π(∇Q).
+
+    Here the lanes are features, not states, and `parts` are ranges of states.
+    """
+    features, feature_rows, slopes, queues, queue_weights, covariances, sizes, probes, probed = work
+    n_pairs, width = len(slots), features.shape[1]
+    for done, part in tasks(relay, stop - first, len(parts) - 1):
+        step = stop - 1 - done
+        time, shares, queue, queued = slab_start + step, policy[step], queues[part], 0
+        ahead, here, size = slopes[1 - time % 2], slopes[time % 2], sizes[part]
+        row_weights = queue_weights[part]
+        probe = _first_at_least(probes, time * n_pairs + offsets[parts[part]])
+        for state in range(parts[part], parts[part + 1]):
+            low, high, weight = offsets[state], offsets[state + 1], weights[step, state]
+            for lane in range(0, width, WIDTH):
+                mean, row = spread(0.0), queued * width + lane
+                for pair in _span(low, high):
+                    slope = load(features, feature_rows[pair] * width + lane)
+                    slope += spread(discount) * _row_times(transitions, pair, ahead, lane)
+                    mean += spread(shares[slots[pair]]) * slope
+                    store(queue, row, slope)
+                    row += width
+                store(here, state * width + lane, mean)
+            while probe < len(probes) and probes[probe] < time * n_pairs + high:
+                row = queued + probes[probe] - time * n_pairs - low
+                for lane in range(0, width, WIDTH):
+                    store(probed, 2 * probe * width + lane, load(queue, row * width + lane))
+                    store(probed, (2 * probe + 1) * width + lane, load(here, state * width + lane))
+                probe += 1
+            if weight == 0:
+                continue
+            for lane in range(0, width, WIDTH):
+                mean = load(here, state * width + lane)
+                store(size, lane, load(size, lane) + spread(abs(weight)) * mean * mean)
+            # Welford's recurrence, from the last action down: n actions need n − 1 outer products.
+            last, so_far = queued + high - low - 1, shares[slots[high - 1]]
+            for row in range(last - 1, queued - 1, -1):
+                share = shares[slots[low + row - queued]]
+                pull = share / max(so_far + share, 1e-300)
+                for lane in range(0, width, WIDTH):
+                    mean = load(queue, last * width + lane)
+                    offset = load(queue, row * width + lane) - mean
+                    store(queue, row * width + lane, offset)
+                    store(queue, last * width + lane, mean + spread(pull) * offset)
+                row_weights[row], so_far = weight * so_far * pull, so_far + share
+            queued = last
+            if queued >= QUEUE:
+                _add_outer_products(covariances, part, queue, row_weights, queued)
+                queued = 0
+        _add_outer_products(covariances, part, queue, row_weights, queued)
+
+
+@lean
+def _row_times(matrix: Rows, row: int, block: Floats, lane: int) -> Any:
+    total, width = spread(0.0), block.shape[1]
+    for at in _span(matrix.starts[row], matrix.starts[row + np.uint64(1)]):
+        total += spread(matrix.entries[at]) * load(block, matrix.columns[at] * width + lane)
+    return total
+
+
+@lean
+def _add_outer_products(sums: Floats, part: int, rows: Floats, weights: Floats, count: int) -> None:
+    """Add Σ weight · row rowᵀ to the lower triangle of sums[part], eight by eight in registers."""
+    width = rows.shape[1]
+    for i in _span(0, width // WIDTH if count else 0):
+        for j in range(0, np.int64(i) * WIDTH + 1, WIDTH):
+            a = b = c = d = e = f = g = h = spread(0.0)
+            for row in _span(0, count):
+                lanes = spread(weights[row]) * load(rows, np.int64(row) * width + j)
+                left = i * np.uint64(WIDTH)
+                a += spread(rows[row, left]) * lanes
+                b += spread(rows[row, left + np.uint64(1)]) * lanes
+                c += spread(rows[row, left + np.uint64(2)]) * lanes
+                d += spread(rows[row, left + np.uint64(3)]) * lanes
+                e += spread(rows[row, left + np.uint64(4)]) * lanes
+                f += spread(rows[row, left + np.uint64(5)]) * lanes
+                g += spread(rows[row, left + np.uint64(6)]) * lanes
+                h += spread(rows[row, left + np.uint64(7)]) * lanes
+            at = (part * width + np.int64(i) * WIDTH) * width + j
+            for lanes in (a, b, c, d, e, f, g, h):
+                store(sums, at, load(sums, at) + lanes)
+                at += width

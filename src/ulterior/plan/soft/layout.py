@@ -1,0 +1,145 @@
+"""An MDP rearranged so that the sweeps can work on eight states at once.
+
+A *group* is eight consecutive states. Its j-th *slice* holds the j-th action of each, in eight
+*slots*; a state with fewer actions leaves its slot empty. Slices are ordered by j and then by
+group, so neighbouring states are neighbours in memory under every action.
+"""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import numpy as np
+from scipy import sparse
+
+from ulterior.core.arrays import offsets_of, segment_of, unsigned
+from ulterior.core.native.barrier import new_relay
+from ulterior.core.native.jit import kernel
+from ulterior.core.native.simd import WIDTH, aligned_zeros, padded
+from ulterior.core.threads import together
+from ulterior.core.types import Floats, Ints, Sparse
+from ulterior.model.mdp import MDP
+from ulterior.plan.soft.kernels import Groups, Sliced
+
+# Work is counted in transitions visited, each of which takes a fraction of a nanosecond.
+_WORK_TO_DOUBLE_PARTS = (16_000, 130_000, 1_000_000, 4_000_000)
+_WORK_WORTH_A_THREAD = 600_000
+_WORK_OF_A_CALL = 300_000_000  # Ctrl-C is heard only between calls.
+
+
+class Layout:
+    """The slots of an MDP's pairs, and its transitions in that order.
+
+    Attributes:
+        slots: Each pair's slot.
+        width: The number of states, padded to whole groups.
+        work: A measure of the time that one step of a sweep takes.
+    """
+
+    def __init__(self, mdp: MDP) -> None:
+        self.mdp, pairs = mdp, mdp.pairs
+        self.width, self._numbers = padded(mdp.n_states), dict[str, Ints]()
+        first_states = np.arange(0, mdp.n_states, WIDTH)
+        starts = offsets_of(np.maximum.reduceat(np.diff(pairs.offsets), first_states))
+        ranks = np.arange(starts[-1]) - starts[segment_of(starts)]
+        slices = np.empty(starts[-1], np.int64)
+        slices[np.argsort(ranks, kind="stable")] = np.arange(starts[-1])
+        group, lane = np.divmod(pairs.states, WIDTH)
+        rank = np.arange(len(pairs)) - pairs.offsets[pairs.states]
+        self.slots = slices[starts[group] + rank] * WIDTH + lane
+        self.n_slots = int(starts[-1]) * WIDTH
+
+        pairs_before = pairs.offsets[np.append(first_states, mdp.n_states)]
+        work_before = mdp.pair_transitions.indptr[pairs_before] + 2 * pairs_before
+        self.work = int(work_before[-1])
+        # Parts of equal work. Few large ones stay in the cache of the thread that had them last.
+        n_parts = 2 ** sum(self.work > least for least in _WORK_TO_DOUBLE_PARTS)
+        parts = np.searchsorted(work_before, np.linspace(0, self.work, n_parts + 1))
+        self.groups = Groups(starts, unsigned(slices.astype(np.int32)), parts)
+
+    @cached_property
+    def transitions(self) -> Sliced:
+        """P, from slots to states."""
+        return _sliced(self.mdp.pair_transitions, self.slots, self.n_slots)
+
+    @cached_property
+    def arrivals(self) -> Sliced:
+        """Pᵀ, from states to slots."""
+        by_state = self.mdp.pair_transitions.tocsc()
+        rows = (by_state.data, self.slots.astype(np.int32)[by_state.indices], by_state.indptr)
+        matrix = sparse.csr_array(rows, shape=(self.mdp.n_states, self.n_slots))
+        return _sliced(matrix, np.arange(self.mdp.n_states), self.width)
+
+    def move(self, mdp: MDP) -> None:
+        """Take the probabilities of an MDP whose transitions have the same entries."""
+        probabilities = np.append(0.0, mdp.pair_transitions.data)
+        for name in ["transitions", "arrivals"][: 1 if mdp.horizon is None else 2]:
+            np.take(
+                probabilities,
+                self.entry_numbers(name),
+                out=getattr(self, name).entries,
+                mode="clip",
+            )
+
+    def entry_numbers(self, name: str) -> Ints:
+        """Return which transition, from 1, is in each entry of `transitions` or `arrivals`."""
+        if name not in self._numbers:
+            numbers = np.arange(1.0, self.mdp.pair_transitions.nnz + 1)
+            numbered = Layout(self.mdp.with_probabilities(numbers))
+            self._numbers[name] = getattr(numbered, name).entries.astype(np.int64)
+        return self._numbers[name]
+
+    def to_slots(self, pair_values: Floats, empty: float) -> Floats:
+        """Return one value for each pair as one for each slot."""
+        values = aligned_zeros(self.n_slots)
+        values.fill(empty)
+        values[self.mdp.n_states : self.width] = 0  # A padding state gets one harmless action.
+        values[self.slots] = pair_values
+        return values
+
+    def sweep(
+        self,
+        sweep_kernel: Callable[..., None],
+        n_steps: int,
+        *arguments: object,
+        reverse: bool,
+        cost: float = 1.0,
+    ) -> None:
+        """Run a kernel over `n_steps` on all threads. A step does `cost` times the usual work."""
+        run = max(int(_WORK_OF_A_CALL / (self.work * cost)), 1)
+        for first in range(0, n_steps, run)[:: -1 if reverse else 1]:
+            stop = min(first + run, n_steps)
+            worth_threads = (stop - first) * self.work * cost > _WORK_WORTH_A_THREAD
+            together(
+                partial(sweep_kernel, new_relay(), first, stop, *arguments),
+                len(self.groups.parts) - 1 if worth_threads else 1,
+            )
+
+
+def _sliced(matrix: Sparse, places: Ints, n_places: int) -> Sliced:
+    """Return a CSR matrix in slices, with its rows moved to `places`."""
+    lengths = np.zeros(n_places, np.int32)
+    lengths[places] = np.diff(matrix.indptr)
+    starts = offsets_of(np.maximum.reduceat(lengths, np.arange(0, n_places, WIDTH)))
+    n_terms = int(starts[-1])
+    sliced = Sliced(
+        starts,
+        np.empty(n_terms, np.int32),
+        np.zeros(n_terms * WIDTH, np.uint32),
+        aligned_zeros(n_terms * WIDTH),
+    )
+    _interleave(matrix.indptr, matrix.indices, matrix.data, places, sliced)
+    return sliced
+
+
+@kernel
+def _interleave(starts: Ints, columns: Ints, entries: Floats, places: Ints, into: Sliced) -> None:
+    for row in range(len(places)):
+        at = into.starts[places[row] // WIDTH] * WIDTH + places[row] % WIDTH
+        for entry in range(starts[row], starts[row + 1]):
+            into.columns[at], into.entries[at] = columns[entry], entries[entry]
+            at += WIDTH
+    for term in range(len(into.runs)):
+        into.runs[term] = first = into.columns[term * WIDTH]
+        for lane in range(1, WIDTH):
+            if into.columns[term * WIDTH + lane] != first + lane:
+                into.runs[term] = -1

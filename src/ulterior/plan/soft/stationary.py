@@ -1,0 +1,201 @@
+"""The soft sweeps with no horizon: Newton's method on the Bellman equation, and linear systems."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ulterior.core import progress
+from ulterior.core.arrays import EPSILON
+from ulterior.core.errors import ConvergenceError, UnboundedError
+from ulterior.core.native.simd import aligned_zeros
+from ulterior.core.types import Floats, Ints
+from ulterior.model.mdp import MDP
+from ulterior.plan.linear import ChainSystem
+from ulterior.plan.soft import kernels
+from ulterior.plan.soft.kernels import Cells
+from ulterior.plan.soft.sweeps import NO_KEYS, Likelihood, Sweeps, Weighting
+
+_NEAR_ROUNDING = 1e-11
+_LONGEST_EPISODE = 1e11  # Beyond this, rounding cannot tell a finite total from an infinite one.
+_LOOSE_SOLVE = 1e-7
+_SHARE_OF_CHANGE = 1e-4
+_CLOSE = 1e-12
+_STILL_SERVES = 0.1  # An earlier policy's system is kept while each use leaves less than this.
+_MOST_CORRECTIONS = 12
+_MOST_STATES_ALWAYS_RENEWED = 64
+
+
+class StationarySweeps(Sweeps):
+    """Each solve starts from the last one's policy, so a small change of rewards is quick.
+
+    Attributes:
+        iterations: The Newton steps of the last solve.
+        error_bound: How far its values can be from the true ones.
+        worst_state: After a solve that diverged, a state whose value shows it.
+    """
+
+    def __init__(self, mdp: MDP) -> None:
+        super().__init__(mdp)
+        self._system = ChainSystem(mdp)
+        self._values = aligned_zeros(2, self._layout.width)
+        self._slot_policy = aligned_zeros(1, self._layout.n_slots)
+        self._policy = _first_policy(mdp)
+        self._factored: Floats | None = None
+        self._masses, self._is_solved = np.zeros(mdp.n_states), False
+        self.iterations, self.error_bound, self.worst_state = 0, np.inf, 0
+
+    def solve(self, pair_rewards: Floats, keys: Ints = NO_KEYS) -> Floats | None:
+        rewards, policy = self._layout.to_slots(pair_rewards, -np.inf), self._policy
+        (backed_up, values), self._is_solved = self._values[:, : self.mdp.n_states], False
+        surprise = -np.log(np.maximum(policy, 1e-300))
+        gain = self.mdp.pairs.sum_by_state(policy * (pair_rewards + surprise))
+        values[:], previous, largest = 0, np.inf, np.abs(pair_rewards).max()
+        for iteration in range(1, 1000 + self.mdp.n_states):
+            self.iterations = iteration
+            if (duration := self._duration(policy)) is None:
+                return None
+            values += self._system.solve(gain, slack=_LOOSE_SOLVE / duration)
+            self._backward(rewards, self._values, self._slot_policy)
+            policy, gain = self._slot_policy[0, self._layout.slots], backed_up - values
+            residual, size = np.abs(gain).max(), 1 + largest + np.abs(values).max()
+            if not np.isfinite(residual):
+                return None
+            if residual <= 4 * EPSILON * size or previous / 2 < residual < _NEAR_ROUNDING * size:
+                break
+            previous = residual
+            if self._layout.work > 1e6:
+                progress.report("Soft values", f"step {self.iterations}, residual {residual:.2g}")
+        else:
+            raise ConvergenceError(f"Soft values stopped short, at a residual of {residual:.2g}.")
+        if (duration := self._duration(policy)) is None:
+            return None
+        self._policy, self.error_bound = policy, 2 * duration * (residual + 8 * EPSILON * size)
+        self._is_solved = True
+        return np.asarray(values[keys])
+
+    def move(self, probabilities: Floats) -> None:
+        super().move(probabilities)
+        self._system.move(self.mdp)
+        self._factored = None
+
+    def follow(self, pair_rewards: Floats, closely: bool = False) -> bool:
+        rewards, sound = self._layout.to_slots(pair_rewards, -np.inf), self._policy
+        backed_up, values = self._values[:, : self.mdp.n_states]
+
+        def residual() -> Floats:
+            self._backward(rewards, self._values, self._slot_policy)
+            self._policy = self._slot_policy[0, self._layout.slots]
+            return np.asarray(backed_up - values)
+
+        if self._is_solved and self._correct(values, residual, False, closely):
+            return True
+        self._policy = sound
+        return super().follow(pair_rewards)
+
+    def likelihood(self, choices: Cells) -> Likelihood:
+        mdp, masses, policy = self.mdp, self._masses, self._policy
+        matrix, taken = mdp.pair_transitions, np.zeros(len(mdp.pairs))
+        taken[choices.keys] = choices.values
+        visits, arriving, surplus = mdp.pairs.sum_by_state(taken), matrix.T, np.empty(len(taken))
+
+        def residual() -> Floats:
+            np.subtract(taken, policy * masses[mdp.pairs.states], out=surplus)
+            return np.asarray(visits - mdp.discount * (arriving @ surplus) - masses)
+
+        if not self._correct(masses, residual, transposed=True, closely=not masses.any()):
+            self._use(policy)
+            masses[:] = 0
+            masses += self._system.solve(residual(), transposed=True)
+            residual()
+        backed_up, values = self._values[:, : mdp.n_states]
+        value = np.einsum("i,i", choices.values, np.log(np.maximum(policy[choices.keys], 1e-300)))
+        value += np.einsum("i,i", visits - masses, backed_up - values)  # For what V still lacks.
+        slopes = np.repeat(mdp.discount * surplus, np.diff(matrix.indptr))
+        return Likelihood(float(value), surplus, slopes * values.take(matrix.indices))
+
+    def _correct(
+        self, unknown: Floats, residual: Callable[[], Floats], transposed: bool, closely: bool
+    ) -> bool:
+        """Shrink the residual of `unknown`, in place, with the system at hand while that serves."""
+        goal, scale, previous = 0.0, 0.0, np.inf
+        for _ in range(_MOST_CORRECTIONS):
+            if not np.isfinite(size := np.abs(left := residual()).max()):
+                break
+            if not goal:
+                scale = 1 + max(np.abs(unknown).max(), size)
+                goal = min(_SHARE_OF_CHANGE * size, _CLOSE * scale if closely else np.inf)
+            if size <= max(goal, 8 * EPSILON * scale):
+                return True
+            is_stale = size > _STILL_SERVES * previous
+            if is_stale and size < _NEAR_ROUNDING * scale:
+                return True
+            if is_stale or (previous == np.inf and len(unknown) <= _MOST_STATES_ALWAYS_RENEWED):
+                self._use(self._policy)
+            slack = max(0.2 * goal / size, 1e-3 if previous == np.inf else 0)
+            unknown += self._system.solve(left, transposed=transposed, slack=slack)
+            previous = size
+        return False
+
+    def _duration(self, policy: Floats) -> float | None:
+        """Set up the policy's system. Return its longest discounted episode, or None if endless."""
+        self._use(policy)
+        if self.mdp.discount < 1:
+            return 1 / (1 - self.mdp.discount)
+        steps = self._system.solve(np.ones(self.mdp.n_states), slack=1e-9)
+        if steps.min() > 0.5 and steps.max() < _LONGEST_EPISODE:
+            return float(steps.max())
+        self.worst_state = int(self._values[0, : self.mdp.n_states].argmax())
+        return None
+
+    def _use(self, policy: Floats) -> None:
+        if self._factored is not policy:
+            self._system.set_policy(policy)
+            self._factored = policy
+
+    def policy_at(self, step: int, pairs: slice = slice(None)) -> Floats:
+        return self._policy[pairs]
+
+    def policy_of(self, steps: Ints, pairs: Ints) -> Floats:
+        return np.asarray(self._policy[pairs])
+
+    def values_ahead(self) -> Floats:
+        return np.array(self._values[1, : self.mdp.n_states])
+
+    def flows(self, sources: Cells) -> Floats:
+        return np.asarray(self._policy * self._weights(sources, "masses")[self.mdp.pairs.states])
+
+    def flows_by_step(self, sources: Cells) -> Floats:
+        return self.flows(sources)[None]
+
+    def _weights(self, cells: Cells, by: Weighting) -> Floats:
+        given = np.zeros(self.mdp.n_states)
+        given[cells.keys] = cells.values
+        if by == "cells":
+            return given
+        masses = self._system.solve(given, transposed=True)
+        return masses if by == "masses" else np.maximum(masses, 0)
+
+    def _sweep_derivative(self, work: kernels.Tangents, cells: Cells, by: Weighting) -> None:
+        # From ∇V = 0, one step gives the expected features; from the true ∇V, all that is wanted.
+        weights = self._weights(cells, by)[None]
+        self._derivative(0, self._slot_policy, 0 * weights, work._replace(probes=NO_KEYS))
+        used = work.slopes[0].any(axis=0)
+        if used.any():
+            work.slopes[1][:, used] = self._system.solve(work.slopes[0][:, used])
+        self._derivative(0, self._slot_policy, weights, work)
+
+
+def _first_policy(mdp: MDP) -> Floats:
+    """Return a policy whose value is finite, whatever the rewards."""
+    if mdp.discount < 1:
+        return np.asarray(1 / np.diff(mdp.pairs.offsets)[mdp.pairs.states])
+    from ulterior.plan.reachability import pairs_toward_end
+
+    chosen = pairs_toward_end(mdp)
+    if chosen.min() < 0:
+        raise UnboundedError(
+            f"With discount 1 and no horizon every episode must be able to end, but from state "
+            f"{mdp.states[chosen.argmin()]!r} none can. Declare the states where episodes end "
+            "terminal, or give a horizon or a discount below 1."
+        )
+    return np.bincount(chosen, minlength=len(mdp.pairs)).astype(np.float64)

@@ -1,0 +1,183 @@
+"""Soft dynamic programming as three operations, which every use of soft values is built from.
+
+With V_h(s) = log Σ_a exp Q_h(s, a) and π its softmax policy, for signed *sources* m_h(s):
+
+    solve          V and π, backward in time
+    flows          Σ_h π_h λ_h, where λ_h = m_h + γ Pᵀ(π λ)_{h−1}: the gradient of Σ m·V in r
+    differentiate  Σ λ · Cov_π(∇Q): its Hessian in the weights of a linear reward
+
+With no horizon there is one time, 0, and each sweep is a linear system.
+
+A fit of the transitions too repeats `move`, `follow` and `likelihood`. The last gives Σ c log π for
+choices c. Its gradient in r is the choices less their flows, x; and in P(s' | s, a) it is
+γ Σ_h x_h(s, a) V_{h+1}(s').
+"""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ulterior.core.arrays import unsigned
+from ulterior.core.native.simd import WIDTH, aligned_zeros, padded
+from ulterior.core.resources import require_memory
+from ulterior.core.types import Floats, Ints
+from ulterior.model.features import Features
+from ulterior.model.mdp import MDP
+from ulterior.plan.soft import kernels
+from ulterior.plan.soft.kernels import Cells
+from ulterior.plan.soft.layout import Layout
+
+Weighting: TypeAlias = Literal["cells", "masses", "positive masses"]
+"""What weighs each state's covariance: the cells as given, or the λ that flows from them."""
+
+NO_KEYS: Ints = np.zeros(0, np.int64)
+
+
+class Derivatives(NamedTuple):
+    """The result of `differentiate`.
+
+    Attributes:
+        covariance: Σ weight · Cov_π(∇Q), shape (d, d).
+        sizes: Σ |weight| · (∇V)², shape (d,).
+        q_slopes, value_slopes: ∇Q of each probed pair, and ∇V of its state; shape (probes, d).
+    """
+
+    covariance: Floats
+    sizes: Floats
+    q_slopes: Floats
+    value_slopes: Floats
+
+
+class Likelihood(NamedTuple):
+    """Σ choices · log π, and its gradient in each pair's reward and each transition's chance."""
+
+    value: float
+    by_reward: Floats
+    by_transition: Floats
+
+
+class Sweeps(ABC):
+    """The work space for one MDP, whose own rewards are ignored. Use it from one thread."""
+
+    def __init__(self, mdp: MDP) -> None:
+        self.mdp = mdp
+        self._layout = Layout(mdp)
+        self._prepared: tuple[Features, kernels.Tangents] | None = None
+
+    @abstractmethod
+    def solve(self, pair_rewards: Floats, keys: Ints = NO_KEYS) -> Floats | None:
+        """Solve for these rewards. Return V at the sorted keys time * S + state, if finite."""
+
+    @abstractmethod
+    def policy_at(self, step: int, pairs: slice = slice(None)) -> Floats:
+        """Return π at `step` for a range of pairs."""
+
+    @abstractmethod
+    def flows(self, sources: Cells) -> Floats:
+        """Return each pair's discounted flow, summed over time."""
+
+    @abstractmethod
+    def flows_by_step(self, sources: Cells) -> Floats:
+        """Return each pair's discounted flow at each time, shape (H or 1, pairs)."""
+
+    def move(self, probabilities: Floats) -> None:
+        """Give the entries of the MDP's `pair_transitions` other values, for the next solve."""
+        self.mdp = self.mdp.with_probabilities(probabilities)
+        self._layout.move(self.mdp)
+
+    def follow(self, pair_rewards: Floats, closely: bool = False) -> bool:
+        """Solve to a small share of the change since last time. Return whether V is finite.
+
+        Args:
+            closely: Leave next to nothing, however large that change was.
+        """
+        return self.solve(pair_rewards) is not None
+
+    @abstractmethod
+    def policy_of(self, steps: Ints, pairs: Ints) -> Floats:
+        """Return π for each of `pairs`, at the matching one of `steps`."""
+
+    @abstractmethod
+    def values_ahead(self) -> Floats:
+        """Return V as a first choice sees it, one step on."""
+
+    @abstractmethod
+    def likelihood(self, choices: Cells) -> Likelihood:
+        """Return the log-likelihood of choices, whose keys are time * pairs + pair."""
+
+    @abstractmethod
+    def _sweep_derivative(self, work: kernels.Tangents, cells: Cells, by: Weighting) -> None: ...
+
+    def differentiate(
+        self, features: Features, cells: Cells, by: Weighting, probes: Ints = NO_KEYS
+    ) -> Derivatives:
+        """Return derivatives in the weights; `probes` are sorted keys time * pairs + pair."""
+        if self._prepared is None or self._prepared[0] is not features:
+            self._prepared = features, self._room_for(features)
+        work, count = self._prepared[1], len(features)
+        for array in (work.slopes, work.covariances, work.sizes):
+            array.fill(0)
+        require_memory(16.0 * len(probes) * padded(count), "The scores", "Use Hessian errors.")
+        work = work._replace(probes=probes, probed=np.empty((len(probes), 2, padded(count))))
+        self._sweep_derivative(work, cells, by)
+        lower = np.tril(work.covariances.sum(axis=0)[:count, :count])
+        return Derivatives(
+            lower + np.tril(lower, -1).T,
+            work.sizes.sum(axis=0)[:count],
+            work.probed[:, 0, :count],
+            work.probed[:, 1, :count],
+        )
+
+    def _room_for(self, features: Features) -> kernels.Tangents:
+        width, pairs, n_rows = padded(len(features)), self.mdp.pairs, features.matrix.shape[0]
+        n_parts, queue = len(self._state_parts) - 1, kernels.QUEUE + np.diff(pairs.offsets).max()
+        require_memory(
+            8.0 * width * (n_rows + 2 * pairs.n_states + n_parts * (width + int(queue))),
+            f"The curvature of {len(features):,} features over {pairs.n_states:,} states",
+            "Use fewer features.",
+        )
+        table = aligned_zeros(n_rows, width)
+        table[:, : len(features)] = features.dense()
+        rows = np.arange(n_rows, dtype=np.int32) if features.by_pair else pairs.states
+        return kernels.Tangents(
+            features=table,
+            feature_rows=unsigned(rows),
+            slopes=aligned_zeros(2, pairs.n_states, width),
+            queues=aligned_zeros(n_parts, queue, width),
+            queue_weights=aligned_zeros(n_parts, queue + 2 * WIDTH),
+            covariances=aligned_zeros(n_parts, width, width),
+            sizes=aligned_zeros(n_parts, width + 4 * WIDTH),
+            probes=NO_KEYS,
+            probed=np.empty((0, 2, width)),
+        )
+
+    @cached_property
+    def _state_parts(self) -> Ints:
+        return np.minimum(self._layout.groups.parts * WIDTH, self.mdp.n_states)
+
+    def _backward(self, rewards: Floats, values: Floats, policy: Floats) -> None:
+        layout = self._layout
+        arguments = layout.groups, layout.transitions, self.mdp.discount, rewards, values, policy
+        layout.sweep(kernels.backward, len(policy), *arguments, reverse=True)
+
+    def _derivative(
+        self, slab_start: int, policy: Floats, weights: Floats, work: kernels.Tangents
+    ) -> None:
+        matrix, blocks = self.mdp.pair_transitions, work.features.shape[1] / WIDTH
+        self._layout.sweep(
+            kernels.derivative,
+            len(policy),
+            self._state_parts,
+            self.mdp.pairs.offsets,
+            unsigned(self._layout.slots),
+            kernels.Rows(unsigned(matrix.indptr), unsigned(matrix.indices), matrix.data),
+            self.mdp.discount,
+            slab_start,
+            policy,
+            weights,
+            work,
+            reverse=True,
+            cost=blocks * (3 + blocks / 2),
+        )

@@ -1,0 +1,274 @@
+"""The kernels that sum over all routes, by eliminating one block of states after another.
+
+M[i, j] is the weight of the arc from i to j, and Z = (I − M)⁻¹ = I + M + M² + … sums the weight
+of every route. Eliminating a block P with boundary B replaces the routes through it by shortcuts:
+
+    loops   = (I − M[P, P])⁻¹       the routes that stay inside the block
+    exits   = M[P, B]
+    entries = M[B, P] loops
+    M[B, B] += entries exits
+
+To *climb* from an origin is to follow `loops` and `exits` up the tree; from a destination, to
+follow `entries` backwards. Every route has a highest block, so Z[o, d] is the dot product of the
+two climbs over the ancestors that they share. Nothing but a pivot is ever subtracted, so even the
+tiniest Z has full precision.
+
+`descend` and `restore` are `climb` and `eliminate` differentiated in reverse. An array named
+`d_x` holds the derivative of the final result with respect to x.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ulterior.core.native.extended import Numbers, as_float, over, plus, times
+from ulterior.core.native.intrinsics import corner, keep_scalar, spaced, window
+from ulterior.core.native.jit import inline, lean_kernel
+from ulterior.core.native.simd import padded
+from ulterior.core.types import Floats, Ints
+from ulterior.routes.engine.dense import (
+    SMALLEST_PIVOT,
+    add_multiple,
+    clear,
+    copy,
+    dot,
+    multiply,
+    multiply_add,
+    sum_powers,
+)
+from ulterior.routes.engine.tree import Tree
+
+ORIGIN, DESTINATION = 0, 1
+
+
+class Layout(NamedTuple):
+    """How a matrix holds some climbs, one in each row.
+
+    Attributes:
+        blocks: The blocks that any of them passes through, children first.
+        first_row, end_row: The rows that pass through each of those.
+        column: For every block of the tree, the column of its first state.
+        boundary_column: The column of each state in `Tree.boundary`.
+    """
+
+    blocks: Ints
+    first_row: Ints
+    end_row: Ints
+    column: Ints
+    boundary_column: Ints
+
+
+def scratch_for(tree: Tree, kind: np.dtype[Any], n_rows: int) -> Numbers:
+    """Return the room that a call of `climb` or `descend` needs."""
+    return np.empty(n_rows * padded(tree.longest_side), kind)
+
+
+@inline
+def shape_of(tree: Tree, block: int) -> tuple[int, int]:
+    """Return the number of states in a block, and in its boundary."""
+    return (
+        tree.state_start[block + 1] - tree.state_start[block],
+        tree.boundary_start[block + 1] - tree.boundary_start[block],
+    )
+
+
+@inline
+def factors_of(tree: Tree, factors: Numbers, block: int) -> tuple[Numbers, Numbers, Numbers]:
+    """Return a block's loops (P × P), exits (P × B) and transposed entries (P × B)."""
+    p, b = shape_of(tree, block)
+    start = tree.factor_start[block]
+    return (
+        window(factors, start, p, p),
+        window(factors, start + p * p, p, b),
+        window(factors, start + p * (p + b), p, b),
+    )
+
+
+@inline
+def _shortcuts_of(tree: Tree, workspace: Numbers, block: int) -> tuple[Numbers, Ints]:
+    """Return the boundary's corner of a block's front, and its places in the parent's front."""
+    p, b = shape_of(tree, block)
+    places = window(tree.place_in_parent, tree.boundary_start[block], 1, b)[0]
+    return corner(window(workspace, tree.front_at[block], p + b, p + b), p, p, b, b), places
+
+
+@lean_kernel
+def eliminate(
+    tree: Tree,
+    blocks: Ints,
+    weights: Numbers,
+    factors: Numbers,
+    workspace: Numbers,
+    scratch: Numbers,
+) -> float:
+    """Fill in the factors of `blocks`. Return the first pivot that is not positive, or else 1."""
+    for block in blocks:
+        loops, exits, entries = factors_of(tree, factors, block)
+        p, b = exits.shape
+        front = window(workspace, tree.front_at[block], p + b, p + b)
+        clear(front)
+        for entry in range(tree.arc_start[block], tree.arc_start[block + 1]):
+            keep_scalar()
+            place = tree.arc_row[entry], tree.arc_column[entry]
+            front[place] = plus(front[place], weights[tree.arcs[entry]])
+        for entry in range(tree.child_start[block], tree.child_start[block + 1]):
+            shortcuts, places = _shortcuts_of(tree, workspace, tree.children[entry])
+            for i in range(len(places)):
+                row = front[places[i]]
+                for j in range(len(places)):
+                    keep_scalar()
+                    row[places[j]] = plus(row[places[j]], shortcuts[i, j])
+
+        powers = spaced(scratch, p, p)
+        copy(powers, corner(front, 0, 0, p, p))
+        pivot = sum_powers(powers)
+        if not pivot > SMALLEST_PIVOT:
+            return pivot
+        copy(loops, powers)
+        copy(exits, corner(front, 0, p, p, b))
+        multiply(entries, loops.T, corner(front, p, 0, b, p).T)
+        multiply_add(corner(front, p, p, b, b), entries.T, exits)
+    return 1.0
+
+
+@lean_kernel
+def restore(
+    tree: Tree,
+    blocks: Ints,
+    weights: Numbers,
+    factors: Numbers,
+    d_factors: Numbers,
+    workspace: Numbers,
+    d_log_weights: Floats,
+) -> None:
+    """Carry the derivatives of the factors back to the arcs, leaving `d_factors` zero."""
+    for step in range(len(blocks) - 1, -1, -1):
+        block = blocks[step]
+        loops, exits, entries = factors_of(tree, factors, block)
+        d_loops, d_exits, d_entries = factors_of(tree, d_factors, block)
+        p, b = exits.shape
+        # The parent has set the boundary's corner of this.
+        d_front = window(workspace, tree.front_at[block], p + b, p + b)
+        copy(d_front, d_loops)
+        copy(corner(d_front, 0, p, p, b), d_exits)
+        d_all_entries = window(d_exits, 0, b, p)  # Reuses room that is now free.
+        copy(d_all_entries, d_entries.T)
+        multiply_add(d_all_entries, corner(d_front, p, p, b, b), exits.T)
+        multiply(corner(d_front, p, 0, b, p), d_all_entries, loops.T)
+        multiply_add(corner(d_front, 0, 0, p, p + b), entries, corner(d_front, p, 0, b, p + b))
+        clear(window(d_loops, 0, 1, p * (p + 2 * b)))
+
+        for entry in range(tree.arc_start[block], tree.arc_start[block + 1]):
+            keep_scalar()
+            arc, d_weight = tree.arcs[entry], d_front[tree.arc_row[entry], tree.arc_column[entry]]
+            d_log_weights[arc] = as_float(times(weights[arc], d_weight))
+        for entry in range(tree.child_start[block], tree.child_start[block + 1]):
+            d_shortcuts, places = _shortcuts_of(tree, workspace, tree.children[entry])
+            for i in range(len(places)):
+                row = d_front[places[i]]
+                for j in range(len(places)):
+                    keep_scalar()
+                    d_shortcuts[i, j] = row[places[j]]
+
+
+@inline
+def _rows_of(tree: Tree, layout: Layout, step: int, matrix: Numbers) -> tuple[Numbers, Numbers]:
+    """Return the rows that pass through a block: whole, and just the block's own columns."""
+    block, first, length = layout.blocks[step], layout.first_row[step], matrix.shape[1]
+    rows = window(matrix, first * length, layout.end_row[step] - first, length)
+    return rows, corner(rows, 0, layout.column[block], len(rows), shape_of(tree, block)[0])
+
+
+@lean_kernel
+def climb(
+    tree: Tree, factors: Numbers, side: int, layout: Layout, reach: Numbers, scratch: Numbers
+) -> None:
+    """Carry each row of `reach` up the tree, from an origin or from a destination."""
+    for step, block in enumerate(layout.blocks):
+        loops, exits, entries = factors_of(tree, factors, block)
+        p, b = exits.shape
+        columns = window(layout.boundary_column, tree.boundary_start[block], 1, b)[0]
+        rows, own = _rows_of(tree, layout, step, reach)
+        if side == ORIGIN:
+            looped = spaced(scratch, len(rows), p)
+            multiply(looped, own, loops)
+            copy(own, looped)
+        passed_on = spaced(scratch, len(rows), b)
+        multiply(passed_on, own, exits if side == ORIGIN else entries)
+        for i in range(len(rows)):
+            for j in range(b):
+                keep_scalar()
+                rows[i, columns[j]] = plus(rows[i, columns[j]], passed_on[i, j])
+
+
+@lean_kernel
+def descend(
+    tree: Tree,
+    factors: Numbers,
+    side: int,
+    layout: Layout,
+    reach: Numbers,
+    scratch: Numbers,
+    d_reach: Numbers,
+    d_factors: Numbers,
+) -> None:
+    """Carry each row of `d_reach` down the tree, and add to `d_factors` unless that is empty."""
+    for step in range(len(layout.blocks) - 1, -1, -1):
+        block = layout.blocks[step]
+        loops, exits, entries = factors_of(tree, factors, block)
+        d_loops, d_exits, d_entries = factors_of(tree, d_factors, block)
+        onward, d_onward = (exits, d_exits) if side == ORIGIN else (entries, d_entries)
+        p, b = onward.shape
+        columns = window(layout.boundary_column, tree.boundary_start[block], 1, b)[0]
+        own = _rows_of(tree, layout, step, reach)[1]
+        d_rows, d_own = _rows_of(tree, layout, step, d_reach)
+        d_passed_on = spaced(scratch, len(own), b)
+        for i in range(len(own)):
+            for j in range(b):
+                keep_scalar()
+                d_passed_on[i, j] = d_rows[i, columns[j]]
+        multiply_add(d_own, d_passed_on, onward.T)
+        if len(d_factors):
+            multiply_add(d_onward, own.T, d_passed_on)
+        if side == ORIGIN:
+            d_looped = spaced(scratch, len(own), p)
+            copy(d_looped, d_own)
+            multiply(d_own, d_looped, loops.T)
+            if len(d_factors):
+                multiply_add(d_loops, own.T, d_own)
+
+
+@lean_kernel
+def meet(reach: Numbers, row_at: Ints, n_shared: Ints, totals: Numbers) -> None:
+    """Set each pair's total: the climbs at `row_at[:, pair]`, multiplied where they overlap."""
+    for pair, count in enumerate(n_shared):
+        from_origin = window(reach, row_at[ORIGIN, pair], 1, count)
+        totals[pair] = dot(from_origin, 0, window(reach, row_at[DESTINATION, pair], 1, count), 0)
+
+
+@lean_kernel
+def part(
+    reach: Numbers, meetings: Ints, totals: Numbers, counts: Numbers, d_reach: Numbers
+) -> None:
+    """The reverse of `meet` for some rows, where the result is Σ counts × log totals.
+
+    A meeting is a pair, where its row is in `d_reach`, where its other row is, and their overlap.
+    """
+    for at in range(len(meetings)):
+        pair, count = meetings[at, 0], meetings[at, 3]
+        if totals[pair].real != 0:
+            d_row = window(d_reach, meetings[at, 1], 1, count)
+            other = window(reach, meetings[at, 2], 1, count)
+            add_multiple(d_row, 0, over(counts[pair], totals[pair]), other, 0)
+
+
+@lean_kernel
+def add_arc_flows(
+    tails: Ints, heads: Ints, weights: Numbers, before: Numbers, after: Numbers, flows: Floats
+) -> None:
+    """flows[arc] += Σ over rows of before[row, tail] × weights[arc] × after[row, head]."""
+    for row in range(len(before)):
+        for arc in range(len(flows)):
+            keep_scalar()
+            onward = times(weights[arc], after[row, heads[arc]])
+            flows[arc] += as_float(times(before[row, tails[arc]], onward))
