@@ -1,11 +1,11 @@
-"""Lets threads share a sweep of many short steps without leaving compiled code.
+"""A spinning barrier: threads share a sweep of many short steps without leaving compiled code.
 
 Each step is cut into parts. A thread takes the next (step, part) in order, and waits until every
 part of the earlier steps is done. No thread ever waits for one that has not started, so any
 number of them, down to one, finishes the job:
 
-    relay = new_relay()                         # in Python; then `together(kernel, n_parts)`
-    for step, part in tasks(relay, n_steps, n_parts):
+    barrier = new_barrier()  # in Python; then `together(kernel, n_parts)`
+    for step, part in tasks(barrier, n_steps, n_parts):
         ...
 """
 
@@ -27,7 +27,7 @@ _yield_core = types.ExternalFunction(
 )
 
 
-def new_relay() -> Ints:
+def new_barrier() -> Ints:
     """Return the counters for one sweep."""
     return np.zeros(2 * _DONE, np.int64)
 
@@ -44,15 +44,15 @@ _fetch_add = intrinsic(_define_fetch_add)
 
 
 @inner
-def tasks(relay: Ints, n_steps: int, n_parts: int) -> Iterator[tuple[int, int]]:
+def tasks(barrier: Ints, n_steps: int, n_parts: int) -> Iterator[tuple[int, int]]:
     """Yield this thread's share of the (step, part) tasks. The loop over them must not break."""
-    task = _fetch_add(relay, _TAKEN, 1)
+    task = _fetch_add(barrier, _TAKEN, 1)
     while task < n_steps * n_parts:
         spins = 0
-        while _fetch_add(relay, _DONE, 0) < task - task % n_parts:
+        while _fetch_add(barrier, _DONE, 0) < task - task % n_parts:
             spins += 1
             if spins > _SPINS_BEFORE_YIELDING:  # The thread that we wait for may need this core.
                 _yield_core()
         yield task // n_parts, task % n_parts
-        _fetch_add(relay, _DONE, 1)
-        task = _fetch_add(relay, _TAKEN, 1)
+        _fetch_add(barrier, _DONE, 1)
+        task = _fetch_add(barrier, _TAKEN, 1)

@@ -117,7 +117,7 @@ class FiniteSweeps(Sweeps):
             arguments = layout.groups, layout.arrivals, discount, start, self._values, policy, work
             layout.sweep(kernels.surplus, len(policy), *arguments, reverse=False)
         slopes = np.empty(self.mdp.pair_transitions.nnz + 1)
-        slopes[layout.entry_numbers("arrivals")] = work.slopes
+        slopes[layout.entry_numbers("arrivals")] = work.gradients
         return Likelihood(
             float(work.logs.sum()), -self._total_flows[layout.slots], -discount * slopes[1:]
         )

@@ -1,7 +1,8 @@
 """The compiled sweeps of soft dynamic programming: values, flows and their derivatives.
 
-Each covers the steps `first` to `stop` − 1 of a slab of arrays whose first axis is time, and is
-shared among threads by a relay. `layout` explains groups, slices and slots.
+They compute `plan.equations` with SIMD, eight states at a time. Each covers the steps `first` to
+`stop` − 1 of a checkpoint segment, whose arrays have time as their first axis. Threads share each
+step, and meet at a barrier before the next. `layout` explains groups, slices and slots.
 """
 
 from typing import Any, NamedTuple
@@ -81,7 +82,7 @@ def _first_at_least(keys: Ints, key: int) -> int:
 
 @lean_kernel
 def backward(
-    relay: Ints,
+    barrier: Ints,
     first: int,
     stop: int,
     groups: Groups,
@@ -91,18 +92,20 @@ def backward(
     values: Floats,
     policy: Floats,
 ) -> None:
-    """Soft value iteration: from values[stop], fill values[h] and policy[h] down to h = first."""
+    """Soft value iteration: from values[stop], fill values[h] and policy[h] down to h = first.
+
+    Q = r + γ P values[h + 1], values[h] = log Σ_a exp Q, and policy[h] = exp(Q − values[h]).
+    """
     starts, slices, parts = groups
-    for done, part in tasks(relay, stop - first, len(parts) - 1):
+    for done, part in tasks(barrier, stop - first, len(parts) - 1):
         step = stop - 1 - done
         ahead, here, shares = values[step + 1], values[step], policy[step]
         for group in range(parts[part], parts[part + 1]):
             own, best, total = _span(starts[group], starts[group + 1]), spread(-np.inf), spread(0.0)
             for k in own:
                 at = slices[k] * WIDTH
-                q = load(rewards, at) + spread(discount) * _slice_times(
-                    transitions, slices[k], ahead
-                )
+                expected = _slice_times(transitions, slices[k], ahead)
+                q = load(rewards, at) + spread(discount) * expected
                 store(shares, at, q)
                 best = larger(best, q)
             for k in own:
@@ -117,13 +120,13 @@ def backward(
 
 @lean_kernel
 def forward(
-    relay: Ints,
+    barrier: Ints,
     first: int,
     stop: int,
     groups: Groups,
     arrivals: Sliced,
     discount: float,
-    slab_start: int,
+    segment_start: int,
     n_states: int,
     sources: Cells,
     policy: Floats,
@@ -137,7 +140,7 @@ def forward(
     what arrives next. `flows` holds two steps, by parity, and `total_flows` gains every step's.
     """
     starts, slices, parts = groups
-    for done, part in tasks(relay, stop - first, len(parts) - 1):
+    for done, part in tasks(barrier, stop - first, len(parts) - 1):
         step, low, high = first + done, parts[part], parts[part + 1]
         before, now, here = flows[1 - step % 2], flows[step % 2], masses[step]
         for group in range(low, high if step else low):
@@ -145,7 +148,7 @@ def forward(
             store(here, group * WIDTH, spread(discount) * arrived)
         if step == len(policy):
             continue
-        time, shares = slab_start + step, policy[step]
+        time, shares = segment_start + step, policy[step]
         for cell in range(
             _first_at_least(sources.keys, time * n_states + low * WIDTH),
             _first_at_least(sources.keys, time * n_states + min(high * WIDTH, n_states)),
@@ -168,7 +171,7 @@ class Surplus(NamedTuple):
         masses: Room for one step's.
         flows: The flow of each slot less its choices, at two steps, by the parity of the time.
         total_flows: The same, summed over time.
-        slopes: For each entry of the arrivals, Σ that flow × the value where it arrives.
+        gradients: For each entry of the arrivals, Σ that flow × the value where it arrives.
         logs: Each part's Σ choices · log π, a cache line apart.
     """
 
@@ -179,19 +182,19 @@ class Surplus(NamedTuple):
     masses: Floats
     flows: Floats
     total_flows: Floats
-    slopes: Floats
+    gradients: Floats
     logs: Floats
 
 
 @lean_kernel
 def surplus(
-    relay: Ints,
+    barrier: Ints,
     first: int,
     stop: int,
     groups: Groups,
     arrivals: Sliced,
     discount: float,
-    slab_start: int,
+    segment_start: int,
     values: Floats,
     policy: Floats,
     work: Surplus,
@@ -201,10 +204,10 @@ def surplus(
     This is `forward` for the sources of Σ choices · log π, which change with the transitions.
     """
     starts, slices, parts = groups
-    (keys, counts), offsets, states, slots, masses, flows, total_flows, slopes, logs = work
-    for done, part in tasks(relay, stop - first, len(parts) - 1):
+    (keys, counts), offsets, states, slots, masses, flows, total_flows, gradients, logs = work
+    for done, part in tasks(barrier, stop - first, len(parts) - 1):
         step, low, high = first + done, parts[part], parts[part + 1]
-        time, shares = slab_start + step, policy[step]
+        time, shares = segment_start + step, policy[step]
         before, now, base = flows[1 - time % 2], flows[time % 2], time * len(slots)
         for group in range(low, high):
             arrived, value = spread(0.0), load(values[step], group * WIDTH)
@@ -212,7 +215,7 @@ def surplus(
                 at, run = np.int64(term) * WIDTH, arrivals.runs[term]
                 flow = load(before, run) if run >= 0 else gather(before, arrivals.columns, at)
                 arrived += load(arrivals.entries, at) * flow
-                store(slopes, at, load(slopes, at) + flow * value)
+                store(gradients, at, load(gradients, at) + flow * value)
             store(masses, group * WIDTH, spread(discount) * arrived)
         chosen = _span(
             _first_at_least(keys, base + offsets[min(low * WIDTH, len(offsets) - 1)]),
@@ -236,11 +239,11 @@ def surplus(
 
 
 class Tangents(NamedTuple):
-    """What the derivative sweep reads and writes. D is the number of features, padded to lanes.
+    """What the derivative sweep reads and writes. D is the number of features, padded for SIMD.
 
     Attributes:
         features: Shape (rows, D), and `feature_rows` the row of each pair.
-        slopes: ∇V at two steps, by the parity of the time; shape (2, S, D).
+        gradients: ∇V at two steps, by the parity of the time; shape (2, S, D).
         queues: Each part's room for rows of ∇Q; shape (parts, QUEUE + most actions, D).
         queue_weights: The weight of each queued row.
         covariances: Each part's Σ weight · Cov(∇Q), in the lower triangle; shape (parts, D, D).
@@ -251,7 +254,7 @@ class Tangents(NamedTuple):
 
     features: Floats
     feature_rows: Ints
-    slopes: Floats
+    gradients: Floats
     queues: Floats
     queue_weights: Floats
     covariances: Floats
@@ -262,7 +265,7 @@ class Tangents(NamedTuple):
 
 @lean_kernel
 def derivative(
-    relay: Ints,
+    barrier: Ints,
     first: int,
     stop: int,
     parts: Ints,
@@ -270,55 +273,56 @@ def derivative(
     slots: Ints,
     transitions: Rows,
     discount: float,
-    slab_start: int,
+    segment_start: int,
     policy: Floats,
     weights: Floats,
     work: Tangents,
 ) -> None:
     """Carry ∇V backward, by ∇Q = φ + γ P ∇V and ∇V = E_π ∇Q, and add up weights · Cov_π(∇Q).
 
-    Here the lanes are features, not states, and `parts` are ranges of states.
+    Here a SIMD vector holds features, not states, and `parts` are ranges of states.
     """
-    features, feature_rows, slopes, queues, queue_weights, covariances, sizes, probes, probed = work
+    features, rows, gradients, queues, queue_weights, covariances, sizes, probes, probed = work
     n_pairs, width = len(slots), features.shape[1]
-    for done, part in tasks(relay, stop - first, len(parts) - 1):
+    for done, part in tasks(barrier, stop - first, len(parts) - 1):
         step = stop - 1 - done
-        time, shares, queue, queued = slab_start + step, policy[step], queues[part], 0
-        ahead, here, size = slopes[1 - time % 2], slopes[time % 2], sizes[part]
+        time, shares, queue, queued = segment_start + step, policy[step], queues[part], 0
+        ahead, here, size = gradients[1 - time % 2], gradients[time % 2], sizes[part]
         row_weights = queue_weights[part]
         probe = _first_at_least(probes, time * n_pairs + offsets[parts[part]])
         for state in range(parts[part], parts[part + 1]):
             low, high, weight = offsets[state], offsets[state + 1], weights[step, state]
-            for lane in range(0, width, WIDTH):
-                mean, row = spread(0.0), queued * width + lane
+            for column in range(0, width, WIDTH):
+                mean, row = spread(0.0), queued * width + column
                 for pair in _span(low, high):
-                    slope = load(features, feature_rows[pair] * width + lane)
-                    slope += spread(discount) * _row_times(transitions, pair, ahead, lane)
-                    mean += spread(shares[slots[pair]]) * slope
-                    store(queue, row, slope)
+                    gradient = load(features, rows[pair] * width + column)
+                    gradient += spread(discount) * _row_times(transitions, pair, ahead, column)
+                    mean += spread(shares[slots[pair]]) * gradient
+                    store(queue, row, gradient)
                     row += width
-                store(here, state * width + lane, mean)
+                store(here, state * width + column, mean)
             while probe < len(probes) and probes[probe] < time * n_pairs + high:
                 row = queued + probes[probe] - time * n_pairs - low
-                for lane in range(0, width, WIDTH):
-                    store(probed, 2 * probe * width + lane, load(queue, row * width + lane))
-                    store(probed, (2 * probe + 1) * width + lane, load(here, state * width + lane))
+                for column in range(0, width, WIDTH):
+                    at = 2 * probe * width + column
+                    store(probed, at, load(queue, row * width + column))
+                    store(probed, at + width, load(here, state * width + column))
                 probe += 1
             if weight == 0:
                 continue
-            for lane in range(0, width, WIDTH):
-                mean = load(here, state * width + lane)
-                store(size, lane, load(size, lane) + spread(abs(weight)) * mean * mean)
+            for column in range(0, width, WIDTH):
+                mean = load(here, state * width + column)
+                store(size, column, load(size, column) + spread(abs(weight)) * mean * mean)
             # Welford's recurrence, from the last action down: n actions need n − 1 outer products.
             last, so_far = queued + high - low - 1, shares[slots[high - 1]]
             for row in range(last - 1, queued - 1, -1):
                 share = shares[slots[low + row - queued]]
                 pull = share / max(so_far + share, 1e-300)
-                for lane in range(0, width, WIDTH):
-                    mean = load(queue, last * width + lane)
-                    offset = load(queue, row * width + lane) - mean
-                    store(queue, row * width + lane, offset)
-                    store(queue, last * width + lane, mean + spread(pull) * offset)
+                for column in range(0, width, WIDTH):
+                    mean = load(queue, last * width + column)
+                    offset = load(queue, row * width + column) - mean
+                    store(queue, row * width + column, offset)
+                    store(queue, last * width + column, mean + spread(pull) * offset)
                 row_weights[row], so_far = weight * so_far * pull, so_far + share
             queued = last
             if queued >= QUEUE:
@@ -328,10 +332,10 @@ def derivative(
 
 
 @lean
-def _row_times(matrix: Rows, row: int, block: Floats, lane: int) -> Any:
+def _row_times(matrix: Rows, row: int, block: Floats, column: int) -> Any:
     total, width = spread(0.0), block.shape[1]
     for at in _span(matrix.starts[row], matrix.starts[row + np.uint64(1)]):
-        total += spread(matrix.entries[at]) * load(block, matrix.columns[at] * width + lane)
+        total += spread(matrix.entries[at]) * load(block, matrix.columns[at] * width + column)
     return total
 
 
@@ -343,17 +347,17 @@ def _add_outer_products(sums: Floats, part: int, rows: Floats, weights: Floats, 
         for j in range(0, np.int64(i) * WIDTH + 1, WIDTH):
             a = b = c = d = e = f = g = h = spread(0.0)
             for row in _span(0, count):
-                lanes = spread(weights[row]) * load(rows, np.int64(row) * width + j)
+                vector = spread(weights[row]) * load(rows, np.int64(row) * width + j)
                 left = i * np.uint64(WIDTH)
-                a += spread(rows[row, left]) * lanes
-                b += spread(rows[row, left + np.uint64(1)]) * lanes
-                c += spread(rows[row, left + np.uint64(2)]) * lanes
-                d += spread(rows[row, left + np.uint64(3)]) * lanes
-                e += spread(rows[row, left + np.uint64(4)]) * lanes
-                f += spread(rows[row, left + np.uint64(5)]) * lanes
-                g += spread(rows[row, left + np.uint64(6)]) * lanes
-                h += spread(rows[row, left + np.uint64(7)]) * lanes
+                a += spread(rows[row, left]) * vector
+                b += spread(rows[row, left + np.uint64(1)]) * vector
+                c += spread(rows[row, left + np.uint64(2)]) * vector
+                d += spread(rows[row, left + np.uint64(3)]) * vector
+                e += spread(rows[row, left + np.uint64(4)]) * vector
+                f += spread(rows[row, left + np.uint64(5)]) * vector
+                g += spread(rows[row, left + np.uint64(6)]) * vector
+                h += spread(rows[row, left + np.uint64(7)]) * vector
             at = (part * width + np.int64(i) * WIDTH) * width + j
-            for lanes in (a, b, c, d, e, f, g, h):
-                store(sums, at, load(sums, at) + lanes)
+            for vector in (a, b, c, d, e, f, g, h):
+                store(sums, at, load(sums, at) + vector)
                 at += width

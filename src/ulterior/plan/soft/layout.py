@@ -2,7 +2,8 @@
 
 A *group* is eight consecutive states. Its j-th *slice* holds the j-th action of each, in eight
 *slots*; a state with fewer actions leaves its slot empty. Slices are ordered by j and then by
-group, so neighbouring states are neighbours in memory under every action.
+group, so neighbouring states are neighbours in memory under every action. The transitions are then
+a sliced ELLPACK matrix, which suits SIMD.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from ulterior.core.arrays import offsets_of, segment_of, unsigned
-from ulterior.core.native.barrier import new_relay
+from ulterior.core.native.barrier import new_barrier
 from ulterior.core.native.jit import kernel
 from ulterior.core.native.simd import WIDTH, aligned_zeros, padded
 from ulterior.core.threads import together
@@ -37,7 +38,8 @@ class Layout:
 
     def __init__(self, mdp: MDP) -> None:
         self.mdp, pairs = mdp, mdp.pairs
-        self.width, self._numbers = padded(mdp.n_states), dict[str, Ints]()
+        self.width = padded(mdp.n_states)
+        self._numbers: dict[str, Ints] = {}
         first_states = np.arange(0, mdp.n_states, WIDTH)
         starts = offsets_of(np.maximum.reduceat(np.diff(pairs.offsets), first_states))
         ranks = np.arange(starts[-1]) - starts[segment_of(starts)]
@@ -73,12 +75,8 @@ class Layout:
         """Take the probabilities of an MDP whose transitions have the same entries."""
         probabilities = np.append(0.0, mdp.pair_transitions.data)
         for name in ["transitions", "arrivals"][: 1 if mdp.horizon is None else 2]:
-            np.take(
-                probabilities,
-                self.entry_numbers(name),
-                out=getattr(self, name).entries,
-                mode="clip",
-            )
+            entries = getattr(self, name).entries
+            np.take(probabilities, self.entry_numbers(name), out=entries, mode="clip")
 
     def entry_numbers(self, name: str) -> Ints:
         """Return which transition, from 1, is in each entry of `transitions` or `arrivals`."""
@@ -110,7 +108,7 @@ class Layout:
             stop = min(first + run, n_steps)
             worth_threads = (stop - first) * self.work * cost > _WORK_WORTH_A_THREAD
             together(
-                partial(sweep_kernel, new_relay(), first, stop, *arguments),
+                partial(sweep_kernel, new_barrier(), first, stop, *arguments),
                 len(self.groups.parts) - 1 if worth_threads else 1,
             )
 

@@ -179,9 +179,9 @@ class StationarySweeps(Sweeps):
         # From ∇V = 0, one step gives the expected features; from the true ∇V, all that is wanted.
         weights = self._weights(cells, by)[None]
         self._derivative(0, self._slot_policy, 0 * weights, work._replace(probes=NO_KEYS))
-        used = work.slopes[0].any(axis=0)
+        used = work.gradients[0].any(axis=0)
         if used.any():
-            work.slopes[1][:, used] = self._system.solve(work.slopes[0][:, used])
+            work.gradients[1][:, used] = self._system.solve(work.gradients[0][:, used])
         self._derivative(0, self._slot_policy, weights, work)
 
 

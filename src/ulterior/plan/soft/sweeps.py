@@ -117,7 +117,7 @@ class Sweeps(ABC):
         if self._prepared is None or self._prepared[0] is not features:
             self._prepared = features, self._room_for(features)
         work, count = self._prepared[1], len(features)
-        for array in (work.slopes, work.covariances, work.sizes):
+        for array in (work.gradients, work.covariances, work.sizes):
             array.fill(0)
         require_memory(16.0 * len(probes) * padded(count), "The scores", "Use Hessian errors.")
         work = work._replace(probes=probes, probed=np.empty((len(probes), 2, padded(count))))
@@ -144,7 +144,7 @@ class Sweeps(ABC):
         return kernels.Tangents(
             features=table,
             feature_rows=unsigned(rows),
-            slopes=aligned_zeros(2, pairs.n_states, width),
+            gradients=aligned_zeros(2, pairs.n_states, width),
             queues=aligned_zeros(n_parts, queue, width),
             queue_weights=aligned_zeros(n_parts, queue + 2 * WIDTH),
             covariances=aligned_zeros(n_parts, width, width),
