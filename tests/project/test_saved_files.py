@@ -1,8 +1,10 @@
 """Files from every release open; faulty ones get a message; a failed save loses nothing."""
 
+import dataclasses
 import io
 import json
 import pickle
+import pkgutil
 import subprocess
 import sys
 import zipfile
@@ -12,6 +14,7 @@ import pytest
 from project.write_samples import FOLDER, contents
 
 import ulterior as ul
+from ulterior.core.archive.schemas import SCHEMAS
 
 KNOWN = json.loads((FOLDER / "contents.json").read_text())
 FIT = FOLDER / "MaxEntFit.ul"
@@ -25,6 +28,25 @@ def test_a_released_file_opens_whole_and_can_be_reported(kind, tmp_path):
     assert contents(ul.load(tmp_path / "again")) == KNOWN[kind]
     ul.report.write_page(result, tmp_path / "page.html")
     assert "<h1>" in (tmp_path / "page.html").read_text()
+
+
+NEVER_SAVED = {"_revisions", "_indices", "_classifier", "_upcoming", "_scored"}
+"""What a live bandit makes afresh once it is loaded."""
+
+
+@pytest.mark.parametrize("tag", SCHEMAS)
+def test_a_class_agrees_with_its_schema(tag):
+    location, attributes = SCHEMAS[tag]
+    cls = pkgutil.resolve_name(location)
+    assert f"{cls.__module__}.{cls.__qualname__}" == location
+    assert not [name for name in attributes if name.startswith("_")]
+    if dataclasses.is_dataclass(cls):
+        assert {field.name for field in dataclasses.fields(cls)} == set(attributes.values())
+    else:
+        bandit = cls(2, 9) if "explore" in tag else cls(2)
+        bandit.update_many(bandit.choose_many([[1.0]]), [1.0], [[1.0]])
+        assert bandit.saved_fields().keys() - NEVER_SAVED <= set(attributes.values())
+        assert all(hasattr(bandit, attribute) for attribute in attributes.values())
 
 
 def altered(path, change):

@@ -123,11 +123,6 @@ class MDP(Saveable):
     @classmethod
     def from_saved_fields(cls, saved: dict[str, Any]) -> Self:
         mdp = cls.__new__(cls)
-        if "n_unseen" not in saved:  # In such a file, a counted MDP lacks only unseen pairs.
-            pairs = saved["pairs"]
-            lacking = (pairs.n_actions - np.diff(pairs.offsets))[~pairs.terminal].sum()
-            n_unseen = 0 if saved["counts"] is None else int(lacking)
-            saved = saved | {"counted_shares": None, "n_unseen": n_unseen}
         vars(mdp).update({field.name: saved[field.name] for field in fields(cls)})
         vars(mdp).update(pair_rewards=frozen(mdp.pair_rewards))
         return mdp

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 
@@ -241,13 +241,6 @@ class Specification(Saveable):
             raise InputError(f"Only robust errors can be clustered, not {self.errors!r} ones.")
         check_count("max_iterations", self.max_iterations)
         hold(np.zeros(len(self.features.names)), self.features.names, self.fixed)
-
-    @classmethod
-    def from_saved_fields(cls, fields: dict[str, Any]) -> Self:
-        # Before there were clusters, "hessian" was only the default, whether valid or not.
-        if "cluster" not in fields and fields["errors"] == "hessian":
-            fields = {**fields, "errors": None}
-        return cls(**fields)
 
     def fit(
         self,

@@ -68,13 +68,6 @@ class Network(Saveable):
     zones: Attribute | None = None
 
     @classmethod
-    def from_saved_fields(cls, fields: dict[str, Any]) -> Self:
-        if "degrees" not in fields and fields["coordinates"] is not None:
-            # Any fit in such a file measured its turns by this rule.
-            fields = fields | {"degrees": not (np.abs(fields["coordinates"]) > [180, 90]).any()}
-        return cls(**fields)
-
-    @classmethod
     def of(
         cls,
         from_nodes: Iterable[Any],

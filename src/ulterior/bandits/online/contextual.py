@@ -99,14 +99,14 @@ class OracleBandit(Contextual):
     """
 
     _never_changed = "_oracle", "_classifier"
+    _classifier: Classifier | None = None
+    _upcoming: Any = None  # The contexts of a batch, until they are scored together.
+    _scored: dict[bytes, Floats] | None = None
 
     def _adopt(self, oracle: Any) -> None:
         self._oracle: Oracle | None = as_oracle(oracle)
         self._examples = Ledger()
         self._fit_size = 0, 0  # The rows and the arms behind the present classifier.
-        self._classifier: Classifier | None = None
-        self._upcoming: Any = None  # The contexts of a batch, until they are scored together.
-        self._scored: dict[bytes, Floats] = {}
         if isinstance(oracle, LinearOracle) and oracle.ridge != "auto":
             self._ridge = oracle.ridge
 
@@ -127,7 +127,7 @@ class OracleBandit(Contextual):
         try:
             return super()._for_each(decide, contexts)
         finally:
-            self._upcoming, self._scored = None, {}
+            self._upcoming, self._scored = None, None
 
     def _scores(self, context: Floats) -> Floats:
         if self._model is not None:
@@ -177,9 +177,8 @@ class OracleBandit(Contextual):
             self._model.learn(arm, np.frombuffer(context), reward, 1 / propensity)
 
     def saved_fields(self) -> dict[str, Any]:
-        fields = super().saved_fields()
         oracle = self._oracle if isinstance(self._oracle, LinearOracle) else None
-        return {**fields, "_oracle": oracle, "_classifier": None}
+        return super().saved_fields() | {"_oracle": oracle}
 
 
 class EpsilonGreedy(OracleBandit):

@@ -380,9 +380,10 @@ class Bandit(Saveable, Exportable, ABC):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_revisions": {}, **state}, _lock=threading.RLock())
         self._waiting = Waiting.unpack(*state["_waiting"])
+        self._indices = {label: index for index, label in enumerate(self._labels)}
 
     def saved_fields(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__getstate__().items() if name != "_revisions"}
+        return self.__getstate__()
 
     @classmethod
     def from_saved_fields(cls, fields: dict[str, Any]) -> Self:

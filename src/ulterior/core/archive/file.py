@@ -1,32 +1,32 @@
 """Saved results: one versioned zip file of JSON and plain arrays. Loading runs no code from it."""
 
 import dataclasses
-import importlib
 import json
 import math
+import pkgutil
 import zipfile
 import zlib
 from typing import Any, Self
 
 import numpy as np
 
+from ulterior.core.archive.migrations import FORMAT_VERSION, Record, migrate, records_in
 from ulterior.core.archive.revisions import Revision, revision_in
+from ulterior.core.archive.schemas import SCHEMAS
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath, replacing
 
-FORMAT_VERSION = 1
 _MANIFEST = "ulterior.json"
-_PACKAGES = ("analyse", "bandits", "estimate", "imitate", "io", "learn", "model", "plan", "routes")
+_TAGS = {schema.location: tag for tag, schema in SCHEMAS.items()}
 _COMPRESS_BELOW_BYTES = 50e6
 
 
 class Saveable:
     """Something that `save` can write and `load` can rebuild.
 
-    A file names the class as "package.Class", so `ulterior.<package>` must export it. A dataclass
-    is saved field by field; any other class overrides both hooks. Values may be None, booleans,
-    numbers, text, arrays, sparse arrays, random generators, other saveables, and lists, tuples
-    and dictionaries of these. A field added later needs a default, so that older files open.
+    Each kind has a row in `schemas`. A dataclass is saved field by field; any other class overrides
+    both hooks. Values may be None, booleans, numbers, text, arrays, sparse arrays, random
+    generators, other saveables, and lists, tuples and dictionaries of these.
     """
 
     def save(self, path: FilePath) -> None:
@@ -34,8 +34,9 @@ class Saveable:
         save(self, path)
 
     def saved_fields(self) -> dict[str, Any]:
-        """Return what is written to the file."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # type: ignore[arg-type]
+        """Return what is written to the file, by the names of the attributes."""
+        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+        return {field.name: getattr(self, field.name) for field in fields}
 
     @classmethod
     def from_saved_fields(cls, fields: dict[str, Any]) -> Self:
@@ -58,26 +59,28 @@ def load(path: FilePath) -> Any:
     try:
         with zipfile.ZipFile(path) as archive:
             manifest = json.loads(archive.read(_MANIFEST))
-            if (version := manifest["version"]) <= FORMAT_VERSION:
-                result = _Reader(archive).decode(manifest["result"])
-                result.note_source(path, revision_in(archive))
-                return result
+            if (version := manifest["version"]) > FORMAT_VERSION:
+                raise _UnknownError(f"format version {version}")
+            record = _Reader(archive).decode(manifest["result"])
+            migrate(record, version)
+            result = _build(record)
+            result.note_source(path, revision_in(archive))
+            return result
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise InputError(f"Cannot open {path}: {error.strerror}.") from error
-    except _NewerKindError as error:
-        raise InputError(f"{path} holds a {error}, which needs a newer ulterior.") from error
+    except _UnknownError as error:
+        raise InputError(
+            f"{path} was saved by a newer ulterior: this one does not know its {error}. "
+            "Upgrade ulterior to open it."
+        ) from error
     except _SIGNS_OF_DAMAGE as error:
         raise InputError(
             f"{path} is not a saved ulterior result, or it is damaged or cut short ({error})."
         ) from error
-    raise InputError(
-        f"{path} has format version {version}, and this ulterior reads up to {FORMAT_VERSION}. "
-        "Upgrade ulterior to open it."
-    )
 
 
-class _NewerKindError(Exception):
-    """The file names a class that this release does not have."""
+class _UnknownError(Exception):
+    """The file is sound, but has something that only a later release writes."""
 
 
 _SIGNS_OF_DAMAGE = (
@@ -132,9 +135,7 @@ class _Writer:
         number = len(self._written)
         self._written[id(value)] = number, value
         if isinstance(value, Saveable):
-            kind = _kind_of(type(value))
-            fields = {name: self.encode(item) for name, item in value.saved_fields().items()}
-            return {"object": [number, kind, fields]}
+            return {"object": [number, *self._encode_fields(value)]}
         if value.dtype.hasobject:
             raise InputError("An array of Python objects cannot be saved; use numbers or text.")
         small = value.nbytes < _COMPRESS_BELOW_BYTES
@@ -143,8 +144,17 @@ class _Writer:
             np.save(member, value, allow_pickle=False)
         return {"array": number}
 
+    def _encode_fields(self, value: Saveable) -> tuple[str, dict[str, Any]]:
+        state, cls = value.saved_fields(), type(value)
+        if (tag := _TAGS.get(f"{cls.__module__}.{cls.__qualname__}")) is None:
+            raise InputError(f"A {cls.__name__} cannot be saved: only ulterior's own classes can.")
+        fields = SCHEMAS[tag].attributes.items()
+        return tag, {name: self.encode(state[key]) for name, key in fields if key in state}
+
 
 class _Reader:
+    """Undoes `_Writer`, but leaves each object as a `Record`."""
+
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
         self._read: dict[int, Any] = {}
@@ -169,36 +179,46 @@ class _Reader:
                 with self._archive.open(f"{number}.npy") as member:
                     self._read[number] = np.lib.format.read_array(member, allow_pickle=False)
                 return self._read[number]
-            case {"object": [number, kind, fields]}:
+            case {"object": [number, tag, fields]}:
                 decoded = {name: self.decode(item) for name, item in fields.items()}
-                self._read[number] = _class_of(kind).from_saved_fields(decoded)
+                self._read[number] = Record(tag, decoded)
                 return self._read[number]
             case dict():
-                raise _NewerKindError(f"value of the kind {list(value)}")
+                raise _UnknownError(f"kind of value {list(value)}")
         return value
 
 
-def _kind_of(cls: type) -> str:
-    root, _, path = cls.__module__.partition(".")
-    kind = f"{path.partition('.')[0]}.{cls.__name__}"
-    if root != "ulterior" or _class_of(kind) is not cls:
-        raise InputError(f"A {cls.__name__} cannot be saved: only ulterior's own classes can.")
-    return kind
+def _build(result: Record) -> Any:
+    """Return the object that `result` stands for, once every record in it is known to fit."""
+    records = list(records_in(result, set()))
+    for record in records:
+        if record.tag not in SCHEMAS:
+            raise _UnknownError(f"kind {record.tag!r}")
+        if unknown := record.fields.keys() - SCHEMAS[record.tag].attributes.keys():
+            raise _UnknownError(f"field {min(unknown)!r} of the kind {record.tag!r}")
+    built: dict[Record, Saveable] = {}
 
+    def with_objects(value: Any) -> Any:
+        match value:
+            case list() | tuple():
+                return type(value)(map(with_objects, value))
+            case dict():
+                return {key: with_objects(item) for key, item in value.items()}
+        return built[value] if isinstance(value, Record) else value
 
-def _class_of(kind: str) -> type[Saveable]:
-    package, _, name = kind.partition(".")
-    if package in _PACKAGES:
-        cls = getattr(importlib.import_module(f"ulterior.{package}"), name, None)
-        if isinstance(cls, type) and issubclass(cls, Saveable):
-            return cls
-    raise _NewerKindError(kind)
+    for record in records:
+        location, attributes = SCHEMAS[record.tag]
+        fields = {attributes[name]: with_objects(item) for name, item in record.fields.items()}
+        built[record] = pkgutil.resolve_name(location).from_saved_fields(fields)
+    return built[result]
 
 
 def _generator(state: dict[str, Any]) -> np.random.Generator:
     random = np.random
     kinds = (random.PCG64, random.PCG64DXSM, random.MT19937, random.Philox, random.SFC64)
-    bits: Any = {kind.__name__: kind for kind in kinds}[state["bit_generator"]]()
+    if not (kind := {kind.__name__: kind for kind in kinds}.get(state["bit_generator"])):
+        raise _UnknownError(f"random generator {state['bit_generator']!r}")
+    bits: Any = kind()
     bits.state = state
     return np.random.Generator(bits)
 

@@ -1,0 +1,110 @@
+"""Brings what an older release saved up to today's schemas, as plain data, before it is built."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Fields: TypeAlias = dict[str, Any]
+
+
+@dataclass(eq=False)
+class Record:
+    """A saved object: its tag, and its fields by public name, in which other objects are records.
+
+    Parts that were one object are one record. Arrays, sparse arrays and containers are themselves.
+    """
+
+    tag: str
+    fields: Fields
+
+
+def records_in(value: Any, seen: set[Record]) -> Iterator[Record]:
+    """Yield each record within `value` once, after those that it holds."""
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from records_in(item, seen)
+    elif isinstance(value, Record) and value not in seen:
+        seen.add(value)
+        yield from records_in(value.fields, seen)
+        yield value
+
+
+def migrate(result: Record, version: int) -> None:
+    """Change `result`, from a file of format `version`, to today's format."""
+    for older in range(version, FORMAT_VERSION):
+        for record in list(records_in(result, set())):
+            if older == 1:
+                record.tag = _tag_for_class(record.tag)
+            if migration := MIGRATIONS[older].get(record.tag):
+                migration(record.fields)
+
+
+# From version 1, whose later files have fields that its first ones lack.
+
+_TAGS_UNLIKE_THEIR_CLASSES = {
+    "model.Network": "perceptron",
+    "routes.Specification": "route_specification",
+    "learn.Recipe": "environment",
+    "learn.Settings": "training_settings",
+    "imitate.Aggregation": "dagger",
+    "imitate.Round": "dagger_round",
+}
+
+
+def _tag_for_class(name: str) -> str:
+    """Version 1 named classes: "imitate.MaxEntFit" is now "max_ent_fit"."""
+    words = re.sub("(?<=[a-z])(?=[A-Z])", "_", name.partition(".")[2])
+    return _TAGS_UNLIKE_THEIR_CLASSES.get(name, words.lower())
+
+
+def _count_unseen_pairs(mdp: Fields) -> None:
+    if "n_unseen" not in mdp:  # In such a file, a counted MDP lacks only unseen pairs.
+        pairs = mdp["pairs"].fields
+        offsets, n_actions = pairs["offsets"], pairs["action_labels"].fields["count"]
+        lacking = (n_actions - np.diff(offsets))[pairs["actions"][offsets[:-1]] >= 0].sum()
+        mdp.update(counted_shares=None, n_unseen=0 if mdp["counts"] is None else int(lacking))
+
+
+def _state_degrees(network: Fields) -> None:
+    if "degrees" not in network and network["coordinates"] is not None:
+        # Any fit in such a file measured its turns by this rule.
+        network["degrees"] = not (np.abs(network["coordinates"]) > [180, 90]).any()
+
+
+def _unset_default_errors(specification: Fields) -> None:
+    # Before there were clusters, "hessian" was only the default, whether valid or not.
+    if "cluster" not in specification and specification["errors"] == "hessian":
+        specification["errors"] = None
+
+
+def _name_bandit_fields(bandit: Fields) -> None:
+    """Version 1 held a bandit's attributes as they were, scratch space and all."""
+    names = {"_labels": "arms", "_table": "statistics", "_stream": "random_stream"}
+    names |= {"_names": "feature_names", "_journal": "decisions", "_model": "regression"}
+    for attribute in list(bandit):
+        value = bandit.pop(attribute)
+        if attribute not in ("_indices", "_classifier", "_upcoming", "_scored"):
+            bandit[names.get(attribute, attribute.removeprefix("_"))] = value
+
+
+_MULTI_ARMED = "explore_then_commit", "ucb", "klucb", "thompson_sampling"
+_CONTEXTUAL = "lin_ucb", "epsilon_greedy", "contextual_explore_then_commit"
+
+MIGRATIONS: dict[int, dict[str, Callable[[Fields], None]]] = {
+    1: {
+        "mdp": _count_unseen_pairs,
+        "network": _state_degrees,
+        "route_specification": _unset_default_errors,
+        **dict.fromkeys(_MULTI_ARMED + _CONTEXTUAL, _name_bandit_fields),
+    },
+}
+"""For each past version, by tag, what changes a record's fields in place to the next version's.
+
+The records within those fields have been changed already. A migration may change them further, or
+make new ones, in the next version's form.
+"""
+
+FORMAT_VERSION = max(MIGRATIONS) + 1
