@@ -6,12 +6,12 @@ from .environments import from_gymnasium as from_gymnasium
 from .examples import read_examples as read_examples
 from .examples import read_minari as read_minari
 from .held_out import read_like as read_like
-from .routes.geojson import write_geojson as write_geojson
+from .routes.gis import write_geojson as write_geojson
 from .routes.networks import read_network as read_network
 from .routes.scenarios import read_changes as read_changes
 from .routes.scenarios import read_demand as read_demand
 from .routes.scenarios import read_destinations as read_destinations
-from .routes.trip_files import open_trips as open_trips
+from .routes.trips import open_trips as open_trips
 from .routes.trips import read_trips as read_trips
 from .steps.features import read_features as read_features
 from .steps.features import write_features as write_features
@@ -22,5 +22,5 @@ from .steps.logs import read_steps as read_steps
 from .steps.logs import write_steps as write_steps
 from .steps.mdp import read_mdp as read_mdp
 from .steps.mdp import write_transitions as write_transitions
-from .tables.renames import shared_columns as shared_columns
+from .tables.columns import shared_columns as shared_columns
 from .tables.sources import write_table as write_table

@@ -5,9 +5,9 @@ from typing import Any
 
 from ulterior.core.errors import InputError
 from ulterior.imitate.maxent.fit import MaxEntFit
-from ulterior.io.routes.trips import read_trips, reading_of
+from ulterior.io.routes.trips import READING_OPTIONS, read_trips
 from ulterior.io.steps.logs import StepFormat, read_steps
-from ulterior.io.tables.renames import shared_columns
+from ulterior.io.tables.columns import shared_columns
 from ulterior.io.tables.sources import TableSource
 from ulterior.routes.fitting import RouteFit
 
@@ -23,7 +23,7 @@ def read_like(
     if isinstance(fit, MaxEntFit):
         options = vars(fit.step_format or StepFormat()) | {"groups": ()} | changes
     elif isinstance(fit, RouteFit):
-        options = reading_of(**fit.reading) | changes
+        options = {k: v for k, v in fit.reading.items() if k in READING_OPTIONS} | changes
     else:
         raise InputError(f"A {type(fit).__name__} was not fitted to steps or to trips.")
     options["columns"] = {**options.get("columns", {}), **(columns or {})}

@@ -1,5 +1,6 @@
 """What the readers of route tables share: other tools' names for columns, and attributes."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -14,6 +15,9 @@ from ulterior.routes.network import Attribute, Network
 GEOMETRY = "geometry", "wkt", "geom"
 _TRUTHS = dict.fromkeys(["true", "yes", "t", "y", "1"], 1) | {"-1": -1}
 _TRUTHS |= dict.fromkeys(["false", "no", "f", "n", "0"], 0)
+_SIGNED = re.compile(
+    r"(?i)(grade|gradient|slope|incline|climb|rise|bearing)(_(pct|percent|deg|m|ft))?"
+)
 
 
 def first_of(table: Table, names: Sequence[str]) -> str | None:
@@ -39,10 +43,8 @@ def read_attributes(
         if len(names) == 1:
             return {}, {names[0]: str(error)}
         alone = [read_attributes(table, [name], is_text) for name in names]
-        found, faults = (
-            {k: v for part in parts for k, v in part.items()} for parts in zip(*alone, strict=True)
-        )
-        return found, faults
+        found = {name: values for read, _ in alone for name, values in read.items()}
+        return found, {name: why for _, faults in alone for name, why in faults.items()}
     return {n: texts_of(read, n) if n in texts else read.numbers[n] for n in names}, {}
 
 
@@ -57,26 +59,28 @@ def texts_of(read: Records, name: str) -> Attribute:
     return np.append(labels.values.astype(str), "")[codes]
 
 
-def read_flags(table: Table, name: str, blank: int | None, *, signed: bool = False) -> Ints:
-    """Return a column of 1 and 0, or true and false; or also of −1, if `signed`."""
-    blank_ok = [name] * (blank is not None)
+def read_column(table: Table, name: str) -> Records:
+    """Return one column, in which blanks are allowed: as labels if it is text, else as numbers."""
     if table.is_text(name):
-        read = table.read([name], blank_ok=blank_ok)
+        return table.read([name], blank_ok=[name])
+    return table.read(numbers=[name], blank_ok=[name])
+
+
+def as_flags(read: Records, blank: float = 0, *, signed: bool = False) -> Ints:
+    """Return a `read_column` of 1 and 0, or true and false; or also of −1, if `signed`."""
+    (name,) = *read.labels, *read.numbers
+    if read.labels:
         codes, words = read.labels[name]
-        flags = np.array([*(_TRUTHS.get(str(word).lower(), np.inf) for word in words), np.nan])[
-            codes
-        ]
+        flags = np.array([*(_TRUTHS.get(str(w).lower(), np.inf) for w in words), blank])[codes]
     else:
-        read = table.read(numbers=[name], blank_ok=blank_ok)
-        flags = read.numbers[name]
-    flags = np.where(np.isnan(flags), blank or 0, flags)
+        flags = np.where(np.isnan(read.numbers[name]), blank, read.numbers[name])
     if (wrong := ~np.isin(flags, [1, 0, -1 * signed])).any():
         row, choices = wrong.argmax(), "1, 0 or -1" if signed else "1 or 0"
-        text = str(texts_of(read, name)[row]) if read.labels else read.cell(row, name)
+        text = repr(str(texts_of(read, name)[row]) if read.labels else read.cell(row, name))
         raise read.fault(
             row,
-            f"{table.header(name)} is {text!r}. Give {choices}; or if it means "
-            f"something else, --column {name}= leaves it out.",
+            f"{read.table.header(name)} is {'blank' if np.isnan(flags[row]) else text}. Give "
+            f"{choices}; or if it means something else, --column {name}= leaves it out.",
         )
     return flags.astype(np.int64)
 
@@ -106,3 +110,16 @@ def links_in(read: Records, name: str, network: Network) -> tuple[Ints, Bools]:
         hint = network.links.suggest(label)
         raise read.fault(row, f"{read.table.header(name)} {label!r} is not in the links.{hint}")
     return found[codes], is_open[codes]
+
+
+def set_aside_signed(attributes: dict[str, Attribute], names: list[str]) -> dict[str, str]:
+    """Remove those of `names` that are likely to differ on the way back, and return why."""
+    signed = [n for n in names if n in attributes and _SIGNED.fullmatch(n)]
+    signed = [name for name in signed if attributes[name].dtype.kind != "U"]
+    for name in signed:
+        del attributes[name]
+    return {
+        name: f"{name} has one value for both directions of a link, and may not be the same on "
+        f"the way back. Give each direction its own link, or columns {name}_ab and {name}_ba."
+        for name in signed
+    }

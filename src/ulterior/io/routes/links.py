@@ -1,27 +1,36 @@
-"""Reads a table of links, in which a row may stand for both directions."""
+"""Reads the links, where a row may stand for both directions, and the turns or GMNS movements."""
 
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from ulterior.core.arrays import groups_of, sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.text import name_key
 from ulterior.core.types import Bools, Ints
-from ulterior.io.routes.columns import attributes_beside, first_of, read_flags, united
+from ulterior.io.routes.columns import (
+    as_flags,
+    attributes_beside,
+    first_of,
+    links_in,
+    read_column,
+    set_aside_signed,
+    united,
+)
 from ulterior.io.tables.records import Records
 from ulterior.io.tables.table import Table
-from ulterior.model.labels import Labels
-from ulterior.routes.network import REVERSE, TO_CENTROID, Attribute, Network
+from ulterior.model.labels import BLANK, Labels
+from ulterior.routes.network import REVERSE, TO_CENTROID, Attribute, Network, is_blank
+from ulterior.routes.two_way import BOTH_WAYS, turns_between
 
 _TAILS = "from_node", "from_node_id", "a_node", "init_node"
 _HEADS = "to_node", "to_node_id", "b_node", "term_node"
 _BOTH, _BACKWARD = 0, -1
 _WORDS_FOR_WAYS = {"b", "both", "bothways", "twoway", "bidirectional", "ba", "tf"}
+_WORDS_FOR_WAYS |= {"0", "true", "false", "yes", "no"}
 _ONE_WAY = re.compile(r"(?:(ab|ba)[_ ])?(.+?)(?:[_ :](ab|ba|forward|backward))?", re.IGNORECASE)
-_SIGNED = re.compile(
-    r"(?i)(grade|gradient|slope|incline|climb|rise|bearing)(_(pct|percent|deg|m|ft))?"
-)
 
 
 class LinkRows(NamedTuple):
@@ -42,9 +51,8 @@ def read_links(table: Table, needs_nodes: bool) -> LinkRows:
     rows = read.distinct_order(codes, table.header("link_id"))
     nodes, joined = united(read, *ends) if ends else (None, None)
     ways, stated_by = (np.ones(read.n_rows, int), []) if joined is None else _ways(table, joined)
-    attributes, unreadable = attributes_beside(
-        table, "link_id", *ends, *stated_by, "dir_flag", TO_CENTROID
-    )
+    keys = "link_id", *ends, *stated_by, "dir_flag", TO_CENTROID
+    attributes, unreadable = attributes_beside(table, *keys)
     if len(two_way := np.flatnonzero(ways[rows] == _BOTH)):
         names = links.values.astype(str)
         names = np.append(names, np.char.add(names[two_way], REVERSE))
@@ -64,7 +72,7 @@ def read_links(table: Table, needs_nodes: bool) -> LinkRows:
     if nodes is not None and joined is not None:
         tails, heads = np.where(backwards, joined[::-1, rows], joined[:, rows])
         if table.has(TO_CENTROID):
-            marked = joined[1, read_flags(table, TO_CENTROID, 0) > 0]
+            marked = joined[1, as_flags(read_column(table, TO_CENTROID)) > 0]
             centroids = np.isin(np.arange(len(nodes)), marked)
     network = Network(
         links=links,
@@ -78,24 +86,12 @@ def read_links(table: Table, needs_nodes: bool) -> LinkRows:
     return LinkRows(network, read, rows, backwards)
 
 
-def set_aside_signed(attributes: dict[str, Attribute], names: list[str]) -> dict[str, str]:
-    """Remove those of `names` that are likely to differ on the way back, and return why."""
-    signed = [n for n in names if n in attributes and _SIGNED.fullmatch(n)]
-    signed = [name for name in signed if attributes[name].dtype.kind != "U"]
-    for name in signed:
-        del attributes[name]
-    return {
-        name: f"{name} has one value for both directions of a link, and may not be the same on "
-        f"the way back. Give each direction its own link, or columns {name}_ab and {name}_ba."
-        for name in signed
-    }
-
-
 def _ways(table: Table, ends: Ints) -> tuple[Ints, list[str]]:
     """Return 1 for each row that runs forward, −1 backward and 0 both ways; and what says so."""
     ways, stated_by = np.ones(ends.shape[1], int), []
-    if name := first_of(table, [n for n in ("direction", "dir") if _holds_ways(table, n)]):
-        ways, stated_by = read_flags(table, name, None, signed=True), [name]
+    found = {name: read_column(table, name) for name in ("direction", "dir") if table.has(name)}
+    if name := first_of(table, [n for n in found if table.is_mapped(n) or _are_ways(found[n], n)]):
+        ways, stated_by = as_flags(found[name], np.nan, signed=True), [name]
         for way, meaning in (_BOTH, "both ways"), (_BACKWARD, "only from the to-node"):
             if _have_opposites(ends, ways == way, ways != _BACKWARD):
                 raise InputError(
@@ -104,7 +100,7 @@ def _ways(table: Table, ends: Ints) -> tuple[Ints, list[str]]:
                     f"--column {name}=."
                 )
     if table.has("directed"):
-        ways = ways * (read_flags(table, "directed", 1, signed=True) != 0)
+        ways = ways * (as_flags(read_column(table, "directed"), 1, signed=True) != 0)
         return ways, [*stated_by, "directed"]
     for hint, ours in [] if stated_by else [("oneway", "direction"), ("dir_flag", "directed")]:
         if table.has(hint):
@@ -121,18 +117,12 @@ def _ways(table: Table, ends: Ints) -> tuple[Ints, list[str]]:
     return ways, stated_by
 
 
-def _holds_ways(table: Table, name: str) -> bool:
+def _are_ways(read: Records, name: str) -> bool:
     """Return whether a column says which ways a link runs, and is no bearing or compass point."""
-    if table.is_mapped(name) or not table.has(name):
-        return table.has(name)
-    if not table.is_text(name):
-        numbers = table.read(numbers=[name], blank_ok=[name]).numbers[name]
-        sizes = np.abs(numbers[~np.isnan(numbers)])
-        return len(sizes) > 0 and bool(sizes.max() <= 3 or np.median(sizes) <= 1)
-    words = {
-        name_key(str(word)) for word in table.read([name], blank_ok=[name]).labels[name].labels
-    }
-    return bool(words & (_WORDS_FOR_WAYS | {"0", "true", "false", "yes", "no"}))
+    if read.labels:
+        return any(name_key(str(word)) in _WORDS_FOR_WAYS for word in read.labels[name].labels)
+    sizes = np.abs(read.numbers[name][~np.isnan(read.numbers[name])])
+    return len(sizes) > 0 and bool(sizes.max() <= 3 or np.median(sizes) <= 1)
 
 
 def _have_opposites(ends: Ints, which: Bools, among: Bools | bool = True) -> bool:
@@ -163,3 +153,93 @@ def _give_each_way_its_own(
         if is_text:
             back, ahead = (np.where(v == v, v.astype(str), "") for v in (back, ahead))
         attributes[merged] = np.where(backwards, back, ahead)
+
+
+_BEFORE, _AFTER = ("from_link", "ib_link_id"), ("to_link", "ob_link_id")
+_OF_LANES = "mvmt_id", "node_id", "start_ib_lane", "end_ib_lane", "start_ob_lane", "end_ob_lane"
+
+
+def with_turns(network: Network | None, table: Table) -> tuple[Network, Ints]:
+    """Return the network with the table's turns, and those that it lists, as two rows of links.
+
+    A table of turns is the whole graph. A table of movements speaks only of the nodes that it
+    names; at any other, every turn is allowed but going straight back.
+    """
+    keys = [first_of(table, names) or names[0] for names in (_BEFORE, _AFTER)]
+    of_movements = first_of(table, ["ib_link_id", "ob_link_id", "mvmt_id"]) is not None
+    has_node = of_movements and table.has("node_id")
+    read = table.read(keys + ["node_id"] * has_node, blank_ok=["node_id"])
+    if network is None:
+        links, listed = united(read, *keys)
+        network = Network(links=links)
+    else:
+        listed = _listed(network, read, keys)
+    n, turns = np.int64(len(network.links)), listed
+    if not of_movements:
+        read.distinct_order(listed[0] * n + listed[1], "turn")
+    elif network.tails is not None and network.heads is not None:
+        before, after = network.turns
+        at_others = ~np.isin(network.heads[before], network.heads[listed[0]])
+        onward = network.heads[after] != network.tails[before]
+        turns = np.hstack([listed, network.turns[:, at_others & onward]])
+    distinct, turn_of = np.unique(turns[0] * n + turns[1], return_inverse=True)
+    columns, faults = attributes_beside(table, *keys, *_OF_LANES * of_movements)
+    taken = {name_key(name) for name in [*network.link_attributes, *network.unreadable]}
+    attributes, unreadable = {}, dict(network.unreadable)
+    for name in [*columns, *faults]:
+        # GMNS gives movements and links several of the same columns.
+        ours = f"turn_{name}" if of_movements and name_key(name) in taken else name
+        merged = faults.get(name) or _by_turn(read, name, columns[name], turn_of, len(distinct))
+        if isinstance(merged, str):
+            unreadable[ours] = merged
+        else:
+            attributes[ours] = merged
+    given = np.array(np.divmod(distinct, n))
+    changed = replace(network, given_turns=given, turn_attributes=attributes, unreadable=unreadable)
+    return changed, listed
+
+
+def _listed(network: Network, read: Records, keys: list[str]) -> Ints:
+    """Return each row's two links, with any that is two-way in the direction that is meant."""
+    sides = [links_in(read, key, network) for key in keys]
+    turns, is_open = map(np.array, zip(*sides, strict=True))
+    if network.nodes is None:
+        return turns
+    if "node_id" in read.labels:
+        at = read.indices("node_id", network.nodes, "the links' ends")
+        for side, ends in enumerate(network.link_ends("A movement")[::-1]):
+            is_turned = is_open[side] & (at != BLANK) & (ends[turns[side]] != at)
+            turns[side, is_turned] = network.opposites[turns[side, is_turned]]
+            if (astray := (at != BLANK) & (ends[turns[side]] != at)).any():
+                link, node = read.cell(row := astray.argmax(), keys[side]), network.nodes[at[row]]
+                verb = "begin" if side else "end"
+                raise read.fault(row, f"link {link!r} does not {verb} at node {node!r}.")
+        is_open &= at == BLANK
+    turns, gaps, unsure = turns_between(network, turns[0], turns[1], is_open)
+    if len(gaps):
+        before, after = (read.cell(gaps[0], key) for key in keys)
+        raise read.fault(gaps[0], f"link {after!r} does not begin where {before!r} ends.")
+    if len(unsure):
+        raise read.fault(unsure[0], f"link {read.cell(unsure[0], keys[0])!r} {BOTH_WAYS}")
+    return turns
+
+
+def _by_turn(
+    read: Records, name: str, values: Attribute, turn_of: Ints, n_turns: int
+) -> Attribute | str:
+    """Return each turn's value from the rows of its lanes, or else why it has none."""
+    filled = np.flatnonzero(~is_blank(values))
+    merged = np.full(n_turns, "" if values.dtype.kind == "U" else np.nan, values.dtype)
+    merged[turn_of[filled]] = values[filled]
+    if name_key(name) == "capacity" and values.dtype.kind != "U":
+        return np.where(np.isnan(merged), np.nan, sums_by(turn_of[filled], values[filled], n_turns))
+    differs = filled[merged[turn_of[filled]] != values[filled]]
+    if len(differs) and values.dtype.kind != "U":
+        why = f"{name} differs among this turn's lanes. Give them one value."
+        return str(read.fault(differs[0], why))
+    if not len(differs):
+        return merged
+    texts, mixed = merged.tolist(), filled[np.isin(turn_of[filled], turn_of[differs])]
+    for turn, rows in groups_of(turn_of[mixed]):
+        texts[turn] = "|".join(np.unique(values[mixed[rows]]).tolist())
+    return np.array(texts)

@@ -9,16 +9,14 @@ import numpy as np
 
 from ulterior.core.errors import InputError
 from ulterior.core.text import name_key
-from ulterior.io.routes.columns import GEOMETRY, first_of, read_flags
-from ulterior.io.routes.geojson import is_geojson, read_geojson
-from ulterior.io.routes.graphs import from_networkx
-from ulterior.io.routes.lines import parse_lines
-from ulterior.io.routes.links import LinkRows, read_links
-from ulterior.io.routes.nodes import is_geographic, with_centroids, with_nodes
-from ulterior.io.routes.tntp import is_tntp, read_tntp_links, read_tntp_nodes
-from ulterior.io.routes.turns import with_turns
-from ulterior.io.tables.renames import family_of, shared_columns
-from ulterior.io.tables.sources import TableSource, is_path
+from ulterior.core.types import Bools, Floats, Ints
+from ulterior.io.routes.columns import GEOMETRY, as_flags, first_of, read_column, texts_of
+from ulterior.io.routes.gis import from_networkx, is_geographic, parse_lines, read_geojson
+from ulterior.io.routes.links import LinkRows, read_links, with_turns
+from ulterior.io.routes.tntp import read_tntp_links, read_tntp_nodes
+from ulterior.io.tables.columns import family_of, shared_columns
+from ulterior.io.tables.records import Records
+from ulterior.io.tables.sources import TableSource, has_suffix, is_path
 from ulterior.io.tables.table import Table
 from ulterior.routes.features import attribute_name
 from ulterior.routes.geometry import Lines, with_lines
@@ -61,7 +59,7 @@ def read_network(
         network, table, rows, stated = None, None, None, [is_geographic(crs)]
 
         def opened(source: Any, role: str, key: str) -> Table:
-            if is_geojson(source):
+            if has_suffix(source, ".geojson"):
                 source, its_crs = read_geojson(Path(source), key)
                 stated.append(is_geographic(its_crs))
             elif hasattr(type(source), "crs"):  # A GeoDataFrame.
@@ -70,7 +68,7 @@ def read_network(
 
         if hasattr(links, "is_multigraph"):
             network = from_networkx(links)
-        elif is_tntp(links):
+        elif has_suffix(links, ".tntp"):
             network = read_tntp_links(Path(links))
         elif links is not None:
             rows = read_links(table := opened(links, "links", "link_id"), turns is None)
@@ -80,8 +78,8 @@ def read_network(
             network, listed = with_turns(network, Table(turns, "turns", columns=columns))
         assert network is not None
         if nodes is not None:
-            source = read_tntp_nodes(Path(nodes)) if is_tntp(nodes) else nodes
-            network = with_nodes(network, opened(source, "nodes", "node_id"))
+            source = read_tntp_nodes(Path(nodes)) if has_suffix(nodes, ".tntp") else nodes
+            network = _with_nodes(network, opened(source, "nodes", "node_id"))
         if table is not None and rows is not None and network.nodes is not None:
             shapes = _beside(links, "geometry.csv") if geometry is None else geometry
             network = _with_shapes(network, table, rows, shapes)
@@ -90,7 +88,7 @@ def read_network(
         if degrees is None and table is not None and table.has("from_node_id"):
             degrees = _configured(nodes, links)
         network = _with_degrees(network, degrees)
-    return _filled(with_centroids(network, listed), {} if fill is None else fill)
+    return _filled(_with_centroids(network, listed), {} if fill is None else fill)
 
 
 def _of_networks(columns: Mapping[str, str]) -> dict[str, str]:
@@ -131,7 +129,7 @@ def _with_shapes(network: Network, table: Table, links: LinkRows, shapes: Any) -
             return network
         drawn = np.zeros(links.read.n_rows, int)
         if table.has("dir_flag"):
-            drawn = read_flags(table, "dir_flag", 0, signed=True)
+            drawn = as_flags(read_column(table, "dir_flag"), signed=True)
         lines = lines.take(links.rows, (drawn[links.rows] < 0) != links.backwards)
         return with_lines(network, lines, drawn[links.rows] != 0)
     except InputError as error:
@@ -180,3 +178,96 @@ def _filled(network: Network, fill: Mapping[str, Any]) -> Network:
             except ValueError as error:
                 raise InputError(f"{name} holds numbers; {value!r} cannot fill it.") from error
     return network
+
+
+_IN_DEGREES = [(x, y) for x in ("lon", "longitude", "lng", "long") for y in ("lat", "latitude")]
+_PLAIN = [("x", "y"), ("x_coord", "y_coord"), ("easting", "northing")]
+
+
+def _with_nodes(network: Network, table: Table) -> Network:
+    """Return the network with whatever the table says of its nodes."""
+    pairs = [list(pair) for pair in _IN_DEGREES + _PLAIN if all(map(table.has, pair))]
+    axes = max(pairs, key=lambda pair: sum(map(table.is_mapped, pair)), default=[])
+    kinds = [name for name in ("zone_id", "node_type") if table.has(name)]
+    flag = first_of(table, ["is_centroid", "centroid"])
+    read = table.read(["node_id", *kinds], axes, blank_ok=[*axes, *kinds])
+    codes, labels = read.labels["node_id"]
+    order = read.distinct_order(codes, table.header("node_id"))
+    rows = np.append(order, -1)[labels.find(network.labels("node").values)]
+    if rows.max() < 0:
+        node = network.labels("node")[0]
+        raise InputError(f"{table.name} has none of the links' nodes, such as {node!r}.")
+    if (points := _points(table, read, axes, is_needed=not (kinds or flag))) is not None:
+        degrees = _are_degrees(read, points) if tuple(axes) in _IN_DEGREES else None
+        points = np.vstack([points, [np.nan, np.nan]])[rows]
+        network = replace(network, coordinates=points, degrees=degrees)
+    if "zone_id" in kinds:
+        network = replace(network, zones=np.append(texts_of(read, "zone_id"), "")[rows])
+    marked = as_flags(read_column(table, flag)) > 0 if flag else np.zeros(read.n_rows, np.bool_)
+    if "node_type" in kinds:
+        kind = np.char.lower(texts_of(read, "node_type"))
+        marked |= (np.char.find(kind, "centroid") >= 0) & ~np.char.startswith(kind, "non")
+    if flag is None and not marked.any():
+        return network
+    earlier = False if network.centroids is None else network.centroids
+    return replace(network, centroids=np.append(marked, False)[rows] | earlier)
+
+
+def _points(table: Table, read: Records, axes: list[str], is_needed: bool) -> Floats | None:
+    if signed := [axis for axis in axes if read.cell(0, axis).rstrip().endswith((" S", " W"))]:
+        raise read.fault(0, f"{table.header(signed[0])} needs a minus sign in place of S or W.")
+    if axes:
+        return np.column_stack([read.numbers[axis] for axis in axes])
+    if table.has("geometry"):
+        return parse_lines(table, read, "geometry", "POINT").tips()[:, 0]
+    halves = {name_key(axis) for pair in _IN_DEGREES + _PLAIN for axis in pair}
+    if is_needed or any(name_key(header) in halves for header in table.headers):
+        raise InputError(
+            f"{table.name} has no coordinates; its columns are {', '.join(table.headers)}. Name "
+            "those in degrees with --column lon=YOURS --column lat=YOURS, or planar ones with "
+            "--column x=YOURS --column y=YOURS (columns= in Python)."
+        )
+    return None
+
+
+def _are_degrees(read: Records, points: Floats) -> bool:
+    """Columns called lon and lat hold degrees, unless they are far too large for that."""
+    sizes = np.nan_to_num(np.abs(points))
+    if (sizes > 360).any():
+        return False
+    if (beyond := sizes[:, 1] > 90).any():
+        raise read.fault(
+            beyond.argmax(),
+            f"the latitude is {points[beyond.argmax(), 1]:g}, beyond the pole. Swap the two "
+            "columns; or call them x and y, if they are planar.",
+        )
+    return True
+
+
+def _with_centroids(network: Network, listed_turns: Ints | None) -> Network:
+    """Return the network without the turns that pass through a centroid."""
+    centroids = network.centroids
+    if centroids is None and network.zones is not None:
+        centroids = _numbered_as_their_zones(network, listed_turns)
+    if centroids is None or not centroids.any():
+        return replace(network, centroids=centroids)
+    is_allowed = ~centroids[network.link_ends("A centroid")[1][network.turns[0]]]
+    return replace(
+        network,
+        centroids=centroids,
+        given_turns=network.turns.compress(is_allowed, axis=1),
+        turn_attributes={name: v[is_allowed] for name, v in network.turn_attributes.items()},
+    )
+
+
+def _numbered_as_their_zones(network: Network, listed_turns: Ints | None) -> Bools | None:
+    """Return the centroids of a GMNS network that marks them only by giving them their zone's id.
+
+    They are junctions instead if any link joins two of them, or where a turn is listed.
+    """
+    (tails, heads), own = network.link_ends("A zone"), network.own_nodes_of_zones()
+    if own is None or (own[tails] & own[heads]).any():
+        return None
+    if listed_turns is not None:
+        own[heads[listed_turns[0]]] = False
+    return own

@@ -14,9 +14,9 @@ from ulterior.core.errors import InputError
 from ulterior.core.text import name_key
 from ulterior.core.types import Floats, Ints
 from ulterior.io.routes.columns import first_of, links_in, read_attributes
-from ulterior.io.routes.tntp import is_tntp, read_tntp_demand
+from ulterior.io.routes.tntp import read_tntp_demand
 from ulterior.io.tables.records import Records
-from ulterior.io.tables.sources import TableSource
+from ulterior.io.tables.sources import TableSource, has_suffix
 from ulterior.io.tables.table import Table
 from ulterior.model.labels import Labels
 from ulterior.routes.network import FORWARD, Network, Place, is_blank
@@ -45,12 +45,10 @@ def read_demand(
     Where the labels could be those of links, nodes or zones, say which: by `places`, or by headers
     such as origin_node, destination_link or o_zone_id. A zone's demand is that of its centroid.
     """
-    source = read_tntp_demand(Path(source)) if is_tntp(source) else source
+    source = read_tntp_demand(Path(source)) if has_suffix(source, ".tntp") else source
     table = Table(source, "demand", columns=columns)
-    kinds, labels, demands = _read_places(
-        table, network, ["origin", "destination"], "demand", places
-    )
-    return Demand((kinds[0], kinds[1]), labels[0], labels[1], demands)
+    kinds, (origins, goals), demands = _read_places(table, network, [*_ROLES], "demand", places)
+    return Demand((kinds[0], kinds[1]), origins, goals, demands)
 
 
 def read_destinations(

@@ -10,7 +10,7 @@ import numpy as np
 
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats
-from ulterior.io.tables.sources import TableSource, is_path
+from ulterior.io.tables.sources import reading
 from ulterior.routes.network import Network
 
 _LINK_COLUMNS = (
@@ -27,6 +27,7 @@ _SPELLINGS = {
     "link_type": r"type",
 }
 _PHRASE = r"\w+ node|free flow time|speed limit|(?:ff|critical) speed|link type|\S+"
+_ENTRY = re.compile(r"\s*(\d+)\s*[:,]\s*(\d*\.?\d*(?:[eE][-+]?\d+)?(?<=[\d.]))\s*")
 _TOLERANCE_OF_TOTAL = 1e-4
 
 
@@ -39,10 +40,6 @@ class _File(NamedTuple):
 
     def fault(self, number: int, message: str) -> InputError:
         return InputError(f"{self.path}, line {number}: {message}")
-
-
-def is_tntp(source: TableSource) -> bool:
-    return is_path(source) and Path(source).suffix.lower() == ".tntp"
 
 
 def read_tntp_links(path: Path) -> Network:
@@ -82,10 +79,7 @@ def read_tntp_demand(path: Path) -> dict[str, list[str]]:
         if heading := re.match(r"(?i)\s*origin\s+(\d+)", line):
             origin, line = heading[1], line[heading.end() :]
         for entry in filter(str.strip, line.split(";")):
-            pair = re.fullmatch(
-                r"\s*(\d+)\s*[:,]\s*(\d*\.?\d*(?:[eE][-+]?\d+)?(?<=[\d.]))\s*", entry
-            )
-            if pair is None or origin is None:
+            if (pair := _ENTRY.fullmatch(entry)) is None or origin is None:
                 why = f"{entry.strip()[:40]!r} is not 'destination : demand' below an 'Origin'."
                 raise file.fault(number, why)
             rows.append((origin, pair[1], pair[2]))
@@ -103,10 +97,8 @@ def read_tntp_demand(path: Path) -> dict[str, list[str]]:
 
 
 def _open(path: Path) -> _File:
-    try:
+    with reading(str(path)):
         text = path.read_text("utf-8-sig", errors="replace")
-    except OSError as error:
-        raise InputError(f"Cannot open {path}: {error.strerror}.") from error
     stated = re.findall(r"<(.+?)>[ \t]*(\d+\.?\d*(?:[eE]\+?\d+)?)", text)
     lines = enumerate(text.replace("<ORIGINAL HEADER>", "").splitlines(), 1)
     kept = [(number, line) for number, line in lines if line.strip(" \t;")[:1] not in ("", "<")]

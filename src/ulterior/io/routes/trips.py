@@ -1,29 +1,40 @@
-"""Reads trips, as sequences of links or of nodes."""
+"""Reads trips as sequences of links or of nodes: all at once, or in a shard for each worker."""
 
+import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.errors import InputError
+from ulterior.core.files import FilePath
 from ulterior.core.types import Ints
-from ulterior.io.routes.trip_lists import layout_of, read_lists
+from ulterior.io.routes.columns import first_of
+from ulterior.io.steps.timeline import sort_rows
+from ulterior.io.tables.columns import shared_columns
+from ulterior.io.tables.parquet import RowRange, sampled_values
 from ulterior.io.tables.records import Records
-from ulterior.io.tables.sources import TableSource
+from ulterior.io.tables.sources import TableSource, is_parquet, reading
 from ulterior.io.tables.table import Table
 from ulterior.model.demonstrations import WeightKind
 from ulterior.model.labels import BLANK, LabelColumn, Labels
-from ulterior.routes.network import Network, as_attribute
-from ulterior.routes.trips import Stops, Trips, join_stops
+from ulterior.routes.network import Network, Place, as_attribute
+from ulterior.routes.shards import Loader
+from ulterior.routes.trips import Stops, Trips, join_stops, reads_sampling_weights
 
 _WEIGHT_KINDS: dict[str, WeightKind | None] = {
     "frequency_weights": "frequency",
     "sampling_weights": "sampling",
     "weight": None,
 }
+READING_OPTIONS = "columns", "drop_broken", "parallel", *_WEIGHT_KINDS
+"""Those options of `read_trips` by which further trips are read alike."""
 
 
 def read_trips(
@@ -55,12 +66,14 @@ def read_trips(
         weight: A column of weights of no stated kind, which are taken as sampling weights.
         groups: Further columns, each with one value for a trip, to carry as `Trips.columns`.
     """
-    reading = reading_of(
-        columns, drop_broken, parallel, frequency_weights, sampling_weights, weight
-    )
-    (weight, kind), groups = _weights_in(reading), [groups] if isinstance(groups, str) else groups
-    table = _opened(source, columns)
-    layout, numbers = layout_of(table, network), [] if weight is None else [weight]
+    given = dict(columns or {}), drop_broken, parallel, frequency_weights, sampling_weights, weight
+    options = dict(zip(READING_OPTIONS, given, strict=True))
+    (weight, kind), groups = _weights_in(options), [groups] if isinstance(groups, str) else groups
+    try:
+        table = Table(source, "trips", ["trip_id"], columns)
+    except InputError:  # Trips with one row each need no ids.
+        table = Table(source, "trips", columns=columns)
+    layout, numbers = _layout_of(table, network), [] if weight is None else [weight]
     if layout.separator is None:
         table.require_if_plain("step", *groups, *numbers)
         keys, times = ["trip_id", layout.column], ["step"] * table.has("step")
@@ -70,7 +83,15 @@ def read_trips(
     read = table.read(labels, numbers, times=times, within="trip_id", blank_ok=blank_ok)
     trip_of, ids = read.labels["trip_id"] if keys else (np.arange(read.n_rows), Labels(read.n_rows))
     if layout.separator is None:
-        rows, start = _in_order(read), offsets_of(np.bincount(trip_of))
+        start = offsets_of(np.bincount(trip_of))
+        order, twins = sort_rows(trip_of, read.numbers.get("step"), start)
+        if twins:
+            raise read.fault(
+                twins[1],
+                f"this trip and step are also at {read.place(twins[0])}. Keep one; or if each "
+                "trip's rows are in order as they stand, --column step= leaves the steps out.",
+            )
+        rows = np.arange(read.n_rows)[order] if isinstance(order, slice) else order
         codes, written = read.labels[layout.column]
         stops = Stops(ids.values, start, written.values, codes[rows], layout.given_as)
     else:
@@ -81,7 +102,7 @@ def read_trips(
                 "whole trips. Keep one; or if each row is a step: --column link_id=YOURS.",
             )
         rows = np.argsort(trip_of)
-        stops = Stops(ids.values, *read_lists(table, read, layout, rows), layout.given_as)
+        stops = Stops(ids.values, *_read_lists(table, read, layout, rows), layout.given_as)
         rows = rows[segment_of(stops.start)]
 
     def place(stop: int) -> str:
@@ -102,43 +123,13 @@ def read_trips(
     return replace(
         trips,
         columns={n: _values_of(column)[by_trip(n, column.codes)] for n, column in kept.items()},
-        reading=reading,
+        reading=options,
     )
 
 
-def _opened(source: TableSource, columns: Mapping[str, str] | None) -> Table:
-    try:
-        return Table(source, "trips", ["trip_id"], columns)
-    except InputError:  # Trips with one row each need no ids.
-        return Table(source, "trips", columns=columns)
-
-
-def reading_of(
-    columns: Mapping[str, str] | None = None,
-    drop_broken: bool = False,
-    parallel: str | None = None,
-    frequency_weights: str | None = None,
-    sampling_weights: str | None = None,
-    weight: str | None = None,
-    **_others: Any,
-) -> dict[str, Any]:
-    """Return those options of `read_trips` by which further trips are read alike.
-
-    The others, such as the `keep` that a saved fit may hold, chose the fit's own trips.
-    """
-    return {
-        "columns": dict(columns or {}),
-        "drop_broken": drop_broken,
-        "parallel": parallel,
-        "frequency_weights": frequency_weights,
-        "sampling_weights": sampling_weights,
-        "weight": weight,
-    }
-
-
-def _weights_in(reading: Mapping[str, Any]) -> tuple[str | None, WeightKind | None]:
+def _weights_in(options: Mapping[str, Any]) -> tuple[str | None, WeightKind | None]:
     """Return the column of weights, if there is one, and their kind, if it is stated."""
-    given = [(reading[name], kind) for name, kind in _WEIGHT_KINDS.items() if reading[name]]
+    given = [(options[name], kind) for name, kind in _WEIGHT_KINDS.items() if options[name]]
     if len(given) > 1:
         raise InputError("Give frequency weights or sampling weights, not both.")
     return given[0] if given else (None, None)
@@ -153,20 +144,133 @@ def _values_of(column: LabelColumn) -> NDArray[Any]:
     return numbers if len(np.unique(numbers)) > len(labels) else np.append(labels.astype(str), "")
 
 
-def _in_order(read: Records) -> Ints:
-    """Return the rows by trip and then by step."""
-    trip_of, steps = read.labels["trip_id"].codes, read.numbers.get("step")
-    order = np.argsort(trip_of, kind="stable")
-    if steps is None:
-        return order
-    same_trip = np.diff(trip_of[order]) == 0
-    if (same_trip & (np.diff(steps[order]) <= 0)).any():
-        order = np.lexsort([steps, trip_of])
-        if (repeats := same_trip & (np.diff(steps[order]) == 0)).any():
-            first, second = order[repeats.argmax() :][:2]
-            raise read.fault(
-                second,
-                f"this trip and step are also at {read.place(first)}. Keep one; or if each trip's "
-                "rows are in order as they stand, --column step= leaves the steps out.",
-            )
-    return order
+_COLUMNS: dict[str, tuple[Place, ...]] = {
+    **dict.fromkeys(["link_id", "links", "link_ids", "link_sequence"], ("link",)),
+    **dict.fromkeys(["node_id", "nodes", "node_ids", "node_sequence"], ("node",)),
+    **dict.fromkeys(["path", "route"], ("link", "node")),
+}
+_PLAIN = "link_id", "node_id"
+_SEPARATORS = ",", ";", "|", "->", "→", ">", "_", " ", "-", "/"
+_CELLS_JUDGED = 200
+
+
+class _Layout(NamedTuple):
+    """The column of a trip's stops, what they are, and what parts them if a cell lists several."""
+
+    column: str
+    given_as: Place
+    separator: str | None = None
+
+
+def _layout_of(table: Table, network: Network) -> _Layout:
+    """Return how a table gives its trips.
+
+    Labels may themselves hold spaces or dashes, so the separator is the one that yields most
+    labels that the network has.
+    """
+    # A mapping of node_id may be meant for the table of nodes.
+    column = "link_id" if table.has("link_id") else first_of(table, ["node_id", *_COLUMNS])
+    column = column or "link_id"
+    cells = list(filter(None, table.texts(column, _CELLS_JUDGED)))
+    kinds = _COLUMNS[column][: 2 if network.nodes is not None else 1]
+    if not cells or (column in _PLAIN and all(map(str.isdigit, cells))):
+        return _Layout(column, kinds[0])
+    whole = [None] * (column in _PLAIN)
+    marks = [mark for mark in _SEPARATORS if any(mark in cell for cell in cells)] or [","]
+
+    def share_known(layout: _Layout) -> float:
+        mark = layout.separator
+        labels = np.array([label for cell in cells for label in _split(cell, mark)], np.str_)
+        return float(np.mean(network.find(layout.given_as, labels)[0] >= 0)) if len(labels) else 0
+
+    best = [
+        max((_Layout(column, kind, mark) for mark in [*whole, *marks]), key=share_known)
+        for kind in kinds
+    ]
+    if len(best) > 1 and share_known(best[0]) == share_known(best[1]) > 0:
+        header = table.header(column)
+        raise InputError(
+            f"{table.name}: the labels under {header} could be links or nodes. Say which: --column "
+            f"links={header} or --column nodes={header} (columns= in Python)."
+        )
+    return max(best, key=share_known)
+
+
+def _read_lists(
+    table: Table, read: Records, layout: _Layout, rows: Ints
+) -> tuple[Ints, NDArray[np.str_], Ints]:
+    """Return where each of these rows' stops start, the distinct labels, and each stop's."""
+    cells, index = table.texts(layout.column), dict[str, int]()
+    lists = [
+        [index.setdefault(label, len(index)) for label in _split(cell, layout.separator)]
+        for cell in (cells[read.record(row)] for row in rows)
+    ]
+    lengths = np.array([len(stops) for stops in lists])
+    if not lengths.all():
+        raise read.fault(rows[lengths.argmin()], f"{table.header(layout.column)} is blank.")
+    codes = np.fromiter((code for stops in lists for code in stops), np.int32, lengths.sum())
+    return offsets_of(lengths), np.array(list(index), np.str_), codes
+
+
+def _split(cell: str, separator: str | None) -> list[str]:
+    if separator is None:
+        return [cell]
+    text = cell.strip().strip("[](){}").strip().removeprefix(separator).removesuffix(separator)
+    parts = text.split() if separator == " " else text.split(separator)
+    return [part.strip().strip("'\"") for part in parts] if text else []
+
+
+@dataclass(frozen=True)
+class TripFiles:
+    """A data set of which only the header has been read; see `open_trips`."""
+
+    path: Path
+    network: Network
+    given_as: Place
+    reading: dict[str, Any]
+    id_column: str
+    groups: Sequence[str] = ()
+
+    @property
+    def sampled(self) -> bool:
+        return reads_sampling_weights(self.reading)
+
+    def loaders(self, count: int) -> list[Loader]:
+        """Return a shard for each of at most `count` ranges of trip ids, of about equal size.
+
+        A range holds whole trips however the files are cut, and where the rows are in order of
+        trip, Parquet's statistics let a worker pass over the others unread.
+        """
+        with reading(str(self.path)):
+            ids = sampled_values(self.path, self.id_column) if count > 1 else []
+        cuts = {ids[len(ids) * part // count] for part in range(1, count) if ids} - set(ids[:1])
+        options: dict[str, Any] = self.reading | {"groups": self.groups}
+        return [
+            partial(_read_part, RowRange(self.path, self.id_column, *ends), **options)
+            for ends in pairwise([None, *sorted(cuts), None])
+        ]
+
+
+def _read_part(rows: RowRange, network: Network, **options: Any) -> Trips:
+    with shared_columns({}):  # The mapping, which may be for the network too, has been checked.
+        return read_trips(rows, network, **options)
+
+
+def open_trips(
+    path: FilePath, network: Network, *, groups: Sequence[str] = (), **options: Any
+) -> TripFiles:
+    """Return trips for `routes.fit` that this process need never hold.
+
+    The `options` are as for `read_trips`. Name among the `groups` any column to cluster by.
+
+    Args:
+        path: A Parquet file or a folder of them, which every machine can see at this same path.
+    """
+    if not is_parquet(path):
+        raise InputError("Workers read their own trips only from a Parquet file or folder.")
+    (given := inspect.signature(read_trips).bind(path, network, **options)).apply_defaults()
+    options = {name: given.arguments[name] for name in READING_OPTIONS}
+    options["columns"] = dict(options["columns"] or {})
+    table = Table(path, "trips", ["trip_id"], options["columns"])
+    id_column, given_as = table.header("trip_id"), _layout_of(table, network).given_as
+    return TripFiles(Path(path).absolute(), network, given_as, options, id_column, groups)

@@ -10,7 +10,7 @@ from ulterior.imitate.maxent.irl import maxent_irl
 from ulterior.io.steps.features import read_features
 from ulterior.io.steps.logs import StepFormat, StepTable, read_log
 from ulterior.io.steps.mdp import read_mdp
-from ulterior.io.tables.renames import shared_columns
+from ulterior.io.tables.columns import shared_columns
 from ulterior.io.tables.sources import TableSource
 from ulterior.model.demonstrations import Stopping
 

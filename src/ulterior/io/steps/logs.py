@@ -1,7 +1,7 @@
 """Reads and writes a log of decisions."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.types import Bools, Ints
 from ulterior.io.steps.mdp import TransitionTable, read_start
-from ulterior.io.steps.timeline import Timeline, timeline_of
-from ulterior.io.tables.renames import shared_columns
+from ulterior.io.steps.timeline import timeline_of
+from ulterior.io.tables.columns import shared_columns
+from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource
 from ulterior.io.tables.table import Table
 from ulterior.model.checking.assembly import check_timing, terminal_mask
@@ -87,11 +88,13 @@ def read_log(
         listed = [] if unavailable is None else _listed_pairs(unavailable, form.columns)
         states = steps.states().union(*([given.states] if given else []))
         first = read_start(start, states, form.columns)
-    actions = steps.actions(states, terminal).union(*([given.actions] if given else []))
-    log = steps.under(states, actions)
+    is_terminal = terminal_mask(terminal, states)
+    read = steps.choices(states, is_terminal)
+    actions = read.labels["action"].labels.union(*([given.actions] if given else []))
+    log, rows = steps.under(read, states, actions, is_terminal)
     mdp = count_mdp(
         log,
-        rewards=None if rewards is None else steps.numbers(rewards),
+        rewards=None if rewards is None else read.numbers[rewards][rows],
         partial=given and given.rows(states, actions),
         unavailable=listed,
         unseen_unavailable=unseen_unavailable,
@@ -102,7 +105,7 @@ def read_log(
         states=states,
         actions=actions,
     )
-    pairs_taken(mdp, log, steps.place)
+    pairs_taken(mdp, log, _placer(read, rows))
     return mdp, log
 
 
@@ -158,17 +161,14 @@ class StepTable:
             self._read.not_negative(self._weights)
         if form.unordered and "episode" in labels:  # Still the unit that errors are clustered by.
             self._groups.append("episode")
-        self._time: Timeline = timeline_of(
-            self._read, horizon, form.first_step, form.unordered, sequence
-        )
-        self._rows, self._stopping = self._time.order, form.episodes
-        self._kept_groups = {name: self._read.labels[name] for name in self._groups}
+        self._time = timeline_of(self._read, horizon, form.first_step, form.unordered, sequence)
+        self._stopping = form.episodes
 
     def against(self, mdp: MDP) -> Demonstrations:
         """Return the steps as indices into the MDP's labels, checked against its transitions."""
-        self._blank_actions_in(mdp.states, mdp.terminal)
-        log = self.under(mdp.states, mdp.actions)
-        pairs_taken(mdp, log, self.place)
+        read = self.choices(mdp.states, mdp.terminal)
+        log, rows = self.under(read, mdp.states, mdp.actions, mdp.terminal)
+        pairs_taken(mdp, log, _placer(read, rows))
         return log
 
     def states(self) -> Labels:
@@ -176,72 +176,67 @@ class StepTable:
         named = [self._read.labels.get(name) for name in ("state", "next_state")]
         return Labels.union(*(column.labels for column in named if column))
 
-    def actions(self, states: Labels, terminal: Any) -> Labels:
-        """Return every action that is taken outside a terminal state."""
-        self._blank_actions_in(states, terminal_mask(terminal, states))
-        return self._read.labels["action"].labels
+    def choices(self, states: Labels, terminal: Bools) -> Records:
+        """Return the rows without whatever is written as the action of a terminal state."""
+        if not terminal.any():
+            return self._read
+        ends = terminal[self._read.indices("state", states, _WHERE)]
+        codes, labels = self._read.labels["action"]
+        chosen = LabelColumn(np.where(ends, BLANK, codes), labels).compacted()
+        return replace(self._read, labels=self._read.labels | {"action": chosen})
 
-    def _blank_actions_in(self, states: Labels, terminal: Bools) -> None:
-        """Whatever is written as the action of a terminal state is no choice."""
-        self._terminal = terminal
-        if terminal.any():
-            ends = terminal[self._read.indices("state", states, _WHERE)]
-            codes, labels = self._read.labels["action"]
-            self._read.labels["action"] = LabelColumn(
-                np.where(ends, BLANK, codes), labels
-            ).compacted()
+    def under(
+        self, read: Records, state_labels: Labels, action_labels: Labels, terminal: Bools
+    ) -> tuple[Demonstrations, Ints | slice]:
+        """Return `choices` as indices into these labels, and the row that each step came from.
 
-    def under(self, state_labels: Labels, action_labels: Labels) -> Demonstrations:
-        """Return the steps as indices into these labels. A last row with no action arrives."""
-        read, time = self._read, self._time
-        states = read.indices("state", state_labels, _WHERE)[time.order]
-        actions = read.indices("action", action_labels, _WHERE)[time.order]
-        ahead = self._next_states(states, state_labels)
-        kept: Any = slice(None)
-        if (arrivals := actions == BLANK).any():
-            if (early := arrivals & time.continues & ~self._terminal[states]).any():
+        A last row with no action only arrives, and is no step.
+        """
+        time, rows, place = self._time, self._time.order, _placer(read, self._time.order)
+        states = read.indices("state", state_labels, _WHERE)[rows]
+        actions = read.indices("action", action_labels, _WHERE)[rows]
+        ahead = np.where(time.continues, np.roll(states, -1), np.int32(UNKNOWN))
+        if "next_state" in read.labels:
+            written = read.indices("next_state", state_labels, _WHERE)[rows]
+            if (clash := (written != ahead) & (written != BLANK) & (ahead != UNKNOWN)).any():
+                said, found = (state_labels[each[clash.argmax()]] for each in (written, ahead))
                 raise InputError(
-                    f"{self.place(early.argmax())}: {read.table.header('action')} is blank, which "
+                    f"{place(clash.argmax())}: {read.table.header('next_state')} is {said!r}, but "
+                    f"the next step is in state {found!r}."
+                )
+            np.maximum(written, ahead, out=ahead)
+            del written  # A long log has no memory to spare.
+        kept: Any = slice(None)
+        offsets = time.offsets
+        if (arrivals := actions == BLANK).any():
+            if (early := arrivals & time.continues & ~terminal[states]).any():
+                raise InputError(
+                    f"{place(early.argmax())}: {read.table.header('action')} is blank, which "
                     "it may be only in a terminal state or on an episode's last row."
                 )
-            kept = np.flatnonzero(~arrivals | self._terminal[states])
-        time.check_horizon(~arrivals, self.place)
-        if not isinstance(kept, slice):
-            self._rows = np.arange(read.n_rows)[time.order][kept]
-        return Demonstrations.from_rows(
+            kept = np.flatnonzero(~arrivals | terminal[states])
+            rows, offsets = np.arange(read.n_rows)[rows][kept], np.searchsorted(kept, offsets)
+        time.check_horizon(~arrivals, place)
+        groups = {name: self._read.labels[name] for name in self._groups}
+        log = Demonstrations.from_rows(
             states[kept],
             actions[kept],
-            time.offsets if isinstance(kept, slice) else np.searchsorted(kept, time.offsets),
+            offsets,
             next_states=ahead[kept],
             steps=time.steps[kept],
             ordered=time.ordered,
-            weights=None if self._weights is None else self.numbers(self._weights),
+            weights=None if self._weights is None else read.numbers[self._weights][rows],
             weight_kind=self._kind,
-            groups={name: (at[self._rows], of) for name, (at, of) in self._kept_groups.items()},
+            groups={name: (codes[rows], labels) for name, (codes, labels) in groups.items()},
             episode_labels=time.episode_labels,
             episodes=self._stopping,
         )
+        return log, rows
 
-    def _next_states(self, states: Ints, labels: Labels) -> Ints:
-        ahead = np.where(self._time.continues, np.roll(states, -1), np.int32(UNKNOWN))
-        if "next_state" not in self._read.labels:
-            return ahead
-        written = self._read.indices("next_state", labels, _WHERE)[self._time.order]
-        if (clash := (written != ahead) & (written != BLANK) & (ahead != UNKNOWN)).any():
-            row = clash.argmax()
-            raise InputError(
-                f"{self.place(row)}: {self._read.table.header('next_state')} is "
-                f"{labels[written[row]]!r}, but the next step is in state {labels[ahead[row]]!r}."
-            )
-        return np.maximum(written, ahead)
 
-    def numbers(self, name: str) -> Any:
-        """Return a column of numbers, in the order of the steps."""
-        return self._read.numbers[name][self._rows]
-
-    def place(self, row: Any) -> str:
-        """Return where in the table a step came from, for a message."""
-        return self._read.place(row if isinstance(self._rows, slice) else self._rows[row])
+def _placer(read: Records, rows: Ints | slice) -> Callable[[Any], str]:
+    """Return a function that says where in the table a step came from, for a message."""
+    return read.place if isinstance(rows, slice) else lambda step: read.place(rows[step])
 
 
 def write_steps(log: Demonstrations, mdp: MDP, path: FilePath) -> None:

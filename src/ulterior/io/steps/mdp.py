@@ -13,7 +13,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.frames import is_frame
 from ulterior.core.types import Floats
-from ulterior.io.tables.renames import shared_columns
+from ulterior.io.tables.columns import shared_columns
 from ulterior.io.tables.sources import TableSource, is_path
 from ulterior.io.tables.table import Table
 from ulterior.model.checking.assembly import Rows, check_start, check_timing, rows_from_entries

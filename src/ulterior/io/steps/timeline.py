@@ -7,15 +7,17 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.errors import InputError
 from ulterior.core.text import counted, name_key
 from ulterior.core.types import Bools, Floats, Ints
-from ulterior.io.tables import dates
+from ulterior.io.tables.numerals import DAY
 from ulterior.io.tables.records import Records
 from ulterior.model.labels import Labels
 
+_SLACK = 0.15  # Of a step: months differ in length, clocks change for summer, and loggers drift.
 _FIRST_STEP = "--first-step N (first_step= in Python)"
 
 
@@ -75,12 +77,9 @@ def timeline_of(
         return Timeline(slice(None), np.arange(n_rows + 1), np.zeros(n_rows, np.int32), False)
     codes, labels = episodes or (np.zeros(n_rows, np.int32), None)
     offsets = offsets_of(np.bincount(codes))
-    order: Ints | slice
-    steps: Ints
     if "step" not in read.numbers:
-        order = slice(None) if (codes[1:] >= codes[:-1]).all() else np.argsort(codes, kind="stable")
-        steps = np.arange(n_rows) - offsets[segment_of(offsets)]
-        return Timeline(order, offsets, steps, episode_labels=labels)
+        places = np.arange(n_rows) - offsets[segment_of(offsets)]
+        return Timeline(sort_rows(codes, None, offsets)[0], offsets, places, episode_labels=labels)
     if first_step is None and not read.dated and (seconds := _as_seconds(read)) is not None:
         read.numbers["step"] = seconds
         read.dated.add("step")
@@ -94,10 +93,11 @@ def timeline_of(
             f"With a horizon, say which step is time 0, by {_FIRST_STEP}: {steps.min()} if "
             "episodes start there, or 0 if the log begins part of the way through."
         )
-    order, repeated = _sorted(codes, steps, offsets)
-    if repeated is not None:
+    order, twins = sort_rows(codes, steps, offsets)
+    if twins:
         if labels is None:  # Rows that share a step, with no episodes, are draws at known times.
             return Timeline(slice(None), np.arange(n_rows + 1), steps, True, None, horizon, origin)
+        repeated = twins[1]
         step = read.cell(repeated, "step") if read.dated else steps[repeated] + origin
         raise read.fault(
             repeated,
@@ -110,26 +110,66 @@ def timeline_of(
 def _as_seconds(read: Records) -> Floats | None:
     """Return numbers that are times and no count. A fraction under the header `step` is a slip."""
     numbers = read.numbers["step"]
-    seconds = dates.from_numbers(numbers)
+    seconds = _timestamps(numbers)
     is_clock = name_key(read.table.header("step")) != "step" and (numbers[:1000] % 1).any()
     return numbers if seconds is None and is_clock else seconds
 
 
+def _timestamps(numbers: Floats) -> Floats | None:
+    """Return numbers in seconds if all are Unix times, or dates such as 202601 or 20260131."""
+    if (low := numbers.min()) < 180_001:
+        return None
+    high = numbers.max()
+    for per_second in 1, 1e3, 1e6, 1e9:
+        if low >= 1e9 * per_second and high < 4e9 * per_second:
+            return numbers / per_second
+    stamps = (numbers * 100 + 1 if high < 1e6 else numbers).clip(0, 1e8)
+    years, months, days = np.unravel_index(stamps.astype(int), (10_001, 100, 100))
+    first = (12 * (years - 1970) + months - 1).astype("M8[M]")
+    found = first.astype("M8[D]") + (days - 1)
+    is_date = (abs(years - 2000) <= 200) & (months >= 1) & (months <= 12) & (numbers % 1 == 0)
+    return found.astype(float) * DAY if (is_date & (found.astype("M8[M]") == first)).all() else None
+
+
 def _steps_from_dates(read: Records, episodes: Ints, first_step: int | None) -> Floats:
-    """Return steps that count from each episode's first row."""
+    """Return steps that count from each episode's first row.
+
+    If the times keep to a clock, a tick without a row is a missing step. Days that are never at a
+    weekend are working days. Irregular times give only the order.
+    """
     if first_step:
         raise InputError(
             f"{read.table.name} has dates or times for steps, so each episode's first row is time "
             f"0. Leave out {_FIRST_STEP}, or number the steps."
         )
-    steps, seconds, gaps = dates.steps_of(read.numbers["step"], episodes)
-    if len(gaps):
+    order = np.lexsort((read.numbers["step"], episodes))
+    times, within = read.numbers["step"][order], np.diff(episodes[order]) == 0
+    leaps, seconds = _ticks(np.where(within, np.diff(times), 0))
+    if abs(seconds / DAY - 1) < _SLACK and leaps.max() > 1:
+        days = (times // DAY).astype("M8[D]")
+        if np.is_busday(days).all():
+            leaps = np.where(leaps > 1, np.busday_count(days[:-1], days[1:]), leaps)
+    ticks, steps = np.append(0, np.cumsum(leaps)), np.empty(len(order))
+    steps[order] = ticks - np.maximum.accumulate(np.where(np.append(False, within), 0, ticks))
+    if len(gaps := order[1:][leaps > 1]):
         read.table.say(
             f"{read.place(gaps[0])}: steps are {timedelta(seconds=round(seconds, 3))} apart, so "
             f"some are taken to be missing before this one ({counted(len(gaps), 'such gap')}). If "
             "none is missing, number the steps."
         )
-    return steps.astype(np.float64)
+    return steps
+
+
+def _ticks(waits: Floats) -> tuple[Ints, float]:
+    """Return how many ticks each wait is, and the tick's length; 0 if there is no regular one."""
+    moved: Bools = waits > 0
+    if moved.any():
+        single = moved & (waits < (1 + 2 * _SLACK) * waits[moved].min())
+        ticks = waits / (unit := float(waits[single].mean()))
+        on_time = np.abs(ticks - np.round(ticks)) <= _SLACK * np.maximum(ticks / 3, 1)
+        if 2 * single.sum() >= moved.sum() and on_time.all():
+            return np.round(ticks).astype(np.int64), unit
+    return moved.astype(np.int64), 0.0
 
 
 def _times(read: Records, origin: int) -> Ints:
@@ -139,20 +179,26 @@ def _times(read: Records, origin: int) -> Ints:
     return steps.astype(np.int32) if max(-steps.min(), steps.max()) < 2**30 else steps
 
 
-def _sorted(episodes: Ints, steps: Ints, offsets: Ints) -> tuple[Ints | slice, int | None]:
-    """Return the order of the rows by episode and step, and a row that repeats another, if any."""
+def sort_rows(
+    episodes: Ints, steps: NDArray[Any] | None, offsets: Ints
+) -> tuple[Ints | slice, list[int]]:
+    """Return the order of the rows by episode and step, and any two rows that share both."""
 
-    def rising(ordered_steps: Ints) -> Bools:
+    def rising(ordered_steps: NDArray[Any]) -> Bools:
         rises = ordered_steps[1:] > ordered_steps[:-1]
         rises[offsets[1:-1] - 1] = True
         return rises
 
-    if (episodes[1:] >= episodes[:-1]).all() and rising(steps).all():
-        return slice(None), None
-    span = int(steps.max()) - int(steps.min()) + 1
-    if span * len(offsets) < 2**62:  # One key sorts several times faster than two.
-        order = np.argsort(episodes * np.int64(span) + steps)
+    is_grouped = (episodes[1:] >= episodes[:-1]).all()
+    is_whole = steps is not None and steps.dtype.kind == "i"
+    if is_grouped or not is_whole:  # Each episode's rows are usually in order as they stand.
+        order: Ints | slice = slice(None) if is_grouped else np.argsort(episodes, kind="stable")
+        if steps is None or rising(steps[order]).all():
+            return order, []
+    assert steps is not None
+    if is_whole and (span := int(steps.max()) - int(steps.min()) + 1) * len(offsets) < 2**62:
+        order = np.argsort(episodes * np.int64(span) + steps)  # Several times faster than two keys.
     else:
         order = np.lexsort((steps, episodes))
     rises = rising(steps[order])
-    return order, None if rises.all() else int(order[rises.argmin() :][:2].max())
+    return order, [] if rises.all() else sorted(order[rises.argmin() :][:2].tolist())

@@ -66,9 +66,8 @@ class Lexicon:
             regexp_full_match(text, '{_ROUNDED_ID}'), regexp_full_match(text, '{_FAILED}'),
             regexp_full_match(text, '{_THOUSANDS}'), whole::VARCHAR = text"""
         ).fetchnumpy()
-        self._blank, self._missing, self._is_whole, self._whole, *self._spellings = map(
-            np.asarray, facts.values()
-        )
+        arrays = map(np.asarray, facts.values())
+        self._blank, self._missing, self._is_whole, self._whole, *self._spellings = arrays
 
     def _choose_codes(self, connection: duckdb.DuckDBPyConnection, survey: str, at: int) -> None:
         """A text's code is its position in the list; or its hash, since a long ENUM is slow."""

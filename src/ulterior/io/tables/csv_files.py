@@ -14,7 +14,7 @@ from ulterior.core.formats import COMPRESSED
 
 _TOP = 100
 _SEPARATORS = ",;\t|"
-_ALL_BUT_QUOTES_AND_BREAKS = bytes(set(range(256)) - set(b'"\n\r'))
+_OTHER_BYTES = bytes(set(range(256)) - set(b'"\n\r'))  # All but quotes and line breaks.
 
 
 def open_csv(connection: duckdb.DuckDBPyConnection, path: Path) -> duckdb.DuckDBPyRelation:
@@ -43,9 +43,7 @@ def _has_unpaired_quote(connection: duckdb.DuckDBPyConnection, path: Path) -> bo
         return bool(_unpacked(connection, path, f"WHERE {odd} LIMIT 1").fetchall())
     with path.open("rb") as file:
         blocks = iter(lambda: file.read(1 << 20) + file.readline(), b"")
-        marks = (
-            block.translate(None, _ALL_BUT_QUOTES_AND_BREAKS) for block in blocks if b'"' in block
-        )
+        marks = (block.translate(None, _OTHER_BYTES) for block in blocks if b'"' in block)
         return any(2 * each.count(b'""') != each.count(b'"') for each in marks)
 
 
@@ -78,18 +76,13 @@ def check_quotes(
         if '"' not in line or not (paired or line.count('"') % 2):
             continue
         following, seen = itertools.tee(text for _, text in numbered)
-        reader = csv.reader(
-            itertools.chain([line], following),
-            delimiter=separator,
-            skipinitialspace=True,
-            strict=True,
-        )
+        onward = itertools.chain([line], following)
+        reader = csv.reader(onward, delimiter=separator, skipinitialspace=True, strict=True)
         try:
             width = len(next(reader))
             taken = list(itertools.islice(seen, reader.line_num - 1))
-            fault = f"takes in the rows down to {number + len(taken)}" * _are_rows(
-                line, taken, separator, width
-            )
+            swallows = _are_rows(line, taken, separator, width)
+            fault = f"takes in the rows down to {number + len(taken)}" * swallows
         except csv.Error:
             fault = "is not closed where its cell ends"
         if fault:

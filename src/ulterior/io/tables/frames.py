@@ -1,8 +1,13 @@
-"""Opens pandas, Polars and Arrow frames, and dictionaries, so that all give the same values."""
+"""Opens what another library holds or reads: frames, workbooks, Stata, SPSS, SAS and Feather."""
 
+import io
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import re
+import zipfile
+import zlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import duckdb
@@ -10,7 +15,10 @@ import numpy as np
 
 from ulterior.core.database import from_columns
 from ulterior.core.errors import InputError
+from ulterior.core.formats import ARROW_STREAM, Format
 from ulterior.core.frames import columns_of, columns_with_index, headers_of, is_pandas
+from ulterior.core.text import listing, name_key
+from ulterior.io.tables.columns import family_of
 
 # What DuckDB cannot take from Polars or Arrow, by the start of the type's name.
 _FOREIGN = ("Object", "Int128", "UInt128", "Float16", "halffloat", "decimal256", "extension")
@@ -52,10 +60,10 @@ def open_frame(connection: duckdb.DuckDBPyConnection, frame: Any, name: str) -> 
 
 
 def _from_pandas(connection: duckdb.DuckDBPyConnection, frame: Any) -> Opened:
-    columns = columns_with_index(frame)
-    plain = {f"c{at}": _plain(values) for at, (_, values) in enumerate(columns)}
     import pandas as pd
 
+    columns = columns_with_index(frame)
+    plain = {f"c{at}": _plain(values) for at, (_, values) in enumerate(columns)}
     rows = connection.register("frame", pd.DataFrame(plain, copy=False)).table("frame")
     return Opened(rows, [header for header, _ in columns])
 
@@ -106,3 +114,129 @@ def counted_indexes(note: bytes, n_rows: int | None = None) -> dict[str, tuple[i
         if rule.get("name") is not None
         and n_rows in (None, len(range(rule["start"], rule["stop"], rule["step"])))
     }
+
+
+ROWS_SEARCHED_FOR_HEADER = 50
+# In a sheet's XML: a cell that holds an error other than #N/A, and a formula with no saved value.
+_ERROR = re.compile(rb""" t="e"(?=[^>]*>(?:<f[^>]*/>|<f[^<]*</f>)?<v>#(?!N/A))""")
+_UNCALCULATED = re.compile(rb"""(<c r="\w+")(?: s="\d+")?><f[^<]*</f>(?:<v ?/>|<v></v>)?</c>""")
+_NUMBER = re.compile(r"-?[0-9]*\.?[0-9]+")
+
+
+def open_workbook(
+    connection: duckdb.DuckDBPyConnection, path: Path, role: str, required: Collection[set[str]]
+) -> Opened:
+    """Return the cells of the sheet called `role`, or of the only one with the `required` headers.
+
+    Each of `required` is the names, as `name_key` gives them, that one column may have.
+    """
+    import fastexcel
+
+    def cells(sheet: str, kind: Any, most: int | None = None) -> duckdb.DuckDBPyRelation | None:
+        read = book.load_sheet(sheet, header_row=None, skip_rows=0, n_rows=most, dtypes=kind)
+        return connection.from_arrow(read) if read.width else None
+
+    def headers_in(top: duckdb.DuckDBPyRelation) -> int:
+        rows = [{name_key(cell or "") for cell in row} for row in top.fetchall()]
+        return max(sum(bool(names & row) for names in required) for row in rows)
+
+    try:
+        book = fastexcel.read_excel(_with_errors_as_text(path))
+        sheets = [name for name in book.sheet_names if name_key(name) == role]
+        free = [name for name in book.sheet_names if name_key(name) not in family_of(role)]
+        if len(sheets := sheets or free or book.sheet_names) > 1:
+            tops = {name: cells(name, "string", ROWS_SEARCHED_FOR_HEADER) for name in sheets}
+            found = {name: headers_in(top) for name, top in tops.items() if top is not None}
+            sheets = [name for name in found if found[name] == max(found.values())] or sheets[:1]
+        if len(sheets) > 1:
+            raise InputError(
+                f"{path}: the sheets {listing(map(repr, sheets))} could each be the {role} table. "
+                f"Call the one that is meant {role!r}, or save it alone."
+            )
+        texts, numbers = cells(sheets[0], "string"), cells(sheets[0], "float")
+    except (fastexcel.FastExcelError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(
+            f"Cannot read the workbook {path}: {str(error).splitlines()[0]}."
+        ) from error
+    if texts is None or numbers is None:
+        raise InputError(f"{path} is empty.")
+    return Opened(_exact_texts(connection, texts, numbers), None)
+
+
+def _with_errors_as_text(path: Path) -> Path | bytes:
+    """Return a workbook in which a failed formula is text, where fastexcel would give a blank."""
+    if path.suffix.lower() not in (".xlsx", ".xlsm"):
+        return path
+    with zipfile.ZipFile(path) as book, zipfile.ZipFile(copy := io.BytesIO(), "w") as marked:
+        for name in book.namelist():
+            part = _ERROR.sub(b' t="str"', book.read(name))
+            marked.writestr(name, _UNCALCULATED.sub(rb'\1 t="str"><v>#UNCALCULATED!</v></c>', part))
+    return copy.getvalue()
+
+
+def _exact_texts(
+    connection: duckdb.DuckDBPyConnection,
+    texts: duckdb.DuckDBPyRelation,
+    numbers: duckdb.DuckDBPyRelation,
+) -> duckdb.DuckDBPyRelation:
+    """Read as text, a number keeps nine decimals; read as a number, the text 007 becomes 7.
+
+    So a cell is its text, unless that is a shortened number. Long ids that were stored as numbers
+    get back their exponent, by which they are known to have been rounded.
+    """
+    width = len(texts.columns)
+    for name, rows in {"t": texts, "n": numbers}.items():
+        rows.project(", ".join(f"#{at + 1} AS {name}{at}" for at in range(width))).create(name)
+    both = connection.sql("FROM t POSITIONAL JOIN n")
+    long = [f"abs(n{at}) >= 1e16" for at in range(width)]
+    stored = [f"bool_and(t{at} = printf('%.0f', n{at})) FILTER ({long[at]})" for at in range(width)]
+    exact = [
+        f"CASE WHEN TRY_CAST(t{at} AS DOUBLE) <> n{at} OR {long[at] if is_rounded else 'false'} "
+        f"THEN n{at}::VARCHAR ELSE t{at} END AS c{at}"
+        for at, is_rounded in enumerate(both.aggregate(", ".join(stored)).fetchall()[0])
+    ]
+    both.project(", ".join(exact)).create("sheet")
+    connection.execute("DROP TABLE t; DROP TABLE n")
+    return connection.table("sheet")
+
+
+def open_statistical(connection: duckdb.DuckDBPyConnection, path: Path, kind: Format) -> Opened:
+    """Return a Stata, SPSS or SAS file, with the value labels of each column that they cover."""
+    import pyreadstat
+
+    try:
+        columns, about = getattr(pyreadstat, f"read_{kind}")(str(path), output_format="dict")
+    except (pyreadstat.ReadstatError, UnicodeDecodeError) as error:
+        raise InputError(f"Cannot read {path}: {error}.") from error
+    value_labels = {}
+    for at, (header, values) in enumerate(columns.items()):
+        texts = about.variable_value_labels.get(header, {})
+        seen = {v for v in values if v not in (None, "") and v == v} if texts else ()
+        if seen and len({texts.get(value) for value in seen} - {None}) == len(seen):
+            texts = {value: texts[value] for value in seen}
+            # Codes that are text, or that stand for other numbers, are of no use as numbers.
+            if all(isinstance(code, str) or _NUMBER.fullmatch(texts[code]) for code in texts):
+                columns[header] = [texts.get(value) for value in values]
+            else:
+                value_labels[at] = texts
+        elif about.readstat_variable_types[header] == "float":
+            singles = np.array(values, np.float32)  # As a double, the label 0.1 would gain digits.
+            columns[header] = singles if (singles % 1 > 0).any() else values
+    return replace(open_frame(connection, columns, str(path)), value_labels=value_labels)
+
+
+def open_feather(connection: duckdb.DuckDBPyConnection, path: Path) -> Opened:
+    """Return a Feather file, or Arrow's stream format."""
+    try:
+        import pyarrow as pa  # type: ignore[import-untyped]
+        from pyarrow import feather
+    except ImportError as error:
+        raise InputError(f"{path} is a Feather file. To read it: pip install pyarrow.") from error
+
+    try:
+        with path.open("rb") as file:
+            is_stream = file.read(4) == ARROW_STREAM
+        table = pa.ipc.open_stream(path).read_all() if is_stream else feather.read_table(path)
+    except pa.ArrowException as error:
+        raise InputError(f"Cannot read the Feather file {path}: {error}.") from error
+    return open_frame(connection, table, str(path))

@@ -1,4 +1,4 @@
-"""How the text of a cell becomes a number.
+"""How the text of a cell becomes a number, or a date or time becomes seconds.
 
 Most columns are read by one cast. Only those in which that fails are read again with care, for
 decimal commas, separators of thousands and units.
@@ -147,22 +147,15 @@ def settle_marks(columns: Sequence[Numerals], points_in_doubt: bool) -> tuple[in
     seen = set(np.flatnonzero(counts).tolist())
     by_comma = bool(seen & {Marks.COMMA, Marks.POINTS_GROUP})
     by_point = bool(seen & {Marks.POINT, Marks.COMMAS_GROUP})
-    readings = [
-        (
-            Marks.COMMA_OR_THOUSANDS,
-            by_comma and not by_point,
-            Marks.COMMAS_GROUP in seen and not by_comma,
-        ),
-        (
-            Marks.POINT_OR_THOUSANDS,
-            not by_comma and (by_point or not points_in_doubt),
-            Marks.POINTS_GROUP in seen and not by_point,
-        ),
-    ]
-    for unsure, is_decimal, is_thousands in readings:
-        for at, (values, marks, _) in enumerate(
-            columns if unsure in seen and not is_decimal else ()
-        ):
+    # Whether each mark is shown to be the decimal one, and whether to separate thousands.
+    comma = by_comma and not by_point, Marks.COMMAS_GROUP in seen and not by_comma
+    may_be_point = by_point or not points_in_doubt
+    point = may_be_point and not by_comma, Marks.POINTS_GROUP in seen and not by_point
+    readings = {Marks.COMMA_OR_THOUSANDS: comma, Marks.POINT_OR_THOUSANDS: point}
+    for unsure, (is_decimal, is_thousands) in readings.items():
+        if is_decimal or unsure not in seen:
+            continue
+        for at, (values, marks, _) in enumerate(columns):
             if len(rows := np.flatnonzero(marks == unsure)) and not is_thousands:
                 return at, int(rows[0])
             values[rows] = np.round(1000 * values[rows])
@@ -181,8 +174,53 @@ def are_words(texts: Sequence[str], read: Numerals, *, units: bool) -> bool:
     """
     words = {unit for unit in read.units if not re.fullmatch(f"|{_UNITS}|{_SCALES}", unit)}
     foreign = (words if len(words) > 1 else set()) if units else set(read.units) - {""}
-    is_word = (read.values == NOT_A_NUMBER) | np.array(
-        [unit in foreign for unit in read.units], bool
-    )
+    is_word = (read.values == NOT_A_NUMBER) | np.array([u in foreign for u in read.units], bool)
     counts = ~np.isnan(read.values) & np.array([not _PLACEHOLDER.fullmatch(t) for t in texts], bool)
     return bool(2 * np.sum(is_word & counts) > np.sum(counts))
+
+
+DAY = 86_400.0
+TIME_OF_DAY = "a time of day"
+_CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p"]
+_BY_NAME = "%d %b ", "%d-%b-", "%d %B ", "%b %d, ", "%B %d, ", "%b %d ", "%B %d ", "%d%b"
+
+
+def _parsed(dates: list[str], clocks: list[str] = _CLOCKS) -> str:
+    forms = ", ".join(f"'{(date + clock).strip()}'" for date in dates for clock in clocks)
+    return f"epoch(try_strptime(cell, [{forms}]))"
+
+
+def _years(*forms: str) -> list[str]:
+    return [form + year for form in forms for year in ("%y", "%Y")]
+
+
+# The ways to read a column. Excel gives a time of day as one on the last day of 1899.
+_READINGS = {
+    "year first": """CASE WHEN regexp_matches(cell, '^[0-9]{4}[-/]') AND cell NOT LIKE '1899-12-31%'
+        THEN epoch(TRY_CAST(cell || repeat('-01', (len(cell) <= 7)::INT) AS TIMESTAMPTZ)) END""",
+    "a quarter": """CASE WHEN regexp_full_match(cell, '[0-9]{4}[- ]?[qQ][1-4]')
+        THEN epoch(make_date(cell[:4]::INT, 3 * cell[-1]::INT - 2, 1)) END""",
+    "a period": """CASE WHEN regexp_full_match(cell, '[0-9]{4}-..-../[0-9]{4}-..-..')
+        THEN epoch(TRY_CAST(cell[:10] AS DATE)) END""",
+    TIME_OF_DAY: f"""coalesce({_parsed([""], _CLOCKS[4:])} % 86400, CASE WHEN contains(cell, ':')
+        THEN epoch(TRY_CAST(replace(cell, '1899-12-31 ', '') AS INTERVAL)) END)""",
+    "a duration": """CASE WHEN regexp_matches(cell, ':|day')
+        THEN epoch(TRY_CAST(cell AS INTERVAL)) END""",
+    "a workbook's duration": """CASE WHEN cell LIKE '1899-12-31 %' OR cell LIKE '1900-%'
+        THEN epoch(TRY_CAST(cell AS TIMESTAMP)) END""",
+    "day first": _parsed(_years("%d/%m/", "%d.%m.", "%d-%m-")),
+    "month first": _parsed(_years("%m/%d/", "%m-%d-")),
+    "month by name": _parsed([*_years(*_BY_NAME), "%b %Y", "%B %Y"]),
+}
+
+
+def readings_as_time(rows: duckdb.DuckDBPyRelation, column: str, first: str) -> dict[str, Floats]:
+    """Return a column in seconds, or NaN, under each reading that fits its `first` cell."""
+    cells = rows.project(f"trim({column}::VARCHAR) AS cell")
+    sample = cells.limit(1).select(duckdb.ConstantExpression(first.strip()).alias("cell"))
+    fits = sample.project(", ".join(_READINGS.values())).fetchall()[0]
+    return {
+        name: np.asarray(cells.project(f"coalesce({sql}, 'nan'::DOUBLE) AS v").fetchnumpy()["v"])
+        for (name, sql), value in zip(_READINGS.items(), fits, strict=True)
+        if value is not None
+    }

@@ -1,8 +1,9 @@
-"""Opens a Parquet file, or a folder of them as Arrow would see it."""
+"""Opens a Parquet file, or a folder of them as Arrow would see it: whole, or a range of rows."""
 
 import glob
 import itertools
 import re
+from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from urllib.parse import unquote
 
 import duckdb
 
+from ulterior.core.database import connect
 from ulterior.core.errors import InputError
 from ulterior.io.tables.frames import Opened, counted_indexes
 
@@ -120,3 +122,44 @@ def _stacked(runs: list[Opened]) -> Opened:
         return run.rows.project(", ".join(cells.get(header, "NULL") for header in headers))
 
     return Opened(reduce(duckdb.DuckDBPyRelation.union, map(aligned, runs)), headers)
+
+
+@dataclass(frozen=True)
+class RowRange:
+    """The rows of a Parquet data set in which `low` ≤ `column` < `high`. None is no limit."""
+
+    path: Path
+    column: str
+    low: Any
+    high: Any
+
+    def open(self, connection: duckdb.DuckDBPyConnection) -> Opened:
+        whole = open_parquet(connection, self.path)
+        rows, values = whole.rows, _column(whole, self.column)
+        if self.low is not None:
+            rows = rows.filter(values >= duckdb.ConstantExpression(self.low))
+        if self.high is not None:
+            below = values < duckdb.ConstantExpression(self.high)
+            rows = rows.filter(below if self.low is not None else below | values.isnull())
+        return Opened(rows, whole.headers)
+
+    def __str__(self) -> str:
+        limits = {"from": self.low, "below": self.high}
+        said = [f"{word} {limit}" for word, limit in limits.items() if limit is not None]
+        return f"{self.path} ({self.column} {', '.join(said)})" if said else str(self.path)
+
+
+def sampled_values(path: Path, column: str) -> list[Any]:
+    """Return a few thousand of a Parquet column's values, drawn evenly, in order."""
+    with connect() as connection:
+        whole = open_parquet(connection, path)
+        values = whole.rows.project(_column(whole, column).alias("value"))
+        query = "FROM seen USING SAMPLE reservoir(20000 ROWS) REPEATABLE (0)"
+        drawn: Any = values.filter("value IS NOT NULL").query("seen", query)
+        return sorted(value for (value,) in drawn.fetchall())
+
+
+def _column(table: Opened, header: str) -> duckdb.Expression:
+    """By position, so that nothing from a user's file becomes SQL."""
+    headers = [name.strip() for name in table.headers or ()]
+    return duckdb.SQLExpression(f"#{headers.index(header) + 1}")

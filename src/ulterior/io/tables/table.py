@@ -7,7 +7,8 @@ name columns by position, so nothing from a user's file becomes SQL.
 import itertools
 import re
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +20,18 @@ from ulterior.core.errors import InputError
 from ulterior.core.frames import index_of, is_row_number, may_number_rows
 from ulterior.core.text import name_key
 from ulterior.core.types import Floats, Ints
-from ulterior.io.tables import cells, csv_files, numerals, renames, values
-from ulterior.io.tables.headers import Header
+from ulterior.io.tables import cells, csv_files, numerals, records
+from ulterior.io.tables.columns import Header, check_headers, check_keys, columns_in
+from ulterior.io.tables.frames import ROWS_SEARCHED_FOR_HEADER
+from ulterior.io.tables.parquet import RowRange
 from ulterior.io.tables.records import Records
-from ulterior.io.tables.shapes import Shape, judge_totals, shape_sql
-from ulterior.io.tables.sources import RowRange, TableSource, is_csv, is_path, open_source, reading
-from ulterior.io.tables.workbooks import ROWS_SEARCHED_FOR_HEADER
+from ulterior.io.tables.sources import TableSource, is_csv, is_path, open_source, reading
 from ulterior.model.labels import BLANK, Labels
 
 _ROWS_JUDGED = 10_000
 _NUMERIC = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|BOOLEAN|DECIMAL\(.*\)|FLOAT|DOUBLE")
+_TOTAL = r"(?i) *((grand|sub)[ -]?)?(totals?|totale|sum|summe|gesamt) *:? *"
+_ROUNDING_OF_TOTALS = 0.005
 
 
 class Table(Header):
@@ -54,10 +57,10 @@ class Table(Header):
         named = is_path(source) or isinstance(source, RowRange)
         self.name = str(source) if named else f"the {role} table"
         columns = {str(k): "" if v is None else str(v) for k, v in (columns or {}).items()}
-        renames.check_keys(columns, role)
+        check_keys(columns, role)
         wanted = [
             {name_key(name), name_key(columns.get(name) or name)}
-            for name in required or renames.columns_in(role)
+            for name in required or columns_in(role)
         ]
         self._connection, self._known = connect(), known
         self._said: set[str] = set()
@@ -70,9 +73,8 @@ class Table(Header):
             self._rows = opened.rows.project(", ".join(map(_plain_sql, range(len(kinds)), kinds)))
             self._skipped, written, self._points_in_doubt = 0, opened.headers, False
             if written is None:
-                self._skipped, written = self._find_header(
-                    [*required, *columns.values(), *renames.columns_in(role)]
-                )
+                names = [*required, *columns.values(), *columns_in(role)]
+                self._skipped, written = self._find_header(names)
             self._connection.execute("SET VARIABLE written = ?::VARCHAR[]", [written])
         written = [re.sub(FORMULA_GUARD, r"\1", (text or "").strip()) for text in written]
         super().__init__(self.name, written, columns)
@@ -86,18 +88,16 @@ class Table(Header):
                     f"is the {name}, name it: .rename_axis({name!r})."
                 )
             self._position(name)
-        renames.check_headers(columns, role, self.name, self.headers)
+        check_headers(columns, role, self.name, self.headers)
 
     def _find_header(self, names: Sequence[str]) -> tuple[int, list[str]]:
         """Return the first row that names the most of these columns, and the rows up to it."""
         top = self._rows.limit(ROWS_SEARCHED_FOR_HEADER).fetchall()
         if not top:
             raise InputError(f"{self.name} is empty.")
-        if self._path and len(top[0]) == 1:  # As DuckDB reads a file that it cannot split.
-            csv_files.check_quotes(self._connection, self._path, paired=True)
-        semicolons = self._path is not None and csv_files.has_semicolons(
-            self._connection, self._path
-        )
+        if (path := self._path) and len(top[0]) == 1:  # As DuckDB reads a file it cannot split.
+            csv_files.check_quotes(self._connection, path, paired=True)
+        semicolons = path is not None and csv_files.has_semicolons(self._connection, path)
         self._points_in_doubt = numerals.may_group_by_points(itertools.chain(*top), semicolons)
         wanted = {name_key(name) for name in names if name}
         found = [len(wanted & {name_key(cell or "") for cell in row}) for row in top]
@@ -112,8 +112,7 @@ class Table(Header):
         def numbers_rows(at: int) -> bool:
             if not may_number_rows(header := self._written[at]):
                 return False
-            with reading(self.name):
-                numbers = self._numbers_at([at])[0]
+            numbers = self._numbers_at([at])[0]
             return is_row_number(header, numbers[~np.isnan(numbers)], is_first=at == 0)
 
         return [self._written[at] for at in self._other_positions(names) if not numbers_rows(at)]
@@ -121,14 +120,10 @@ class Table(Header):
     def require_headers(self) -> None:
         """Raise if a column has cells and no header. The first may: it numbers the rows."""
         for at in [at for at, header in enumerate(self._written) if at and not header]:
-            with reading(self.name):
-                filled = np.flatnonzero(
-                    self._fetch([f"coalesce(trim(c{at}::VARCHAR) <> '', false)"])[0]
-                )
-            if len(filled) and any(self._written[at:]):
-                raise InputError(
-                    f"{self.place(filled[0])}: column {at + 1} has no header. Name it."
-                )
+            (filled,) = self._fetch([f"coalesce(trim(c{at}::VARCHAR) <> '', false)"])
+            if filled.any() and any(self._written[at:]):
+                place = self.place(filled.argmax())
+                raise InputError(f"{place}: column {at + 1} has no header. Name it.")
 
     def is_text(self, name: str, *, units: bool = True) -> bool:
         """Return whether most of a column's first filled cells are not numbers.
@@ -151,9 +146,8 @@ class Table(Header):
 
     def texts(self, name: str, most: int | None = None) -> list[str]:
         """Return a column's first `most` cells as written, one for each record; "" for a blank."""
-        with reading(self.name):
-            sql = f"coalesce(c{self._position(name)}::VARCHAR, '')"
-            return list(self._fetch([sql], None if most is None else most + self._skipped)[0])
+        sql = f"coalesce(c{self._position(name)}::VARCHAR, '')"
+        return list(self._fetch([sql], None if most is None else most + self._skipped)[0])
 
     def read(
         self,
@@ -187,20 +181,20 @@ class Table(Header):
                 raise InputError(f"{self.name} has a header but no rows.")
             for name, at in label_at.items():
                 texts = self._value_labels.get(at)
-                read.labels[name] = values.labels_of(read, name, arrays.pop(0), coders[at], texts)
+                read.labels[name] = records.labels_of(read, name, arrays.pop(0), coders[at], texts)
                 if not may_go_unused:
-                    values.remark_on_case(read, name)
+                    records.remark_on_case(read, name)
                 if name not in blank_ok and (codes := read.labels[name].codes).min() == BLANK:
                     raise read.fault(codes.argmin(), f"{self.header(name)} is blank.")
             read.numbers.update(zip(number_at, arrays, strict=True))
             texts_at = {name: f"c{at}" for name, at in number_at.items() if self._is_text[at]}
             rows = slice(self._skipped, None) if kept is None else kept + self._skipped
-            again = values.Rereader(read, self._rows, rows, texts_at)
+            again = records.Rereader(read, self._rows, rows, texts_at)
             for name in times:
                 again.as_times(name, within)
             again.as_numbers(self._points_in_doubt, typed=numbers if self._path else ())
             for name in number_at:
-                values.check_numbers(read, name, name in blank_ok, name in infinite_ok)
+                records.check_numbers(read, name, name in blank_ok, name in infinite_ok)
         return read
 
     def _columns_of_integers(self, positions: Sequence[int]) -> dict[int, cells.WholeNumbers]:
@@ -226,16 +220,11 @@ class Table(Header):
         """
         coders: dict[int, cells.Coder] = dict(plain)
         coders |= cells.survey(self._connection, self._rows, {*label_at} - {*plain})
-        shapes, *arrays = self._fetch(
-            [shape_sql(self._written, self._is_text, "getvariable('written')")]
-            + [coders[at].code_sql for at in label_at]
-            + [
-                numerals.quick_sql(f"c{at}", self._is_text[at], self._points_in_doubt)
-                for at in number_at
-            ]
-        )
-        held = {at: each for at, each in plain.items() if each.has_read(arrays[label_at.index(at)])}
-        return (coders, shapes, arrays) if held == plain else self._scan(label_at, number_at, held)
+        doubt, codes = self._points_in_doubt, [coders[at].code_sql for at in label_at]
+        numbers = [numerals.quick_sql(f"c{at}", self._is_text[at], doubt) for at in number_at]
+        shapes, *arrays = self._fetch([_shape_sql(self._written, self._is_text), *codes, *numbers])
+        read = {at: each for at, each in plain.items() if each.has_read(arrays[label_at.index(at)])}
+        return (coders, shapes, arrays) if read == plain else self._scan(label_at, number_at, read)
 
     def _data_rows(self, shapes: Ints) -> Ints | None:
         """Return the records that hold data, or None if all do."""
@@ -245,30 +234,28 @@ class Table(Header):
                 "cell that holds the separator."
             )
         if len(totals := np.flatnonzero(shapes == Shape.TOTAL)):
-            texts = self._rows.project("COLUMNS(*)::VARCHAR").limit(
-                1, self._skipped + int(totals[0])
-            )
-            row = [
-                cell if header else None
-                for cell, header in zip(texts.fetchall()[0], self._written, strict=True)
-            ]
+            first = int(totals[0])
+            as_text = self._rows.project("COLUMNS(*)::VARCHAR")
+            (texts,) = as_text.limit(1, self._skipped + first).fetchall()
+            row = [cell if name else None for cell, name in zip(texts, self._written, strict=True)]
             data, row = np.flatnonzero(shapes == Shape.DATA), row if any(row) else ["Total"]
             word = next(filter(None, row))
             is_new = all(labels.find([word])[0] < 0 for labels in self._known)
-            verdict = is_new and judge_totals(totals, data, row, self._numbers_at)
+            verdict = is_new and _are_totals(totals, data, row, self._numbers_at)
             if verdict is None:
                 raise InputError(
-                    f"{self.place(int(totals[0]))} looks like a total of other rows. Delete it; or "
+                    f"{self.place(first)} looks like a total of other rows. Delete it; or "
                     "if it is data, give it another label."
                 )
             if verdict:
-                self.say(f"{self.place(int(totals[0]))} is a total, and is left out.")
+                self.say(f"{self.place(first)} is a total, and is left out.")
                 shapes[totals] = Shape.BLANK
         return None if shapes.all() else np.flatnonzero(shapes)
 
     def _numbers_at(self, positions: Sequence[int]) -> Floats:
         """Return a row for each of these columns as numbers, with NaN for any cell that is none."""
-        read = numerals.careful_columns(self._rows, [f"c{at}::VARCHAR" for at in positions])
+        with reading(self.name):
+            read = numerals.careful_columns(self._rows, [f"c{at}::VARCHAR" for at in positions])
         numbers = read.values[self._skipped :].T
         return np.where(numbers == numerals.NOT_A_NUMBER, np.nan, numbers)
 
@@ -277,7 +264,8 @@ class Table(Header):
             return []
         named = ", ".join(f"{sql} AS v{n}" for n, sql in enumerate(expressions))
         rows = self._rows if most is None else self._rows.limit(most)
-        fetched = rows.project(named).fetchnumpy()
+        with reading(self.name):
+            fetched = rows.project(named).fetchnumpy()
         return [np.asarray(array)[self._skipped :] for array in fetched.values()]
 
     def say(self, remark: str) -> None:
@@ -302,3 +290,62 @@ def _plain_sql(at: int, kind: str) -> str:
     if kind in ("FLOAT", "DOUBLE"):
         return f"CASE WHEN NOT isnan(#{at + 1}) THEN #{at + 1} END AS c{at}"
     return f"#{at + 1}{'' if _NUMERIC.fullmatch(kind) else '::VARCHAR'} AS c{at}"
+
+
+class Shape(IntEnum):
+    """What a row is. A `TOTAL` only begins with that word, which may yet be a label."""
+
+    BLANK = 0
+    DATA = 1
+    TOTAL = 2
+    TOO_LONG = 3
+
+
+def _shape_sql(headers: Sequence[str], is_text: Sequence[bool]) -> str:
+    """Return SQL for each row's `Shape`. The SQL variable `written` lists the header's cells."""
+    n_named = max(at for at, header in enumerate(headers) if header) + 1
+    named = [at for at in range(n_named) if headers[at]]
+    # Comparisons are quick, and settle nearly every cell before a pattern is tried.
+    filled = [
+        f"CASE WHEN c{at} >= '!' THEN true ELSE trim(c{at}, ' \t') <> '' END"
+        if text
+        else f"c{at} IS NOT NULL"
+        for at, text in enumerate(is_text)
+    ]
+    written = "getvariable('written')"
+    again = " AND ".join(f"c{at} = {written}[{at + 1}]" if is_text[at] else "false" for at in named)
+    cases = [f"WHEN {test} THEN {Shape.TOO_LONG:d}" for test in filled[n_named:]]
+    cases += [f"WHEN {again} THEN {Shape.BLANK:d}"] * (len(named) > 1)
+    for at in [*named, *(at for at in range(n_named) if not headers[at])]:
+        shape = f"{Shape.DATA:d}"
+        if is_text[at]:
+            is_other = f"c{at} BETWEEN '!' AND 'G' OR c{at} BETWEEN 'U' AND 'g'"
+            shape = f"""CASE WHEN {is_other} THEN {shape}
+                WHEN regexp_full_match(c{at}, '{_TOTAL}') THEN {Shape.TOTAL:d} ELSE {shape} END"""
+        cases.append(f"WHEN {filled[at]} THEN {shape}")
+    return f"(CASE {' '.join(cases)} ELSE {Shape.BLANK:d} END)::TINYINT"
+
+
+def _are_totals(
+    rows: Ints, data: Ints, cells: Sequence[Any], numbers: Callable[[list[int]], Floats]
+) -> bool | None:
+    """Return whether the `rows` that begin with "Total" are totals of `data`; None if in doubt.
+
+    Args:
+        cells: The text of the first of `rows`, or None for a blank.
+        numbers: Gives the columns at some positions as numbers, with NaN for any other cell.
+    """
+    word, *filled = [at for at, cell in enumerate(cells) if cell and cell.strip()]
+    if not len(data):
+        return False
+    labels, *amounts = numbers([word, *filled] if len(rows) == 1 else [word])
+    among_numbers = not np.isnan(labels[data]).any()
+    if len(rows) > 1:
+        return None if among_numbers else False
+    stated = np.array([column[rows[0]] for column in amounts])
+    sums = np.array([np.nansum(column[data]) for column in amounts])
+    agree = np.abs(stated - sums) <= _ROUNDING_OF_TOTALS * np.abs(sums)
+    adds_up, is_last = len(data) > 1 and (agree & (sums != 0)).any(), rows[0] > data[-1]
+    if is_last and (among_numbers or not filled or (adds_up and agree.all())):
+        return True
+    return None if among_numbers or (adds_up and (is_last or agree.all())) else False
