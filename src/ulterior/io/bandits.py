@@ -8,7 +8,6 @@ import numpy as np
 
 from ulterior.bandits.checks import Arms, check_arms, check_contexts
 from ulterior.bandits.log import Feature, Log
-from ulterior.bandits.offline.targets import certain
 from ulterior.bandits.online.problems import BanditProblem
 from ulterior.core.checks import Range, check_range, reward_fault
 from ulterior.core.database import write_table
@@ -21,6 +20,7 @@ from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource
 from ulterior.io.tables.table import Table
 from ulterior.model.labels import BLANK, Labels, label_key
+from ulterior.model.policies.adapters import one_hot
 
 _LOG_COLUMNS = "arm", "reward", "propensity"
 _USER_COLUMNS = "user_id", "user", "visitor_id", "customer_id", "cluster_id"
@@ -83,7 +83,7 @@ def read_bandit_choices(
     """Return the probabilities of the policy whose choice for each row of `log` is in `column`."""
     read = Table(source, "log", _LOG_COLUMNS, columns).read([column])
     choices = read.indices(column, log.arms, "the log's arms (list them all with --arms)")
-    return certain(choices, len(log.arms))
+    return one_hot(choices, len(log.arms))
 
 
 def write_bandit_log(log: Log, path: FilePath) -> None:

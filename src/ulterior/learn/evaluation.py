@@ -15,8 +15,9 @@ from ulterior.core.intervals import mean_interval
 from ulterior.core.markup import Columns
 from ulterior.core.text import counted, number, paragraphs
 from ulterior.core.types import Floats, Ints, Seed
-from ulterior.learn.rollouts import Behaviour, in_waves
+from ulterior.learn.rollouts import in_waves
 from ulterior.learn.simulator import STEP_LIMIT, Environment, Simulator, simulating
+from ulterior.model.policies.adapters import PolicyLike
 
 _TRIAL_EPISODES = 20
 _CONFIRMATION_SIZES = (40, 80, 160, 320, 640, 1280)
@@ -109,7 +110,7 @@ class Evaluation(Saveable, Exportable):
 
 def evaluate(
     env: Environment,
-    policy: Behaviour,
+    policy: PolicyLike,
     episodes: int = 100,
     *,
     greedy: bool = False,
@@ -139,7 +140,7 @@ def evaluate(
 
 
 def confirm(
-    simulator: Simulator, policy: Behaviour, target: float, n_tests: int, rng: np.random.Generator
+    simulator: Simulator, policy: PolicyLike, target: float, n_tests: int, rng: np.random.Generator
 ) -> tuple[Evaluation | None, int]:
     """Return fresh episodes that confirm `target`, or None; and the number of tests so far.
 

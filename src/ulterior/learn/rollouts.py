@@ -4,10 +4,10 @@ An episode therefore turns out the same whichever others run beside it, on which
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 from gymnasium.spaces import Discrete
@@ -19,10 +19,10 @@ from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats, Ints, Seed
 from ulterior.learn.simulator import Environment, Simulator, simulating
+from ulterior.model.policies.adapters import PolicyLike, actions_of
 from ulterior.model.policies.batches import as_batch
 from ulterior.model.policies.distributions import Categorical
 from ulterior.model.policies.parametric import BatchedPolicy
-from ulterior.model.policies.tabular import Policy
 
 _STEPS_AHEAD = 64
 
@@ -52,10 +52,6 @@ class Luck:
                 draw = getattr(self.generators[episode], kind)
                 self._ahead[:, episode] = draw(size=(_STEPS_AHEAD, *shape))
         return np.asarray(self._ahead[self._step, self._running])
-
-
-Behaviour: TypeAlias = Policy | Callable[[Any], Any]
-"""A policy, or a plain function from an observation to an action."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -120,7 +116,7 @@ class Episodes:
 
 def collect_episodes(
     env: Environment,
-    policy: Behaviour,
+    policy: PolicyLike,
     episodes: int,
     *,
     seed: Seed = None,
@@ -149,7 +145,7 @@ def seed_number(seed: Seed) -> int:
 
 
 def in_waves(
-    simulator: Simulator, policy: Behaviour, episodes: int, seed: Seed, greedy: bool = False
+    simulator: Simulator, policy: PolicyLike, episodes: int, seed: Seed, greedy: bool = False
 ) -> Iterator[Episodes]:
     """Yield the episodes in groups that ran side by side, here or on the simulator's workers."""
     episodes = check_count("episodes", episodes)
@@ -172,8 +168,8 @@ def _wave(simulator: Simulator, policy: Any, luck: Luck, greedy: bool) -> Episod
             draws: Any = policy.draw(observations, None if greedy else luck.of(running, step))
             actions = policy.distribution.to_actions(draws)
         else:
-            dice = (luck.generators[episode] for episode in running)
-            given = answers(policy, observations, itertools.repeat(step), dice, greedy)
+            rngs = (luck.generators[episode] for episode in running)
+            given = actions_of(policy, observations, rngs, itertools.repeat(step), greedy=greedy)
             actions = draws = as_batch(list(given))
             check_actions(actions, simulator.action_space)
         outcome = simulator.step(running, actions)
@@ -192,36 +188,6 @@ def _wave(simulator: Simulator, policy: Any, luck: Luck, greedy: bool) -> Episod
     if not np.isfinite(rewards).all():
         raise InputError(f"The environment gave the reward {rewards[~np.isfinite(rewards)][0]}.")
     return Episodes(seen, taken, drawn, rewards, np.bincount(owners), last, terminated)
-
-
-def answers(
-    policy: Behaviour,
-    observations: NDArray[Any],
-    steps: Iterable[int],
-    dice: Iterator[np.random.Generator],
-    greedy: bool,
-    batched: bool = False,
-) -> Iterator[Any]:
-    """Yield any policy's or function's action for each observation, made at these `steps`."""
-    each = observations.tolist() if observations.ndim == 1 else observations.copy()
-    if isinstance(policy, BatchedPolicy):
-        yield from policy.act_batch(observations, greedy=greedy, seed=next(dice))
-    elif callable(act := getattr(policy, "act", None)):
-        for seen, step, rng in zip(each, steps, dice, strict=False):
-            yield act(seen, step=step, greedy=greedy, seed=rng)
-    elif not callable(policy):
-        remedy = " Use its .policy." if hasattr(policy, "policy") else ""
-        raise InputError(f"A {type(policy).__name__} is not a policy, nor a function.{remedy}")
-    elif batched:
-        actions = policy(observations.copy())
-        if (shape := np.shape(actions))[:1] != (len(each),):
-            raise InputError(f"For {len(each):,} observations, the function gave shape {shape}.")
-        yield from actions
-    else:
-        for seen in each:
-            if (action := policy(seen)) is None:
-                raise InputError(f"For the observation {seen}, the function returned no action.")
-            yield action
 
 
 def check_actions(actions: NDArray[Any], space: Any) -> None:

@@ -9,7 +9,7 @@ from ulterior.core.checks import check_positive
 from ulterior.core.errors import UnboundedError
 from ulterior.core.types import Floats
 from ulterior.model.mdp import MDP
-from ulterior.model.policies.tabular import as_tabular
+from ulterior.model.policies.adapters import as_tabular
 from ulterior.plan.linear import ChainSystem
 from ulterior.plan.solution import Solution
 

@@ -10,7 +10,8 @@ from ulterior.core.errors import InputError, UnboundedError
 from ulterior.core.resources import require_memory
 from ulterior.core.types import Bools, Floats
 from ulterior.model.mdp import MDP
-from ulterior.model.policies.tabular import TabularPolicy, as_tabular
+from ulterior.model.policies.adapters import as_tabular
+from ulterior.model.policies.tabular import TabularPolicy
 from ulterior.plan.linear import ChainSystem, chain_of
 
 OccupancyKind = Literal["discounted", "average", "per-step"]

@@ -12,7 +12,7 @@ from ulterior.core.resources import require_memory
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.model.demonstrations import ENDED, Demonstrations
 from ulterior.model.mdp import MDP
-from ulterior.model.policies.tabular import as_tabular
+from ulterior.model.policies.adapters import as_tabular
 from ulterior.plan.occupancies import check_steps, require_ending
 
 _NUMBERS_IN_A_BLOCK = 1 << 21

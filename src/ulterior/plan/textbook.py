@@ -13,7 +13,8 @@ from ulterior.core.progress import report
 from ulterior.core.resources import require_memory
 from ulterior.core.types import Floats, Ints
 from ulterior.model.mdp import MDP
-from ulterior.model.policies.tabular import DeterministicPolicy, as_tabular
+from ulterior.model.policies.adapters import as_tabular
+from ulterior.model.policies.tabular import DeterministicPolicy
 from ulterior.plan.hard.backups import Backup, Bellman
 from ulterior.plan.hard.components import Quotient
 from ulterior.plan.hard.discounted import Answer, extrapolate

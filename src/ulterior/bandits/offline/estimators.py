@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ulterior.bandits.log import RewardVectors
-from ulterior.bandits.offline.targets import certain
 from ulterior.core.errors import InputError
 from ulterior.core.estimators import seeded_clone
 from ulterior.core.types import Floats, Ints
+from ulterior.model.policies.adapters import one_hot
 
 _FEW_ROWS = 20
 
@@ -22,7 +22,7 @@ class PredictedArm:
     n_arms: int
 
     def scores(self, contexts: Floats) -> Floats:
-        return certain(self.estimator.predict(contexts).ravel(), self.n_arms)
+        return one_hot(self.estimator.predict(contexts).ravel(), self.n_arms)
 
 
 @dataclass(frozen=True)

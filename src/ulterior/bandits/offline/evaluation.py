@@ -10,7 +10,6 @@ import numpy as np
 from ulterior.bandits.log import Log
 from ulterior.bandits.offline.overlap import Overlap, measure_overlap
 from ulterior.bandits.offline.reward_models import predict_rewards
-from ulterior.bandits.offline.targets import probabilities_of
 from ulterior.core.archive.file import Saveable
 from ulterior.core.checks import check_share
 from ulterior.core.errors import InputError
@@ -19,6 +18,7 @@ from ulterior.core.intervals import effective_count, lower_bound, upper_bound
 from ulterior.core.markup import Columns, interval_columns
 from ulterior.core.text import counted
 from ulterior.core.types import Floats
+from ulterior.model.policies.adapters import probabilities_of
 
 _METHODS = {
     "importance_weighted": "importance weighting",

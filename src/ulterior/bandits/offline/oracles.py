@@ -9,7 +9,6 @@ import numpy as np
 from ulterior.bandits.log import RewardVectors
 from ulterior.bandits.offline.estimators import EstimatorOracle
 from ulterior.bandits.offline.ridge import fit_tuned_ridge
-from ulterior.bandits.offline.targets import probabilities_of
 from ulterior.bandits.online.ridge import OnlineRidge
 from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import as_floats
@@ -17,6 +16,7 @@ from ulterior.core.checks import check_positive
 from ulterior.core.errors import InputError
 from ulterior.core.types import Floats
 from ulterior.model.labels import Labels
+from ulterior.model.policies.adapters import probabilities_of
 
 
 class Classifier(Protocol):

@@ -11,12 +11,12 @@ import numpy as np
 
 from ulterior.bandits.log import Log, RewardVectors
 from ulterior.bandits.offline.ridge import fit_tuned_ridge
-from ulterior.bandits.offline.targets import require_table
 from ulterior.core.errors import InputError
 from ulterior.core.intervals import lower_bound, upper_bound
 from ulterior.core.text import listing
 from ulterior.core.types import Floats, Ints
 from ulterior.model.labels import Labels
+from ulterior.model.policies.adapters import require_table
 
 _TOLERATED_SHARE = 0.01  # Of choices that the log misses; they widen the intervals all the same.
 _SUSPICIOUS, _CONCLUSIVE = 1e-2, 1e-5  # Chances of so poor a mean weight in a sound log.

@@ -28,7 +28,7 @@ encoder ulterior.model.policies.encoding.Encoder parts names mean variance n_see
 observation_part ulterior.model.policies.encoding.ObservationPart path shape labels complete
 lookup ulterior.model.policies.approximators.Lookup n_states n_outputs
 linear ulterior.model.policies.approximators.Linear n_inputs n_outputs
-perceptron ulterior.model.policies.approximators.Network sizes
+perceptron ulterior.model.policies.approximators.MLP sizes
 categorical ulterior.model.policies.distributions.Categorical labels vectors
 gaussian ulterior.model.policies.distributions.Gaussian low high centre scale
 

@@ -24,8 +24,9 @@ from ulterior.core.text import counted
 from ulterior.core.types import Ints, Seed
 from ulterior.imitate.cloning.examples import Examples, SavesObservations
 from ulterior.imitate.cloning.learners import EstimatorPolicy, Learner, error_of, fitted, untrained
-from ulterior.learn.rollouts import Behaviour, Episodes, answers, collect_episodes, seed_number
+from ulterior.learn.rollouts import Episodes, collect_episodes, seed_number
 from ulterior.learn.simulator import Environment, Recipe, Simulator, simulating
+from ulterior.model.policies.adapters import PolicyLike, actions_of
 from ulterior.model.policies.batches import as_column
 from ulterior.model.policies.distributions import distribution_for_space
 from ulterior.model.policies.encoding import Encoder
@@ -243,7 +244,7 @@ class DAgger:
 
 def dagger(
     env: Environment,
-    expert: Behaviour,
+    expert: PolicyLike,
     labels: int = 2000,
     *,
     rounds: int = 8,
@@ -287,9 +288,11 @@ def dagger(
         while (done := session.result.n_labels) < labels:
             progress.report("DAgger", counted(done, "label"), done / labels)
             seen, given = session.ask(min(math.ceil(labels / rounds), labels - done)), []
-            dice = itertools.repeat(np.random.default_rng([session.result.seed, 2, done]))
+            rngs = itertools.repeat(np.random.default_rng([session.result.seed, 2, done]))
             try:
-                for action in answers(expert, seen, session.steps.tolist(), dice, greedy, batched):
+                for action in actions_of(
+                    expert, seen, rngs, session.steps.tolist(), greedy=greedy, batched=batched
+                ):
                     given.append(action)
             finally:
                 session.tell(given)

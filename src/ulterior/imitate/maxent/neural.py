@@ -30,7 +30,7 @@ from ulterior.model.checking.alignment import by_header
 from ulterior.model.demonstrations import Demonstrations, Occupancy
 from ulterior.model.features import Features
 from ulterior.model.mdp import MDP
-from ulterior.model.policies.approximators import Network
+from ulterior.model.policies.approximators import MLP
 from ulterior.model.policies.encoding import Encoder
 from ulterior.model.policies.parametric import HIDDEN
 from ulterior.model.policies.tabular import TabularPolicy
@@ -53,7 +53,7 @@ class NeuralReward(Saveable, Exportable):
     policy: TabularPolicy
     names: tuple[str, ...]
     encoder: Encoder
-    network: Network
+    network: MLP
     parameters: Floats
     log_likelihood: float
     n_observations: float
@@ -146,7 +146,7 @@ def neural_irl(
         checked_decisions(mdp.as_counted(), demonstrations),
     )
     check_unseen(decisions)
-    network = Network((len(given), *(check_count("hidden", size) for size in hidden), 1))
+    network = MLP((len(given), *(check_count("hidden", size) for size in hidden), 1))
     start = network.initial(np.random.default_rng(seed))
     rewards = RewardObjective(decisions, estimator)
     loss = _Loss(rewards, given, network, check_positive("l2", l2, or_zero=True))
@@ -176,7 +176,7 @@ class _Loss:
     """
 
     def __init__(
-        self, objective: RewardObjective, features: Features, network: Network, l2: float
+        self, objective: RewardObjective, features: Features, network: MLP, l2: float
     ) -> None:
         self._objective, self._features, self._network, self._l2 = objective, features, network, l2
         matrix = _dense(features, max(network.sizes))

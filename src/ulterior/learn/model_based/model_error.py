@@ -13,7 +13,8 @@ from ulterior.core.markup import Columns
 from ulterior.core.types import Floats, Ints
 from ulterior.learn.model_based.guarantees import duration
 from ulterior.model.mdp import MDP
-from ulterior.model.policies.tabular import TabularPolicy, as_tabular
+from ulterior.model.policies.adapters import as_tabular
+from ulterior.model.policies.tabular import TabularPolicy
 from ulterior.plan.evaluation import evaluate_policy
 from ulterior.plan.occupancies import occupancy
 

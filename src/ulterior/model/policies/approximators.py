@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,13 +14,16 @@ from ulterior.core.archive.file import Saveable
 from ulterior.core.errors import UlteriorError
 from ulterior.core.types import Floats, Ints
 
+# JAX compiles again for every new shape, so rows go through in blocks of one size.
+_BLOCK_ROWS = 1024
+
 
 class Jacobian(NamedTuple):
     """Products with J, the derivative of some outputs (rows, width) by the parameters.
 
     Attributes:
-        push: v ↦ J v, how the outputs move when the parameters move by v.
-        pull: u ↦ Jᵀ u, the gradient of the sum of the outputs weighted by u.
+        push: The pushforward (JVP) v ↦ J v: how the outputs move when the parameters move by v.
+        pull: The pullback (VJP) u ↦ Jᵀ u: the gradient of the sum of the outputs weighted by u.
     """
 
     push: Callable[[Floats], Floats]
@@ -66,8 +70,8 @@ class Linear(Saveable):
 
     def at(self, parameters: Floats) -> Callable[[Floats], Floats]:
         """Return the function from inputs to outputs."""
-        layers = split_layers(self.sizes, parameters)
-        return lambda features: through_layers(layers, features, np.tanh)
+        layers = _layers(self.sizes, parameters)
+        return lambda features: _forward(layers, features, np.tanh)
 
     def jacobian(self, parameters: Floats, features: Floats) -> Jacobian:
         return Jacobian(
@@ -77,8 +81,8 @@ class Linear(Saveable):
 
 
 @dataclass(frozen=True)
-class Network(Saveable):
-    """Fully connected tanh layers; `sizes` runs from the inputs to the outputs.
+class MLP(Saveable):
+    """A multilayer perceptron of tanh layers; `sizes` runs from the inputs to the outputs.
 
     JAX takes its derivatives. Its values come from NumPy, which answers a few observations far
     sooner than a compiled call can, and lets a saved policy act where JAX is not installed.
@@ -88,9 +92,9 @@ class Network(Saveable):
 
     def initial(self, rng: np.random.Generator) -> Floats:
         """Return random hidden layers under a last layer of zeros, so every output is zero."""
-        require_jax()
+        _require_jax()
         parameters = np.zeros(sum((n + 1) * m for n, m in itertools.pairwise(self.sizes)))
-        for weights, biases in split_layers(self.sizes, parameters)[:-1]:
+        for weights, biases in _layers(self.sizes, parameters)[:-1]:
             weights[:] = rng.normal(0, 1 / math.sqrt(len(weights)), weights.shape)
             # With no biases the network is an odd function, and has no gradient toward an even one.
             biases[:] = rng.normal(0, 0.5, biases.shape)
@@ -98,20 +102,28 @@ class Network(Saveable):
 
     def at(self, parameters: Floats) -> Callable[[Floats], Floats]:
         """Return the function from inputs to outputs."""
-        layers = split_layers(self.sizes, parameters.astype(np.float32))
-        return lambda features: through_layers(layers, features.astype(np.float32), np.tanh)
+        layers = _layers(self.sizes, parameters.astype(np.float32))
+        return lambda features: _forward(layers, features.astype(np.float32), np.tanh)
 
     def jacobian(self, parameters: Floats, features: Floats) -> Jacobian:
-        require_jax()
-        from ulterior.model.policies.autodiff import network_jacobian
+        jvp, vjp = _jax_products(self.sizes)
+        point, blocks = parameters.astype(np.float32), _blocks(features)
 
-        return network_jacobian(self.sizes, parameters, features)
+        def push(change: Floats) -> Floats:
+            moved = [jvp(point, block, change.astype(np.float32)) for block in blocks]
+            return np.concatenate(moved, dtype=np.float64)[: len(features)]
+
+        def pull(weights: Floats) -> Floats:
+            gradients = [vjp(point, *pair) for pair in zip(blocks, _blocks(weights), strict=True)]
+            return np.asarray(np.sum([np.asarray(part) for part in gradients], 0, np.float64))
+
+        return Jacobian(push, pull)
 
 
-Approximator: TypeAlias = Lookup | Linear | Network
+Approximator: TypeAlias = Lookup | Linear | MLP
 
 
-def split_layers(sizes: tuple[int, ...], parameters: Any) -> list[tuple[Any, Any]]:
+def _layers(sizes: tuple[int, ...], parameters: Any) -> list[tuple[Any, Any]]:
     """Return each layer's weights and biases, as views of a NumPy or JAX vector."""
     layers, first = [], 0
     for n_in, n_out in itertools.pairwise(sizes):
@@ -120,7 +132,7 @@ def split_layers(sizes: tuple[int, ...], parameters: Any) -> list[tuple[Any, Any
     return layers
 
 
-def through_layers(layers: list[tuple[Any, Any]], values: Any, tanh: Callable[[Any], Any]) -> Any:
+def _forward(layers: list[tuple[Any, Any]], values: Any, tanh: Callable[[Any], Any]) -> Any:
     """Return the last layer's outputs, in NumPy or JAX according to `tanh`."""
     for weights, biases in layers[:-1]:
         values = tanh(values @ weights + biases)
@@ -128,12 +140,34 @@ def through_layers(layers: list[tuple[Any, Any]], values: Any, tanh: Callable[[A
     return values @ weights + biases
 
 
-def rescaled(
-    function: Linear | Network, parameters: Floats, shift: Floats, scale: Floats
-) -> Floats:
+@cache
+def _jax_products(sizes: tuple[int, ...]) -> tuple[Any, Any]:
+    """Return an MLP's compiled JVP and VJP, as functions of (parameters, features, vector)."""
+    _require_jax()
+    import jax
+
+    def outputs(features: Any, parameters: Any) -> Any:
+        return _forward(_layers(sizes, parameters), features, jax.numpy.tanh)
+
+    def jvp(parameters: Any, features: Any, change: Any) -> Any:
+        return jax.jvp(partial(outputs, features), (parameters,), (change,))[1]
+
+    def vjp(parameters: Any, features: Any, weights: Any) -> Any:
+        return jax.vjp(partial(outputs, features), parameters)[1](weights)[0]
+
+    return jax.jit(jvp), jax.jit(vjp)
+
+
+def _blocks(rows: Floats) -> Any:
+    padded = np.zeros((-(-len(rows) // _BLOCK_ROWS) * _BLOCK_ROWS, rows.shape[1]), np.float32)
+    padded[: len(rows)] = rows
+    return padded.reshape(-1, _BLOCK_ROWS, rows.shape[1])
+
+
+def rescaled(function: Linear | MLP, parameters: Floats, shift: Floats, scale: Floats) -> Floats:
     """Return parameters with the same outputs once the first inputs are (x − shift) / scale."""
     changed = parameters.copy()
-    layers = split_layers(function.sizes, changed)
+    layers = _layers(function.sizes, changed)
     # Under a last layer of zeros any first layer will do, and its random start suits the new units.
     if layers[-1][0].any():
         weights, biases = layers[0]
@@ -146,6 +180,6 @@ def has_jax() -> bool:
     return find_spec("jax") is not None
 
 
-def require_jax() -> None:
+def _require_jax() -> None:
     if not has_jax():
         raise UlteriorError('Neural networks are trained with JAX: pip install "ulterior[neural]"')

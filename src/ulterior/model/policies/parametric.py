@@ -16,13 +16,14 @@ from ulterior.core.checks import check_choice, check_count
 from ulterior.core.errors import InputError
 from ulterior.core.resources import require_memory
 from ulterior.core.types import Floats, Ints, Seed
+from ulterior.model.labels import Labels
 from ulterior.model.pairs import END, Pairs
 from ulterior.model.policies.approximators import (
+    MLP,
     Approximator,
     Jacobian,
     Linear,
     Lookup,
-    Network,
     has_jax,
     rescaled,
 )
@@ -66,6 +67,11 @@ class BatchedPolicy(Saveable, ABC):
     @abstractmethod
     def _log_probabilities(self, observations: Any, choices: Categorical) -> Floats: ...
 
+    @property
+    def actions(self) -> Labels:
+        """The labels of its actions, if those are discrete."""
+        return self._choices().labels
+
     def act(
         self, observation: Any, *, step: int | None = None, greedy: bool = False, seed: Seed = None
     ) -> Any:
@@ -79,7 +85,7 @@ class BatchedPolicy(Saveable, ABC):
         return self.distribution.to_actions(self.draw(observations, rng))
 
     def action_probabilities(self, observations: Any) -> Floats:
-        """Return π(a|s) with a row for each observation, in the order of `distribution.labels`."""
+        """Return π(a|s) with a row for each observation, in the order of `actions`."""
         return np.exp(self._log_probabilities(observations, self._choices()))
 
     def over_pairs(self, pairs: Pairs, observations: Any = None) -> StochasticPolicy:
@@ -96,7 +102,7 @@ class BatchedPolicy(Saveable, ABC):
 
     def columns_of(self, pairs: Pairs) -> Ints:
         """Return each pair's position among the policy's actions, or −1 if it has none there."""
-        columns = self._choices().labels.find(pairs.action_labels.values)
+        columns = self.actions.find(pairs.action_labels.values)
         if columns.max() < 0:
             raise InputError(f"The policy has no action {pairs.action_labels[0]!r} of the MDP's.")
         return np.where(pairs.actions == END, -1, columns[pairs.actions])
@@ -125,7 +131,7 @@ class ParametricPolicy(BatchedPolicy):
 
     @property
     def family(self) -> str:
-        return {Lookup: "tabular", Linear: "linear", Network: "neural"}[type(self.function)]
+        return {Lookup: "tabular", Linear: "linear", MLP: "neural"}[type(self.function)]
 
     def with_parameters(self, parameters: Floats) -> Self:
         return replace(self, parameters=parameters)
@@ -251,7 +257,7 @@ def _function(family: str, encoder: Encoder, n_outputs: int, hidden: Sequence[in
         family = "linear"
     if family == "linear":
         return Linear(encoder.width, n_outputs)
-    return Network((encoder.width, *(check_count("hidden", size) for size in hidden), n_outputs))
+    return MLP((encoder.width, *(check_count("hidden", size) for size in hidden), n_outputs))
 
 
 def _softmax(pairs: Pairs, logits: Floats) -> Floats:
