@@ -249,5 +249,6 @@ def _new_tables(
         mdp = ul.read_mdp(transitions, **timing, terminal=ends, columns=columns)
     return {
         "transitions": transitions and mdp,
-        "features": features and ul.read_features(features, mdp, columns=columns),
+        "features": features
+        and ul.read_features(features, mdp, use=fit.features.recipe, columns=columns),
     }

@@ -59,7 +59,7 @@ def fit(
         unavailable: When counting, a table of the state, action pairs that are not on offer.
         unseen_unavailable: When counting, take the pairs that the log lacks to be unavailable.
             Refused where absences by chance could move the weights.
-        use: The features to use, as a,b,c. By default, all of them.
+        use: The features to use, as a,b,log(c). By default, all of them.
         fill_zero: Read missing and blank features as zero.
         first_step: With a horizon, the step that means time 0.
         unordered: The rows are independent draws.
@@ -88,7 +88,7 @@ def fit(
         partial=partial_transitions,
         unavailable=unavailable,
         unseen_unavailable=unseen_unavailable,
-        use=None if use is None else [name.strip() for name in use.split(",")],
+        use=use,
         fill_zero=fill_zero,
         columns=options.renamed(columns),
         first_step=first_step,

@@ -16,7 +16,6 @@ from ulterior.cli.options import (
     Ray,
     Renames,
     assignments,
-    listed,
     numeric_assignments,
     renamed,
 )
@@ -116,7 +115,7 @@ def fit(
         )
     result = ul.routes.fit(
         observed,
-        listed(features),
+        ",".join(features),
         origin=origin,
         destination=destination,
         first_arrival=first_arrival,

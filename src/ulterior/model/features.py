@@ -17,6 +17,7 @@ from ulterior.core.types import Floats, Ints, Sparse
 from ulterior.model.checking.alignment import by_label, columns_by_label, is_labelled
 from ulterior.model.labels import label_array
 from ulterior.model.pairs import Pairs
+from ulterior.model.recipe import Recipe
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,12 +27,14 @@ class Features(Saveable):
     Attributes:
         matrix: Dense or CSR, with a column for each feature; and a row for each pair if
             `by_pair`, and otherwise for each state.
+        recipe: The expressions that made them from a table, if any did.
     """
 
     pairs: Pairs
     matrix: Floats | Sparse
     names: tuple[str, ...]
     by_pair: bool
+    recipe: Recipe | None = None
 
     @classmethod
     def of(cls, values: Any, pairs: Pairs, names: Sequence[str] | None = None) -> Self:
@@ -68,7 +71,14 @@ class Features(Saveable):
         return cls.checked(pairs, matrix, names, by_pair)
 
     @classmethod
-    def checked(cls, pairs: Pairs, matrix: Any, names: Sequence[str], by_pair: bool) -> Self:
+    def checked(
+        cls,
+        pairs: Pairs,
+        matrix: Any,
+        names: Sequence[str],
+        by_pair: bool,
+        recipe: Recipe | None = None,
+    ) -> Self:
         """Return features from a matrix that already has one row for each pair or state."""
         names = tuple(map(str, names))
         if len(names) != matrix.shape[1] or not names:
@@ -85,7 +95,7 @@ class Features(Saveable):
             where = pairs.describe(row) if by_pair else f"state {pairs.state_labels[row]!r}"
             value = "missing (nan)" if np.isnan(entries[at]) else entries[at]
             raise InputError(f"Feature {names[column]!r} is {value} at {where}.")
-        return cls(pairs, matrix, names, by_pair)
+        return cls(pairs, matrix, names, by_pair, recipe)
 
     def __len__(self) -> int:
         return len(self.names)

@@ -158,10 +158,7 @@ class RouteFit(Fit):
                 "trips that were observed, the errors are smaller: give --frequency-weights "
                 '(frequency_weights=, or weighted(counts, "frequency"), in Python).'
             )
-        return said + [
-            f"The weights of {name} are relative to its commonest category, {level!r}."
-            for name, level in self.model.features.baselines
-        ]
+        return said + self.model.features.remarks()
 
     def as_json(self) -> dict[str, Any]:
         more: dict[str, Any] = {"n_trips": self.n_trips, "n_dropped": self.n_dropped}

@@ -337,8 +337,7 @@ class RouteModel(Saveable):
         return np.flatnonzero(counts), counts[counts > 0]
 
     def _check_effect_known(self, attribute: str) -> None:
-        named = zip(self.features.names, self.features.terms, strict=True)
-        users = [feature for feature, term in named if attribute in dict(term)]
+        users = self.features.users(self.network, attribute)
         if not users:
             raise InputError(f"This model does not use {attribute}, so a change has no effect.")
         if loose := [feature for feature in users if feature in self.undetermined]:

@@ -74,6 +74,24 @@ def _state_degrees(network: Fields) -> None:
         network["degrees"] = not (np.abs(network["coordinates"]) > [180, 90]).any()
 
 
+def _attributes_to_expressions(features: Fields) -> None:
+    """Version 1 held the names of attributes, and of their categories only the commonest."""
+
+    def quoted(name: str) -> str:
+        return f"`{name.replace('`', '``')}`"
+
+    terms = features["terms"]
+    factors = dict.fromkeys(factor for term in terms for factor in term if factor[1] is not None)
+    features["names"] = tuple(
+        "*".join(name if of is None else f"{name}={of}" for name, of in term) for term in terms
+    )
+    features["terms"] = tuple(tuple((quoted(name), of) for name, of in term) for term in terms)
+    features["categories"] = {
+        quoted(name): (usual, *(of for other, of in factors if other == name and of != usual))
+        for name, usual in features.pop("baselines")
+    }
+
+
 def _unset_default_errors(specification: Fields) -> None:
     # Before there were clusters, "hessian" was only the default, whether valid or not.
     if "cluster" not in specification and specification["errors"] == "hessian":
@@ -97,6 +115,7 @@ MIGRATIONS: dict[int, dict[str, Callable[[Fields], None]]] = {
     1: {
         "mdp": _count_unseen_pairs,
         "network": _state_degrees,
+        "route_features": _attributes_to_expressions,
         "route_specification": _unset_default_errors,
         **dict.fromkeys(_MULTI_ARMED + _CONTEXTUAL, _name_bandit_fields),
     },

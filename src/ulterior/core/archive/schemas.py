@@ -18,7 +18,7 @@ mdp ulterior.model.mdp.MDP pairs pair_transitions pair_rewards can_end discount 
 demonstrations ulterior.model.demonstrations.Demonstrations states actions next_states steps
     offsets ordered weights weight_kind groups episode_labels episodes
 occupancy ulterior.model.demonstrations.Occupancy masses
-features ulterior.model.features.Features pairs matrix names by_pair
+features ulterior.model.features.Features pairs matrix names by_pair recipe
 
 deterministic_policy ulterior.model.policies.tabular.DeterministicPolicy pairs chosen
 stochastic_policy ulterior.model.policies.tabular.StochasticPolicy pairs table
@@ -68,7 +68,8 @@ ends ulterior.routes.engine.journeys.Ends origin destination first_arrival
 route_model ulterior.routes.model.RouteModel network features weights ends closed undetermined
     destination_counts
 
-route_features ulterior.routes.features.RouteFeatures terms offsets baselines
+route_features ulterior.routes.features.RouteFeatures names terms categories offsets
+recipe ulterior.model.recipe.Recipe names terms categories
 
 route_specification ulterior.routes.fitting.Specification features ends fixed l2 penalty errors
     max_iterations cluster

@@ -12,10 +12,12 @@ from ulterior.core.types import Bools, Floats, Ints
 from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource
 from ulterior.io.tables.table import Table
+from ulterior.model.expressions import Rows, parse, quoted, split_outside
 from ulterior.model.features import Features, differing_at_terminal
 from ulterior.model.labels import BLANK, LabelColumn
 from ulterior.model.mdp import MDP
 from ulterior.model.pairs import Pairs
+from ulterior.model.recipe import Recipe
 
 _WHERE = "the transitions"
 
@@ -24,7 +26,7 @@ def read_features(
     source: TableSource,
     mdp: MDP,
     *,
-    use: Sequence[str] | None = None,
+    use: str | Sequence[str] | Recipe | None = None,
     fill_zero: bool = False,
     columns: Mapping[str, str] | None = None,
 ) -> Features:
@@ -34,31 +36,48 @@ def read_features(
     counted from a log, rows for the states and pairs that it lacks are passed over.
 
     Args:
-        use: The columns that are features. By default, all the others.
+        use: The columns that are features, or expressions of them. By default, all the others.
+            Text gives a feature for each category but the commonest. A fit's `features.recipe`
+            makes those of its features that depend on the table's columns.
         fill_zero: Read missing rows and blank cells as zero, where they would be errors.
         columns: Your own names for the columns, as {"state": "zone"}.
     """
+    use = [each.strip() for each in split_outside(use)] if isinstance(use, str) else use
     table = Table(source, "features", ["state"], columns, [mdp.states, mdp.actions])
     keys = ["state", "action"] if table.has("action") else ["state"]
-    names = table.others(*keys) if use is None else [table.header(name) for name in use]
-    if use is None:
+    if use is None or isinstance(use, Recipe):
         table.require_headers()
-    if not names:
+    if not (wanted := table.others(*keys) if use is None or isinstance(use, Recipe) else use):
         raise InputError(f"{table.name} has no column of features beside {' and '.join(keys)}.")
-    try:
-        read = table.read(keys, names, blank_ok=["action", *names] if fill_zero else ["action"])
-    except InputError as error:
-        if use is None and len(names) > 1 and any(map(table.is_text, names)):
-            raise InputError(f"{error} Name the features with --use (use= in Python).") from None
-        raise
+    texts = [quoted(table.header(each)) if table.has(each) else each for each in wanted]
+    recipe = _part_for(table, wanted, use) if isinstance(use, Recipe) else None
+    used = recipe.uses() if recipe else [name for text in texts for name in parse(text).names]
+    names = [name for name in dict.fromkeys(used) if name not in keys]
+    labels = [name for name in names if table.is_text(name)]
+    numbers = [name for name in names if name not in labels]
+    read = table.read([*keys, *labels], numbers, blank_ok=["action", *names * fill_zero])
+    for name in labels if use is None and len(names) > 1 else ():
+        if len(read.labels[name].labels) == read.n_rows:
+            raise read.fault(
+                0,
+                f"{name} is {read.cell(0, name)!r}, and differs on every row, so it would hide "
+                "the other features. Name the features with --use (use= in Python).",
+            )
+    for name in numbers if fill_zero else ():
+        read.numbers[name][np.isnan(read.numbers[name])] = 0
     by_pair = len(keys) == 2
     states, owners = _owners(read, mdp, by_pair)
-    values = np.column_stack([read.numbers[name] for name in names])
-    values[np.isnan(values)] = 0
     rows = np.flatnonzero(owners >= 0)
+    if not len(rows):
+        raise InputError(f"{table.name} has no row for state {mdp.states[0]!r}, nor for any other.")
+    if len(rows) < read.n_rows:
+        read, states, owners = read.select(rows), states[rows], owners[rows]
+    cells = rows_of(read)
+    recipe = recipe or Recipe.found([(None, [(text, None)]) for text in texts], lambda _: cells)
+    values = recipe.matrix(cells)
     row_of = np.full(len(mdp.pairs) if by_pair else mdp.n_states, -1)
-    row_of[owners[rows]] = rows
-    _check_repeats(read, mdp.pairs, values, rows, row_of[owners[rows]], states[rows], by_pair)
+    row_of[owners] = np.arange(read.n_rows)
+    _check_repeats(read, mdp.pairs, values, row_of[owners], states, by_pair)
     if row_of.min() < 0 and not fill_zero:
         first, others = row_of.argmin(), int((row_of < 0).sum()) - 1
         missing = mdp.pairs.describe(first) if by_pair else f"state {mdp.states[first]!r}"
@@ -69,7 +88,24 @@ def read_features(
         )
     matrix = values[row_of]
     matrix[row_of < 0] = 0
-    return Features.checked(mdp.pairs, matrix, names, by_pair)
+    return Features.checked(mdp.pairs, matrix, recipe.names, by_pair, recipe)
+
+
+def rows_of(read: Records) -> Rows:
+    """Return a table's rows, for expressions."""
+    columns = read.numbers | read.labels
+    return Rows(read.n_rows, columns.__getitem__, lambda row: f"at {read.place(row)}")
+
+
+def _part_for(table: Table, headers: Sequence[str], recipe: Recipe) -> Recipe:
+    """Return the features of a recipe that depend on these columns of a table."""
+    uses = [
+        {table.header(n) for n in recipe.uses(at) if table.has(n)}
+        for at in range(len(recipe.names))
+    ]
+    if unused := [header for header in headers if not any(header in each for each in uses)]:
+        raise InputError(f"The fit has no weight for the feature {unused[0]!r}.")
+    return recipe.only([at for at, each in enumerate(uses) if each & {*headers}])
 
 
 def _owners(read: Records, mdp: MDP, by_pair: bool) -> tuple[Ints, Ints]:
@@ -102,11 +138,11 @@ def _owners(read: Records, mdp: MDP, by_pair: bool) -> tuple[Ints, Ints]:
 
 
 def _check_repeats(
-    read: Records, pairs: Pairs, values: Floats, rows: Ints, kept: Ints, states: Ints, by_pair: bool
+    read: Records, pairs: Pairs, values: Floats, kept: Ints, states: Ints, by_pair: bool
 ) -> None:
-    """Raise if any of `rows` was displaced, unless by a like row of a terminal state."""
-    displaced = np.flatnonzero(rows != kept)
-    rows, kept, states = rows[displaced], kept[displaced], states[displaced]
+    """Raise if another row was `kept` in any's place, unless a like row of a terminal state."""
+    rows = np.flatnonzero(kept != np.arange(len(kept)))
+    kept, states = kept[rows], states[rows]
     excused: Bools = pairs.terminal[states] & by_pair
     if not excused.all():
         at = excused.argmin()
