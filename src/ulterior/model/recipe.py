@@ -89,7 +89,7 @@ class Recipe(Saveable):
                 raise parse(text).fault(rows, blanks(values))
             return values
 
-        for term in self.terms if features is None else (self.terms[at] for at in features):
+        for term in (self if features is None else self.only(features)).terms:
             product = np.ones(rows.count)
             for text, of in term:
                 product *= (
@@ -105,8 +105,8 @@ class Recipe(Saveable):
 
     def only(self, features: Sequence[int]) -> "Recipe":
         """Return the recipe for just these features."""
-        names, terms = (tuple(of[at] for at in features) for of in (self.names, self.terms))
-        return Recipe(names, terms, self.categories)
+        names = tuple(self.names[at] for at in features)
+        return Recipe(names, tuple(self.terms[at] for at in features), self.categories)
 
     def remarks(self) -> list[str]:
         """Return what a reader of the weights needs to know."""
