@@ -66,7 +66,7 @@ def fit(
         trips: A table of trip_id, step, and link_id or node_id; or a row for each trip, with a
             list under links or nodes.
         features: Attributes of links or turns; constant, u_turn, left_turn or right_turn; a
-            category, as road=main; or an expression, as log(length)*road. Separate them with commas.
+            category, as road=main; or an expression, as log(length)*road. Separate them by commas.
         links: A table of link_id, from_node, to_node and attributes; or a GMNS table or folder,
             or a TNTP or GeoJSON file.
         turns: A table of from_link, to_link and attributes, which are then the only turns; or
