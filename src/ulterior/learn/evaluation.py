@@ -15,7 +15,7 @@ from ulterior.core.intervals import mean_interval
 from ulterior.core.markup import Columns
 from ulterior.core.text import counted, number, paragraphs
 from ulterior.core.types import Floats, Ints, Seed
-from ulterior.learn.rollouts import in_waves
+from ulterior.learn.rollouts import roll_out
 from ulterior.learn.simulator import STEP_LIMIT, Environment, Simulator, simulating
 from ulterior.model.policies.adapters import PolicyLike
 
@@ -128,13 +128,13 @@ def evaluate(
     lengths: list[int] = []
     n_cut, stalled = 0, 0.0
     with simulating(env, ray) as simulator:
-        for wave in in_waves(simulator, policy, episodes, seed, greedy):
-            returns.extend(wave.returns)
-            lengths.extend(wave.lengths)
+        for batch in roll_out(simulator, policy, episodes, seed, greedy):
+            returns.extend(batch.returns)
+            lengths.extend(batch.lengths)
             if simulator.has_limit:
-                stalled = min(stalled, float(np.median(wave.rewards)) * simulator.step_limit)
+                stalled = min(stalled, float(np.median(batch.rewards)) * simulator.step_limit)
             else:
-                n_cut += int(np.sum(~wave.terminated & (wave.lengths == STEP_LIMIT)))
+                n_cut += int(np.sum(~batch.terminated & (batch.lengths == STEP_LIMIT)))
             progress.report("Evaluating", f"mean {np.mean(returns):.5g}", len(returns) / episodes)
     return Evaluation(np.array(returns), np.array(lengths), level, n_cut, stalled)
 
@@ -144,7 +144,7 @@ def confirm(
 ) -> tuple[Evaluation | None, int]:
     """Return fresh episodes that confirm `target`, or None; and the number of tests so far.
 
-    Training asks again and again, so any one test would pass by luck sooner or later. Test k
+    Training asks again and again, so any one test would pass by chance sooner or later. Test k
     therefore takes 1 / (k (k + 1)) of the risk, and is run only if earlier episodes suggest that
     it will pass.
     """

@@ -1,6 +1,7 @@
 """Whole episodes of a policy in an environment.
 
-An episode therefore turns out the same whichever others run beside it, on whichever machine.
+Each episode has a random stream of its own, for its reset and its policy's draws. So it turns out
+the same whichever others run beside it, on whichever machine.
 """
 
 import itertools
@@ -17,45 +18,21 @@ from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.checks import check_count
 from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.errors import InputError
+from ulterior.core.exports import Exportable
+from ulterior.core.markup import Columns
+from ulterior.core.text import counted, number
 from ulterior.core.types import Bools, Floats, Ints, Seed
 from ulterior.learn.simulator import Environment, Simulator, simulating
 from ulterior.model.policies.adapters import PolicyLike, actions_of
-from ulterior.model.policies.batches import as_batch
+from ulterior.model.policies.batches import SavesBatches, as_batch
 from ulterior.model.policies.distributions import Categorical
 from ulterior.model.policies.parametric import BatchedPolicy
 
 _STEPS_AHEAD = 64
 
 
-class Luck:
-    """The generators of some episodes that run side by side, as the `Noise` of their policy."""
-
-    def __init__(self, seeds: Ints) -> None:
-        self.generators = [np.random.default_rng(seed) for seed in seeds.tolist()]
-        self.reset_seeds: list[int] = (seeds % (2**31 - 2**16)).tolist()
-
-    def of(self, running: Ints, step: int) -> Self:
-        """Return the noise for these episodes. Steps must come in order, each with one draw."""
-        self._running, self._step = running, step % _STEPS_AHEAD
-        return self
-
-    def gumbel(self, *, size: tuple[int, ...]) -> Floats:
-        return self._next("gumbel", size[1:])
-
-    def standard_normal(self, size: tuple[int, ...]) -> Floats:
-        return self._next("standard_normal", size[1:])
-
-    def _next(self, kind: str, shape: tuple[int, ...]) -> Floats:
-        if self._step == 0:  # A call for each episode at each step would cost more than the policy.
-            self._ahead: Floats = np.empty((_STEPS_AHEAD, len(self.generators), *shape))
-            for episode in self._running.tolist():
-                draw = getattr(self.generators[episode], kind)
-                self._ahead[:, episode] = draw(size=(_STEPS_AHEAD, *shape))
-        return np.asarray(self._ahead[self._step, self._running])
-
-
 @dataclass(frozen=True, eq=False, repr=False)
-class Episodes:
+class Episodes(SavesBatches, Exportable):
     """Episodes laid end to end: T observations, actions and rewards, and a last observation.
 
     Attributes:
@@ -110,6 +87,17 @@ class Episodes:
             reach *= 2
         return sums
 
+    def table(self) -> Columns:
+        """Return a row for each episode."""
+        columns = {"episode": np.arange(1, len(self) + 1), "return": self.returns}
+        return columns | {"length": self.lengths, "terminated": self.terminated}
+
+    def title(self) -> str:
+        return "A policy's episodes"
+
+    def finding(self) -> str:
+        return f"Mean return {number(self.returns.mean(), 5)} over {counted(len(self), 'episode')}."
+
     def __repr__(self) -> str:
         return f"Episodes({len(self):,} episodes, {len(self.rewards):,} steps)"
 
@@ -134,7 +122,7 @@ def collect_episodes(
         ray: The address of a Ray cluster, whose cores then share the episodes.
     """
     with simulating(env, ray) as simulator:
-        return Episodes.joined(list(in_waves(simulator, policy, episodes, seed, greedy)))
+        return Episodes.joined(list(roll_out(simulator, policy, episodes, seed, greedy)))
 
 
 def seed_number(seed: Seed) -> int:
@@ -144,34 +132,63 @@ def seed_number(seed: Seed) -> int:
     return int(np.random.default_rng(seed).integers(2**63))
 
 
-def in_waves(
+def roll_out(
     simulator: Simulator, policy: PolicyLike, episodes: int, seed: Seed, greedy: bool = False
 ) -> Iterator[Episodes]:
-    """Yield the episodes in groups that ran side by side, here or on the simulator's workers."""
+    """Yield the episodes in batches that ran side by side, here or on the simulator's workers."""
     episodes = check_count("episodes", episodes)
-    check_suits(policy, simulator)
+    if isinstance(policy, BatchedPolicy):  # Whatever it could draw is checked once, beforehand.
+        distribution, n = policy.distribution, policy.distribution.n_outputs
+        draws: Any = np.arange(n) if isinstance(distribution, Categorical) else np.zeros((1, n))
+        _check_actions(distribution.to_actions(draws), simulator.action_space)
     seeds = np.random.default_rng(seed_number(seed)).integers(2**63, size=episodes)
-    return simulator.shared_out(_waves, seeds, policy, greedy)
+    return simulator.shared_out(_batches, seeds, policy, greedy)
 
 
-def _waves(simulator: Simulator, seeds: Ints, policy: Any, greedy: bool) -> Iterator[Episodes]:
+class _RandomStreams:
+    """The generators of some episodes that run side by side, as the `Noise` of their policy."""
+
+    def __init__(self, seeds: Ints) -> None:
+        self.generators = [np.random.default_rng(seed) for seed in seeds.tolist()]
+
+    def of(self, running: Ints, step: int) -> Self:
+        """Return the noise for these episodes. Steps must come in order, each with one draw."""
+        self._running, self._step = running, step % _STEPS_AHEAD
+        return self
+
+    def gumbel(self, *, size: tuple[int, ...]) -> Floats:
+        return self._next("gumbel", size[1:])
+
+    def standard_normal(self, size: tuple[int, ...]) -> Floats:
+        return self._next("standard_normal", size[1:])
+
+    def _next(self, kind: str, shape: tuple[int, ...]) -> Floats:
+        if self._step == 0:  # A call for each episode at each step would cost more than the policy.
+            self._ahead: Floats = np.empty((_STEPS_AHEAD, len(self.generators), *shape))
+            for episode in self._running.tolist():
+                draw = getattr(self.generators[episode], kind)
+                self._ahead[:, episode] = draw(size=(_STEPS_AHEAD, *shape))
+        return np.asarray(self._ahead[self._step, self._running])
+
+
+def _batches(simulator: Simulator, seeds: Ints, policy: Any, greedy: bool) -> Iterator[Episodes]:
     for first in range(0, len(seeds), simulator.width):
-        yield _wave(simulator, policy, Luck(seeds[first : first + simulator.width]), greedy)
+        yield _batch(simulator, seeds[first : first + simulator.width], policy, greedy)
 
 
-def _wave(simulator: Simulator, policy: Any, luck: Luck, greedy: bool) -> Episodes:
-    observations, size = simulator.reset(luck.reset_seeds), len(luck.generators)
-    last, terminated = observations.copy(), np.zeros(size, np.bool_)
-    running, log = np.arange(size), []
+def _batch(simulator: Simulator, seeds: Ints, policy: Any, greedy: bool) -> Episodes:
+    observations = simulator.reset((seeds % (2**31 - 2**16)).tolist())
+    last, terminated = observations.copy(), np.zeros(len(seeds), np.bool_)
+    streams, running, log = _RandomStreams(seeds), np.arange(len(seeds)), []
     for step in range(simulator.step_limit):
         if isinstance(policy, BatchedPolicy):
-            draws: Any = policy.draw(observations, None if greedy else luck.of(running, step))
+            draws: Any = policy.draw(observations, None if greedy else streams.of(running, step))
             actions = policy.distribution.to_actions(draws)
         else:
-            rngs = (luck.generators[episode] for episode in running)
+            rngs = (streams.generators[episode] for episode in running)
             given = actions_of(policy, observations, rngs, itertools.repeat(step), greedy=greedy)
             actions = draws = as_batch(list(given))
-            check_actions(actions, simulator.action_space)
+            _check_actions(actions, simulator.action_space)
         outcome = simulator.step(running, actions)
         log.append((running, observations, actions, draws, outcome.rewards))
         observations = outcome.observations
@@ -190,7 +207,7 @@ def _wave(simulator: Simulator, policy: Any, luck: Luck, greedy: bool) -> Episod
     return Episodes(seen, taken, drawn, rewards, np.bincount(owners), last, terminated)
 
 
-def check_actions(actions: NDArray[Any], space: Any) -> None:
+def _check_actions(actions: NDArray[Any], space: Any) -> None:
     """Raise unless these actions have the space's shape and, if it is discrete, lie within it."""
     if isinstance(space, Discrete):
         allowed = range(space.start, space.start + space.n)
@@ -199,11 +216,3 @@ def check_actions(actions: NDArray[Any], space: Any) -> None:
         wrong = actions.tolist() if space.shape not in (None, actions.shape[1:]) else []
     if wrong:
         raise InputError(f"The action {wrong[0]!r} is not one of the environment's: {space}.")
-
-
-def check_suits(policy: Any, simulator: Simulator) -> None:
-    """Raise if a learned policy could take an action that the environment does not have."""
-    if isinstance(policy, BatchedPolicy):
-        distribution, n = policy.distribution, policy.distribution.n_outputs
-        draws: Any = np.arange(n) if isinstance(distribution, Categorical) else np.zeros((1, n))
-        check_actions(distribution.to_actions(draws), simulator.action_space)

@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core.archive.file import Saveable
 from ulterior.core.errors import InputError
 from ulterior.core.frames import same_rows
 from ulterior.core.text import counted
 from ulterior.core.types import Ints
-from ulterior.model.policies.batches import as_batch, as_column
+from ulterior.model.policies.batches import SavesBatches, as_batch, as_column
 from ulterior.model.policies.distributions import Distribution
 from ulterior.model.policies.encoding import Encoder
 
@@ -19,26 +18,8 @@ if TYPE_CHECKING:
     from ulterior.learn.simulator import Recipe
 
 
-class SavesObservations(Saveable):
-    """Saves `observations` that are dicts or tuples as a list, since a file holds no objects."""
-
-    def saved_fields(self) -> dict[str, Any]:
-        fields = super().saved_fields()
-        if fields["observations"].dtype == object:
-            fields["observations"] = list(map(_plain, fields["observations"]))
-        return fields
-
-    @classmethod
-    def from_saved_fields(cls, fields: dict[str, Any]) -> Self:
-        return cls(**{**fields, "observations": as_batch(fields["observations"])})
-
-
-def _plain(row: Any) -> Any:
-    return tuple(row) if isinstance(row, np.ndarray) and row.dtype == object else row
-
-
 @dataclass(frozen=True, eq=False, repr=False)
-class Examples(SavesObservations):
+class Examples(SavesBatches):
     """A row for each decision. `io.read_examples` and `io.read_minari` return one.
 
     Attributes:

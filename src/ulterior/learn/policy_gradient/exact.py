@@ -2,8 +2,8 @@
 
     ∇J = Σ_s d(s) Σ_a ∇π(a|s) A(s, a)
 
-where d is the discounted occupancy and A = Q − V the advantage. This is the mean of REINFORCE's
-estimate and of the actor-critic's alike.
+where d is the discounted occupancy and A = Q − V the advantage: the policy gradient theorem (Sutton
+and others, 2000). This is the mean of REINFORCE's estimate and of the actor-critic's alike.
 """
 
 import math
@@ -26,9 +26,14 @@ from ulterior.core.resources import require_memory
 from ulterior.core.text import counted, number
 from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats, Seed
-from ulterior.learn.policy_gradient.gradients import fisher_product
-from ulterior.learn.policy_gradient.settings import ALGORITHMS, Settings
-from ulterior.learn.policy_gradient.updates import step_within
+from ulterior.learn.policy_gradient.algorithms import (
+    ALGORITHMS,
+    KL_RADIUS,
+    ascent_direction,
+    fisher_product,
+    line_search,
+    natural_policy_gradient,
+)
 from ulterior.model.checking.alignment import by_label, columns_by_label
 from ulterior.model.labels import Labels
 from ulterior.model.mdp import MDP
@@ -45,7 +50,7 @@ _DEEPEST_LOGIT = 40.0  # Such an action changes no sum, and can still come back 
 _LEAST_RADIUS = 1e-14
 
 
-class _ExactEvidence:
+class _ExactSurrogate:
     """A policy's occupancy and advantages, with a row for each state, or each time and state."""
 
     def __init__(self, mdp: MDP, policy: ParametricPolicy, inputs: NDArray[Any]) -> None:
@@ -58,14 +63,14 @@ class _ExactEvidence:
         self._ruled_out = np.full((len(inputs), self._choices.n_outputs), _RULED_OUT)
         self._by_time(self._ruled_out)[:, *self._cells] = 0
         self.logits = self._choices.log_probabilities(self._logits_of(policy))
-        self._chances = np.exp(self.logits)
-        table = self._by_time(self._chances)[:, *self._cells]
+        self._probabilities = np.exp(self.logits)
+        table = self._by_time(self._probabilities)[:, *self._cells]
         self.tabular = StochasticPolicy(pairs, table if mdp.horizon else table[0])
         values, by_pair = _values_and_advantages(mdp, self.tabular)
         self.value = float(mdp.start_distribution() @ values)
         self.advantages = np.zeros_like(self.logits)
         self._by_time(self.advantages)[:, *self._cells] = by_pair
-        self.visits = _visits(mdp, self.tabular).ravel()
+        self.occupancy = _state_occupancy(mdp, self.tabular).ravel()
 
     def _by_time(self, rows: Floats) -> Floats:
         return rows.reshape(-1, self.mdp.n_states, rows.shape[1])
@@ -74,25 +79,27 @@ class _ExactEvidence:
         return np.asarray(policy.outputs(self.inputs) + self._ruled_out)
 
     def gradient(self) -> Floats:
-        weights = self.visits[:, None] * self._chances * self.advantages
+        weights = self.occupancy[:, None] * self._probabilities * self.advantages
         return self.policy.jacobian(self.inputs).pull(weights)
 
     def fisher(self) -> Callable[[Floats], Floats]:
-        weights = self.visits / self.visits.sum()
+        weights = self.occupancy / self.occupancy.sum()
         return fisher_product(self.policy, self.inputs, weights, self.logits)
 
-    def effect_of(self, other: ParametricPolicy) -> tuple[float, float]:
+    def gain_and_divergence(self, other: ParametricPolicy) -> tuple[float, float]:
         logits = self._choices.log_probabilities(self._logits_of(other))
-        gain = self.visits @ ((np.exp(logits) - self._chances) * self.advantages).sum(axis=1)
+        gain = self.occupancy @ ((np.exp(logits) - self._probabilities) * self.advantages).sum(
+            axis=1
+        )
         divergences = self._choices.divergence(self.logits, logits)
-        return float(gain), float(np.average(divergences, weights=self.visits))
+        return float(gain), float(np.average(divergences, weights=self.occupancy))
 
     @property
     def error_bound(self) -> float:
         """No policy gains more than the largest advantage at every step."""
         discount, largest = self.mdp.discount, max(float(self.advantages.max()), 0.0)
-        steps = min(self.mdp.horizon or math.inf, 1 / (1 - discount) if discount < 1 else math.inf)
-        return largest * steps if largest else 0.0
+        length = min(self.mdp.horizon or math.inf, 1 / (1 - discount) if discount < 1 else math.inf)
+        return largest * length if largest else 0.0
 
 
 def _values_and_advantages(mdp: MDP, policy: StochasticPolicy) -> tuple[Floats, Floats]:
@@ -106,7 +113,7 @@ def _values_and_advantages(mdp: MDP, policy: StochasticPolicy) -> tuple[Floats, 
     return values, advantages
 
 
-def _visits(mdp: MDP, policy: StochasticPolicy) -> Floats:
+def _state_occupancy(mdp: MDP, policy: StochasticPolicy) -> Floats:
     if mdp.horizon is None:
         return mdp.pairs.sum_by_state(occupancy(mdp, policy, by_pair=True))
     by_time = mdp.pairs.sum_by_state(occupancy(mdp, policy, "per-step", by_pair=True))
@@ -124,7 +131,7 @@ def _by_state(mdp: MDP, observations: Any) -> Any:
 
 
 def _inputs(mdp: MDP, policy: ParametricPolicy, observations: Any) -> NDArray[Any]:
-    """Return the inputs of a policy that ignores time, for each row of the evidence."""
+    """Return the inputs of a policy that ignores time, for each state at each time."""
     seen = mdp.states.values if observations is None else _by_state(mdp, observations)
     inputs = policy.inputs(seen)
     if len(inputs) != mdp.n_states:
@@ -138,7 +145,7 @@ def exact_gradient(mdp: MDP, policy: ParametricPolicy, observations: Any = None)
     Args:
         observations: What the policy sees in each state. By default the state's label.
     """
-    return _ExactEvidence(mdp, policy, _inputs(mdp, policy, observations)).gradient()
+    return _ExactSurrogate(mdp, policy, _inputs(mdp, policy, observations)).gradient()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -186,12 +193,12 @@ def train_exactly(
     policy: str = "auto",
     observations: Any = None,
     hidden: Sequence[int] = HIDDEN,
-    kl_radius: float = Settings.kl_radius,
+    kl_radius: float = KL_RADIUS,
     tol: float = 1e-8,
     max_iterations: int = 1000,
     seed: Seed = None,
 ) -> ExactTraining:
-    """Climb the exact gradient of the return, in steps of a given mean KL divergence.
+    """Ascend the exact gradient of the return, in steps of a given mean KL divergence.
 
     With a tabular softmax, NPG reaches the global optimum (Agarwal and others, 2021). Under a
     horizon that table has a row for each time; a policy of `observations` ignores time.
@@ -212,33 +219,32 @@ def train_exactly(
     radius, tol = check_positive("kl_radius", kl_radius), check_positive("tol", tol)
     max_iterations = check_count("max_iterations", max_iterations)
     with one_blas_thread():
-        evidence = _untrained(mdp, policy, observations, hidden, seed)
-        by_formula = algorithm == "npg" and evidence.policy.family == "tabular"
-        curve, converged = [evidence.value], evidence.advantages.max() <= tol
+        surrogate = _untrained(mdp, policy, observations, hidden, seed)
+        curve, converged = [surrogate.value], surrogate.advantages.max() <= tol
         while not converged and len(curve) <= max_iterations:
-            if by_formula and observations is None:
-                evidence = _ExactEvidence(mdp, _softmax_step(evidence, radius), evidence.inputs)
+            if algorithm == "npg" and observations is None:
+                surrogate = _ExactSurrogate(mdp, _tabular_npg(surrogate, radius), surrogate.inputs)
             else:
-                evidence = _climbed(evidence, radius, algorithm == "npg", tol)
-                converged = evidence.value == curve[-1]
-            curve.append(evidence.value)
-            converged |= evidence.advantages.max() <= tol
+                surrogate = _ascended(surrogate, radius, algorithm == "npg", tol)
+                converged = surrogate.value == curve[-1]
+            curve.append(surrogate.value)
+            converged |= surrogate.advantages.max() <= tol
             progress.report("Training", f"step {len(curve) - 1:,}, return {curve[-1]:.6g}")
     if not converged:
         message = (
             f"The return was still rising after {max_iterations:,} steps. Raise max_iterations."
         )
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
-    parametric = None if observations is None else evidence.policy
-    table = evidence.tabular
+    parametric = None if observations is None else surrogate.policy
+    table = surrogate.tabular
     if parametric and mdp.horizon:
         table = replace(table, table=table.table[0])
-    return ExactTraining(table, parametric, np.array(curve), evidence.error_bound, bool(converged))
+    return ExactTraining(table, parametric, np.array(curve), surrogate.error_bound, bool(converged))
 
 
 def _untrained(
     mdp: MDP, family: str, observations: Any, hidden: Sequence[int], seed: Seed
-) -> _ExactEvidence:
+) -> _ExactSurrogate:
     n_rows, choices = mdp.n_states * (mdp.horizon or 1), Categorical(mdp.actions)
     require_memory(
         120.0 * n_rows * mdp.n_actions, "The exact gradient", "Use solve, or a shorter horizon."
@@ -247,32 +253,37 @@ def _untrained(
         batch = as_batch(_by_state(mdp, observations))
         encoder = Encoder.for_data(batch).having_seen(batch)
         policy = make_policy(encoder, choices, family, hidden=hidden, seed=seed)
-        return _ExactEvidence(mdp, policy, _inputs(mdp, policy, batch))
+        return _ExactSurrogate(mdp, policy, _inputs(mdp, policy, batch))
     if family not in ("auto", "tabular"):
         raise InputError(f"policy is {family!r}, which needs observations: a row for each state.")
     policy = make_policy(Encoder((ObservationPart(labels=Labels(n_rows)),)), choices, "tabular")
-    return _ExactEvidence(mdp, policy, np.arange(n_rows))
+    return _ExactSurrogate(mdp, policy, np.arange(n_rows))
 
 
-def _softmax_step(evidence: _ExactEvidence, radius: float) -> ParametricPolicy:
-    """Return a table after one step of NPG: there F⁺∇J is A itself, and any step along it gains."""
-    rate = 2 * _DEEPEST_LOGIT / evidence.advantages.max()
+def _tabular_npg(surrogate: _ExactSurrogate, radius: float) -> ParametricPolicy:
+    """Return a table after one step of NPG: θ ← θ + η A, since F⁺∇J is A. Any such step gains."""
+    rate = 2 * _DEEPEST_LOGIT / surrogate.advantages.max()
     while True:
-        logits = evidence.logits + rate * evidence.advantages
+        logits = surrogate.logits + rate * surrogate.advantages
         logits = np.maximum(logits - logits.max(axis=1, keepdims=True), -_DEEPEST_LOGIT)
-        moved = evidence.policy.with_parameters(logits.ravel())
-        if evidence.effect_of(moved)[1] <= max(radius, _LEAST_RADIUS):
+        moved = surrogate.policy.with_parameters(logits.ravel())
+        if surrogate.gain_and_divergence(moved)[1] <= max(radius, _LEAST_RADIUS):
             return moved
         rate *= 0.6
 
 
-def _climbed(evidence: _ExactEvidence, radius: float, natural: bool, tol: float) -> _ExactEvidence:
-    """Return the evidence after a step that truly raises the return, or as it is if none does."""
-    fisher = evidence.fisher()
+def _ascended(
+    surrogate: _ExactSurrogate, radius: float, natural: bool, tol: float
+) -> _ExactSurrogate:
+    """Return the surrogate after a step that truly raises the return, or as it is if none does."""
+    fisher = surrogate.fisher()
     while radius > _LEAST_RADIUS:
-        policy = step_within(radius, evidence, fisher, natural)
-        moved = _ExactEvidence(evidence.mdp, policy, evidence.inputs)
-        if moved.value - evidence.value > tol * abs(evidence.value):
+        if natural:
+            policy = natural_policy_gradient(surrogate, fisher, radius)
+        else:
+            policy = line_search(surrogate, ascent_direction(surrogate), fisher, radius)
+        moved = _ExactSurrogate(surrogate.mdp, policy, surrogate.inputs)
+        if moved.value - surrogate.value > tol * abs(surrogate.value):
             return moved
         radius /= 10
-    return evidence
+    return surrogate

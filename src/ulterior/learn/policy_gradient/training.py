@@ -11,7 +11,7 @@ import numpy as np
 
 from ulterior.core import progress
 from ulterior.core.archive.file import Saveable
-from ulterior.core.checks import check_count
+from ulterior.core.checks import check_choice, check_count, check_positive, check_share
 from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.errors import ConvergenceWarning, InputError
 from ulterior.core.exports import Exportable
@@ -21,18 +21,60 @@ from ulterior.core.text import counted, number
 from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.learn.evaluation import Evaluation, confirm
+from ulterior.learn.policy_gradient.algorithms import (
+    ALGORITHMS,
+    KL_RADIUS,
+    Adam,
+    actor_critic,
+    natural_policy_gradient,
+    reinforce,
+)
 from ulterior.learn.policy_gradient.critic import Critic
-from ulterior.learn.policy_gradient.gradients import Experience
-from ulterior.learn.policy_gradient.settings import Settings
-from ulterior.learn.policy_gradient.updates import Adam, step_within
 from ulterior.learn.rollouts import Episodes, collect_episodes, seed_number
 from ulterior.learn.simulator import Environment, Recipe, Simulator, simulating
 from ulterior.model.policies.parametric import HIDDEN, ParametricPolicy, make_policy
 
-_DEFAULT_STEPS = 100_000
-_DEFAULT_STEPS_WITH_TARGET = 1_000_000
+_LEARNING_RATES = {"tabular": 0.2, "linear": 0.1, "neural": 0.01}
+_DEFAULT_STEPS, _DEFAULT_STEPS_WITH_TARGET = 100_000, 1_000_000
 _SECONDS_BETWEEN_CHECKPOINTS = 10.0
 _FEWEST_EPISODES = 4
+
+
+@dataclass(frozen=True)
+class Settings(Saveable):
+    """How `train` learns.
+
+    Attributes:
+        discount: That of the return which is maximised. Reported returns are undiscounted.
+        trace: The critic's λ, from 0 (trust the critic) to 1 (trust the sampled rewards).
+        kl_radius: For NPG, the most that a step may change the policy, as a mean KL divergence.
+        learning_rate: Adam's, for the other methods. By default one that suits the family.
+        batch_steps: About how many steps each update learns from, in at least 4 whole episodes.
+            By default 1,000 at first, and later 10 times the root of the steps so far.
+        reward_to_go: For REINFORCE, weight an action by later rewards, not the whole return.
+    """
+
+    algorithm: str = "npg"
+    discount: float = 0.99
+    trace: float = 0.9
+    kl_radius: float = KL_RADIUS
+    learning_rate: float | None = None
+    batch_steps: int | None = None
+    reward_to_go: bool = True
+
+    def __post_init__(self) -> None:
+        check_choice("algorithm", self.algorithm, ALGORITHMS)
+        for name in ("discount", "trace"):
+            check_share(name, getattr(self, name), ends=True)
+        check_positive("kl_radius", self.kl_radius)
+        if self.learning_rate is not None:
+            check_positive("learning_rate", self.learning_rate)
+            if self.algorithm == "npg":
+                raise InputError("NPG has no learning rate: kl_radius sets the size of its steps.")
+        if self.batch_steps is not None:
+            check_count("batch_steps", self.batch_steps)
+        if not self.reward_to_go and self.algorithm != "reinforce":
+            raise InputError("Only REINFORCE can credit actions with the whole return.")
 
 
 class LearningCurve(NamedTuple):
@@ -154,13 +196,13 @@ class Training(Saveable, Exportable):
         """Return the state after one batch of episodes, whose seed depends on its number alone."""
         rng = np.random.default_rng([self.seed, 1, len(self.batches)])
         episodes = collect_episodes(simulator, self.learner, self._n_episodes(), seed=rng)
-        learner, critic, adam = self._stepped(episodes, rng)
+        learner, critic, adam = self._learned_from(episodes, rng)
         returns, confirmation, n_tests = episodes.returns, None, self.n_tests
         if self.target_return is not None and returns.mean() >= self.target_return:
             confirmation, n_tests = confirm(simulator, learner, self.target_return, n_tests, rng)
         batch = [len(episodes.rewards), len(episodes), returns.mean(), returns.std(ddof=1)]
         batches = np.vstack([self.batches, batch])
-        kept = self.learner if _holds_up(batches) else self.policy
+        kept = self.learner if _is_near_best(batches) else self.policy
         return replace(
             self,
             policy=learner if confirmation else kept,
@@ -172,29 +214,31 @@ class Training(Saveable, Exportable):
             n_tests=n_tests,
         )
 
-    def _stepped(
+    def _learned_from(
         self, episodes: Episodes, rng: np.random.Generator
     ) -> tuple[ParametricPolicy, Critic | None, Adam]:
-        settings, critic = self.settings, self.critic
+        """Return the policy, the critic and Adam after one update on the rewards in `episodes`."""
+        settings, critic, discount = self.settings, self.critic, self.settings.discount
         policy = self.learner.having_seen(episodes.observations)
-        if critic is not None:
+        if critic is None:
+            surrogate = reinforce(policy, episodes, discount, settings.reward_to_go)
+        else:
             critic = replace(critic, encoder=policy.encoder)
-            critic = critic.refitted(episodes, settings.discount, settings.trace)
-        earned = episodes.sum_ahead(episodes.rewards, settings.discount)[episodes.offsets[:-1]]
+            critic = critic.refitted(episodes, discount, settings.trace)
+            surrogate = actor_critic(policy, episodes, critic, discount, settings.trace)
         # When every episode earns the same, a step can follow only the critic's errors. After a
         # gain that would undo what was learned. Before any, it explores: where steps cost, states
         # that were seldom seen look better than they are.
-        if (alike := not np.ptp(earned)) and (self.curve.returns < episodes.returns.min()).any():
-            return policy, critic, self.adam
-        experience = Experience.of(
-            policy, episodes, settings.estimator, settings.discount, critic, settings.trace
-        )
-        if alike:  # An error that all states share leads nowhere, and would only make it drift.
-            experience = experience.centred(episodes.times)
+        if not np.ptp(episodes.sum_ahead(episodes.rewards, discount)[episodes.offsets[:-1]]):
+            if (self.curve.returns < episodes.returns.min()).any():
+                return policy, critic, self.adam
+            # An error that all states share leads nowhere, and would only make it drift.
+            surrogate = surrogate.centred(episodes.times)
         if settings.algorithm == "npg":
-            policy = step_within(settings.kl_radius, experience, experience.fisher(rng))
+            policy = natural_policy_gradient(surrogate, surrogate.fisher(rng), settings.kl_radius)
             return policy, critic, self.adam
-        policy, adam = self.adam.step(experience, settings.rate_for(policy.family))
+        rate = settings.learning_rate or _LEARNING_RATES[policy.family]
+        policy, adam = self.adam.step(surrogate, rate)
         return policy, critic, adam
 
     def _n_episodes(self) -> int:
@@ -236,7 +280,7 @@ class Training(Saveable, Exportable):
 
     def caveats(self) -> list[str]:
         said = ["Training was interrupted, and can be resumed."] * (not self.finished)
-        if not (self.reached or _holds_up(self.batches)):
+        if not (self.reached or _is_near_best(self.batches)):
             said += [
                 "The last batch did clearly worse than an earlier one, so `policy` is the latest "
                 "that held up. `learner` is the last."
@@ -259,7 +303,7 @@ class Training(Saveable, Exportable):
         return f"Training({self.settings.algorithm}, {self.policy!r}, {self.steps:,} steps)"
 
 
-def _holds_up(batches: Floats) -> bool:
+def _is_near_best(batches: Floats) -> bool:
     """Return whether the last batch's mean return is within chance of the best batch's."""
     _, counts, means, spreads = batches.T
     # A few lucky episodes may show no spread at all, so the latest spread is allowed for too.

@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import distinct
 from ulterior.core.errors import InputError
 from ulterior.core.frames import (
@@ -84,6 +85,26 @@ def _with_fields(columns: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
     for name, column in columns.items():
         batch[name] = column
     return batch
+
+
+class SavesBatches(Saveable):
+    """Saves each batch of dicts or tuples as a list, since a file holds no array of objects."""
+
+    def saved_fields(self) -> dict[str, Any]:
+        return {name: _listed(value) for name, value in super().saved_fields().items()}
+
+    @classmethod
+    def from_saved_fields(cls, fields: dict[str, Any]) -> Self:
+        batches = {name: as_batch(rows) for name, rows in fields.items() if isinstance(rows, list)}
+        return cls(**fields | batches)
+
+
+def _listed(value: Any) -> Any:
+    if getattr(value, "dtype", None) != np.dtype(object):
+        return value
+    return [
+        tuple(row) if isinstance(row, np.ndarray) and row.dtype == object else row for row in value
+    ]
 
 
 def positions_among(labels: Labels, values: NDArray[Any]) -> Ints:
