@@ -2,9 +2,9 @@
 
 import numpy as np
 from hypothesis import strategies as st
-from scipy.special import logsumexp
 
 import ulterior as ul
+from ulterior.plan import equations
 
 
 def grid(n, slip=0.2):
@@ -65,16 +65,13 @@ def trajectories(world, policy, state, time=0):
 
 
 def plain_soft_values(world, rewards=None):
-    """V (H, S) and log π (H, S, A) by the definition. With no horizon, H is 1."""
-    transitions, own, discount, horizon, terminal, _ = world
-    rewards = own if rewards is None else np.where(np.isinf(own), own, rewards)
-    values, all_values, all_logs = np.zeros(len(terminal)), [], []
-    for _ in range(horizon or 800):
-        q = rewards + discount * transitions @ values
-        values = np.where(terminal, rewards[:, 0], logsumexp(q, axis=1))
-        all_values.insert(0, values)
-        all_logs.insert(0, np.where(terminal[:, None], 0.0, q - values[:, None]))
-    return np.array(all_values[: horizon or 1]), np.array(all_logs[: horizon or 1])
+    """V_0 (1, S) and log π (H, S, A), by `equations`. With no horizon, H is 1."""
+    mdp = mdp_of(world)
+    arrays = equations.arrays_of(mdp if rewards is None else mdp.replace(rewards=rewards))
+    values, policies = equations.soft_value_iteration(arrays, mdp.horizon or 800)
+    with np.errstate(divide="ignore"):
+        logs = np.log(policies[: mdp.horizon or 1])
+    return values[None], np.where(mdp.terminal[:, None], 0.0, logs)
 
 
 def differences(function, at, step=1e-5):

@@ -7,6 +7,7 @@ from worlds import grid, mdp_of, plain_soft_values, small_worlds, trajectories
 
 import ulterior as ul
 from ulterior.core.errors import UnboundedError
+from ulterior.plan import equations
 from ulterior.plan.soft import finite as sweeps_finite
 
 
@@ -89,17 +90,15 @@ def test_total_reward_is_a_geometric_series_or_an_error_that_names_the_state():
 
 
 @pytest.mark.parametrize("timing", [{"horizon": 12}, {"discount": 0.95}])
-def test_a_model_large_enough_for_threads_agrees_with_scipy_at_any_thread_count(
+def test_a_model_large_enough_for_threads_agrees_with_the_equations_at_any_thread_count(
     timing, monkeypatch
 ):
     rng, n_states = np.random.default_rng(0), 6001
     ahead = rng.integers(n_states, size=(n_states * 3, 4))
     places = np.arange(n_states * 3).repeat(4), ahead.ravel()
     matrix = sparse.csr_array((np.full(ahead.size, 0.25), places), shape=(n_states * 3, n_states))
-    rewards, values = rng.normal(size=(n_states, 3)), np.zeros(n_states)
-    mdp = ul.MDP(matrix, rewards, **timing)
-    for _ in range(mdp.horizon or 600):
-        values = logsumexp(rewards + mdp.discount * (matrix @ values).reshape(-1, 3), axis=1)
+    mdp = ul.MDP(matrix, rng.normal(size=(n_states, 3)), **timing)
+    values, _ = equations.soft_value_iteration(equations.arrays_of(mdp), mdp.horizon or 600)
     found = []
     for threads in "13":
         monkeypatch.setenv("ULTERIOR_THREADS", threads)

@@ -6,6 +6,7 @@ from planning.oracles import from_moves, plain_values, slippery_moves
 from scipy import sparse
 
 import ulterior as ul
+from ulterior.plan import equations
 from ulterior.plan.hard import krylov
 
 pytestmark = pytest.mark.filterwarnings("error::ulterior.core.errors.ConvergenceWarning")
@@ -55,8 +56,8 @@ def assert_optimal(found):
     mdp = found.mdp
     earned = plain_values(mdp, found.policy.chosen)
     assert np.abs(earned - found.values).max() <= found.error_bound + 1e-12 * np.abs(earned).max()
-    q = mdp.pair_rewards + mdp.discount * (mdp.pair_transitions @ earned)
-    assert (q - earned[mdp.pairs.states]).max() <= 1e-6 * (1 - mdp.discount) + 1e-10
+    q = equations.q_values(equations.arrays_of(mdp), earned)
+    assert (q - earned[:, None]).max() <= 1e-6 * (1 - mdp.discount) + 1e-10
 
 
 @pytest.mark.parametrize("solver", [ul.solve, ul.policy_iteration])
@@ -71,13 +72,16 @@ def test_total_reward(model):
     found = ul.solve(model(1.0))
     mdp = found.mdp
     np.testing.assert_allclose(ul.evaluate_policy(mdp, found.policy).values, found.values, 0, 1e-8)
-    assert (found.pair_q - found.values[mdp.pairs.states]).max() < 1e-10
+    q = equations.q_values(equations.arrays_of(mdp), found.values)
+    assert (q - found.values[:, None]).max() < 1e-10
 
 
 @pytest.mark.parametrize("model", [bumpy, garnet, deterministic, dense, queue])
 def test_average_reward_solves_the_optimality_equation(model):
     found = ul.solve(model(0.5), average=True)
-    np.testing.assert_allclose(found.q.max(axis=1), found.relative_values, rtol=0, atol=1e-6)
+    q = equations.q_values(equations.arrays_of(found.mdp), found.relative_values)
+    np.testing.assert_allclose(q.max(axis=1) - found.values, found.relative_values, 0, 1e-6)
+    np.testing.assert_allclose(found.q, q - found.values[:, None], rtol=0, atol=1e-9)
 
 
 def test_total_reward_is_proved_where_a_policy_can_dawdle_almost_for_ever():
@@ -85,11 +89,10 @@ def test_total_reward_is_proved_where_a_policy_can_dawdle_almost_for_ever():
     earned = ul.evaluate_policy(found.mdp, found.policy).values
     assert np.abs(earned - found.values).max() <= found.error_bound < 1e-8
     # Sweeps from the policy's own values rise toward the optimal ones, and never past them.
-    mdp, rising = found.mdp, earned
+    arrays, rising = equations.arrays_of(found.mdp), earned[:, None]
     for _ in range(1000):
-        q = mdp.pair_rewards + mdp.pair_transitions @ rising
-        rising = np.maximum.reduceat(q, mdp.pairs.offsets[:-1])
-    assert (rising - found.values).max() <= found.error_bound
+        rising = equations.optimality_backup(arrays, rising)
+    assert (rising.max(axis=1) - found.values).max() <= found.error_bound
 
 
 def test_the_average_along_a_chain_of_one_way_doors():

@@ -1,4 +1,4 @@
-"""Planning: values, policies and occupancies of a known MDP."""
+"""Planning: values, policies and occupancies of a known MDP. Start with `equations`."""
 
 import lazy_loader
 

@@ -1,3 +1,4 @@
+from . import equations as equations
 from .evaluation import evaluate_policy as evaluate_policy
 from .occupancies import occupancy as occupancy
 from .simulation import simulate as simulate

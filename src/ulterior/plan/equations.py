@@ -1,0 +1,205 @@
+"""The equations of planning and of Maximum Entropy inverse RL, in the order they are taught.
+
+Start here. The engines in `plan.hard` and `plan.soft` compute the same things much faster, and are
+tested against this file. Every function is pure, and runs on NumPy's arrays or on JAX's, under
+`jit` and `grad` too. Nothing is checked, and each loop runs as often as it is told to.
+
+There are S states, A actions, H steps and d features. A `policy` π(a|s) has the shape (S, A), and
+`policies` has one for each step. With no horizon take a long one: what lies beyond shrinks as γ^H.
+
+Example:
+    >>> two_arms = ArrayMDP(np.ones((1, 2, 1)), np.zeros((1, 2)), discount=1, start=np.ones(1))
+    >>> features, expert = np.array([[[0.0], [1.0]]]), np.array([[1.0, 3.0]])
+    >>> *_, (weights, policies) = maxent_irl(two_arms, features, expert, 4, 4.0, 30)
+    >>> weights.round(4), policies[0].round(4)  # log 3, and the expert's shares
+    (array([1.0986]), array([[0.25, 0.75]]))
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+from ulterior.model.mdp import MDP
+
+Array: TypeAlias = Any
+
+
+class ArrayMDP(NamedTuple):
+    """An MDP as bare arrays. `arrays_of` makes one from an `MDP`.
+
+    Attributes:
+        transitions: P(s' | s, a), of shape (S, A, S); or (S·A, S), which may be sparse.
+        rewards: r(s, a), of shape (S, A), with −inf for an unavailable action.
+        discount: γ.
+        start: μ(s), of shape (S,).
+        terminal: Whether each state ends the episode. Its transitions are then all 0.
+    """
+
+    transitions: Array
+    rewards: Array
+    discount: float
+    start: Array = None
+    terminal: Array = False
+
+
+# 1. The Bellman equations (Bellman, 1957)
+
+
+def q_values(mdp: ArrayMDP, values: Array) -> Array:
+    """Q(s, a) = r(s, a) + γ Σ_s' P(s' | s, a) V(s')"""
+    return mdp.rewards + mdp.discount * (mdp.transitions @ values).reshape(mdp.rewards.shape)
+
+
+def state_values(policy: Array, q: Array) -> Array:
+    """V(s) = Σ_a π(a|s) Q(s, a), where an action that is never taken may have Q = −inf."""
+    xp = q.__array_namespace__()
+    return (policy * xp.where((policy == 0) & (q == -xp.inf), 0, q)).sum(axis=-1)
+
+
+def expectation_backup(mdp: ArrayMDP, policy: Array, q: Array) -> Array:
+    """(T^π Q)(s, a) = r(s, a) + γ E_s' Σ_a' π(a'|s') Q(s', a'), whose fixed point is Q^π."""
+    return q_values(mdp, state_values(policy, q))
+
+
+def optimality_backup(mdp: ArrayMDP, q: Array) -> Array:
+    """(T Q)(s, a) = r(s, a) + γ E_s' max_a' Q(s', a'), whose fixed point is Q*."""
+    return q_values(mdp, q.max(axis=-1))
+
+
+# 2. Planning
+
+
+def value_iteration(mdp: ArrayMDP, iterations: int) -> Array:
+    """Repeat Q ← T Q from Q = 0, which gives the optimal Q with that many steps to go.
+
+    Each repeat shrinks the largest distance from Q* by the factor γ (Bellman, 1957).
+    """
+    q = mdp.rewards.__array_namespace__().zeros_like(mdp.rewards)
+    for _ in range(iterations):
+        q = optimality_backup(mdp, q)
+    return q
+
+
+def policy_evaluation(mdp: ArrayMDP, policy: Array) -> Array:
+    """Return Q^π with no horizon, by solving V = r_π + γ P_π V."""
+    xp = policy.__array_namespace__()
+    identity = xp.eye(len(policy))
+    chain = next_states(mdp, identity[:, :, None] * policy)  # P_π: one step on from each state.
+    values = xp.linalg.solve(identity - mdp.discount * chain, state_values(policy, mdp.rewards))
+    return q_values(mdp, values)
+
+
+def greedy(q: Array) -> Array:
+    """Return the policy that takes argmax_a Q(s, a)."""
+    return q.__array_namespace__().eye(q.shape[-1])[q.argmax(axis=-1)]
+
+
+def policy_iteration(mdp: ArrayMDP, iterations: int) -> Array:
+    """Repeat π ← greedy(Q^π). Each policy is better, until one is optimal (Howard, 1960)."""
+    policy = greedy(mdp.rewards)
+    for _ in range(iterations):
+        policy = greedy(policy_evaluation(mdp, policy))
+    return policy
+
+
+# 3. Where a policy goes
+
+
+def next_states(mdp: ArrayMDP, visits: Array) -> Array:
+    """P_{h+1}(s') = Σ_{s, a} P_h(s, a) P(s' | s, a), from `visits` P_h of shape (..., S, A)."""
+    return visits.reshape(*visits.shape[:-2], -1) @ mdp.transitions.reshape(mdp.rewards.size, -1)
+
+
+def visits_by_step(mdp: ArrayMDP, policies: Array) -> Array:
+    """P_h(s, a) = P_h(s) π_h(a|s), from P_0(s) = μ(s); shape (H, S, A)."""
+    states, visits = mdp.start, []
+    for policy in policies:
+        visits.append(states[:, None] * policy)
+        states = next_states(mdp, visits[-1])
+    return states.__array_namespace__().stack(visits)
+
+
+def occupancy(mdp: ArrayMDP, policies: Array) -> Array:
+    """d^π(s, a) = Σ_h γ^h P_h(s, a), so that the expected return is Σ d^π r."""
+    return sum(mdp.discount**h * visits for h, visits in enumerate(visits_by_step(mdp, policies)))
+
+
+# 4. Maximum Entropy inverse RL (Ziebart, Maas, Bagnell and Dey, 2008)
+
+
+def with_linear_reward(mdp: ArrayMDP, features: Array, weights: Array) -> ArrayMDP:
+    """r(s, a) = w · φ(s, a) wherever a is available, for `features` φ of shape (S, A, d)."""
+    xp = features.__array_namespace__()
+    return mdp._replace(rewards=xp.where(mdp.rewards > -xp.inf, features @ weights, -xp.inf))
+
+
+def feature_matching_gradient(features: Array, expert: Array, learner: Array) -> Array:
+    """Σ_{s, a} (d^expert − d^π)(s, a) φ(s, a), given the two occupancies.
+
+    Where π is soft-optimal for w, this is the gradient of w · Σ d^expert φ − E_μ V_0. That is the
+    dual of the problem: find the policy of most entropy that has the expert's features.
+    """
+    return ((expert - learner)[..., None] * features).sum(axis=(0, 1))
+
+
+def maxent_irl(
+    mdp: ArrayMDP, features: Array, expert: Array, horizon: int, step_size: float, iterations: int
+) -> Iterator[tuple[Array, Array]]:
+    """Yield each w_t and its policies, from w_0 = 0, given the `expert`'s occupancy.
+
+    π_t is the soft-optimal policy for w_t, and w_{t+1} = w_t + η (E_expert φ − E_{π_t} φ), where E
+    is the mean over steps. The answer is the mixture that draws one π_t for a whole episode.
+    """
+    weights = features.__array_namespace__().zeros(features.shape[-1])
+    for _ in range(iterations):
+        _, policies = soft_value_iteration(with_linear_reward(mdp, features, weights), horizon)
+        yield weights, policies
+        gradient = feature_matching_gradient(features, expert, occupancy(mdp, policies))
+        weights = weights + step_size * gradient / expert.sum()
+
+
+# 5. Soft value iteration (Ziebart, Bagnell and Dey, 2010), or the dynamic logit (Rust, 1987)
+
+
+def soft_backup(mdp: ArrayMDP, values: Array) -> tuple[Array, Array]:
+    """From V_{h+1}, return the logsum V_h(s) = log Σ_a exp Q_h(s, a), and π_h = softmax Q_h.
+
+    This π maximises E_π [Q − log π], and V is that maximum. A terminal state has no choice to make,
+    and so earns no entropy.
+    """
+    xp = values.__array_namespace__()
+    q = q_values(mdp, values)
+    best = q.max(axis=-1)
+    odds = xp.exp(q - best[:, None])  # Relative to the best action, so nothing overflows.
+    total = odds.sum(axis=-1)
+    return xp.where(mdp.terminal, best, best + xp.log(total)), odds / total[:, None]
+
+
+def soft_value_iteration(mdp: ArrayMDP, horizon: int) -> tuple[Array, Array]:
+    """Back up from V_H = 0, and return V_0 and the `policies`, of shapes (S,) and (H, S, A).
+
+    They maximise E Σ_h γ^h (r(s_h, a_h) − log π_h(a_h|s_h)).
+    """
+    xp = mdp.rewards.__array_namespace__()
+    values, policies = xp.zeros(len(mdp.rewards)), []
+    for _ in range(horizon):
+        values, policy = soft_backup(mdp, values)
+        policies.append(policy)
+    return values, xp.stack(policies[::-1])
+
+
+def log_likelihood(policies: Array, counts: Array) -> Array:
+    """Σ counts · log π, given how often each choice was seen. Rust (1987) maximises this in w."""
+    xp = policies.__array_namespace__()
+    return (counts * xp.log(xp.where(counts > 0, policies, 1))).sum()
+
+
+def arrays_of(mdp: MDP) -> ArrayMDP:
+    """Return an `MDP` with a row for every state and action, available or not."""
+    pairs, n_rows = mdp.pairs, mdp.n_states * mdp.n_actions
+    rows = pairs.states * np.int64(mdp.n_actions) + np.maximum(pairs.actions, 0)
+    moves = mdp.pair_transitions.tocoo()
+    matrix = sparse.csr_array((moves.data, (rows[moves.row], moves.col)), (n_rows, mdp.n_states))
+    return ArrayMDP(matrix, mdp.rewards, mdp.discount, mdp.start_distribution(), mdp.terminal)
