@@ -15,7 +15,7 @@ from routes.oracles import (
 
 import ulterior as ul
 from ulterior.core.errors import TooLargeError, UnboundedError
-from ulterior.core.native.extended import PLAIN, WIDE
+from ulterior.core.native.extended import EXTENDED, PLAIN
 from ulterior.routes import Ends, Network, RouteModel, Trips, generate_city
 from ulterior.routes.engine import tree
 from ulterior.routes.engine import tree_solves as climbs
@@ -75,7 +75,7 @@ def _graph_without_cuts():
     return Graph(600, np.sort(tails), heads[np.argsort(tails, kind="stable")])
 
 
-@pytest.mark.parametrize("kind", [PLAIN, WIDE], ids=["plain", "wide"])
+@pytest.mark.parametrize("kind", [PLAIN, EXTENDED], ids=["plain", "wide"])
 @pytest.mark.parametrize("method", ["climbs", "solves"])
 @pytest.mark.parametrize("make", [_street_graph, _graph_without_cuts])
 def test_each_method_and_number_on_many_blocks_and_batches(make, method, kind, monkeypatch):

@@ -35,7 +35,7 @@ class Saveable:
 
     def saved_fields(self) -> dict[str, Any]:
         """Return what is written to the file, by the names of the attributes."""
-        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+        fields: Any = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
         return {field.name: getattr(self, field.name) for field in fields}
 
     @classmethod

@@ -144,7 +144,7 @@ class Schema(NamedTuple):
 def _parse(table: str) -> dict[str, Schema]:
     rows: dict[str, Schema] = {}
     for tag, location, *fields in map(str.split, re.split(r"\n+(?=\S)", table.strip())):
-        attributes = {}
+        attributes: dict[str, str] = {}
         for field in fields:
             name, _, attribute = field.partition("=")
             attributes |= rows[name[1:]].attributes if name[0] == "*" else {name: attribute or name}

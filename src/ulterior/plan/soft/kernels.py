@@ -11,7 +11,7 @@ import numpy as np
 
 from ulterior.core.native.barrier import tasks
 from ulterior.core.native.jit import lean, lean_kernel
-from ulterior.core.native.simd import WIDTH, exp, gather, larger, load, log, spread, store
+from ulterior.core.native.simd import WIDTH, exp, gather, larger, load, log, splat, store
 from ulterior.core.types import Floats, Ints
 
 QUEUE = 64
@@ -63,7 +63,7 @@ def _span(first: int, stop: int) -> range:
 
 @lean
 def _slice_times(matrix: Sliced, index: int | np.uint64, vector: Floats) -> Any:
-    total = spread(0.0)
+    total = splat(0.0)
     for term in _span(matrix.starts[index], matrix.starts[index + np.uint64(1)]):
         at, run = np.int64(term) * WIDTH, matrix.runs[term]
         found = load(vector, run) if run >= 0 else gather(vector, matrix.columns, at)
@@ -101,18 +101,18 @@ def backward(
         step = stop - 1 - done
         ahead, here, shares = values[step + 1], values[step], policy[step]
         for group in range(parts[part], parts[part + 1]):
-            own, best, total = _span(starts[group], starts[group + 1]), spread(-np.inf), spread(0.0)
+            own, best, total = _span(starts[group], starts[group + 1]), splat(-np.inf), splat(0.0)
             for k in own:
                 at = slices[k] * WIDTH
                 expected = _slice_times(transitions, slices[k], ahead)
-                q = load(rewards, at) + spread(discount) * expected
+                q = load(rewards, at) + splat(discount) * expected
                 store(shares, at, q)
                 best = larger(best, q)
             for k in own:
                 odds = exp(load(shares, slices[k] * WIDTH) - best)
                 store(shares, slices[k] * WIDTH, odds)
                 total += odds
-            inverse = spread(1.0) / total
+            inverse = splat(1.0) / total
             for k in own:
                 store(shares, slices[k] * WIDTH, load(shares, slices[k] * WIDTH) * inverse)
             store(here, group * WIDTH, best + log(total))
@@ -145,7 +145,7 @@ def forward(
         before, now, here = flows[1 - step % 2], flows[step % 2], masses[step]
         for group in range(low, high if step else low):
             arrived = _slice_times(arrivals, np.uint64(group), before)
-            store(here, group * WIDTH, spread(discount) * arrived)
+            store(here, group * WIDTH, splat(discount) * arrived)
         if step == len(policy):
             continue
         time, shares = segment_start + step, policy[step]
@@ -210,13 +210,13 @@ def surplus(
         time, shares = segment_start + step, policy[step]
         before, now, base = flows[1 - time % 2], flows[time % 2], time * len(slots)
         for group in range(low, high):
-            arrived, value = spread(0.0), load(values[step], group * WIDTH)
+            arrived, value = splat(0.0), load(values[step], group * WIDTH)
             for term in _span(arrivals.starts[group], arrivals.starts[group + 1]):
                 at, run = np.int64(term) * WIDTH, arrivals.runs[term]
                 flow = load(before, run) if run >= 0 else gather(before, arrivals.columns, at)
                 arrived += load(arrivals.entries, at) * flow
                 store(gradients, at, load(gradients, at) + flow * value)
-            store(masses, group * WIDTH, spread(discount) * arrived)
+            store(masses, group * WIDTH, splat(discount) * arrived)
         chosen = _span(
             _first_at_least(keys, base + offsets[min(low * WIDTH, len(offsets) - 1)]),
             _first_at_least(keys, base + offsets[min(high * WIDTH, len(offsets) - 1)]),
@@ -293,11 +293,11 @@ def derivative(
         for state in range(parts[part], parts[part + 1]):
             low, high, weight = offsets[state], offsets[state + 1], weights[step, state]
             for column in range(0, width, WIDTH):
-                mean, row = spread(0.0), queued * width + column
+                mean, row = splat(0.0), queued * width + column
                 for pair in _span(low, high):
                     gradient = load(features, rows[pair] * width + column)
-                    gradient += spread(discount) * _row_times(transitions, pair, ahead, column)
-                    mean += spread(shares[slots[pair]]) * gradient
+                    gradient += splat(discount) * _row_times(transitions, pair, ahead, column)
+                    mean += splat(shares[slots[pair]]) * gradient
                     store(queue, row, gradient)
                     row += width
                 store(here, state * width + column, mean)
@@ -312,7 +312,7 @@ def derivative(
                 continue
             for column in range(0, width, WIDTH):
                 mean = load(here, state * width + column)
-                store(size, column, load(size, column) + spread(abs(weight)) * mean * mean)
+                store(size, column, load(size, column) + splat(abs(weight)) * mean * mean)
             # Welford's recurrence, from the last action down: n actions need n − 1 outer products.
             last, so_far = queued + high - low - 1, shares[slots[high - 1]]
             for row in range(last - 1, queued - 1, -1):
@@ -322,7 +322,7 @@ def derivative(
                     mean = load(queue, last * width + column)
                     offset = load(queue, row * width + column) - mean
                     store(queue, row * width + column, offset)
-                    store(queue, last * width + column, mean + spread(pull) * offset)
+                    store(queue, last * width + column, mean + splat(pull) * offset)
                 row_weights[row], so_far = weight * so_far * pull, so_far + share
             queued = last
             if queued >= QUEUE:
@@ -333,9 +333,9 @@ def derivative(
 
 @lean
 def _row_times(matrix: Rows, row: int, block: Floats, column: int) -> Any:
-    total, width = spread(0.0), block.shape[1]
+    total, width = splat(0.0), block.shape[1]
     for at in _span(matrix.starts[row], matrix.starts[row + np.uint64(1)]):
-        total += spread(matrix.entries[at]) * load(block, matrix.columns[at] * width + column)
+        total += splat(matrix.entries[at]) * load(block, matrix.columns[at] * width + column)
     return total
 
 
@@ -345,18 +345,18 @@ def _add_outer_products(sums: Floats, part: int, rows: Floats, weights: Floats, 
     width = rows.shape[1]
     for i in _span(0, width // WIDTH if count else 0):
         for j in range(0, np.int64(i) * WIDTH + 1, WIDTH):
-            a = b = c = d = e = f = g = h = spread(0.0)
+            a = b = c = d = e = f = g = h = splat(0.0)
             for row in _span(0, count):
-                vector = spread(weights[row]) * load(rows, np.int64(row) * width + j)
+                vector = splat(weights[row]) * load(rows, np.int64(row) * width + j)
                 left = i * np.uint64(WIDTH)
-                a += spread(rows[row, left]) * vector
-                b += spread(rows[row, left + np.uint64(1)]) * vector
-                c += spread(rows[row, left + np.uint64(2)]) * vector
-                d += spread(rows[row, left + np.uint64(3)]) * vector
-                e += spread(rows[row, left + np.uint64(4)]) * vector
-                f += spread(rows[row, left + np.uint64(5)]) * vector
-                g += spread(rows[row, left + np.uint64(6)]) * vector
-                h += spread(rows[row, left + np.uint64(7)]) * vector
+                a += splat(rows[row, left]) * vector
+                b += splat(rows[row, left + np.uint64(1)]) * vector
+                c += splat(rows[row, left + np.uint64(2)]) * vector
+                d += splat(rows[row, left + np.uint64(3)]) * vector
+                e += splat(rows[row, left + np.uint64(4)]) * vector
+                f += splat(rows[row, left + np.uint64(5)]) * vector
+                g += splat(rows[row, left + np.uint64(6)]) * vector
+                h += splat(rows[row, left + np.uint64(7)]) * vector
             at = (part * width + np.int64(i) * WIDTH) * width + j
             for vector in (a, b, c, d, e, f, g, h):
                 store(sums, at, load(sums, at) + vector)

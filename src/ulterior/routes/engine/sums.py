@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ulterior.core.arrays import sums_by
-from ulterior.core.native.extended import PLAIN, WIDE, from_logs
+from ulterior.core.native.extended import EXTENDED, PLAIN, from_logs
 from ulterior.core.threads import map_threads
 from ulterior.core.types import Floats, Ints
 from ulterior.routes.engine import elimination
@@ -136,9 +136,9 @@ class RouteSums:
         try:
             logs, flows = self._run_in(self._kind, rewards, counts)
         except OutOfRangeError:
-            logs, flows = self._run_in(WIDE, rewards, counts)
+            logs, flows = self._run_in(EXTENDED, rewards, counts)
         # The next rewards are likely to be close to these.
-        self._kind = PLAIN if np.abs(logs).max() < -LOWEST_PLAIN_LOG else WIDE
+        self._kind = PLAIN if np.abs(logs).max() < -LOWEST_PLAIN_LOG else EXTENDED
         return logs[self._pair_of], flows
 
     def _run_in(
