@@ -122,3 +122,19 @@ def test_observations_and_available_actions_are_matched_to_the_states():
         lambda state, _: (state, 1.0), "ab", ["stay", "go"], 2, discount=0.5, available=offered
     )
     assert (plan.policy.act("a"), plan.policy.act("b")) == ("stay", "go")
+
+
+def test_stated_probabilities_are_matched_to_the_arms_by_label():
+    contexts, taken = np.linspace(-1, 1, 400)[:, None], ["tea", "cake"] * 200
+    pays = [arm == "tea" for arm in taken]
+    log = ul.bandits.Log.of(taken, pays, np.full(400, 0.5), contexts, arms=["tea", "cake"])
+
+    class Framed:
+        def action_probabilities(self, observations):
+            return pd.DataFrame({"cake": 0.1, "tea": np.full(len(observations), 0.9)})
+
+    shown = (["tea"] * 9 + ["cake"]) * 40
+    clone = ul.behavior_cloning(contexts, shown, policy="linear", holdout=0).policy
+    for policy in (Framed(), clone):
+        value = ul.bandits.evaluate(log, policy).importance_weighted.value
+        assert value == pytest.approx(0.9, abs=0.01)

@@ -33,8 +33,8 @@ def value(policy):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_exact_gradient_agrees_with_differences(family):
     policy = some_policy(family)
-    slopes = differences(lambda at: value(policy.with_parameters(at)), policy.parameters, 1e-2)
-    np.testing.assert_allclose(learn.exact_gradient(MDP, policy), slopes, atol=1e-4)
+    gradient = differences(lambda at: value(policy.with_parameters(at)), policy.parameters, 1e-2)
+    np.testing.assert_allclose(learn.exact_gradient(MDP, policy), gradient, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["tabular", "neural"])

@@ -11,7 +11,9 @@ from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import as_floats, frozen, grouped
 from ulterior.core.checks import Range, check_range, reward_fault
 from ulterior.core.errors import InputError
+from ulterior.core.exports import Exportable
 from ulterior.core.frames import same_rows
+from ulterior.core.markup import Columns
 from ulterior.core.splits import spread_order
 from ulterior.core.text import counted
 from ulterior.core.types import Floats, Ints, Seed
@@ -21,6 +23,7 @@ from ulterior.model.policies.batches import as_column
 Feature: TypeAlias = tuple[str, str | None]
 """A column's name and, if the feature is 1 where that column holds a certain text, the text."""
 
+LOG_COLUMNS = "arm", "reward", "propensity"
 SMALLEST_PROPENSITY = 1e-100
 
 
@@ -50,7 +53,7 @@ class RewardVectors(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Log(Saveable):
+class Log(Saveable, Exportable):
     """Decisions with their rewards and propensities. Build one with `Log.of`.
 
     Attributes:
@@ -142,6 +145,22 @@ class Log(Saveable):
     def __len__(self) -> int:
         return len(self.actions)
 
+    def table(self) -> Columns:
+        """Return a row for each decision. Unnamed features are the columns x0, x1 and so on."""
+        values = self.arms.values[self.actions], self.rewards, self.propensities
+        columns: dict[str, Any] = dict(zip(LOG_COLUMNS, values, strict=True))
+        features = self.features or [(f"x{n}", None) for n in range(self.contexts.shape[1])]
+        for (name, level), feature in zip(features, self.contexts.T, strict=True):
+            column = f"{name} (context)" if name in LOG_COLUMNS else name
+            if level is None:
+                columns[column] = np.ascontiguousarray(feature)
+            else:
+                columns[column] = np.where(feature == 1, level, columns.get(column, ""))
+        return columns if self.clusters is None else columns | {"cluster_id": self.clusters}
+
+    def title(self) -> str:
+        return repr(self)
+
     def __repr__(self) -> str:
         sizes = len(self), len(self.arms), self.contexts.shape[1]
         return f"Log({', '.join(map(counted, sizes, ('decision', 'arm', 'feature')))})"
@@ -171,8 +190,13 @@ class Log(Saveable):
         ends = np.ceil(np.multiply(cuts, len(self))).astype(np.int64)
         return np.split(order[spread_order(len(self), seed)], ends)
 
+    @property
+    def scaled_rewards(self) -> Floats:
+        """The rewards on the scale [0, 1]."""
+        low, high = self.reward_range
+        return (self.rewards - low) / (high - low)
+
     def reward_vectors(self) -> RewardVectors:
         """Return the classification problem to which learning from this log reduces."""
-        low, high = self.reward_range
-        scaled = (self.rewards - low) / (high - low)
-        return RewardVectors(self.contexts, self.actions, scaled, 1 / self.propensities, self.arms)
+        weights = 1 / self.propensities
+        return RewardVectors(self.contexts, self.actions, self.scaled_rewards, weights, self.arms)

@@ -36,9 +36,9 @@ _COMMANDS = {
     },
     "Plan and learn": {
         "solve": ("solve:solve", "Find an MDP's best policy, with a bound on the error."),
-        "train": ("train:train", "Train a policy on a Gymnasium environment."),
-        "clone": ("clone:clone", "Learn a policy by copying decisions."),
-        "evaluate": ("evaluate:evaluate", "Measure a saved policy's mean return."),
+        "train": ("policies:train", "Train a policy on a Gymnasium environment."),
+        "clone": ("policies:clone", "Learn a policy by copying decisions."),
+        "evaluate": ("policies:evaluate", "Measure a saved policy's mean return."),
         "bandit": ("bandit:app", "Simulate bandits; learn and evaluate from their logs."),
     },
 }

@@ -2,12 +2,11 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from ulterior.bandits.checks import Arms, check_arms, check_contexts
-from ulterior.bandits.log import Feature, Log
+from ulterior.bandits.log import LOG_COLUMNS, Feature, Log
 from ulterior.bandits.online.problems import BanditProblem
 from ulterior.core.checks import Range, check_range, reward_fault
 from ulterior.core.database import write_table
@@ -22,7 +21,6 @@ from ulterior.io.tables.table import Table
 from ulterior.model.labels import BLANK, Labels, label_key
 from ulterior.model.policies.adapters import one_hot
 
-_LOG_COLUMNS = "arm", "reward", "propensity"
 _USER_COLUMNS = "user_id", "user", "visitor_id", "customer_id", "cluster_id"
 _MOST_CATEGORIES = 1000
 
@@ -50,8 +48,8 @@ def read_bandit_log(
         cluster: The column that names each row's user, whose rows may be alike. By default one
             called `user_id`, `user`, `visitor_id`, `customer_id` or `cluster_id`, if there is one.
     """
-    table = Table(source, "log", _LOG_COLUMNS, columns)
-    numbers, categories = _context_columns(table, context, categorical, _LOG_COLUMNS)
+    table = Table(source, "log", LOG_COLUMNS, columns)
+    numbers, categories = _context_columns(table, context, categorical, LOG_COLUMNS)
     if cluster == "auto":
         cluster = next(filter(table.has, _USER_COLUMNS), None)
     users = [cluster] if cluster and cluster not in categories else []
@@ -81,26 +79,17 @@ def read_bandit_choices(
     source: TableSource, column: str, log: Log, *, columns: Mapping[str, str] | None = None
 ) -> Floats:
     """Return the probabilities of the policy whose choice for each row of `log` is in `column`."""
-    read = Table(source, "log", _LOG_COLUMNS, columns).read([column])
+    read = Table(source, "log", LOG_COLUMNS, columns).read([column])
     choices = read.indices(column, log.arms, "the log's arms (list them all with --arms)")
     return one_hot(choices, len(log.arms))
 
 
 def write_bandit_log(log: Log, path: FilePath) -> None:
     """Write a log as CSV or Parquet. Unnamed features become the columns x0, x1 and so on."""
-    values = log.arms.values[log.actions], log.rewards, log.propensities
-    columns: dict[str, Any] = dict(zip(_LOG_COLUMNS, values, strict=True))
-    features = log.features or [(f"x{n}", None) for n in range(log.contexts.shape[1])]
-    for (column, level), feature in zip(features, log.contexts.T, strict=True):
-        if column in _LOG_COLUMNS:
-            raise InputError(f"The feature {column!r} has the name of a log's own column.")
-        if level is None:
-            columns[column] = np.ascontiguousarray(feature)
-        else:
-            columns[column] = np.where(feature == 1, level, columns.get(column, ""))
-    if log.clusters is not None:
-        columns["cluster_id"] = log.clusters
-    write_table(columns, path)
+    for name, _ in log.features or ():
+        if name in LOG_COLUMNS:
+            raise InputError(f"The feature {name!r} has the name of a log's own column.")
+    write_table(log.table(), path)
 
 
 def read_bandit_problem(
@@ -123,16 +112,14 @@ def read_bandit_problem(
         numbers, categories = _context_columns(table, context, categorical, ["best_arm"])
         read = table.read(["best_arm", *categories], numbers)
         codes, labels = read.labels["best_arm"]
-        problem = BanditProblem.of_classes(
-            _contexts(read, numbers, categories)[0], labels.values[codes]
-        )
+        contexts, _ = _contexts(read, numbers, categories)
+        problem = BanditProblem.of_classes(contexts, labels.values[codes])
         return replace(problem, reward_range=(low, high))
 
     table = Table(source, "problem", ["arm"], columns)
     asked = {name_key(name) for name in columns or ()}
-    kinds = [kind for kind in ("mean", "reward") if kind in asked] or [
-        kind for kind in ("mean", "reward") if table.has(kind)
-    ]
+    both = "mean", "reward"
+    kinds = [kind for kind in both if kind in asked] or list(filter(table.has, both))
     if len(kinds) != 1:
         raise InputError(
             f"{table.name} needs either a column 'mean', with a row for each arm, or a column "
@@ -145,9 +132,8 @@ def read_bandit_problem(
     counts = np.bincount(codes)
     groups = np.split(values[np.lexsort((values, codes))], counts.cumsum()[:-1])
     if kinds == ["reward"]:
-        return BanditProblem.of_rewards(
-            dict(zip(labels, groups, strict=True)), reward_range=(low, high)
-        )
+        by_arm = dict(zip(labels, groups, strict=True))
+        return BanditProblem.of_rewards(by_arm, reward_range=(low, high))
     if counts.max() > 1:
         row = np.flatnonzero(codes == counts.argmax())[1]
         raise read.fault(row, f"arm {labels[codes[row]]!r} has a mean already; keep one row.")

@@ -58,9 +58,8 @@ def read_examples(
         raise InputError(f"{unused[0]!r} is categorical, but is not one of the observations.")
     coded += [table.header("state")] if table.has("state") else []
     labels = [name for name in seen if name in coded or table.is_text(name)]
-    labels += (
-        taken if len(taken) == 1 and not continuous and table.is_text(taken[0], units=False) else []
-    )
+    if len(taken) == 1 and not continuous and table.is_text(taken[0], units=False):
+        labels += taken
     numbers = [name for name in (*seen, *taken) if name not in labels]
     table.require_if_plain("episode", *seen, *taken)
     if table.has("episode"):
@@ -189,9 +188,8 @@ def _opened(name: str | Path) -> Any:
         raise InputError(f"{name} is neither a file nor a Minari data set on this machine.")
     try:
         # Without stated spaces, Minari would run the code that the data set names to find them.
-        if not {"observation_space", "action_space"} <= set(
-            MinariStorage.read_raw_metadata(folder)
-        ):
+        metadata = MinariStorage.read_raw_metadata(folder)
+        if not {"observation_space", "action_space"} <= set(metadata):
             raise ValueError("it does not state its spaces")
         return minari.MinariDataset(folder)
     except (AssertionError, ImportError, KeyError, OSError, ValueError) as error:

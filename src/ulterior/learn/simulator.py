@@ -23,6 +23,15 @@ from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.policies.batches import as_batch
 
+T = TypeVar("T")
+
+STEP_LIMIT = 10_000
+"""Where episodes are cut if the environment declares no time limit."""
+
+_COPIES = 32
+_NO_LIMIT = -1  # To `gymnasium.make`, for which None means the registry's.
+_REFUSALS = (gym.error.Error, AssertionError, ImportError, LookupError, TypeError, ValueError)
+
 RECORDERS = ("DataCollector", "HumanRendering", "RecordVideo", "RenderCollection")
 """Wrappers that only show or store the steps that pass through them."""
 
@@ -62,16 +71,6 @@ def _limits_of_copies(envs: Any) -> list[int | None]:
 def _limit_of_new(make: Callable[[], Any]) -> int | None:
     with make() as env:
         return time_limit(env)
-
-
-T = TypeVar("T")
-
-STEP_LIMIT = 10_000
-"""Where episodes are cut if the environment declares no time limit."""
-
-_COPIES = 32
-_NO_LIMIT = -1  # To `gymnasium.make`, for which None means the registry's.
-_REFUSALS = (gym.error.Error, AssertionError, ImportError, LookupError, TypeError, ValueError)
 
 
 class Outcome(NamedTuple):
@@ -228,8 +227,8 @@ class Simulator:
         if self._vector:
             columns = self._vector.step(running, each)
         else:
-            steps = [self._copies[at].step(a) for at, a in zip(running.tolist(), each, strict=True)]
-            columns = list(zip(*steps, strict=True))
+            rows = [self._copies[at].step(a) for at, a in zip(running.tolist(), each, strict=True)]
+            columns = list(zip(*rows, strict=True))
         return Outcome(
             self._stacked(columns[0]),
             np.array(columns[1], np.float64).reshape(len(running)),

@@ -2,22 +2,19 @@
 
 import math
 from dataclasses import asdict, astuple, dataclass
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 
 from ulterior.bandits.log import Log
+from ulterior.bandits.offline.estimators import estimates
 from ulterior.bandits.offline.overlap import Overlap, measure_overlap
-from ulterior.bandits.offline.reward_models import predict_rewards
 from ulterior.core.archive.file import Saveable
 from ulterior.core.checks import check_share
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
-from ulterior.core.intervals import effective_count, lower_bound, upper_bound
 from ulterior.core.markup import Columns, interval_columns
 from ulterior.core.text import counted
-from ulterior.core.types import Floats
 from ulterior.model.policies.adapters import probabilities_of
 
 _METHODS = {
@@ -25,7 +22,6 @@ _METHODS = {
     "self_normalized": "self-normalised",
     "doubly_robust": "doubly robust",
 }
-_RISK_FOR_SAFE_BOUNDS = 0.1
 _FEW_EFFECTIVE_ROWS = 100
 
 
@@ -71,8 +67,8 @@ class OffPolicyValue(Saveable, Exportable):
 
     def table(self) -> Columns:
         value, low, high = zip(*(astuple(getattr(self, field)) for field in _METHODS), strict=True)
-        estimates = {"estimate": list(_METHODS.values()), "mean_reward": value}
-        return estimates | interval_columns(low, high, self.level)
+        columns = {"estimate": list(_METHODS.values()), "mean_reward": value}
+        return columns | interval_columns(low, high, self.level)
 
     def title(self) -> str:
         return "A policy's mean reward, estimated from a log"
@@ -129,12 +125,9 @@ def evaluate(
     overlap = measure_overlap(log, probabilities_of(policy, contexts, log.arms), min_propensity)
     weights, (low, high) = overlap.weights, log.reward_range
     effective = weights.sum() ** 2 / (weights @ weights or 1.0)
-    estimates = low + (high - low) * _estimates(log, overlap, reward_model, (1 - level) / 2)
+    rows = low + (high - low) * estimates(log, overlap, reward_model, (1 - level) / 2)
     return OffPolicyValue(
-        **{
-            name: RewardEstimate(*row)
-            for name, row in zip(_METHODS, estimates.tolist(), strict=True)
-        },
+        **{name: RewardEstimate(*row) for name, row in zip(_METHODS, rows.tolist(), strict=True)},
         level=level,
         n_rows=len(log),
         effective_sample_size=float(effective),
@@ -144,46 +137,6 @@ def evaluate(
         supported=overlap.gap is None,
         notes=_notes(overlap, effective) + _note_on_clusters(log),
     )
-
-
-def _estimates(log: Log, overlap: Overlap, reward_model: Any, risk: float) -> Floats:
-    """Return a row (value, low, high) for each method, on the scale [0, 1].
-
-    Each averages (the policy's predicted reward) + w (r − the logged arm's predicted reward). They
-    differ in the predictions: zero, a constant, or a model's.
-    """
-    rewards, weights = log.reward_vectors().rewards, overlap.weights
-    # Two bounds hold whatever the logger was: E[w r] ≤ value ≤ 1 − E[w (1 − r)]. They cap the
-    # others, which grow with the largest weight, at the price of a small share of the risk.
-    safe_risk = risk * (1 if overlap.largest == math.inf else _RISK_FOR_SAFE_BOUNDS)
-    floor = lower_bound(weights * rewards, 0.0, safe_risk, log.clusters)
-    ceiling = 1 - lower_bound(weights * (1 - rewards), 0.0, safe_risk, log.clusters)
-    if overlap.gap is not None:
-        return np.tile([np.nan, *sorted(np.clip([floor, ceiling], 0, 1))], (len(_METHODS), 1))
-
-    zero = log.reward_range[0] / np.subtract(*log.reward_range)  # A reward of 0, scaled.
-    constant = weights @ rewards / (weights.sum() or 1.0)
-    predictions = [
-        *((guess * (1 - overlap.missed), np.full(len(log), guess)) for guess in (zero, constant)),
-        predict_rewards(log, overlap.covered, reward_model),
-    ]
-    rows, deviate = np.empty((len(_METHODS), 3)), NormalDist().inv_cdf(1 - risk)
-    for row, (expected, logged) in zip(rows, predictions, strict=True):
-        terms = expected + weights * (rewards - logged)
-        count = effective_count(terms, log.clusters, risk)
-        # Where the weights happen to run high, the caps alone would pinch the interval shut.
-        value, margin = terms.mean(), deviate * terms.std() / count**0.5
-        low, high = min(floor, value - margin), max(ceiling, value + margin)
-        if overlap.largest < math.inf:
-            least = (expected - overlap.largest * logged.clip(min=0)).min()
-            most = (expected + overlap.largest * (1 - logged).clip(min=0)).max()
-            low = max(low, lower_bound(terms, least, risk - safe_risk, log.clusters))
-            high = min(
-                high, upper_bound(terms + overlap.missed, most, risk - safe_risk, log.clusters)
-            )
-        row[:] = value, *np.clip([low, high], 0, 1)
-    rows[1, 0] = constant if weights.any() else np.nan
-    return rows
 
 
 def _note_on_clusters(log: Log) -> tuple[str, ...]:

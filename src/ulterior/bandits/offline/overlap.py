@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulterior.bandits.log import Log, RewardVectors
-from ulterior.bandits.offline.ridge import fit_tuned_ridge
+from ulterior.bandits.ridge import fit_tuned_ridge
 from ulterior.core.errors import InputError
 from ulterior.core.intervals import lower_bound, upper_bound
 from ulterior.core.text import listing

@@ -12,8 +12,8 @@ from ulterior.bandits.log import RewardVectors
 from ulterior.bandits.offline.oracles import Classifier, LinearOracle, Oracle, as_oracle, scores_of
 from ulterior.bandits.online.ledger import Ledger, Ticket
 from ulterior.bandits.online.live import UNASKED, Bandit, T
-from ulterior.bandits.online.ridge import OnlineRidge
 from ulterior.bandits.online.rules import ACTIVE, N_ACTIVE, PULLS, pick
+from ulterior.bandits.ridge import OnlineRidge
 from ulterior.core.checks import Range, check_count, check_positive, check_share
 from ulterior.core.errors import InputError
 from ulterior.core.types import Floats, Seed

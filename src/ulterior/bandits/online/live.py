@@ -22,16 +22,7 @@ from ulterior.bandits.checks import (
 from ulterior.bandits.log import Log
 from ulterior.bandits.online import rules
 from ulterior.bandits.online.ledger import Ledger, Ticket, Waiting
-from ulterior.bandits.online.rules import (
-    ACTIVE,
-    COUNT,
-    LATECOMER,
-    N_ACTIVE,
-    PULLS,
-    TOTAL,
-    Stream,
-    new_streams,
-)
+from ulterior.bandits.online.rules import ACTIVE, COUNT, LATECOMER, N_ACTIVE, PULLS, TOTAL, Stream
 from ulterior.core.archive.file import Saveable, load
 from ulterior.core.archive.revisions import Revision, locked, revision_at
 from ulterior.core.arrays import as_floats
@@ -82,7 +73,7 @@ class Bandit(Saveable, Exportable, ABC):
         self._table[ACTIVE] = 1
         self._settings = np.zeros(rules.N_SETTINGS)
         self._settings[N_ACTIVE] = len(self._labels)
-        self._stream = new_streams(seed)
+        self._stream = rules.new_streams(seed)
         self._n_decisions = 0
         self._n_features: int | None = None
         self._waiting = Waiting()
@@ -183,9 +174,8 @@ class Bandit(Saveable, Exportable, ABC):
 
     def update_many(self, arms: Iterable[Any], rewards: Any, contexts: Any = None) -> None:
         """Call `update` for each arm or `Decision`. If one is refused, none takes effect."""
-        arms, rewards, contexts = same_rows(
-            {"arms": arms, "rewards": rewards, "contexts": contexts}
-        )
+        given = {"arms": arms, "rewards": rewards, "contexts": contexts}
+        arms, rewards, contexts = same_rows(given)
         arms, rewards = list(arms), [self._checked(reward) for reward in rewards]
         with self._lock:
             contexts = list(self._batch(len(arms) if contexts is None else contexts))

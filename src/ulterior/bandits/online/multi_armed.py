@@ -1,4 +1,4 @@
-"""Bandits that learn one mean reward for each arm."""
+"""Bandits that learn one mean reward for each arm. Their formulas are the kernels in `rules`."""
 
 import math
 from typing import ClassVar
@@ -8,16 +8,6 @@ import numpy as np
 from ulterior.bandits.checks import Arms
 from ulterior.bandits.online import rules
 from ulterior.bandits.online.live import Bandit
-from ulterior.bandits.online.rules import (
-    ACTIVE,
-    DELTA,
-    HORIZON,
-    N_EXPLORE,
-    PULL_BY_RULE,
-    RULE,
-    SCORE,
-    win_chance,
-)
 from ulterior.core.checks import Range, check_count, check_share
 from ulterior.core.errors import InputError
 from ulterior.core.types import Floats, Seed
@@ -29,14 +19,14 @@ class MultiArmed(Bandit):
     _rule: ClassVar[int]
 
     def _pull(self, context: bytes, exact: bool) -> tuple[int, float]:
-        return PULL_BY_RULE[self._rule](self._table, self._settings, self._stream)
+        return rules.PULL_BY_RULE[self._rule](self._table, self._settings, self._stream)
 
     def kernel_state(self) -> tuple[Floats, Floats]:
         """Return copies of the kernels' table, without the retired arms, and their settings."""
         with self._lock:
             settings = self._settings.copy()
-            settings[RULE] = self._rule
-            return self._table.compress(self._table[ACTIVE] > 0, axis=1), settings
+            settings[rules.RULE] = self._rule
+            return self._table.compress(self._table[rules.ACTIVE] > 0, axis=1), settings
 
 
 class ExploreThenCommit(MultiArmed):
@@ -69,7 +59,7 @@ class ExploreThenCommit(MultiArmed):
             level = math.log(n_arms / check_share("delta", delta))
             n_explore = max(1, min(round((share * math.sqrt(level) / 2) ** (2 / 3)), int(share)))
         self.n_explore = check_count("n_explore", n_explore)
-        self._settings[N_EXPLORE] = self.n_explore
+        self._settings[rules.N_EXPLORE] = self.n_explore
 
 
 class UCB(MultiArmed):
@@ -84,7 +74,7 @@ class UCB(MultiArmed):
         >>> bandit.update(bandit.choose(), 1.0)
     """
 
-    _rule = rules.UPPER_BOUND
+    _rule = rules.UCB
 
     def __init__(
         self,
@@ -97,8 +87,8 @@ class UCB(MultiArmed):
         seed: Seed = None,
     ) -> None:
         super().__init__(arms, reward_range=reward_range, log=log, seed=seed)
-        self._settings[DELTA] = check_share("delta", delta)
-        self._settings[HORIZON] = 0 if horizon is None else check_count("horizon", horizon)
+        self._settings[rules.DELTA] = check_share("delta", delta)
+        self._settings[rules.HORIZON] = 0 if horizon is None else check_count("horizon", horizon)
 
 
 class KLUCB(MultiArmed):
@@ -108,11 +98,11 @@ class KLUCB(MultiArmed):
     `Bandit` describes the arguments.
     """
 
-    _rule = rules.KL_UPPER_BOUND
+    _rule = rules.KL_UCB
 
 
 class ThompsonSampling(MultiArmed):
-    """Plays each arm with the posterior probability that it is the best.
+    """Plays each arm with the posterior probability that it is the best (Thompson, 1933).
 
     Posteriors are Beta, from a uniform prior; a reward r on the scale [0, 1] counts as r of a
     success and 1 − r of a failure. An arm added later is tried at once. Propensities come from
@@ -123,6 +113,6 @@ class ThompsonSampling(MultiArmed):
 
     def _pull(self, context: bytes, exact: bool) -> tuple[int, float]:
         arm, propensity = super()._pull(context, exact)
-        if exact and self._table[SCORE, arm] < np.inf:
-            propensity = win_chance(self._table, arm)
+        if exact and self._table[rules.SCORE, arm] < np.inf:
+            propensity = rules.win_chance(self._table, arm)
         return arm, propensity

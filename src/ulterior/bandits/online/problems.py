@@ -1,4 +1,4 @@
-"""Made-up worlds in which bandits are simulated."""
+"""The problems on which bandits are simulated."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

@@ -26,7 +26,7 @@ _ROUNDS_BETWEEN_REPORTS = 1024
 
 @dataclass(frozen=True)
 class Schedule:
-    """What is to be played. Each seed has two `streams`: the bandit's and the world's."""
+    """What is to be played. Each seed has two `streams`: the bandit's and the problem's."""
 
     problem: BanditProblem
     rounds: Ints

@@ -12,7 +12,7 @@ from ulterior.bandits.online.live import Bandit
 from ulterior.bandits.online.multi_armed import ExploreThenCommit, MultiArmed
 from ulterior.bandits.online.problems import BanditProblem
 from ulterior.bandits.online.rules import new_streams
-from ulterior.bandits.online.runs import Runs, Schedule, play_compiled, play_live
+from ulterior.bandits.online.runs import Schedule, play_compiled, play_live
 from ulterior.core.archive.file import Saveable
 from ulterior.core.checks import check_count, check_share
 from ulterior.core.errors import InputError
@@ -148,7 +148,7 @@ def simulate(
 
     Args:
         bandits: One, several, or {name: bandit}. They are left as they are, and their own seeds
-            play no part. All meet the same contexts and the same luck.
+            play no part. All meet the same contexts and the same random draws.
         problem: A `BanditProblem`, or the means of arms that pay 0 or 1: a list or {arm: mean}.
         delay: How many further choices are made before a reward arrives.
         level: The confidence level of the bands.
@@ -169,16 +169,11 @@ def simulate(
     schedule = Schedule(problem, rounds, min(delay, horizon), new_streams(seed, n_seeds, 2))
     curves = {}
     for name, bandit in named.items():
-        regret, pulls = _play(bandit, schedule, f"Simulating {name}")
+        play: Any = play_compiled if isinstance(bandit, MultiArmed) else play_live
+        regret, pulls = play(bandit, schedule, f"Simulating {name}")
         stuck = _stuck(bandit, schedule)
         curves[name] = RegretCurve((high - low) * regret, pulls, level, stuck, n_seeds > 1)
     return Simulation(Labels.of(problem.arms, n_arms, "arm"), rounds, curves, n_seeds, delay, level)
-
-
-def _play(bandit: Bandit, schedule: Schedule, task: str) -> Runs:
-    if isinstance(bandit, MultiArmed):
-        return play_compiled(bandit, schedule, task)
-    return play_live(bandit, schedule, task)
 
 
 def _stuck(bandit: Bandit, schedule: Schedule) -> Floats | None:

@@ -117,7 +117,7 @@ epsilon_greedy ulterior.bandits.online.contextual.EpsilonGreedy *oracle_bandit e
 contextual_explore_then_commit ulterior.bandits.online.contextual.ContextualExploreThenCommit
     *oracle_bandit n_explore commit_at=_commit_at
 ledger ulterior.bandits.online.ledger.Ledger width cells
-online_ridge ulterior.bandits.online.ridge.OnlineRidge ridge factors coefficients
+online_ridge ulterior.bandits.ridge.OnlineRidge ridge factors coefficients
 simulation ulterior.bandits.online.simulation.Simulation arms rounds curves n_seeds delay level
 regret_curve ulterior.bandits.online.simulation.RegretCurve regret pulls level stuck predictive
 

@@ -1,9 +1,14 @@
-"""Behaviour cloning: imitation as supervised learning."""
+"""Behaviour cloning (Pomerleau, 1989): imitation as supervised learning.
+
+    π̂ = arg min_π Σ_i loss(π, s_i, a*_i),    loss(π, s, a*) = −ln π(a*|s)
+
+`learners` holds that loss and its minimisation, and this module the held-out scores around them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -38,11 +43,6 @@ if TYPE_CHECKING:
 _FEWEST_EPISODES_TO_SPLIT = 3
 _RUNS = 100
 _MOST_RESTARTS_IF_SORTED = 10
-
-
-class _Score(NamedTuple):
-    loss: float = np.nan
-    error: float = np.nan
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,10 +97,8 @@ class Cloning(Saveable, Exportable):
         return said
 
     def as_json(self) -> dict[str, Any]:
-        figures = {
-            name: value for name, value in vars(self).items() if name not in ("policy", "recipe")
-        }
-        return {"policy": repr(self.policy), **figures}
+        figures = {name: value for name, value in vars(self).items() if name != "recipe"}
+        return figures | {"policy": repr(self.policy)}
 
     def __repr__(self) -> str:
         return f"Cloning({self.policy!r}, held_out_loss={self.held_out_loss:.4g})"
@@ -150,11 +148,8 @@ def behavior_cloning(
     learner = untrained(policy, encoder, distribution, hidden, rng).having_seen(data.observations)
     inputs, draws = learner.inputs(data.observations), distribution.to_draws(data.actions)
     watched = inputs[:, : encoder.n_numbers] if encoder.n_numbers else inputs
-    (held, by_episode), held_out, baseline = (
-        _held_out(data, watched, holdout, rng),
-        _Score(),
-        np.nan,
-    )
+    held, by_episode = _held_out(data, watched, holdout, rng)
+    held_out, baseline = (np.nan, np.nan), np.nan
     if held.any():
         learner = fitted(learner, inputs[~held], draws[~held])
         held_out = _score(learner, inputs[held], draws[held])
@@ -199,16 +194,16 @@ def _held_out(
 def _is_sorted(inputs: Any) -> bool:
     """Return whether some column hardly ever turns back: a run would then be a whole region."""
     rises, falls = (inputs[1:] > inputs[:-1]).sum(axis=0), (inputs[1:] < inputs[:-1]).sum(axis=0)
-    return bool(
-        ((np.minimum(rises, falls) <= _MOST_RESTARTS_IF_SORTED) & (rises + falls > 0)).any()
-    )
+    steady = np.minimum(rises, falls) <= _MOST_RESTARTS_IF_SORTED
+    return bool((steady & (rises + falls > 0)).any())
 
 
 def _usual(draws: Any) -> Any:
     return np.bincount(draws).argmax() if draws.ndim == 1 else draws.mean(axis=0, keepdims=True)
 
 
-def _score(learner: Learner, inputs: Any, draws: Any) -> _Score:
+def _score(learner: Learner, inputs: Any, draws: Any) -> tuple[float, float]:
+    """Return the loss and the error, as in `Cloning`."""
     error = error_of(learner.distribution, learner.draw_for(inputs, None), draws)
     logs = learner.log_likelihood_for(inputs, draws)
-    return _Score(error**2 if logs is None else -float(logs.mean()), error)
+    return error**2 if logs is None else -float(logs.mean()), error

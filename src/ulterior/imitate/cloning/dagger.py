@@ -1,4 +1,4 @@
-"""DAgger (Ross, Gordon and Bagnell, 2011): the expert labels the states that the learner visits."""
+"""DAgger, or dataset aggregation: the expert labels the states that the learner visits."""
 
 import itertools
 import math
@@ -31,6 +31,67 @@ from ulterior.model.policies.batches import SavesBatches, as_column
 from ulterior.model.policies.distributions import distribution_for_space
 from ulterior.model.policies.encoding import Encoder
 from ulterior.model.policies.parametric import HIDDEN
+
+_FEWEST_EPISODES = 2
+
+
+def dagger(
+    env: Environment,
+    expert: PolicyLike,
+    labels: int = 2000,
+    *,
+    rounds: int = 8,
+    demonstrations: Any = None,
+    policy: Any = "auto",
+    hidden: Sequence[int] = HIDDEN,
+    batched: bool = False,
+    greedy: bool = False,
+    checkpoint: FilePath | None = None,
+    seed: Seed = None,
+    ray: RayAddress = None,
+) -> "Aggregation":
+    """Imitate an expert who can be asked what to do in any state.
+
+    Round t runs the learner π_t, and asks the expert for a* = π*(s) in states s that it visited.
+    Those labels join the data, D ← D + D_t, and π_{t+1} is cloned from all of D. So it learns to
+    recover from its own mistakes, as a clone does not (Ross, Gordon and Bagnell, 2011).
+
+    Args:
+        env: A Gymnasium id, an environment, a vector environment, or a function that makes one.
+        expert: A policy, or a plain function from an observation to an action.
+        labels: How many times the expert is asked, over all the `rounds`.
+        demonstrations: Decisions to start from: (observations, actions), or whatever
+            `behavior_cloning` takes alone. With none, the first round acts at random.
+        policy, hidden: A family, as for `make_policy`, or a scikit-learn estimator.
+        batched: The function takes an array of observations, and returns an action for each.
+        greedy: Ask an expert policy for its most probable action, and not for a draw.
+        checkpoint: A file that keeps every label, even if the expert fails or on Ctrl-C. If it
+            exists, the run goes on from there until it holds `labels`.
+        ray: The address of a Ray cluster, whose cores then share the learner's episodes.
+    """
+    labels, rounds = check_count("labels", labels), check_count("rounds", rounds)
+    with simulating(env, ray) as simulator:
+        session = DAgger(
+            simulator,
+            checkpoint=checkpoint,
+            demonstrations=demonstrations,
+            policy=policy,
+            hidden=hidden,
+            seed=seed,
+        )
+        while (done := session.result.n_labels) < labels:
+            progress.report("DAgger", counted(done, "label"), done / labels)
+            states = session.ask(min(math.ceil(labels / rounds), labels - done))  # s ~ d^π_t
+            rngs = itertools.repeat(np.random.default_rng([session.result.seed, 2, done]))
+            times, answers = session.steps.tolist(), []
+            try:
+                for action in actions_of(
+                    expert, states, rngs, times, greedy=greedy, batched=batched
+                ):
+                    answers.append(action)  # a* = π*(s)
+            finally:
+                session.tell(answers)  # D ← D + D_t, and π_{t+1} = SL(D)
+    return session.result
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -145,9 +206,6 @@ class Aggregation(Saveable, Exportable):
         return f"Aggregation({', '.join(sizes)})"
 
 
-_FEWEST_EPISODES = 2
-
-
 class DAgger:
     """DAgger as ask and tell, for an expert who cannot be called, such as a person.
 
@@ -242,63 +300,6 @@ class DAgger:
         self.result = record
 
 
-def dagger(
-    env: Environment,
-    expert: PolicyLike,
-    labels: int = 2000,
-    *,
-    rounds: int = 8,
-    demonstrations: Any = None,
-    policy: Any = "auto",
-    hidden: Sequence[int] = HIDDEN,
-    batched: bool = False,
-    greedy: bool = False,
-    checkpoint: FilePath | None = None,
-    seed: Seed = None,
-    ray: RayAddress = None,
-) -> Aggregation:
-    """Imitate an expert who can be asked what to do in any state.
-
-    Each round runs the learner, asks the expert about states that it visited, and fits it again to
-    all the labels so far. So it learns to recover from its own mistakes, as a clone does not.
-
-    Args:
-        env: A Gymnasium id, an environment, a vector environment, or a function that makes one.
-        expert: A policy, or a plain function from an observation to an action.
-        labels: How many times the expert is asked, over all the `rounds`.
-        demonstrations: Decisions to start from: (observations, actions), or whatever
-            `behavior_cloning` takes alone. With none, the first round acts at random.
-        policy, hidden: A family, as for `make_policy`, or a scikit-learn estimator.
-        batched: The function takes an array of observations, and returns an action for each.
-        greedy: Ask an expert policy for its most probable action, and not for a draw.
-        checkpoint: A file that keeps every label, even if the expert fails or on Ctrl-C. If it
-            exists, the run goes on from there until it holds `labels`.
-        ray: The address of a Ray cluster, whose cores then share the learner's episodes.
-    """
-    labels, rounds = check_count("labels", labels), check_count("rounds", rounds)
-    with simulating(env, ray) as simulator:
-        session = DAgger(
-            simulator,
-            checkpoint=checkpoint,
-            demonstrations=demonstrations,
-            policy=policy,
-            hidden=hidden,
-            seed=seed,
-        )
-        while (done := session.result.n_labels) < labels:
-            progress.report("DAgger", counted(done, "label"), done / labels)
-            seen, given = session.ask(min(math.ceil(labels / rounds), labels - done)), []
-            rngs = itertools.repeat(np.random.default_rng([session.result.seed, 2, done]))
-            try:
-                for action in actions_of(
-                    expert, seen, rngs, session.steps.tolist(), greedy=greedy, batched=batched
-                ):
-                    given.append(action)
-            finally:
-                session.tell(given)
-    return session.result
-
-
 def _opened(path: Path) -> Aggregation:
     if not isinstance(saved := load(path), Aggregation):
         raise InputError(f"{path} holds something other than DAgger's labels. Choose another name.")
@@ -371,5 +372,5 @@ def _labelled(round_: Round, actions: Any, policy: Learner) -> Round:
         given = as_column("actions", [action for action in actions if action is not None])
         draws: Any = policy.distribution.to_draws(given)
         taken = np.concatenate([taken, policy.distribution.to_actions(draws)])
-    seen, steps = (np.delete(rows, passed, axis=0) for rows in (round_.observations, round_.steps))
-    return replace(round_, observations=seen, steps=steps, actions=taken)
+    seen, times = (np.delete(rows, passed, axis=0) for rows in (round_.observations, round_.steps))
+    return replace(round_, observations=seen, steps=times, actions=taken)

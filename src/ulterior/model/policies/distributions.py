@@ -225,8 +225,8 @@ def _combinations(space: Any, starts: Ints, sizes: Ints) -> Categorical:
         raise InputError(
             f"{space} has {count:,} different actions, and the limit is {_MOST_COMBINATIONS:,}."
         )
-    steps = np.reshape(list(itertools.product(*map(range, sizes.flat))), (count, *sizes.shape))
-    return Categorical(Labels(count), (starts + steps).astype(space.dtype))
+    offsets = np.reshape(list(itertools.product(*map(range, sizes.flat))), (count, *sizes.shape))
+    return Categorical(Labels(count), (starts + offsets).astype(space.dtype))
 
 
 def _finite(actions: Floats) -> Floats:

@@ -1,25 +1,80 @@
-"""Ridge regression for each arm, brought up to date in O(d²) by each reward.
-
-An arm keeps the triangular factor [R | z] of its weighted rows [x, 1 | reward], so that
-RᵀR = ridge · I + Σ weight · x xᵀ and the coefficients solve R θ = z. Rotating each row into the
-factor stays accurate with features of any scale, where updating an inverse does not.
-"""
+"""Ridge regression for each arm: tuned on a whole log, or kept current reward by reward."""
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from ulterior.bandits.log import RewardVectors
+from ulterior.core import progress
 from ulterior.core.archive.file import Saveable
 from ulterior.core.native.jit import inline, kernel
 from ulterior.core.resources import require_memory
 from ulterior.core.types import Floats, Ints
 
+_PENALTIES = 10.0 ** np.arange(-1, 6.1, 0.5)
+_INTERCEPT_SCALE = 10.0  # A larger column is shrunk less: arms differ more often than slopes do.
+
+
+class TunedRidge(NamedTuple):
+    """The fit, and its prediction for each row's own arm when that row is left out of it."""
+
+    coefficients: Floats
+    left_out: Floats
+
+
+def fit_tuned_ridge(vectors: RewardVectors) -> TunedRidge:
+    """Return coefficients of shape (arms, d + 1) in the contexts' own units, the intercept last.
+
+    Features are standardised first, so their units do not matter, and the penalty is chosen by
+    leave-one-out error. Every arm, intercept included, is shrunk toward the mean reward of the
+    whole log, which matters where rewards are rare.
+    """
+    contexts, _, rewards, weights, arms = vectors
+    size = contexts.shape[1] + 1
+    n_floats = 4.0 * size**2 + len(_PENALTIES) * (len(rewards) + len(arms) * size)
+    require_memory(8 * n_floats, f"A regression on {size - 1:,} features", "Use fewer features.")
+    centre, spread = contexts.mean(axis=0), contexts.std(axis=0)
+    spread[spread <= 1e-12 * np.abs(centre)] = np.inf  # A constant says nothing.
+    overall = np.average(rewards, weights=weights)
+
+    paths = np.zeros((len(arms), size, len(_PENALTIES)))
+    misses = np.empty((len(rewards), len(_PENALTIES)))
+    for arm, rows in enumerate(vectors.rows_by_arm()):
+        progress.report("Fitting the rewards", fraction=arm / len(arms))
+        if len(rows):
+            design = np.full((len(rows), size), _INTERCEPT_SCALE)
+            design[:, :-1] = (contexts[rows] - centre) / spread
+            paths[arm], misses[rows] = _ridge_path(design, rewards[rows] - overall, weights[rows])
+
+    best = np.einsum("n,np,np->p", weights, misses, misses).argmin()
+    slopes = paths[:, :-1, best] / spread
+    intercepts = overall + _INTERCEPT_SCALE * paths[:, -1, best] - slopes @ centre
+    return TunedRidge(np.column_stack([slopes, intercepts]), rewards - misses[:, best])
+
+
+def _ridge_path(design: Floats, targets: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    """Return the coefficients and the leave-one-out residuals, a column for each penalty."""
+    root = np.sqrt(weights / weights.mean())[:, None]
+    design *= root
+    eigenvalues, axes = np.linalg.eigh(design.T @ design)
+    rotated = design @ axes
+    inverse = 1 / (eigenvalues[:, None] + _PENALTIES)
+    solutions = inverse * (rotated.T @ (root * targets[:, None]))
+    residuals = targets[:, None] - rotated @ solutions / root
+    return axes @ solutions, residuals / (1 - rotated**2 @ inverse)
+
 
 @dataclass
 class OnlineRidge(Saveable):
-    """`factors` has shape (arms, d + 1, d + 2); `coefficients` (arms, d + 1), intercept last."""
+    """Ridge regression for each arm, brought up to date in O(d²) by each reward.
+
+    An arm keeps the triangular factor [R | z] of its weighted rows [x, 1 | reward], so that
+    RᵀR = ridge · I + Σ weight · x xᵀ and the coefficients solve R θ = z. Givens rotations of each
+    row into it stay accurate with features of any scale, where updating an inverse does not.
+    `factors` has shape (arms, d + 1, d + 2); `coefficients` (arms, d + 1), intercept last.
+    """
 
     ridge: float
     factors: Floats

@@ -1,0 +1,257 @@
+"""`ulterior train`, `clone` and `evaluate`: learn a policy, and measure it in an environment."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
+
+from cyclopts import Parameter
+
+import ulterior as ul
+from ulterior.cli.options import Json, Level, Out, Ray, Renames, Seed, assignments, listed, renamed
+from ulterior.cli.terminal import check_out, deliver, print_error
+from ulterior.core.errors import InputError
+
+if TYPE_CHECKING:
+    from ulterior.learn import Training
+
+
+Family: TypeAlias = Annotated[
+    Literal["tabular", "linear", "neural"] | None,
+    Parameter(help="By default tabular if observations are discrete, and otherwise neural."),
+]
+Hidden: TypeAlias = Annotated[
+    str | None, Parameter(help="The sizes of a network's hidden layers. By default 32,32.")
+]
+EnvOptions: TypeAlias = Annotated[
+    tuple[str, ...],
+    Parameter(
+        name="--option", help="An argument of the environment: map_name=8x8. May be repeated."
+    ),
+]
+
+
+def train(
+    env_id: str | None = None,
+    *,
+    algorithm: Literal["reinforce", "actor-critic", "npg"] | None = None,
+    policy: Family = None,
+    hidden: Hidden = None,
+    steps: int | None = None,
+    target_return: float | None = None,
+    discount: float | None = None,
+    kl_radius: float | None = None,
+    learning_rate: float | None = None,
+    batch_steps: int | None = None,
+    whole_return: bool = False,
+    options: EnvOptions = (),
+    start_from: Path | None = None,
+    resume: Path | None = None,
+    seed: int | None = None,
+    ray: Ray = None,
+    json: Json = False,
+    out: Path | None = None,
+) -> None:
+    """Learn a policy in a Gymnasium environment, by policy gradients.
+
+    Args:
+        env_id: Such as CartPole-v1.
+        algorithm: By default npg, the natural policy gradient.
+        steps: How many to learn from. By default 100,000, or 1,000,000 with a target.
+        target_return: Stop once fresh episodes confirm this mean return.
+        discount: By default 0.99.
+        kl_radius: For npg, how far one step may move the policy. By default 0.05.
+        learning_rate: For the other algorithms.
+        batch_steps: About how many steps each update learns from.
+        whole_return: For reinforce, weight each action by its episode's whole return.
+        start_from: A saved result, such as a clone, whose policy is the starting point.
+        resume: Go on exactly where this file stopped, and keep it up to date unless --out is given.
+        seed: Fixes the random draws. By default 0.
+        out: Keep the result here: every few seconds, at the end, and on Ctrl-C.
+    """
+    check_out(out := out or resume, start_from)
+    chosen = {"algorithm": algorithm, "discount": discount, "kl_radius": kl_radius, "seed": seed}
+    chosen |= {"learning_rate": learning_rate, "batch_steps": batch_steps}
+    settings: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
+    settings |= {"reward_to_go": False} if whole_return else {}
+    settings |= _policy_arguments(policy, hidden)
+    arguments = _env_options(options)
+    limits: dict[str, Any] = {"steps": steps, "target_return": target_return, "checkpoint": out}
+    limits["ray"] = ray
+    try:
+        if resume is not None:
+            saved = _earlier(resume, settings)
+            result = saved.resume(_same_environment(saved, env_id, arguments), **limits)
+        elif env_id is None:
+            raise InputError("Name an environment, such as CartPole-v1, or give --resume FILE.")
+        else:
+            _spare_unfinished(out)
+            settings |= _start(start_from, settings) if start_from else {}
+            recipe = ul.learn.Recipe(env_id, arguments)
+            result = ul.learn.train(recipe, **{"seed": 0, **settings}, **limits)
+    except KeyboardInterrupt:
+        if _is_unfinished(out):
+            print_error(f"To go on from here: ulterior train --resume {out}")
+        raise
+    deliver(result, json, None)
+
+
+def _earlier(path: Path, settings: dict[str, Any]) -> "Training":
+    """Return the training in `path`, unless the options ask for another than it began as."""
+    if not isinstance(saved := ul.load(path), ul.learn.Training):
+        raise InputError(f"{path} holds no training. To begin with its policy, use --start-from.")
+    began = vars(saved.settings) | {"seed": saved.seed, "policy": saved.policy.family}
+    began["hidden"] = list(getattr(saved.policy.function, "sizes", ())[1:-1])
+    for name, value in settings.items():
+        if began[name] != value:
+            raise InputError(
+                f"{path} began with {name} {began[name]}, not {value}, and --resume goes on "
+                "exactly. To change settings, use --start-from."
+            )
+    return saved
+
+
+def _same_environment(saved: "Training", env_id: str | None, arguments: dict[str, Any]) -> Any:
+    """Return the environment to resume in. Its id is needed again if it names a module."""
+    if saved.recipe:
+        if saved.recipe.options | arguments != saved.recipe.options:
+            raise InputError("--resume goes on in the same environment, so leave out --option.")
+        arguments = saved.recipe.options
+    return ul.learn.Recipe(env_id, arguments) if env_id else None
+
+
+def _start(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    if "policy" in settings:
+        raise InputError("--start-from gives the policy, so leave out --policy and --hidden.")
+    if not hasattr(policy := getattr(ul.load(path), "policy", None), "parameters"):
+        raise InputError(f"{path} holds no policy with parameters to train, as a clone has.")
+    return {"policy": policy}
+
+
+def _is_unfinished(path: Path | None) -> bool:
+    with suppress(InputError):
+        if path and isinstance(saved := ul.load(path), ul.learn.Training):
+            return not saved.finished
+    return False
+
+
+def _spare_unfinished(out: Path | None) -> None:
+    if _is_unfinished(out):
+        raise InputError(
+            f"{out} holds an interrupted training. Go on with --resume {out}, or delete it."
+        )
+
+
+def clone(
+    source: str,
+    *,
+    observations: tuple[str, ...] = (),
+    actions: tuple[str, ...] = (),
+    categorical: tuple[str, ...] = (),
+    continuous: bool = False,
+    columns: Renames = (),
+    env: str | None = None,
+    policy: Family = None,
+    hidden: Hidden = None,
+    holdout: float = 0.1,
+    seed: Seed = 0,
+    json: Json = False,
+    out: Out = None,
+) -> None:
+    """Learn the policy that predicts an expert's actions, by behaviour cloning.
+
+    Args:
+        source: A table with a row for each decision; or a Minari data set's id or folder.
+        observations: The columns known before each decision: speed,angle. By default state.
+        actions: The action's column or columns. By default action.
+        categorical: Observation columns whose numbers are codes for categories.
+        continuous: Actions are quantities, even if they are all whole numbers.
+        env: The Gymnasium id of the environment, whose observations the columns give in order.
+        holdout: The share of the decisions on which the held-out loss is measured.
+    """
+    check_out(out, path := Path(source))
+    settings = _policy_arguments(policy, hidden)
+    if _is_table(path):
+        examples = ul.io.read_examples(
+            path,
+            listed(observations) or ["state"],
+            listed(actions) or ["action"],
+            categorical=listed(categorical),
+            continuous=continuous or None,
+            columns=renamed(columns),
+        )
+    else:
+        examples = ul.io.read_minari(source)
+        if observations or actions or categorical or continuous or columns:
+            raise InputError("A Minari data set has no columns to choose; leave those options out.")
+    result = ul.behavior_cloning(examples, holdout=holdout, env=env, seed=seed, **settings)
+    deliver(result, json, out)
+
+
+def _is_table(path: Path) -> bool:
+    if path.is_dir():
+        return not any((folder / "metadata.json").exists() for folder in (path, path / "data"))
+    # Every Minari id ends in a version, such as -v0.
+    return path.exists() or not path.name.rpartition("-v")[2].isdecimal()
+
+
+def evaluate(
+    file: Path,
+    env_id: str | None = None,
+    *,
+    episodes: int = 100,
+    greedy: bool = False,
+    level: Level = 0.95,
+    options: EnvOptions = (),
+    seed: Seed = 0,
+    ray: Ray = None,
+    json: Json = False,
+    out: Out = None,
+) -> None:
+    """Run a saved policy for some episodes, and give its mean return with an interval.
+
+    Args:
+        file: Any saved result that has a policy.
+        env_id: By default the environment in which the policy was learned, with its arguments.
+        episodes: How many to run.
+        greedy: Take the most probable action, and do not draw one.
+    """
+    check_out(out, file)
+    saved = ul.load(file)
+    if not isinstance(policy := getattr(saved, "policy", saved), ul.Policy):
+        raise InputError(f"{file} holds no policy.")
+    known: Any = getattr(saved, "recipe", None)
+    if not (env_id := env_id or (known.id if known else getattr(saved, "env_id", None))):
+        raise InputError(f"{file} does not say where its policy acts. Name the environment.")
+    recipe = known.for_id(env_id) if known else ul.learn.Recipe(env_id)
+    recipe = replace(recipe, options=recipe.options | _env_options(options))
+    result = ul.learn.evaluate(
+        recipe, policy, episodes, greedy=greedy, level=level, seed=seed, ray=ray
+    )
+    deliver(result, json, out)
+
+
+def _policy_arguments(family: str | None, hidden: str | None) -> dict[str, Any]:
+    """Return `policy=` and `hidden=`, as far as they were given."""
+    if hidden is None:
+        return {"policy": family} if family else {}
+    if family not in (None, "neural"):
+        raise InputError(f"A {family} policy has no hidden layers. Leave out --hidden.")
+    try:
+        return {"policy": "neural", "hidden": [int(size) for size in hidden.split(",")]}
+    except ValueError as error:
+        raise InputError(f"--hidden {hidden}: give whole numbers, such as 64,64.") from error
+
+
+def _env_options(texts: Sequence[str]) -> dict[str, Any]:
+    """Return the arguments for `gymnasium.make`. A value is read as JSON if it can be."""
+    return {name: _value(text) for name, text in assignments("--option", texts).items()}
+
+
+def _value(text: str) -> Any:
+    try:  # Python's spellings too: as text, "False" would count as true.
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text
