@@ -9,8 +9,14 @@ from . import report as report
 from . import routes as routes
 from .bandits import UCB as UCB
 from .core.archive.file import load as load
+from .core.errors import ClusterError as ClusterError
+from .core.errors import ConvergenceError as ConvergenceError
+from .core.errors import ConvergenceWarning as ConvergenceWarning
 from .core.errors import InputError as InputError
+from .core.errors import TooLargeError as TooLargeError
 from .core.errors import UlteriorError as UlteriorError
+from .core.errors import UlteriorWarning as UlteriorWarning
+from .core.errors import UnboundedError as UnboundedError
 from .imitate import behavior_cloning as behavior_cloning
 from .imitate import dagger as dagger
 from .imitate import maxent_irl as maxent_irl

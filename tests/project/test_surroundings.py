@@ -53,7 +53,7 @@ def test_an_install_with_nowhere_to_cache_still_works(tmp_path):
     copy = tmp_path / "ulterior"
     shutil.copytree(Path(ul.__file__).parent, copy, ignore=shutil.ignore_patterns("__pycache__"))
     # Permissions do not bind root, but nobody can make a folder where a file stands.
-    for folder in [copy, *(path for path in copy.iterdir() if path.is_dir())]:
+    for folder in [path.parent for path in copy.rglob("__init__.py")]:
         (folder / "__pycache__").touch()
     nowhere = dict.fromkeys(
         ["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(copy / "__pycache__")

@@ -14,7 +14,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
 from ulterior.core.frames import same_rows
 from ulterior.core.markup import Columns
-from ulterior.core.splits import spread_order
+from ulterior.core.seeds import spread_order
 from ulterior.core.text import counted
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.model.labels import Labels, labels_of_rows

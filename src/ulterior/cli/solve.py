@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import ulterior as ul
 from ulterior.cli.options import Discount, Horizon, Json, Out, Renames, Terminal, renamed
 from ulterior.cli.terminal import check_out, deliver
-from ulterior.core.errors import InputError
+from ulterior.core.errors import InputError, UlteriorWarning
 from ulterior.core.formats import format_to_write
 
 if TYPE_CHECKING:
@@ -54,6 +54,7 @@ def solve(
         warnings.warn(
             "every reward is 0, so every policy is optimal. If the rewards stand under another "
             "name: --column reward=YOURS.",
+            UlteriorWarning,
             stacklevel=1,
         )
     found = ul.solve(mdp, tol, average=average)

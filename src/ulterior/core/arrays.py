@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ulterior.core.errors import InputError
 from ulterior.core.frames import plain_array
-from ulterior.core.types import Floats, Ints
+from ulterior.core.types import Bools, Floats, Ints, Sparse
 
 A = TypeVar("A", bound=NDArray[Any])
 
@@ -19,7 +19,7 @@ EPSILON = 2.0**-52
 def as_floats(name: str, values: Any) -> Floats:
     """Return `values` as a float array (not a copy if it is one), or say why it is not one.
 
-    Whatever is missing or masked becomes NaN. Labels play no part: see `model.alignment`.
+    Whatever is missing or masked becomes NaN. Labels play no part: see `model.checking`.
     """
     if type(values) is np.ndarray and values.dtype == np.float64:
         return values
@@ -119,3 +119,17 @@ def renumber(keys: Ints, n_possible: int) -> tuple[Ints, Ints]:
     present = np.zeros(n_possible, np.bool_)
     present[keys] = True
     return np.flatnonzero(present), (np.cumsum(present, dtype=np.int32) - 1)[keys]
+
+
+def reachable(arcs: Sparse, starts: Ints) -> Bools:
+    """Return the nodes to which the stored entries of a CSR matrix lead from any of `starts`."""
+    from scipy import sparse
+    from scipy.sparse import csgraph
+
+    # One search, from an extra node that leads to them all.
+    n, indices = arcs.shape[0], np.concatenate([arcs.indices, starts])
+    rows = np.ones(len(indices)), indices, np.append(arcs.indptr, len(indices))
+    found = np.zeros(n + 1, np.bool_)
+    extended = sparse.csr_array(rows, (n + 1, n + 1))
+    found[csgraph.breadth_first_order(extended, n, return_predecessors=False)] = True
+    return found[:n]

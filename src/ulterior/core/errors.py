@@ -21,5 +21,13 @@ class ConvergenceError(UlteriorError, RuntimeError):
     """An iteration reached its cap with no usable answer."""
 
 
-class ConvergenceWarning(UserWarning):
+class ClusterError(UlteriorError, RuntimeError):
+    """A Ray cluster could not finish the work."""
+
+
+class UlteriorWarning(UserWarning):
+    """The work went on, but with something assumed, left out or short of what was asked."""
+
+
+class ConvergenceWarning(UlteriorWarning):
     """An iteration stopped early; the result says so too."""

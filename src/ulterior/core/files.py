@@ -1,10 +1,10 @@
-"""Writes a file so that it is either whole or untouched."""
+"""Writes a file so that it is either whole or untouched, and by one process at a time."""
 
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
@@ -42,3 +42,20 @@ def replacing(path: FilePath) -> Iterator[Path]:
         raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: FilePath) -> Iterator[None]:
+    """Wait until no other process or thread holds `path`, and hold it. A thread may nest this."""
+    from filelock import FileLock
+
+    check_writable(path)
+    target = Path(path).resolve()
+    # The file itself is replaced by each save, so the lock is an empty one beside it.
+    lock = FileLock(target.with_name(f".{target.name}.lock"), mode=0o666, is_singleton=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(lock)
+        except OSError as error:
+            raise InputError(f"Cannot lock {path}: {error.strerror or error}.") from error
+        yield

@@ -82,7 +82,7 @@ def latex_table(columns: Columns, digits: int = 6) -> str:
 
 def html_table(columns: Columns, digits: int = 6) -> str:
     """Return a `<table>`, which is safe to place in a page as it is."""
-    written = _written(columns, digits, html.escape, typeset)
+    written = _written(columns, digits, html.escape, _typeset)
     kinds = [("number", "right") if column.is_numeric else ("label", "left") for column in written]
 
     def line(tag: str, row: tuple[str, ...]) -> str:
@@ -97,7 +97,7 @@ def html_table(columns: Columns, digits: int = 6) -> str:
     return f"<table>\n<thead>{line('th', header)}</thead>\n<tbody>\n{body}</tbody>\n</table>"
 
 
-def typeset(figure: str) -> str:
+def _typeset(figure: str) -> str:
     """Return a written number with the signs that print uses."""
     return figure.replace("-", "−").replace("inf", "∞")
 

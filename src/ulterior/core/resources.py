@@ -35,7 +35,7 @@ def allowed_cores() -> int:
     return math.ceil(min(limits))
 
 
-def room_in_memory() -> Iterator[float]:
+def _room_in_memory() -> Iterator[float]:
     """Yield the bytes that are left on the machine, and under each limit on this process."""
     import psutil
 
@@ -104,7 +104,7 @@ _SHORTAGE = re.compile(
 
 def free_memory() -> float:
     """Return the bytes that this process can still take, within any limit set on it."""
-    return float(max(min(room_in_memory()), 0))
+    return float(max(min(_room_in_memory()), 0))
 
 
 def ran_out(error: BaseException | None) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.special import gammaln, logsumexp
 
-from ulterior.core.errors import InputError
+from ulterior.core.errors import InputError, UlteriorWarning
 from ulterior.core.types import Bools, Floats, Ints
 
 _STEPS_FOR_MOVE, _FEWEST_STEPS, _MOST_STEPS = 5, 8_000, 30_000
@@ -109,6 +109,7 @@ class Trial:
             warnings.warn(
                 f"the environment has no `initial_state_distrib`, so the start is estimated from "
                 f"{self._budget:,} resets. To give it exactly, use mdp.replace(start=).",
+                UlteriorWarning,
                 stacklevel=4,
             )
         return np.array([firsts[state] / self._budget for state in self._table.states.tolist()])

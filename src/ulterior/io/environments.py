@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ulterior.core.errors import InputError
+from ulterior.core.errors import InputError, UlteriorWarning
 from ulterior.core.types import Bools, Ints
 from ulterior.io.environment_checks import Published, Trial, mismatch
 from ulterior.learn.simulator import RECORDERS, Recipe, layers, time_limit
@@ -57,7 +57,9 @@ def from_gymnasium(
     mdp = _mdp(table, discount, horizon)
     if limit and horizon and horizon > limit:
         warnings.warn(
-            f"horizon is {horizon}, but the environment stops after {limit} steps.", stacklevel=2
+            f"horizon is {horizon}, but the environment stops after {limit} steps.",
+            UlteriorWarning,
+            stacklevel=2,
         )
     return mdp
 

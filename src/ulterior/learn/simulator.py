@@ -18,7 +18,7 @@ from gymnasium.wrappers import TimeLimit
 from numpy.typing import NDArray
 
 from ulterior.core.archive.file import Saveable
-from ulterior.core.cluster.parts import RayAddress, hold, machines
+from ulterior.core.cluster.parts import RayAddress, machines, place_parts
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.policies.batches import as_batch
@@ -201,7 +201,9 @@ class Simulator:
                 )
             n_workers = sum(machines(ray))
             shares = [(worker, n_workers) for worker in range(n_workers)]
-            self._workers = self._cleanup.enter_context(hold(_Worker, self._make, shares, ray))
+            self._workers = self._cleanup.enter_context(
+                place_parts(_Worker, self._make, shares, ray)
+            )
 
     def shared_out(
         self, play: Callable[..., Iterator[T]], seeds: Ints, *arguments: Any

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ulterior.core.arrays import reachable
 from ulterior.core.checks import check_choice, check_count
 from ulterior.core.errors import InputError, UnboundedError
 from ulterior.core.resources import require_memory
@@ -93,8 +94,6 @@ def can_finish(mdp: MDP) -> Bools:
     """Return the states from which some way leads to the end of the episode."""
     if mdp.horizon is not None or not mdp.can_end:
         return np.full(mdp.n_states, mdp.horizon is not None)
-    from ulterior.core.graphs import reachable
-
     backward = chain_of(mdp, np.ones(len(mdp.pairs))).T.tocsr()
     return reachable(backward, mdp.pairs.states[mdp.ending > 0])
 
@@ -159,7 +158,6 @@ def _averaged(system: ChainSystem, masses: Floats) -> tuple[Floats, float]:
 
 def require_ending(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
     """Raise unless episodes from `start` surely end; return the policy on the states they visit."""
-    from ulterior.core.graphs import reachable
     from ulterior.plan.reachability import recurrent_states
 
     reached = reachable(chain_of(mdp, probabilities) > 0, np.flatnonzero(start))

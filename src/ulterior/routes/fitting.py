@@ -13,7 +13,7 @@ from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.progress import report
-from ulterior.core.splits import spread_order
+from ulterior.core.seeds import spread_order
 from ulterior.core.text import counted, number
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.conditioning import AS_GIVEN, Conditioning

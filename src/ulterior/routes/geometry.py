@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulterior.core.arrays import members, offsets_of, segment_of
-from ulterior.core.errors import InputError
+from ulterior.core.errors import InputError, UlteriorWarning
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.routes.network import Network
 
@@ -68,7 +68,7 @@ def link_lines(network: Network, need: str) -> Lines:
     """Return where each link's points start, and the points. `need` is named in any error."""
     network.link_ends(need)
     if fault := network.unreadable.get("geometry"):
-        warnings.warn(f"The links are drawn straight. {fault}", stacklevel=2)
+        warnings.warn(f"The links are drawn straight. {fault}", UlteriorWarning, stacklevel=2)
     if network.coordinates is None:
         raise InputError(
             f"{need} needs coordinates: give --nodes, with node_id, and lon and lat or x and y."
@@ -91,6 +91,7 @@ def turn_sides(network: Network, need: str) -> Ints:
             "The coordinates are taken as planar, since nothing says that they are degrees. If "
             f"they are, {n_changed:,} turns are misjudged: give --crs degrees (crs= in Python). "
             "If not, --crs planar silences this.",
+            UlteriorWarning,
             stacklevel=2,
         )
     return sides

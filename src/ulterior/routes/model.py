@@ -14,7 +14,7 @@ from scipy.special import softmax
 from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import as_floats, positions_in, segment_of, sums_by
 from ulterior.core.checks import check_count
-from ulterior.core.errors import InputError, UnboundedError
+from ulterior.core.errors import InputError, UlteriorWarning, UnboundedError
 from ulterior.core.frames import is_frame, is_pandas, plain_array, same_rows
 from ulterior.core.resources import require_memory
 from ulterior.core.text import counted
@@ -171,7 +171,7 @@ class RouteModel(Saveable):
             served = np.where(np.isfinite(values), counts, 0)
             if stranded := np.count_nonzero(counts > served):
                 message = f"No route joins {counted(stranded, 'pair')}; their demand is left out."
-                warnings.warn(message, stacklevel=2)
+                warnings.warn(message, UlteriorWarning, stacklevel=2)
         n_links, totals = len(self.network.links), arc_flows @ journeys.design
         flows = np.bincount(journeys.arc_links - NONE, arc_flows, n_links + 1)[1:]
         if self.ends.origin == "link":

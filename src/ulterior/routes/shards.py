@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.arrays import sums_by
-from ulterior.core.cluster.parts import Held, RayAddress, hold, machines
+from ulterior.core.cluster.parts import PlacedParts, RayAddress, machines, place_parts
 from ulterior.core.errors import InputError, UnboundedError
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.inference import Scores
@@ -69,7 +69,7 @@ class _Shard(NamedTuple):
 class ShardedLikelihood:
     """An `Objective`. Only weights go to the shards, and only sums come back."""
 
-    def __init__(self, shards: Held[_Shard], sampled: bool, cluster: str | None) -> None:
+    def __init__(self, shards: PlacedParts[_Shard], sampled: bool, cluster: str | None) -> None:
         self._shards, self._sampled, self._cluster = shards, sampled, cluster
         self.tally = Tally(*shards.add(_tally))
         if not self.tally.destination_counts.any():
@@ -131,7 +131,7 @@ def sharded(
     """
     count = len(machines(ray))
     loaders = _split(trips, count, cluster) if isinstance(trips, Trips) else trips.loaders(count)
-    with hold(_load, (trips.network, likelihood, ends, cluster), loaders, ray) as shards:
+    with place_parts(_load, (trips.network, likelihood, ends, cluster), loaders, ray) as shards:
         yield ShardedLikelihood(shards, sampled, cluster)
 
 

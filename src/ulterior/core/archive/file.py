@@ -6,12 +6,11 @@ import math
 import pkgutil
 import zipfile
 import zlib
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from ulterior.core.archive.migrations import FORMAT_VERSION, Record, migrate, records_in
-from ulterior.core.archive.revisions import Revision, revision_in
 from ulterior.core.archive.schemas import SCHEMAS
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath, replacing
@@ -19,6 +18,9 @@ from ulterior.core.files import FilePath, replacing
 _MANIFEST = "ulterior.json"
 _TAGS = {schema.location: tag for tag, schema in SCHEMAS.items()}
 _COMPRESS_BELOW_BYTES = 50e6
+
+Revision: TypeAlias = tuple[int, ...]
+"""The checksums of a saved file's parts. Unlike its date, they change only with its content."""
 
 
 class Saveable:
@@ -31,7 +33,9 @@ class Saveable:
 
     def save(self, path: FilePath) -> None:
         """Write this to `path`, for `ulterior.load`. An earlier file survives any failure."""
-        save(self, path)
+        with replacing(path) as draft, zipfile.ZipFile(draft, "w", compresslevel=1) as archive:
+            manifest = {"version": FORMAT_VERSION, "result": _Writer(archive).encode(self)}
+            archive.writestr(_MANIFEST, json.dumps(manifest, allow_nan=False), zipfile.ZIP_DEFLATED)
 
     def saved_fields(self) -> dict[str, Any]:
         """Return what is written to the file, by the names of the attributes."""
@@ -47,13 +51,6 @@ class Saveable:
         """Hear which file this was loaded from. Only what goes on changing needs to know."""
 
 
-def save(result: Saveable, path: FilePath) -> None:
-    """Write `result` to `path` atomically."""
-    with replacing(path) as draft, zipfile.ZipFile(draft, "w", compresslevel=1) as archive:
-        manifest = {"version": FORMAT_VERSION, "result": _Writer(archive).encode(result)}
-        archive.writestr(_MANIFEST, json.dumps(manifest, allow_nan=False), zipfile.ZIP_DEFLATED)
-
-
 def load(path: FilePath) -> Any:
     """Open any result that was written by its `save` method or by a command's `--out`."""
     try:
@@ -64,7 +61,7 @@ def load(path: FilePath) -> Any:
             record = _Reader(archive).decode(manifest["result"])
             migrate(record, version)
             result = _build(record)
-            result.note_source(path, revision_in(archive))
+            result.note_source(path, _revision_in(archive))
             return result
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise InputError(f"Cannot open {path}: {error.strerror}.") from error
@@ -77,6 +74,21 @@ def load(path: FilePath) -> Any:
         raise InputError(
             f"{path} is not a saved ulterior result, or it is damaged or cut short ({error})."
         ) from error
+
+
+def _revision_in(archive: zipfile.ZipFile) -> Revision:
+    return tuple(member.CRC for member in archive.infolist())
+
+
+def revision_at(path: FilePath) -> Revision | None:
+    """Return the revision that `path` holds now, or None if there is no such file."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return _revision_in(archive)
+    except FileNotFoundError:
+        return None
+    except (OSError, zipfile.BadZipFile):
+        return ()
 
 
 class _UnknownError(Exception):

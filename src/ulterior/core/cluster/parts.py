@@ -6,8 +6,10 @@ after a worker is lost, so it must have no effect but its answer.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import contextmanager
 from typing import Any, Generic, TypeAlias, TypeVar
+
+from ulterior.core.threads import thread_count
 
 Shared = TypeVar("Shared")
 Part = TypeVar("Part")
@@ -35,31 +37,31 @@ def map_parts(
     """
     if ray is None:
         return (function(shared, part) for part in parts)
-    from ulterior.core.cluster.workers import Cluster
+    from ulterior.core.cluster import workers
 
-    return Cluster.at(ray).map(function, shared, parts)
+    workers.connect(ray)
+    return workers.map_tasks(function, shared, parts)
 
 
 def machines(ray: RayAddress) -> list[int]:
     """Return the number of cores on each machine. This also checks that the cluster answers."""
     if ray is None:
-        from ulterior.core.threads import thread_count
-
         return [thread_count()]
-    from ulterior.core.cluster.workers import Cluster
+    from ulterior.core.cluster import workers
 
-    return list(Cluster.at(ray).cores().values())
+    workers.connect(ray)
+    return list(workers.cores_by_node().values())
 
 
-class Held(Generic[State]):
-    """Parts that stay where they were built, to be asked again and again. See `hold`."""
+class PlacedParts(Generic[State]):
+    """Parts that stay where they were built, to be asked again and again. See `place_parts`."""
 
-    def __init__(self, states: Sequence[State]) -> None:
-        self._states = states
+    def __init__(self, ask: Callable[..., list[Any]]) -> None:
+        self._ask = ask
 
     def each(self, function: Callable[..., Answer], *arguments: Any) -> list[Answer]:
         """Return `function(state, *arguments)` for each part's state."""
-        return [function(state, *arguments) for state in self._states]
+        return self._ask(function, arguments)
 
     def add(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return the sum of what `each` gives: tuples entry by entry, and None if any is None."""
@@ -70,24 +72,26 @@ class Held(Generic[State]):
             return tuple(map(sum, zip(*answers, strict=True)))
         return sum(answers)
 
-    def close(self) -> None:
-        """Let go of the parts."""
-        self._states = []
 
-
-def hold(
+@contextmanager
+def place_parts(
     build: Callable[[Shared, Part], State],
     shared: Shared,
     parts: Sequence[Part],
     ray: RayAddress = None,
-) -> closing[Held[State]]:
-    """Return a context in which each part has a worker that holds `build(shared, part)`.
+) -> Iterator[PlacedParts[State]]:
+    """Give each part a worker that keeps `build(shared, part)` until the block ends.
 
     On Ray the parts are dealt out among the machines, and those on one machine share its cores.
     A worker that takes the place of a lost one builds its state afresh.
     """
     if ray is None:
-        return closing(Held([build(shared, part) for part in parts]))
-    from ulterior.core.cluster.workers import Cluster
+        states = [build(shared, part) for part in parts]
+        yield PlacedParts(lambda function, arguments: [function(s, *arguments) for s in states])
+        states.clear()
+        return
+    from ulterior.core.cluster import workers
 
-    return closing(Cluster.at(ray).hold(build, shared, parts))
+    workers.connect(ray)
+    with workers.actors(build, shared, parts) as ask:
+        yield PlacedParts(ask)

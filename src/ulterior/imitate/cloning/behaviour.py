@@ -17,7 +17,7 @@ from ulterior.core.arrays import distinct
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns
-from ulterior.core.splits import spread_order
+from ulterior.core.seeds import spread_order
 from ulterior.core.text import counted
 from ulterior.core.types import Bools, Seed
 from ulterior.imitate.cloning.examples import Examples

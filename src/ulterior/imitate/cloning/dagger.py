@@ -11,13 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core import progress
-from ulterior.core.archive.file import Saveable, load
-from ulterior.core.archive.revisions import locked, revision_at
+from ulterior.core.archive.file import Saveable, load, revision_at
 from ulterior.core.checks import check_count
 from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
-from ulterior.core.files import FilePath
+from ulterior.core.files import FilePath, locked
 from ulterior.core.frames import BY_POSITION, is_frame, is_pandas
 from ulterior.core.markup import Columns
 from ulterior.core.text import counted

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.errors import InputError
-from ulterior.core.estimators import seeded_clone
+from ulterior.core.seeds import seeded_clone
 from ulterior.core.types import Floats
 from ulterior.imitate.descent import Patience, descend
 from ulterior.model.policies.distributions import Categorical, Distribution, Noise

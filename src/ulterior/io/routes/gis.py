@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ulterior.core.arrays import offsets_of
-from ulterior.core.errors import InputError
+from ulterior.core.errors import InputError, UlteriorWarning
 from ulterior.core.files import FilePath, replacing
 from ulterior.core.frames import columns_of, is_frame, is_pandas, plain_array, same_rows
 from ulterior.core.text import name_key
@@ -166,7 +166,7 @@ def _features(
     offsets, coordinates = link_lines(network, "A map")
     if not network.degrees:
         message = "The coordinates are not known to be degrees; tell the map their projection."
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, UlteriorWarning, stacklevel=3)
     start, points = offsets.tolist(), coordinates.tolist()
     rows = zip(*(values.tolist() for values in columns.values()), strict=True)
     for chain, row in zip(chains, rows, strict=True):

@@ -16,7 +16,7 @@ import numpy as np
 
 from ulterior.core import progress
 from ulterior.core.database import FORMULA_GUARD, connect
-from ulterior.core.errors import InputError
+from ulterior.core.errors import InputError, UlteriorWarning
 from ulterior.core.frames import index_of, is_row_number, may_number_rows
 from ulterior.core.text import name_key
 from ulterior.core.types import Floats, Ints
@@ -272,7 +272,7 @@ class Table(Header):
         """Tell the user, once, how something was read."""
         if remark not in self._said:
             self._said.add(remark)
-            warnings.warn(remark, stacklevel=1)
+            warnings.warn(remark, UlteriorWarning, stacklevel=1)
 
     def cell(self, record: int, name: str) -> str:
         """Return a cell's text, for a message. `record` counts from the one below the header."""

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import distinct
 from ulterior.core.checks import check_choice, check_count
-from ulterior.core.errors import InputError
+from ulterior.core.errors import InputError, UlteriorWarning
 from ulterior.core.resources import require_memory
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.model.labels import Labels
@@ -252,7 +252,9 @@ def _function(family: str, encoder: Encoder, n_outputs: int, hidden: Sequence[in
         return Lookup(n_states, n_outputs)
     if family == "auto" and not has_jax():
         warnings.warn(
-            'Using a linear policy. For a neural one: pip install "ulterior[neural]"', stacklevel=2
+            'Using a linear policy. For a neural one: pip install "ulterior[neural]"',
+            UlteriorWarning,
+            stacklevel=2,
         )
         family = "linear"
     if family == "linear":

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from ulterior.core.arrays import offsets_of
-from ulterior.core.graphs import reachable
+from ulterior.core.arrays import offsets_of, reachable
 from ulterior.core.native.extended import PLAIN, Numbers, from_logs, to_logs
 from ulterior.core.progress import report
 from ulterior.core.resources import require_memory
