@@ -86,8 +86,11 @@ def train(
             result = saved.resume(_same_environment(saved, env_id, arguments), **limits)
         elif env_id is None:
             raise InputError("Name an environment, such as CartPole-v1, or give --resume FILE.")
+        elif _is_unfinished(out):
+            raise InputError(
+                f"{out} holds an interrupted training. Go on with --resume {out}, or delete it."
+            )
         else:
-            _spare_unfinished(out)
             settings |= _start(start_from, settings) if start_from else {}
             recipe = ul.learn.Recipe(env_id, arguments)
             result = ul.learn.train(recipe, **{"seed": 0, **settings}, **limits)
@@ -135,13 +138,6 @@ def _is_unfinished(path: Path | None) -> bool:
         if path and isinstance(saved := ul.load(path), ul.learn.Training):
             return not saved.finished
     return False
-
-
-def _spare_unfinished(out: Path | None) -> None:
-    if _is_unfinished(out):
-        raise InputError(
-            f"{out} holds an interrupted training. Go on with --resume {out}, or delete it."
-        )
 
 
 def clone(

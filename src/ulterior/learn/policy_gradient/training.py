@@ -74,7 +74,7 @@ class Settings(Saveable):
         if self.batch_steps is not None:
             check_count("batch_steps", self.batch_steps)
         if not self.reward_to_go and self.algorithm != "reinforce":
-            raise InputError("Only REINFORCE can credit actions with the whole return.")
+            raise InputError("Only REINFORCE can weight actions by the whole return.")
 
 
 class LearningCurve(NamedTuple):
