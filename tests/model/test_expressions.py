@@ -9,7 +9,7 @@ import pytest
 
 import ulterior as ul
 from ulterior.model.expressions import Rows, parse, split_outside, text_column
-from ulterior.model.recipe import Recipe
+from ulterior.model.recipe import FeatureRecipe
 from ulterior.routes import Network, RouteFeatures, RouteModel
 
 NAN = math.nan
@@ -28,7 +28,7 @@ def rows(**columns):
 
 
 def recipe(table, **features):
-    return Recipe.found(
+    return FeatureRecipe.found(
         [(name, [(text, None)]) for name, text in features.items()], lambda _: table
     )
 

@@ -18,4 +18,4 @@ from .policies.tabular import DeterministicPolicy as DeterministicPolicy
 from .policies.tabular import Policy as Policy
 from .policies.tabular import StochasticPolicy as StochasticPolicy
 from .policies.tabular import TabularPolicy as TabularPolicy
-from .recipe import Recipe as Recipe
+from .recipe import FeatureRecipe as FeatureRecipe

@@ -17,7 +17,7 @@ from ulterior.core.types import Floats, Ints, Sparse
 from ulterior.model.checking.alignment import by_label, columns_by_label, is_labelled
 from ulterior.model.labels import label_array
 from ulterior.model.pairs import Pairs
-from ulterior.model.recipe import Recipe
+from ulterior.model.recipe import FeatureRecipe
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,7 +34,7 @@ class Features(Saveable):
     matrix: Floats | Sparse
     names: tuple[str, ...]
     by_pair: bool
-    recipe: Recipe | None = None
+    recipe: FeatureRecipe | None = None
 
     @classmethod
     def of(cls, values: Any, pairs: Pairs, names: Sequence[str] | None = None) -> Self:
@@ -77,7 +77,7 @@ class Features(Saveable):
         matrix: Any,
         names: Sequence[str],
         by_pair: bool,
-        recipe: Recipe | None = None,
+        recipe: FeatureRecipe | None = None,
     ) -> Self:
         """Return features from a matrix that already has one row for each pair or state."""
         names = tuple(map(str, names))

@@ -26,7 +26,7 @@ _MOST_CATEGORIES = 200
 
 
 @dataclass(frozen=True)
-class Recipe(Saveable):
+class FeatureRecipe(Saveable):
     """Named features as expressions, which can be followed again on new rows.
 
     Attributes:
@@ -103,10 +103,10 @@ class Recipe(Saveable):
         require_memory(16 * rows.count * len(self.names), job, "Use fewer categories.")
         return np.column_stack(list(self.columns(rows)))
 
-    def only(self, features: Sequence[int]) -> "Recipe":
+    def only(self, features: Sequence[int]) -> "FeatureRecipe":
         """Return the recipe for just these features."""
         names = tuple(self.names[at] for at in features)
-        return Recipe(names, tuple(self.terms[at] for at in features), self.categories)
+        return FeatureRecipe(names, tuple(self.terms[at] for at in features), self.categories)
 
     def remarks(self) -> list[str]:
         """Return what a reader of the weights needs to know."""

@@ -15,7 +15,7 @@ from ulterior.core.text import listing, name_key, suggestion
 from ulterior.core.types import Floats, Sparse
 from ulterior.model.expressions import Column, Rows, parse, quoted, split_outside, take, text_column
 from ulterior.model.labels import label_key
-from ulterior.model.recipe import Factor, Recipe
+from ulterior.model.recipe import Factor, FeatureRecipe
 from ulterior.routes.geometry import turn_sides
 from ulterior.routes.network import Attribute, Network
 
@@ -35,7 +35,7 @@ class FeatureMatrices(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RouteFeatures(Recipe):
+class RouteFeatures(FeatureRecipe):
     """A recipe for the features, which can be followed again when attributes change.
 
     Attributes:
@@ -59,7 +59,7 @@ class RouteFeatures(Recipe):
         if not products:
             raise InputError(f"Name at least one feature. {_choices(network)}")
         rows = cache(lambda of_turns: _rows(network, of_turns))
-        found = Recipe.found(products, lambda part: rows(_of_turns(network, part.names)))
+        found = FeatureRecipe.found(products, lambda part: rows(_of_turns(network, part.names)))
         return cls(**vars(found), offsets=offsets)
 
     def users(self, network: Network, attribute: str) -> list[str]:

@@ -69,7 +69,7 @@ route_model ulterior.routes.model.RouteModel network features weights ends close
     destination_counts
 
 route_features ulterior.routes.features.RouteFeatures names terms categories offsets
-recipe ulterior.model.recipe.Recipe names terms categories
+feature_recipe ulterior.model.recipe.FeatureRecipe names terms categories
 
 route_specification ulterior.routes.fitting.Specification features ends fixed l2 penalty errors
     max_iterations cluster

@@ -17,7 +17,7 @@ from ulterior.model.features import Features, differing_at_terminal
 from ulterior.model.labels import BLANK, LabelColumn
 from ulterior.model.mdp import MDP
 from ulterior.model.pairs import Pairs
-from ulterior.model.recipe import Recipe
+from ulterior.model.recipe import FeatureRecipe
 
 _WHERE = "the transitions"
 
@@ -26,7 +26,7 @@ def read_features(
     source: TableSource,
     mdp: MDP,
     *,
-    use: str | Sequence[str] | Recipe | None = None,
+    use: str | Sequence[str] | FeatureRecipe | None = None,
     fill_zero: bool = False,
     columns: Mapping[str, str] | None = None,
 ) -> Features:
@@ -45,12 +45,14 @@ def read_features(
     use = [each.strip() for each in split_outside(use)] if isinstance(use, str) else use
     table = Table(source, "features", ["state"], columns, [mdp.states, mdp.actions])
     keys = ["state", "action"] if table.has("action") else ["state"]
-    if use is None or isinstance(use, Recipe):
+    if use is None or isinstance(use, FeatureRecipe):
         table.require_headers()
-    if not (wanted := table.others(*keys) if use is None or isinstance(use, Recipe) else use):
+    if not (
+        wanted := table.others(*keys) if use is None or isinstance(use, FeatureRecipe) else use
+    ):
         raise InputError(f"{table.name} has no column of features beside {' and '.join(keys)}.")
     texts = [quoted(table.header(each)) if table.has(each) else each for each in wanted]
-    recipe = _part_for(table, wanted, use) if isinstance(use, Recipe) else None
+    recipe = _part_for(table, wanted, use) if isinstance(use, FeatureRecipe) else None
     used = recipe.uses() if recipe else [name for text in texts for name in parse(text).names]
     names = [name for name in dict.fromkeys(used) if name not in keys]
     labels = [name for name in names if table.is_text(name)]
@@ -73,7 +75,9 @@ def read_features(
     if len(rows) < read.n_rows:
         read, states, owners = read.select(rows), states[rows], owners[rows]
     cells = rows_of(read)
-    recipe = recipe or Recipe.found([(None, [(text, None)]) for text in texts], lambda _: cells)
+    recipe = recipe or FeatureRecipe.found(
+        [(None, [(text, None)]) for text in texts], lambda _: cells
+    )
     values = recipe.matrix(cells)
     row_of = np.full(len(mdp.pairs) if by_pair else mdp.n_states, -1)
     row_of[owners] = np.arange(read.n_rows)
@@ -97,7 +101,7 @@ def rows_of(read: Records) -> Rows:
     return Rows(read.n_rows, columns.__getitem__, lambda row: f"at {read.place(row)}")
 
 
-def _part_for(table: Table, headers: Sequence[str], recipe: Recipe) -> Recipe:
+def _part_for(table: Table, headers: Sequence[str], recipe: FeatureRecipe) -> FeatureRecipe:
     """Return the features of a recipe that depend on these columns of a table."""
     uses = [
         {table.header(n) for n in recipe.uses(at) if table.has(n)}
