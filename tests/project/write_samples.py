@@ -9,11 +9,12 @@ import ulterior as ul
 from ulterior import analyse, bandits, imitate, learn
 
 FOLDER = Path(__file__).with_name("saved")
+RECORDED_BY_REPR = {"Log", "RouteModel"}  # These had no table when their samples were written.
 
 
 def contents(result):
     """Plain values that a later release must still find in the file."""
-    if not hasattr(result, "table"):
+    if not hasattr(result, "table") or type(result).__name__ in RECORDED_BY_REPR:
         return [repr(result)]
     columns = map(np.asarray, result.table().values())
     return [

@@ -249,7 +249,7 @@ def test_demand_between_zones_goes_to_their_nodes():
     mapped = {"origin": "o_zone_id", "destination": "d_zone_id"}
     for columns in None, mapped:
         demand = read_demand(table | {"volume": [70]}, network, columns=columns)
-        assert [part.tolist() for part in demand[1:]] == [[3], [4], [70]]
+        assert [part.tolist() for part in demand.table().values()] == [[3], [4], [70]]
     with pytest.raises(InputError, match="could be nodes or zones"):
         read_demand({"origin": [1], "destination": [2]}, network)
     with pytest.raises(InputError, match=r"zone 1 has no node.*--places node"):

@@ -119,7 +119,7 @@ def test_limas_demand_is_between_its_zones():
         pd.read_csv(folder / "demand.csv"),
     )
     demand = read_demand(folder / "demand.csv", network)
-    np.testing.assert_array_equal(np.array(demand[1:]).T, table)
+    np.testing.assert_array_equal(demand.to_frame(), table)
     flows = RouteModel.of(network, {"length": -0.01, "constant": -1}).flows(demand)
     between = table[table["orig_taz"] != table["dest_taz"]]
     centroids = network.nodes.values[network.centroids]

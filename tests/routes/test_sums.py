@@ -17,10 +17,8 @@ import ulterior as ul
 from ulterior.core.errors import TooLargeError, UnboundedError
 from ulterior.core.native.extended import EXTENDED, PLAIN
 from ulterior.routes import Ends, Network, RouteModel, Trips, generate_city
-from ulterior.routes.engine import tree
-from ulterior.routes.engine import tree_solves as climbs
+from ulterior.routes.engine import sums, tree
 from ulterior.routes.engine.graph import Factors, Graph
-from ulterior.routes.engine.sums import Solves
 
 seeds = st.integers(0, 10_000)
 
@@ -75,20 +73,20 @@ def _graph_without_cuts():
     return Graph(600, np.sort(tails), heads[np.argsort(tails, kind="stable")])
 
 
-@pytest.mark.parametrize("kind", [PLAIN, EXTENDED], ids=["plain", "wide"])
-@pytest.mark.parametrize("method", ["climbs", "solves"])
+@pytest.mark.parametrize("kind", [PLAIN, EXTENDED], ids=["plain", "extended"])
+@pytest.mark.parametrize("method", [sums.TreeSolves, sums.FullSolves])
 @pytest.mark.parametrize("make", [_street_graph, _graph_without_cuts])
-def test_each_method_and_number_on_many_blocks_and_batches(make, method, kind, monkeypatch):
-    monkeypatch.setattr(climbs, "_NUMBERS_IN_A_BATCH", 20_000)
-    monkeypatch.setattr(climbs, "_NUMBERS_IN_A_SHEET", 1)
-    monkeypatch.setattr(climbs, "_FEWEST_IN_A_SHEET", 30)
-    monkeypatch.setattr(climbs, "_LEAST_SHARED_WORK", 1e4)
+def test_each_method_and_number_on_many_supernodes_and_batches(make, method, kind, monkeypatch):
+    monkeypatch.setattr(sums, "_NUMBERS_IN_A_BATCH", 20_000)
+    monkeypatch.setattr(sums, "_NUMBERS_IN_A_SHEET", 1)
+    monkeypatch.setattr(sums, "_FEWEST_IN_A_SHEET", 30)
+    monkeypatch.setattr(sums, "_LEAST_SHARED_WORK", 1e4)
     monkeypatch.setattr(tree, "_LEAST_SHARED_WORK", 1e4)
     graph, generator = make(), np.random.default_rng(1)
     n, rewards = graph.n_states, -generator.uniform(2.3, 3.5, len(graph.tails))
     ends = np.array(np.divmod(generator.choice(n * n, 500, replace=False), n))
     counts = generator.uniform(0, 3, 500)
-    runner = climbs.Climbs(graph.plan, ends) if method == "climbs" else Solves(graph, ends)
+    runner = method(graph, ends)
     factors = Factors(graph, kind)
     for _ in range(2):  # The second run uses the memory of the first.
         factors.update(rewards)
@@ -96,10 +94,10 @@ def test_each_method_and_number_on_many_blocks_and_batches(make, method, kind, m
 
     arcs = np.zeros((n, n))
     np.add.at(arcs, (graph.tails, graph.heads), np.exp(rewards))
-    sums = np.linalg.inv(np.eye(n) - arcs)
-    totals = sums[ends[0], ends[1]]
-    through = sums[ends[0]].T * (counts / totals) @ sums[:, ends[1]].T
-    assert len(graph.plan.waves) > 1
+    inverse = np.linalg.inv(np.eye(n) - arcs)
+    totals = inverse[ends[0], ends[1]]
+    through = inverse[ends[0]].T * (counts / totals) @ inverse[:, ends[1]].T
+    assert len(graph.plan.levels) > 1
     np.testing.assert_allclose(logs, np.log(totals), atol=1e-10)
     expected = through[graph.tails, graph.heads] * np.exp(rewards)
     np.testing.assert_allclose(flows, expected, rtol=1e-9, atol=1e-12)

@@ -1,30 +1,129 @@
 """`ulterior routes`: fit a model of route choice to trips, and predict with it."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 from cyclopts import App, Parameter
 
 import ulterior as ul
-from ulterior.cli import routes_predictions as predictions
-from ulterior.cli.options import (
-    Checkpoint,
-    Errors,
-    Fixed,
-    Json,
-    Out,
-    Ray,
-    Renames,
-    assignments,
-    numeric_assignments,
-    renamed,
-)
-from ulterior.cli.terminal import check_cluster, check_out, deliver
+from ulterior.cli import options
+from ulterior.cli.options import Json, Places, Renames, Seed, listed, renamed
+from ulterior.cli.terminal import check_cluster, check_out, deliver, print_json, print_text
+from ulterior.core.errors import InputError
+from ulterior.core.formats import format_to_write
+from ulterior.core.text import aligned, counted, number
+
+if TYPE_CHECKING:
+    from ulterior.core.types import ArrayColumns
+    from ulterior.routes import Demand, Network, RouteFit, RouteModel, Trips
+
+Saved: TypeAlias = Annotated[Path, Parameter(help="A file from `ulterior routes fit --out`.")]
+Pairs: TypeAlias = Annotated[
+    Path | None, Parameter(help="A table of origin and destination, in place of one pair.")
+]
+End: TypeAlias = Annotated[
+    str | None, Parameter(help="One end of a single pair.", allow_leading_hyphen=True)
+]
+TableOut: TypeAlias = Annotated[Path | None, Parameter(help="Write a .csv or .parquet table.")]
+MapOut: TypeAlias = Annotated[
+    Path | None, Parameter(help="Write a .csv or .parquet table, or a .geojson map.")
+]
+
+_ROWS_SHOWN, _LINKS_SHOWN = 15, 8
 
 app = App(
     name="routes",
     help="Fit a model of route choice to trips, and predict routes and flows with it.",
 )
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class _Fitting:
+    """The options that go to `routes.fit` as they are.
+
+    Args:
+        origin: Whether a trip's first link is given, or only its first node. By default, whichever
+            the trips list.
+        destination: Likewise for the end of a trip.
+        first_arrival: A trip must end the first time that it reaches its destination.
+        offsets: Also fit a penalised reward for each link, or for each turn.
+        penalty: The L2 penalty on the offsets; auto chooses it on a fifth of the trips.
+        l2: An L2 penalty on the features' weights.
+        cluster: The column by which robust errors are clustered. By default, the trip.
+        max_iterations: The most steps that the fit may take.
+    """
+
+    origin: Literal["link", "node"] | None = None
+    destination: Literal["link", "node"] | None = None
+    first_arrival: bool = False
+    offsets: Literal["link", "turn"] | None = None
+    penalty: float | Literal["auto"] = 1.0
+    l2: Annotated[float, Parameter(name="--l2")] = 0.0
+    errors: options.Errors = None
+    cluster: str | None = None
+    max_iterations: int = 5000
+    checkpoint: options.Checkpoint = None
+    ray: options.Ray = None
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class _Reading:
+    """The options that go to `read_trips` as they are.
+
+    Args:
+        drop_broken: Leave out, and count, trips with a gap or an unknown label.
+        parallel: Where several links join two nodes of a trip, take the least of this attribute.
+        frequency_weights: The column that says how many identical trips each one stands for.
+        sampling_weights: The column of inverse probabilities of being in the sample.
+        weight: A column of weights of no stated kind, which are taken as sampling weights.
+    """
+
+    drop_broken: bool = False
+    parallel: str | None = None
+    frequency_weights: str | None = None
+    sampling_weights: str | None = None
+    weight: str | None = None
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class _Scenario:
+    """What is changed for a prediction, and how its tables are read.
+
+    Args:
+        close: Links to close: 12,13. One way of a two-way link is 12:forward or 12:reverse.
+        changes: New attributes, in a table by link_id or by from_link, to_link.
+    """
+
+    close: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True)] = ()
+    changes: Path | None = None
+    places: Places = None
+    columns: Renames = ()
+
+    def read(self, model: "RouteModel", table: Path | None) -> tuple["RouteModel", "Demand | None"]:
+        """Return the changed model, and the demand in any `table`."""
+        network, columns, demand = model.network, renamed(self.columns), None
+        with ul.io.shared_columns(columns):
+            if table is not None:
+                demand = ul.io.read_demand(table, network, places=self.places, columns=columns)
+            new = ul.io.read_changes(self.changes, network, columns=columns) if self.changes else {}
+            return model.changed(close=listed(self.close), attributes=new), demand
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class _Pair:
+    from_link: End = None
+    from_node: End = None
+    to_link: End = None
+    to_node: End = None
+
+
+_FITTING, _READING, _UNCHANGED, _NO_PAIR = _Fitting(), _Reading(), _Scenario(), _Pair()
 
 
 @app.command(sort_key=0)
@@ -37,28 +136,14 @@ def fit(
     turns: Path | None = None,
     nodes: Path | None = None,
     crs: str | None = None,
-    origin: Literal["link", "node"] | None = None,
-    destination: Literal["link", "node"] | None = None,
-    first_arrival: bool = False,
-    offsets: Literal["link", "turn"] | None = None,
-    penalty: float | Literal["auto"] = 1.0,
-    fixed: Fixed = (),
-    l2: Annotated[float, Parameter(name="--l2")] = 0.0,
-    errors: Errors = None,
-    cluster: str | None = None,
-    max_iterations: int = 5000,
+    fitting: _Fitting = _FITTING,
+    fixed: options.Fixed = (),
     columns: Renames = (),
     fill: tuple[str, ...] = (),
-    drop_broken: bool = False,
-    parallel: str | None = None,
-    frequency_weights: str | None = None,
-    sampling_weights: str | None = None,
-    weight: str | None = None,
+    reading: _Reading = _READING,
     group: tuple[str, ...] = (),
-    checkpoint: Checkpoint = None,
-    ray: Ray = None,
     json: Json = False,
-    out: Out = None,
+    out: options.Out = None,
 ) -> None:
     """Find what travellers trade off when they choose a route.
 
@@ -66,7 +151,7 @@ def fit(
         trips: A table of trip_id, step, and link_id or node_id; or a row for each trip, with a
             list under links or nodes.
         features: Attributes of links or turns; constant, u_turn, left_turn or right_turn; a
-            category, as road=main; or an expression, as log(length)*road. Separate them by commas.
+            category, as road=main; or a product, as length*road. Separate them with commas.
         links: A table of link_id, from_node, to_node and attributes; or a GMNS table or folder,
             or a TNTP or GeoJSON file.
         turns: A table of from_link, to_link and attributes, which are then the only turns; or
@@ -74,63 +159,234 @@ def fit(
         nodes: A table of node_id, with lon and lat or x and y for turn angles and maps, and perhaps
             zone_id and is_centroid.
         crs: What x and y are: degrees, planar, or a code such as EPSG:4326.
-        origin: Whether a trip's first link is given, or only its first node. By default, whichever
-            the trips list.
-        destination: Likewise for the end of a trip.
-        first_arrival: A trip must end the first time that it reaches its destination.
-        offsets: Also fit a penalised reward for each link, or for each turn.
-        penalty: The L2 penalty on the offsets; auto chooses it on a fifth of the trips.
-        l2: An L2 penalty on the features' weights.
-        cluster: The column by which robust errors are clustered. By default, the trip.
-        max_iterations: The most steps that the fit may take.
         fill: A value for an attribute's blanks: lanes=1. May be repeated.
-        drop_broken: Leave out, and count, trips with a gap or an unknown label.
-        parallel: Where several links join two nodes of a trip, take the least of this attribute.
-        frequency_weights: The column that says how many identical trips each one stands for.
-        sampling_weights: The column of inverse probabilities of being in the sample.
-        weight: A column of weights of no stated kind, which are taken as sampling weights.
         group: A column of the trips to keep in the saved fit, to compare groups. May be repeated.
     """
     in_folder = links.glob("*.csv") if links and links.is_dir() else ()
     check_out(out, trips, links, turns, nodes, *in_folder)
-    check_cluster(ray)
-    renames, held = renamed(columns), numeric_assignments("--fix", fixed)
-    from ulterior.io.tables.sources import is_parquet
+    check_cluster(fitting.ray)
+    renames, values = renamed(columns), options.numeric_assignments("--fix", fixed)
+    from ulterior.io.tables.sources import stored_format
 
-    is_held = ray is None or group or penalty == "auto" or not is_parquet(trips)
+    reads_here = fitting.ray is None or group or fitting.penalty == "auto"
+    read = ul.io.read_trips if reads_here or stored_format(trips) != "parquet" else ul.io.open_trips
+    groups = [*group, fitting.cluster] if fitting.cluster else group
     with ul.io.shared_columns(renames):
-        network = ul.io.read_network(
-            links, turns, nodes, crs=crs, columns=renames, fill=assignments("--fill", fill)
-        )
-        observed = (ul.io.read_trips if is_held else ul.io.open_trips)(
-            trips,
-            network,
-            columns=renames,
-            drop_broken=drop_broken,
-            parallel=parallel,
-            frequency_weights=frequency_weights,
-            sampling_weights=sampling_weights,
-            weight=weight,
-            groups=[*group, cluster] if cluster else group,
-        )
-    result = ul.routes.fit(
-        observed,
-        ",".join(features),
-        origin=origin,
-        destination=destination,
-        first_arrival=first_arrival,
-        offsets=offsets,
-        penalty=penalty,
-        fixed=held,
-        l2=l2,
-        errors=errors,
-        cluster=cluster,
-        max_iterations=max_iterations,
-        checkpoint=checkpoint,
-        ray=ray,
-    )
-    deliver(result, json, out)
+        blanks = options.assignments("--fill", fill)
+        network = ul.io.read_network(links, turns, nodes, crs=crs, columns=renames, fill=blanks)
+        observed = read(trips, network, columns=renames, groups=groups, **vars(reading))
+    deliver(ul.routes.fit(observed, listed(features), fixed=values, **vars(fitting)), json, out)
 
 
-for _place, _command in enumerate(predictions.COMMANDS, 1):
-    app.command(_command, sort_key=_place)
+@app.command(sort_key=1)
+def score(
+    fit: Saved,
+    trips: Path,
+    /,
+    *,
+    length: str | None = None,
+    columns: Renames = (),
+    json: Json = False,
+    out: TableOut = None,
+) -> None:
+    """Say how well a fit predicts other trips.
+
+    Args:
+        trips: Held-out trips, which are read as the fitted ones were.
+        length: The attribute by which routes overlap. By default, every link counts alike.
+    """
+    fitted = _load(fit, [trips], tables=[out], predicts=False)
+    result = fitted.model.score(ul.io.read_like(fitted, trips, columns=renamed(columns)), length)
+    _finish(result.trips, result.summary(), result.as_json() if json else None, out)
+
+
+@app.command(sort_key=2)
+def likely(
+    fit: Saved,
+    pairs: Pairs = None,
+    /,
+    *,
+    pair: _Pair = _NO_PAIR,
+    count: Annotated[int, Parameter(name=("--count", "-k"), help="Routes for each pair.")] = 3,
+    scenario: _Scenario = _UNCHANGED,
+    json: Json = False,
+    out: MapOut = None,
+) -> None:
+    """List the most likely routes between places, with their probabilities."""
+    model, ends = _between(_load(fit, [pairs, scenario.changes], out), pairs, pair, scenario)
+    _finish_routes(model.likely_routes(*ends, count), json, out)
+
+
+@app.command(sort_key=3)
+def sample(
+    fit: Saved,
+    pairs: Pairs = None,
+    /,
+    *,
+    pair: _Pair = _NO_PAIR,
+    count: Annotated[int, Parameter(help="Routes for each pair.")] = 1,
+    seed: Seed = 0,
+    scenario: _Scenario = _UNCHANGED,
+    json: Json = False,
+    out: MapOut = None,
+) -> None:
+    """Draw random routes between places."""
+    model, ends = _between(_load(fit, [pairs, scenario.changes], out), pairs, pair, scenario)
+    _finish_routes(model.sample(*ends, count, seed=seed), json, out)
+
+
+@app.command(sort_key=4)
+def flows(
+    fit: Saved,
+    demand: Path | None = None,
+    /,
+    *,
+    scenario: _Scenario = _UNCHANGED,
+    json: Json = False,
+    out: MapOut = None,
+    pairs_out: Annotated[Path | None, Parameter(help="Write each pair's expected utility.")] = None,
+) -> None:
+    """Predict the flow on each link, and how it moves if links close or change.
+
+    Args:
+        demand: A table of origin, destination and demand, or a TNTP file of trips. By default,
+            the fitted trips.
+    """
+    fitted = _load(fit, [demand, scenario.changes], out, [pairs_out])
+    changed, given = scenario.read(fitted.model, demand)
+    wanted = given or fitted.demand
+    result = changed.flows(wanted)
+    from ulterior.analyse.looseness import require_fixed_flows
+
+    require_fixed_flows(fitted, changed, wanted, result)
+    if scenario.close or scenario.changes:
+        result = result.compared_with(fitted.model.flows(wanted))
+    if pairs_out is not None:
+        ul.io.write_table(result.pairs, pairs_out)
+    content = result.as_json() if json else None
+    _finish(result.links, result.summary(), content, out, fitted.network)
+
+
+@app.command(sort_key=5)
+def destinations(
+    fit: Saved,
+    trips: Path,
+    /,
+    *,
+    candidates: Path | None = None,
+    top: int | None = None,
+    places: Places = None,
+    columns: Renames = (),
+    json: Json = False,
+    out: TableOut = None,
+) -> None:
+    """Say where trips are going, from how they have begun.
+
+    Args:
+        trips: The beginnings of trips, which are read as the fitted ones were.
+        candidates: A table of destination and an optional prior. By default, those of the fitted
+            trips, in proportion to their counts.
+        top: Keep only this many destinations for each trip.
+    """
+    fitted = _load(fit, [trips, candidates], tables=[out])
+    unweighted = dict.fromkeys(["frequency_weights", "sampling_weights", "weight"])
+    possible: Sequence[Any] = ()
+    with ul.io.shared_columns(renames := renamed(columns)):
+        model, begun = fitted.model, ul.io.read_like(fitted, trips, columns=renames, **unweighted)
+        if candidates is not None:
+            kind, *possible = ul.io.read_destinations(
+                candidates, model.network, places=places, columns=renames
+            )
+            model = model.between(model.ends.origin, kind)
+    table = model.destination_probabilities(begun, *possible, top=top)
+    dropped = f"\n{counted(begun.n_dropped, 'broken trip')} left out." * (begun.n_dropped > 0)
+    content = table | {"n_dropped": begun.n_dropped} if json else None
+    _finish(table, _first_rows(table, len(table["trip_id"])) + dropped, content, out)
+
+
+def _is_map(path: Path | None) -> bool:
+    return path is not None and path.suffix.lower() in (".geojson", ".json")
+
+
+def _load(
+    path: Path,
+    inputs: Sequence[Path | None],
+    map_or_table: Path | None = None,
+    tables: Sequence[Path | None] = (),
+    predicts: bool = True,
+) -> "RouteFit":
+    """Return the saved fit, once it is clear that every output can be written."""
+    outputs = [out for out in (map_or_table, *tables) if out is not None]
+    for out in outputs:
+        check_out(out, path, *inputs)
+        if not _is_map(out):
+            format_to_write(out)
+    if len({out.resolve() for out in outputs}) < len(outputs):
+        raise InputError(f"{outputs[0]} is named for two outputs. Give each its own file.")
+    if (wrong := next(filter(_is_map, tables), None)) is not None:
+        raise InputError(
+            f"{wrong}: this result is a table and no map. Name a .csv or .parquet file."
+        )
+    if not isinstance(fit := ul.load(path), ul.routes.RouteFit):
+        raise InputError(f"{path} holds a {type(fit).__name__}, not a fit of routes.")
+    if predicts:
+        fit.require_sound()
+    if _is_map(map_or_table):
+        ul.routes.link_lines(fit.network, "A map")
+    return fit
+
+
+def _between(
+    fit: "RouteFit", table: Path | None, pair: _Pair, scenario: _Scenario
+) -> tuple["RouteModel", tuple[Any, Any]]:
+    """Return the model between the right kinds of place, and the origins and destinations."""
+    start, goal = (pair.from_link, pair.from_node), (pair.to_link, pair.to_node)
+    if {start.count(None), goal.count(None)} != {1 if table is None else 2}:
+        raise InputError(
+            "Give a table of pairs, or else --from-link or --from-node and --to-link or --to-node."
+        )
+    model, demand = scenario.read(fit.model, table)
+    if demand is not None:
+        return model.between(*demand.places), (demand.origins, demand.destinations)
+    model = model.between("link" if start[0] else "node", "link" if goal[0] else "node")
+    return model, (start[0] or start[1], goal[0] or goal[1])
+
+
+def _first_rows(table: "ArrayColumns", n_rows: int) -> str:
+    shown = zip(*(column[:_ROWS_SHOWN].tolist() for column in table.values()), strict=True)
+    rows = [[number(v) if isinstance(v, float) else str(v) for v in row] for row in shown]
+    more = f"\n... and {n_rows - len(rows):,} more; --out writes them all." * (n_rows > len(rows))
+    return aligned(list(table), rows, text_columns=0) + more
+
+
+def _finish_routes(routes: "Trips", json: bool, out: Path | None) -> None:
+    import numpy as np
+
+    def abridged(links: list[Any]) -> str:
+        if len(links) > _LINKS_SHOWN:
+            skipped = f"({len(links) - _LINKS_SHOWN + 1} more)"
+            links = [*links[: _LINKS_SHOWN - 3], skipped, *links[-2:]]
+        return " ".join(map(str, links))
+
+    shown = [abridged(routes[route]) for route in range(min(len(routes), _ROWS_SHOWN))]
+    summary = _first_rows(routes.columns | {"links": np.array(shown)}, len(routes))
+    content = routes.columns | {"links": [routes[r] for r in range(len(routes))]} if json else None
+    _finish(routes.table() if out and not _is_map(out) else {}, summary, content, out, routes)
+
+
+def _finish(
+    table: "ArrayColumns",
+    summary: str,
+    content: dict[str, Any] | None,
+    out: Path | None,
+    shapes: "Network | Trips | None" = None,
+) -> None:
+    """Write `table` to `out`, as a map of `shapes` if it is named so, and print the result."""
+    if out is not None and shapes is not None and _is_map(out):
+        ul.io.write_geojson(shapes, out, table)
+    elif out is not None:
+        ul.io.write_table(table, out)
+    if content is None:
+        print_text(summary)
+    else:
+        print_json(content)

@@ -1,5 +1,4 @@
 from .city import generate_city as generate_city
-from .engine.journeys import Ends as Ends
 from .features import RouteFeatures as RouteFeatures
 from .fitting import RouteFit as RouteFit
 from .fitting import Specification as Specification
@@ -10,5 +9,6 @@ from .model import RouteModel as RouteModel
 from .network import Network as Network
 from .results import Demand as Demand
 from .results import Flows as Flows
-from .scoring import Score as Score
+from .results import Score as Score
+from .trips import Ends as Ends
 from .trips import Trips as Trips

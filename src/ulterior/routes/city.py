@@ -36,9 +36,8 @@ def generate_city(size: int, *, kept: float = 0.7, seed: Seed = None) -> Network
 
     corners = np.column_stack(np.divmod(grid.ravel(), size))
     metres = _BLOCK_METRES * (corners + generator.uniform(-_JITTER, _JITTER, corners.shape))
-    along_main = (corners[tails] == corners[heads]) & (
-        corners[tails] % _BLOCKS_BETWEEN_MAIN_ROADS == 0
-    )
+    on_main = corners % _BLOCKS_BETWEEN_MAIN_ROADS == 0
+    along_main = (corners[tails] == corners[heads]) & on_main[tails]
     attributes = {
         "length_km": np.linalg.norm(metres[heads] - metres[tails], axis=1) / 1000,
         "road": np.where(along_main.any(axis=1), "main", "side"),

@@ -21,7 +21,6 @@ from ulterior.estimate.estimation import MAX_ITERATIONS, estimate, hold
 from ulterior.estimate.inference import ERROR_KINDS, ErrorKind, Scores
 from ulterior.estimate.objective import Objective
 from ulterior.estimate.results import Estimate, Fit
-from ulterior.routes.engine.journeys import Ends
 from ulterior.routes.features import Offsets, RouteFeatures
 from ulterior.routes.fingerprints import fingerprint, fingerprints_match
 from ulterior.routes.likelihood import RouteLikelihood, by_move, on_entering
@@ -30,7 +29,7 @@ from ulterior.routes.network import Network, Place
 from ulterior.routes.results import Demand
 from ulterior.routes.shards import StoredTrips, Tally, sharded
 from ulterior.routes.start import feasible_start
-from ulterior.routes.trips import Trips, reads_sampling_weights
+from ulterior.routes.trips import Ends, Trips, reads_sampling_weights
 
 _PENALTIES_TO_TRY = 64 * 0.25 ** np.arange(7)
 _ONE_HELD_OUT_IN = 5

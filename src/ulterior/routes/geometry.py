@@ -105,12 +105,12 @@ def _might_be_degrees(lines: Lines) -> bool:
 
 def _sides(network: Network, lines: Lines, degrees: bool) -> Ints:
     (start, points), n_links = lines, len(network.links)
-    steps = np.diff(points, axis=0)
+    segments = np.diff(points, axis=0)
     if degrees:  # Meridians draw together toward the poles.
-        steps[:, 0] = ((steps[:, 0] + 180) % 360 - 180) * np.cos(np.radians(points[1:, 1]))
-    steps[start[1:-1] - 1] = 0  # From one line to the next.
-    moves = np.flatnonzero(steps.any(axis=1))  # A repeated point has no direction.
-    directions = np.append(steps[moves, 0] + 1j * steps[moves, 1], 0)
+        segments[:, 0] = ((segments[:, 0] + 180) % 360 - 180) * np.cos(np.radians(points[1:, 1]))
+    segments[start[1:-1] - 1] = 0  # From one line to the next.
+    moves = np.flatnonzero(segments.any(axis=1))  # A repeated point has no direction.
+    directions = np.append(segments[moves, 0] + 1j * segments[moves, 1], 0)
     counts = np.bincount(segment_of(start)[moves], minlength=n_links)
     first, end = offsets_of(counts)[:-1], offsets_of(counts)[1:]
     leaving, arriving = (directions[at] * (counts > 0) for at in (first, end - 1))

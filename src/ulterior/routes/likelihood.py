@@ -15,11 +15,10 @@ from ulterior.estimate.estimation import MOST_WEIGHTS_FOR_MATRIX
 from ulterior.estimate.inference import Scores
 from ulterior.estimate.objective import Curvature
 from ulterior.routes.engine.graph import DivergenceError
-from ulterior.routes.engine.journeys import NONE, Ends, Journeys
-from ulterior.routes.engine.loops import MEND_A_FREE_LOOP, worst_loop
+from ulterior.routes.engine.journeys import MEND_A_FREE_LOOP, NONE, Journeys, worst_loop
 from ulterior.routes.features import FeatureMatrices, RouteFeatures
 from ulterior.routes.network import Network
-from ulterior.routes.trips import Trips
+from ulterior.routes.trips import Ends, Trips
 
 # Steps for differences, as a change in a typical trip's reward. A central difference is then right
 # to about eight figures, and a one-sided one to five.

@@ -1,4 +1,4 @@
-"""A route choice model with known weights, and what it predicts."""
+"""A recursive logit model with known weights, and what it predicts; see `equations`."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,29 +15,26 @@ from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import as_floats, positions_in, segment_of, sums_by
 from ulterior.core.checks import check_count
 from ulterior.core.errors import InputError, UlteriorWarning, UnboundedError
+from ulterior.core.exports import Exportable
 from ulterior.core.frames import is_frame, is_pandas, plain_array, same_rows
 from ulterior.core.resources import require_memory
 from ulterior.core.text import counted
 from ulterior.core.types import ArrayColumns, Floats, Ints, Seed
 from ulterior.model.checking.alignment import by_label, is_labelled
 from ulterior.model.labels import label_array
-from ulterior.routes.changes import with_changes
-from ulterior.routes.engine.best import best_paths
 from ulterior.routes.engine.graph import DivergenceError
-from ulterior.routes.engine.journeys import NONE, Ends, Journeys
-from ulterior.routes.engine.loops import divergence
-from ulterior.routes.engine.paths import Paths
-from ulterior.routes.engine.sampling import sample_paths
+from ulterior.routes.engine.journeys import NONE, Journeys, divergence
+from ulterior.routes.engine.paths import Paths, sample_paths
+from ulterior.routes.engine.search import best_paths
 from ulterior.routes.features import FeatureMatrices, RouteFeatures, attribute_name, link_numbers
-from ulterior.routes.keys import PAIR_KEYS, by_attribute, paired, rearranged
-from ulterior.routes.network import Network, Place
-from ulterior.routes.results import Demand, Flows
-from ulterior.routes.scoring import Score
-from ulterior.routes.trips import Trips
+from ulterior.routes.network import PAIR_KEYS, Network, Place, by_attribute, paired, rearranged
+from ulterior.routes.results import Demand, Flows, Score
+from ulterior.routes.trips import Ends, Trips
+from ulterior.routes.two_way import with_changes
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class RouteModel(Saveable):
+class RouteModel(Exportable, Saveable):
     """P(route | its ends) = exp(weights · the route's features) / Z.
 
     Origins and destinations are labels of links or of nodes, as `ends` says; see `between`.
@@ -106,23 +103,18 @@ class RouteModel(Saveable):
 
     def log_probabilities(self, trips: Trips) -> Floats:
         """Return each trip's log-probability given its ends; −inf if the model forbids it."""
-        trips, ends = self.own(trips), self.ends
-        places = trips.origins(ends.origin), trips.destinations(ends.destination)
-        with self._journeys(*places) as (journeys, rewards):
-            return self._log_probabilities(trips, journeys.of_trips(journeys.values(rewards))[0])
+        with self._journeys(*self.ends.of(trips := self.own(trips))) as (journeys, rewards):
+            return self._log_probabilities(trips, journeys, rewards)
 
     def score(self, trips: Trips, length: str | None = None) -> Score:
         """Return how well this model predicts `trips`, which are best held out from its fit.
 
         `length` is the attribute by which routes overlap. By default, every link counts alike.
         """
-        trips, (origin, destination) = self.own(trips), (self.ends.origin, self.ends.destination)
-        lengths = np.ones(len(self.network.links))
-        if length is not None:
-            lengths = link_numbers(self.network, length)
-        places = trips.origins(origin), trips.destinations(destination)
-        with self._journeys(*places) as (journeys, rewards):
-            logs = self._log_probabilities(trips, journeys.of_trips(journeys.values(rewards))[0])
+        trips, network = self.own(trips), self.network
+        lengths = np.ones(len(network.links)) if length is None else link_numbers(network, length)
+        with self._journeys(*self.ends.of(trips)) as (journeys, rewards):
+            logs = self._log_probabilities(trips, journeys, rewards)
             paths = best_paths(journeys, rewards, 1)
         return Score.of(trips, logs, paths.journeys, *paths.links(journeys), lengths)
 
@@ -131,15 +123,15 @@ class RouteModel(Saveable):
 
         Their `columns` are origin, destination, rank (from 1) and probability.
         """
+        count = check_count("count", count)
         with self._journeys(*self._places(origins, destinations)) as (journeys, rewards):
-            values = self._reachable_values(journeys, rewards)
-            paths = best_paths(journeys, rewards, check_count("count", count))
+            values = self._values_of_routes(journeys, rewards, count)
+            paths = best_paths(journeys, rewards, count)
         pairs = paths.journeys
         earned = np.bincount(segment_of(paths.start), rewards[paths.arcs], len(pairs))
         rank = np.arange(len(pairs)) - np.searchsorted(pairs, pairs) + 1
-        return self._as_trips(
-            journeys, paths, rank=rank, probability=np.exp(earned - values[pairs])
-        )
+        chances = np.exp(earned - values[pairs])
+        return self._as_trips(journeys, paths, rank=rank, probability=chances)
 
     def sample(
         self, origins: Any, destinations: Any, count: int = 1, *, seed: Seed = None
@@ -147,7 +139,7 @@ class RouteModel(Saveable):
         """Draw `count` routes for each pair. Their `columns` are origin and destination."""
         count = check_count("count", count)
         with self._journeys(*self._places(origins, destinations)) as (journeys, rewards):
-            self._reachable_values(journeys, rewards)
+            self._values_of_routes(journeys, rewards, count)
             paths = sample_paths(journeys, rewards, count, np.random.default_rng(seed))
         return self._as_trips(journeys, paths)
 
@@ -158,7 +150,8 @@ class RouteModel(Saveable):
         to itself stays within its zone: it loads no links, and its expected utility is 0.
         """
         if isinstance(origins, Demand):
-            return self.between(*origins.places).flows(*origins[1:])
+            model = self.between(*origins.places)
+            return model.flows(origins.origins, origins.destinations, origins.demands)
         ends = {"origins": origins, "destinations": destinations}
         if is_pandas(demands) and any(map(is_pandas, ends.values())):
             origins, destinations, demands = same_rows(ends | {"demands": demands})
@@ -234,6 +227,14 @@ class RouteModel(Saveable):
             raise InputError("These trips make turns that the model's network does not have.")
         return replace(trips, network=self.network, links=links)
 
+    def title(self) -> str:
+        return f"Route choice from a {self.ends.origin} to a {self.ends.destination}"
+
+    def table(self) -> ArrayColumns:
+        """Return each named feature's weight. Any others are the `offsets`."""
+        names = self.features.names
+        return {"feature": np.array(names), "weight": self.weights[: len(names)]}
+
     def __repr__(self) -> str:
         named = zip(self.features.names, self.weights, strict=False)
         return f"RouteModel({', '.join(f'{name}: {weight:.6g}' for name, weight in named)})"
@@ -253,8 +254,8 @@ class RouteModel(Saveable):
         except DivergenceError:
             raise UnboundedError(divergence(journeys, rewards)) from None
 
-    def _log_probabilities(self, trips: Trips, values: Floats) -> Floats:
-        ends = self.ends
+    def _log_probabilities(self, trips: Trips, journeys: Journeys, rewards: Floats) -> Floats:
+        ends, values = self.ends, journeys.of_trips(journeys.values(rewards))[0]
         shut = np.isin(trips.links, self.closed) & (~trips.is_first | (ends.origin == "node"))
         forbidden = ends.forbids(trips) | np.logical_or.reduceat(shut, trips.start[:-1])
         earned = ends.features_of(trips, self._matrices) @ self.weights
@@ -292,12 +293,13 @@ class RouteModel(Saveable):
             "destination": self.network.labels(self.ends.destination).values[journeys.destinations],
         }
 
-    def _reachable_values(self, journeys: Journeys, rewards: Floats) -> Floats:
+    def _values_of_routes(self, journeys: Journeys, rewards: Floats, count: int) -> Floats:
+        """Return the journeys' values, unless one has no route or `count` of each is too many."""
+        n_routes = count * len(journeys.goals)
+        require_memory(1000.0 * n_routes, f"Listing {n_routes:,} routes", "Ask for fewer.")
         values = journeys.values(rewards)
-        for faulty, why in [
-            (np.isinf(values), "there is none"),
-            (journeys.stays, "they are the same node"),
-        ]:
+        faults = {"there is none": np.isinf(values), "they are the same node": journeys.stays}
+        for why, faulty in faults.items():
             if faulty.any():
                 start, goal = (v[faulty.argmax()] for v in self._ends_table(journeys).values())
                 raise InputError(

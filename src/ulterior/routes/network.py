@@ -1,11 +1,11 @@
-"""A network of links, the turns between them, and what is known about each."""
+"""A network of links and turns, its attributes, and values that are labelled by pairs."""
 
 import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,13 +13,21 @@ from numpy.typing import ArrayLike, NDArray
 from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import grouped, members, offsets_of, positions_in, segment_of
 from ulterior.core.errors import InputError
-from ulterior.core.frames import columns_of, is_frame, is_pandas, plain_array, same_rows
+from ulterior.core.frames import (
+    BY_POSITION,
+    columns_of,
+    headers_of,
+    index_of,
+    is_frame,
+    is_pandas,
+    plain_array,
+    same_rows,
+)
 from ulterior.core.resources import require_memory
 from ulterior.core.text import counted
 from ulterior.core.types import ArrayColumns, Bools, Floats, Ints
-from ulterior.model.checking.alignment import by_label
+from ulterior.model.checking.alignment import by_label, is_labelled
 from ulterior.model.labels import Labels, label_array, labels_of_rows
-from ulterior.routes.keys import TURN_KEYS, by_attribute, by_turn, rearranged
 
 Place: TypeAlias = Literal["link", "node"]
 
@@ -28,6 +36,8 @@ Attribute: TypeAlias = NDArray[Any]
 
 FORWARD, REVERSE = ":forward", ":reverse"
 """What follows the label of a two-way link to name one of its directions; see `two_way`."""
+
+TURN_KEYS, PAIR_KEYS = ("from_link", "to_link"), ("origin", "destination")
 
 TO_CENTROID = "to_centroid"
 """The column in which a table of links marks those that end at a centroid."""
@@ -87,10 +97,8 @@ class Network(Saveable):
             from_nodes, to_nodes, links, *matched = same_rows(rows | columns)
             plain = (plain_array(values) if is_pandas(values) else values for values in matched)
             given = dict(zip(columns, plain, strict=True))
-        tails, heads = (
-            labels_of_rows("from_nodes", from_nodes),
-            labels_of_rows("to_nodes", to_nodes),
-        )
+        tails = labels_of_rows("from_nodes", from_nodes)
+        heads = labels_of_rows("to_nodes", to_nodes)
         if len(tails) != len(heads) or not len(tails):
             raise InputError(f"There are {len(tails):,} from-nodes and {len(heads):,} to-nodes.")
         names, nodes = np.unique(np.concatenate([tails, heads]), return_inverse=True)
@@ -287,3 +295,54 @@ def as_attribute(values: ArrayLike) -> Attribute:
 
 def is_blank(attribute: Attribute) -> Bools:
     return np.asarray(attribute == "" if attribute.dtype.kind == "U" else np.isnan(attribute))
+
+
+class Paired(NamedTuple):
+    first: NDArray[Any]
+    second: NDArray[Any]
+    values: NDArray[Any]
+
+
+def by_attribute(attributes: Any) -> list[tuple[str, Any]]:
+    """Return each attribute's name and values, which keep the keys of a frame that they are in."""
+    if not is_frame(attributes):
+        return [] if attributes is None else list(attributes.items())
+    headers = headers_of(attributes)
+    keys = [name for name in headers if name in ("link", "link_id", *TURN_KEYS)]
+    pick = attributes.__getitem__ if is_pandas(attributes) else attributes.select
+    return [(name, pick([*keys, name])) for name in headers if name not in keys]
+
+
+def paired(values: Any, keys: tuple[str, str]) -> Paired | None:
+    """Return values with their two labels: a dictionary's keys, two columns or a double index."""
+    if isinstance(values, Mapping):
+        if not all(isinstance(key, tuple) and len(key) == 2 for key in values):
+            return None
+        first, second = (label_array(key[side] for key in values) for side in (0, 1))
+        return Paired(first, second, np.array(list(values.values())))
+    levels = index_of(values)
+    columns = dict(columns_of(values)) if is_frame(values) else {None: values}
+    named = dict(levels) | columns
+    pair = [named[key] for key in keys] if {*keys} <= {*named} else [each for _, each in levels]
+    cells = [column for header, column in columns.items() if header not in keys]
+    if len(pair) != 2 or len(cells) != 1:
+        return None
+    first, second = (label_array(plain_array(labels)) for labels in pair)
+    return Paired(first, second, plain_array(cells[0]))
+
+
+def by_turn(name: str, values: Any) -> Paired | None:
+    """Return values that are labelled by turn, or None if they have no labels."""
+    if (found := paired(values, TURN_KEYS)) is None and is_labelled(values):
+        raise InputError(
+            f"{name} belongs to turns; name each by its from_link and to_link. {BY_POSITION}"
+        )
+    return found
+
+
+def rearranged(values: NDArray[Any], keys: Ints, wanted: Ints, fault: str) -> NDArray[Any]:
+    """Return `values` in the order of `wanted`, which must be their `keys` in some order."""
+    ours, theirs = np.argsort(keys, kind="stable"), np.argsort(wanted, kind="stable")
+    if not np.array_equal(keys[ours], wanted[theirs]):
+        raise InputError(fault)
+    return values[ours[np.argsort(theirs)]]

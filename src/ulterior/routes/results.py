@@ -1,22 +1,26 @@
-"""The demand for travel, and the traffic that it makes."""
+"""The demand for travel, the flows that it makes, and how well a model predicts trips."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ulterior.core.archive.file import Saveable
+from ulterior.core.arrays import positions_in, segment_of
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns, largest_rows
 from ulterior.core.text import counted, number
-from ulterior.core.types import ArrayColumns, Floats
+from ulterior.core.types import ArrayColumns, Floats, Ints
 from ulterior.routes.network import Place
+from ulterior.routes.trips import Trips
 
 _LINKS_SHOWN = 10
 
 
-class Demand(NamedTuple):
+@dataclass(frozen=True, eq=False, repr=False)
+class Demand(Exportable, Saveable):
     """How many travel from each origin to its destination, which are `places`: links or nodes."""
 
     places: tuple[Place, Place]
@@ -24,14 +28,25 @@ class Demand(NamedTuple):
     destinations: NDArray[Any]
     demands: Floats
 
+    def title(self) -> str:
+        return "Demand for travel"
+
+    def table(self) -> ArrayColumns:
+        """Return the table that `read_demand` reads, whose headers say what the places are."""
+        headers = f"origin_{self.places[0]}", f"destination_{self.places[1]}", "demand"
+        return dict(zip(headers, (self.origins, self.destinations, self.demands), strict=True))
+
+    def finding(self) -> str:
+        return _total(self.demands)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Flows(Exportable):
+class Flows(Exportable, Saveable):
     """Where a demand travels.
 
     Attributes:
         links: link_id, and flow: the expected number of times that the link is travelled.
-        pairs: origin, destination, demand, and expected_utility: log Z, or −inf with no route.
+        pairs: origin, destination, demand, and expected_utility: the logsum; −inf with no route.
         features: The expected total of each named feature, over all the demand.
         within_zones: The demand from a node to itself, which is in no flow.
     """
@@ -74,7 +89,7 @@ class Flows(Exportable):
 
     def finding(self) -> str:
         demand, compared = self.pairs["demand"], "flow_change" in self.links
-        said = [f"A demand of {demand.sum():,.10g} between {counted(len(demand), 'pair')}."]
+        said = [_total(demand)]
         if self.within_zones:
             said.append(f"{self.within_zones:,.10g} of it stays within a zone, and loads no links.")
         if self.unserved:
@@ -89,7 +104,81 @@ class Flows(Exportable):
         return " ".join([*said, "The largest changes:" if compared else "The busiest links:"])
 
 
+def _total(demands: Floats) -> str:
+    return f"A demand of {np.sum(demands):,.10g} between {counted(len(demands), 'pair')}."
+
+
 def _compared(after: ArrayColumns, before: ArrayColumns, name: str) -> ArrayColumns:
     differs = after[name] != before[name]  # A pair that never had a route has not changed.
     change = np.subtract(after[name], before[name], out=np.zeros(len(differs)), where=differs)
     return after | {f"{name}_before": before[name], f"{name}_change": change}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Score(Exportable, Saveable):
+    """Each trip beside the model's most likely route between the same ends.
+
+    Attributes:
+        trips: trip_id; weight; log_probability; exact: whether the two routes are the same; and
+            overlap: the share of the trip's length that lies on the most likely route.
+        n_dropped: How many broken trips were left out when these were read.
+    """
+
+    trips: ArrayColumns
+    n_dropped: int = 0
+
+    @classmethod
+    def of(
+        cls, trips: Trips, logs: Floats, routed: Ints, start: Ints, links: Ints, lengths: Floats
+    ) -> Self:
+        """Compare trip `routed[r]` with the route `links[start[r] : start[r + 1]]`."""
+        n_trips, n_links = len(trips), np.int64(len(lengths))
+        trip_of, route_of = segment_of(trips.start), routed[segment_of(start)]
+        routes, taken = route_of * n_links + links, trip_of * n_links + trips.links
+        travelled = lengths[trips.links]
+        whole = np.bincount(trip_of, travelled)
+        shared = np.bincount(trip_of, travelled * (positions_in(np.sort(routes), taken) >= 0))
+        exact = np.bincount(route_of, minlength=n_trips) == np.diff(trips.start)
+        differs = trips.links[exact[trip_of]] != links[exact[route_of]]
+        exact[trip_of[exact[trip_of]][differs]] = False
+        overlap = np.divide(shared, whole, out=exact.astype(float), where=whole != 0)
+        table = {"trip_id": trips.ids, "weight": trips.weights, "log_probability": logs}
+        return cls(table | {"exact": exact, "overlap": overlap}, trips.n_dropped)
+
+    def _mean(self, column: str) -> float:
+        counts = self.trips["weight"] > 0
+        return float(np.average(self.trips[column][counts], weights=self.trips["weight"][counts]))
+
+    @property
+    def log_probability(self) -> float:
+        """The mean for each trip."""
+        return self._mean("log_probability")
+
+    @property
+    def exact(self) -> float:
+        """The share of trips that took the most likely route."""
+        return self._mean("exact")
+
+    @property
+    def overlap(self) -> float:
+        """The mean share of a trip's length that lies on the most likely route."""
+        return self._mean("overlap")
+
+    def title(self) -> str:
+        return "Each trip beside the most likely route"
+
+    def table(self) -> ArrayColumns:
+        return self.trips
+
+    def as_json(self) -> dict[str, Any]:
+        means = {name: getattr(self, name) for name in ("log_probability", "exact", "overlap")}
+        return {"n_trips": len(self.trips["weight"]), "n_dropped": self.n_dropped} | means
+
+    def summary(self) -> str:
+        dropped = f", after dropping {self.n_dropped:,} broken" * (self.n_dropped > 0)
+        return (
+            f"Trips                          {len(self.trips['weight']):,}{dropped}\n"
+            f"Log-probability for each trip  {number(self.log_probability, 5)}\n"
+            f"Took the most likely route     {self.exact:.1%}\n"
+            f"Overlap with that route        {self.overlap:.1%}"
+        )

@@ -16,11 +16,10 @@ from ulterior.core.types import Floats, Ints
 from ulterior.estimate.inference import Scores
 from ulterior.estimate.objective import Curvature
 from ulterior.model.labels import LabelColumn, label_key
-from ulterior.routes.engine.journeys import Ends
 from ulterior.routes.fingerprints import fingerprint
 from ulterior.routes.likelihood import RouteLikelihood
 from ulterior.routes.network import Network, Place
-from ulterior.routes.trips import Trips
+from ulterior.routes.trips import Ends, Trips
 
 Loader: TypeAlias = Callable[[Network], Trips]
 """Gives one shard's trips, wherever it is called."""

@@ -11,7 +11,7 @@ from ulterior.core.errors import UnboundedError
 from ulterior.core.progress import report
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.optimiser import maximise
-from ulterior.routes.engine.loops import MEND_A_FREE_LOOP, worst_loop
+from ulterior.routes.engine.journeys import MEND_A_FREE_LOOP, worst_loop
 from ulterior.routes.likelihood import RouteLikelihood
 
 _COSTS_TO_TRY = 0.25 * 2 ** np.arange(7)

@@ -1,4 +1,4 @@
-"""Observed or sampled trips, each a sequence of links."""
+"""Observed or sampled trips, each a sequence of links; and the ends that they are given."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,18 +7,20 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from scipy import sparse
 
 from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import as_floats, members, offsets_of, segment_of
 from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
+from ulterior.core.exports import Exportable
 from ulterior.core.frames import is_pandas, plain_array
 from ulterior.core.text import counted, suggestion
-from ulterior.core.types import ArrayColumns, Bools, Floats, Ints
+from ulterior.core.types import ArrayColumns, Bools, Floats, Ints, Sparse
 from ulterior.model.checking.alignment import by_label, is_labelled
 from ulterior.model.demonstrations import WeightKind
 from ulterior.model.labels import LabelColumn, Labels, label_array
-from ulterior.routes.features import link_numbers
+from ulterior.routes.features import FeatureMatrices, link_numbers
 from ulterior.routes.network import Network, Place, as_attribute, is_blank
 from ulterior.routes.two_way import BOTH_WAYS, orient
 
@@ -26,7 +28,7 @@ _DROP = "To leave out such trips: --drop-broken (drop_broken=True in Python)."
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Trips(Saveable):
+class Trips(Exportable, Saveable):
     """Unbroken trips on a network. Make them with `read_trips` or `Trips.of`.
 
     Attributes:
@@ -189,6 +191,9 @@ class Trips(Saveable):
         """Return each trip's last link, or its last node."""
         return self.arrivals(place)[self.start[1:] - 1]
 
+    def title(self) -> str:
+        return f"The steps of {counted(len(self), 'trip')}"
+
     def table(self) -> ArrayColumns:
         """Return a row for each step: trip_id, step, link_id, and the trip's other `columns`."""
         trip = segment_of(self.start)
@@ -201,6 +206,61 @@ class Trips(Saveable):
 
     def __repr__(self) -> str:
         return f"Trips({counted(len(self), 'trip')}, {counted(len(self.links), 'link')})"
+
+
+@dataclass(frozen=True)
+class Ends(Saveable):
+    """What a trip is conditioned on.
+
+    Attributes:
+        origin: "link" if its first link is given, and earns nothing; "node" if that is chosen.
+        destination: Whether it must end with a given link, or at a given node by any link.
+        first_arrival: Whether it must end on first reaching that, or may pass it and come back.
+    """
+
+    origin: Place = "link"
+    destination: Place = "link"
+    first_arrival: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("origin", self.origin, ("link", "node"))
+        check_choice("destination", self.destination, ("link", "node"))
+
+    def of(self, trips: Trips) -> tuple[Ints, Ints]:
+        """Return each trip's origin and destination."""
+        return trips.origins(self.origin), trips.destinations(self.destination)
+
+    def features_of(self, trips: Trips, features: FeatureMatrices) -> Sparse:
+        """Return the sum of the features that each trip earns: a sparse row for each."""
+
+        def summed(steps: Bools, rows: Ints, matrix: Sparse) -> Sparse:
+            start = trips.start - np.arange(len(trips) + 1) * (not steps[0])
+            shape = len(trips), matrix.shape[0]
+            return sparse.csr_array((np.ones(len(rows)), rows, start), shape) @ matrix
+
+        later = ~trips.is_first
+        chosen = later | (self.origin == "node")
+        earned = summed(chosen, trips.links[chosen], features.links)
+        if features.turns is None:
+            return earned
+        turns = trips.network.find_turns(trips.links[:-1][later[1:]], trips.links[later])
+        return earned + summed(later, turns, features.turns)
+
+    def passed(self, trips: Trips) -> tuple[Ints, Ints]:
+        """Return every (trip, link or node) at which a trip could have ended, but went on."""
+        went_on = ~np.roll(trips.is_first, -1)
+        which, places = segment_of(trips.start)[went_on], trips.arrivals(self.destination)[went_on]
+        if self.origin == self.destination == "node":
+            return np.append(which, range(len(trips))), np.append(places, trips.origins("node"))
+        return which, places
+
+    def forbids(self, trips: Trips) -> Bools:
+        """Return which trips pass their destination where that is not allowed."""
+        forbidden = np.zeros(len(trips), np.bool_)
+        if self.first_arrival:
+            which, places = self.passed(trips)
+            forbidden[which[places == trips.destinations(self.destination)[which]]] = True
+        return forbidden
 
 
 def reads_sampling_weights(reading: Mapping[str, Any]) -> bool:

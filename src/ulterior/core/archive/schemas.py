@@ -64,9 +64,12 @@ network ulterior.routes.network.Network links nodes tails heads given_turns link
     turn_attributes unreadable coordinates bend_start bends tips degrees centroids zones
 trips ulterior.routes.trips.Trips network ids start links weights weight_kind given_as columns
     n_dropped reading
-ends ulterior.routes.engine.journeys.Ends origin destination first_arrival
+ends ulterior.routes.trips.Ends origin destination first_arrival
 route_model ulterior.routes.model.RouteModel network features weights ends closed undetermined
     destination_counts
+demand ulterior.routes.results.Demand places origins destinations demands
+flows ulterior.routes.results.Flows links pairs features within_zones
+route_score ulterior.routes.results.Score trips n_dropped
 
 route_features ulterior.routes.features.RouteFeatures names terms categories offsets
 feature_recipe ulterior.model.recipe.FeatureRecipe names terms categories

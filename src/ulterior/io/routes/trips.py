@@ -20,7 +20,7 @@ from ulterior.io.steps.timeline import sort_rows
 from ulterior.io.tables.columns import shared_columns
 from ulterior.io.tables.parquet import RowRange, sampled_values
 from ulterior.io.tables.records import Records
-from ulterior.io.tables.sources import TableSource, is_parquet, reading
+from ulterior.io.tables.sources import TableSource, reading, stored_format
 from ulterior.io.tables.table import Table
 from ulterior.model.demonstrations import WeightKind
 from ulterior.model.labels import BLANK, LabelColumn, Labels
@@ -266,7 +266,7 @@ def open_trips(
     Args:
         path: A Parquet file or a folder of them, which every machine can see at this same path.
     """
-    if not is_parquet(path):
+    if stored_format(path) != "parquet":
         raise InputError("Workers read their own trips only from a Parquet file or folder.")
     (given := inspect.signature(read_trips).bind(path, network, **options)).apply_defaults()
     options = {name: given.arguments[name] for name in READING_OPTIONS}

@@ -11,7 +11,7 @@ import duckdb
 
 from ulterior.core.database import write_table as write_table
 from ulterior.core.errors import InputError
-from ulterior.core.formats import format_of
+from ulterior.core.formats import Format, format_of
 from ulterior.core.resources import ran_out
 from ulterior.io.tables.csv_files import open_csv
 from ulterior.io.tables.frames import (
@@ -36,17 +36,10 @@ def has_suffix(source: TableSource, suffix: str) -> bool:
     return is_path(source) and Path(source).suffix.lower() == suffix
 
 
-def is_csv(source: TableSource) -> bool:
-    return is_path(source) and Path(source).is_file() and format_of(Path(source)) == "csv"
-
-
-def is_parquet(source: TableSource) -> bool:
-    """Return whether `source` is a folder or a Parquet file, of which a part can be read alone."""
-    return is_path(source) and _is_stored(Path(source)) and format_of(Path(source)) == "parquet"
-
-
-def _is_stored(path: Path) -> bool:
-    return path.is_file() or path.is_dir()
+def stored_format(source: TableSource) -> Format | None:
+    """Return the format of a file or a folder, and None for anything else."""
+    is_stored = is_path(source) and (Path(source).is_file() or Path(source).is_dir())
+    return format_of(Path(source)) if is_stored else None
 
 
 def open_source(
@@ -65,9 +58,9 @@ def open_source(
         return open_frame(connection, source, name)
     if not (path := Path(source)).exists():
         raise InputError(f"{name} does not exist.")
-    if not _is_stored(path):
-        raise InputError(f"{name} is a pipe or a device; save the table to a file first.")
-    match kind := format_of(path):
+    match kind := stored_format(path):
+        case None:
+            raise InputError(f"{name} is a pipe or a device; save the table to a file first.")
         case "csv":
             return Opened(open_csv(connection, path), None)
         case "parquet":

@@ -25,7 +25,7 @@ from ulterior.io.tables.columns import Header, check_headers, check_keys, column
 from ulterior.io.tables.frames import ROWS_SEARCHED_FOR_HEADER
 from ulterior.io.tables.parquet import RowRange
 from ulterior.io.tables.records import Records
-from ulterior.io.tables.sources import TableSource, is_csv, is_path, open_source, reading
+from ulterior.io.tables.sources import TableSource, is_path, open_source, reading, stored_format
 from ulterior.model.labels import BLANK, Labels
 
 _ROWS_JUDGED = 10_000
@@ -66,7 +66,7 @@ class Table(Header):
         self._said: set[str] = set()
         with reading(self.name):
             opened = open_source(self._connection, source, self.name, role, wanted)
-            self._path = Path(source) if is_csv(source) else None
+            self._path = Path(source) if stored_format(source) == "csv" else None
             self._value_labels = opened.value_labels
             kinds = list(map(str, opened.rows.types))
             self._is_text = [not _NUMERIC.fullmatch(kind) for kind in kinds]

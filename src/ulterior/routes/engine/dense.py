@@ -1,7 +1,7 @@
-"""Dense matrix operations for kernels, on plain or wide numbers.
+"""Dense matrix operations for kernels, on plain or extended floats.
 
-BLAS knows no wide numbers, and its calls cost more than most of these products: the typical block
-of a road network is ten links across. A matrix that is written to must have contiguous rows.
+BLAS knows no extended floats, and its calls cost more than most of these products: the typical
+supernode of a road network is ten links across. A matrix that is written to needs contiguous rows.
 """
 
 from typing import Any

@@ -1,20 +1,21 @@
-"""The kernels that sum over all routes, by eliminating one block of states after another.
+"""The multifrontal factorisation of I − M (Duff and Reid, 1983), its solves, and their adjoints.
 
-M[i, j] is the weight of the arc from i to j, and Z = (I − M)⁻¹ = I + M + M² + … sums the weight
-of every route. Eliminating a block P with boundary B replaces the routes through it by shortcuts:
+M[i, j] is the weight of the arc from i to j, and Z = (I − M)⁻¹ sums the weight of every route.
+Eliminating a supernode P with boundary B replaces the routes through it by shortcuts, which are
+the Schur complement:
 
-    loops   = (I − M[P, P])⁻¹       the routes that stay inside the block
+    loops   = (I − M[P, P])⁻¹       the routes that stay inside the supernode
     exits   = M[P, B]
     entries = M[B, P] loops
     M[B, B] += entries exits
 
-To *climb* from an origin is to follow `loops` and `exits` up the tree; from a destination, to
-follow `entries` backwards. Every route has a highest block, so Z[o, d] is the dot product of the
-two climbs over the ancestors that they share. Nothing but a pivot is ever subtracted, so even the
-tiniest Z has full precision.
+A forward solve from an origin follows `loops` and `exits` up the elimination tree; one from a
+destination follows `entries` backwards. Every route has a highest supernode, so Z[o, d] is the dot
+product of the two solves over the ancestors that they share. Nothing but a pivot is ever
+subtracted, so even the tiniest Z has full precision.
 
-`descend` and `restore` are `climb` and `eliminate` differentiated in reverse. An array named
-`d_x` holds the derivative of the final result with respect to x.
+`backward_solve` and each `*_adjoint` are reverse-mode derivatives. An array named `d_x` holds the
+derivative of the final result with respect to x.
 """
 
 from typing import Any, NamedTuple
@@ -42,16 +43,16 @@ ORIGIN, DESTINATION = 0, 1
 
 
 class Layout(NamedTuple):
-    """How a matrix holds some climbs, one in each row.
+    """How a matrix holds some solves, one in each row.
 
     Attributes:
-        blocks: The blocks that any of them passes through, children first.
+        supernodes: The supernodes that any of them passes through, children first.
         first_row, end_row: The rows that pass through each of those.
-        column: For every block of the tree, the column of its first state.
+        column: For every supernode of the tree, the column of its first state.
         boundary_column: The column of each state in `Tree.boundary`.
     """
 
-    blocks: Ints
+    supernodes: Ints
     first_row: Ints
     end_row: Ints
     column: Ints
@@ -59,60 +60,55 @@ class Layout(NamedTuple):
 
 
 def scratch_for(tree: Tree, kind: np.dtype[Any], n_rows: int) -> Numbers:
-    """Return the room that a call of `climb` or `descend` needs."""
+    """Return the room that a forward or a backward solve needs."""
     return np.empty(n_rows * padded(tree.longest_side), kind)
 
 
 @inline
-def shape_of(tree: Tree, block: int) -> tuple[int, int]:
-    """Return the number of states in a block, and in its boundary."""
-    return (
-        tree.state_start[block + 1] - tree.state_start[block],
-        tree.boundary_start[block + 1] - tree.boundary_start[block],
-    )
+def shape_of(tree: Tree, supernode: int) -> tuple[int, int]:
+    """Return the number of states in a supernode, and in its boundary."""
+    n_own = tree.state_start[supernode + 1] - tree.state_start[supernode]
+    return n_own, tree.boundary_start[supernode + 1] - tree.boundary_start[supernode]
 
 
 @inline
-def factors_of(tree: Tree, factors: Numbers, block: int) -> tuple[Numbers, Numbers, Numbers]:
-    """Return a block's loops (P × P), exits (P × B) and transposed entries (P × B)."""
-    p, b = shape_of(tree, block)
-    start = tree.factor_start[block]
-    return (
-        window(factors, start, p, p),
-        window(factors, start + p * p, p, b),
-        window(factors, start + p * (p + b), p, b),
-    )
+def factors_of(tree: Tree, factors: Numbers, supernode: int) -> tuple[Numbers, Numbers, Numbers]:
+    """Return its loops (P × P), exits (P × B) and transposed entries (P × B)."""
+    p, b = shape_of(tree, supernode)
+    start = tree.factor_start[supernode]
+    loops, exits = window(factors, start, p, p), window(factors, start + p * p, p, b)
+    return loops, exits, window(factors, start + p * (p + b), p, b)
 
 
 @inline
-def _shortcuts_of(tree: Tree, workspace: Numbers, block: int) -> tuple[Numbers, Ints]:
-    """Return the boundary's corner of a block's front, and its places in the parent's front."""
-    p, b = shape_of(tree, block)
-    places = window(tree.place_in_parent, tree.boundary_start[block], 1, b)[0]
-    return corner(window(workspace, tree.front_at[block], p + b, p + b), p, p, b, b), places
+def _update_of(tree: Tree, workspace: Numbers, supernode: int) -> tuple[Numbers, Ints]:
+    """Return a supernode's Schur complement, and its places in the parent's front."""
+    p, b = shape_of(tree, supernode)
+    places = window(tree.place_in_parent, tree.boundary_start[supernode], 1, b)[0]
+    return corner(window(workspace, tree.front_at[supernode], p + b, p + b), p, p, b, b), places
 
 
 @lean_kernel
 def eliminate(
     tree: Tree,
-    blocks: Ints,
+    supernodes: Ints,
     weights: Numbers,
     factors: Numbers,
     workspace: Numbers,
     scratch: Numbers,
 ) -> float:
-    """Fill in the factors of `blocks`. Return the first pivot that is not positive, or else 1."""
-    for block in blocks:
-        loops, exits, entries = factors_of(tree, factors, block)
+    """Fill in these factors. Return the first pivot that is not positive, or else 1."""
+    for supernode in supernodes:
+        loops, exits, entries = factors_of(tree, factors, supernode)
         p, b = exits.shape
-        front = window(workspace, tree.front_at[block], p + b, p + b)
+        front = window(workspace, tree.front_at[supernode], p + b, p + b)
         clear(front)
-        for entry in range(tree.arc_start[block], tree.arc_start[block + 1]):
+        for entry in range(tree.arc_start[supernode], tree.arc_start[supernode + 1]):
             keep_scalar()
             place = tree.arc_row[entry], tree.arc_column[entry]
             front[place] = plus(front[place], weights[tree.arcs[entry]])
-        for entry in range(tree.child_start[block], tree.child_start[block + 1]):
-            shortcuts, places = _shortcuts_of(tree, workspace, tree.children[entry])
+        for entry in range(tree.child_start[supernode], tree.child_start[supernode + 1]):
+            shortcuts, places = _update_of(tree, workspace, tree.children[entry])
             for i in range(len(places)):
                 row = front[places[i]]
                 for j in range(len(places)):
@@ -132,9 +128,9 @@ def eliminate(
 
 
 @lean_kernel
-def restore(
+def eliminate_adjoint(
     tree: Tree,
-    blocks: Ints,
+    supernodes: Ints,
     weights: Numbers,
     factors: Numbers,
     d_factors: Numbers,
@@ -142,13 +138,13 @@ def restore(
     d_log_weights: Floats,
 ) -> None:
     """Carry the derivatives of the factors back to the arcs, leaving `d_factors` zero."""
-    for step in range(len(blocks) - 1, -1, -1):
-        block = blocks[step]
-        loops, exits, entries = factors_of(tree, factors, block)
-        d_loops, d_exits, d_entries = factors_of(tree, d_factors, block)
+    for step in range(len(supernodes) - 1, -1, -1):
+        supernode = supernodes[step]
+        loops, exits, entries = factors_of(tree, factors, supernode)
+        d_loops, d_exits, d_entries = factors_of(tree, d_factors, supernode)
         p, b = exits.shape
         # The parent has set the boundary's corner of this.
-        d_front = window(workspace, tree.front_at[block], p + b, p + b)
+        d_front = window(workspace, tree.front_at[supernode], p + b, p + b)
         copy(d_front, d_loops)
         copy(corner(d_front, 0, p, p, b), d_exits)
         d_all_entries = window(d_exits, 0, b, p)  # Reuses room that is now free.
@@ -158,12 +154,12 @@ def restore(
         multiply_add(corner(d_front, 0, 0, p, p + b), entries, corner(d_front, p, 0, b, p + b))
         clear(window(d_loops, 0, 1, p * (p + 2 * b)))
 
-        for entry in range(tree.arc_start[block], tree.arc_start[block + 1]):
+        for entry in range(tree.arc_start[supernode], tree.arc_start[supernode + 1]):
             keep_scalar()
             arc, d_weight = tree.arcs[entry], d_front[tree.arc_row[entry], tree.arc_column[entry]]
             d_log_weights[arc] = as_float(times(weights[arc], d_weight))
-        for entry in range(tree.child_start[block], tree.child_start[block + 1]):
-            d_shortcuts, places = _shortcuts_of(tree, workspace, tree.children[entry])
+        for entry in range(tree.child_start[supernode], tree.child_start[supernode + 1]):
+            d_shortcuts, places = _update_of(tree, workspace, tree.children[entry])
             for i in range(len(places)):
                 row = d_front[places[i]]
                 for j in range(len(places)):
@@ -173,21 +169,22 @@ def restore(
 
 @inline
 def _rows_of(tree: Tree, layout: Layout, step: int, matrix: Numbers) -> tuple[Numbers, Numbers]:
-    """Return the rows that pass through a block: whole, and just the block's own columns."""
-    block, first, length = layout.blocks[step], layout.first_row[step], matrix.shape[1]
+    """Return the rows that pass through a supernode: whole, and just its own columns."""
+    supernode, first, length = layout.supernodes[step], layout.first_row[step], matrix.shape[1]
     rows = window(matrix, first * length, layout.end_row[step] - first, length)
-    return rows, corner(rows, 0, layout.column[block], len(rows), shape_of(tree, block)[0])
+    width = shape_of(tree, supernode)[0]
+    return rows, corner(rows, 0, layout.column[supernode], len(rows), width)
 
 
 @lean_kernel
-def climb(
+def forward_solve(
     tree: Tree, factors: Numbers, side: int, layout: Layout, reach: Numbers, scratch: Numbers
 ) -> None:
     """Carry each row of `reach` up the tree, from an origin or from a destination."""
-    for step, block in enumerate(layout.blocks):
-        loops, exits, entries = factors_of(tree, factors, block)
+    for step, supernode in enumerate(layout.supernodes):
+        loops, exits, entries = factors_of(tree, factors, supernode)
         p, b = exits.shape
-        columns = window(layout.boundary_column, tree.boundary_start[block], 1, b)[0]
+        columns = window(layout.boundary_column, tree.boundary_start[supernode], 1, b)[0]
         rows, own = _rows_of(tree, layout, step, reach)
         if side == ORIGIN:
             looped = spaced(scratch, len(rows), p)
@@ -202,7 +199,7 @@ def climb(
 
 
 @lean_kernel
-def descend(
+def backward_solve(
     tree: Tree,
     factors: Numbers,
     side: int,
@@ -212,14 +209,14 @@ def descend(
     d_reach: Numbers,
     d_factors: Numbers,
 ) -> None:
-    """Carry each row of `d_reach` down the tree, and add to `d_factors` unless that is empty."""
-    for step in range(len(layout.blocks) - 1, -1, -1):
-        block = layout.blocks[step]
-        loops, exits, entries = factors_of(tree, factors, block)
-        d_loops, d_exits, d_entries = factors_of(tree, d_factors, block)
+    """The adjoint of `forward_solve`: carry `d_reach` down the tree, and add to any `d_factors`."""
+    for step in range(len(layout.supernodes) - 1, -1, -1):
+        supernode = layout.supernodes[step]
+        loops, exits, entries = factors_of(tree, factors, supernode)
+        d_loops, d_exits, d_entries = factors_of(tree, d_factors, supernode)
         onward, d_onward = (exits, d_exits) if side == ORIGIN else (entries, d_entries)
         p, b = onward.shape
-        columns = window(layout.boundary_column, tree.boundary_start[block], 1, b)[0]
+        columns = window(layout.boundary_column, tree.boundary_start[supernode], 1, b)[0]
         own = _rows_of(tree, layout, step, reach)[1]
         d_rows, d_own = _rows_of(tree, layout, step, d_reach)
         d_passed_on = spaced(scratch, len(own), b)
@@ -239,18 +236,18 @@ def descend(
 
 
 @lean_kernel
-def meet(reach: Numbers, row_at: Ints, n_shared: Ints, totals: Numbers) -> None:
-    """Set each pair's total: the climbs at `row_at[:, pair]`, multiplied where they overlap."""
+def dot_pairs(reach: Numbers, row_at: Ints, n_shared: Ints, totals: Numbers) -> None:
+    """Set each pair's total: the solves at `row_at[:, pair]`, multiplied where they overlap."""
     for pair, count in enumerate(n_shared):
         from_origin = window(reach, row_at[ORIGIN, pair], 1, count)
         totals[pair] = dot(from_origin, 0, window(reach, row_at[DESTINATION, pair], 1, count), 0)
 
 
 @lean_kernel
-def part(
+def dot_pairs_adjoint(
     reach: Numbers, meetings: Ints, totals: Numbers, counts: Numbers, d_reach: Numbers
 ) -> None:
-    """The reverse of `meet` for some rows, where the result is Σ counts × log totals.
+    """The adjoint of `dot_pairs` for some rows, if the result is Σ counts × log totals.
 
     A meeting is a pair, where its row is in `d_reach`, where its other row is, and their overlap.
     """

@@ -1,6 +1,5 @@
 """A bare directed graph of states and arcs, and its factors at given rewards."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,11 +12,11 @@ from ulterior.core.native.extended import PLAIN, Numbers, from_logs, to_logs
 from ulterior.core.progress import report
 from ulterior.core.resources import require_memory
 from ulterior.core.threads import map_threads
-from ulterior.core.types import Bools, Floats, Ints
+from ulterior.core.types import Bools, Floats, Ints, Sparse
 from ulterior.routes.engine import elimination
 from ulterior.routes.engine.dense import SMALLEST_PIVOT
 from ulterior.routes.engine.elimination import Layout
-from ulterior.routes.engine.tree import WIDEST_BLOCK, Plan, plan_elimination
+from ulterior.routes.engine.tree import WIDEST_SUPERNODE, Plan, plan_elimination
 
 LOWEST_PLAIN_LOG = -620.0
 """Floats reach down to e^−708, so whatever underflows is negligible beside a total above this…"""
@@ -26,7 +25,7 @@ _LARGEST_PLAIN_FACTOR = 1e15
 
 
 class OutOfRangeError(ArithmeticError):
-    """Plain numbers cannot hold this sum, so it must be done again with wide ones."""
+    """Plain floats cannot hold this sum, so it must be done again with extended floats."""
 
 
 class DivergenceError(ArithmeticError):
@@ -51,11 +50,13 @@ class Graph:
         report("Ordering the network", f"{self.n_states:,} states")
         return plan_elimination(self.n_states, self.tails, self.heads)
 
+    def matrix(self, entries: Floats) -> Sparse:
+        """Return the states × states matrix with an entry for each arc."""
+        return sparse.csr_array((entries, self.heads, self.arc_start), (self.n_states,) * 2)
+
     def arcs_between(self, origins: Ints, destinations: Ints) -> Bools:
         """Return which arcs lie on a route from any of `origins` to any of `destinations`."""
-        arcs = sparse.csr_array(
-            (np.ones(len(self.heads)), self.heads, self.arc_start), (self.n_states, self.n_states)
-        )
+        arcs = self.matrix(np.ones(len(self.heads)))
         reached, reaching = reachable(arcs, origins), reachable(arcs.T.tocsr(), destinations)
         return reached[self.tails] & reaching[self.heads]
 
@@ -65,7 +66,7 @@ class Factors:
 
     Attributes:
         weights: exp(reward) for each arc.
-        values: Every block's factors; see `elimination.factors_of`.
+        values: Every supernode's factors; see `elimination.factors_of`.
     """
 
     def __init__(self, graph: Graph, kind: np.dtype[Any]) -> None:
@@ -88,22 +89,21 @@ class Factors:
     def update(self, rewards: Floats) -> None:
         """Eliminate the graph with these rewards on its arcs."""
         self.weights = from_logs(rewards, self.kind)
+        tree, arrays = self.plan.tree, (self.weights, self.values, self._workspace)
 
-        def eliminate(blocks: Ints) -> None:
-            tree = self.plan.tree
-            scratch = elimination.scratch_for(tree, self.kind, WIDEST_BLOCK)
-            pivot = elimination.eliminate(
-                tree, blocks, self.weights, self.values, self._workspace, scratch
-            )
+        def eliminate(part: Ints) -> None:
+            scratch = elimination.scratch_for(tree, self.kind, WIDEST_SUPERNODE)
+            pivot = elimination.eliminate(tree, part, *arrays, scratch)
             if self.kind == PLAIN and not np.isfinite(pivot):
                 raise OutOfRangeError
             if not pivot > SMALLEST_PIVOT:
                 raise DivergenceError
-            made = self.values[tree.factor_start[blocks[0]] : tree.factor_start[blocks[-1] + 1]]
+            made = self.values[tree.factor_start[part[0]] : tree.factor_start[part[-1] + 1]]
             if self.kind == PLAIN and not made.max() < _LARGEST_PLAIN_FACTOR:
                 raise OutOfRangeError
 
-        self._sweep(eliminate, self.plan.waves)
+        for parts in self.plan.levels:
+            map_threads(eliminate, parts)
 
     def checked_logs(self, totals: Numbers) -> Floats:
         """Return the logarithms of totals that came from these factors, if they can be trusted."""
@@ -118,22 +118,14 @@ class Factors:
         every_row = np.full(n, 0), np.full(n, len(rows))
         layout = Layout(np.arange(n), *every_row, tree.state_start, tree.boundary)
         scratch = elimination.scratch_for(tree, self.kind, len(rows))
-        elimination.climb(tree, self.values, side, layout, rows, scratch)
-        elimination.descend(
-            tree, self.values, 1 - side, layout, rows, scratch, rows, self.values[:0]
-        )
+        factors, arrays = self.values, (layout, rows, scratch)
+        elimination.forward_solve(tree, factors, side, *arrays)
+        elimination.backward_solve(tree, factors, 1 - side, *arrays, rows, factors[:0])
 
     def arc_flows(self) -> Floats:
         """Turn `derivatives` into the derivative with respect to each arc's reward."""
-        flows = np.empty(len(self.weights))
+        tree, flows = self.plan.tree, np.empty(len(self.weights))
         arrays = self.weights, self.values, self.derivatives, self._workspace, flows
-        self._sweep(
-            lambda blocks: elimination.restore(self.plan.tree, blocks, *arrays),
-            self.plan.waves[::-1],
-        )
+        for parts in self.plan.levels[::-1]:
+            map_threads(lambda part: elimination.eliminate_adjoint(tree, part, *arrays), parts)
         return flows
-
-    @staticmethod
-    def _sweep(run: Callable[[Ints], None], waves: list[list[Ints]]) -> None:
-        for wave in waves:
-            map_threads(run, wave)

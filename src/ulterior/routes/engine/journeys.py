@@ -1,88 +1,35 @@
-"""Turns journeys on a network into pairs of states in a graph.
+"""Turns journeys on a network into pairs of states in a graph, and explains a sum that diverges.
 
 If turns matter, a state is a link and an arc is a turn. Otherwise a state is a node and an arc is
 a link, which makes a far smaller graph. An origin or a destination of the other kind gets a state
 of its own: a *source* or a *sink*.
 """
 
-from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse import csgraph
+from scipy.sparse.linalg import splu
 
-from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import grouped, members, positions_in, segment_of
-from ulterior.core.checks import check_choice
+from ulterior.core.text import listing, number
 from ulterior.core.types import Bools, Floats, Ints, Sparse
-from ulterior.routes.engine.arrivals import Doors, FirstArrivals
 from ulterior.routes.engine.graph import Graph
 from ulterior.routes.engine.sums import RouteSums
 from ulterior.routes.features import FeatureMatrices
 from ulterior.routes.network import Network, Place
-from ulterior.routes.trips import Trips
+from ulterior.routes.trips import Ends
 
 NONE = -1
 
 _LEAST_LOOP = 1e-12  # Where loops are rarer than this, rounding hides them beside staying.
+_POWER_ITERATIONS, _LARGEST_REWARD, _FREE = 200, 300.0, -1e-6
 
-
-@dataclass(frozen=True)
-class Ends(Saveable):
-    """What a trip is conditioned on.
-
-    Attributes:
-        origin: "link" if its first link is given, and earns nothing; "node" if that is chosen.
-        destination: Whether it must end with a given link, or at a given node by any link.
-        first_arrival: Whether it must end on first reaching that, or may pass it and come back.
-    """
-
-    origin: Place = "link"
-    destination: Place = "link"
-    first_arrival: bool = False
-
-    def __post_init__(self) -> None:
-        check_choice("origin", self.origin, ("link", "node"))
-        check_choice("destination", self.destination, ("link", "node"))
-
-    def features_of(self, trips: Trips, features: FeatureMatrices) -> Sparse:
-        """Return the sum of the features that each trip earns: a sparse row for each."""
-
-        def summed(steps: Bools, rows: Ints, matrix: Sparse) -> Sparse:
-            start = trips.start - np.arange(len(trips) + 1) * (not steps[0])
-            shape = len(trips), matrix.shape[0]
-            return sparse.csr_array((np.ones(len(rows)), rows, start), shape) @ matrix
-
-        later = ~trips.is_first
-        chosen = later | (self.origin == "node")
-        earned = summed(chosen, trips.links[chosen], features.links)
-        if features.turns is None:
-            return earned
-        turns = trips.network.find_turns(trips.links[:-1][later[1:]], trips.links[later])
-        return earned + summed(later, turns, features.turns)
-
-    def passed(self, trips: Trips) -> tuple[Ints, Ints]:
-        """Return every (trip, link or node) at which a trip could have ended, but went on."""
-        went_on = ~np.roll(trips.is_first, -1)
-        which, places = segment_of(trips.start)[went_on], trips.arrivals(self.destination)[went_on]
-        if self.origin == self.destination == "node":
-            return np.append(which, range(len(trips))), np.append(places, trips.origins("node"))
-        return which, places
-
-    def forbids(self, trips: Trips) -> Bools:
-        """Return which trips pass their destination where that is not allowed."""
-        forbidden = np.zeros(len(trips), np.bool_)
-        if self.first_arrival:
-            which, places = self.passed(trips)
-            forbidden[which[places == trips.destinations(self.destination)[which]]] = True
-        return forbidden
-
-
-class _Arcs(NamedTuple):
-    graph: Graph
-    links: Ints
-    turns: Ints
+MEND_A_FREE_LOOP = (
+    "If a node on it stands for a zone, mark it is_centroid in the nodes table, so that no route "
+    "passes through it. Otherwise correct those links' attributes, or remove one of the links."
+)
 
 
 class Journeys:
@@ -161,7 +108,7 @@ class Journeys:
         return np.where(heads < n_own, passes, NONE)
 
     def values(self, rewards: Floats) -> Floats:
-        """Return each journey's log Z, its expected utility, given each arc's reward."""
+        """Return each journey's value function log Z, its logsum, given each arc's reward."""
         if self.ends.first_arrival:
             return self._on_first_arrival(rewards, np.zeros(len(self.starts)))[0]
         return self.sums.log_totals(rewards)
@@ -191,7 +138,7 @@ class Journeys:
         return np.where(self.stays, 0, values), np.append(np.zeros(len(counts)), gradient)
 
     @cached_property
-    def _first_arrivals(self) -> FirstArrivals:
+    def _first_arrivals(self) -> "_FirstArrivals":
         places, first, which = np.unique(self.destinations, return_index=True, return_inverse=True)
         start: Ints = np.arange(len(places) + 1)
         entered = left = self.goals[first]
@@ -202,19 +149,20 @@ class Journeys:
             entered = left = into[doors]
         elif self._state != self.ends.destination:
             left = self._n_own + np.searchsorted(self._sources, places)
-        return FirstArrivals(Doors(start, entered, left), self.starts, which)
+        return _FirstArrivals(start, entered, left, self.starts, which)
 
 
-def _arcs(network: Network, state: Place, sources: Ints, sinks: Ints) -> _Arcs:
-    """Return the graph of states, or the last one if it is the same: ordering one is slow."""
+def _arcs(network: Network, state: Place, sources: Ints, sinks: Ints) -> tuple[Graph, Ints, Ints]:
+    """Return the graph of states, and its arcs' links and turns. It is kept, with its ordering."""
     key = state, sources.tobytes(), sinks.tobytes()
-    if (arcs := network.graphs.get(key)) is None:
+    arcs: tuple[Graph, Ints, Ints] | None = network.graphs.get(key)
+    if arcs is None:
         n_own = len(network.labels(state))
         n_states = n_own + len(sources) + len(sinks)
         groups = _arc_groups(network, state, n_own, sources, sinks)
         table = np.hstack([np.array(np.broadcast_arrays(*group), np.int32) for group in groups])
         tails, heads, links, turns = table.take(np.argsort(table[0], kind="stable"), axis=1)
-        arcs = _Arcs(Graph(n_states, tails, heads), links, turns)
+        arcs = Graph(n_states, tails, heads), links, turns
         network.graphs.clear()
         network.graphs[key] = arcs
     return arcs
@@ -243,3 +191,103 @@ def _arc_groups(
         groups.append((tails[sinks], sink, sinks, NONE))
     _, as_source, as_sink = np.intersect1d(sources, sinks, return_indices=True)
     return [*groups, (source[as_source], sink[as_sink], NONE, NONE)]  # Already there.
+
+
+class _FirstArrivals:
+    """The values of routes that end on first reaching their destination, from log Z of `pairs`.
+
+    A destination is reached through its *doors*: the links into a node, where turns matter, and
+    otherwise just itself. Any route to a door is a first passage to some door and then a route
+    between doors, so Z[o, doors] = F[o, doors] Z[doors, doors], and the sum wanted is that of F's
+    row. With one door, that is Z[o, d] / Z[d, d].
+
+    Destination d has the doors `start[d]` to `start[d + 1]`, as the states `entered` and `left`.
+    """
+
+    def __init__(self, start: Ints, entered: Ints, left: Ints, origins: Ints, goals: Ints) -> None:
+        offsets, self._door = members(start, goals)
+        self._journey, self._n_journeys = segment_of(offsets), len(origins)
+        offsets, after = members(start, segment_of(start))
+        self._between, self._n_doors = (segment_of(offsets), after), len(entered)
+        firsts = np.append(origins[self._journey], left[self._between[0]])
+        self.pairs = firsts, entered[np.append(self._door, after)]
+
+    def values(self, logs: Floats, counts: Floats) -> tuple[Floats, Floats]:
+        """Return the values, and the gradient of counts · values with respect to `logs`."""
+        journey, door, (before, after) = self._journey, self._door, self._between
+        scale = np.full(self._n_journeys, np.finfo(float).min)
+        np.maximum.at(scale, journey, logs[: len(door)])
+        to_door, returns = np.exp(logs[: len(door)] - scale[journey]), np.exp(logs[len(door) :])
+        factors = splu(sparse.csc_array((returns, self._between), (self._n_doors,) * 2))
+        worth = factors.solve(np.ones(self._n_doors))
+        totals = np.bincount(journey, to_door * worth[door], self._n_journeys)
+        reached = totals > 0
+        totals = np.where(reached, totals, 1)
+        shares = to_door * (counts / totals)[journey]
+        arrivals = factors.solve(np.bincount(door, shares, self._n_doors).astype(float), "T")
+        gradient = np.append(shares * worth[door], -arrivals[before] * returns * worth[after])
+        return np.where(reached, scale + np.log(totals), -np.inf), gradient
+
+
+def divergence(journeys: Journeys, rewards: Floats) -> str:
+    """Return why the sums diverge at these rewards of the arcs, and what would mend that.
+
+    It never suggests a cost for every link. One that is just enough to make the sums converge
+    leaves the loop nearly free, so that traffic goes round and round it.
+    """
+    loop, reward = worst_loop(journeys, rewards)
+    if reward > _FREE:
+        gain = f"earns {number(reward, 3)}" if reward > -_FREE else "costs nothing"
+        signs = " Check the signs of the weights." * (reward > -_FREE)
+        return f"The sum over routes diverges: going round {loop} {gain}.{signs} {MEND_A_FREE_LOOP}"
+    return (
+        "The sum over routes diverges: routes with loops multiply faster than their cost grows, "
+        f"most of all around {loop}, which costs only {number(-reward, 3)}. Check that the weights "
+        "suit the attributes' units, and that any zone's node is marked is_centroid in the nodes "
+        "table; or fit the weights to trips on this network."
+    )
+
+
+def worst_loop(journeys: Journeys, rewards: Floats) -> tuple[str, float]:
+    """Return the loop that is nearest to diverging, or furthest past it, and its reward."""
+    arcs, network = _worst_cycle(journeys, rewards), journeys.network
+    links = journeys.arc_links[arcs]
+    loop = f"the loop of link{'s' * (len(links) > 1)} {_named(network.links.values[links])}"
+    if network.nodes is not None and network.heads is not None:
+        nodes = _named(network.nodes.values[network.heads[links]])
+        loop += f" (through node{'s' * (len(links) > 1)} {nodes})"
+    return loop, float(rewards[arcs].sum())
+
+
+def _named(labels: np.ndarray) -> str:
+    return listing(map(repr, labels.tolist()), 8)
+
+
+def _worst_cycle(journeys: Journeys, rewards: Floats) -> Ints:
+    """Return the arcs of the cycle that endless routes are drawn to.
+
+    Power iteration finds the leading eigenvector of M, which is what grows without limit. The
+    likeliest arc under it is then followed until a state repeats.
+    """
+    graph = journeys.graph
+    live = np.flatnonzero(journeys.sums.useful & (rewards > -np.inf))
+
+    def matrix(arcs: Ints) -> sparse.csr_array:
+        weights = np.exp(np.clip(rewards[arcs], -_LARGEST_REWARD, _LARGEST_REWARD))
+        places = graph.tails[arcs], graph.heads[arcs]
+        return sparse.csr_array((weights, places), (graph.n_states, graph.n_states))
+
+    part = csgraph.connected_components(matrix(live), connection="strong")[1]
+    live = live[part[graph.tails[live]] == part[graph.heads[live]]]
+    moves, worth = matrix(live), np.ones(graph.n_states)
+    for _ in range(_POWER_ITERATIONS):
+        worth += moves @ worth
+        worth /= worth.max()
+    scores = np.full(len(rewards), -np.inf)
+    scores[live] = rewards[live] + np.log(np.maximum(worth[graph.heads[live]], 1e-300))
+    state, taken = graph.tails[live[worth[graph.tails[live]].argmax()]], dict[int, int]()
+    while state not in taken:
+        first, end = graph.arc_start[state : state + 2]
+        taken[state] = first + scores[first:end].argmax()
+        state = graph.heads[taken[state]]
+    return np.array(list(taken.values())[list(taken).index(state) :])

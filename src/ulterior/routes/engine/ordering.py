@@ -1,9 +1,9 @@
-"""Orders a graph's states by nested dissection, with multilevel vertex separators.
+"""Orders a graph's states by nested dissection (George, 1973), with multilevel vertex separators.
 
 Each round takes a small *separator* out of every connected part, and what is taken out earlier is
 eliminated later. To find one, merge neighbours until the part is small, cut that, and refine the
-cut at each step of undoing the merges. This is the scheme of METIS, whose Python binding has no
-wheels for Windows or for Linux on arm64. Nothing here is random.
+cut at each step of undoing the merges. This is the scheme of METIS (Karypis and Kumar, 1998), whose
+Python binding has no wheels for Windows or for Linux on arm64. Nothing here is random.
 """
 
 from heapq import heappop, heappush
@@ -220,55 +220,55 @@ def _grow(level: _Level, root: int, room: int, side: Ints, queue: Ints) -> None:
 @inner
 def _refine(level: _Level, low: int, high: int, side: Ints, costs: Ints, log: Ints) -> float:
     """Push a part's separator each way in turn, until neither helps, and return its score."""
-    held = _zeros(3)
+    mass = _zeros(3)
     for vertex in range(low, high):
-        held[side[vertex]] += level.sizes[vertex]
-    near, failures = int(held[1] < held[0]), 0
+        mass[side[vertex]] += level.sizes[vertex]
+    near, failures = int(mass[1] < mass[0]), 0
     while failures < 2:
-        failures = 0 if _push(level, low, high, near, side, held, costs, log) else failures + 1
+        failures = 0 if _push(level, low, high, near, side, mass, costs, log) else failures + 1
         near = 1 - near
-    return _score(held)
+    return _score(mass)
 
 
 @inner
 def _push(
-    level: _Level, low: int, high: int, near: int, side: Ints, held: Ints, costs: Ints, log: Ints
+    level: _Level, low: int, high: int, near: int, side: Ints, mass: Ints, costs: Ints, log: Ints
 ) -> bool:
     """Make one Fiduccia-Mattheyses pass, and return whether it found a better cut.
 
     A vertex of the separator that joins the `near` side draws in its neighbours from the far one,
     and its cost is how much that adds to the separator. The cheapest goes each time, even uphill,
-    and all that follows the best cut is undone. `held` is the size of each side and the separator.
+    and all that follows the best cut is undone. `mass` is the size of each side and of the cut.
     """
     _, sizes, starts, neighbours, _ = level
     far, heap = 1 - near, [0][:0]
     for vertex in range(low, high):
         if side[vertex] == _SEPARATOR:
             _offer(heap, costs, vertex, _cost(level, side, vertex, far))
-    most, least = _LARGEST_SIDE * (held[0] + held[1] + held[2]), _score(held)
+    most, least = _LARGEST_SIDE * (mass[0] + mass[1] + mass[2]), _score(mass)
     patience, n_idle, n_moves, n_kept = min(3 * len(heap), _PATIENCE), 0, 0, 0
     while len(heap) and n_idle <= patience:
         vertex = heappop(heap) % 2**_VERTEX_BITS
         if side[vertex] != _SEPARATOR:  # Costs only fall, so its latest offer came first.
             continue
-        if held[near] + sizes[vertex] > most:
+        if mass[near] + sizes[vertex] > most:
             break
-        _move(sizes, side, held, vertex, near)
+        _move(sizes, side, mass, vertex, near)
         log[n_moves], n_moves, n_idle = vertex, n_moves + 1, n_idle + 1
         for entry in range(starts[vertex], starts[vertex + 1]):
             drawn = neighbours[entry]
             if side[drawn] == far:
-                _move(sizes, side, held, drawn, _SEPARATOR)
+                _move(sizes, side, mass, drawn, _SEPARATOR)
                 log[n_moves], n_moves = drawn, n_moves + 1
                 _offer(heap, costs, drawn, _cost(level, side, drawn, far))
                 for onward in range(starts[drawn], starts[drawn + 1]):
                     other = neighbours[onward]
                     if side[other] == _SEPARATOR:
                         _offer(heap, costs, other, costs[other] - sizes[drawn])
-        if _score(held) < least:
-            least, n_kept, n_idle = _score(held), n_moves, 0
+        if _score(mass) < least:
+            least, n_kept, n_idle = _score(mass), n_moves, 0
     for at in range(n_moves - 1, n_kept - 1, -1):
-        _move(sizes, side, held, log[at], _SEPARATOR if side[log[at]] == near else far)
+        _move(sizes, side, mass, log[at], _SEPARATOR if side[log[at]] == near else far)
     return n_kept > 0
 
 
@@ -288,13 +288,13 @@ def _offer(heap: list[int], costs: Ints, vertex: int, cost: int) -> None:
 
 
 @lean
-def _move(sizes: Ints, side: Ints, held: Ints, vertex: int, to: int) -> None:
-    held[side[vertex]] -= sizes[vertex]
-    held[to] += sizes[vertex]
+def _move(sizes: Ints, side: Ints, mass: Ints, vertex: int, to: int) -> None:
+    mass[side[vertex]] -= sizes[vertex]
+    mass[to] += sizes[vertex]
     side[vertex] = to
 
 
 @lean
-def _score(held: Ints) -> float:
+def _score(mass: Ints) -> float:
     """Return the separator's size for each pair of states that it parts."""
-    return float(held[_SEPARATOR] / ((held[0] + 1.0) * (held[1] + 1.0)))
+    return float(mass[_SEPARATOR] / ((mass[0] + 1.0) * (mass[1] + 1.0)))

@@ -1,30 +1,99 @@
-"""Sums over all the routes between pairs of states, and the expected flow on each arc."""
+"""Sums over all the routes between pairs of states, and the expected flow on each arc.
 
+There are two ways to get from the factors to the totals of some pairs. Each has its `work`, roughly
+in multiplications, and a `run` that returns each pair's log Z and, given counts, the arcs' flows.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulterior.core.arrays import sums_by
-from ulterior.core.native.extended import EXTENDED, PLAIN, from_logs
+from ulterior.core.arrays import grouped, offsets_of, segment_of, sums_by
+from ulterior.core.native.extended import EXTENDED, PLAIN, Numbers, from_logs
+from ulterior.core.native.jit import kernel
 from ulterior.core.threads import map_threads
 from ulterior.core.types import Floats, Ints
 from ulterior.routes.engine import elimination
-from ulterior.routes.engine.elimination import DESTINATION, ORIGIN
+from ulterior.routes.engine.elimination import DESTINATION, ORIGIN, Layout
 from ulterior.routes.engine.graph import LOWEST_PLAIN_LOG, Factors, Graph, OutOfRangeError
 from ulterior.routes.engine.tree import WORK_FOR_ENTRY
-from ulterior.routes.engine.tree_solves import Climbs
 
-_NUMBERS_IN_A_BATCH = 1_000_000
-_FEWEST_ROWS, _MOST_ROWS = 4, 128
-_BATCHES_AT_ONCE = 16
+_NUMBERS_IN_A_BATCH = 40_000_000
+_NUMBERS_IN_A_SHEET, _FEWEST_IN_A_SHEET = 50_000, 128  # A sheet should stay in a core's cache.
+_LEAST_SHARED_WORK, _WORK_FOR_MEETING = 1e7, 12
+_NUMBERS_IN_FULL_ROWS, _FEWEST_ROWS, _MOST_ROWS, _BATCHES_AT_ONCE = 1_000_000, 4, 128, 16
+_SIDES = ORIGIN, DESTINATION
 
 
-class Solves:
+class RouteSums:
+    """log Z[o, d] for a fixed list of pairs, at any rewards, where Z sums exp(reward) over routes.
+
+    Arcs that lie on no route from an origin to a destination are ignored, so a cycle among them
+    cannot make a sum diverge. Methods raise `DivergenceError` if one does. An instance keeps its
+    working memory between calls, so it serves one thread at a time.
+    """
+
+    def __init__(self, graph: Graph, origins: Ints, destinations: Ints) -> None:
+        self.graph = graph
+        keys = origins.astype(np.int64) * graph.n_states + destinations
+        distinct, self._pair_of = np.unique(keys, return_inverse=True)
+        ends = np.array(np.divmod(distinct, graph.n_states))
+        self.useful = graph.arcs_between(*ends)
+        methods: list[TreeSolves | FullSolves] = [TreeSolves(graph, ends), FullSolves(graph, ends)]
+        self._method = min(methods, key=lambda method: method.work)
+        self._factors: Factors | None = None
+        self._kind: np.dtype[Any] = PLAIN
+
+    def log_totals(self, rewards: Floats) -> Floats:
+        """Return log Z for each pair, which is −inf where there is no route."""
+        return self._run(rewards, None)[0]
+
+    def flows(self, rewards: Floats, counts: Floats) -> tuple[Floats, Floats]:
+        """Return log Z, and the gradient of counts · log Z with respect to the arcs' rewards.
+
+        That is the expected number of times that each arc is taken, when `counts` trips are made
+        between the pairs.
+        """
+        return self._run(rewards, sums_by(self._pair_of, counts))
+
+    def factors(self, rewards: Floats) -> Factors:
+        """Return the factors at `rewards`, in a kind of number that can hold every pair's total."""
+        self.log_totals(rewards)
+        assert self._factors is not None
+        return self._factors
+
+    def _run(self, rewards: Floats, counts: Floats | None) -> tuple[Floats, Floats]:
+        rewards = np.where(self.useful, rewards, -np.inf)
+        try:
+            logs, flows = self._run_in(self._kind, rewards, counts)
+        except OutOfRangeError:
+            logs, flows = self._run_in(EXTENDED, rewards, counts)
+        # The next rewards are likely to be close to these.
+        self._kind = PLAIN if np.abs(logs).max() < -LOWEST_PLAIN_LOG else EXTENDED
+        return logs[self._pair_of], flows
+
+    def _run_in(
+        self, kind: np.dtype[Any], rewards: Floats, counts: Floats | None
+    ) -> tuple[Floats, Floats]:
+        factors, self._factors = self._factors, None  # Half-done work is never used again.
+        if factors is None or factors.kind != kind:
+            del factors
+            factors = Factors(self.graph, kind)
+        factors.update(rewards)
+        logs, flows = self._method.run(factors, counts)
+        if kind == PLAIN and not np.isfinite(flows).all():
+            raise OutOfRangeError
+        self._factors = factors
+        return logs, flows
+
+
+class FullSolves:
     """Finds whole columns of Z, for the destinations; or whole rows, if the origins are fewer.
 
-    A solve is a climb through every block, and then a descent on the other side. One more solve,
-    from the pairs' other ends, gives the flows without differentiating the elimination.
+    Each is a forward and a backward solve through every supernode. One more, from the pairs' other
+    ends, gives the flows without differentiating the elimination.
     """
 
     def __init__(self, graph: Graph, ends: Ints) -> None:
@@ -34,7 +103,7 @@ class Solves:
         n_origins, n_destinations = (len(states) for states, _ in distinct)
         self._side = ORIGIN if n_origins < n_destinations else DESTINATION
         (self._hubs, self._hub_of), self._others = distinct[self._side], ends[1 - self._side]
-        rows = min(_NUMBERS_IN_A_BATCH // graph.n_states, -(-len(self._hubs) // 2))
+        rows = min(_NUMBERS_IN_FULL_ROWS // graph.n_states, -(-len(self._hubs) // 2))
         self._rows = int(np.clip(rows, _FEWEST_ROWS, _MOST_ROWS))
 
     @property
@@ -83,74 +152,187 @@ class Solves:
         return rank[self._graph.tails], rank[self._graph.heads]
 
 
-class Method(Protocol):
-    """A way to get from the factors to the totals of some distinct pairs."""
+class _Sheet(NamedTuple):
+    """A matrix of forward solves from nearby origins, or destinations, with a row for each.
 
-    @property
-    def work(self) -> float:
-        """Roughly how many multiplications `run` costs, with counts."""
-
-    def run(self, factors: Factors, counts: Floats | None) -> tuple[Floats, Floats]:
-        """Return log Z for each pair, and the arcs' flows if there are `counts`."""
-
-
-class RouteSums:
-    """log Z[o, d] for a fixed list of pairs, at any rewards, where Z sums exp(reward) over routes.
-
-    Arcs that lie on no route from an origin to a destination are ignored, so a cycle among them
-    cannot make a sum diverge. Methods raise `DivergenceError` if one does. An instance keeps its
-    working memory between calls, so it serves one thread at a time.
+    Attributes:
+        start: Where it lies in the batch's memory.
+        ones: Where each solve begins, within the sheet.
+        meetings: Its pairs; see `elimination.dot_pairs_adjoint`.
     """
 
-    def __init__(self, graph: Graph, origins: Ints, destinations: Ints) -> None:
-        self.graph = graph
-        keys = origins.astype(np.int64) * graph.n_states + destinations
-        distinct, self._pair_of = np.unique(keys, return_inverse=True)
-        ends = np.array(np.divmod(distinct, graph.n_states))
-        self.useful = graph.arcs_between(*ends)
-        methods: list[Method] = [Climbs(graph.plan, ends), Solves(graph, ends)]
-        self._method = min(methods, key=lambda method: method.work)
-        self._factors: Factors | None = None
-        self._kind: np.dtype[Any] = PLAIN
+    side: int
+    start: int
+    shape: tuple[int, int]
+    ones: Ints
+    layout: Layout
+    meetings: Ints
 
-    def log_totals(self, rewards: Floats) -> Floats:
-        """Return log Z for each pair, which is −inf where there is no route."""
-        return self._run(rewards, None)[0]
+    def within(self, memory: Numbers, start: int) -> Numbers:
+        return memory[start : start + self.shape[0] * self.shape[1]].reshape(self.shape)
 
-    def flows(self, rewards: Floats, counts: Floats) -> tuple[Floats, Floats]:
-        """Return log Z, and the gradient of counts · log Z with respect to the arcs' rewards.
 
-        That is the expected number of times that each arc is taken, when `counts` trips are made
-        between the pairs.
-        """
-        return self._run(rewards, sums_by(self._pair_of, counts))
+class _Batch(NamedTuple):
+    """Pairs whose solves are all in memory at once."""
 
-    def factors(self, rewards: Floats) -> Factors:
-        """Return the factors at `rewards`, in a kind of number that can hold every pair's total."""
-        self.log_totals(rewards)
-        assert self._factors is not None
-        return self._factors
+    pairs: Ints
+    row_at: Ints
+    n_shared: Ints
+    sheets: list[_Sheet]
+    size: int
 
-    def _run(self, rewards: Floats, counts: Floats | None) -> tuple[Floats, Floats]:
-        rewards = np.where(self.useful, rewards, -np.inf)
-        try:
-            logs, flows = self._run_in(self._kind, rewards, counts)
-        except OutOfRangeError:
-            logs, flows = self._run_in(EXTENDED, rewards, counts)
-        # The next rewards are likely to be close to these.
-        self._kind = PLAIN if np.abs(logs).max() < -LOWEST_PLAIN_LOG else EXTENDED
-        return logs[self._pair_of], flows
 
-    def _run_in(
-        self, kind: np.dtype[Any], rewards: Floats, counts: Floats | None
-    ) -> tuple[Floats, Floats]:
-        factors, self._factors = self._factors, None  # Half-done work is never used again.
-        if factors is None or factors.kind != kind:
-            del factors
-            factors = Factors(self.graph, kind)
-        factors.update(rewards)
-        logs, flows = self._method.run(factors, counts)
-        if kind == PLAIN and not np.isfinite(flows).all():
-            raise OutOfRangeError
-        self._factors = factors
-        return logs, flows
+class TreeSolves:
+    """Elimination-tree solves from both ends of each pair, for pairs that share few ends.
+
+    A forward solve from one state visits only its ancestors, so it is stored as a short row, with a
+    column for each of their states from the root down. Two rows then agree on the columns of the
+    ancestors they share. Rows are solved in sheets, so that a supernode takes one matrix product.
+    """
+
+    def __init__(self, graph: Graph, ends: Ints) -> None:
+        plan, tree = graph.plan, graph.plan.tree
+        self._plan, self._ends = plan, plan.rank[ends]
+        self._widths = np.diff(tree.state_start)
+        self._end_column = tree.depth + self._widths
+        self._longest = int(self._end_column.max())
+        self._sheet_rows = max(_NUMBERS_IN_A_SHEET // self._longest, _FEWEST_IN_A_SHEET)
+        self._memory: Numbers = np.empty(0)
+
+    @cached_property
+    def work(self) -> float:
+        sizes = self._widths + np.diff(self._plan.tree.boundary_start)
+        for_a_row = sizes * (3.0 * self._widths + WORK_FOR_ENTRY)
+        layouts = (sheet.layout for batch in self._batches for sheet in batch.sheets)
+        solving = sum((at.end_row - at.first_row) @ for_a_row[at.supernodes] for at in layouts)
+        meeting = sum(batch.n_shared.sum() for batch in self._batches) * _WORK_FOR_MEETING
+        adjoint = np.sum(sizes**2 * (2.0 * self._widths + WORK_FOR_ENTRY))
+        return float(solving + meeting + adjoint)
+
+    def run(self, factors: Factors, counts: Floats | None) -> tuple[Floats, Floats]:
+        if self._memory.dtype != factors.kind or not self._memory.size:
+            self._memory = np.empty(max(batch.size for batch in self._batches), factors.kind)
+        logs = np.empty(self._ends.shape[1])
+        for batch in self._batches:
+            self._for_each(partial(self._forward, factors), batch.sheets)
+            totals = np.empty(len(batch.pairs), factors.kind)
+            elimination.dot_pairs(self._memory, batch.row_at, batch.n_shared, totals)
+            logs[batch.pairs] = factors.checked_logs(totals)
+            if counts is not None:
+                seeds = counts[batch.pairs].astype(factors.kind)
+                # Sheets of one side add to the same derivatives, so only the two sides run at once.
+                sides = [[sheet for sheet in batch.sheets if sheet.side == side] for side in _SIDES]
+                backward = partial(self._backward, factors, factors.derivatives, totals, seeds)
+                self._for_each(backward, sides)
+        return logs, np.empty(0) if counts is None else factors.arc_flows()
+
+    def _forward(self, factors: Factors, sheet: _Sheet) -> None:
+        tree, reach = self._plan.tree, sheet.within(self._memory, sheet.start)
+        reach.fill(0)
+        reach.put(sheet.ones, 1)
+        scratch = elimination.scratch_for(tree, factors.kind, len(reach))
+        elimination.forward_solve(tree, factors.values, sheet.side, sheet.layout, reach, scratch)
+
+    def _backward(
+        self,
+        factors: Factors,
+        d_factors: Numbers,
+        totals: Numbers,
+        counts: Numbers,
+        sheets: list[_Sheet],
+    ) -> None:
+        tree = self._plan.tree
+        scratch = elimination.scratch_for(tree, factors.kind, self._sheet_rows)
+        room = np.empty(self._sheet_rows * self._longest, factors.kind)
+        for sheet in sheets:
+            reach, d_reach = sheet.within(self._memory, sheet.start), sheet.within(room, 0)
+            d_reach.fill(0)
+            elimination.dot_pairs_adjoint(self._memory, sheet.meetings, totals, counts, d_reach)
+            arrays = reach, scratch, d_reach, d_factors
+            elimination.backward_solve(tree, factors.values, sheet.side, sheet.layout, *arrays)
+
+    def _for_each(self, run: Callable[[Any], None], parts: Sequence[Any]) -> None:
+        if self.work < _LEAST_SHARED_WORK:
+            for part in parts:
+                run(part)
+        else:
+            map_threads(run, parts)
+
+    @cached_property
+    def _batches(self) -> list[_Batch]:
+        most_rows = max(_NUMBERS_IN_A_BATCH // self._longest, 1)
+        return [
+            self._batch(pairs)
+            for near in _split(np.arange(self._ends.shape[1]), self._ends[ORIGIN], most_rows)
+            for pairs in _split(near, self._ends[DESTINATION, near], most_rows)
+        ]
+
+    def _batch(self, pairs: Ints) -> _Batch:
+        plan, ends = self._plan, self._ends.take(pairs, axis=1)
+        n_shared = _shared_columns(plan.tree.parent, self._end_column, *plan.supernode_of[ends])
+        row_at, placed, size = np.empty(ends.shape, np.int64), [], 0
+        for side in _SIDES:
+            distinct, row = np.unique(ends[side], return_inverse=True)
+            layouts = self._layouts(distinct)
+            start, by_sheet = grouped(row // self._sheet_rows, len(layouts))
+            for number, layout in enumerate(layouts):
+                states = distinct[number * self._sheet_rows :][: self._sheet_rows]
+                own = by_sheet[start[number] : start[number + 1]]
+                length = int(self._end_column[layout.supernodes].max())
+                row_at[side, own] = size + row[own] % self._sheet_rows * length
+                ones = np.arange(len(states)) * length + self._column_of[states]
+                placed.append(_Sheet(side, size, (len(states), length), ones, layout, own))
+                size += len(states) * length
+
+        def with_meetings(sheet: _Sheet) -> _Sheet:
+            own, side = sheet.meetings, sheet.side
+            columns = own, row_at[side, own] - sheet.start, row_at[1 - side, own], n_shared[own]
+            return sheet._replace(meetings=np.column_stack(columns))
+
+        return _Batch(pairs, row_at, n_shared, list(map(with_meetings, placed)), size)
+
+    def _layouts(self, states: Ints) -> list[Layout]:
+        """Return the layout of each sheet, for solves from `states`, which are in order."""
+        tree, most = self._plan.tree, self._sheet_rows
+        first_row = np.searchsorted(states, tree.state_start[self._plan.first_below])
+        end_row = np.searchsorted(states, tree.state_start[1:])
+        # Each supernode is a step in every sheet that its rows reach into.
+        n_sheets = (end_row - 1) // most - first_row // most + 1
+        start = offsets_of(np.where(end_row > first_row, n_sheets, 0))
+        supernodes = segment_of(start).astype(np.int64)
+        sheet = first_row[supernodes] // most + np.arange(start[-1]) - start[supernodes]
+        rows = np.clip(
+            np.array([first_row[supernodes], end_row[supernodes]]) - sheet * most, 0, most
+        )
+        start, order = grouped(sheet, 0)
+        steps, columns = np.split(order, start[1:-1]), (tree.depth, self._boundary_column)
+        return [Layout(supernodes[at], rows[0, at], rows[1, at], *columns) for at in steps]
+
+    @cached_property
+    def _column_of(self) -> Ints:
+        plan, tree = self._plan, self._plan.tree
+        return (tree.depth - tree.state_start[:-1])[plan.supernode_of] + np.arange(len(plan.rank))
+
+    @cached_property
+    def _boundary_column(self) -> Ints:
+        return self._column_of[self._plan.tree.boundary].astype(np.uint32)
+
+
+def _split(pairs: Ints, states: Ints, most: int) -> Iterator[Ints]:
+    """Yield `pairs` in even groups, each with at most `most` distinct and nearby `states`."""
+    distinct, position = np.unique(states, return_inverse=True)
+    n_groups = -(-len(distinct) // most)
+    group = position * n_groups // len(distinct)
+    return (pairs[group == index] for index in range(n_groups))
+
+
+@kernel
+def _shared_columns(parent: Ints, end_column: Ints, origins: Ints, destinations: Ints) -> Ints:
+    """Return how many states the common ancestors of each pair of supernodes hold."""
+    counts = np.full(len(origins), 0)
+    for pair in range(len(origins)):
+        low, high = origins[pair], destinations[pair]
+        while low != high and low >= 0:
+            low, high = parent[min(low, high)], max(low, high)
+        counts[pair] = end_column[low] if low >= 0 else 0
+    return counts
