@@ -1,6 +1,6 @@
 from .evaluation import Evaluation as Evaluation
 from .evaluation import evaluate as evaluate
-from .lock import CombinationLock as CombinationLock
+from .model_based.exploration import CombinationLock as CombinationLock
 from .model_based.exploration import Exploration as Exploration
 from .model_based.exploration import ucbvi as ucbvi
 from .model_based.guarantees import draws_needed as draws_needed

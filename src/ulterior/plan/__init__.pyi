@@ -6,6 +6,6 @@ from .soft_values import SoftPolicy as SoftPolicy
 from .soft_values import soft_value_iteration as soft_value_iteration
 from .solution import Solution as Solution
 from .solver import backward_induction as backward_induction
+from .solver import policy_iteration as policy_iteration
 from .solver import solve as solve
-from .textbook import policy_iteration as policy_iteration
-from .textbook import value_iteration as value_iteration
+from .solver import value_iteration as value_iteration

@@ -1,6 +1,8 @@
-"""The exact value of any policy."""
+"""Policy evaluation: the exact value function of any policy."""
 
-from typing import Any
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from ulterior.core.errors import UnboundedError
 from ulterior.core.types import Floats
 from ulterior.model.mdp import MDP
 from ulterior.model.policies.adapters import as_tabular
+from ulterior.model.policies.tabular import TabularPolicy
 from ulterior.plan.linear import ChainSystem
 from ulterior.plan.solution import Solution
 
@@ -34,30 +37,47 @@ def evaluate_policy(mdp: MDP, policy: Any, temperature: float = 0.0) -> Solution
     """
     temperature = check_positive("temperature", temperature, or_zero=True)
     tabular = as_tabular(policy, mdp.pairs, mdp.horizon)
+    [first] = deque(evaluation_stages(mdp, tabular, temperature), maxlen=1)
+    bound, iterations = float(first.error_bound), mdp.horizon or 1
+    return Solution(mdp, first.values, first.ahead, tabular, bound, iterations, "policy evaluation")
+
+
+class Stage(NamedTuple):
+    """V one step on, each pair's Q and V, and the most by which that V can be wrong."""
+
+    ahead: Floats
+    q: Floats
+    values: Floats
+    error_bound: float
+
+
+def evaluation_stages(mdp: MDP, policy: TabularPolicy, temperature: float = 0.0) -> Iterator[Stage]:
+    """Yield each time's stage, from the last to the first. With no horizon there is one.
+
+    This is `equations.expectation_backup`, on the available pairs alone.
+    """
     # The rounding of one backup, for each unit of the largest value.
     terms = np.diff(mdp.pair_transitions.indptr).max() + np.diff(mdp.pairs.offsets).max()
     rounding, largest_reward = EPSILON * (terms + 2), np.abs(mdp.pair_rewards).max()
 
-    def back_up(probabilities: Floats, ahead: Floats) -> Floats:
-        q = mdp.pair_q(ahead)
+    def back_up(step: int, ahead: Floats) -> tuple[Floats, Floats]:
+        probabilities = policy.pair_probabilities(step)
+        earned = q = mdp.pair_q(ahead)
         if temperature:
-            q -= temperature * np.log(np.maximum(probabilities, 1e-300))
-        return mdp.pairs.sum_by_state(probabilities * q)
+            earned = q - temperature * np.log(np.maximum(probabilities, 1e-300))
+        return q, mdp.pairs.sum_by_state(probabilities * earned)
 
-    values = ahead = np.zeros(mdp.n_states)
+    ahead, bound = np.zeros(mdp.n_states), 0.0
     if mdp.horizon is None:
-        probabilities = tabular.pair_probabilities()
-        values, duration = _solve(mdp, probabilities, back_up(probabilities, values))
-        ahead, residual = values, np.abs(back_up(probabilities, values) - values).max()
-        bound = duration * (residual + rounding * (largest_reward + np.abs(values).max()))
-    else:
-        bound = 0.0
-        for step in reversed(range(mdp.horizon)):
-            ahead, values = values, back_up(tabular.pair_probabilities(step), values)
-            bound = mdp.discount * bound + rounding * (largest_reward + np.abs(values).max())
-    return Solution(
-        mdp, values, ahead, tabular, float(bound), mdp.horizon or 1, "policy evaluation"
-    )
+        values, duration = _solve(mdp, policy.pair_probabilities(), back_up(0, ahead)[1])
+        q, again = back_up(0, values)
+        error = np.abs(again - values).max() + rounding * (largest_reward + np.abs(values).max())
+        yield Stage(values, q, values, duration * error)
+    for step in reversed(range(mdp.horizon or 0)):
+        q, values = back_up(step, ahead)
+        bound = mdp.discount * bound + rounding * (largest_reward + np.abs(values).max())
+        yield Stage(ahead, q, values, bound)
+        ahead = values
 
 
 def _solve(mdp: MDP, probabilities: Floats, rewards: Floats) -> tuple[Floats, float]:

@@ -72,6 +72,10 @@ class ChainSystem:
             self._factored = self._factor_dense() if self._dense else self._factor_sparse()
         return self._factored(rhs, transposed)
 
+    def visits(self, start: Floats) -> Floats:
+        """Return each state's discounted visits from `start`: none below 0, despite rounding."""
+        return np.maximum(self.solve(start, transposed=True), 0)
+
     @cached_property
     def _entries(self) -> tuple[Ints, Ints]:
         """Each transition's pair, and its flat position in a dense matrix or a banded one."""

@@ -1,4 +1,4 @@
-"""Where a policy spends its time."""
+"""Occupancy measures: where a policy spends its time."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -54,7 +54,10 @@ def occupancy(
     if length is None:
         if kind != "discounted":
             raise InputError(f"With no horizon, the {kind} occupancy needs steps=.")
-        masses = _discounted(mdp, tabular.pair_probabilities(), first)
+        probabilities = tabular.pair_probabilities()
+        if mdp.discount == 1:
+            probabilities = require_ending(mdp, probabilities, first)
+        masses = _visits(mdp, probabilities, first)
     elif kind == "per-step":
         require_memory(16.0 * length * len(mdp.pairs), "This occupancy", "Ask for the average.")
         masses = np.array(list(_each_step(mdp, tabular, first, length)))
@@ -81,13 +84,23 @@ def _each_step(mdp: MDP, policy: TabularPolicy, masses: Floats, length: int) -> 
         masses = mdp.arrivals @ flows
 
 
-def _discounted(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
-    if mdp.discount == 1:
-        probabilities = require_ending(mdp, probabilities, start)
+def _visits(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
+    """Return π d, where d = start + γ P_πᵀ d: each pair's discounted visits, with no horizon."""
     system = ChainSystem(mdp)
     system.set_policy(probabilities)
-    masses = np.maximum(system.solve(start, transposed=True), 0)
+    if not np.isfinite(masses := system.visits(start)).all():
+        raise UnboundedError(
+            "Under this policy, episodes last too long for their totals to be computed."
+        )
     return np.asarray(probabilities * masses[mdp.pairs.states])
+
+
+def discounted_by_step(mdp: MDP, policy: TabularPolicy, start: Any = None) -> Floats:
+    """Return γ^h P_h for each time and pair; or with no horizon their sum, as the only row."""
+    if mdp.horizon is None:
+        return occupancy(mdp, policy, start=start, by_pair=True)[None]
+    visits = occupancy(mdp, policy, "per-step", start=start, by_pair=True)
+    return visits * mdp.discount ** np.arange(mdp.horizon)[:, None]
 
 
 def can_finish(mdp: MDP) -> Bools:
@@ -103,14 +116,7 @@ def whole_episode(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
 
     A state whose `probabilities` are all 0 ends it too.
     """
-    system = ChainSystem(mdp.replace(discount=1))
-    system.set_policy(probabilities)
-    masses = np.maximum(system.solve(start, transposed=True), 0)
-    if not np.isfinite(masses).all():
-        raise UnboundedError(
-            "Under this policy, episodes last too long for their totals to be computed."
-        )
-    return np.asarray(probabilities * masses[mdp.pairs.states])
+    return _visits(mdp.replace(discount=1), probabilities, start)
 
 
 class LongRun:
@@ -149,7 +155,7 @@ class LongRun:
 def _averaged(system: ChainSystem, masses: Floats) -> tuple[Floats, float]:
     """Return the masses after a few averages over time, and how much the last one moved them."""
     for _ in range(_AVERAGES):
-        earlier, masses = masses, np.maximum(system.solve(masses, transposed=True), 0)
+        earlier, masses = masses, system.visits(masses)
         masses /= masses.sum()
         if (change := float(np.abs(masses - earlier).sum())) < _SETTLED**2:
             break

@@ -1,4 +1,4 @@
-"""Strategic exploration by optimism: UCBVI (Azar, Osband and Munos, 2017)."""
+"""Strategic exploration by optimism: UCBVI (Azar, Osband and Munos, 2017), and a test of it."""
 
 import math
 from collections.abc import Callable
@@ -7,13 +7,14 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from ulterior.core.archive.file import Saveable
 from ulterior.core.checks import check_count, check_positive
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns
-from ulterior.core.native.jit import kernel
+from ulterior.core.native.jit import kernel, lean
 from ulterior.core.progress import report
 from ulterior.core.resources import require_memory
 from ulterior.core.text import counted
@@ -22,6 +23,7 @@ from ulterior.learn.simulator import Recipe, time_limit
 from ulterior.model.pairs import Pairs
 from ulterior.model.policies.batches import counting_from
 from ulterior.model.policies.tabular import DeterministicPolicy
+from ulterior.plan.hard.backups import maximising
 
 _ENDED = -1
 _GROWTH_BEFORE_REPLANNING = 1.1
@@ -218,6 +220,24 @@ class _Record:
         )
 
 
+@lean
+def _q(action: int, _best: float, given: Any) -> float:
+    """Return a pair's mean outcome plus its Bernstein bonus."""
+    first, (visits, sums, squares, least, most, bonus, log_term) = given
+    n = visits[first + action]
+    if n == 0:
+        return np.inf if bonus >= 0 else least - 1
+    share = 1 / n
+    q: float = sums[first + action] * share
+    if bonus > 0:
+        variance = max(squares[first + action] * share - q * q, 0.0)
+        q += bonus * (np.sqrt(variance * log_term * share) + (most - q) / (n + 1))
+    return q
+
+
+_best_q = maximising(_q)
+
+
 @kernel
 def _plan_backward(
     moves: Ints,
@@ -246,21 +266,65 @@ def _plan_backward(
             sums[moves[slot, 0]] += counts[slot] * outcome
             squares[moves[slot, 0]] += counts[slot] * outcome**2
         least, most = (horizon - step) * lowest, (horizon - step) * highest
+        terms = visits, sums, squares, least, most, bonus, log_term
         for state in range(n_states):
-            best = -np.inf
-            for action in action_order:
-                pair = state * n_actions + action
-                share = 1 / max(visits[pair], 1.0)
-                q = sums[pair] * share
-                if visits[pair] == 0:
-                    q = np.inf if bonus >= 0 else least - 1
-                elif bonus > 0:
-                    variance = max(squares[pair] * share - q * q, 0.0)
-                    hope = (most - q) / (visits[pair] + 1)
-                    q += bonus * (np.sqrt(variance * log_term * share) + hope)
-                # Comparing before the cap sends ties at the cap to the pair that is known least.
-                if q > best:
-                    best = q
-                    plan[step, state] = pair
-            values[state] = min(max(best, least), most)
+            first = state * n_actions
+            # Comparing before the cap sends ties at the cap to the pair that is known least.
+            best, action = _best_q(action_order, -np.inf, 0, (first, terms))
+            plan[step, state], values[state] = first + action, min(max(best, least), most)
     return values[:-1]
+
+
+class CombinationLock(gym.Env[Any, Any]):
+    """A lock that opens only for one sequence of `length` actions.
+
+    The state is the number of right actions in a row, and a wrong one sends it back to 0. Opening
+    the lock earns 1 and ends the episode; nothing else earns anything. An episode is cut off after
+    `length` steps, so a random policy opens it once in `n_actions ** length` episodes.
+
+    Attributes:
+        combination: The right action in each state, drawn from `seed`.
+        P, initial_state_distrib: The model, in the form that `from_gymnasium` reads.
+
+    Example:
+        >>> lock = CombinationLock(length=3, n_actions=2, seed=0)
+        >>> _ = lock.reset()
+        >>> [lock.step(action)[1] for action in lock.combination]
+        [0.0, 0.0, 1.0]
+    """
+
+    def __init__(self, length: int = 20, n_actions: int = 4, *, seed: Seed = None) -> None:
+        self.length = length = check_count("length", length)
+        n_actions = check_count("n_actions", n_actions)
+        self.combination = tuple(
+            np.random.default_rng(seed).integers(n_actions, size=length).tolist()
+        )
+        self.observation_space = gym.spaces.Discrete(length + 1)
+        self.action_space = gym.spaces.Discrete(n_actions)
+        self.spec = EnvSpec("CombinationLock-v0", max_episode_steps=length)
+        self.P = {
+            state: {action: [(1.0, *self._outcome(state, action))] for action in range(n_actions)}
+            for state in range(length + 1)
+        }
+        self.initial_state_distrib = np.eye(1, length + 1)[0]
+        self._state = self._steps = 0
+
+    def _outcome(self, state: int, action: int) -> tuple[int, float, bool]:
+        if state == self.length:
+            return state, 0.0, True
+        reached = state + 1 if action == self.combination[state] else 0
+        return reached, float(reached == self.length), reached == self.length
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[int, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._state = self._steps = 0
+        return 0, {}
+
+    def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
+        if (outcomes := self.P[self._state].get(int(action))) is None:
+            raise InputError(f"The action is {action!r}; give 0 to {len(self.P[0]) - 1}.")
+        _, self._state, reward, opened = outcomes[0]
+        self._steps += 1
+        return self._state, reward, opened, self._steps >= self.length and not opened, {}

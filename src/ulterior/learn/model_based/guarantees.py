@@ -8,17 +8,21 @@ the least bound the policy's values from below.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ulterior.core.checks import check_count, check_positive, check_range, check_share
 from ulterior.core.errors import InputError
-from ulterior.core.native.jit import kernel
+from ulterior.core.native.jit import kernel, lean
 from ulterior.core.progress import report
-from ulterior.core.types import Bools, Floats, Ints
+from ulterior.core.types import Floats, Ints
 from ulterior.model.checking.assembly import check_timing
 from ulterior.model.mdp import MDP
+from ulterior.model.policies.tabular import DeterministicPolicy
+from ulterior.plan.hard.backups import maximising
+from ulterior.plan.hard.problem import from_mdp
 from ulterior.plan.solution import Solution
 
 _SLACK_WORTH_A_SWEEP = 0.01
@@ -104,8 +108,7 @@ def value_bounds(found: Solution, counts: Floats, assumed: Assumptions) -> tuple
     if math.isinf(duration(mdp.discount, mdp.horizon)):
         return np.full(mdp.n_states, -np.inf), np.full(mdp.n_states, np.inf)
     radii = _radii(mdp, counts, assumed)
-    least, most = (_Extreme(found, radii, assumed, sign).values() for sign in (-1, 1))
-    return least, most
+    return _bound(found, radii, assumed, -1), _bound(found, radii, assumed, 1)
 
 
 class _Radii(NamedTuple):
@@ -149,80 +152,71 @@ def _radii(mdp: MDP, counts: Floats, assumed: Assumptions) -> _Radii:
     return _Radii(variation, unseen, share * (highest - lowest) * drawn)
 
 
-class _Extreme:
-    """Bounds the optimal values from above or, with `sign` −1, the policy's values from below.
+def _bound(found: Solution, radii: _Radii, assumed: Assumptions, sign: int) -> Floats:
+    """Bound the optimal values from above or, with `sign` −1, the policy's values from below.
 
     Values are multiplied by the sign throughout, so that both are ceilings.
     """
+    mdp, offsets = found.mdp, found.mdp.pairs.offsets
+    assert isinstance(found.policy, DeterministicPolicy)
+    rewards, chosen = sign * mdp.pair_rewards, np.atleast_2d(found.policy.chosen)
+    best = max(*(sign * end for end in assumed.reward_range), rewards.max())
+    problem = from_mdp(mdp).earning(np.minimum(rewards + radii.reward, best))
+    best, ends = max(best, 0.0), mdp.ending > 0
 
-    def __init__(self, found: Solution, radii: _Radii, assumed: Assumptions, sign: int) -> None:
-        self._found, self._radii, self._sign, self._open = found, radii, sign, assumed.from_log
-        self._mdp = mdp = found.mdp
-        rewards = sign * mdp.pair_rewards
-        best = max(*(sign * end for end in assumed.reward_range), rewards.max())
-        self._rewards, self._best = np.minimum(rewards + radii.reward, best), max(best, 0.0)
-        self._ends = mdp.ending > 0
-
-    def values(self) -> Floats:
-        mdp, ceiling = self._mdp, np.zeros(self._mdp.n_states)
-        if mdp.horizon is None:
-            return self._sign * self._stationary() + 0.0
-        most = 0.0
-        for step in reversed(range(mdp.horizon)):
-            ceiling, most = self._back_up(ceiling, most, step), self._best + mdp.discount * most
-        return self._sign * ceiling + 0.0
-
-    def _stationary(self) -> Floats:
-        """Any backup proves a ceiling: itself, plus its largest rise repeated for ever."""
-        mdp = self._mdp
-        values = planned = self._sign * self._found.values
-        most = self._best / (1 - mdp.discount)
-        ceiling = np.full(mdp.n_states, most)
-        n_sweeps = np.clip(
-            _MOST_WORK / (mdp.pair_transitions.nnz + len(mdp.pairs)), 20, _MOST_SWEEPS
-        )
-        for sweep in range(int(n_sweeps)):
-            previous, values = values, self._back_up(values, most, 0)
-            slack = (values - previous).max(initial=0) * mdp.discount / (1 - mdp.discount)
-            ceiling = np.minimum(ceiling, values + slack)
-            if slack <= _SLACK_WORTH_A_SWEEP * max((values - planned).max(), 0):
-                break
-            report("Bounding the error", f"sweep {sweep + 1:,}")
-        return ceiling
-
-    def _back_up(self, values: Floats, most: float, step: int) -> Floats:
+    def back_up(values: Floats, most: float, step: int = 0) -> Floats:
         """Return a ceiling on the true backup of `values`, where no state is worth over `most`."""
-        mdp, (variation, unseen, _) = self._mdp, self._radii
-        rows, top = mdp.pair_transitions, values.max(initial=most if self._open else 0.0)
-        ahead = _most_expected(
-            rows.indptr, rows.indices, rows.data, self._ends, variation, unseen, values, top
-        )
-        q = self._rewards + mdp.discount * ahead
-        if self._sign > 0:
-            return np.maximum.reduceat(q, mdp.pairs.offsets[:-1])
-        return mdp.pairs.sum_by_state(q * self._found.policy.pair_probabilities(step))
+        first = offsets[:-1] if sign > 0 else chosen[step].astype(np.int64)
+        stop = offsets[1:] if sign > 0 else first + 1
+        top = values.max(initial=most if assumed.from_log else 0.0)
+        return _back_up(first, stop, (problem, radii, ends, values, top))
+
+    ceiling, most = np.zeros(mdp.n_states), 0.0
+    if mdp.horizon is None:
+        ceiling = _stationary(mdp, back_up, sign * found.values, best / (1 - mdp.discount))
+    for step in reversed(range(mdp.horizon or 0)):
+        ceiling, most = back_up(ceiling, most, step), best + mdp.discount * most
+    return sign * ceiling + 0.0
+
+
+def _stationary(
+    mdp: MDP, back_up: Callable[[Floats, float], Floats], planned: Floats, most: float
+) -> Floats:
+    """Any backup proves a ceiling: itself, plus its largest rise repeated for ever."""
+    values, ceiling = planned, np.full(mdp.n_states, most)
+    n_sweeps = np.clip(_MOST_WORK / (mdp.pair_transitions.nnz + len(mdp.pairs)), 20, _MOST_SWEEPS)
+    for sweep in range(int(n_sweeps)):
+        previous, values = values, back_up(values, most)
+        slack = (values - previous).max(initial=0) * mdp.discount / (1 - mdp.discount)
+        ceiling = np.minimum(ceiling, values + slack)
+        if slack <= _SLACK_WORTH_A_SWEEP * max((values - planned).max(), 0):
+            break
+        report("Bounding the error", f"sweep {sweep + 1:,}")
+    return ceiling
+
+
+@lean
+def _highest_q(pair: int, _best: float, given: Any) -> float:
+    """Move `variation` from the worst outcome seen to the best, and `unseen` on to `top`."""
+    problem, radii, ends, values, top = given
+    _, row_starts, successors, probabilities, rewards, discount, _ = problem
+    mean = 0.0
+    worst, best = (0.0, 0.0) if ends[pair] else (np.inf, -np.inf)
+    for entry in range(row_starts[pair], row_starts[pair + 1]):
+        value = values[successors[entry]]
+        mean += probabilities[entry] * value
+        worst, best = min(worst, value), max(best, value)
+    among_seen = min(mean + radii.variation[pair] * (best - worst), best)
+    return float(rewards[pair] + discount * (among_seen + radii.unseen[pair] * (top - best)))
+
+
+_highest_value = maximising(_highest_q)
 
 
 @kernel
-def _most_expected(
-    row_starts: Ints,
-    successors: Ints,
-    probabilities: Floats,
-    ends: Bools,
-    variation: Floats,
-    unseen: Floats,
-    values: Floats,
-    top: float,
-) -> Floats:
-    """Move `variation` from the worst outcome seen to the best, and `unseen` on to `top`."""
-    most = np.empty(len(ends))
-    for pair in range(len(ends)):
-        mean = 0.0
-        worst, best = (0.0, 0.0) if ends[pair] else (np.inf, -np.inf)
-        for entry in range(row_starts[pair], row_starts[pair + 1]):
-            value = values[successors[entry]]
-            mean += probabilities[entry] * value
-            worst, best = min(worst, value), max(best, value)
-        among_seen = min(mean + variation[pair] * (best - worst), best)
-        most[pair] = among_seen + unseen[pair] * (top - best)
-    return most
+def _back_up(first: Ints, stop: Ints, given: Any) -> Floats:
+    """Return each state's `_highest_q` among its pairs from `first` up to `stop`."""
+    backed = np.empty(len(first))
+    for state in range(len(first)):
+        backed[state] = _highest_value(range(first[state], stop[state]), -np.inf, 0, given)[0]
+    return backed

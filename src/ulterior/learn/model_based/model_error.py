@@ -1,6 +1,5 @@
-"""The simulation lemma: how the errors of a model add up to an error in a policy's value."""
+"""The simulation lemma (Kearns and Singh, 2002): how a model's errors add up in a value."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +13,8 @@ from ulterior.core.types import Floats, Ints
 from ulterior.learn.model_based.guarantees import duration
 from ulterior.model.mdp import MDP
 from ulterior.model.policies.adapters import as_tabular
-from ulterior.model.policies.tabular import TabularPolicy
-from ulterior.plan.evaluation import evaluate_policy
-from ulterior.plan.occupancies import occupancy
+from ulterior.plan.evaluation import evaluate_policy, evaluation_stages
+from ulterior.plan.occupancies import discounted_by_step
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,7 +70,7 @@ def simulation_lemma(true: MDP, model: MDP, policy: Any, *, start: Any = None) -
     _check_alike(true, model)
     first = true.start_distribution(start)
     real = evaluate_policy(true, policy)
-    believed = evaluate_policy(model, as_tabular(real.policy, model.pairs, model.horizon))
+    stages = evaluation_stages(model, as_tabular(real.policy, model.pairs, model.horizon))
     # Where the model lacks a pair, the policy never takes it, so any row may stand in.
     twins: Ints = model.pairs.find(true.pairs.states, true.pairs.actions)
     row_errors = model.pair_transitions[twins] - true.pair_transitions
@@ -80,7 +78,9 @@ def simulation_lemma(true: MDP, model: MDP, policy: Any, *, start: Any = None) -
     distances = abs(row_errors).sum(axis=1) + np.abs(model.ending[twins] - true.ending)
     can_end = true.can_end or model.can_end
     terms, in_rewards, in_rows, in_values = np.zeros(len(twins)), 0.0, 0.0, 0.0
-    for visits, ahead in _stages(true, model, real.policy, believed.policy, believed.values, first):
+    occupancies = discounted_by_step(true, real.policy, first)[::-1]
+    for visits, stage in zip(occupancies, stages, strict=True):
+        ahead = stage.ahead
         terms += visits * (reward_errors + true.discount * (row_errors @ ahead))
         moved = true.discount * float(visits @ distances)
         in_rewards, in_rows = in_rewards + float(visits @ np.abs(reward_errors)), in_rows + moved
@@ -88,31 +88,12 @@ def simulation_lemma(true: MDP, model: MDP, policy: Any, *, start: Any = None) -
     # Without endings, a constant added to every reward changes no difference.
     scale = in_rows * float(np.ptp(np.append(model.pair_rewards, [0] * can_end)))
     return ModelError(
-        float(first @ (believed.values - real.values)),
+        float(first @ (stage.values - real.values)),
         float(terms.sum()),
         in_rewards + (scale and scale * duration(true.discount, true.horizon)),
         in_rewards + in_values,
         true.pairs.to_grid(terms, 0.0, share=True),
     )
-
-
-def _stages(
-    true: MDP,
-    model: MDP,
-    in_true: TabularPolicy,
-    in_model: TabularPolicy,
-    values: Floats,
-    start: Floats,
-) -> Iterator[tuple[Floats, Floats]]:
-    """Yield each step's discounted visits and the model's values after it, or all steps at once."""
-    if true.horizon is None:
-        yield occupancy(true, in_true, start=start, by_pair=True), values
-        return
-    visits = occupancy(true, in_true, "per-step", start=start, by_pair=True)
-    ahead = np.zeros(model.n_states)
-    for step in reversed(range(true.horizon)):
-        yield true.discount**step * visits[step], ahead
-        ahead = model.pairs.sum_by_state(in_model.pair_probabilities(step) * model.pair_q(ahead))
 
 
 def _check_alike(true: MDP, model: MDP) -> None:

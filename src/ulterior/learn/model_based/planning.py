@@ -23,7 +23,7 @@ from ulterior.learn.model_based.sampling import Sampler, Space, outline_of
 from ulterior.model.mdp import MDP
 from ulterior.model.policies.tabular import TabularPolicy
 from ulterior.plan.solution import Solution
-from ulterior.plan.textbook import policy_iteration
+from ulterior.plan.solver import policy_iteration
 
 _FIRST_DRAWS = 64
 

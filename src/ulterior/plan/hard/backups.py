@@ -1,4 +1,8 @@
-"""Bellman backups on all threads, which skip the actions that provably cannot win."""
+"""The compiled Bellman backup, V(s) ← max_a Q(s, a), which every planner with a hard maximum uses.
+
+`maximising` makes the backup of one state from a formula for Q. `Bellman` runs the plain one,
+`equations.optimality_backup`, on all threads, and skips the actions that provably cannot win.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -17,6 +21,31 @@ _LEAST_WORK_TO_COPY = 2_000_000
 _WIDEST_COPY = 32
 _MOST_PARTS = 64
 _LONG_ROW = 12
+
+
+def maximising(q_of: Callable[[Any, float, Any], float]) -> Callable[..., tuple[float, Any]]:
+    """Return a compiled `back_up(choices, best, winner, given)`, for use in kernels.
+
+    It returns the highest `q_of(choice, best so far, given)` and the first choice to earn it, or
+    `best` and `winner` if none earns more. A Q that cannot beat the best may be given as −inf.
+    """
+
+    @lean
+    def back_up(choices: Any, best: float, winner: Any, given: Any) -> tuple[float, Any]:
+        for choice in choices:
+            q = q_of(choice, best, given)
+            if q > best:
+                best, winner = q, choice
+        return best, winner
+
+    return back_up
+
+
+@lean
+def pairs_of(problem: Problem, state: Any) -> range:
+    """Return a state's pairs, unsigned, which spares the check for negative indices."""
+    offsets = problem.offsets
+    return range(np.uint64(offsets[state]), np.uint64(offsets[state + np.uint64(1)]))
 
 
 class Backup(NamedTuple):
@@ -45,7 +74,7 @@ class Backup(NamedTuple):
         return max(self.highest, -self.lowest)
 
 
-class _Held(NamedTuple):
+class _Copies(NamedTuple):
     """Copies of the rows that the policy takes, side by side and padded to one `width`.
 
     In a large model, reading them where they lie is four times slower. Width 0 means no copies.
@@ -58,9 +87,9 @@ class _Held(NamedTuple):
     width: int
 
 
-def _room_for_rows(n_states: int, width: int) -> _Held:
+def _room_for_rows(n_states: int, width: int) -> _Copies:
     pairs, size = np.full(n_states, -1, np.int32), n_states * width
-    return _Held(pairs, np.empty(n_states), np.empty(size, np.uint32), np.empty(size), width)
+    return _Copies(pairs, np.empty(n_states), np.empty(size, np.uint32), np.empty(size), width)
 
 
 _NO_COPIES = _room_for_rows(0, 0)
@@ -71,7 +100,8 @@ class Bellman:
 
     It remembers a ceiling on each pair's Q. Between backups, no Q can rise by more than the
     discount times the largest rise in V; a pair whose ceiling is still below its state's best is
-    not computed again (Hastings, 1976). The result is that of a full backup.
+    not computed again. This is action elimination (Hastings, 1976), and the result is that of a
+    full backup.
 
     Attributes:
         chosen: Each state's greedy pair. A state keeps its pair on a tie.
@@ -92,7 +122,7 @@ class Bellman:
         self._longest_row = max(lengths)
         is_even = self._longest_row <= min(3 * self._work / len(self._ceilings), _WIDEST_COPY)
         worth_copying = is_even and self._work > _LEAST_WORK_TO_COPY
-        self._held = _room_for_rows(n_states, self._longest_row) if worth_copying else _NO_COPIES
+        self._copies = _room_for_rows(n_states, self._longest_row) if worth_copying else _NO_COPIES
         self.has_goal = problem.can_end or any(traps)
         self.first = self._summary(values, lows, highs, n_states, 0.0)
 
@@ -105,7 +135,7 @@ class Bellman:
         self._drift += self.problem.discount * rise + margin
         backed = np.empty_like(values)
         lows, highs, switched = self._run(
-            _improve, self._work, self._held, self._ceilings, self._drift, values, backed
+            _improve, self._work, self._copies, self._ceilings, self._drift, values, backed
         )
         backup = self._summary(backed, lows, highs, sum(switched), size)
         self._rounding = backup.rounding
@@ -115,7 +145,7 @@ class Bellman:
         """Return the backup of `values` under the policy `chosen`."""
         backed = np.empty_like(values)
         work = self._work * len(values) // len(self._ceilings)
-        lows, highs, sizes = self._run(_follow, work, self._held, values, backed)
+        lows, highs, sizes = self._run(_follow, work, self._copies, values, backed)
         return self._summary(backed, lows, highs, 0, max(sizes))
 
     def rounding(self, size: float) -> float:
@@ -142,18 +172,19 @@ class Bellman:
 
 
 @lean
-def _expected(
-    row_starts: Ints, successors: Ints, probabilities: Floats, pair: Any, values: Floats
-) -> float:
+def _q(problem: Problem, pair: Any, values: Floats) -> float:
+    """Return r + γ Σ P V for one pair."""
+    _, row_starts, successors, probabilities, rewards, discount, _ = problem
     one = np.uint64(1)
     start, stop = np.uint64(row_starts[pair]), np.uint64(row_starts[pair + one])
     length = stop - start
     if length < _LONG_ROW or successors[stop - one] - successors[start] != length - one:
-        return sparse_dot(probabilities, successors, start, stop, values)
-    first, total = np.uint64(successors[start]), 0.0  # An unbroken run needs no indices.
-    for step in range(length):
-        total += probabilities[start + step] * values[first + step]
-    return total
+        ahead = sparse_dot(probabilities, successors, start, stop, values)
+    else:
+        first, ahead = np.uint64(successors[start]), 0.0  # An unbroken run needs no indices.
+        for entry in range(length):
+            ahead += probabilities[start + entry] * values[first + entry]
+    return float(rewards[pair] + discount * ahead)
 
 
 @scalar
@@ -166,22 +197,21 @@ def sparse_dot(weights: Floats, columns: Ints, start: Any, stop: Any, vector: Fl
 
 
 @lean
-def _chosen_q(problem: Problem, held: _Held, state: Any, pair: Any, values: Floats) -> float:
+def _chosen_q(problem: Problem, copies: _Copies, state: Any, pair: Any, values: Floats) -> float:
     """Return the Q of the pair that `state` takes, by way of its copy if copies are kept."""
     _, row_starts, successors, probabilities, rewards, discount, _ = problem
-    if not held.width:
-        ahead = _expected(row_starts, successors, probabilities, pair, values)
-        return float(rewards[pair] + discount * ahead)
-    first = np.int64(state) * held.width
-    if held.pairs[state] != pair:
-        held.pairs[state], held.rewards[state] = pair, rewards[pair]
-        for slot in range(held.width):
+    if not copies.width:
+        return _q(problem, pair, values)
+    first = np.int64(state) * copies.width
+    if copies.pairs[state] != pair:
+        copies.pairs[state], copies.rewards[state] = pair, rewards[pair]
+        for slot in range(copies.width):
             entry = row_starts[pair] + slot
             exists = entry < row_starts[pair + np.uint64(1)]
-            held.successors[first + slot] = successors[entry] if exists else 0
-            held.probabilities[first + slot] = probabilities[entry] if exists else 0.0
-    ahead = sparse_dot(held.probabilities, held.successors, first, first + held.width, values)
-    return float(held.rewards[state] + discount * ahead)
+            copies.successors[first + slot] = successors[entry] if exists else 0
+            copies.probabilities[first + slot] = probabilities[entry] if exists else 0.0
+    ahead = sparse_dot(copies.probabilities, copies.successors, first, first + copies.width, values)
+    return float(copies.rewards[state] + discount * ahead)
 
 
 @kernel
@@ -221,31 +251,37 @@ def _track(values: Floats, previous: Floats) -> tuple[float, float]:
     return rise, size
 
 
+@lean
+def _rival_q(pair: Any, best: float, given: Any) -> float:
+    problem, kept, ceilings, drift, values = given
+    if ceilings[pair] >= best - drift and pair != kept:
+        q = _q(problem, pair, values)
+        ceilings[pair] = q - drift
+        return q
+    return -np.inf
+
+
+_best_rival = maximising(_rival_q)
+
+
 @kernel
 def _improve(
     problem: Problem,
     begin: int,
     end: int,
     chosen: Ints,
-    held: _Held,
+    copies: _Copies,
     ceilings: Floats,
     drift: float,
     values: Floats,
     backed: Floats,
 ) -> tuple[float, float, int]:
-    offsets, row_starts, successors, probabilities, rewards, discount, _ = problem
     lowest, highest, n_switched = np.inf, -np.inf, 0
     for state in range(np.uint64(begin), np.uint64(end)):
-        winner = kept = np.uint64(chosen[state])
-        best = _chosen_q(problem, held, state, kept, values)
-        ceilings[kept] = to_beat = best - drift
-        for pair in range(np.uint64(offsets[state]), np.uint64(offsets[state + np.uint64(1)])):
-            if ceilings[pair] >= to_beat and pair != kept:
-                ahead = _expected(row_starts, successors, probabilities, pair, values)
-                q = rewards[pair] + discount * ahead
-                ceilings[pair] = q - drift
-                if q > best:
-                    best, winner, to_beat = q, np.uint64(pair), q - drift
+        kept, pairs = np.uint64(chosen[state]), pairs_of(problem, state)
+        best = _chosen_q(problem, copies, state, kept, values)
+        ceilings[kept] = best - drift
+        best, winner = _best_rival(pairs, best, kept, (problem, kept, ceilings, drift, values))
         n_switched += winner != kept
         chosen[state], backed[state] = winner, best
         lowest, highest = min(lowest, best - values[state]), max(highest, best - values[state])
@@ -258,13 +294,13 @@ def _follow(
     begin: int,
     end: int,
     chosen: Ints,
-    held: _Held,
+    copies: _Copies,
     values: Floats,
     backed: Floats,
 ) -> tuple[float, float, float]:
     lowest, highest, size = np.inf, -np.inf, 0.0
     for state in range(np.uint64(begin), np.uint64(end)):
-        q = backed[state] = _chosen_q(problem, held, state, np.uint64(chosen[state]), values)
+        q = backed[state] = _chosen_q(problem, copies, state, np.uint64(chosen[state]), values)
         lowest, highest = min(lowest, q - values[state]), max(highest, q - values[state])
         size = max(size, abs(values[state]))
     return lowest, highest, size

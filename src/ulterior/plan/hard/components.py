@@ -1,4 +1,4 @@
-"""End components: sets of states that a policy can stay in, and roam, for ever."""
+"""End components (de Alfaro, 1997): sets of states that a policy can stay in and roam for ever."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Discounted planning: modified policy iteration that picks its way of evaluating as it goes.
+"""Discounted planning by modified policy iteration (Puterman and Shin, 1978).
 
 However the values V were found, one backup proves how good they are. If every residual TV − V
 lies in [lowest, highest], the optimal values and those of the greedy policy both lie in
@@ -14,12 +14,12 @@ from ulterior.core.arrays import EPSILON
 from ulterior.core.progress import report
 from ulterior.core.types import Floats, Ints
 from ulterior.plan.hard.backups import Backup, Bellman
-from ulterior.plan.hard.gauss_seidel import TwoWaySweeps, spread_from_goal
+from ulterior.plan.hard.gauss_seidel import outward_order, spread_from_goal, sweep_both_ways
 from ulterior.plan.hard.krylov import PolicySolver
 from ulterior.plan.hard.problem import Problem
 
-_MOST_ENTRIES_FOR_A_WAVE = 40  # For each state. With more, a sweep of every action costs too much.
-_ROUNDS_BEFORE_A_WAVE = 12
+_MOST_ENTRIES_FOR_GAUSS_SEIDEL = 40  # For each state. With more, its sweeps cost too much.
+_ROUNDS_BEFORE_GAUSS_SEIDEL = 12
 _INEXACT_ROUNDS = 40
 _TIGHTENING = 0.15
 _SLOW_RATE = 0.95  # A linear solve costs a hundred sweeps or so where successors lie far apart.
@@ -39,7 +39,7 @@ class Answer(NamedTuple):
 
 def solve_discounted(problem: Problem, tol: float) -> Answer:
     """Solve a problem whose discount is below 1."""
-    search = Search(problem)
+    search = ModifiedPolicyIteration(problem)
     backup = search.narrow(search.bellman.first, tol * (1 - problem.discount) / 2)
     values, error_bound = extrapolate(backup, problem.discount)
     return Answer(values, search.bellman.chosen, error_bound, search.rounds, search.method)
@@ -57,49 +57,48 @@ def extrapolate(backup: Backup, discount: float) -> tuple[Floats, float]:
     return backup.values + shift, (spread + rounding) / (1 - discount)
 
 
-class Search:
+class ModifiedPolicyIteration:
     """Shrinks the span of the residual, by the cheapest means that is seen to work.
 
     Plain sweeps evaluate each policy while they contract quickly, and a linear solver otherwise.
-    A wave of Gauss-Seidel backups comes first if there is a goal, and later if news of the best
-    states is spreading slowly; from then on, every other round sweeps both ways.
+    Gauss-Seidel spreads outward first if there is a goal, and later if news of the best states
+    is travelling slowly; from then on, every other round sweeps both ways.
 
-    With `relative`, the discount is so near 1 that only differences of values can be held.
+    With `relative`, the discount is so near 1 that only differences of values can be represented.
     """
 
     def __init__(self, problem: Problem, *, relative: bool = False) -> None:
         self.bellman = Bellman(problem)
         self._has_goal = self.bellman.has_goal and not relative
-        is_local = len(problem.successors) <= _MOST_ENTRIES_FOR_A_WAVE * problem.n_states
-        self._suits_waves = is_local and not relative
+        is_local = len(problem.successors) <= _MOST_ENTRIES_FOR_GAUSS_SEIDEL * problem.n_states
+        self._suits_gauss_seidel = is_local and not relative
         self.rounds = 1
         self._problem = problem
         self._solver = PolicySolver(problem)
         self._mixes_quickly = True
-        self._used_a_wave = False
-        self._two_way: TwoWaySweeps | None = None
+        self._used_gauss_seidel = False
+        self._order: Ints | None = None
 
     @property
     def method(self) -> str:
         """What has been used so far."""
-        ways = ["Gauss-Seidel"] * self._used_a_wave + self._solver.methods
+        ways = ["Gauss-Seidel"] * self._used_gauss_seidel + self._solver.methods
         return "modified policy iteration" + (f" with {' and '.join(ways)}" if ways else "")
 
     def narrow(self, backup: Backup, span: float, most_rounds: float = np.inf) -> Backup:
         """Return a greedy backup whose residuals lie within `span`, or as near as rounding lets."""
         n_states = self._problem.n_states
-        wave_round = 0 if self._has_goal else _ROUNDS_BEFORE_A_WAVE
+        outward_round = 0 if self._has_goal else _ROUNDS_BEFORE_GAUSS_SEIDEL
         narrowest, idle, laxity = np.inf, 0, 1.0
         for round_ in itertools.count():
             target = max(span, 2 * backup.rounding)
             if not backup.span > target or idle > _PATIENCE or round_ >= most_rounds:
                 break
             report("Solving", f"residual {backup.span:.1e}")
-            is_moving = self._suits_waves and backup.n_switched > 0
-            if is_moving and round_ == wave_round:
-                values = self._wave(backup, target)
-            elif is_moving and round_ >= _ROUNDS_BEFORE_A_WAVE and round_ % 2 == 0:
-                values = self._both_ways(backup)
+            is_moving = self._suits_gauss_seidel and backup.n_switched > 0
+            is_late = round_ >= _ROUNDS_BEFORE_GAUSS_SEIDEL and round_ % 2 == 0
+            if is_moving and (round_ == outward_round or is_late):
+                values = self._gauss_seidel(backup, target, outward=round_ == outward_round)
             else:
                 # A policy that is about to change is not worth evaluating closely.
                 share = laxity * min((backup.n_switched / n_states) ** 0.5, 0.1)
@@ -113,22 +112,18 @@ class Search:
             narrowest = min(narrowest, backup.span)
         return backup
 
-    def _wave(self, backup: Backup, target: float) -> Floats:
-        values = self._lower_bound(backup)
-        spread_from_goal(self._problem, values, self.bellman.chosen, target / 4)
-        self._used_a_wave = True
+    def _gauss_seidel(self, backup: Backup, target: float, *, outward: bool) -> Floats:
+        problem, chosen = self._problem, self.bellman.chosen
+        # It works best from below, so start from MacQueen's lower bound.
+        values = backup.values + problem.discount * backup.lowest / (1 - problem.discount)
+        if outward:
+            spread_from_goal(problem, values, chosen, target / 4)
+        else:
+            if self._order is None:
+                self._order, _ = outward_order(problem, values)
+            sweep_both_ways(problem, self._order, values, chosen)
+        self._used_gauss_seidel = True
         return self._centred(values)
-
-    def _both_ways(self, backup: Backup) -> Floats:
-        values = self._lower_bound(backup)
-        self._two_way = self._two_way or TwoWaySweeps(self._problem, values)
-        self._two_way.raise_values(values, self.bellman.chosen)
-        self._used_a_wave = True
-        return self._centred(values)
-
-    def _lower_bound(self, backup: Backup) -> Floats:
-        discount = self._problem.discount
-        return backup.values + discount * backup.lowest / (1 - discount)
 
     def _evaluate(self, backup: Backup, span: float) -> Floats:
         """Return values whose residuals under the greedy policy lie within `span`."""

@@ -1,4 +1,4 @@
-"""Gauss-Seidel backups that spread outward from the goal.
+"""Gauss-Seidel value iteration, outward from the goal: each backup sees the ones before it.
 
 States are ordered by their distance to the goal. A window of them is swept again and again: its
 head moves out by one level for each sweep, and its tail drops the states that have settled. A
@@ -12,6 +12,7 @@ import numpy as np
 from ulterior.core.arrays import members
 from ulterior.core.native.jit import inner, kernel, scalar
 from ulterior.core.types import Bools, Floats, Ints
+from ulterior.plan.hard.backups import maximising, pairs_of
 from ulterior.plan.hard.problem import Problem, from_parts
 
 _MOST_LEVELS_IN_WINDOW = 64
@@ -26,7 +27,7 @@ def spread_from_goal(problem: Problem, values: Floats, chosen: Ints, settled: fl
     It works best from below. `chosen` follows along, and a state counts as settled once a backup
     moves it by no more than `settled`. Nothing is proved here: a plain backup must check it.
     """
-    order, starts = _search_backward(problem, _most_promising(problem, values))
+    order, starts = outward_order(problem, values)
     if len(problem.successors) not in _ENTRIES_WORTH_COPYING:
         _spread(problem, order, starts, values, chosen, settled)
         return
@@ -37,22 +38,21 @@ def spread_from_goal(problem: Problem, values: Floats, chosen: Ints, settled: fl
     values[order], chosen[order] = ordered, pairs[taken]
 
 
-class TwoWaySweeps:
-    """Sweeps of every state, outward from the best one and back in.
+def sweep_both_ways(problem: Problem, order: Ints, values: Floats, chosen: Ints) -> None:
+    """Raise `values` in place, by a sweep of every state in `order` and one back. `chosen` follows.
 
     Along a corridor, a round of policy iteration carries news one step, and these carry it all
     the way, whichever way it must go.
     """
+    for each in order, order[::-1].copy():
+        _sweep(problem, each, np.array([0, len(order)]), 0, 1, values, chosen, 0.0)
 
-    def __init__(self, problem: Problem, values: Floats) -> None:
-        outward, _ = _search_backward(problem, _most_promising(problem, values))
-        self._problem, self._orders = problem, (outward, outward[::-1].copy())
 
-    def raise_values(self, values: Floats, chosen: Ints) -> None:
-        """Raise `values`, which are best below the optimal ones, in place. `chosen` follows."""
-        one_level = np.array([0, len(values)])
-        for order in self._orders:
-            _sweep(self._problem, order, one_level, 0, 1, values, chosen, 0.0)
+def outward_order(problem: Problem, values: Floats) -> tuple[Ints, Ints]:
+    """Return the states by their distance to the best ones, and where each level starts."""
+    backed = _backed_up(problem, values)
+    top = backed.max()
+    return _search_backward(problem, backed >= top - 1e-9 * abs(top))
 
 
 def _renumbered(problem: Problem, order: Ints) -> tuple[Problem, Ints]:
@@ -81,38 +81,36 @@ def _spread(
 
 
 @scalar
+def _q(pair: Any, _best: float, given: Any) -> float:
+    """Return (r + γ Σ P V over the other states) / (1 − γ P(stay)): staying put, solved exactly."""
+    (_, row_starts, successors, probabilities, rewards, discount, _), state, values = given
+    ahead = stay = 0.0
+    for entry in range(np.uint64(row_starts[pair]), np.uint64(row_starts[pair + np.uint64(1)])):
+        if successors[entry] == state:
+            stay = probabilities[entry]
+        else:
+            ahead += probabilities[entry] * values[successors[entry]]
+    q: float = rewards[pair] + discount * ahead
+    if stay:
+        q = q / (1 - discount * stay) if discount * stay < 1 else -np.inf
+    return q
+
+
+_best_q = maximising(_q)
+
+
+@scalar
 def _back_up(problem: Problem, state: Any, values: Floats) -> tuple[float, Any]:
-    """Return a state's best value and pair, with the chance of staying put solved exactly."""
-    offsets, row_starts, successors, probabilities, rewards, discount, _ = problem
-    one = np.uint64(1)
-    best, winner = -np.inf, np.uint64(offsets[state])
-    for pair in range(winner, np.uint64(offsets[state + one])):
-        ahead = stay = 0.0
-        for entry in range(np.uint64(row_starts[pair]), np.uint64(row_starts[pair + one])):
-            if successors[entry] == state:
-                stay = probabilities[entry]
-            else:
-                ahead += probabilities[entry] * values[successors[entry]]
-        q = rewards[pair] + discount * ahead
-        if stay:
-            q = q / (1 - discount * stay) if discount * stay < 1 else -np.inf
-        if q > best:
-            best, winner = q, np.uint64(pair)
-    return best, winner
+    first = np.uint64(problem.offsets[state])
+    return _best_q(pairs_of(problem, state), -np.inf, first, (problem, state, values))
 
 
 @kernel
-def _most_promising(problem: Problem, values: Floats) -> Bools:
-    """Return which states have the highest value after one backup."""
+def _backed_up(problem: Problem, values: Floats) -> Floats:
     backed = np.empty_like(values)
-    top = -np.inf
     for state in range(np.uint64(len(values))):
         backed[state] = _back_up(problem, state, values)[0]
-        top = max(top, backed[state])
-    goals = np.empty(len(values), np.bool_)
-    for state in range(len(values)):
-        goals[state] = backed[state] >= top - 1e-9 * abs(top)
-    return goals
+    return backed
 
 
 @kernel

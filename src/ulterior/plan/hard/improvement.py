@@ -1,5 +1,6 @@
-"""Howard's policy iteration: evaluate exactly, and switch wherever that is strictly better."""
+"""Policy iteration (Howard, 1960): evaluate exactly, and switch where that is strictly better."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -19,9 +20,10 @@ _MOST_REFINEMENTS = 6
 _REDUCTION_PER_SOLVE = 1e-9
 
 
-class Step(NamedTuple):
+class Round(NamedTuple):
     """A policy, its values, and the most by which they fail either of the Bellman equations."""
 
+    number: int
     chosen: Ints
     values: Floats
     residual: float
@@ -35,7 +37,7 @@ class EndlessGainError(Exception):
 
 
 class Evaluator:
-    """Finds the values of one policy after another, to the limit of rounding."""
+    """Solves V = r_π + γ P_π V for one deterministic policy after another, down to rounding."""
 
     def __init__(self, problem: Problem) -> None:
         self.bellman = Bellman(problem)
@@ -57,17 +59,17 @@ class Evaluator:
 
 def improving_policies(
     problem: Problem, chosen: Ints, guess: Floats | None = None
-) -> Iterator[Step]:
+) -> Iterator[Round]:
     """Yield each policy from `chosen` to an optimal one.
 
     With no discount `chosen` must surely end, and then so do all the others.
     """
     evaluator = Evaluator(problem)
     bellman, values, caution = evaluator.bellman, guess, 4.0
-    while True:
+    for number in itertools.count(1):
         values = evaluator.values_of(chosen, values)
         kept, greedy = bellman.follow(values), bellman.improve(values)
-        yield Step(chosen, values, max(kept.largest, greedy.largest) + greedy.rounding)
+        yield Round(number, chosen, values, max(kept.largest, greedy.largest) + greedy.rounding)
         gains, noise = greedy.values - kept.values, NOISE * greedy.rounding
         if gains.max() < noise:
             caution *= 2  # So that ties cannot be traded back and forth for ever.
