@@ -8,26 +8,115 @@ import pkgutil
 import subprocess
 import sys
 import zipfile
+from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
-from project.write_samples import FOLDER, contents
+from project.live_samples import continued
+from project.write_samples import contents
 
 import ulterior as ul
+from ulterior.core.archive.migrations import FORMAT_VERSION
 from ulterior.core.archive.schemas import SCHEMAS
 
-KNOWN = json.loads((FOLDER / "contents.json").read_text())
+FOLDER = Path(__file__).with_name("saved")
 FIT = FOLDER / "MaxEntFit.ul"
+KNOWN = {
+    index.with_name(f"{name}.ul"): expected
+    for index in sorted(FOLDER.rglob("contents.json"))
+    for name, expected in json.loads(index.read_text()).items()
+}
+CONTINUED = {
+    index.with_name(f"{name}.ul"): expected
+    for index in sorted(FOLDER.rglob("continued.json"))
+    for name, expected in json.loads(index.read_text()).items()
+}
 
 
-@pytest.mark.parametrize("kind", KNOWN)
-def test_a_released_file_opens_whole_and_can_be_reported(kind, tmp_path):
-    result = ul.load(FOLDER / f"{kind}.ul")
-    assert (type(result).__name__, contents(result)) == (kind, KNOWN[kind])
+def short_name(path):
+    return path.relative_to(FOLDER).as_posix()
+
+
+@pytest.mark.parametrize("path", KNOWN, ids=short_name)
+def test_an_earlier_file_gives_the_same_table(path, tmp_path):
+    result = ul.load(path)
+    assert type(result).__name__ == path.stem.partition("-")[0]
     result.save(tmp_path / "again")
-    assert contents(ul.load(tmp_path / "again")) == KNOWN[kind]
-    ul.report.write_page(result, tmp_path / "page.html")
+    for found in (result, ul.load(tmp_path / "again")):
+        had_no_table = isinstance(KNOWN[path][0], str)
+        assert ([repr(found)] if had_no_table else contents(found)) == KNOWN[path]
+
+
+@pytest.mark.parametrize(
+    "path", {path.name: path for path in reversed(KNOWN)}.values(), ids=short_name
+)
+def test_the_oldest_file_of_each_kind_can_be_reported(path, tmp_path):
+    ul.report.write_page(ul.load(path), tmp_path / "page.html")
     assert "<h1>" in (tmp_path / "page.html").read_text()
+
+
+RENAMED = {
+    "_labels": "arms",
+    "_table": "statistics",
+    "_stream": "random_stream",
+    "_names": "feature_names",
+    "_journal": "decisions",
+    "_model": "regression",
+}
+"""Fields that a migration renames, apart from dropping a leading underscore."""
+
+RESHAPED = {
+    "routes.RouteFeatures": {"terms", "baselines"},
+    "routes.Specification": {"errors"},
+}
+"""Fields whose values a migration changes or drops, by their tag in the file."""
+
+
+def fields_in(path):
+    """Count each (name, value) of a field anywhere in a file, read without the library's help."""
+    found, shared = Counter(), {}
+
+    def plain(value):
+        match value:
+            case {"array": number}:
+                array = np.load(io.BytesIO(archive.read(f"{number}.npy")))
+                return shared.setdefault(number, (array.dtype, array.shape, array.tobytes()))
+            case {"same": number}:
+                return shared[number]
+            case {"object": [number, tag, fields]}:
+                for name, item in zip(fields, map(plain, fields.values()), strict=True):
+                    if name not in NEVER_SAVED | RESHAPED.get(tag, set()):
+                        found[RENAMED.get(name, name.removeprefix("_")), item] += 1
+                return shared.setdefault(number, "an object")
+            case dict():
+                return tuple((kind, plain(item)) for kind, item in value.items())
+            case list():
+                return tuple(map(plain, value))
+        return repr(value)
+
+    with zipfile.ZipFile(path) as archive:
+        plain(json.loads(archive.read("ulterior.json"))["result"])
+    return found
+
+
+@pytest.mark.parametrize("path", [*KNOWN, *CONTINUED], ids=short_name)
+def test_every_field_of_an_earlier_file_survives(path, tmp_path):
+    ul.load(path).save(tmp_path / "again")
+    earlier = fields_in(path)
+    assert earlier
+    assert [name for name, _ in earlier - fields_in(tmp_path / "again")] == []
+
+
+@pytest.mark.parametrize("path", CONTINUED, ids=short_name)
+def test_a_bandit_or_a_training_goes_on_as_its_own_release_did(path, tmp_path):
+    if "neural" in path.stem:
+        pytest.importorskip("jax")
+    ul.load(path).save(tmp_path / "again")
+    for source in (path, tmp_path / "again"):
+        for name, values in continued(ul.load(source)).items():
+            expected = CONTINUED[path][name]
+            assert values == (expected if name == "arms" else pytest.approx(expected)), name
 
 
 NEVER_SAVED = {"_revisions", "_indices", "_classifier", "_upcoming", "_scored"}
@@ -49,8 +138,8 @@ def test_a_class_agrees_with_its_schema(tag):
         assert all(hasattr(bandit, attribute) for attribute in attributes.values())
 
 
-def altered(path, change):
-    with zipfile.ZipFile(FIT) as source, zipfile.ZipFile(path, "w") as target:
+def altered(path, change, original=FIT):
+    with zipfile.ZipFile(original) as source, zipfile.ZipFile(path, "w") as target:
         for name in source.namelist():
             target.writestr(name, change(name, source.read(name)))
     return path
@@ -66,11 +155,34 @@ def test_a_foreign_or_truncated_file_is_named(content, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [(b'"version": 1', b'"version": 99'), (b"imitate.MaxEntFit", b"os.system")]
+    ("old", "new", "named"),
+    [
+        (f'"version": {FORMAT_VERSION}, "result"', '"version": 99, "results"', "version 99"),
+        ('"training"', '"os.system"', "kind 'os.system'"),
+        ('"adam", {', '"lion", {', "kind 'lion'"),
+        ('"adam", {', '"adam", {"decay": 1, ', "field 'decay' of the kind 'adam'"),
+        ('{"tuple":', '{"set":', "kind of value ['set']"),
+        ('"seed": 0', '"seed": {"generator": {"dict": [["bit_generator", "New"]]}}', "'New'"),
+    ],
 )
-def test_a_newer_file_asks_for_an_upgrade(change, tmp_path):
-    with pytest.raises(ul.InputError, match=r"Upgrade|newer"):
-        ul.load(altered(tmp_path / "file", lambda _, content: content.replace(*change)))
+def test_a_newer_file_asks_for_an_upgrade_and_is_not_called_damaged(old, new, named, tmp_path):
+    def change(_, content):
+        return content.replace(old.encode(), new.encode())
+
+    ul.load(FOLDER / "Training.ul").save(tmp_path / "today")
+    with pytest.raises(ul.InputError, match="Upgrade") as raised:
+        ul.load(altered(tmp_path / "file", change, tmp_path / "today"))
+    message = str(raised.value).removeprefix(str(tmp_path))
+    assert (named in message, "damaged" in message) == (True, False)
+
+
+def test_a_users_own_class_is_refused_and_nothing_is_written(tmp_path):
+    class Mine(ul.UCB):
+        pass
+
+    with pytest.raises(ul.InputError, match="A Mine cannot be saved"):
+        Mine(2).save(tmp_path / "file")
+    assert not (tmp_path / "file").exists()
 
 
 def test_a_pickle_inside_a_file_is_never_run(tmp_path):

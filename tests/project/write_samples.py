@@ -1,6 +1,13 @@
-"""Adds a small saved file of each kind that `saved/` lacks. It never rewrites one."""
+"""Adds a small saved file of each kind that a folder lacks. It never rewrites one.
+
+    python tests/project/write_samples.py tests/project/saved/version-2
+
+`test_saved_files.py` opens every folder under `saved/` that has a `contents.json`.
+"""
 
 import json
+import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -8,13 +15,10 @@ import numpy as np
 import ulterior as ul
 from ulterior import analyse, bandits, imitate, learn
 
-FOLDER = Path(__file__).with_name("saved")
-RECORDED_BY_REPR = {"Log", "RouteModel"}  # These had no table when their samples were written.
-
 
 def contents(result):
     """Plain values that a later release must still find in the file."""
-    if not hasattr(result, "table") or type(result).__name__ in RECORDED_BY_REPR:
+    if not hasattr(result, "table"):
         return [repr(result)]
     columns = map(np.asarray, result.table().values())
     return [
@@ -41,16 +45,27 @@ def of_steps():
     yield learn.simulation_lemma(mdp, mdp.replace(rewards=np.zeros(3)), fit.policy)
     yield learn.train_exactly(mdp.replace(horizon=None, discount=0.5))
     yield learn.model_based_rl(lambda state, action: (0, action), 1, 2, 5, discount=0.5, seed=0)
-    if not (checkpoint := FOLDER / "Checkpoint.ul").exists():
-        ul.maxent_irl(mdp, features, shown, checkpoint=checkpoint)
+    with tempfile.TemporaryDirectory() as folder:
+        ul.maxent_irl(mdp, features, shown, checkpoint=(checkpoint := Path(folder, "progress")))
         yield ul.load(checkpoint)
+
+
+def of_tables():
+    """A fit with counted transitions, which remembers how its table was read."""
+    rng = np.random.default_rng(0)
+    rows = dict(zip(["state", "action"], rng.integers(2, size=(2, 120)), strict=True))
+    rows |= {"episode": np.arange(120) // 20, "step": np.arange(120) % 20}
+    features = {"state": [0, 0, 1, 1], "action": [0, 1, 0, 1], "x": [0.0, 1.0, 0.5, 0.0]}
+    yield ul.fit_tables(rows, features=features, discount=0.5, episodes="cut")
+    yield ul.io.read_examples({"state": rng.random(5), "action": [0, 1, 0, 1, 1]})
 
 
 def of_trips():
     city = ul.routes.generate_city(3, kept=1.0, seed=0)
     model = ul.routes.RouteModel.of(city, {"length_km": -15.0})
     trips = model.sample(city.links.values[:10], city.links.values[10:20], seed=0)
-    yield from (city, model, trips, ul.routes.fit(trips, "length_km"))
+    yield from (city, model, trips, ul.routes.fit(trips, "length_km"), model.score(trips))
+    yield model.flows(city.links.values[:2], city.links.values[10:12])
 
 
 def of_policies():
@@ -73,7 +88,8 @@ def of_bandits():
     contextual += [bandits.LinUCB(2, **options), bandits.EpsilonGreedy(2, epsilon=0.5, **options)]
     for bandit in plain + contextual:
         for _ in range(40):
-            decision = bandit.decide(rng.random(2) if bandit in contextual else None)
+            context = dict(zip("xy", rng.random(2), strict=True)) if bandit in contextual else None
+            decision = bandit.decide(context)
             bandit.update(decision, float(rng.random() < 0.5))
         yield bandit
     log = bandit.log()
@@ -81,12 +97,21 @@ def of_bandits():
     yield bandits.simulate(ul.UCB(2, horizon=20), [0.2, 0.8], 20, n_seeds=3, seed=0)
 
 
-if __name__ == "__main__":
-    index = FOLDER / "contents.json"
+def write(folder, groups):
+    folder.mkdir(exist_ok=True)
+    index = folder / "contents.json"
     known = json.loads(index.read_text()) if index.exists() else {}
-    for result in (*of_steps(), *of_trips(), *of_policies(), *of_bandits()):
-        if (name := type(result).__name__) not in known:
-            result.save(FOLDER / f"{name}.ul")
-            known[name] = contents(result)
+    for suffix, results in groups.items():
+        for result in results:
+            if (name := type(result).__name__ + suffix) not in known:
+                result.save(folder / f"{name}.ul")
+                known[name] = contents(result)
     lines = (f"{json.dumps(name)}: {json.dumps(known[name])}" for name in sorted(known))
     index.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    for lock in folder.glob(".*.lock"):
+        lock.unlink()
+
+
+if __name__ == "__main__":
+    plain = *of_steps(), *of_trips(), *of_policies(), *of_bandits()
+    write(Path(sys.argv[1]), {"": plain, "-from-tables": of_tables()})
