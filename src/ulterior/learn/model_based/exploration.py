@@ -221,7 +221,7 @@ class _Record:
 
 
 @lean
-def _q(action: int, _best: float, given: Any) -> float:
+def _q(action: int, given: Any) -> float:
     """Return a pair's mean outcome plus its Bernstein bonus."""
     first, (visits, sums, squares, least, most, bonus, log_term) = given
     n = visits[first + action]

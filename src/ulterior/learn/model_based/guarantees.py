@@ -196,7 +196,7 @@ def _stationary(
 
 
 @lean
-def _highest_q(pair: int, _best: float, given: Any) -> float:
+def _highest_q(pair: int, given: Any) -> float:
     """Move `variation` from the worst outcome seen to the best, and `unseen` on to `top`."""
     problem, radii, ends, values, top = given
     _, row_starts, successors, probabilities, rewards, discount, _ = problem

@@ -23,19 +23,27 @@ _MOST_PARTS = 64
 _LONG_ROW = 12
 
 
-def maximising(q_of: Callable[[Any, float, Any], float]) -> Callable[..., tuple[float, Any]]:
+@lean
+def _always(_choice: Any, _best: float, _given: Any) -> bool:
+    return True
+
+
+def maximising(
+    q_of: Callable[[Any, Any], float], may_win: Callable[[Any, float, Any], bool] = _always
+) -> Callable[..., tuple[float, Any]]:
     """Return a compiled `back_up(choices, best, winner, given)`, for use in kernels.
 
-    It returns the highest `q_of(choice, best so far, given)` and the first choice to earn it, or
-    `best` and `winner` if none earns more. A Q that cannot beat the best may be given as −inf.
+    It returns the highest `q_of(choice, given)` and the first choice to earn it, or `best` and
+    `winner` if none earns more. It skips a choice unless `may_win(choice, best so far, given)`.
     """
 
     @lean
     def back_up(choices: Any, best: float, winner: Any, given: Any) -> tuple[float, Any]:
         for choice in choices:
-            q = q_of(choice, best, given)
-            if q > best:
-                best, winner = q, choice
+            if may_win(choice, best, given):
+                q = q_of(choice, given)
+                if q > best:
+                    best, winner = q, choice
         return best, winner
 
     return back_up
@@ -252,16 +260,20 @@ def _track(values: Floats, previous: Floats) -> tuple[float, float]:
 
 
 @lean
-def _rival_q(pair: Any, best: float, given: Any) -> float:
-    problem, kept, ceilings, drift, values = given
-    if ceilings[pair] >= best - drift and pair != kept:
-        q = _q(problem, pair, values)
-        ceilings[pair] = q - drift
-        return q
-    return -np.inf
+def _is_rival(pair: Any, best: float, given: Any) -> bool:
+    _, kept, ceilings, drift, _ = given
+    return bool(ceilings[pair] >= best - drift and pair != kept)
 
 
-_best_rival = maximising(_rival_q)
+@lean
+def _rival_q(pair: Any, given: Any) -> float:
+    problem, _, ceilings, drift, values = given
+    q = _q(problem, pair, values)
+    ceilings[pair] = q - drift
+    return q
+
+
+_best_rival = maximising(_rival_q, _is_rival)
 
 
 @kernel

@@ -81,7 +81,7 @@ def _spread(
 
 
 @scalar
-def _q(pair: Any, _best: float, given: Any) -> float:
+def _q(pair: Any, given: Any) -> float:
     """Return (r + γ Σ P V over the other states) / (1 − γ P(stay)): staying put, solved exactly."""
     (_, row_starts, successors, probabilities, rewards, discount, _), state, values = given
     ahead = stay = 0.0
