@@ -102,7 +102,7 @@ def one_pass():
     mdp = ul.MDP(work.transitions, horizon=work.horizon)
     rewards = RewardObjective(Decisions.of(mdp, ul.Demonstrations(*work[-2:])), "matching")
     objective = WeightObjective(rewards, ul.Features.of(work.features, mdp.pairs))
-    ours, (_, gradient) = best_time(partial(objective.evaluate, work.weights), 10)
+    ours, gradient = best_time(lambda: objective.at(work.weights).gradient, 10)
     theirs, (_, plain) = best_time(partial(PlainMatching(work), work.weights))
     np.testing.assert_allclose(-gradient / len(work.states), plain, atol=1e-8)
     compare("One backward and forward pass, 128 × 128", ours, "plain NumPy", theirs, 2)

@@ -42,7 +42,7 @@ def one_evaluation(
     work: str, model: RouteModel, trips: Trips, target: float, n_timed: int | None = None
 ) -> None:
     likelihood = RouteLikelihood.of(trips, model.features, model.ends)
-    ours = best_time(lambda: likelihood.evaluate(model.weights), 7)[0]
+    ours = best_time(lambda: likelihood.at(model.weights), 7)[0]
     theirs = baseline_seconds(model, trips, n_timed, repeats=3 if ours < 0.1 else 1)
     peer = f"{PEER}, scaled from {n_timed} destinations," if n_timed else PEER
     compare(f"Likelihood and gradient, {work}", ours, peer, theirs, target)

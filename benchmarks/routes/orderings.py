@@ -48,7 +48,7 @@ def _figures(order: Callable[[Sparse], Ints], model: RouteModel, trips: Trips) -
     trips.network.graphs.clear()
     with mock.patch.object(tree, "dissect", side_effect=order) as called:
         likelihood = RouteLikelihood.of(trips, model.features, model.ends)
-        evaluating = _cpu_seconds(lambda: likelihood.evaluate(model.weights))
+        evaluating = _cpu_seconds(lambda: likelihood.at(model.weights))
     ordering = _cpu_seconds(lambda: order(*called.call_args.args))
     return (
         f"{likelihood.journeys.graph.plan.tree.factor_start[-1]:12,} numbers in the factors; "

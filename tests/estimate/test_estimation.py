@@ -7,31 +7,24 @@ from scipy.special import expit, log_expit
 
 from ulterior import InputError
 from ulterior.core.errors import ConvergenceWarning
-from ulterior.estimate import Curvature, Scores, estimate
+from ulterior.estimate import Curvature, FitSpecification, Point, Scores, estimate
 
 
 class Logistic:
-    curvature_cost = 1.0
-
     def __init__(self, x, y, diagonal=False):
         self.x, self.y, self.diagonal = x, y, diagonal
 
-    def evaluate(self, weights):
-        self.last = weights.copy()
-        margins = self.x @ weights
+    def at(self, weights):
+        x, margins = self.x, self.x @ weights
+        misses = self.y - expit(margins)
+
+        def information():
+            matrix = x.T @ (x * (expit(margins) * expit(-margins))[:, None])
+            return Curvature(matrix.diagonal() if self.diagonal else matrix, np.zeros(len(weights)))
+
         value = log_expit(np.where(self.y, margins, -margins)).sum()
-        return value, self.x.T @ (self.y - expit(margins))
-
-    def information(self, weights):
-        np.testing.assert_array_equal(weights, self.last)
-        margins = self.x @ weights
-        matrix = self.x.T @ (self.x * (expit(margins) * expit(-margins))[:, None])
-        return Curvature(matrix.diagonal() if self.diagonal else matrix, np.zeros(len(weights)))
-
-    curvature = information
-
-    def scores(self, weights):
-        return Scores(self.x * (self.y - expit(self.x @ weights))[:, None], "row")
+        scores = Scores(x * misses[:, None], "row")
+        return Point(weights, value, x.T @ misses, information, information, lambda: scores)
 
 
 def sample(n=500, weights=(1.0, -2.0, 0.5)):
@@ -43,7 +36,7 @@ def sample(n=500, weights=(1.0, -2.0, 0.5)):
 def fit(x, y, diagonal=False, **options):
     model = Logistic(x, y, diagonal)
     names = list("abcdefgh"[: x.shape[1]])
-    return estimate(model, names, np.zeros(len(names)), scores=model.scores, **options)
+    return estimate(model, names, np.zeros(len(names)), FitSpecification(**options))
 
 
 def test_two_by_two_table_gives_the_log_odds_ratio_and_woolfs_error():
@@ -58,11 +51,11 @@ def test_two_by_two_table_gives_the_log_odds_ratio_and_woolfs_error():
 def test_penalised_maximum_agrees_with_scipy(diagonal):
     x, y = sample()
     model = Logistic(x, y)
-    expected = minimize(lambda w: 1.5 * w @ w - model.evaluate(w)[0], np.zeros(3), tol=1e-9).x
+    expected = minimize(lambda w: 1.5 * w @ w - model.at(w).value, np.zeros(3), tol=1e-9).x
     found = fit(x, y, diagonal, l2=3.0)
     np.testing.assert_allclose(found.weights, expected, atol=1e-4)
     assert found.converged
-    assert found.objective == pytest.approx(model.evaluate(found.weights)[0])
+    assert found.objective == pytest.approx(model.at(found.weights).value)
 
 
 def test_units_of_the_features_change_nothing_else():
@@ -108,7 +101,7 @@ def test_perfect_separation_stops_with_finite_weights_that_classify():
 def test_fixed_weight_is_an_offset():
     x, y = sample()
     model = Logistic(x, y)
-    expected = minimize(lambda w: -model.evaluate(np.r_[w[0], -1, w[1]])[0], [0, 0], tol=1e-9).x
+    expected = minimize(lambda w: -model.at(np.r_[w[0], -1, w[1]]).value, [0, 0], tol=1e-9).x
     found = fit(x, y, fixed={"b": -1})
     np.testing.assert_allclose(found.weights, [expected[0], -1, expected[1]], atol=1e-5)
     assert found.fixed == {"b": -1}
@@ -124,7 +117,7 @@ def test_every_weight_may_be_fixed():
 def test_robust_and_outer_product_errors_follow_their_formulas():
     x, y = sample()
     plain = fit(x, y)
-    rows = Logistic(x, y).scores(plain.weights).rows
+    rows = Logistic(x, y).at(plain.weights).scores().rows
     meat = rows.T @ rows
     sandwich = plain.covariance @ meat @ plain.covariance * 500 / 499
     np.testing.assert_allclose(fit(x, y, errors="robust").covariance, sandwich, rtol=1e-6)
@@ -133,18 +126,18 @@ def test_robust_and_outer_product_errors_follow_their_formulas():
 
 def test_a_start_at_a_minimum_is_left():
     class TwoPeaks:
-        curvature_cost = 1.0
+        def at(self, w):
+            return Point(
+                w,
+                -((w[0] ** 2 - 1) ** 2),
+                -4 * w * (w**2 - 1),
+                curvature=lambda: Curvature(np.array([[8.0]]), np.zeros(1)),
+                information=lambda: Curvature(np.array([12 * w**2 - 4]), np.zeros(1)),
+            )
 
-        def evaluate(self, w):
-            return -((w[0] ** 2 - 1) ** 2), -4 * w * (w**2 - 1)
-
-        def curvature(self, w):
-            return Curvature(np.array([[8.0]]), np.zeros(1))
-
-        def information(self, w):
-            return Curvature(np.array([12 * w**2 - 4]), np.zeros(1))
-
-    assert abs(estimate(TwoPeaks(), ["w"], np.zeros(1)).weights[0]) == pytest.approx(1)
+    assert abs(
+        estimate(TwoPeaks(), ["w"], np.zeros(1), FitSpecification()).weights[0]
+    ) == pytest.approx(1)
 
 
 def test_the_iteration_cap_is_never_quiet():

@@ -15,7 +15,7 @@ from benchmarks.coverage.__main__ import judged, outcomes
 from benchmarks.irl.counted import scattered, simulated
 from ulterior import analyse
 from ulterior.core.errors import ConvergenceWarning
-from ulterior.imitate.maxent import joint_errors
+from ulterior.imitate.maxent import counterfactuals
 from ulterior.plan.soft import finite as sweeps_finite
 from ulterior.plan.soft import stationary as sweeps_stationary
 
@@ -160,7 +160,7 @@ def test_a_checkpoint_goes_on_with_the_transitions_too(fit, place, log, tmp_path
 def test_a_long_horizon_held_in_pieces_gives_the_same_fit(monkeypatch):
     plain = Plain(6, 0)
     whole = ul.maxent_irl(plain.mdp, plain.features, plain.log)
-    monkeypatch.setattr(sweeps_finite, "SLAB_BYTES", 700)
+    monkeypatch.setattr(sweeps_finite, "SEGMENT_BYTES", 700)
     monkeypatch.setattr(sweeps_finite, "_MOST_BYTES_WHOLE", 0)
     pieces = ul.maxent_irl(plain.mdp, plain.features, plain.log)
     np.testing.assert_allclose(pieces.weights, whole.weights, atol=1e-7)
@@ -242,7 +242,7 @@ def test_errors_on_a_model_that_is_solved_by_iteration_are_those_of_exact_solves
     counted = ul.count_mdp(
         log, discount=0.95, partial=sparse.diags_array(1.0 * unseen) @ mdp.pair_transitions
     )
-    monkeypatch.setattr(joint_errors, "_WOBBLES", 3)
+    monkeypatch.setattr(counterfactuals, "_ERROR_MOVES", 3)
 
     def errors():
         fit = ul.maxent_irl(counted, features, log)

@@ -9,7 +9,6 @@ from worlds import differences, mdp_of, plain_soft_values, small_worlds, traject
 import ulterior as ul
 from ulterior.imitate.maxent.decisions import Decisions
 from ulterior.imitate.maxent.objective import RewardObjective, WeightObjective
-from ulterior.imitate.maxent.scores import scores_by_cluster
 
 ANY_WORLD = small_worlds(horizons=[1, 3, 5, None])
 
@@ -32,16 +31,9 @@ def sample(world, cut):
     return mdp, features, rng.normal(size=3), shown
 
 
-def scores_of(objective, shown, weights):
-    scorer = scores_by_cluster(objective, shown, None)
-    objective.evaluate(weights)
-    objective.information(weights)
-    return scorer(weights).rows
-
-
 def objective_of(mdp, features, shown, estimator):
-    rewards = RewardObjective(Decisions.of(mdp, shown), estimator)
-    return WeightObjective(rewards, ul.Features.of(features, mdp.pairs))
+    rewards = RewardObjective(decisions := Decisions.of(mdp, shown), estimator)
+    return WeightObjective(rewards, ul.Features.of(features, mdp.pairs), decisions.units())
 
 
 @given(ANY_WORLD, st.booleans())
@@ -49,7 +41,7 @@ def test_the_likelihood_is_the_sum_of_log_probabilities(world, cut):
     mdp, features, weights, shown = sample(world, cut)
     logs = plain_soft_values(world, features @ weights)[1]
     expected = logs[shown.steps * bool(mdp.horizon), shown.states, shown.actions].sum()
-    value, _ = objective_of(mdp, features, shown, "likelihood").evaluate(weights)
+    value = objective_of(mdp, features, shown, "likelihood").at(weights).value
     assert value == pytest.approx(expected, abs=1e-9)
 
 
@@ -64,7 +56,7 @@ def test_the_likelihoods_of_all_trajectories_sum_to_one(world):
     for luck, steps in paths:
         states, actions = [[s for _, s, _ in steps]], [[a or 0 for *_, a in steps]]
         decisions = Decisions.of(mdp, ul.Demonstrations(states, actions))
-        total += luck * np.exp(RewardObjective(decisions).evaluate(mdp.pair_rewards)[0])
+        total += luck * np.exp(RewardObjective(decisions).at(mdp.pair_rewards).value)
     assert total == pytest.approx(1)
 
 
@@ -79,7 +71,7 @@ def test_the_matching_gradient_is_the_gap_in_feature_counts(world):
         for chance, steps in trajectories(world, policy, episode.states[0])
         for time, state, action in steps
     )
-    _, gradient = objective_of(mdp, features, shown, "matching").evaluate(weights)
+    gradient = objective_of(mdp, features, shown, "matching").at(weights).gradient
     np.testing.assert_allclose(gradient, expert - learner, atol=1e-10)
 
 
@@ -88,11 +80,11 @@ def test_the_matching_gradient_is_the_gap_in_feature_counts(world):
 def test_gradient_and_hessian_agree_with_finite_differences(estimator, world, cut):
     mdp, features, weights, shown = sample(world, cut)
     objective = objective_of(mdp, features, shown, estimator)
-    slopes = differences(lambda at: objective.evaluate(at)[0], weights)
-    bends = differences(lambda at: objective.evaluate(at)[1], weights)
-    np.testing.assert_allclose(objective.evaluate(weights)[1], slopes, atol=1e-6)
-    np.testing.assert_allclose(objective.information(weights).matrix, -bends, atol=1e-6)
-    assert np.linalg.eigvalsh(objective.curvature(weights).matrix).min() > -1e-10
+    slopes = differences(lambda at: objective.at(at).value, weights)
+    bends = differences(lambda at: objective.at(at).gradient, weights)
+    np.testing.assert_allclose(objective.at(weights).gradient, slopes, atol=1e-6)
+    np.testing.assert_allclose(objective.at(weights).information().matrix, -bends, atol=1e-6)
+    assert np.linalg.eigvalsh(objective.at(weights).curvature().matrix).min() > -1e-10
 
 
 @pytest.mark.parametrize("estimator", ["likelihood", "matching"])
@@ -101,11 +93,11 @@ def test_each_episodes_score_is_the_gradient_of_that_episode_alone(estimator, wo
     mdp, features, weights, shown = sample(world, cut=False)
     objective = objective_of(mdp, features, shown, estimator)
     alone = [
-        objective_of(mdp, features, shown.select([index]), estimator).evaluate(weights)[1]
+        objective_of(mdp, features, shown.select([index]), estimator).at(weights).gradient
         for index, episode in enumerate(shown)
         if not mdp.terminal[episode.states[0]]
     ]
-    np.testing.assert_allclose(scores_of(objective, shown, weights), alone, atol=1e-9)
+    np.testing.assert_allclose(objective.at(weights).scores().rows, alone, atol=1e-9)
 
 
 @given(small_worlds(horizons=[None]))
@@ -113,7 +105,17 @@ def test_the_scores_of_unordered_draws_add_up_to_the_gradient(world):
     mdp, features, weights, shown = sample(world, cut=False)
     draws = ul.Demonstrations.unordered(shown.states, shown.actions)
     objective = objective_of(mdp, features, draws, "matching")
-    _, gradient = objective.evaluate(weights)
-    np.testing.assert_allclose(
-        scores_of(objective, draws, weights).sum(axis=0), gradient, atol=1e-9
-    )
+    gradient = objective.at(weights).gradient
+    np.testing.assert_allclose(objective.at(weights).scores().rows.sum(axis=0), gradient, atol=1e-9)
+
+
+@pytest.mark.parametrize("estimator", ["likelihood", "matching"])
+@given(ANY_WORLD)
+def test_a_point_answers_for_its_own_weights_whatever_was_evaluated_since(estimator, world):
+    mdp, features, weights, shown = sample(world, cut=False)
+    shared, alone = (objective_of(mdp, features, shown, estimator) for _ in range(2))
+    point, expected = shared.at(weights), alone.at(weights)
+    for question in ("curvature", "information", "scores"):
+        shared.at(-3 * weights).information()
+        found = getattr(point, question)()[0]
+        np.testing.assert_allclose(found, getattr(expected, question)()[0], atol=1e-9)

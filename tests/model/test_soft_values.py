@@ -112,7 +112,7 @@ def test_a_horizon_held_in_slabs_gives_the_same_fit(monkeypatch):
     mdp, features = ul.MDP(grid(4), horizon=23, discount=0.97), rng.normal(size=(16, 3))
     shown = ul.simulate(mdp, np.full((16, 4), 0.25), 60, steps=17, seed=0)
     whole = [ul.maxent_irl(mdp, features, shown, estimator=e) for e in ("likelihood", "matching")]
-    monkeypatch.setattr(sweeps_finite, "SLAB_BYTES", 4000)
+    monkeypatch.setattr(sweeps_finite, "SEGMENT_BYTES", 4000)
     monkeypatch.setattr(sweeps_finite, "_MOST_BYTES_WHOLE", 0)
     for fit in whole:
         again = ul.maxent_irl(mdp, features, shown, estimator=fit.estimator)

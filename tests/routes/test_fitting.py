@@ -151,10 +151,10 @@ def test_weights_on_trips_count_as_repeats(trips, fitted):
 
 def test_shards_of_trips_add_up(trips, fitted):
     shards = [fitted.specification.likelihood(trips.select(slice(n, None, 3))) for n in range(3)]
-    values, gradients = zip(*(shard.evaluate(fitted.weights) for shard in shards), strict=True)
-    assert sum(values) == pytest.approx(fitted.log_likelihood)
-    np.testing.assert_allclose(sum(gradients), 0, atol=1e-5)
-    information = sum(shard.information(fitted.weights).matrix for shard in shards)
+    points = [shard.at(fitted.weights) for shard in shards]
+    assert sum(point.value for point in points) == pytest.approx(fitted.log_likelihood)
+    np.testing.assert_allclose(sum(point.gradient for point in points), 0, atol=1e-5)
+    information = sum(point.information().matrix for point in points)
     np.testing.assert_allclose(np.linalg.inv(information), fitted.covariance, rtol=1e-5)
 
 

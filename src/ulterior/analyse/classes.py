@@ -1,25 +1,31 @@
 """Latent classes: weights that differ between kinds of decider that no column names."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
+from scipy.linalg import block_diag
+from scipy.special import log_softmax, logsumexp, softmax
 
-from ulterior.analyse.class_likelihood import ClassLikelihood, FirstClimb
+from ulterior.analyse.groups import Stack, StackedFit, StackedObjective
 from ulterior.analyse.results import Analysis
-from ulterior.analyse.stacking import Stack, StackedFit
-from ulterior.analyse.studies import study_of
-from ulterior.analyse.study import Study
 from ulterior.core.checks import check_count
 from ulterior.core.progress import report
 from ulterior.core.text import counted, listing
-from ulterior.core.types import Floats, Seed
-from ulterior.estimate.estimation import estimate
-from ulterior.estimate.results import Fit
+from ulterior.core.types import Floats, Ints, Seed
+from ulterior.estimate.estimates import Estimate
+from ulterior.estimate.estimation import FitSpecification, estimate, quietly
+from ulterior.estimate.fit import Fit
+from ulterior.estimate.linear_fit import LinearFit
+from ulterior.estimate.objective import Curvature, Point, Scores
+from ulterior.estimate.samples import Sample, Units
 from ulterior.model.labels import Labels
 
+_MOST_STEPS_FROM_A_START = 7
+_SHARE_OF_KNOWN = 1e-3
+_LEAST_SHARE = 1e-12
 _MOST_STEPS = 100
 
 
@@ -34,6 +40,8 @@ class ClassFit(StackedFit):
 
     shares: Floats
     membership: Analysis
+
+    is_regular = False
 
     def title(self) -> str:
         return f"{len(self.shares)} latent classes"
@@ -66,77 +74,226 @@ def latent_classes(
 ) -> ClassFit:
     """Fit a mixture in which each episode, or trip, belongs to one of several unseen classes.
 
-    Each start is a step of EM and a short climb. The best is then finished by Newton's method,
+    Each start is a step of EM and a short ascent. The best is then finished by Newton's method,
     which gives the errors.
 
     Args:
         vary: The features whose weights differ, by default all. The rest are shared.
         by: A kept column, such as the person, all of whose observations share a class.
     """
-    study, n_classes = study_of(fit, by=by), check_count("n_classes", n_classes, 2)
-    study.require_units(2 * n_classes, f"A mixture of {n_classes}")
+    fit, n_classes = LinearFit.checked(fit), check_count("n_classes", n_classes, 2)
+    sample = fit.sample_of(by=by)
+    sample.units.require(2 * n_classes, f"A mixture of {n_classes}")
     stack = Stack.of(fit, [f"class {k + 1}" for k in range(n_classes)], vary)
-    conditioning, errors = stack.conditioning(fit, study), study.errors_like(fit)
-    model = fit, study, stack, stack.start(fit, study, conditioning)
-    mixture, tried = ClassLikelihood(*model), list[tuple[float, Floats]]()
-    for split in _splits(mixture, check_count("starts", starts), np.random.default_rng(seed)):
+    sample, chosen = stack.conditioned(fit, sample), stack.specification(fit, sample)
+    mixture, pooled, tried = _Mixture(sample, stack), stack.start(fit, sample), list[Estimate]()
+    for split in _splits(
+        mixture, pooled, check_count("starts", starts), np.random.default_rng(seed)
+    ):
         report("Finding classes", f"start {len(tried) + 1} of {starts}")
-        tried.append(FirstClimb(*model).climb(split))
-    start = max(tried, key=lambda found: found[0])[1]
+        tried.append(_short_ascent(mixture, pooled, split, chosen))
+    nuisance = sample.nuisance
     found = estimate(
         mixture,
         mixture.names,
-        start,
-        fixed=fit.fixed,
-        l2=mixture.l2,
-        errors=errors,
-        max_iterations=_MOST_STEPS * (1 if study.moves is None else 3),
-        scores=lambda at: study.scores(study.unit_weights[:, None] * mixture.unit_scores(at)[0]),
-        nuisance=study.nuisance(),
-        terms=partial(mixture.terms, robust=errors == "robust"),
+        max(tried, key=lambda found: found.trace[-1]).weights,
+        replace(mixture.extended(chosen), max_iterations=_MOST_STEPS * (3 if nuisance else 1)),
+        nuisance=(lambda _: nuisance) if nuisance else None,
+        terms=partial(mixture.terms, robust=chosen.errors == "robust"),
     )
-    shares = np.exp(mixture.log_shares(found.weights))
+    shares, joint = np.exp(mixture.log_shares(found.weights)), mixture.joint_logs(found.parameters)
     order = np.argsort(-shares, kind="stable")
-    found = conditioning.restored(found.mapped(mixture.reordering(order)))
+    found = sample.conditioning.stacked(stack.index).restored(
+        found.mapped(mixture.reordering(order))
+    )
     return ClassFit(
         **vars(found),
+        specification=fit.specification,
         log_likelihood=found.objective,
         n_observations=fit.n_observations,
         pooled=fit,
         labels=Labels(n_classes, np.arange(1, n_classes + 1)),
         index=stack.index,
         shares=shares[order],
-        membership=_membership(study, mixture.posterior[:, order]),
+        membership=_membership(sample.units, softmax(joint, axis=1)[:, order]),
     )
 
 
-def _splits(mixture: ClassLikelihood, count: int, rng: np.random.Generator) -> Iterator[Floats]:
+@dataclass(frozen=True)
+class _Mixture:
+    """The mixture's log-likelihood, as an `Objective` in the stacked weights and the log odds.
+
+    Any probabilities of counted transitions follow those, and all classes share them.
+
+    Attributes:
+        known: If given, the search is steered by the outer product of the units' gradients and a
+            little of this. That keeps the classes apart, whereas from a rough start Newton's steps
+            tend to end on the ridge where all are alike.
+    """
+
+    sample: Sample
+    stack: Stack
+    known: Curvature | None = None
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        odds = (f"log odds of class {k + 1}" for k in range(1, len(self.stack.index)))
+        return *self.stack.names, *odds
+
+    @cached_property
+    def within(self) -> Floats:
+        """Each observation's weight within one copy of its unit."""
+        units = self.sample.units
+        return np.asarray(
+            units.weights / np.where(units.factors > 0, units.factors, 1)[units.codes]
+        )
+
+    def extended(self, chosen: FitSpecification) -> FitSpecification:
+        """Return the choices for the stacked weights, with no penalty on the log odds."""
+        return replace(chosen, l2=np.append(chosen.l2, np.zeros(len(self.stack.index) - 1)))
+
+    def log_shares(self, at: Floats) -> Floats:
+        return np.asarray(log_softmax(np.append(0, at[len(self.stack.names) : len(self.names)])))
+
+    def joint_logs(self, at: Floats) -> Floats | None:
+        """Return the log-probability of each unit's choices together with each class."""
+        joint = np.tile(self.log_shares(at), (len(self.sample.units), 1))
+        for k, index in enumerate(self.stack.index):
+            own = np.append(at[index], at[len(self.names) :])
+            if (logs := self.sample.log_probabilities(own)) is None:
+                return None
+            joint[:, k] += self.sample.units.totals(self.within * logs)
+        return joint
+
+    def terms(self, at: Floats, robust: bool) -> Scores:
+        """Return the log-likelihood of each unit, and of the counted outcomes."""
+        sample, units = self.sample, self.sample.units
+        choices = units.scores(units.factors * logsumexp(self.joint_logs(at), axis=1))
+        return sample.with_outcomes(choices, sample.outcome_logs(at[len(self.names) :]), robust)
+
+    def complete(self, posterior: Floats) -> StackedObjective:
+        """Return what EM's M step maximises: the likelihood with units shared among the classes."""
+        units = self.sample.units
+        parts = [self.sample.objective(units.weights * p[units.codes]) for p in posterior.T]
+        return StackedObjective(self.stack, parts)
+
+    def at(self, weights: Floats) -> Point | None:
+        if (joint := self.joint_logs(weights)) is None:
+            return None
+        posterior = np.maximum(softmax(joint, axis=1), _LEAST_SHARE)
+        odds, units = slice(len(self.stack.names), len(self.names)), self.sample.units
+        # Fisher's identity: the gradient is that of the objective which the posterior weights.
+        if (complete := self.complete(posterior).at(np.delete(weights, odds))) is None:
+            return None
+        surplus = units.factors @ (posterior - np.exp(self.log_shares(weights)))
+        unit_scores = cache(partial(self._unit_scores, weights, posterior))
+
+        def information() -> Curvature:  # By Louis's formula.
+            known = self.with_odds(complete.information(), weights)
+            return Curvature(known.matrix - unit_scores()[1], known.noise)
+
+        def curvature() -> Curvature:
+            (rows, lost), known = (
+                unit_scores(),
+                self.known or self.with_odds(complete.curvature(), weights),
+            )
+            steer = (
+                rows.T @ (units.factors[:, None] * rows)
+                if self.known
+                else _curving_down(known.matrix, lost)
+            )
+            return Curvature(steer + _SHARE_OF_KNOWN * known.matrix, known.noise)
+
+        return Point(
+            weights,
+            float(units.factors @ logsumexp(joint, axis=1)),
+            np.insert(complete.gradient, odds.start, surplus[1:]),
+            curvature,
+            information,
+            scores=lambda: units.scores(units.factors[:, None] * unit_scores()[0]),
+            curvature_cost=2.0,
+        )
+
+    def _unit_scores(self, at: Floats, posterior: Floats) -> tuple[Floats, Floats]:
+        """Return each unit's gradient, and the information lost by not knowing the classes."""
+        shares, factors = np.exp(self.log_shares(at)), self.sample.units.factors
+        means, squares = np.zeros((len(factors), len(at))), np.zeros((len(at), len(at)))
+        for k, chances in enumerate(posterior.T):
+            rows = self.stack.spread(self.sample.gradients(at[self.stack.index[k]], self.within), k)
+            odds = (np.arange(len(shares)) == k) - shares
+            rows = np.hstack([rows, np.tile(odds[1:], (len(rows), 1))])
+            means += chances[:, None] * rows
+            squares += rows.T @ ((factors * chances)[:, None] * rows)
+        return means, squares - means.T @ (factors[:, None] * means)
+
+    def with_odds(self, of_weights: Curvature, at: Floats) -> Curvature:
+        """Return the curvature if classes were known. It gives EM's steps, which can crawl."""
+        shares = np.exp(self.log_shares(at))[1:]
+        of_odds = self.sample.units.factors.sum() * (np.diag(shares) - np.outer(shares, shares))
+        noise = np.append(of_weights.noise, 0 * shares)
+        return Curvature(block_diag(of_weights.matrix, of_odds), noise)
+
+    def reordering(self, order: Ints) -> Floats:
+        """Return the matrix that gives the same mixture, with its classes in this order."""
+        identity, count = np.eye(len(self.names)), len(self.stack.names)
+        matrix, logs = identity.copy(), np.vstack([np.zeros(len(identity)), identity[count:]])
+        matrix[self.stack.index] = identity[self.stack.index[order]]
+        matrix[count:] = logs[order[1:]] - logs[order[0]]
+        return matrix
+
+
+def _curving_down(known: Floats, lost: Floats) -> Floats:
+    """Return the information, with every direction made to curve down."""
+    units = np.sqrt(np.where(known.diagonal() > 0, known.diagonal(), 1))
+    sizes, axes = np.linalg.eigh((known - lost) / units / units[:, None])
+    axes *= units[:, None]
+    return np.asarray((axes * np.abs(sizes)) @ axes.T)
+
+
+def _short_ascent(
+    mixture: _Mixture, pooled: Floats, posterior: Floats, chosen: FitSpecification
+) -> Estimate:
+    """Return where a step of EM from these classes, and a few more of the search, lead."""
+    rough, complete = replace(chosen, errors="none", max_iterations=2), mixture.complete(posterior)
+    with quietly():
+        first = estimate(complete, mixture.stack.names, pooled, rough).weights
+        sizes, point = np.log(mixture.sample.units.factors @ posterior), complete.at(first)
+        assert point is not None
+        start = np.append(first, sizes[1:] - sizes[0])
+        steered = replace(mixture, known=mixture.with_odds(point.curvature(), start))
+        rough = replace(mixture.extended(rough), max_iterations=_MOST_STEPS_FROM_A_START)
+        return estimate(steered, mixture.names, start, rough)
+
+
+def _splits(
+    mixture: _Mixture, pooled: Floats, count: int, rng: np.random.Generator
+) -> Iterator[Floats]:
     """Yield first guesses of the classes, from how each unit pulls on the pooled weights.
 
     A random split would start beside the saddle at which all classes are alike.
     """
-    study, n_classes, index = mixture.study, mixture.n_classes, mixture.stack.index
-    pulls = study.gradients(mixture.pooled[index[0]], mixture.within)[:, index[0] != index[1]]
+    sample, n_classes, index = mixture.sample, len(mixture.stack.index), mixture.stack.index
+    pulls = sample.gradients(pooled[index[0]], mixture.within)[:, index[0] != index[1]]
     pulls = pulls / np.maximum(pulls.std(axis=0), 1e-6)
     direction = np.linalg.eigh(pulls.T @ pulls)[1][:, -1]
     for _ in range(count):
         order = np.argsort(pulls @ direction, kind="stable")
-        sizes, classes = study.unit_weights[order], np.empty(len(order), np.int64)
+        sizes, classes = sample.units.factors[order], np.empty(len(order), np.int64)
         share_below = (sizes.cumsum() - sizes / 2) / sizes.sum()
         classes[order] = np.minimum(n_classes * share_below, n_classes - 1)
         yield 0.9 * np.eye(n_classes)[classes] + 0.1 / n_classes
         direction = rng.normal(size=len(direction))
 
 
-def _membership(study: Study, posterior: Floats) -> Analysis:
-    used = study.copies > 0
+def _membership(units: Units, posterior: Floats) -> Analysis:
+    used = units.copies > 0
     chances = posterior[used]
     return Analysis(
         heading="Membership of the classes",
         statement=(
-            f"Of {counted(len(chances), study.unit)}, {np.mean(chances.max(axis=1) > 0.9):.0%} "
+            f"Of {counted(len(chances), units.name)}, {np.mean(chances.max(axis=1) > 0.9):.0%} "
             "belong to one class with a chance above 90%."
         ),
-        columns={study.unit: study.units.labels.values[used], "class": chances.argmax(axis=1) + 1}
+        columns={units.name: units.labels.values[used], "class": chances.argmax(axis=1) + 1}
         | {f"chance_{k}": column for k, column in enumerate(chances.T, 1)},
     )

@@ -3,27 +3,19 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import chdtrc, fdtrc
 
-from ulterior.analyse.classes import ClassFit
-from ulterior.analyse.design_effects import design_effect, tail_beyond
 from ulterior.analyse.results import Analysis
-from ulterior.analyse.stacking import base_of
-from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.text import counted, number
-from ulterior.core.types import Floats
-from ulterior.estimate.results import Fit
-from ulterior.imitate.maxent.counted_moves import has_counted_moves
-from ulterior.imitate.maxent.decisions import Decisions
-from ulterior.imitate.maxent.fit import MaxEntFit
-from ulterior.routes.fitting import RouteFit
+from ulterior.estimate.fit import Fit
+from ulterior.estimate.linear_fit import LinearFit
 
+_NO_GAIN = 1e-4
 _ROUNDING, _ROUNDING_OF_JOINT_FITS = 1e-6, 1e-2
-_OTHER_DATA = "were fitted to different data"
-_OTHER_CHOICES = "have different choices on offer"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -44,12 +36,11 @@ def compare(fits: Mapping[str, Fit] | Sequence[Fit]) -> Analysis:
 
     Each fit has two columns: its name for the figures, and "NAME error" for the standard errors.
     """
-    named = (
-        dict(fits) if isinstance(fits, Mapping) else {f"fit {n}": f for n, f in enumerate(fits, 1)}
-    )
-    if len(named) < 2:
+    if not isinstance(fits, Mapping):
+        fits = {f"fit {n}": fit for n, fit in enumerate(fits, 1)}
+    if len(fits) < 2:
         raise InputError("Give at least two fits to compare.")
-    _require_same_data(named)
+    named = _of_same_data(fits)
     features = list(dict.fromkeys(name for fit in named.values() for name in fit.names))
     columns: dict[str, Any] = {"term": [*features, "log-likelihood", "parameters", "AIC", "BIC"]}
     for name, fit in named.items():
@@ -70,7 +61,7 @@ def compare(fits: Mapping[str, Fit] | Sequence[Fit]) -> Analysis:
     )
 
 
-def _preference(ranked: Mapping[str, Fit]) -> str:
+def _preference(ranked: Mapping[str, LinearFit]) -> str:
     if len(ranked) < 2:
         return "These fits cannot be ranked by likelihood. Compare them on held-out data."
     clauses = []
@@ -88,16 +79,14 @@ def likelihood_ratio(first: Fit, second: Fit) -> LikelihoodRatio:
     If their discounts differ, the discount counts as one more weight of the better fit. With robust
     errors or counted transitions, the statistic is divided by its design effect.
     """
-    fits = {"The first fit": first, "The second fit": second}
-    _require_same_data(fits)
+    fits = _of_same_data({"The first fit": first, "The second fit": second})
     for name, fit in fits.items():
         if fault := fit.likelihood_fault():
             raise InputError(f"{name} cannot be tested by its likelihood: {fault}.")
-        if isinstance(fit, ClassFit):
+        if not fit.is_regular:
             raise InputError("This test is not valid for a number of classes. Compare their BIC.")
-    simple, full = sorted([first, second], key=lambda fit: (fit.n_parameters, fit.log_likelihood))
-    bases = base_of(simple), base_of(full)
-    discounts = {base.mdp.discount for base in bases if isinstance(base, MaxEntFit)}
+    simple, full = sorted(fits.values(), key=lambda fit: (fit.n_parameters, fit.log_likelihood))
+    discounts = {simple.base.discount, full.base.discount}
     freedom = full.n_parameters - simple.n_parameters + (len(discounts) > 1)
     gain = full.log_likelihood - simple.log_likelihood
     if not freedom or gain < -(_ROUNDING if simple.nuisance is None else _ROUNDING_OF_JOINT_FITS):
@@ -135,60 +124,74 @@ def likelihood_ratio(first: Fit, second: Fit) -> LikelihoodRatio:
     )
 
 
-def _contains_by_name(full: Fit, simple: Fit) -> bool:
+class DesignEffect(NamedTuple):
+    """What to divide a statistic by; and if that rests on few units, their degrees of freedom."""
+
+    factor: float = 1.0
+    freedom: float | None = None
+    cause: str = ""
+
+    def facts(self) -> dict[str, str]:
+        return {"Design effect": f"{self.factor:.3g}, for {self.cause}"} if self.cause else {}
+
+
+def tail_beyond(statistic: float, restrictions: int, freedom: float | None) -> float:
+    """Return the p-value of a chi-squared statistic, or by F if its scale has this `freedom`."""
+    if freedom is None:
+        return float(chdtrc(restrictions, statistic))
+    return float(fdtrc(restrictions, freedom, statistic / restrictions))
+
+
+def design_effect(simple: LinearFit, full: LinearFit) -> DesignEffect:
+    """Return how much more their likelihood ratio varies than chi-squared allows.
+
+    It does where observations come in clusters, and where many transitions are fitted beside the
+    weights. Under the simpler model, the units' gains in log-likelihood have a sum of squares equal
+    to the statistic if the likelihood tells the whole story. What they have beyond that is the
+    design effect. Dividing by it is exact for one restriction, and errs on the safe side for
+    several (Pace, Salvan and Sartori, 2011).
+    """
+    fits = simple, full
+    robust = any(fit.errors == "robust" or fit.cluster for fit in fits)
+    if not robust and all(fit.nuisance is None for fit in fits):
+        return DesignEffect()
+    samples = [fit.base.sample_of(by=full.cluster or simple.cluster) for fit in fits]
+    if not samples[0].has_same_rows(samples[1]):
+        raise InputError(
+            "This test sets the fits side by side, row by row, and theirs are in different orders. "
+            "Fit both from the same table."
+        )
+    sample = samples[full.nuisance is not None]
+    gains = full.log_probabilities(samples[1]) - simple.log_probabilities(samples[0])
+    terms = sample.terms(gains, robust)
+    if sample.nuisance is not None:
+        gains = sample.outcome_logs(full.nuisance) - sample.outcome_logs(simple.nuisance)
+        terms = sample.with_outcomes(terms, gains, robust)
+    copies = np.ones(len(terms.rows)) if terms.copies is None else terms.copies
+    gain, count = float(copies @ terms.rows), terms.n_units
+    if count < 2:
+        raise InputError(f"This test needs several independent units (by {terms.unit}).")
+    spread = float(copies @ (terms.rows - gain / count) ** 2) * count / (count - 1)
+    factor = spread / (2 * gain) if gain > _NO_GAIN else 1.0
+    causes = [f"errors that are robust by {terms.unit}"] * robust
+    causes += ["transitions that were counted"] * (sample.nuisance is not None)
+    factor = (factor if robust else max(factor, 1.0)) * full.widening_for_bias
+    return DesignEffect(factor, count - 1 if robust else None, " and ".join(causes))
+
+
+def _contains_by_name(full: LinearFit, simple: LinearFit) -> bool:
     """Whatever the simpler fit uses, the fuller must fit, or hold alike."""
-    large, small = base_of(full), base_of(simple)
+    large, small = full.base, simple.base
     held = dict.fromkeys(large.names, 0.0) | dict.fromkeys(small.names, math.nan) | small.fixed
     allowed = dict.fromkeys(small.names, 0.0) | dict.fromkeys(large.names) | large.fixed
     return all(value is None or held[name] == value for name, value in allowed.items())
 
 
-def _require_same_data(fits: Mapping[str, Fit]) -> None:
-    (first, reference), *others = ((name, base_of(fit)) for name, fit in fits.items())
+def _of_same_data(given: Mapping[str, Fit]) -> dict[str, LinearFit]:
+    """Return the fits, or raise unless their likelihoods compare."""
+    fits = {name: LinearFit.checked(fit) for name, fit in given.items()}
+    (first, reference), *others = fits.items()
     for name, fit in others:
-        if isinstance(fit, RouteFit) and isinstance(reference, RouteFit):
-            why = _difference_in_trips(fit, reference)
-        elif isinstance(fit, MaxEntFit) and isinstance(reference, MaxEntFit):
-            why = _difference_in_steps(fit, reference)
-        else:
-            why = _OTHER_DATA
-        if why:
+        if why := fit.base.difference_from(reference.base):
             raise InputError(f"{first} and {name} {why}, so do not compare.")
-
-
-def _difference_in_trips(one: RouteFit, other: RouteFit) -> str:
-    ends, other_ends = one.model.ends, other.model.ends
-    same_ends = (ends.origin, ends.destination) == (other_ends.origin, other_ends.destination)
-    if not same_ends or not one.has_same_trips(other):
-        return _OTHER_DATA
-    sizes = [(len(fit.network.links), fit.network.turns.shape[1]) for fit in (one, other)]
-    return "" if sizes[0] == sizes[1] else _OTHER_CHOICES
-
-
-def _difference_in_steps(one: MaxEntFit, other: MaxEntFit) -> str:
-    same_states = set(one.mdp.states) == set(other.mdp.states)
-    ours, theirs = (_totals(fit, by_state=same_states) for fit in (one, other))
-    for mine, its, why in zip(ours, theirs, (_OTHER_DATA, _OTHER_CHOICES), strict=True):
-        if not _alike(mine, its):
-            return why
-    if has_counted_moves(one.mdp) or has_counted_moves(other.mdp):
-        counts = one.mdp.counts, other.mdp.counts
-        if counts[0] is None or counts[1] is None or not _alike(counts[0], counts[1]):
-            return "differ in which transitions they count, and their likelihoods include those"
-    return ""
-
-
-def _totals(fit: MaxEntFit, by_state: bool) -> tuple[Floats, Floats]:
-    """Return how often each action, or each pair, was taken; and how often it was on offer."""
-    seen, pairs = Decisions.of(fit.mdp, fit.demonstrations).tallied, fit.mdp.pairs
-    taken = sums_by(seen.split(seen.keys)[1], seen.weights, len(pairs))
-    offered = pairs.sum_by_state(taken)[pairs.states]
-    if by_state:
-        return taken, offered
-    return sums_by(pairs.actions + 1, taken), sums_by(pairs.actions + 1, offered)
-
-
-def _alike(ours: Floats, theirs: Floats) -> bool:
-    """Return whether two sets of totals agree, in whatever order their labels were."""
-    ours, theirs = np.sort(ours[ours > 0]), np.sort(theirs[theirs > 0])
-    return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=1e-9)
+    return fits

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from scipy.optimize import brentq, minimize_scalar
 
-from ulterior.analyse.design_effects import DesignEffect, design_effect
+from ulterior.analyse.comparison import DesignEffect, design_effect
 from ulterior.analyse.results import Analysis
-from ulterior.analyse.study import quietly
 from ulterior.core.errors import InputError
 from ulterior.core.intervals import critical_value
 from ulterior.core.progress import report
 from ulterior.core.text import listing
-from ulterior.estimate.results import Fit
-from ulterior.imitate.maxent.fit import MaxEntFit
+from ulterior.estimate.estimation import quietly
+from ulterior.estimate.fit import Fit
+from ulterior.estimate.linear_fit import LinearFit
 
 _GRID = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99, 0.999, 0.9999)
 
@@ -41,32 +41,33 @@ class DiscountProfile(Analysis):
 
 def profile_discount(fit: Fit, level: float = 0.95) -> DiscountProfile:
     """Return the discount that the data favour: from 0 to 0.9999, or to 1 with a horizon."""
-    if not isinstance(fit, MaxEntFit):
-        raise InputError("Only a fit of steps has a discount; routes are not discounted.")
+    fit = LinearFit.checked(fit)
+    if fit.discount is None:
+        raise fit.refusal("estimate a discount")
     if fault := fit.likelihood_fault():
         raise InputError(f"The discount cannot be judged by this fit's likelihood: {fault}.")
     drop, unfinished = critical_value(level) ** 2 / 2, []
 
-    def fit_at(discount: float, **options: Any) -> MaxEntFit:
+    def fit_at(discount: float, **options: Any) -> LinearFit:
         report("Profiling the discount", f"trying {discount:.6g}")
         with quietly():
-            mdp = fit.mdp.as_declared().replace(discount=float(discount))
-            return fit.refit(mdp=mdp, initial=None, **options)
+            return fit.discounted(discount, **options)
 
     @cache
-    def refit(discount: float) -> tuple[float, Any]:
+    def refit(discount: float) -> tuple[float, Any, bool]:
         found = fit_at(discount, errors="none")
         unfinished.extend([f"{discount:.6g}"] * (not found.converged))
-        return found.log_likelihood, np.where(found.is_undetermined, np.nan, found.weights)
+        weights = np.where(found.is_undetermined, np.nan, found.weights)
+        return found.log_likelihood, weights, found.nuisance is not None
 
-    grid = [*_GRID, *[1.0] * (fit.mdp.horizon is not None)]
+    grid = [*_GRID, *[1.0] * (fit.horizon is not None)]
     top = int(np.argmax([refit(discount)[0] for discount in grid]))
     around = grid[max(top - 1, 0)], grid[min(top + 1, len(grid) - 1)]
     near = {"xatol": 1e-4 * (around[1] - around[0])}
     inner = minimize_scalar(lambda at: -refit(at)[0], bounds=around, method="bounded", options=near)
     best = float(inner.x if -inner.fun > refit(grid[top])[0] + 1e-7 else grid[top])
     grid, effect = sorted({*grid, best}), DesignEffect()
-    if fit.errors == "robust" or fit.mdp.counts is not None:
+    if fit.errors == "robust" or any(refit(discount)[2] for discount in grid):
         # Measured where it matters: at the discount that is nearest to being rejected.
         falls = np.array([refit(best)[0] - refit(discount)[0] for discount in grid])
         edge = grid[np.argmin(np.abs(np.log(np.maximum(falls, 1e-12) / drop)))]
@@ -86,7 +87,7 @@ def profile_discount(fit: Fit, level: float = 0.95) -> DiscountProfile:
     # Near 0 a weight can grow as the discount falls, so that only 0 itself is rejected.
     interval = interval if interval[0] > 1e-5 else (0.0, interval[1])
     is_fixed = interval != (grid[0], grid[-1])
-    logs, weights = map(np.array, zip(*map(refit, grid), strict=True))
+    logs, weights, _ = map(np.array, zip(*map(refit, grid), strict=True))
     return DiscountProfile(
         heading="The discount",
         statement=_statement(best, interval, grid[-1], level, is_fixed),

@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulterior.analyse.choices import Predictions
 from ulterior.analyse.results import Analysis
-from ulterior.analyse.studies import study_of
-from ulterior.analyse.study import Study, quietly
 from ulterior.core.checks import check_count
 from ulterior.core.cluster.parts import RayAddress, map_parts
 from ulterior.core.progress import report
 from ulterior.core.text import counted, listing
 from ulterior.core.types import Floats, Seed
-from ulterior.estimate.results import Fit
+from ulterior.estimate.estimation import quietly
+from ulterior.estimate.fit import Fit
+from ulterior.estimate.samples import Predictions, Sample
 
 _MODELS = ("fitted reward", "behaviour cloning", "chance")
 
@@ -65,23 +64,23 @@ def check(
         by: A kept column, such as the person, whose observations stay in one part.
         ray: The address of a Ray cluster, which then shares the folds.
     """
-    own = study_of(fit, by=by)
+    own = Fit.checked(fit).sample_of(by=by)
     if held_out is not None:
-        other = study_of(fit, held_out)
+        other = fit.sample_of(held_out)
         sums = _sums(fit, own, own.weights, other, other.weights)
         return _result(other, sums, "held out from the fit", [])
-    own.require_units(check_count("folds", folds, 2), f"Cross-validation in {folds} folds")
-    parts, done = _split(own.copies, folds, np.random.default_rng(seed)), []
-    for fold in map_parts(_fold, own, parts, ray):
+    own.units.require(check_count("folds", folds, 2), f"Cross-validation in {folds} folds")
+    parts, done = _split(own.units.copies, folds, np.random.default_rng(seed)), []
+    for fold in map_parts(_fold, (fit, own), parts, ray):
         done.append(fold)
         report("Cross-validating", fraction=len(done) / folds)
-    loose = sorted({name for fold in done for name in fold.loose} - {*_loose(fit)})
+    loose = sorted({name for fold in done for name in fold.loose} - {*fit.loose()})
     notes = [
         f"Without some fold, the rest could not fix the weights of: {listing(loose)}. That fold's "
         "score means little."
     ] * bool(loose)
     sums = np.sum([fold.sums for fold in done], axis=0)
-    return _result(own, sums, f"{folds}-fold cross-validation by {own.unit}", notes)
+    return _result(own, sums, f"{folds}-fold cross-validation by {own.units.name}", notes)
 
 
 def _split(copies: Floats, folds: int, rng: np.random.Generator) -> list[Floats]:
@@ -93,28 +92,25 @@ def _split(copies: Floats, folds: int, rng: np.random.Generator) -> list[Floats]
     return [fold for fold in counts.T if fold.any()]
 
 
-def _fold(study: Study, held_out: Floats) -> _Fold:
-    rest = study.copies - held_out
-    training, testing = study.weights_for(rest), study.weights_for(held_out)
+def _fold(whole: tuple[Fit, Sample], held_out: Floats) -> _Fold:
+    fit, sample = whole
+    rest = sample.units.copies - held_out
+    training, testing = sample.units.weights_for(rest), sample.units.weights_for(held_out)
     with quietly():
-        fit = study.refit(rest)
-    return _Fold(_sums(fit, study, training, study, testing), _loose(fit))
+        fit = fit.resampled(sample, rest)
+    return _Fold(_sums(fit, sample, training, sample, testing), fit.loose())
 
 
-def _loose(fit: Fit) -> tuple[str, ...]:
-    return fit.undetermined if fit.converged else fit.names
-
-
-def _sums(fit: Fit, seen: Study, training: Floats, unseen: Study, testing: Floats) -> Floats:
+def _sums(fit: Fit, seen: Sample, training: Floats, unseen: Sample, testing: Floats) -> Floats:
     """Return each model's total log-probability and its right guesses, shape (3, 2)."""
-    choices, used = unseen.choices(), testing > 0
-    rivals = choices.cloned(seen.choices(), training), choices.chance()
-    found: list[Predictions] = [unseen.predictions(fit, testing), *map(choices.predictions, rivals)]
+    choices, used = unseen.choices, testing > 0
+    rivals = choices.cloned(seen.choices, training), choices.chance()
+    found: list[Predictions] = [fit.predict(unseen, testing), *map(choices.predictions, rivals)]
     return np.array([[np.sum(testing[used] * part[used]) for part in each] for each in found])
 
 
-def _result(study: Study, sums: Floats, how: str, notes: list[str]) -> Check:
-    total, each = study.weights.sum(), study.observation
+def _result(sample: Sample, sums: Floats, how: str, notes: list[str]) -> Check:
+    total, each = sample.weights.sum(), sample.observation
     nats, accuracy = sums.T / total
     bits = nats / math.log(2)
     verdict = "better than" if nats[0] > nats[1] else "worse than"

@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 
 from ulterior.analyse.results import Analysis
-from ulterior.analyse.studies import study_of
-from ulterior.analyse.study import Study, quietly
 from ulterior.core.checks import check_count, check_share
 from ulterior.core.cluster.parts import RayAddress, map_parts
 from ulterior.core.errors import InputError
@@ -17,7 +15,10 @@ from ulterior.core.markup import interval_columns
 from ulterior.core.progress import report
 from ulterior.core.text import listing
 from ulterior.core.types import Floats, Seed
-from ulterior.estimate.results import Fit
+from ulterior.estimate.estimation import quietly
+from ulterior.estimate.fit import Fit
+from ulterior.estimate.linear_fit import LinearFit
+from ulterior.estimate.samples import Sample
 
 _FEWEST_UNITS = 8  # With fewer, even the extreme refits do not reach far enough.
 
@@ -60,25 +61,26 @@ def bootstrap(
         by: A kept column, such as the person, whose observations are drawn together.
         ray: The address of a Ray cluster, which then shares the refits.
     """
-    study, level = study_of(fit, by=by), check_share("level", level)
-    study.require_units(_FEWEST_UNITS, "A bootstrap")
+    fit, level = LinearFit.checked(fit), check_share("level", level)
+    sample = fit.sample_of(by=by)
+    sample.units.require(_FEWEST_UNITS, "A bootstrap")
     if fit.converged:
         fit.require_sound()
-    if study.moves is not None and not study.has_own_counts:
+    if sample.nuisance is not None and sample.outcomes is None:
         raise InputError(
             "The transitions were counted from other steps than those fitted, so a bootstrap "
             "cannot draw them again. The fit's own errors allow for them."
         )
     seeds = np.random.default_rng(seed).spawn(check_count("replicates", replicates, 2))
     draws = np.empty((replicates, len(fit.names)))
-    for done, weights in enumerate(map_parts(_replicate, study, seeds, ray)):
+    for done, weights in enumerate(map_parts(_replicate, (fit, sample), seeds, ray)):
         draws[done] = weights
         report("Bootstrapping", fraction=(done + 1) / replicates)
     settled = np.isfinite(draws).all(axis=0)
     errors = np.where(settled & ~fit.is_fixed, np.where(settled, draws, 0).std(0, ddof=1), np.nan)
     # A weight that its sample could not fix might have been anywhere, so it widens both ends.
     unfixed = np.isnan(draws)
-    count = study.copies.sum()
+    count = sample.units.copies.sum()
     tail = NormalDist().cdf(-critical_value(level, count - 1) * (count / (count - 1)) ** 0.5)
     low = np.quantile(np.where(unfixed, -np.inf, draws), tail, 0, method="lower")
     high = np.quantile(np.where(unfixed, np.inf, draws), 1 - tail, 0, method="higher")
@@ -91,7 +93,7 @@ def bootstrap(
     return Bootstrap(
         heading="Bootstrap",
         statement=_statement(errors / fit.std_errors),
-        about={"Refits": f"{replicates:,}, by {study.unit} ({study.copies.sum():,.0f} of them)"},
+        about={"Refits": f"{replicates:,}, by {sample.units.name} ({count:,.0f} of them)"},
         columns={"feature": fit.names, "weight": fit.weights, "std_error": errors}
         | interval_columns(low, high, level)
         | {"std_error_of_fit": fit.std_errors},
@@ -100,10 +102,11 @@ def bootstrap(
     )
 
 
-def _replicate(study: Study, rng: np.random.Generator) -> Floats:
-    total = study.copies.sum()
+def _replicate(whole: tuple[LinearFit, Sample], rng: np.random.Generator) -> Floats:
+    (fit, sample), copies = whole, whole[1].units.copies
+    counts = rng.multinomial(int(copies.sum()), copies / copies.sum())
     with quietly():
-        fit = study.refit(rng.multinomial(int(total), study.copies / total).astype(np.float64))
+        fit = fit.resampled(sample, counts.astype(np.float64))
     weights = np.where(fit.is_unbounded, np.copysign(np.inf, fit.weights), fit.weights)
     return np.where(fit.is_unidentified | (not fit.converged), np.nan, weights)
 

@@ -6,14 +6,9 @@ from typing import Any
 import numpy as np
 
 from ulterior.analyse.results import Analysis
-from ulterior.analyse.studies import study_of
-from ulterior.analyse.study_of_steps import StudyOfSteps
-from ulterior.analyse.study_of_trips import StudyOfTrips
 from ulterior.core import text
 from ulterior.core.arrays import sums_by
-from ulterior.core.errors import InputError
-from ulterior.core.types import Floats, Ints
-from ulterior.estimate.results import Fit
+from ulterior.estimate.fit import Fit
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -29,8 +24,7 @@ def feature_counts(fit: Fit, data: Any = None) -> Analysis:
     The expectation is given where each trip began and ended, or where each episode began and was
     cut. On its own data a fit matches the totals closely by construction, and for trips exactly.
     """
-    study = study_of(fit, data)
-    observed, expected = study.feature_counts()
+    observed, expected = Fit.checked(fit).feature_counts(fit.sample_of(data))
     sizes = np.maximum(np.abs(observed), np.abs(expected))
     gaps = np.abs(observed - expected) / np.where(sizes > 0, sizes, 1)
     worst = int(gaps.argmax())
@@ -52,62 +46,45 @@ def action_shares(fit: Fit, data: Any = None) -> Analysis:
 
     For trips the actions are links, and the table gives how often each is travelled.
     """
-    study = study_of(fit, data)
-    if isinstance(study, StudyOfTrips):
-        observed, expected = study.link_counts()
+    kind, labels, observed, expected = Fit.checked(fit).uses(fit.sample_of(data))
+    if kind == "link":
         misplaced = np.abs(observed - expected).sum() / observed.sum()
-        links = study.fit.network.links.values
         return Analysis(
             heading="Observed and expected use of links",
             statement=f"Link by link, the gaps come to {misplaced:.1%} of all traffic.",
-            columns={"link_id": links, "observed": observed, "expected": expected}
+            columns={"link_id": labels.values, "observed": observed, "expected": expected}
             | {"gap": observed - expected},
             ranked_by="gap",
         )
-    assert isinstance(study, StudyOfSteps)
-    mdp, (pairs, *counts) = study.fit.mdp, _entry_counts(study)
-    observed, expected = (
-        sums_by(mdp.pairs.actions[pairs], each, mdp.n_actions) / each.sum() for each in counts
-    )
+    observed, expected = observed / observed.sum(), expected / expected.sum()
     worst = int(np.abs(observed - expected).argmax())
     return Analysis(
         heading="Observed and expected actions",
         statement=(
-            f"The largest gap is for {mdp.actions[worst]}: {observed[worst]:.2%} of decisions, "
+            f"The largest gap is for {labels[worst]}: {observed[worst]:.2%} of decisions, "
             f"where the fit expects {expected[worst]:.2%}."
         ),
-        columns={"action": mdp.actions.values, "observed": observed, "expected": expected},
+        columns={"action": labels.values, "observed": observed, "expected": expected},
     )
 
 
 def choice_rates(fit: Fit, action: Any = None, data: Any = None) -> ChoiceRates:
     """Return the observed and the fitted rate of `action`, by default the rarest, in each state."""
-    study = study_of(fit, data)
-    if not isinstance(study, StudyOfSteps):
-        raise InputError("Trips have no choice rates by state; action_shares compares their links.")
-    mdp, (pairs, observed, expected) = study.fit.mdp, _entry_counts(study)
-    actions = mdp.pairs.actions[pairs]
-    totals = sums_by(actions, observed)
+    sample = Fit.checked(fit).sample_of(data)
+    observed, expected = fit.entry_counts(sample)
+    if (actions := sample.choices.actions) is None or (states := sample.choices.states) is None:
+        raise fit.refusal("give choice rates by state")
+    totals = sums_by(actions.codes, observed)
     rarest = int(np.where(totals > 0, totals, np.inf).argmin())
-    chosen = rarest if action is None else mdp.actions.index(action, "action")
-    states, is_chosen = mdp.pairs.states[pairs], actions == chosen
-    visits = sums_by(states, observed)
-    seen = np.intersect1d(states[is_chosen], np.flatnonzero(visits))
-    rates = [
-        sums_by(states, each * is_chosen)[seen] / visits[seen] for each in (observed, expected)
-    ]
+    chosen = rarest if action is None else actions.labels.index(action, "action")
+    is_chosen, visits = actions.codes == chosen, sums_by(states.codes, observed)
+    seen = np.intersect1d(states.codes[is_chosen], np.flatnonzero(visits))
+    columns = {"state": states.labels.values[seen], "decisions": visits[seen]}
+    for header, counts in (("observed", observed), ("fitted", expected)):
+        columns[header] = sums_by(states.codes, counts * is_chosen)[seen] / visits[seen]
     return ChoiceRates(
-        heading=f"How often {mdp.actions[chosen]} is chosen",
+        heading=f"How often {actions.labels[chosen]} is chosen",
         statement="The observed and the fitted rate in each state that offers it.",
-        columns={"state": mdp.states.values[seen], "decisions": visits[seen]}
-        | dict(zip(("observed", "fitted"), rates, strict=True)),
-        action=mdp.actions[chosen],
+        columns=columns,
+        action=actions.labels[chosen],
     )
-
-
-def _entry_counts(study: StudyOfSteps) -> tuple[Ints, Floats, Floats]:
-    """Return the pair of each entry of the menus, and its observed and expected count."""
-    choices, (times, pairs) = study.choices(), study.entries()
-    observed = choices.counts(study.weights)
-    rates = study.fit.policy.probabilities_of(times, pairs)
-    return pairs, observed, choices.menu_totals(observed) * rates

@@ -1,29 +1,26 @@
 """What if the weights, the features or the dynamics were different?"""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from scipy.special import expit, logit
 
-from ulterior.analyse.looseness import NUDGE, undetermined_answer, unseen_direction
-from ulterior.analyse.outcomes import Outcome, Over, World, WorldOfSteps, WorldOfTrips
 from ulterior.analyse.results import Analysis
-from ulterior.analyse.studies import require_fit
 from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError
 from ulterior.core.markup import Columns, interval_columns
 from ulterior.core.progress import report
-from ulterior.core.text import number
+from ulterior.core.text import listing, number
 from ulterior.core.types import Bools, Floats
-from ulterior.estimate.results import Fit
-from ulterior.imitate.maxent.counted_moves import has_uncertain_paths
-from ulterior.imitate.maxent.fit import MaxEntFit
-from ulterior.imitate.maxent.joint_errors import nudged_with_transitions
-from ulterior.routes.fitting import RouteFit
+from ulterior.estimate.fit import Counterfactual, Fit, Outcome, Over
+from ulterior.estimate.linear_fit import LinearFit
+from ulterior.estimate.looseness import NUDGE
 from ulterior.routes.model import RouteModel
-from ulterior.routes.results import Demand
+
+_Numbers: TypeAlias = Callable[[Floats], Floats]
 
 _MOST_WEIGHTS_FOR_INTERVALS = 200
 _STEP_IN_ERRORS = 1e-3
@@ -81,13 +78,8 @@ def what_if(
     *,
     weights: Mapping[str, float] | None = None,
     scale: Mapping[str, float] | None = None,
-    features: Any = None,
-    transitions: Any = None,
-    start: Any = None,
-    close: Any = (),
-    attributes: Mapping[str, Any] | None = None,
-    demand: Demand | None = None,
     level: float = 0.95,
+    **changes: Any,
 ) -> WhatIf:
     """Solve the model again after a change, and say how behaviour and value move.
 
@@ -104,32 +96,23 @@ def what_if(
         close, attributes: For trips: as for `RouteModel.changed`.
         demand: For trips: who travels where, if not the fitted trips.
     """
-    base = require_fit(fit)
-    base.require_sound()
-    worlds: tuple[World, World]
-    if isinstance(base, MaxEntFit):
-        _refuse_any(attributes, demand, np.size(close) or None)
-        worlds = WorldOfSteps.pair(base, transitions, features, start)
-        labels, behaviour = {"state": base.mdp.states.values}, "policy"
-    else:
-        _refuse_any(transitions, features, start)
-        worlds = WorldOfTrips.pair(
-            base, base.model.changed(close=close, attributes=attributes), demand
-        )
-        labels, behaviour = {"link_id": base.network.links.values}, "model"
+    fit = LinearFit.checked(fit)
+    fit.require_sound()
+    worlds = fit.counterfactual(**_checked_changes(fit, changes))
     changed = _reweighting(
-        fit, *(dict({} if each is None else each.items()) for each in (weights, scale))
+        fit, *({} if each is None else dict(each.items()) for each in (weights, scale))
     )
 
-    def numbers(at: Floats) -> Floats:
-        """Return every number before the change, after it, and their difference."""
-        old, new = _flat(worlds[0].outcome(at)), _flat(worlds[1].outcome(changed(at)))
-        return np.array([old, new, new - old])
+    def outcomes(at: Floats) -> tuple[Outcome, Outcome]:
+        return worlds.before(at), worlds.after(changed(at))
 
-    fitted = _parameters(base)
-    like, here = worlds[0].outcome(fitted), numbers(fitted)
-    is_loose = _loose_levels(base, numbers, here, like)
-    reach = fit.critical_value(level) * _errors(base, numbers, here)
+    def numbers(at: Floats) -> Floats:
+        return _numbers(*outcomes(at))
+
+    like, afterwards = outcomes(worlds.parameters)
+    here = _numbers(like, afterwards)
+    is_loose = _loose_levels(fit, worlds, numbers, here, like)
+    reach = fit.critical_value(level) * _errors(fit, worlds, numbers, here)
     names, levels = list(like.totals), np.where(is_loose, np.nan, here[:2])
     columns = {"before": levels[0], "after": levels[1], "change": here[2]}
     columns |= interval_columns(here[2] - reach[2], here[2] + reach[2], level)
@@ -137,36 +120,39 @@ def what_if(
         ends = interval_columns(*_within_bounds(values, its_reach, like), level)
         columns |= {f"{when}_{header}": end for header, end in ends.items()}
 
-    notes = list(dict.fromkeys(note for world in worlds for note in world.caveats()))
+    notes = list(dict.fromkeys(like.caveats + afterwards.caveats))
     notes += ["Where a level is blank, the data fix only its change."] * bool(is_loose.any())
     if fit.covariance is None or len(fit.names) > _MOST_WEIGHTS_FOR_INTERVALS:
         notes += [f"Intervals need a covariance, of at most {_MOST_WEIGHTS_FOR_INTERVALS} weights."]
-    allowed_for = "the weights" + " and the counted transitions" * _is_counted(fit)
-    notes += [f"The intervals allow for error in {allowed_for}, not in the model's form."]
-    afterwards: dict[str, Any] = {behaviour: worlds[1].behaviour(changed(fitted))}
+    notes += [f"The intervals allow for error in {worlds.uncertain}, not in the model's form."]
+    by_place = {header: values[len(names) :] for header, values in columns.items()}
     return WhatIf(
         heading="What if?",
-        statement=_statement(names, here[0], here[2], reach[2], worlds[0].over),
-        about={"Shares and totals": _MEANINGS[worlds[0].over]},
+        statement=_statement(names, here[0], here[2], reach[2], worlds.over),
+        about={"Shares and totals": _MEANINGS[worlds.over]},
         columns={"quantity": names} | {k: v[: len(names)] for k, v in columns.items()},
         notes=(*notes, *fit.caveats()),
-        over=worlds[0].over,
-        places=_by_place(
-            labels, list(like.places), {k: v[len(names) :] for k, v in columns.items()}
-        ),
-        **afterwards,
+        over=worlds.over,
+        places=_by_place(worlds.places, list(like.places), by_place),
+        **worlds.behaviour(changed(worlds.parameters)),
     )
 
 
-def _refuse_any(*for_the_other_kind: Any) -> None:
-    if any(given is not None for given in for_the_other_kind):
+def _checked_changes(fit: Fit, changes: dict[str, Any]) -> dict[str, Any]:
+    """Return the changes that were given, or raise if the fit does not take one."""
+    given = {
+        k: v for k, v in changes.items() if v is not None and not (k == "close" and not np.size(v))
+    }
+    taken = inspect.signature(fit.counterfactual).parameters
+    if (unknown := [name for name in given if name not in taken]) and "changes" not in taken:
         raise InputError(
-            "A fit of steps takes new features, transitions or a start. A fit of trips takes "
-            "closed links, new attributes or a demand."
+            f"A what-if on this fit cannot change {unknown[0]!r}. It takes "
+            f"{listing(['weights', 'scale', *taken], 10)}."
         )
+    return given
 
 
-def _by_place(labels: dict[str, Any], kinds: list[str], columns: dict[str, Floats]) -> Analysis:
+def _by_place(labels: Mapping[str, Any], kinds: list[str], columns: dict[str, Floats]) -> Analysis:
     """Return a row for each state or link, from columns in which the `kinds` lie end to end."""
     places = {
         f"{kind}_{header}": values.reshape(len(kinds), -1)[at]
@@ -176,14 +162,14 @@ def _by_place(labels: dict[str, Any], kinds: list[str], columns: dict[str, Float
     return Analysis(
         heading="What if, place by place",
         statement="The largest changes:",
-        columns=labels | places,
-        ranked_by=f"{kinds[0]}_change",
+        columns={**labels, **places},
+        ranked_by=f"{kinds[0]}_change" if kinds else None,
         unshown=tuple(header for header in places if "_before_" in header or "_after_" in header),
     )
 
 
 def _reweighting(
-    fit: Fit, weights: Mapping[str, float], scale: Mapping[str, float]
+    fit: LinearFit, weights: Mapping[str, float], scale: Mapping[str, float]
 ) -> Callable[[Floats], Floats]:
     if both := sorted({*weights} & {*scale}):
         raise InputError(f"Give {both[0]!r} a new weight or a factor, not both.")
@@ -196,28 +182,21 @@ def _reweighting(
     return lambda at: np.append(factors * at[: len(factors)] + shifts, at[len(factors) :])
 
 
-def _flat(outcome: Outcome) -> Floats:
-    return np.concatenate([list(outcome.totals.values()), *outcome.places.values()])
+def _numbers(before: Outcome, after: Outcome) -> Floats:
+    """Return every number before the change, after it, and their difference."""
+    old, new = (
+        np.concatenate([[*each.totals.values()], *each.places.values()]) for each in (before, after)
+    )
+    return np.array([old, new, new - old])
 
 
-def _parameters(fit: MaxEntFit | RouteFit) -> Floats:
-    """Return the weights, and then whatever was fitted with them: offsets or transitions."""
-    if isinstance(fit, RouteFit):
-        return fit.model.weights
-    return np.append(fit.weights, fit.mdp.pair_transitions.data if _is_counted(fit) else [])
-
-
-def _is_counted(fit: Fit) -> bool:
-    return isinstance(fit, MaxEntFit) and has_uncertain_paths(fit.mdp)
-
-
-def _errors(fit: MaxEntFit | RouteFit, numbers: Callable[[Floats], Floats], here: Floats) -> Floats:
-    """Return each number's standard error, from its slope along each axis of the covariance."""
+def _errors(fit: LinearFit, worlds: Counterfactual, numbers: _Numbers, here: Floats) -> Floats:
+    """Return each number's standard error, from its change along each axis of the covariance."""
     if fit.covariance is None or len(fit.names) > _MOST_WEIGHTS_FOR_INTERVALS:
         return np.full(here.shape, np.nan)
     nudged: Iterable[Floats] = fit.weights + _STEP_IN_ERRORS * fit.error_axes().T
-    if isinstance(fit, MaxEntFit) and _is_counted(fit):
-        nudged = nudged_with_transitions(fit, _STEP_IN_ERRORS)
+    if worlds.nudged:
+        nudged = worlds.nudged(_STEP_IN_ERRORS)
     variances = np.zeros(here.shape)
     for done, at in enumerate(nudged):
         report("Finding intervals", f"direction {done + 1}")
@@ -245,20 +224,20 @@ def _within_bounds(values: Floats, reach: Floats, like: Outcome) -> tuple[Floats
 
 
 def _loose_levels(
-    fit: MaxEntFit | RouteFit, numbers: Callable[[Floats], Floats], here: Floats, like: Outcome
+    fit: LinearFit, worlds: Counterfactual, numbers: _Numbers, here: Floats, like: Outcome
 ) -> Bools:
     """Return which numbers the data do not fix, and raise if any change is among them."""
-    if (unseen := unseen_direction(fit)) is None:
+    if (unseen := fit.unseen_direction()) is None:
         return np.zeros(here.shape[1], np.bool_)
     # A small entry of a column is judged against the column's largest.
     edges = np.cumsum([0, *[1] * len(like.totals), *map(len, like.places.values())])
     largest = np.maximum.reduceat(np.abs(here).max(axis=0), edges[:-1])
     tolerance = NUDGE * unseen.precision * np.repeat(largest + 1e-2, np.diff(edges))
-    at = _parameters(fit).copy()
+    at = worlds.parameters.copy()
     at[: len(unseen.direction)] += NUDGE * unseen.direction
     moved = np.abs(numbers(at) - here) > tolerance
     if moved[2].any():
-        raise undetermined_answer(fit, unseen)
+        raise unseen.refusal(fit)
     return np.asarray(moved[0])
 
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from ulterior.analyse.looseness import unseen_direction
 from ulterior.analyse.results import Analysis
 from ulterior.core.errors import InputError
 from ulterior.core.markup import interval_columns
 from ulterior.core.text import listing, number
-from ulterior.estimate.results import Fit
+from ulterior.estimate.fit import Fit
+from ulterior.estimate.linear_fit import LinearFit
 
 
 def ratios(fit: Fit, per: str, level: float = 0.95) -> Analysis:
@@ -16,22 +16,16 @@ def ratios(fit: Fit, per: str, level: float = 0.95) -> Analysis:
     The intervals are Fieller's, which stay right when the divisor is uncertain. They are infinite
     if it might be zero. The standard errors are by the delta method.
     """
-    if not isinstance(fit, Fit):
-        raise InputError(f"Ratios need fitted weights, not a {type(fit).__name__}.")
+    fit = LinearFit.checked(fit)
     fit.require_sound()
     at = fit.position(per)
     others, divisor = np.arange(len(fit.names)) != at, fit.weights[at]
     loose = fit.is_undetermined
-    if (fit.l2.any() or fit.flat_directions is None) and (unseen := unseen_direction(fit)):
+    if (fit.l2.any() or fit.flat_directions is None) and (unseen := fit.unseen_direction()):
         loose = loose | unseen.moved
     if loose[at] or divisor == 0 or not others.any():
-        why = (
-            (fit.status(at) or "unidentified")
-            if loose[at]
-            else "zero"
-            if others.any()
-            else "the only one"
-        )
+        why = "zero" if others.any() else "the only one"
+        why = (fit.status(at) or "unidentified") if loose[at] else why
         raise InputError(f"Cannot divide by the weight of {per!r}: it is {why}.")
     if loose[others].all():
         raise InputError(f"The data fix no weight but that of {per!r}, so there is no ratio.")

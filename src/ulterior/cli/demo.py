@@ -9,7 +9,7 @@ from ulterior.core import text
 from ulterior.core.errors import InputError
 
 if TYPE_CHECKING:
-    from ulterior.estimate.results import Fit
+    from ulterior.estimate.linear_fit import LinearFit
 
 _MARKER = "README.txt"
 _ABOUT = "Simulated data, written by `ulterior demo`, which overwrites it each time it runs.\n"
@@ -69,11 +69,11 @@ def _claimed(folder: Path) -> Path:
     return folder
 
 
-def _findings(fit: "Fit", true: dict[str, float]) -> dict[str, Any]:
+def _findings(fit: "LinearFit", true: dict[str, float]) -> dict[str, Any]:
     return fit.as_json() | {"true_weights": true}
 
 
-def _comparison(fit: "Fit", true: dict[str, float]) -> str:
+def _comparison(fit: "LinearFit", true: dict[str, float]) -> str:
     rows = [
         [name, f"{true[name]:g}", f"{weight:.3f}", f"{low:.3f} to {high:.3f}"]
         for name, weight, (low, high) in zip(fit.names, fit.weights, fit.intervals(), strict=True)

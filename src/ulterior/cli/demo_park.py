@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ulterior.imitate.maxent.fit import MaxEntFit
+from ulterior.imitate.maxent.irl import MaxEntFit
 from ulterior.io.steps.features import write_features
 from ulterior.io.steps.fitting import fit_tables
 from ulterior.io.steps.logs import write_steps

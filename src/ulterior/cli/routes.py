@@ -256,9 +256,7 @@ def flows(
     changed, given = scenario.read(fitted.model, demand)
     wanted = given or fitted.demand
     result = changed.flows(wanted)
-    from ulterior.analyse.looseness import require_fixed_flows
-
-    require_fixed_flows(fitted, changed, wanted, result)
+    fitted.require_fixed_flows(changed, wanted, result)
     if scenario.close or scenario.changes:
         result = result.compared_with(fitted.model.flows(wanted))
     if pairs_out is not None:

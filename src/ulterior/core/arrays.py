@@ -77,7 +77,9 @@ def first_largest(values: Floats, offsets: Ints) -> Ints:
 
 
 def sums_by(keys: Ints, weights: Floats, n_keys: int = 0) -> Floats:
-    """Return the total weight of each key from 0, and of at least `n_keys` of them."""
+    """Return the total weight, or row of them, of each key from 0, and of `n_keys` at least."""
+    if np.ndim(weights) == 2:
+        return np.column_stack([sums_by(keys, column, n_keys) for column in weights.T])
     return np.asarray(np.bincount(keys, weights, n_keys), np.float64)
 
 

@@ -10,7 +10,7 @@ from ulterior.core.archive.file import Saveable, load
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath, check_writable
 from ulterior.core.types import Floats
-from ulterior.estimate.line_search import Point
+from ulterior.estimate.objective import Point
 
 
 @dataclass(frozen=True, eq=False)

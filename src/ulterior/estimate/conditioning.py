@@ -6,14 +6,14 @@ features Φ the model is the same, and its weights u give those of Φ as w = T u
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
 
 from ulterior.core.types import Bools, Floats, Ints
-from ulterior.estimate.estimation import MOST_WEIGHTS_FOR_MATRIX
-from ulterior.estimate.results import Estimate
+from ulterior.estimate.estimates import Estimate
+from ulterior.estimate.objective import MOST_WEIGHTS_FOR_MATRIX
 
 _ALIKE = 1e-2  # A feature is rewritten if the others give all but this share of its size.
 _ROUNDING = 1e-14
@@ -34,15 +34,14 @@ class Conditioning:
     least_left: float = 1.0
 
     @classmethod
-    def of(cls, matrix: Any, usable: Bools, idle: Floats | None = None) -> Self:
-        """Return the subtractions that the columns of `matrix` need.
+    def of(cls, design: "Design", usable: Bools) -> Self:
+        """Return the subtractions that the features need.
 
         Args:
             usable: Which may be subtracted from others. Their weights then change, so they must be
                 neither fixed nor penalised.
-            idle: A column that changes no choice, if the model has one.
         """
-        watched = np.arange(len(usable))
+        (matrix, idle), watched = design, np.arange(len(usable))
         if len(watched) > MOST_WEIGHTS_FOR_MATRIX:
             filled = np.asarray((matrix != 0).sum(axis=0))
             watched = np.argsort(-filled, kind="stable")[:MOST_WEIGHTS_FOR_MATRIX]
@@ -118,6 +117,13 @@ class Conditioning:
 AS_GIVEN = Conditioning()
 
 
+class Design(NamedTuple):
+    """A model's features as columns, dense or sparse; and any column that changes no choice."""
+
+    matrix: Any
+    idle: Floats | None = None
+
+
 def _products(matrix: Any, idle: Floats | None) -> Floats:
     """Return the inner products of the columns, with `idle` last."""
     inner = matrix.T @ matrix
@@ -145,10 +151,8 @@ def _multiples(
     sizes = np.sqrt(products.diagonal())
     used = np.where(used == len(sizes) - 1, -1, used)
     for _ in range(2):  # The second time, without the columns that played no part.
-        times, cosines = (
-            np.zeros(len(used)),
-            products[np.ix_(used, used)] / sizes[used] / sizes[used, None],
-        )
+        times = np.zeros(len(used))
+        cosines = products[np.ix_(used, used)] / sizes[used] / sizes[used, None]
         left = _remainder(matrix, idle, at, used, times)
         for _ in range(2):  # The second solve takes up the first one's rounding.
             overlaps = np.append(left @ matrix, 0 if idle is None else left @ idle)[used]

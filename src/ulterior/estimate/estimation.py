@@ -2,33 +2,87 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy import sparse
 
+from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import as_floats
 from ulterior.core.checks import check_choice, check_count
 from ulterior.core.errors import ConvergenceWarning, InputError, UnboundedError
 from ulterior.core.files import FilePath
+from ulterior.core.progress import watching
 from ulterior.core.text import counted, suggestion
 from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.checkpoints import CheckpointFile
-from ulterior.estimate.inference import ERROR_KINDS, ErrorKind, Scores, covariance_of, identify
-from ulterior.estimate.joint import fit_jointly
-from ulterior.estimate.nuisance import JointLikelihood, Nuisance
-from ulterior.estimate.objective import Curvature, Objective
-from ulterior.estimate.optimiser import Maximum, maximise
-from ulterior.estimate.results import Estimate
+from ulterior.estimate.estimates import Estimate
+from ulterior.estimate.inference import ERROR_KINDS, ErrorKind, covariance_of, identify
+from ulterior.estimate.joint import JointLikelihood, Nuisance, fit_jointly
+from ulterior.estimate.objective import Curvature, Objective, Point, Scores
+from ulterior.estimate.optimiser import MAX_ITERATIONS, EarlyStopping, Maximum, maximise
 
-MOST_WEIGHTS_FOR_MATRIX = 1024
-"""With more weights than this, an objective's curvature should be a diagonal."""
+_AIM_OF_A_MEAN = 1e-12
 
-MAX_ITERATIONS = 5000
+
+@dataclass(frozen=True, kw_only=True)
+class FitSpecification(Saveable):
+    """The user's choices that every kind of fit has. A fit keeps them, and its refits repeat them.
+
+    Attributes:
+        fixed: Weights to hold at given values, by name. They are not penalised.
+        l2: Subtract ½ l2 · w² from the objective; one number, or one for each weight.
+        errors: None stands for the kind that is valid; see `error_kind`.
+        cluster: The column by which robust errors are clustered.
+    """
+
+    fixed: Mapping[str, float] = field(default_factory=dict)
+    l2: Any = 0.0
+    errors: ErrorKind | None = None
+    cluster: str | None = None
+    max_iterations: int = MAX_ITERATIONS
+
+    def __post_init__(self) -> None:
+        if self.errors is not None:
+            check_choice("errors", self.errors, ERROR_KINDS)
+        if self.cluster and self.errors in ("hessian", "outer-product"):
+            raise InputError(f"Only robust errors can be clustered, not {self.errors!r} ones.")
+        check_count("max_iterations", self.max_iterations)
+
+    def error_kind(self, is_likelihood: bool = True) -> ErrorKind:
+        """Return the errors to compute. The inverse Hessian is valid only of a true likelihood."""
+        return self.errors or ("hessian" if is_likelihood and not self.cluster else "robust")
+
+    def with_fixed(self, weights: Floats, names: Sequence[str]) -> Floats:
+        """Return `weights` with the fixed ones at their values."""
+        weights = np.array(weights, np.float64)
+        for name, value in self.fixed.items():
+            if name not in names:
+                hint = suggestion(str(name), names)
+                raise InputError(f"There is no feature {name!r} to fix.{hint}")
+            if not math.isfinite(value):
+                raise InputError(f"The weight of {name!r} cannot be fixed at {value}.")
+            weights[names.index(name)] = value
+        return weights
+
+    def is_fitted(self, names: Sequence[str]) -> Bools:
+        """Return which weights are not fixed."""
+        return np.isnan(self.with_fixed(np.full(len(names), np.nan), names))
+
+    def is_free(self, names: Sequence[str]) -> Bools:
+        """Return which weights are neither fixed nor penalised."""
+        return np.asarray(self.is_fitted(names) & (self.penalties(names) == 0))
+
+    def penalties(self, names: Sequence[str]) -> Floats:
+        """Return each weight's L2 penalty."""
+        l2 = as_floats("l2", self.l2)
+        if l2.shape not in [(), (len(names),)] or not ((l2 >= 0) & (l2 < np.inf)).all():
+            raise InputError(f"l2 is {l2}; give a number of 0 or more, or one for each feature.")
+        return np.asarray(l2 * self.is_fitted(names))
 
 
 class NoMaximumError(UnboundedError):
@@ -39,163 +93,162 @@ def estimate(
     objective: Objective,
     names: Sequence[str],
     start: Floats,
+    specification: FitSpecification,
     *,
-    fixed: Mapping[str, float] | None = None,
-    l2: ArrayLike = 0.0,
-    errors: ErrorKind = "hessian",
-    scores: Callable[[Floats], Scores] | None = None,
-    max_iterations: int = MAX_ITERATIONS,
     ceiling: float = math.inf,
     checkpoint: FilePath | None = None,
-    nuisance: Callable[[], Nuisance] | None = None,
+    nuisance: Callable[[Floats], Nuisance] | None = None,
     terms: Callable[[Floats], Scores] | None = None,
 ) -> Estimate:
     """Maximise `objective` − ½ Σ l2 · w², and say how well the data fix each weight.
 
-    The objective's last evaluation is at the weights returned.
-
     Args:
-        start: Weights at which the objective is finite, once `fixed` is applied; see `hold`.
-        fixed: Weights held at given values, by name. They are not penalised.
-        l2: One penalty for all weights, or one for each.
-        scores: Gives the units' gradients at some weights, for outer-product or robust errors.
+        start: Weights at which the objective is finite, once the fixed ones are set.
         ceiling: A value that the objective exceeds only if it has no maximum; passing it raises
             `NoMaximumError`.
         checkpoint: A file that is written after each step. If it exists, the fit goes on from it.
-        nuisance: Gives further parameters to fit, which the objective takes after the weights. It
-            is called once the weights are the best without them.
-        terms: With those, gives the independent units' log-likelihoods, in place of `scores`.
+        nuisance: Given the best weights without them, returns further parameters to fit, which the
+            objective takes after the weights.
+        terms: With those, gives the independent units' log-likelihoods.
     """
-    check_choice("errors", errors, ERROR_KINDS)
-    start, free = hold(start, names, fixed)
-    penalty = check_penalty(l2, len(names)) * free
-    restricted = _Restricted(objective, start, free, penalty[free])
-    most_steps = check_count("max_iterations", max_iterations)
+    errors, most_steps = specification.error_kind(), specification.max_iterations
+    restricted = Restricted.of(objective, names, start, specification)
+    start = start[restricted.free].astype(np.float64)
     file = None if checkpoint is None else CheckpointFile(checkpoint)
-    top = maximise(restricted, start[free], most_steps, ceiling, file)
+    top = maximise(restricted, start, most_steps, stop=lambda p: p.value > ceiling, checkpoint=file)
     if top is None:
         raise UnboundedError("The model's values diverge at the starting weights.")
-    if top.passed_ceiling:
+    if top.was_stopped:
         raise NoMaximumError("The objective rises without limit.")
-    travel = top.point.weights - (file.start(start[free]) if file else start[free])
+    travel = top.point.weights - (file.start(start) if file else start)
     found, firm = _at_top(restricted, top, travel, names, errors)
     if nuisance is not None and top.converged:
-        joint = JointLikelihood(
-            objective, nuisance(), found.weights, _whitened(restricted, top, firm), penalty
-        )
+        basis = _whitened(restricted, top, firm)
+        joint = JointLikelihood(objective, nuisance(found.weights), found.weights, basis, found.l2)
         with one_blas_thread():
             found = fit_jointly(joint, found, most_steps, terms, file)
     elif nuisance is None and firm is not None and top.information and errors != "none":
-        units = scores(found.weights) if scores and errors != "hessian" else None
+        units = None
+        if errors != "hessian":
+            assert top.point.scores, "These errors need an objective that gives its scores."
+            units = top.point.scores()
         information = restricted.embed(restricted.embed(top.information.matrix).T)
         covariance = covariance_of(errors, information, restricted.embed(firm), units)
         found = found.with_errors(covariance, units)
     if not found.converged:
-        message = f"The fit stopped after {counted(found.iterations, 'step')} without converging."
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        _warn_unconverged(found.iterations)
     return found
 
 
+def estimate_network(
+    objective: Objective,
+    start: Floats,
+    patience: EarlyStopping | None,
+    max_iterations: int = MAX_ITERATIONS,
+) -> tuple[Floats, int, bool]:
+    """Maximise a mean over observations; return the parameters, the steps, and if they sufficed."""
+    with one_blas_thread():
+        top = maximise(objective, start, max_iterations, stop=patience, aim=_AIM_OF_A_MEAN)
+    assert top is not None
+    steps = len(top.trace) - 1
+    if not (converged := top.was_stopped or steps < max_iterations):
+        _warn_unconverged(steps)
+    return patience.kept if patience else top.point.weights, steps, converged
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Silence a refit: its caller reports progress and convergence for all its refits at once."""
+    with watching(None), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        yield
+
+
+def _warn_unconverged(steps: int) -> None:
+    message = f"The fit stopped after {counted(steps, 'step')} without converging."
+    warnings.warn(message, ConvergenceWarning, stacklevel=4)
+
+
 def _at_top(
-    restricted: "_Restricted", top: Maximum, travel: Floats, names: Sequence[str], errors: ErrorKind
+    restricted: "Restricted", top: Maximum, travel: Floats, names: Sequence[str], errors: ErrorKind
 ) -> tuple[Estimate, Floats | None]:
     """Return the estimate without errors, and the directions that the data fix, if known."""
-    weights, free = restricted.expand(top.point.weights), restricted.free
-    unidentified, unbounded, penalty = np.zeros_like(free), np.zeros_like(free), np.zeros(len(free))
-    penalty[free], flat, firm = restricted.penalty, None, None
-    if top.information is not None:
-        found = identify(
-            top.information, top.first, travel, lambda: restricted.curvature(top.point.weights)
-        )
-        unidentified[free], unbounded[free] = found.unidentified, found.unbounded
-        flat, firm = restricted.embed(found.flat), found.firm
-    return Estimate(
-        names=tuple(names),
-        weights=weights,
-        covariance=None,
-        flat_directions=flat,
-        is_fixed=~free,
-        is_unidentified=unidentified,
-        is_unbounded=unbounded,
-        l2=penalty,
-        objective=top.point.value + 0.5 * float(penalty @ weights**2),
-        converged=top.converged,
-        iterations=len(top.trace) - 1,
-        trace=top.trace,
-        errors=errors,
-        error_unit=None,
-        n_error_units=None,
-    ), firm
+    found = restricted.estimate(names, top.point, top.trace, top.converged, errors)
+    if top.information is None:
+        return found, None
+    known = identify(top.information, top.first, travel, top.point.curvature)
+    return replace(
+        found,
+        flat_directions=restricted.embed(known.flat),
+        is_unidentified=restricted.embed(known.unidentified),
+        is_unbounded=restricted.embed(known.unbounded),
+    ), known.firm
 
 
-def _whitened(restricted: "_Restricted", top: Maximum, firm: Floats | None) -> Any:
+def _whitened(restricted: "Restricted", top: Maximum, firm: Floats | None) -> Any:
     """Return columns that span the directions worth following, each a standard error long."""
     if firm is not None and top.information is not None:
         sizes, axes = np.linalg.eigh(firm.T @ top.information.matrix @ firm)
         return restricted.embed(firm @ axes / np.sqrt(np.maximum(np.abs(sizes), 1e-15)))
     diagonal, noise = top.first
-    lengths = np.zeros(len(restricted.free))
-    lengths[restricted.free] = np.where(diagonal > noise, diagonal, np.inf) ** -0.5
+    lengths = restricted.embed(np.where(diagonal > noise, diagonal, np.inf) ** -0.5)
     return sparse.diags_array(lengths, format="csr")
 
 
-def hold(
-    weights: Floats, names: Sequence[str], fixed: Mapping[str, float] | None
-) -> tuple[Floats, Bools]:
-    """Return `weights` with the fixed ones at their values, and which of them are free."""
-    held, free = np.array(weights, np.float64), np.ones(len(names), np.bool_)
-    for name, value in (fixed or {}).items():
-        if name not in names:
-            raise InputError(f"There is no feature {name!r} to fix.{suggestion(str(name), names)}")
-        if not math.isfinite(value):
-            raise InputError(f"The weight of {name!r} cannot be fixed at {value}.")
-        held[names.index(name)], free[names.index(name)] = value, False
-    return held, free
-
-
-def check_penalty(l2: ArrayLike, n_weights: int) -> Floats:
-    """Return one L2 penalty for each weight."""
-    penalty = as_floats("l2", l2)
-    if penalty.shape not in [(), (n_weights,)] or not ((penalty >= 0) & (penalty < np.inf)).all():
-        raise InputError(f"l2 is {penalty}; give a number of 0 or more, or one for each feature.")
-    return np.broadcast_to(penalty, n_weights)
-
-
 @dataclass(frozen=True)
-class _Restricted:
-    """An objective as a function of its free weights alone, less their penalty."""
+class Restricted:
+    """An objective as a function of the weights that are not fixed, less their penalty."""
 
     whole: Objective
-    held: Floats
+    fixed_values: Floats
     free: Bools
     penalty: Floats
 
-    @property
-    def curvature_cost(self) -> float:
-        return self.whole.curvature_cost
+    @classmethod
+    def of(
+        cls, whole: Objective, names: Sequence[str], start: Floats, chosen: FitSpecification
+    ) -> Self:
+        free = chosen.is_fitted(names)
+        return cls(whole, chosen.with_fixed(start, names), free, chosen.penalties(names)[free])
 
     def expand(self, weights: Floats) -> Floats:
-        expanded = self.held.copy()
-        expanded[self.free] = weights
-        return expanded
+        return np.where(self.free, self.embed(weights), self.fixed_values)
 
-    def embed(self, columns: Floats) -> Floats:
-        """Return `columns` with a row of zeros for each fixed weight."""
-        embedded = np.zeros((len(self.free), columns.shape[1]))
-        embedded[self.free] = columns
+    def embed(self, rows: Any) -> Any:
+        """Return `rows` with one of zeros for each fixed weight."""
+        embedded = np.zeros((len(self.free), *rows.shape[1:]), rows.dtype)
+        embedded[self.free] = rows
         return embedded
 
-    def evaluate(self, weights: Floats) -> tuple[float, Floats] | None:
-        if (result := self.whole.evaluate(self.expand(weights))) is None:
+    def at(self, weights: Floats) -> Point | None:
+        if (point := self.whole.at(self.expand(weights))) is None:
             return None
         pull = self.penalty * weights
-        return result[0] - 0.5 * float(pull @ weights), result[1][self.free] - pull
+        return replace(
+            point,
+            weights=weights,
+            value=point.value - 0.5 * float(pull @ weights),
+            gradient=point.gradient[self.free] - pull,
+            curvature=lambda: self._restrict(point.curvature()),
+            information=lambda: self._restrict(point.information()),
+        )
 
-    def curvature(self, weights: Floats) -> Curvature:
-        return self._restrict(self.whole.curvature(self.expand(weights)))
-
-    def information(self, weights: Floats) -> Curvature:
-        return self._restrict(self.whole.information(self.expand(weights)))
+    def estimate(
+        self, names: Sequence[str], last: Point, trace: Floats, converged: bool, errors: ErrorKind
+    ) -> Estimate:
+        """Return the estimate at the `last` point of a search, as yet without errors."""
+        return Estimate(
+            names=tuple(names),
+            weights=self.expand(last.weights),
+            is_fixed=~self.free,
+            is_unidentified=np.zeros_like(self.free),
+            is_unbounded=np.zeros_like(self.free),
+            l2=self.embed(self.penalty),
+            objective=last.value + 0.5 * float(self.penalty @ last.weights**2),
+            converged=converged,
+            iterations=len(trace) - 1,
+            trace=trace,
+            errors=errors,
+        )
 
     def _restrict(self, curvature: Curvature) -> Curvature:
         matrix, noise = curvature.matrix[self.free], curvature.noise[self.free]

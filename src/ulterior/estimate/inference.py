@@ -1,47 +1,84 @@
-"""How well the data fix the weights: their covariance, and which of them are not fixed at all."""
+"""How well the data fix the weights: their covariance, and which of them are not fixed at all.
+
+Curvature is always measured against the curvature at the start of the fit, which frees every
+threshold here from the features' units and the number of observations. A direction that was flat
+from the start is *unidentified*. One that has become flat is *unbounded*: the fit gains ever less
+by following it, and would follow it for ever.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ulterior.core.types import Bools, Floats
-from ulterior.estimate.directions import directions_of
-from ulterior.estimate.objective import Curvature
+from ulterior.estimate.objective import Curvature, Scores
+
+COLLAPSED = 1e-9
+"""The share of its first curvature below which a direction no longer matters."""
+
+_COLLINEAR = 1e-11
+_NEGLIGIBLE_GAIN = 1e-2
+_NEGLIGIBLE_LOADING = 1e-4
+
+
+@dataclass(frozen=True)
+class Directions:
+    """A basis of weight space in which the curvature is diagonal.
+
+    Attributes:
+        basis: Columns along which there is, or was, some curvature; shape (d, k).
+        curvatures: The present curvature along each, as a share of the present plus the first.
+        travelled: How far the fit has moved along each.
+        null: Columns along which there never was any; shape (d, d − k).
+        units: For each weight, a change that has about the same effect on the fit.
+    """
+
+    basis: Floats
+    curvatures: Floats
+    travelled: Floats
+    null: Floats
+    units: Floats
+
+    def collapsed(self, below: float = COLLAPSED) -> Bools:
+        """Return which columns are so flat that even the whole way travelled changes nothing."""
+        size = np.abs(self.curvatures)
+        return (size < below) & (size * self.travelled**2 < _NEGLIGIBLE_GAIN)
+
+    def moved_by(self, columns: Floats) -> Bools:
+        """Return which weights change along some combination of `columns`."""
+        orthonormal = np.linalg.qr(columns / self.units[:, None])[0]
+        return np.asarray(np.linalg.norm(orthonormal, axis=1) > _NEGLIGIBLE_LOADING)
+
+
+def directions_of(present: Curvature, first: Curvature, travel: Floats) -> Directions:
+    """Diagonalise `present`, which may be indefinite, against `first`."""
+    diagonal = first.matrix.diagonal() + np.abs(present.matrix.diagonal())
+    noise = first.noise + present.noise
+    alive = diagonal > noise
+    units = np.ones(len(diagonal))
+    units[alive] = diagonal[alive] ** -0.5
+    scaling = np.outer(units * alive, units * alive)
+    scaled = present.matrix * scaling
+    values, vectors = np.linalg.eigh(scaled)
+    total = first.matrix * scaling + (vectors * np.abs(values)) @ vectors.T
+    sizes, axes = np.linalg.eigh(total)
+    kept = sizes > _COLLINEAR + (noise * scaling.diagonal()) @ axes**2
+    whitening = axes[:, kept] * alive[:, None] / np.sqrt(sizes[kept])
+    curvatures, rotation = np.linalg.eigh(whitening.T @ scaled @ whitening)
+    basis = whitening @ rotation
+    travelled = basis.T @ total @ (travel / units)
+    return Directions(
+        units[:, None] * basis, curvatures, travelled, units[:, None] * axes[:, ~kept], units
+    )
+
 
 ErrorKind: TypeAlias = Literal["hessian", "outer-product", "robust", "none"]
 ERROR_KINDS = ("hessian", "outer-product", "robust", "none")
 
 _CLEARLY_CURVED = 1e-4
 _FLAT = 1e-7
-_ROWS_AT_A_TIME = 1 << 13
-
-
-class Scores(NamedTuple):
-    """The objective's gradient, split among independent units such as episodes.
-
-    Attributes:
-        rows: Each unit's gradient, shape (units, d).
-        unit: What a unit is, for the summary: "episode", say.
-        copies: How many identical units each row stands for, if not one.
-    """
-
-    rows: Floats
-    unit: str
-    copies: Floats | None = None
-
-    @property
-    def n_units(self) -> float:
-        return float(len(self.rows) if self.copies is None else self.copies.sum())
-
-    def outer_product(self, basis: Floats) -> Floats:
-        """Return Σ g gᵀ over the units, in the coordinates of `basis`."""
-        total = np.zeros((basis.shape[1],) * 2)
-        for first in range(0, len(self.rows), _ROWS_AT_A_TIME):
-            block = slice(first, first + _ROWS_AT_A_TIME)
-            rows = self.rows[block] @ basis
-            total += rows.T @ (rows if self.copies is None else rows * self.copies[block, None])
-        return total
 
 
 class Identification(NamedTuple):

@@ -7,6 +7,7 @@ correct it in between. The exact Hessian is computed once, to confirm the top an
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,9 +15,10 @@ import numpy as np
 from ulterior.core import progress
 from ulterior.core.types import Floats
 from ulterior.estimate.checkpoints import CheckpointFile
-from ulterior.estimate.directions import COLLAPSED, directions_of
-from ulterior.estimate.line_search import Point, line_search
-from ulterior.estimate.objective import Curvature, Objective
+from ulterior.estimate.inference import COLLAPSED, directions_of
+from ulterior.estimate.objective import Curvature, Objective, Point
+
+MAX_ITERATIONS = 5000
 
 # The Newton decrement is the squared distance to the top, measured in standard errors.
 _AIM = 1e-10
@@ -28,16 +30,23 @@ _SADDLE = -1e-6
 _PAIRS_KEPT = 20
 _LONG, _LONG_PAIRS_KEPT = 100_000, 8  # With so many weights, each pair costs a good part of a pass.
 
+# The line search.
+_SUFFICIENT_RISE = 1e-4
+_STILL_STEEP = 0.7
+_ROUNDING = 1e-9
+_MOST_TRIALS = 60
+_LONGEST = 100.0
+
 
 @dataclass(frozen=True)
 class Maximum:
-    """Where the search ended; the objective was last evaluated there.
+    """Where the search ended.
 
     Attributes:
         trace: The value at the start and after each step.
         first: The curvature at the start.
         information: Minus the exact Hessian, unless there are too many weights for a matrix.
-        passed_ceiling: Whether the value rose so high that there can be no maximum.
+        was_stopped: Whether the caller's own test ended it.
     """
 
     point: Point
@@ -45,20 +54,54 @@ class Maximum:
     converged: bool
     first: Curvature
     information: Curvature | None
-    passed_ceiling: bool
+    was_stopped: bool
 
 
 def maximise(
     objective: Objective,
     start: Floats,
-    max_iterations: int,
-    ceiling: float = math.inf,
+    max_iterations: int = MAX_ITERATIONS,
+    *,
+    stop: Callable[[Point], bool] | None = None,
     checkpoint: CheckpointFile | None = None,
     aim: float = _AIM,
 ) -> Maximum | None:
-    """Climb from `start`, or on from a checkpoint; return None if the objective diverges there."""
+    """Ascend from `start`, or on from a checkpoint; return None if the objective diverges there.
+
+    Args:
+        stop: Is shown the start and the point after each step, and says whether to end there.
+        aim: The Newton decrement at which the top is reached.
+    """
     search = _Search(objective, start, checkpoint, aim)
-    return search.run(max_iterations, ceiling) if search.begin() else None
+    return search.run(max_iterations, stop or (lambda _: False)) if search.begin() else None
+
+
+class EarlyStopping:
+    """A `stop` for a network's parameters, which keeps the last that were about the best.
+
+    Args:
+        gain: A rise that is worth going on for.
+        slack: How far below its best the score of the `kept` parameters may be.
+        watch: Gives the score of some parameters, if that is not the objective's own value.
+    """
+
+    kept: Floats
+
+    def __init__(
+        self, gain: float, slack: float = 0.0, watch: Callable[[Floats], float] | None = None
+    ) -> None:
+        self._gain, self._slack, self._watch = gain, slack, watch
+        self._best = self._mark = -math.inf
+        self._steps = self._marked_at = 0
+
+    def __call__(self, point: Point) -> bool:
+        score = self._watch(point.weights) if self._watch else point.value
+        self._best, self._steps = max(self._best, score), self._steps + 1
+        if score >= self._best - self._slack:
+            self.kept = point.weights
+        if score > self._mark + self._gain:
+            self._mark, self._marked_at = score, self._steps
+        return self._steps - self._marked_at > 10 + self._marked_at // 10
 
 
 class _Search:
@@ -70,7 +113,6 @@ class _Search:
         self._pairs: deque[tuple[Floats, Floats, float]] = deque(
             maxlen=_PAIRS_KEPT if len(start) < _LONG else _LONG_PAIRS_KEPT
         )
-        self._last_evaluated: Floats | None = None
         self._exact = False  # Whether the curvature in use is the exact Hessian.
         self._age = 0  # Steps taken since it was computed.
         self._way_off_saddle: Floats | None = None
@@ -82,7 +124,7 @@ class _Search:
         if point is None:
             return False
         self._point, self._trace = point, [point.value]
-        self._first = self._objective.curvature(self._start)
+        self._first = point.curvature()
         self._has_matrix = self._first.matrix.ndim == 2
         self._use(self._first)
         # A resumed fit still visits its start, whose curvature tells unbounded from unidentified.
@@ -92,9 +134,9 @@ class _Search:
             self._renew(exact=False)
         return True
 
-    def run(self, max_iterations: int, ceiling: float) -> Maximum:
-        converged = False
-        while len(self._trace) <= max_iterations and self._point.value <= ceiling:
+    def run(self, max_iterations: int, stop: Callable[[Point], bool]) -> Maximum:
+        converged, stopped = False, stop(self._point)
+        while len(self._trace) <= max_iterations and not stopped:
             iterations = len(self._trace) - 1
             direction = self._direction()
             decrement = float(self._point.gradient @ direction)
@@ -108,7 +150,7 @@ class _Search:
                     converged = True
                     self._point = self._polished(direction)
                     break
-            elif (point := line_search(self._evaluate, self._point, direction)) is not None:
+            elif (point := _line_search(self._evaluate, self._point, direction)) is not None:
                 self._advance(point, direction)
             elif confirming:
                 converged = decrement < _GOOD_ENOUGH_AT_ROUNDING
@@ -119,29 +161,24 @@ class _Search:
             self._trace.append(self._point.value)
             if self._file:
                 self._file.keep(self._point.weights, np.array(self._trace))
-        return self._finish(converged, self._point.value > ceiling)
+            stopped = stop(self._point)
+        if self._has_matrix and not (self._exact and self._age == 0):
+            self._renew(exact=True)
+        information, trace = self._curvature if self._has_matrix else None, np.array(self._trace)
+        return Maximum(self._point, trace, converged, self._first, information, stopped)
 
     def _aim(self) -> float:
         relative = 1e-18 if self._has_matrix else _RELATIVE_AIM_WITHOUT_MATRIX
         return max(self._least_aim, relative * abs(self._point.value))
 
     def _evaluate(self, weights: Floats) -> Point | None:
-        self._last_evaluated = weights
-        result = self._objective.evaluate(weights)
-        if result is None or not (math.isfinite(result[0]) and np.isfinite(result[1]).all()):
-            return None
-        return Point(weights, *result)
-
-    def _settle(self) -> None:
-        """Make the present point the one that the objective last evaluated."""
-        if self._last_evaluated is not self._point.weights:
-            self._evaluate(self._point.weights)
+        point = self._objective.at(weights)
+        is_finite = point and math.isfinite(point.value) and np.isfinite(point.gradient).all()
+        return point if is_finite else None
 
     def _renew(self, exact: bool) -> None:
-        self._settle()
         self._exact = exact
-        compute = self._objective.information if exact else self._objective.curvature
-        self._use(compute(self._point.weights))
+        self._use(self._point.information() if exact else self._point.curvature())
 
     def _use(self, curvature: Curvature) -> None:
         """Make `curvature` the preconditioner, leaving out the directions that do not matter."""
@@ -189,7 +226,7 @@ class _Search:
         stale = (
             max(abs(bend / promised - 1), abs(promised / planned - 1)) > _STALE if bend else True
         )
-        cost = self._objective.curvature_cost
+        cost = point.curvature_cost
         if self._has_matrix and self._age >= (cost if stale else 6 + 3 * cost):
             self._renew(self._exact)
 
@@ -213,10 +250,41 @@ class _Search:
                 return trial
         return self._point
 
-    def _finish(self, converged: bool, passed_ceiling: bool) -> Maximum:
-        if self._has_matrix and not (self._exact and self._age == 0):
-            self._renew(exact=True)
-        self._settle()
-        information = self._curvature if self._has_matrix else None
-        trace = np.array(self._trace)
-        return Maximum(self._point, trace, converged, self._first, information, passed_ceiling)
+
+def _line_search(
+    evaluate: Callable[[Floats], Point | None], origin: Point, direction: Floats
+) -> Point | None:
+    """Return a better point along `direction`, trying its full length first; or None."""
+    slope = float(origin.gradient @ direction)
+    length, best, shortened = 1.0, None, False
+    for _ in range(_MOST_TRIALS):
+        trial = evaluate(origin.weights + length * direction)
+        if trial is not None and _is_better(trial, origin, length * direction):
+            if best is not None and trial.value <= best.value:
+                break
+            best = trial
+            steep = trial.gradient @ direction > _STILL_STEEP * slope
+            if shortened or not steep or length > _LONGEST:
+                break
+            length *= 3
+        elif best is not None:
+            break
+        else:
+            shortened = True
+            length *= 0.5 if trial is None else _parabola(origin, trial, length * slope)
+    return best
+
+
+def _is_better(trial: Point, origin: Point, step: Floats) -> bool:
+    promised, rise = float(origin.gradient @ step), trial.value - origin.value
+    rounding = _ROUNDING * (1 + abs(origin.value))
+    if promised > rounding:
+        return rise >= _SUFFICIENT_RISE * promised
+    # So near the top, values differ by less than their rounding, but slopes can still be trusted.
+    return rise > -10 * rounding and float(trial.gradient @ step) > -0.8 * promised
+
+
+def _parabola(origin: Point, trial: Point, promised: float) -> float:
+    """Return the share of a failed step at which a parabola through both points peaks."""
+    shortfall = promised - (trial.value - origin.value)
+    return min(max(0.5 * promised / shortfall, 0.1), 0.5) if shortfall > 0 else 0.5

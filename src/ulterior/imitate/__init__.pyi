@@ -6,7 +6,7 @@ from .cloning.dagger import Round as Round
 from .cloning.dagger import dagger as dagger
 from .cloning.examples import Examples as Examples
 from .cloning.learners import EstimatorPolicy as EstimatorPolicy
-from .maxent.fit import MaxEntFit as MaxEntFit
+from .maxent.irl import MaxEntFit as MaxEntFit
 from .maxent.irl import maxent_irl as maxent_irl
 from .maxent.neural import NeuralReward as NeuralReward
 from .maxent.neural import neural_irl as neural_irl

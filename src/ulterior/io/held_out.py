@@ -1,10 +1,11 @@
 """Reads more data for a fit, in the way that its own were read."""
 
 from collections.abc import Mapping
+from functools import singledispatch
 from typing import Any
 
 from ulterior.core.errors import InputError
-from ulterior.imitate.maxent.fit import MaxEntFit
+from ulterior.imitate.maxent.steps import StepFit
 from ulterior.io.routes.trips import READING_OPTIONS, read_trips
 from ulterior.io.steps.logs import StepFormat, read_steps
 from ulterior.io.tables.columns import shared_columns
@@ -19,15 +20,24 @@ def read_like(
 
     `columns` adds to its names for columns, and `changes` replace its other options.
     """
-    options: dict[str, Any]
-    if isinstance(fit, MaxEntFit):
-        options = vars(fit.step_format or StepFormat()) | {"groups": ()} | changes
-    elif isinstance(fit, RouteFit):
-        options = {k: v for k, v in fit.reading.items() if k in READING_OPTIONS} | changes
-    else:
-        raise InputError(f"A {type(fit).__name__} was not fitted to steps or to trips.")
-    options["columns"] = {**options.get("columns", {}), **(columns or {})}
     with shared_columns(columns):  # The fit's own entries may have been for its other tables.
-        if isinstance(fit, RouteFit):
-            return read_trips(source, fit.network, **options)
-        return read_steps(source, fit.mdp, **options)
+        return read_for(fit, source, dict(columns or {}), changes)
+
+
+@singledispatch
+def read_for(fit: Any, source: TableSource, columns: dict[str, str], changes: Any) -> Any:
+    """Each kind of fit that is read from tables registers its reader here."""
+    raise InputError(f"A {type(fit).__name__} was not fitted to steps or to trips.")
+
+
+@read_for.register
+def _steps(fit: StepFit, source: TableSource, columns: dict[str, str], changes: Any) -> Any:
+    options = vars(fit.step_format or StepFormat()) | {"groups": ()} | changes
+    return read_steps(source, fit.mdp, **options | {"columns": {**options["columns"], **columns}})
+
+
+@read_for.register
+def _trips(fit: RouteFit, source: TableSource, columns: dict[str, str], changes: Any) -> Any:
+    options = {k: v for k, v in fit.reading.items() if k in READING_OPTIONS} | changes
+    options["columns"] = {**options.get("columns", {}), **columns}
+    return read_trips(source, fit.network, **options)

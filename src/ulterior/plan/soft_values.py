@@ -17,7 +17,7 @@ from ulterior.model.pairs import Pairs
 from ulterior.model.policies.tabular import StochasticPolicy, TabularPolicy
 from ulterior.plan.soft.finite import FiniteSweeps
 from ulterior.plan.soft.stationary import StationarySweeps
-from ulterior.plan.soft.sweeps import Sweeps
+from ulterior.plan.soft.sweeps import NO_KEYS, SoftValues, Sweeps
 from ulterior.plan.solution import Solution
 
 
@@ -40,15 +40,15 @@ def soft_value_iteration(mdp: MDP, temperature: float = 1.0) -> Solution:
     scaled = mdp.replace(pair_rewards=mdp.pair_rewards / temperature)
     sweeps, n_states = sweeps_for(mdp), mdp.n_states
     n_times = min(mdp.horizon or 1, 2)
-    found = solve_or_raise(sweeps, scaled.pair_rewards, np.arange(n_times * n_states))
-    values, ahead = temperature * found[:n_states], temperature * found[-n_states:]
+    solved = solve_or_raise(sweeps, scaled.pair_rewards, np.arange(n_times * n_states))
+    values, ahead = temperature * solved.values[:n_states], temperature * solved.values[-n_states:]
     if isinstance(sweeps, StationarySweeps):
         bound, iterations = temperature * sweeps.error_bound, sweeps.iterations
     else:
         iterations = mdp.horizon or 1
         ahead = ahead if n_times == 2 else np.zeros(n_states)
         bound = temperature * _rounding_bound(scaled, iterations)
-    policy = soft_policy(scaled, sweeps)
+    policy = soft_policy(scaled, solved)
     return Solution(mdp, values, ahead, policy, float(bound), iterations, "soft value iteration")
 
 
@@ -66,10 +66,12 @@ def sweeps_for(mdp: MDP) -> Sweeps:
     return StationarySweeps(mdp) if mdp.horizon is None else FiniteSweeps(mdp, mdp.horizon)
 
 
-def solve_or_raise(sweeps: Sweeps, pair_rewards: Floats, *keys: Any) -> Floats:
+def solve_or_raise(
+    sweeps: Sweeps, pair_rewards: Floats, keys: Ints = NO_KEYS, probabilities: Floats | None = None
+) -> SoftValues:
     """Like `sweeps.solve`, but raise an error that names a state whose value is infinite."""
-    if (values := sweeps.solve(pair_rewards, *keys)) is not None:
-        return values
+    if solved := sweeps.solve(pair_rewards, keys, probabilities):
+        return solved
     if isinstance(sweeps, StationarySweeps) and sweeps.mdp.discount == 1:
         raise UnboundedError(
             f"The soft value of state {sweeps.mdp.states[sweeps.worst_state]!r} is infinite: its "
@@ -79,12 +81,12 @@ def solve_or_raise(sweeps: Sweeps, pair_rewards: Floats, *keys: Any) -> Floats:
     raise UnboundedError("The soft values overflow; scale the rewards down.")
 
 
-def soft_policy(mdp: MDP, solved: Sweeps) -> TabularPolicy:
-    """Return the soft-optimal policy for the MDP's rewards, for which `solved` was last solved."""
+def soft_policy(mdp: MDP, solved: SoftValues) -> TabularPolicy:
+    """Return the soft-optimal policy for the MDP's rewards, whose solution is at hand."""
     if mdp.horizon is None:
-        return StochasticPolicy(mdp.pairs, solved.policy_at(0))
+        return StochasticPolicy(mdp.pairs, solved.sweeps.policy_at(0))
     policy = SoftPolicy(mdp)
-    vars(policy).update(_sweeps=solved)
+    vars(policy).update(_solution=solved)
     return policy
 
 
@@ -98,7 +100,7 @@ class SoftPolicy(TabularPolicy):
     mdp: MDP
 
     def __post_init__(self) -> None:
-        vars(self).update(_sweeps=None, _lock=threading.Lock())
+        vars(self).update(_solution=None, _lock=threading.Lock())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SoftPolicy, (self.mdp,)  # For copies and other processes: the rest is a cache.
@@ -112,13 +114,12 @@ class SoftPolicy(TabularPolicy):
         return self.mdp.horizon
 
     @contextmanager
-    def _solved(self) -> Iterator[FiniteSweeps]:
+    def _solved(self) -> Iterator[Sweeps]:
         cache = vars(self)
         with cache["_lock"]:
-            if cache["_sweeps"] is None:
-                solve_or_raise(sweeps := sweeps_for(self.mdp), self.mdp.pair_rewards)
-                cache["_sweeps"] = sweeps
-            yield cache["_sweeps"]
+            if cache["_solution"] is None:
+                cache["_solution"] = solve_or_raise(sweeps_for(self.mdp), self.mdp.pair_rewards)
+            yield cache["_solution"].sweeps
 
     def _probabilities_at(self, step: int) -> Floats:
         with self._solved() as sweeps:

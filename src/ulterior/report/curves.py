@@ -9,7 +9,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from ulterior.analyse.discount import DiscountProfile
 from ulterior.bandits.online.simulation import Simulation
 from ulterior.core.errors import InputError
-from ulterior.estimate.results import Estimate
+from ulterior.estimate.estimates import Estimate
 from ulterior.report.style import BLUE, COLOURS, GREY, ORANGE, axes, literal
 
 LEARNING_CURVES = {

@@ -9,7 +9,8 @@ from ulterior.analyse.residuals import ChoiceRates, choice_rates
 from ulterior.core.arrays import sums_by
 from ulterior.core.intervals import critical_value
 from ulterior.core.types import Floats
-from ulterior.estimate.results import Fit
+from ulterior.estimate.fit import Fit
+from ulterior.estimate.linear_fit import LinearFit
 from ulterior.report.style import BLUE, GREY, MOST_VECTOR_MARKS, ORANGE, axes, literal
 
 MOST_WEIGHTS = 30
@@ -17,7 +18,7 @@ _MOST_BINS = 18
 _FEWEST_STATES_FOR_A_CURVE = 8
 
 
-def plot_weights(fit: Fit, level: float = 0.95, ax: Axes | None = None) -> Axes:
+def plot_weights(fit: LinearFit, level: float = 0.95, ax: Axes | None = None) -> Axes:
     """Draw each weight with its interval: the 30 largest, if there are more.
 
     A hollow mark is a weight that was held fixed, or that the data do not fix.

@@ -19,9 +19,7 @@ from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath, replacing
 from ulterior.core.text import listing
-from ulterior.estimate.results import Fit
-from ulterior.imitate.maxent.fit import MaxEntFit
-from ulterior.model.demonstrations import Demonstrations
+from ulterior.estimate.linear_fit import LinearFit
 from ulterior.model.mdp import MDP
 from ulterior.report import curves
 from ulterior.report.estimates import MOST_WEIGHTS, plot_choice_rates, plot_weights
@@ -63,12 +61,14 @@ def plots_of(
     ) -> None:
         found[kind] = Plot(caption, partial(draw, result, **options), height)
 
-    if isinstance(result, Fit):
+    if isinstance(result, LinearFit):
         height = 0.8 + 0.27 * min(len(result.names), MOST_WEIGHTS)
         add("weights", "The fitted weights, each in its own feature's units.", plot_weights, height)
-    if isinstance(result, ChoiceRates) or has_timed_decisions(result):
-        add("rates", "Observed against fitted choices.", plot_choice_rates, action=action)
     mdp = getattr(getattr(result, "solution", result), "mdp", None)
+    if isinstance(result, ChoiceRates) or (
+        isinstance(result, LinearFit) and mdp and result.has_sample
+    ):
+        add("rates", "Observed against fitted choices.", plot_choice_rates, action=action)
     if isinstance(mdp, MDP) and cells_of(mdp.states, shape) is not None:
         for what in ("reward", "value"):
             caption = f"Each state's {what}. Any arrows show the policy's mean move."
@@ -77,7 +77,7 @@ def plots_of(
         add("flows", "The flows that the fit expects of its own trips.", plot_flows, _MAP_HEIGHT)
     if isinstance(result, WhatIf) and result.model and _has_map(result.model.network):
         add("flows", "How the flows change.", plot_flows, _MAP_HEIGHT)
-    if isinstance(result, Fit) and np.ptp(result.trace) > 0:
+    if isinstance(result, LinearFit) and np.ptp(result.trace) > 0:
         add("convergence", "How the fit approached its best.", curves.plot_convergence, 2.4)
     if type(result).__name__ in curves.LEARNING_CURVES:
         add(
@@ -112,13 +112,6 @@ def save_plot(
         )
     with replacing(path) as draft:
         plots[kind or next(iter(plots))].write(draft, suffix)
-
-
-def has_timed_decisions(result: Any) -> bool:
-    """Return whether `result` is a fit to a sample of decisions whose probabilities are known."""
-    if not (isinstance(result, MaxEntFit) and isinstance(result.demonstrations, Demonstrations)):
-        return False
-    return result.demonstrations.ordered or result.mdp.horizon is None
 
 
 def _has_map(network: Network) -> bool:

@@ -5,6 +5,7 @@ import io
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,19 +18,10 @@ from ulterior.core.exports import Exportable
 from ulterior.core.files import FilePath, replacing
 from ulterior.core.progress import report
 from ulterior.core.text import printable
-from ulterior.imitate.maxent.fit import MaxEntFit
-from ulterior.model.demonstrations import Demonstrations
-from ulterior.report.figures import Plot, has_timed_decisions, plots_of
-from ulterior.routes.fitting import RouteFit
+from ulterior.estimate.fit import Fit, UnansweredError
+from ulterior.report.figures import Plot, plots_of
 
 _DIGITS = 4
-
-# Sizes beyond which a page would take more than some seconds, and so leaves a part out.
-_MOST_SWEPT = 2e8
-_SWEEPS_FOR_NO_HORIZON, _OVERHEAD_OF_A_SWEEP = 300, 1500
-_MOST_ROWS = 3_000_000
-_MOST_LINKS_TO_REFIT, _MOST_LINKS_TO_SOLVE = 50_000, 300_000
-_MOST_SEARCHED = 3e7  # Accuracy takes a search of the network for each destination.
 
 
 @dataclass
@@ -50,16 +42,16 @@ def write_page(
     Args:
         shape: (rows, columns), to draw states that form a grid; see `plot_grid`.
     """
-    plots, sections = plots_of(result, shape), []
+    plots = plots_of(result, shape)
     leading = [plots.pop(kind) for kind in list(plots)[:1]]
-    if isinstance(result, MaxEntFit | RouteFit):
-        sections = list(_sections_of_fit(result, held_out, plots))
+    parts = [getattr(result, name, None) for name in ("membership", "places", "evaluation")]
+    sections = [_section(part) for part in parts if isinstance(part, Exportable)]
+    if isinstance(result, Fit):
+        sections += _sections_of_fit(result, held_out, plots)
     elif held_out is not None:
         raise InputError("Only a fit of steps or of trips can be checked on held-out data.")
     else:
         leading += plots.values()
-        parts = [getattr(result, name, None) for name in ("membership", "places", "evaluation")]
-        sections = [_section(part) for part in parts if isinstance(part, Exportable)]
     if isinstance(result, Exportable):
         opening = _Section(result.title(), result.finding(), result, leading)
     else:
@@ -80,12 +72,9 @@ def _section(result: Exportable, *plots: Plot | None) -> _Section:
     return _Section(result.title(), result.finding(), result, [plot for plot in plots if plot])
 
 
-def _sections_of_fit(
-    fit: MaxEntFit | RouteFit, held_out: Any, plots: dict[str, Plot]
-) -> Iterator[_Section]:
-    can_solve, can_refit = _affordable(fit)
-    has_data = has_timed_decisions(fit) if isinstance(fit, MaxEntFit) else bool(fit.kept_trips)
-    if held_out is not None or (has_data and can_refit):
+def _sections_of_fit(fit: Fit, held_out: Any, plots: dict[str, Plot]) -> Iterator[_Section]:
+    has_data, can_solve = fit.has_sample, fit.is_quick("solve")
+    if held_out is not None or (has_data and fit.is_quick("refit")):
         try:
             yield _section(analyse.check(fit, held_out))
         except InputError as error:
@@ -97,31 +86,18 @@ def _sections_of_fit(
         yield _Section("Does it predict?", f"This fit is too large to refit for a page. {advice}")
     if held_out is not None or (has_data and can_solve):
         report("Writing the report", "observed against expected")
-        yield _section(analyse.feature_counts(fit, held_out))
         rates = None
-        if isinstance(fit, MaxEntFit):
+        with suppress(UnansweredError):
+            yield _section(analyse.feature_counts(fit, held_out))
+        with suppress(UnansweredError):
             rates = plots_of(analyse.choice_rates(fit, data=held_out))["rates"]
-        yield _section(analyse.action_shares(fit, held_out), rates)
+        with suppress(UnansweredError):
+            yield _section(analyse.action_shares(fit, held_out), rates)
     kinds = ("reward", "value", "flows") if can_solve else ()
     if pictures := [plots[kind] for kind in kinds if kind in plots]:
         yield _Section("What the fit implies", plots=pictures)
     if "convergence" in plots:
         yield _Section("Convergence", plots=[plots["convergence"]])
-
-
-def _affordable(fit: MaxEntFit | RouteFit) -> tuple[bool, bool]:
-    """Return whether the model can be solved once in a moment, and whether it can be refitted."""
-    if isinstance(fit, RouteFit):
-        n_links, plain = len(fit.network.links), not fit.model.features.offsets
-        light = plain and n_links <= _MOST_LINKS_TO_REFIT and fit.n_trips <= _MOST_ROWS / 30
-        searched = n_links * min(fit.n_trips, n_links)
-        return n_links <= _MOST_LINKS_TO_SOLVE, light and searched <= _MOST_SEARCHED
-    swept = (fit.mdp.pair_transitions.nnz + _OVERHEAD_OF_A_SWEEP) * (
-        fit.mdp.horizon or _SWEEPS_FOR_NO_HORIZON
-    )
-    shown = fit.demonstrations
-    few = not isinstance(shown, Demonstrations) or shown.n_steps <= _MOST_ROWS
-    return few and swept <= _MOST_SWEPT, few and swept * len(fit.names) <= _MOST_SWEPT
 
 
 def _prose(text: str) -> str:

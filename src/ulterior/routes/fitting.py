@@ -1,14 +1,14 @@
 """Fits the reward behind observed trips: MaxEnt IRL, or the recursive logit model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from ulterior.core.archive.file import Saveable
-from ulterior.core.checks import check_choice, check_count, check_positive
+from ulterior.core.arrays import segment_of, sums_by
+from ulterior.core.checks import check_positive
 from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
@@ -16,32 +16,40 @@ from ulterior.core.progress import report
 from ulterior.core.seeds import spread_order
 from ulterior.core.text import counted, number
 from ulterior.core.types import Bools, Floats
-from ulterior.estimate.conditioning import AS_GIVEN, Conditioning
-from ulterior.estimate.estimation import MAX_ITERATIONS, estimate, hold
-from ulterior.estimate.inference import ERROR_KINDS, ErrorKind, Scores
+from ulterior.estimate.conditioning import AS_GIVEN, Conditioning, Design
+from ulterior.estimate.estimates import Estimate
+from ulterior.estimate.estimation import FitSpecification, estimate
+from ulterior.estimate.fit import OTHER_CHOICES, OTHER_DATA, Counterfactual, Fit, Uses
+from ulterior.estimate.inference import ErrorKind
+from ulterior.estimate.linear_fit import LinearFit
+from ulterior.estimate.looseness import NUDGE, Unseen, largest_sizes
 from ulterior.estimate.objective import Objective
-from ulterior.estimate.results import Estimate, Fit
+from ulterior.estimate.optimiser import MAX_ITERATIONS
+from ulterior.estimate.samples import Predictions, Sample, Units
+from ulterior.model.labels import LabelColumn, Labels
 from ulterior.routes.features import Offsets, RouteFeatures
-from ulterior.routes.fingerprints import fingerprint, fingerprints_match
-from ulterior.routes.likelihood import RouteLikelihood, by_move, on_entering
+from ulterior.routes.likelihood import RouteLikelihood, design_of, feasible_start
 from ulterior.routes.model import RouteModel
 from ulterior.routes.network import Network, Place
-from ulterior.routes.results import Demand
-from ulterior.routes.shards import StoredTrips, Tally, sharded
-from ulterior.routes.start import feasible_start
+from ulterior.routes.results import Demand, Flows
+from ulterior.routes.samples import TripSample, counterfactual, quiet_flows
+from ulterior.routes.shards import StoredTrips, Tally, fingerprint, fingerprints_match, sharded
 from ulterior.routes.trips import Ends, Trips, reads_sampling_weights
 
 _PENALTIES_TO_TRY = 64 * 0.25 ** np.arange(7)
 _ONE_HELD_OUT_IN = 5
 
+# Sizes beyond which a job takes more than some seconds.
+_MOST_LINKS_TO_SOLVE, _MOST_LINKS_TO_REFIT, _MOST_TRIPS_TO_REFIT = 300_000, 50_000, 100_000
+_MOST_SEARCHED = 3e7  # Accuracy takes a search of the network for each destination.
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class RouteFit(Fit):
+class RouteFit(LinearFit):
     """Fitted weights of route features.
 
     Attributes:
         model: Predicts routes and flows. It holds the network, the features and any offsets.
-        specification: What was fitted, and how.
         kept_trips: The fitted trips, unless workers read them for themselves.
         n_dropped: How many broken trips were left out.
         reading: The options with which the trips were read.
@@ -55,6 +63,8 @@ class RouteFit(Fit):
     n_dropped: int
     reading: dict[str, Any]
     stored_fingerprint: Floats | None = None
+
+    why_not = "routes have no states and no discount. action_shares compares the use of links"
 
     @property
     def trips(self) -> Trips:
@@ -72,14 +82,32 @@ class RouteFit(Fit):
 
     @property
     def sampled(self) -> bool:
-        """Whether the trips have sampling weights."""
         kept = self.kept_trips
         return reads_sampling_weights(self.reading) if kept is None else kept.sampled
 
     @property
-    def cluster(self) -> str | None:
-        """The column by which errors are clustered, if not by trip."""
-        return self.specification.cluster
+    def has_sample(self) -> bool:
+        return self.kept_trips is not None
+
+    def sample_of(self, data: Any = None, by: str | None = None) -> TripSample:
+        if not isinstance(data, Trips | None):
+            raise InputError(f"Give Trips, or what read_like returns, not a {type(data).__name__}.")
+        trips = self.trips if data is None else self.model.own(data)
+        by = by or (self.cluster if data is None else None)
+        each = LabelColumn(np.arange(len(trips)), Labels(len(trips), trips.ids))
+        column = trips.groups(by) if by else each
+        units = Units.of(
+            by or "trip", column, trips.weights, clustered=bool(by), sampled=trips.sampled
+        )
+        return TripSample(units=units, conditioner=self.conditioning, trips=trips, model=self.model)
+
+    def difference_from(self, other: Fit) -> str:
+        if not isinstance(other, RouteFit) or not self.has_same_trips(other):
+            return OTHER_DATA
+        if len({(fit.model.ends.origin, fit.model.ends.destination) for fit in (self, other)}) > 1:
+            return OTHER_DATA
+        sizes = {(len(fit.network.links), fit.network.turns.shape[1]) for fit in (self, other)}
+        return OTHER_CHOICES * (len(sizes) > 1)
 
     def has_same_trips(self, other: "RouteFit") -> bool:
         """Return whether both were fitted to the same routes, with the same weight on each."""
@@ -115,10 +143,78 @@ class RouteFit(Fit):
         alike = specification.features == self.model.features
         return specification.fit(trips, self.model.weights if alike else None)
 
+    def resampled(self, sample: Sample, counts: Floats) -> Self:
+        """The sample's likelihood is used again, as it has planned the network's elimination."""
+        trips, chosen = sample.repeated(counts), replace(self.specification, errors="none")
+        start = sample.conditioning.inward(self.model.weights)
+        found = sample.conditioning.restored(
+            chosen.estimate(sample.objective(trips.weights), start)
+        )
+        return self.checked(chosen.result(found, trips, Tally.of(trips, chosen.ends)))
+
+    def predict(self, sample: Any, wanted: Floats) -> Predictions:
+        found, chosen = Predictions(*np.zeros((2, len(wanted)))), wanted > 0
+        scored = self.model.score(sample.trips.select(chosen)).trips
+        found.logs[chosen], found.hits[chosen] = scored["log_probability"], scored["exact"]
+        return found
+
+    def uses(self, sample: Any) -> Uses:
+        trips, links = sample.trips, self.network.links
+        observed = sums_by(trips.links, trips.weights[segment_of(trips.start)], len(links))
+        expected = self.model.flows(replace(self, kept_trips=trips).demand).links["flow"]
+        return Uses("link", links, observed, expected)
+
+    def feature_counts(self, sample: Any) -> tuple[Floats, Floats]:
+        whole, named = self.specification.likelihood(sample.trips), slice(len(self.names))
+        return (whole.counts @ whole.earned)[named], whole.expected(self.model.weights)[named]
+
+    def counterfactual(  # type: ignore[override]
+        self, close: Any = (), attributes: Any = None, demand: Demand | None = None
+    ) -> Counterfactual:
+        changed = self.model.changed(close=close, attributes=attributes)
+        return counterfactual(self.model, changed, self.demand if demand is None else demand)
+
+    def design(self) -> Design:
+        return self.specification.design(self.network)
+
+    def variable(self) -> Bools:
+        if self.model.features.offsets:
+            raise InputError("Offsets cannot vary among travellers; fit without them first.")
+        return super().variable()
+
+    def unseen_direction(self) -> Unseen | None:
+        """With offsets, it is a move of the weights that they stand in for, and that they undo."""
+        recipe, count = self.model.features, len(self.names)
+        if not recipe.offsets:
+            return super().unseen_direction()
+        sizes = largest_sizes(self.conditioning(~self.is_fixed).features(*self.design()))
+        loose = np.isin(self.names, self.specification.stand_ins(self.network))
+        move = loose * np.random.default_rng(0).uniform(0.5, 1, count) / sizes
+        links, turns = recipe.matrices(self.network)
+        rewards = links[:, :count] @ move
+        if recipe.offsets == "turn" and turns is not None:
+            rewards = rewards[self.network.turns[1]] + turns[:, :count] @ move
+        return Unseen.along(np.append(move, -rewards), sizes)
+
+    def require_fixed_flows(self, model: RouteModel, demand: Demand, found: Flows) -> None:
+        """Raise if the flows that were `found` after a change rest on a loose weight."""
+        can_look = self.has_sample or not self.l2.any()  # With a penalty, that needs the trips.
+        if can_look and (unseen := self.unseen_direction()):
+            nudged = replace(model, weights=model.weights + NUDGE * unseen.direction)
+            moved = quiet_flows(nudged, demand).links["flow"] - found.links["flow"]
+            if np.abs(moved).max() > NUDGE * unseen.precision * found.links["flow"].max():
+                raise unseen.refusal(self)
+
+    def is_quick(self, job: Literal["solve", "refit"]) -> bool:
+        if (n_links := len(self.network.links)) > _MOST_LINKS_TO_REFIT or job == "solve":
+            return job == "solve" and n_links <= _MOST_LINKS_TO_SOLVE
+        few = self.n_trips <= _MOST_TRIPS_TO_REFIT and not self.model.features.offsets
+        return few and n_links * min(self.n_trips, n_links) <= _MOST_SEARCHED
+
     def likelihood_fault(self) -> str | None:
         if self.model.features.offsets:
             return "it has penalised offsets"
-        return "it has sampling weights" if self.sampled else super().likelihood_fault()
+        return super().likelihood_fault()
 
     def title(self) -> str:
         return "Route choice by maximum entropy (recursive logit)"
@@ -147,11 +243,8 @@ class RouteFit(Fit):
                 "Judge this model on held-out trips."
             )
         kept = self.kept_trips
-        if self.sampled and self.errors in ("hessian", "outer-product"):
-            said.append("These errors are not valid with sampling weights; robust ones are.")
-        elif self.sampled and (
-            self.reading.get("weight") if kept is None else not kept.weight_kind
-        ):
+        unstated = self.reading.get("weight") if kept is None else not kept.weight_kind
+        if self.sampled and unstated and self.errors not in ("hessian", "outer-product"):
             said.append(
                 "The trips' weights are taken as sampling weights. If each is a count of identical "
                 "trips that were observed, the errors are smaller: give --frequency-weights "
@@ -206,9 +299,16 @@ def fit(
     """
     recipe = RouteFeatures.of(trips.network, features, offsets)
     ends = Ends(origin or trips.given_as, destination or trips.given_as, first_arrival)
-    given = 1.0 if penalty == "auto" else penalty
-    held = {} if fixed is None else dict(fixed.items())
-    specification = Specification(recipe, ends, held, l2, given, errors, max_iterations, cluster)
+    specification = Specification(
+        recipe,
+        ends,
+        penalty=1.0 if penalty == "auto" else penalty,
+        fixed={} if fixed is None else dict(fixed.items()),
+        l2=l2,
+        errors=errors,
+        cluster=cluster,
+        max_iterations=max_iterations,
+    )
     if penalty == "auto" and offsets is not None:
         best = _with_best_penalty(specification, trips, ray)
         return best.specification.fit(trips, best.model.weights, checkpoint=checkpoint, ray=ray)
@@ -216,27 +316,18 @@ def fit(
 
 
 @dataclass(frozen=True)
-class Specification(Saveable):
+class Specification(FitSpecification):
     """Everything that defines a fit but its trips; see `fit` for the fields."""
 
     features: RouteFeatures
     ends: Ends
-    fixed: Mapping[str, float] = field(default_factory=dict)
-    l2: float = 0.0
-    penalty: float = 1.0
-    errors: ErrorKind | None = None
-    max_iterations: int = MAX_ITERATIONS
-    cluster: str | None = None
+    penalty: float = field(default=1.0, kw_only=True)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_positive("l2", self.l2, or_zero=True)
         check_positive("penalty", self.penalty)
-        if self.errors is not None:
-            check_choice("errors", self.errors, ERROR_KINDS)
-        if self.cluster is not None and self.errors in ("hessian", "outer-product"):
-            raise InputError(f"Only robust errors can be clustered, not {self.errors!r} ones.")
-        check_count("max_iterations", self.max_iterations)
-        hold(np.zeros(len(self.features.names)), self.features.names, self.fixed)
+        self.is_fitted(self.features.names)  # Checks the names.
 
     def fit(
         self,
@@ -247,82 +338,65 @@ class Specification(Saveable):
         ray: RayAddress = None,
     ) -> RouteFit:
         """Fit `trips`, starting from `guess` (weights, then any offsets) if that is feasible."""
-        valid: ErrorKind = "robust" if trips.sampled or self.cluster else "hessian"
-        chosen = replace(self, errors=self.errors or valid)
+        chosen = replace(self, errors=self.error_kind(not trips.sampled))
         sampled, cluster = trips.sampled and chosen.errors == "robust", self.cluster
-        conditioning = self.conditioning(trips.network)
+        conditioning = Conditioning.of(
+            self.design(trips.network), self.is_free(self.features.names)
+        )
         likelihood = partial(self.likelihood, conditioning=conditioning)
         guess = None if guess is None else conditioning.inward(guess)
         with sharded(trips, likelihood, self.ends, ray, sampled=sampled, cluster=cluster) as whole:
             start = whole.start(partial(self.start, guess=guess))
-            found = conditioning.restored(chosen.estimate(whole, start, whole.scores, checkpoint))
+            found = conditioning.restored(chosen.estimate(whole, start, checkpoint))
             stored = None if isinstance(trips, Trips) else whole.fingerprint()
         return replace(self.result(found, trips, whole.tally), stored_fingerprint=stored)
 
     def likelihood(self, trips: Trips, conditioning: Conditioning = AS_GIVEN) -> RouteLikelihood:
         return RouteLikelihood.of(trips, self.features, self.ends, conditioning)
 
-    def conditioning(self, network: Network, usable: Bools | None = None) -> Conditioning:
-        """Return what sets the named features well apart. By default, any free one is `usable`."""
-        names = self.features.names
-        if usable is None:
-            usable = hold(np.zeros(len(names)), names, self.fixed)[1] & (self.l2 == 0)
+    def design(self, network: Network) -> Design:
+        """Return the named features."""
         named = replace(self.features, offsets=None).matrices(network)
-        entering = self.ends.origin == "node"
-        idle = on_entering(named) if entering else None
-        return Conditioning.of(by_move(named, network, entering), usable, idle)
+        return design_of(named, network, entering=self.ends.origin == "node")
 
     def stand_ins(self, network: Network) -> tuple[str, ...]:
         """Return the fitted features that the offsets could stand in for."""
         if (kind := self.features.offsets) is None:
             return ()
         names, turns = self.features.names, self.features.matrices(network).turns
-        of_turns = (
-            np.zeros(len(names)) if kind == "turn" or turns is None else abs(turns).sum(axis=0)
-        )
-        return tuple(
-            n
-            for n, apart in zip(names, of_turns, strict=False)
-            if not apart and n not in self.fixed
-        )
+        is_apart = np.zeros(len(names), np.bool_)
+        if kind == "link" and turns is not None:
+            is_apart = abs(turns).sum(axis=0)[: len(names)] > 0
+        return tuple(np.array(names)[~is_apart & self.is_fitted(names)].tolist())
 
     def start(self, likelihood: RouteLikelihood, guess: Floats | None = None) -> Floats:
         """Return feasible weights. Offsets start at zero, from the best fit without them."""
         names, start = self.features.names, np.zeros(likelihood.design.shape[1])
         if guess is not None:
-            guess = hold(guess, names + ("",) * (len(start) - len(names)), self.fixed)[0]
+            guess = self.with_fixed(guess, names)
             if likelihood.log_probabilities(guess) is not None:
                 return guess
-        held, free = hold(np.zeros(len(names)), names, self.fixed)
+        held, free = self.with_fixed(np.zeros(len(names)), names), self.is_fitted(names)
         if len(start) == len(names):
             return feasible_start(likelihood, held, free)
         named = likelihood.restricted(np.arange(len(start)) < len(names), start)
         first = feasible_start(named, held, free)
-        best = estimate(named, names, first, fixed=self.fixed, l2=self.l2, errors="none")
-        start[: len(names)] = best.weights
+        rough = replace(self, errors="none", max_iterations=MAX_ITERATIONS)
+        start[: len(names)] = estimate(named, names, first, rough).weights
         return start
 
     def estimate(
-        self,
-        objective: Objective,
-        start: Floats,
-        scores: Callable[[Floats], Scores] | None = None,
-        checkpoint: FilePath | None = None,
+        self, objective: Objective, start: Floats, checkpoint: FilePath | None = None
     ) -> Estimate:
         """Maximise `objective` from a feasible `start`. Offsets have empty names."""
         names = self.features.names
-        n_offsets = len(start) - len(names)
-        return estimate(
-            objective,
-            names + ("",) * n_offsets,
-            start,
-            fixed=self.fixed,
-            l2=np.repeat([self.l2, self.penalty], [len(names), n_offsets]),
-            errors="none" if n_offsets else self.errors or "hessian",
-            scores=scores,
-            max_iterations=self.max_iterations,
-            checkpoint=checkpoint,
-        )
+        chosen: FitSpecification = self
+        if n_offsets := len(start) - len(names):
+            l2 = np.repeat([self.l2, self.penalty], [len(names), n_offsets])
+            chosen = FitSpecification(
+                fixed=self.fixed, l2=l2, errors="none", max_iterations=self.max_iterations
+            )
+        return estimate(objective, names + ("",) * n_offsets, start, chosen, checkpoint=checkpoint)
 
     def result(self, found: Estimate, trips: Trips | StoredTrips, tally: Tally) -> RouteFit:
         """Return the fit for what `estimate` found on `trips`."""

@@ -1,19 +1,19 @@
-"""The log-likelihood of trips: Σ weight × (reward of the route taken − log Z[o, d])."""
+"""The log-likelihood of trips, Σ weight × (reward of the route taken − log Z[o, d])."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 from scipy import sparse
 
 from ulterior.core.errors import InputError, UnboundedError
+from ulterior.core.progress import report
 from ulterior.core.types import Bools, Floats, Sparse
-from ulterior.estimate.conditioning import AS_GIVEN, Conditioning
-from ulterior.estimate.estimation import MOST_WEIGHTS_FOR_MATRIX
-from ulterior.estimate.inference import Scores
-from ulterior.estimate.objective import Curvature
+from ulterior.estimate.conditioning import AS_GIVEN, Conditioning, Design
+from ulterior.estimate.objective import MOST_WEIGHTS_FOR_MATRIX, Curvature, Point, Scores
+from ulterior.estimate.optimiser import maximise
 from ulterior.routes.engine.graph import DivergenceError
 from ulterior.routes.engine.journeys import MEND_A_FREE_LOOP, NONE, Journeys, worst_loop
 from ulterior.routes.features import FeatureMatrices, RouteFeatures
@@ -25,8 +25,13 @@ from ulterior.routes.trips import Ends, Trips
 _CENTRAL_STEP, _ONE_SIDED_STEP = 1e-4, 1e-5
 _ROUNDING = 1e-13
 
+_COSTS_TO_TRY = 0.25 * 2 ** np.arange(7)
+_SHARES_OF_TOLL = (0, 1 / 8, *(1 - 0.5 ** np.arange(1, 9)))
+_SMALLEST_TOLL, _MOST_ROUNDS, _STEPS_IN_A_ROUND = 1e-5, 60, 3
+_MARGIN = 1.25
 
-@dataclass(eq=False)
+
+@dataclass(frozen=True, eq=False)
 class RouteLikelihood:
     """An `Objective`, concave in the weights. It is a plain sum, so shards of trips add up.
 
@@ -44,7 +49,6 @@ class RouteLikelihood:
     counts: Floats
     diagonal: bool = False
     base: Floats | float = 0.0
-    _last: tuple[Floats, Floats] | None = field(default=None, init=False)
 
     @classmethod
     def of(
@@ -96,22 +100,27 @@ class RouteLikelihood:
         except DivergenceError:
             return None
 
-    def evaluate(self, weights: Floats) -> tuple[float, Floats] | None:
+    def at(self, weights: Floats) -> Point | None:
         try:
             values, flows = self._values_and_flows(weights)
         except DivergenceError:
             return None
         if not np.isfinite(values).all():
             return None
-        self._last = weights.copy(), flows
-        value = np.sum(self.counts * (self.earned @ weights - values))
-        return float(value), self._observed - flows @ self.design
+        covariance = partial(self._covariance, weights, flows)
+        return Point(
+            weights,
+            float(np.sum(self.counts * (self.earned @ weights - values))),
+            self._observed - flows @ self.design,
+            curvature=partial(self._diagonal, flows) if self.diagonal else covariance,
+            information=partial(covariance, central=True),
+            scores=partial(self._scores, weights, flows),
+            curvature_cost=0.1 if self.diagonal else float(len(weights)),
+        )
 
-    def flows(self, weights: Floats) -> Floats:
-        """Return each arc's expected flow."""
-        if self._last is not None and np.array_equal(self._last[0], weights):
-            return self._last[1]
-        return self._values_and_flows(weights)[1]
+    def expected(self, weights: Floats) -> Floats:
+        """Return each feature's expected total."""
+        return np.asarray(self._values_and_flows(weights)[1] @ self.design)
 
     def _values(self, weights: Floats) -> Floats:
         return self.journeys.of_trips(self.journeys.values(self.rewards(weights)))[0]
@@ -123,39 +132,25 @@ class RouteLikelihood:
         values, factors = journeys.of_trips(journeys.values(rewards))
         return values, journeys.flows(rewards, self.counts * factors)[1]
 
-    @property
-    def curvature_cost(self) -> float:
-        return 0.1 if self.diagonal else float(self.design.shape[1])
+    def _diagonal(self, flows: Floats) -> Curvature:
+        """Return the curvature as if each arc's count were Poisson."""
+        return Curvature(np.abs(flows) @ self._squares, np.zeros(self.design.shape[1]))
 
-    def curvature(self, weights: Floats) -> Curvature:
-        if self.diagonal:  # As if each arc's count were Poisson.
-            squares = np.abs(self.flows(weights)) @ self._squares
-            return Curvature(squares, np.zeros(len(weights)))
-        return self._covariance(weights, central=False)
-
-    def information(self, weights: Floats) -> Curvature:
-        return self._covariance(weights, central=True)
-
-    def scores(self, weights: Floats) -> Scores:
-        """Return each trip's gradient."""
-        expected = self._differences(
-            self._values, weights, _CENTRAL_STEP / self._scales(weights), None
-        )
+    def _scores(self, weights: Floats, flows: Floats) -> Scores:
+        steps = _CENTRAL_STEP / self._scales(flows)
+        expected = self._differences(self._values, weights, steps, None)
         return Scores(self.earned.toarray() - expected, "trip", self.counts)
 
-    def _covariance(self, weights: Floats, central: bool) -> Curvature:
+    def _covariance(self, weights: Floats, flows: Floats, central: bool = False) -> Curvature:
         """Return the covariance of the features, which is the derivative of their mean.
 
         Means are differenced, not gradients, so that a feature that has all but vanished keeps
         its precision.
         """
-
-        def means(at: Floats) -> Floats:
-            return np.asarray(self.flows(at) @ self.design)
-
-        steps = (_CENTRAL_STEP if central else _ONE_SIDED_STEP) / self._scales(weights)
-        matrix = self._differences(means, weights, steps, None if central else means(weights))
-        noise = _ROUNDING * (np.abs(self.flows(weights)) @ self._sizes) / steps
+        steps = (_CENTRAL_STEP if central else _ONE_SIDED_STEP) / self._scales(flows)
+        here = None if central else flows @ self.design
+        matrix = self._differences(self.expected, weights, steps, here)
+        noise = _ROUNDING * (np.abs(flows) @ self._sizes) / steps
         return Curvature(_without_noise((matrix + matrix.T) / 2, noise), noise)
 
     def _differences(
@@ -183,10 +178,9 @@ class RouteLikelihood:
 
         return np.column_stack([column(index) for index in range(len(at))])
 
-    def _scales(self, weights: Floats) -> Floats:
+    def _scales(self, flows: Floats) -> Floats:
         """Return about how much each feature varies among routes, or on one arc if that is more."""
-        flows = np.abs(self.flows(weights))
-        squares, sizes = flows @ self._squares, flows @ self._sizes
+        squares, sizes = np.abs(flows) @ self._squares, np.abs(flows) @ self._sizes
         on_an_arc = squares / np.where(sizes > 0, sizes, 1)
         scales = np.maximum(np.sqrt(squares / (self.counts.sum() or 1)), on_an_arc)
         return np.where(scales > 0, scales, 1.0)
@@ -204,19 +198,18 @@ class RouteLikelihood:
         return self.design.power(2)
 
 
-def by_move(matrices: FeatureMatrices, network: Network, entering: bool) -> Sparse:
-    """Return the features of each turn with its link; and if trips are `entering`, of each link."""
+def design_of(matrices: FeatureMatrices, network: Network, entering: bool) -> Design:
+    """Return the features of each turn with its link; and if trips are `entering`, of each link.
+
+    A reward for entering the network changes no choice.
+    """
     if matrices.turns is None:
-        return matrices.links
+        return Design(matrices.links)
     turns = matrices.turns + matrices.links[network.turns[1]]
-    return sparse.vstack([matrices.links, turns], "csr") if entering else turns
-
-
-def on_entering(matrices: FeatureMatrices) -> Floats | None:
-    """Return the rows of `by_move` that enter the network: a reward on them changes nothing."""
-    if matrices.turns is None:
-        return None
-    return np.repeat([1.0, 0.0], [matrices.links.shape[0], matrices.turns.shape[0]])
+    if not entering:
+        return Design(turns)
+    enters = np.repeat([1.0, 0.0], [matrices.links.shape[0], turns.shape[0]])
+    return Design(sparse.vstack([matrices.links, turns], "csr"), enters)
 
 
 def _conditioned(
@@ -225,7 +218,7 @@ def _conditioned(
     links = conditioning.features(given.links, np.ones(given.links.shape[0]))
     if given.turns is None:
         return FeatureMatrices(links, None)
-    whole = conditioning.features(by_move(given, network, entering=False))
+    whole = conditioning.features(design_of(given, network, entering=False).matrix)
     return FeatureMatrices(links, whole - links[network.turns[1]])
 
 
@@ -235,3 +228,56 @@ def _without_noise(matrix: Floats, noise: Floats) -> Floats:
     values, vectors = np.linalg.eigh(matrix / units / units[:, None])
     faint = vectors[:, np.abs(values) < 1] * units[:, None]
     return np.asarray(matrix - (faint * values[np.abs(values) < 1]) @ faint.T)
+
+
+def feasible_start(likelihood: RouteLikelihood, held: Floats, free: Bools) -> Floats:
+    """Return `held` with its `free` weights set so that the likelihood is finite.
+
+    The sum over routes converges when every cycle costs enough, which is seldom so at zero. Usually
+    it is enough to make every feature a cost. Failing that, a toll on each link makes any weights
+    feasible, and is then lowered to zero while the weights follow.
+    """
+    report("Finding starting weights")
+    costs = _unit_costs(likelihood)
+    for cost in _COSTS_TO_TRY:
+        if likelihood.log_probabilities(np.where(free, cost * costs, held)) is not None:
+            # Just inside the edge, routes circle for ever and Newton's steps are tiny.
+            safer = np.where(free, _MARGIN * cost * costs, held)
+            if likelihood.log_probabilities(safer) is not None:
+                return safer
+    return _lower_toll(likelihood, np.where(free, costs, held), free)
+
+
+def _unit_costs(likelihood: RouteLikelihood) -> Floats:
+    """Return weights that make each feature cost about 1 where it occurs; 0 if its sign varies."""
+    useful = likelihood.journeys.sums.useful.astype(np.float64)
+    design = likelihood.design
+    total, size, count = useful @ design, useful @ abs(design), useful @ (design != 0)
+    one_sign = np.abs(total) > 0.5 * size
+    return np.where(one_sign, -count / np.where(one_sign, total, 1), 0.0)
+
+
+def _lower_toll(likelihood: RouteLikelihood, weights: Floats, free: Bools) -> Floats:
+    def converges(toll: float) -> bool:
+        tolled = likelihood.restricted(free, weights, toll)
+        return tolled.log_probabilities(weights[free]) is not None
+
+    # At this toll, the weights of the arcs that leave any state add up to less than 1.
+    most_choices = np.diff(likelihood.journeys.graph.arc_start).max()
+    toll = max(likelihood.rewards(weights).max(), 0) + np.log(most_choices) + 1
+    for _ in range(_MOST_ROUNDS):
+        tolled = likelihood.restricted(free, weights, toll)
+        if free.any() and (top := maximise(tolled, weights[free], _STEPS_IN_A_ROUND)):
+            weights[free] = top.point.weights
+        lower = next((toll * share for share in _SHARES_OF_TOLL if converges(toll * share)), toll)
+        if lower == 0:
+            return weights
+        if lower == toll or lower < _SMALLEST_TOLL:
+            break
+        toll = lower
+    loop = worst_loop(likelihood.journeys, likelihood.rewards(weights))[0]
+    raise UnboundedError(
+        f"No weights make the sum over routes converge: going round {loop} costs too little, as on "
+        f"a cycle of zero length. {MEND_A_FREE_LOOP} If real trips go round it, add the feature "
+        f"'constant'{'' if free.all() else ', or fix fewer weights'}."
+    )

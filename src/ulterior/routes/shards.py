@@ -1,25 +1,55 @@
 """The likelihood of trips as a sum over shards, each of which stays with its own worker."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core.arrays import sums_by
+from ulterior.core.arrays import renumber, segment_of, sums_by
 from ulterior.core.cluster.parts import PlacedParts, RayAddress, machines, place_parts
 from ulterior.core.errors import InputError, UnboundedError
-from ulterior.core.types import Floats, Ints
-from ulterior.estimate.inference import Scores
-from ulterior.estimate.objective import Curvature
+from ulterior.core.types import Floats
+from ulterior.estimate.objective import Curvature, Point, Scores
 from ulterior.model.labels import LabelColumn, label_key
-from ulterior.routes.fingerprints import fingerprint
 from ulterior.routes.likelihood import RouteLikelihood
 from ulterior.routes.network import Network, Place
 from ulterior.routes.trips import Ends, Trips
+
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDING = 1e-11
+
+
+def fingerprint(trips: Trips) -> Floats:
+    """Return the total weight, and the weighted sums of four hashes of each route, in [−½, ½).
+
+    It ignores the trips' order and ids, the order of the network's links, and whether identical
+    trips are listed apart or counted in one row.
+    """
+    labels = trips.network.links
+    used, which = renumber(trips.links, len(labels))
+    keys = [zlib.crc32(label_key(label).encode()) for label in labels.values[used].tolist()]
+    steps = (np.arange(len(which)) - trips.start[segment_of(trips.start)]).astype(np.uint64)
+    hashes = _scrambled(np.array(keys, np.uint64)[which] + (steps << np.uint64(32)))
+    routes = _scrambled(np.add.reduceat(hashes, trips.start[:-1]))
+    quarters = routes.view(np.uint16).reshape(-1, 4) / 2**16 - 0.5
+    return np.append(trips.weights.sum(), trips.weights @ quarters)
+
+
+def fingerprints_match(first: Floats, second: Floats) -> bool:
+    return bool(np.abs(first - second).max() <= _ROUNDING * first[0])
+
+
+def _scrambled(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    for _ in range(3):
+        words = words * _ODD
+        words ^= words >> np.uint64(32)
+    return words
+
 
 Loader: TypeAlias = Callable[[Network], Trips]
 """Gives one shard's trips, wherever it is called."""
@@ -58,11 +88,22 @@ class Tally(NamedTuple):
         return cls(len(trips), trips.n_dropped, counts)
 
 
-class _Shard(NamedTuple):
+@dataclass
+class _Shard:
     likelihood: RouteLikelihood
     tally: Tally
     trips: Trips
     clusters: LabelColumn | None
+    _point: Point | None = None
+
+    def at(self, weights: Floats) -> Point | None:
+        """A point cannot leave its worker, so the last is kept for the questions that follow."""
+        if self._point is None or not np.array_equal(self._point.weights, weights):
+            self._point = self.likelihood.at(weights)
+        return self._point
+
+    def ask(self, weights: Floats, question: Literal["curvature", "information", "scores"]) -> Any:
+        return getattr(self.at(weights), question)()
 
 
 class ShardedLikelihood:
@@ -70,48 +111,49 @@ class ShardedLikelihood:
 
     def __init__(self, shards: PlacedParts[_Shard], sampled: bool, cluster: str | None) -> None:
         self._shards, self._sampled, self._cluster = shards, sampled, cluster
-        self.tally = Tally(*shards.add(_tally))
+        self.tally = Tally(*shards.add(lambda shard: shard.tally))
         if not self.tally.destination_counts.any():
             raise InputError("Every trip has a weight of zero.")
-        self.curvature_cost: float = shards.each(_curvature_cost)[0]
 
     def start(self, propose: Callable[[RouteLikelihood], Floats]) -> Floats:
         """Return weights that one shard proposes, and at which every shard's sums converge."""
-        proposals: list[Floats] = self._shards.each(_ask, propose)
+        proposals: list[Floats] = self._shards.each(lambda shard: propose(shard.likelihood))
         if len(proposals) == 1:
             return proposals[0]
         for weights in proposals:
-            if self._shards.add(_ask, RouteLikelihood.evaluate, weights) is not None:
+            if self.at(weights):
                 return weights
         raise UnboundedError(
             "No shard of trips has starting weights that suit the others: they seem to lie on "
             "separate networks. Fit each network's trips alone, or add the feature 'constant'."
         )
 
-    def evaluate(self, weights: Floats) -> tuple[float, Floats] | None:
-        total = self._shards.add(_ask, RouteLikelihood.evaluate, weights)
-        return None if total is None else (total[0], total[1])
+    def at(self, weights: Floats) -> Point | None:
+        if (total := self._shards.add(_evaluate, weights)) is None:
+            return None
+        value, gradient, costs, n_shards = total
 
-    def curvature(self, weights: Floats) -> Curvature:
-        return Curvature(*self._shards.add(_ask, RouteLikelihood.curvature, weights))
+        def added(question: str) -> Curvature:
+            return Curvature(*self._shards.add(_Shard.ask, weights, question))
 
-    def information(self, weights: Floats) -> Curvature:
-        return Curvature(*self._shards.add(_ask, RouteLikelihood.information, weights))
+        curvatures = partial(added, "curvature"), partial(added, "information")
+        scores = partial(self._scores, weights)
+        return Point(weights, value, gradient, *curvatures, scores, costs / n_shards)
 
-    def scores(self, weights: Floats) -> Scores:
+    def _scores(self, weights: Floats) -> Scores:
         """Return the gradient of each cluster, or else rows that stand for those of the trips."""
         if self._cluster is not None:
             labels, parts = zip(*self._shards.each(_cluster_scores, weights), strict=True)
             keys = [label_key(label) for some in labels for label in some.tolist()]
             codes = np.unique(keys, return_inverse=True)[1]  # A cluster may span shards.
-            return Scores(_row_sums(codes, np.vstack(parts)), self._cluster)
+            return Scores(sums_by(codes, np.vstack(parts)), self._cluster)
         roots, counts = zip(*self._shards.each(_roots, weights, self._sampled), strict=True)
         rows = np.vstack(roots)
         copies = np.full(len(rows), sum(counts) / len(rows))
         return Scores(rows / np.sqrt(copies)[:, None], "trip", copies)
 
     def fingerprint(self) -> Floats:
-        return np.asarray(self._shards.add(_fingerprint))
+        return np.asarray(self._shards.add(lambda shard: fingerprint(shard.trips)))
 
 
 @contextmanager
@@ -160,26 +202,15 @@ def _load(
     return _Shard(likelihood(trips), Tally.of(trips, ends), trips, clusters)
 
 
-def _ask(shard: _Shard, question: Callable[..., Any], *arguments: Any) -> Any:
-    return question(shard.likelihood, *arguments)
-
-
-def _tally(shard: _Shard) -> Tally:
-    return shard.tally
-
-
-def _curvature_cost(shard: _Shard) -> float:
-    return shard.likelihood.curvature_cost
-
-
-def _fingerprint(shard: _Shard) -> Floats:
-    return fingerprint(shard.trips)
+def _evaluate(shard: _Shard, weights: Floats) -> tuple[float, Floats, float, int] | None:
+    point = shard.at(weights)
+    return (point.value, point.gradient, point.curvature_cost, 1) if point else None
 
 
 def _roots(shard: _Shard, weights: Floats, sampled: bool) -> tuple[Floats, float]:
     """Return a few rows with the outer product of the trips' gradients, and how many trips."""
     counts = shard.likelihood.counts
-    rows = shard.likelihood.scores(weights).rows * (counts if sampled else np.sqrt(counts))[:, None]
+    rows = shard.ask(weights, "scores").rows * (counts if sampled else np.sqrt(counts))[:, None]
     n_trips = np.sum(counts > 0 if sampled else counts)
     return np.asarray(np.linalg.qr(rows, mode="r")), float(n_trips)
 
@@ -188,10 +219,6 @@ def _cluster_scores(shard: _Shard, weights: Floats) -> tuple[NDArray[Any], Float
     """Return the label and the gradient of each cluster that has any weight."""
     assert shard.clusters is not None
     (codes, labels), counts = shard.clusters, shard.likelihood.counts
-    sums = _row_sums(codes, shard.likelihood.scores(weights).rows * counts[:, None])
+    sums = sums_by(codes, shard.ask(weights, "scores").rows * counts[:, None])
     used = sums_by(codes, counts) > 0
     return labels.values[used], sums[used]
-
-
-def _row_sums(codes: Ints, rows: Floats) -> Floats:
-    return np.column_stack([sums_by(codes, column) for column in rows.T])

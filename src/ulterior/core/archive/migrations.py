@@ -98,6 +98,32 @@ def _unset_default_errors(specification: Fields) -> None:
         specification["errors"] = None
 
 
+def _gather_specification(fit: Fields) -> None:
+    """The user's choices were among a fit's own fields."""
+    held = zip(fit["names"], fit["weights"].tolist(), fit["is_fixed"], strict=True)
+    choices = {
+        "fixed": {name: weight for name, weight, is_fixed in held if is_fixed},
+        "l2": fit["l2"].tolist(),
+        "errors": fit["errors"],
+        "cluster": fit.pop("cluster"),
+        "estimator": fit.pop("estimator"),
+        "solver": "newton" if fit["iterates"] is None else "gradient",
+    }
+    fit["specification"] = Record("max_ent_specification", choices)
+
+
+def _specify_network(fit: Fields) -> None:
+    """Such a file kept no data, and so is never refitted by these choices."""
+    estimator = "matching" if np.isnan(fit["log_likelihood"]) else "likelihood"
+    fit["specification"] = Record(
+        "max_ent_specification", {"estimator": estimator, "errors": "none"}
+    )
+
+
+def _share_specification(fit: Fields) -> None:
+    fit["specification"] = fit["pooled"].fields["specification"]
+
+
 def _name_bandit_fields(bandit: Fields) -> None:
     """Version 1 held a bandit's attributes as they were, scratch space and all."""
     names = {"_labels": "arms", "_table": "statistics", "_stream": "random_stream"}
@@ -116,6 +142,10 @@ MIGRATIONS: dict[int, dict[str, Callable[[Fields], None]]] = {
         "mdp": _count_unseen_pairs,
         "network": _state_degrees,
         "route_features": _attributes_to_expressions,
+        "max_ent_fit": _gather_specification,
+        "neural_reward": _specify_network,
+        "group_fit": _share_specification,
+        "class_fit": _share_specification,
         "route_specification": _unset_default_errors,
         **dict.fromkeys(_MULTI_ARMED + _CONTEXTUAL, _name_bandit_fields),
     },

@@ -37,14 +37,18 @@ solution ulterior.plan.solution.Solution mdp values next_values policy error_bou
     method history relative_values
 
 checkpoint ulterior.estimate.checkpoints.Checkpoint start signature weights trace later
-estimate ulterior.estimate.results.Estimate names weights covariance flat_directions is_fixed
+fit_specification ulterior.estimate.estimation.FitSpecification fixed l2 errors cluster
+    max_iterations
+fit - names specification log_likelihood n_observations converged iterations notes
+estimate ulterior.estimate.estimates.Estimate names weights covariance flat_directions is_fixed
     is_unidentified is_unbounded l2 objective converged iterations trace errors error_unit
     n_error_units covariance_root nuisance possible_bias
-fit ulterior.estimate.results.Fit *estimate log_likelihood n_observations notes
-max_ent_fit ulterior.imitate.maxent.fit.MaxEntFit *fit mdp features demonstrations policy
-    estimator cluster reproduces_expert iterates step_format
-neural_reward ulterior.imitate.maxent.neural.NeuralReward mdp policy names encoder network
-    parameters log_likelihood n_observations iterations converged
+linear_fit - *fit *estimate
+max_ent_specification ulterior.imitate.maxent.steps.MaxEntSpecification *fit_specification
+    estimator solver step_size
+step_fit - *fit mdp policy features demonstrations step_format
+max_ent_fit ulterior.imitate.maxent.irl.MaxEntFit *step_fit *estimate reproduces_expert iterates
+neural_reward ulterior.imitate.maxent.neural.NeuralReward *step_fit encoder network parameters
 
 step_format ulterior.io.steps.logs.StepFormat columns first_step unordered frequency_weights
     sampling_weights groups episodes
@@ -57,8 +61,8 @@ discount_profile ulterior.analyse.discount.DiscountProfile *analysis discount in
 likelihood_ratio ulterior.analyse.comparison.LikelihoodRatio *analysis statistic
     degrees_of_freedom p_value
 what_if ulterior.analyse.scenarios.WhatIf *analysis places policy model over
-group_fit ulterior.analyse.groups.GroupFit *fit pooled labels index column
-class_fit ulterior.analyse.classes.ClassFit *fit pooled labels index shares membership
+group_fit ulterior.analyse.groups.GroupFit *linear_fit pooled labels index column
+class_fit ulterior.analyse.classes.ClassFit *linear_fit pooled labels index shares membership
 
 network ulterior.routes.network.Network links nodes tails heads given_turns link_attributes
     turn_attributes unreadable coordinates bend_start bends tips degrees centroids zones
@@ -74,9 +78,8 @@ route_score ulterior.routes.results.Score trips n_dropped
 route_features ulterior.routes.features.RouteFeatures names terms categories offsets
 feature_recipe ulterior.model.recipe.FeatureRecipe names terms categories
 
-route_specification ulterior.routes.fitting.Specification features ends fixed l2 penalty errors
-    max_iterations cluster
-route_fit ulterior.routes.fitting.RouteFit *fit model specification kept_trips n_trips n_dropped
+route_specification ulterior.routes.fitting.Specification *fit_specification features ends penalty
+route_fit ulterior.routes.fitting.RouteFit *linear_fit model kept_trips n_trips n_dropped
     reading stored_fingerprint
 
 learned_plan ulterior.learn.model_based.planning.LearnedPlan solution lower upper delta notes

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from ulterior.core.errors import InputError
 from ulterior.core.seeds import seeded_clone
 from ulterior.core.types import Floats
-from ulterior.imitate.descent import Patience, descend
+from ulterior.estimate.estimation import estimate_network
+from ulterior.estimate.objective import Point
+from ulterior.estimate.optimiser import EarlyStopping
 from ulterior.model.policies.distributions import Categorical, Distribution, Noise
 from ulterior.model.policies.encoding import Encoder
 from ulterior.model.policies.parametric import BatchedPolicy, ParametricPolicy, make_policy
@@ -43,15 +45,14 @@ def most_likely(policy: ParametricPolicy, inputs: NDArray[Any], draws: Any) -> P
     if len(draws) > _ROWS_WORTH_A_TRIAL:  # Most of the way can be gone on a few of the rows.
         few = _evenly(len(draws), 1 / 6, math.sqrt(2))
         policy = most_likely(policy, inputs[few], draws[few])
-    patience = Patience(_GAIN_THAT_COUNTS) if policy.family == "neural" else None
+    patience = EarlyStopping(_GAIN_THAT_COUNTS) if policy.family == "neural" else None
     if patience and len(draws) >= _FEWEST_ROWS_TO_CHECK:
         aside = _evenly(len(draws), _CHECKED_SHARE, (1 + math.sqrt(5)) / 2)
-        watch = partial(_mean_loss, policy, inputs[aside], draws[aside])
-        patience = Patience(_GAIN_THAT_COUNTS, _LOSS_THAT_COUNTS, watch)
+        watch = partial(_mean_log_likelihood, policy, inputs[aside], draws[aside])
+        patience = EarlyStopping(_GAIN_THAT_COUNTS, _LOSS_THAT_COUNTS, watch)
         inputs, draws = inputs[~aside], draws[~aside]
-    objective = partial(_loss_and_gradient, policy, inputs, draws)
-    found = descend(f"Cloning {len(draws):,} rows", objective, policy.parameters, patience)
-    return policy.with_parameters(found.parameters)
+    objective = _MeanLogPosterior(policy, inputs, draws)
+    return policy.with_parameters(estimate_network(objective, policy.parameters, patience)[0])
 
 
 def _evenly(count: int, share: float, irrational: float) -> NDArray[np.bool_]:
@@ -59,19 +60,27 @@ def _evenly(count: int, share: float, irrational: float) -> NDArray[np.bool_]:
     return np.arange(count) * irrational % 1 < share
 
 
-def _mean_loss(policy: ParametricPolicy, inputs: Any, draws: Any, parameters: Floats) -> float:
+def _mean_log_likelihood(
+    policy: ParametricPolicy, inputs: Any, draws: Any, parameters: Floats
+) -> float:
     outputs = policy.with_parameters(parameters).outputs(inputs)
-    return -float(policy.distribution.log_likelihood(outputs, draws)[0].mean())
+    return float(policy.distribution.log_likelihood(outputs, draws)[0].mean())
 
 
-def _loss_and_gradient(
-    policy: ParametricPolicy, inputs: NDArray[Any], draws: Any, parameters: Floats
-) -> tuple[float, Floats]:
-    moved = policy.with_parameters(parameters)
-    logs, score = moved.distribution.log_likelihood(moved.outputs(inputs), draws)
-    loss = PRIOR * (parameters @ parameters) / 2 - logs.sum(dtype=np.float64)
-    gradient = PRIOR * parameters - moved.jacobian(inputs).pull(score)
-    return loss / len(draws), gradient / len(draws)
+@dataclass(frozen=True)
+class _MeanLogPosterior:
+    """Σ ln π(a|s) less the prior's term, for each row, as an `Objective` in the parameters."""
+
+    policy: ParametricPolicy
+    inputs: NDArray[Any]
+    draws: Any
+
+    def at(self, weights: Floats) -> Point:
+        moved, n_rows = self.policy.with_parameters(weights), len(self.draws)
+        logs, score = moved.distribution.log_likelihood(moved.outputs(self.inputs), self.draws)
+        value = logs.sum(dtype=np.float64) - PRIOR * (weights @ weights) / 2
+        gradient = moved.jacobian(self.inputs).pull(score) - PRIOR * weights
+        return Point.plain(weights, float(value) / n_rows, gradient / n_rows)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

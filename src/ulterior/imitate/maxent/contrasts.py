@@ -10,11 +10,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
+from ulterior.core.arrays import renumber
 from ulterior.core.errors import InputError
-from ulterior.core.types import Bools, Floats, Ints
-from ulterior.imitate.maxent.decisions import Decisions
+from ulterior.core.resources import require_memory
+from ulterior.core.types import Bools, Floats, Ints, Sparse
+from ulterior.estimate.samples import Units
+from ulterior.imitate.maxent.decisions import Decisions, tally
 from ulterior.model.demonstrations import UNKNOWN, Demonstrations
+from ulterior.model.features import Features
+from ulterior.plan.soft.kernels import Cells
+from ulterior.plan.soft.sweeps import NO_CELLS, SoftValues
 
 
 class Terms(NamedTuple):
@@ -45,6 +52,55 @@ class Contrast:
     values: Terms = _NONE
     start_shares: Floats | None = None
 
+    def collected(self) -> tuple[Floats, Cells]:
+        """Rewrite each Q as r + γ P V, and gather the coefficients of r and of V."""
+        decisions, mdp, q = self.decisions, self.decisions.mdp, self.q
+        n_states, n_pairs, n_times = mdp.n_states, len(mdp.pairs), mdp.horizon or 1
+        times, pairs = decisions.split(q.keys)
+        totals = np.bincount(pairs, q.weights, n_pairs).astype(np.float64)
+        totals += np.bincount(self.rewards.keys, self.rewards.weights, n_pairs)
+        keys, weights = [decisions.cells(self.values.keys)], [self.values.weights]
+        if len(pairs):
+            taken = sparse.csr_array((q.weights, (times, pairs)), shape=(n_times, n_pairs))
+            arrived = taken @ mdp.pair_transitions
+            delay = int(mdp.horizon is not None)
+            within = arrived.indptr[: n_times + 1 - delay]
+            later = np.repeat(np.arange(delay, n_times) * n_states, np.diff(within))
+            keys.append(later + arrived.indices[: len(later)])
+            weights.append(-mdp.discount * arrived.data[: len(later)])
+        if self.start_shares is not None:
+            keys.append(np.arange(n_states))
+            weights.append(self.start_shares.sum() * _opening_distribution(decisions))
+        return totals, Cells(
+            *tally(np.concatenate(keys), np.concatenate(weights), n_times * n_states)
+        )
+
+    def gradients(self, units: Units, features: Features, solved: SoftValues) -> Floats:
+        """Return the gradient of each unit's terms in the weights, shape (units, d)."""
+        require_memory(24.0 * len(units) * len(features), "The scores", "Use fewer clusters.")
+        mdp, rewards, q, values = self.decisions.mdp, self.rewards, self.q, self.values
+        start = np.zeros(mdp.n_states)
+        if self.start_shares is not None:
+            start = _opening_distribution(self.decisions)
+        start_keys = mdp.pairs.offsets[:-1][start > 0]
+        asked = [q.keys, start_keys] if values is q else [q.keys, start_keys, values.keys]
+        probes, index = renumber(np.concatenate(asked), (mdp.horizon or 1) * len(mdp.pairs))
+        of_q, of_starts, of_values = np.split(index, np.cumsum([len(q.keys), len(start_keys)]))
+        *_, grad_q, grad_v = solved.sweeps.differentiate(features, NO_CELLS, "cells", probes)
+
+        def by_unit(terms: Terms, columns: Ints, n_columns: int = len(probes)) -> Sparse:
+            places = units.codes[terms.owners], columns
+            return sparse.coo_array((terms.weights, places), shape=(len(units), n_columns))
+
+        if values is q and len(q.keys):  # A likelihood, which has no other terms.
+            return np.asarray(by_unit(q, of_q) @ (grad_q - grad_v))
+        owned = rewards.keys if features.by_pair else mdp.pairs.states[rewards.keys]
+        rows = by_unit(rewards, owned, features.matrix.shape[0]) @ features.dense()
+        rows += by_unit(q, of_q) @ grad_q - by_unit(values, of_values) @ grad_v
+        if self.start_shares is not None:
+            rows -= np.outer(units.totals(self.start_shares), start[start > 0] @ grad_v[of_starts])
+        return np.asarray(rows)
+
 
 def likelihood(decisions: Decisions) -> Contrast:
     """Return Σ log π_h(a|s)."""
@@ -73,9 +129,8 @@ def matching(decisions: Decisions) -> Contrast:
 def _of_episodes(decisions: Decisions, shown: Demonstrations) -> Contrast:
     mdp, keys = decisions.mdp, decisions.keys
     times, pairs = decisions.split(keys)
-    episodes, steps, ahead = map(
-        decisions.column, (shown.episode_of, shown.steps, shown.next_states)
-    )
+    episodes, steps = decisions.column(shown.episode_of), decisions.column(shown.steps)
+    ahead = decisions.column(shown.next_states)
     weights = decisions.weights
     if mdp.discount < 1:
         weights = weights * mdp.discount ** (steps - shown.steps[shown.offsets[episodes]])
@@ -87,9 +142,8 @@ def _of_episodes(decisions: Decisions, shown: Demonstrations) -> Contrast:
     linked[:-1] &= decisions.weights[1:] == decisions.weights[:-1]
     opening = np.flatnonzero(~np.roll(linked, 1))
     closing = np.flatnonzero(has_future & ~linked & ~expected & (ahead >= 0))
-    arrival = mdp.pairs.offsets[ahead[closing]] + (times[closing] + 1) * (
-        len(mdp.pairs) if mdp.horizon else 0
-    )
+    stride = len(mdp.pairs) if mdp.horizon else 0
+    arrival = mdp.pairs.offsets[ahead[closing]] + (times[closing] + 1) * stride
     plain, guessed = np.flatnonzero(~expected), np.flatnonzero(expected)
     return Contrast(
         decisions,
@@ -153,7 +207,7 @@ def _require_start(decisions: Decisions, subject: str) -> None:
         )
 
 
-def opening_distribution(decisions: Decisions) -> Floats:
+def _opening_distribution(decisions: Decisions) -> Floats:
     """Return the start distribution that `Contrast.start_shares` refers to."""
     start = decisions.mdp.start_distribution()
     if decisions.shown is not None:  # An episode that starts at its end yields no draw.

@@ -10,11 +10,13 @@ from ulterior.core.arrays import members, offsets_of, positions_in, sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.native.jit import inline, kernel
 from ulterior.core.types import Floats, Ints
-from ulterior.estimate.inference import Scores
+from ulterior.estimate.objective import Scores
 from ulterior.imitate.maxent.decisions import Decisions
+from ulterior.imitate.maxent.objective import WeightObjective
 from ulterior.model.checking.stopping import outcomes
 from ulterior.model.demonstrations import ENDED, UNKNOWN
 from ulterior.model.mdp import MDP
+from ulterior.plan.soft.sweeps import SoftValues
 
 _FELT_UPSTREAM = 0.3  # Roughly what earlier choices add to the stiffness from a state's own.
 
@@ -29,18 +31,15 @@ def has_uncertain_paths(mdp: MDP) -> bool:
     return mdp.counts is not None and mdp.horizon != 1 and bool(len(_uncertain_pairs(mdp)))
 
 
-def counted_moves(decisions: Decisions, estimator: str) -> "CountedMoves | None":
-    """Return the transitions that must be fitted with a reward, or raise if they cannot be."""
-    if not has_counted_moves(decisions.mdp):
-        return None
-    if estimator != "likelihood" or decisions.shown is None:
+def check_countable(decisions: Decisions, estimator: str) -> None:
+    """Raise if counted transitions must be fitted with the reward, and cannot be."""
+    if has_counted_moves(decisions.mdp) and (estimator != "likelihood" or decisions.shown is None):
         raise InputError(
             "These transitions were counted from a log. Only the likelihood of a sample of timed "
             "decisions can allow for chance in the counts: matching features, or an exact "
             "occupancy, would give weights that are too small. Use the likelihood, or give the "
             "true transitions (--transitions, or an MDP made from them)."
         )
-    return CountedMoves(decisions.mdp)
 
 
 def _uncertain_pairs(mdp: MDP) -> Ints:
@@ -95,15 +94,15 @@ class CountedMoves:
         """How many probabilities are free to move."""
         return self.size - len(self._pairs)
 
-    def steered(self, values: Floats) -> Self:
-        """Return it in coordinates that suit these values of the next states.
+    def steered(self, solved: SoftValues) -> Self:
+        """Return it in coordinates that suit these soft values.
 
         The choices feel a pair's probabilities only through its expected value. That one direction
         is the stiffer for it, and shortening it there halves the passes that a fit takes.
         """
         mdp, steered = self._mdp, copy.copy(self)
         assert mdp.counts is not None
-        ahead = mdp.discount * np.append(values, 0)[self._places]
+        ahead = mdp.discount * np.append(solved.sweeps.values_ahead(), 0)[self._places]
         leans = np.sqrt(self._shares) * (ahead - self._row_sums(self._shares * ahead))
         variances = self._row_sums(leans**2)
         visits = mdp.pairs.sum_by_state(mdp.counts)[mdp.pairs.states[self._pairs]]
@@ -126,8 +125,8 @@ class CountedMoves:
         probabilities = self._mdp.pair_transitions.data.copy()
         return probabilities, _tilt(self._rows, coordinates, probabilities)
 
-    def gradient(self, parameters: Floats, slopes: Floats) -> Floats:
-        return _chain_rule(self._rows, parameters, slopes)
+    def gradient(self, parameters: Floats, by_parameter: Floats) -> Floats:
+        return _chain_rule(self._rows, parameters, by_parameter)
 
     def logs(self, probabilities: Floats) -> Floats:
         """Return the log of each outcome's probability, over its counted share."""
@@ -153,29 +152,24 @@ class CountedMoves:
         ahead = decisions.column(outcomes(shown, mdp.horizon, mdp.terminal))
         width = np.int64(mdp.n_states + 1)
         keys = np.repeat(self._pairs, np.diff(self._rows.starts)) * width + self._places
-        wanted = decisions.split(decisions.keys)[1] * width + np.where(
-            ahead == ENDED, mdp.n_states, ahead
-        )
+        places = np.where(ahead == ENDED, mdp.n_states, ahead)
+        wanted = decisions.split(decisions.keys)[1] * width + places
         found = np.where(ahead == UNKNOWN, -1, positions_in(keys, wanted))
         tally = sums_by(found + 1, decisions.weights, self.size + 1)[1:]
         return found if np.allclose(tally, self.counts) else None
 
-    def joined(
-        self,
-        choices: Scores,
-        logs: Floats,
-        seen: Ints | None = None,
-        total: Callable[[Floats], Scores] | None = None,
-    ) -> Scores:
-        """Return the units' log-likelihoods with the outcomes' `logs` included.
+    def terms(self, objective: WeightObjective) -> Callable[[Floats], Scores]:
+        """Return what gives the log-likelihood of each of its units, with these outcomes'."""
+        decisions, units = objective.scored()
+        seen, places = self.seen_in(decisions), decisions.split(decisions.keys)
 
-        Given what `seen_in` returns, and what adds up a value for each decision within the units,
-        each step joins its unit. Otherwise it is one more unit.
-        """
-        if seen is not None and total is not None:
-            return choices._replace(rows=choices.rows + total(np.append(logs, 0)[seen]).rows)
-        copies = np.ones(len(choices.rows)) if choices.copies is None else choices.copies
-        return Scores(np.append(choices.rows, logs), choices.unit, np.append(copies, self.counts))
+        def terms(at: Floats) -> Scores:
+            logs = objective.log_probabilities(at, *places)
+            assert logs is not None
+            outcome_logs = self.logs(at[len(objective.features) :])
+            return units.with_outcomes(units.terms(logs), outcome_logs, self.counts, seen)
+
+        return terms
 
 
 @inline
@@ -208,8 +202,8 @@ def _tilt(rows: _Rows, at: Floats, probabilities: Floats) -> float:
 
 
 @kernel
-def _chain_rule(rows: _Rows, probabilities: Floats, slopes: Floats) -> Floats:
-    """Return the gradient of Σ N log P + Σ slope · P in the coordinates."""
+def _chain_rule(rows: _Rows, probabilities: Floats, by_entry: Floats) -> Floats:
+    """Return the gradient of Σ N log P + Σ by_entry · P in the coordinates."""
     starts, entries, roots, leans = rows
     gradient = np.empty(len(roots))
     for row in range(len(starts) - 1):
@@ -220,12 +214,14 @@ def _chain_rule(rows: _Rows, probabilities: Floats, slopes: Floats) -> Floats:
             entry = entries[outcome]
             if entry >= 0:
                 ending -= probabilities[entry]
-                mean += probabilities[entry] * slopes[entry]
+                mean += probabilities[entry] * by_entry[entry]
         for outcome in range(first, stop):
             entry = entries[outcome]
             chance = probabilities[entry] if entry >= 0 else ending
-            slope = slopes[entry] if entry >= 0 else 0.0
-            gradient[outcome] = roots[outcome] + chance * (slope - mean - steps) / roots[outcome]
+            by_chance = by_entry[entry] if entry >= 0 else 0.0
+            gradient[outcome] = (
+                roots[outcome] + chance * (by_chance - mean - steps) / roots[outcome]
+            )
         along = _lean(leans, first, stop, gradient)
         for outcome in range(first, stop):
             gradient[outcome] -= along * leans[outcome]

@@ -1,5 +1,6 @@
 """Observed choices, located in an MDP."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -8,9 +9,12 @@ import numpy as np
 
 from ulterior.core.arrays import members, renumber, segment_of, sums_by
 from ulterior.core.errors import InputError
+from ulterior.core.text import suggestion
 from ulterior.core.types import Floats, Ints
+from ulterior.estimate.samples import Units
 from ulterior.model.checking.binding import pairs_taken
 from ulterior.model.demonstrations import Demonstrations, Occupancy
+from ulterior.model.labels import LabelColumn
 from ulterior.model.mdp import MDP
 from ulterior.model.policies.tabular import TabularPolicy
 
@@ -67,6 +71,14 @@ class Decisions:
         keys = np.flatnonzero(masses)
         return cls(mdp, keys, masses.ravel()[keys], timed)
 
+    def units(self, cluster: str | None = None) -> Units:
+        """Return the independent units: the episodes, or the labels of the group `cluster`."""
+        shown = self.shown
+        assert shown is not None
+        name, (codes, labels) = clusters_of(shown, cluster)
+        column, sampled = LabelColumn(self.column(codes), labels), shown.weight_kind == "sampling"
+        return Units.of(name, column, self.weights, clustered=name in shown.groups, sampled=sampled)
+
     def split(self, keys: Ints) -> tuple[Ints, Ints]:
         """Return the times and the pairs of `keys`."""
         times = keys // len(self.mdp.pairs)
@@ -91,9 +103,12 @@ class Decisions:
         """Return whether each state, at each time, shows only one action."""
         return bool(np.diff(self.cells(self.tallied.keys)).all())
 
-    def log_probabilities(self, policy: TabularPolicy) -> Floats:
-        """Return log π(a|s) of each decision."""
-        return np.log(np.maximum(policy.probabilities_of(*self.split(self.keys)), _TINY))
+    def log_likelihood(self, policy: TabularPolicy) -> float:
+        """Return Σ weight × log π(a|s), or NaN if the decisions' times are unknown."""
+        if not self.timed:
+            return math.nan
+        chances = policy.probabilities_of(*self.split(self.tallied.keys))
+        return float(np.sum(self.tallied.weights * np.log(np.maximum(chances, _TINY))))
 
     def odds_against_best(self, policy: TabularPolicy) -> Floats:
         """Return each decision's probability over that of its state's most probable action."""
@@ -106,6 +121,20 @@ class Decisions:
         own = rivals[starts[:-1] + taken - pairs.offsets[states]]
         odds = own / np.maximum.reduceat(rivals, starts[:-1])
         return np.asarray(odds[index])
+
+
+def clusters_of(shown: Demonstrations, cluster: str | None) -> tuple[str, LabelColumn]:
+    """Return what the independent units are called, and the unit of each row."""
+    name = cluster or "episode"
+    if name in shown.groups:
+        return name, shown.groups[name]
+    if name == "episode":
+        episodes = LabelColumn(shown.episode_of, shown.episode_labels)
+        return "episode" if shown.ordered else "draw", episodes
+    raise InputError(
+        f"The demonstrations have no group {name!r} to cluster by."
+        f"{suggestion(name, list(shown.groups))} Name it in groups= when you make or read them."
+    )
 
 
 def tally(keys: Ints, weights: Floats, n_possible: int) -> tuple[Ints, Floats]:

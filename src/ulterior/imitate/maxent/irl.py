@@ -1,57 +1,65 @@
-"""Maximum Entropy inverse RL: the weights of a reward under which observed decisions are likely."""
+"""Maximum Entropy inverse RL: the weights of a reward under which observed decisions are likely.
+
+The model is Ziebart's (2008, 2010), which economists know as dynamic discrete choice (Rust, 1987).
+`plan.equations` states its mathematics.
+"""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ulterior.core.arrays import as_floats
-from ulterior.core.checks import check_choice, check_count
-from ulterior.core.errors import ConvergenceWarning, InputError
+from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
+from ulterior.core.text import number
 from ulterior.core.types import Floats
-from ulterior.estimate.conditioning import AS_GIVEN, Conditioning
-from ulterior.estimate.estimation import (
-    MAX_ITERATIONS,
-    NoMaximumError,
-    check_penalty,
-    estimate,
-    hold,
-)
+from ulterior.estimate.conditioning import AS_GIVEN, Conditioning, Design
+from ulterior.estimate.estimates import Estimate
+from ulterior.estimate.estimation import NoMaximumError, estimate, quietly
+from ulterior.estimate.fit import Counterfactual
 from ulterior.estimate.inference import ErrorKind
-from ulterior.estimate.results import Estimate
-from ulterior.imitate.maxent.counted_moves import CountedMoves, counted_moves
+from ulterior.estimate.linear_fit import LinearFit
+from ulterior.estimate.optimiser import MAX_ITERATIONS
+from ulterior.imitate.maxent.counted_moves import (
+    CountedMoves,
+    check_countable,
+    has_counted_moves,
+    has_uncertain_paths,
+)
+from ulterior.imitate.maxent.counterfactuals import (
+    counterfactual,
+    nudged_with_transitions,
+    start_of,
+)
 from ulterior.imitate.maxent.decisions import Decisions
-from ulterior.imitate.maxent.fit import MaxEntFit
 from ulterior.imitate.maxent.gradient_ascent import Mixture, ascend
 from ulterior.imitate.maxent.objective import (
     Estimator,
     RewardObjective,
     WeightObjective,
     conditioned,
+    design_of,
 )
-from ulterior.imitate.maxent.scores import (
-    clusters_of,
-    scores_by_cluster,
-    scores_by_decision,
-    terms_by_cluster,
-    terms_by_step,
+from ulterior.imitate.maxent.steps import (
+    MaxEntSpecification,
+    StepFit,
+    StepSample,
+    checked_decisions,
 )
 from ulterior.imitate.maxent.unseen import check_unseen
 from ulterior.model.checking.alignment import by_label
-from ulterior.model.checking.stopping import check_stops
 from ulterior.model.demonstrations import Demonstrations, Occupancy
 from ulterior.model.features import Features
 from ulterior.model.mdp import MDP
-from ulterior.plan.soft_values import solve_or_raise
+from ulterior.plan.soft_values import soft_policy
 
 GRADIENT_ITERATIONS = 1000
 
-_MATCHED = 1e-6
 _TAMING_PENALTY = 1e-3
 _BEYOND_REACH = (
     "No policy matches these feature counts: by chance they lie beyond what any can earn on "
@@ -75,7 +83,7 @@ def maxent_irl(
     step_size: float | None = None,
     max_iterations: int | None = None,
     checkpoint: FilePath | None = None,
-) -> MaxEntFit:
+) -> "MaxEntFit":
     """Find w such that the soft-optimal policy for r = w · φ explains the demonstrations.
 
     The MDP's own rewards, if it has any, play no part. If its transitions were counted, they are
@@ -104,241 +112,335 @@ def maxent_irl(
         >>> maxent_irl(coin, [[[0], [1]]], shown).weights.round(4)  # log 3
         array([1.0986])
     """
-    check_choice("solver", solver, ("newton", "gradient"))
-    features, observed = Features.of(features, mdp.pairs, names), _observed(demonstrations)
-    if isinstance(observed, Occupancy):
-        observed = observed.over(mdp.states, mdp.actions)
-    mdp = mdp.as_counted()
-    decisions = checked_decisions(mdp, observed)
+    features = Features.of(features, mdp.pairs, names)
+    observed, decisions = checked_decisions(mdp, demonstrations)
     if solver == "gradient":
         if estimator == "likelihood" or errors not in (None, "none") or cluster or checkpoint:
             raise InputError(
                 "The gradient solver only matches features, with no errors and no checkpoint."
             )
         estimator, errors = "matching", "none"
-    elif step_size is not None:
-        raise InputError('Only solver="gradient" takes a step_size; the default needs none.')
-    steps = GRADIENT_ITERATIONS if solver == "gradient" else MAX_ITERATIONS
-    steps = steps if max_iterations is None else check_count("max_iterations", max_iterations)
+    if max_iterations is None:
+        max_iterations = GRADIENT_ITERATIONS if solver == "gradient" else MAX_ITERATIONS
     by_name = {"feature": features.names}
-    l2 = check_penalty(by_label("l2", l2, by_name, fill=0.0), len(features))
-    fixed = None if fixed is None else dict(fixed.items())
-    rewards = RewardObjective(decisions, estimator)
-    moves = counted_moves(decisions, rewards.estimator)
-    fitted, conditioning = features, AS_GIVEN
-    if solver == "newton":  # The textbook's steps are in the features as they were given.
-        usable = hold(l2, features.names, fixed)[1] & (l2 == 0)
-        fitted, conditioning = conditioned(features, mdp, usable)
-    job = _Job(features, observed, errors, cluster, fixed, l2, steps, conditioning, moves)
-    objective = WeightObjective(rewards, fitted)
-    start = _feasible_start(objective, job, by_label("initial", initial, by_name, fill=0.0))
+    specification = MaxEntSpecification(
+        estimator=estimator or ("likelihood" if decisions.timed else "matching"),
+        errors=errors,
+        cluster=cluster,
+        fixed={} if fixed is None else dict(fixed.items()),
+        l2=as_floats("l2", by_label("l2", l2, by_name, fill=0.0)).tolist(),
+        solver=solver,
+        step_size=step_size,
+        max_iterations=max_iterations,
+    )
+    problem = _Problem(features, observed, decisions, specification)
+    check_countable(decisions, specification.estimator)
+    start = problem.feasible_start(by_label("initial", initial, by_name, fill=0.0))
     if solver == "gradient":
-        mixture = ascend(objective, start, steps, step_size, fixed, l2)
-        return job.result(objective, job.last_iterate(mixture), mixture)
+        return problem.result(*ascend(problem.objective, start, specification, step_size))
     try:
-        fit = job.result(objective, job.maximise(objective, start, checkpoint))
+        fit = problem.fit(start, checkpoint)
     except NoMaximumError:
-        return _without_match(objective, job, start)
+        return problem.without_match(start)
     if fit.estimator == "matching" and _may_be_deterministic(decisions, fit):
         # Luck in the moves can pass for noise in the choices, which hides such an expert.
-        exact = _by_likelihood(
-            objective, job, start, "Matching cannot see that the expert never errs. "
-        )
+        exact = problem.by_likelihood(start, "Matching cannot see that the expert never errs. ")
         return exact if exact.reproduces_expert else fit
     return fit
 
 
-def checked_decisions(mdp: MDP, observed: Demonstrations | Occupancy) -> Decisions:
-    """Return the decisions to fit, or raise if the MDP does not explain where they stop."""
-    decisions = Decisions.of(mdp, observed)
-    if isinstance(observed, Demonstrations):
-        check_stops(observed, mdp)
-    return decisions
+class TransitionTest(NamedTuple):
+    """How far the counts' log-likelihood fell to suit the choices. The p-value errs high."""
+
+    fall: float
+    degrees_of_freedom: int
+    p_value: float
 
 
-def _observed(demonstrations: Any) -> Demonstrations | Occupancy:
-    if isinstance(demonstrations, Demonstrations | Occupancy):
-        return demonstrations
-    if isinstance(demonstrations, np.ndarray) and demonstrations.dtype.kind == "f":
-        return Occupancy(demonstrations)
-    raise InputError(
-        f"The demonstrations are a {type(demonstrations).__name__}. Give Demonstrations(states, "
-        "actions), what read_steps returns, or an Occupancy."
-    )
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class MaxEntFit(StepFit, LinearFit):
+    """Fitted weights, with the model and the data that they belong to.
+
+    Attributes:
+        mdp: The MDP with the fitted rewards; and if they were counted, the fitted transitions.
+        policy: Its soft-optimal policy; or from the gradient solver, the mixture of the iterates.
+        reproduces_expert: Whether the weights ran off while making every observed action the best.
+        iterates: From the gradient solver, the weights at each of its steps.
+    """
+
+    features: Features
+    demonstrations: Demonstrations | Occupancy
+    reproduces_expert: bool = False
+    iterates: Floats | None = None
+
+    def sample_of(self, data: Any = None, by: str | None = None) -> StepSample:
+        return replace(super().sample_of(data, by), conditioner=self.conditioning)
+
+    def refit(
+        self,
+        demonstrations: Demonstrations | Occupancy | None = None,
+        *,
+        mdp: MDP | None = None,
+        features: Any = None,
+        **options: Any,
+    ) -> "MaxEntFit":
+        """Fit again with other data, dynamics, features or options of `maxent_irl`."""
+        search: dict[str, Any] = {"solver": "newton", "step_size": None, "max_iterations": None}
+        same = vars(self.specification) | search
+        if "errors" in options:
+            same["cluster"] = None
+        if features is None:
+            # Weights that ran off would be a start with no curvature left to steer by.
+            features, same["initial"] = self.features, None if self.unbounded else self.weights
+        else:
+            same |= {"fixed": None, "l2": 0.0}
+        shown = demonstrations or self.demonstrations
+        fit = maxent_irl(mdp or self.mdp, features, shown, **same | options)
+        return replace(fit, step_format=self.step_format)
+
+    @property
+    def discount(self) -> float:
+        return self.mdp.discount
+
+    @property
+    def horizon(self) -> int | None:
+        return self.mdp.horizon
+
+    def discounted(self, discount: float, **changes: Any) -> "MaxEntFit":
+        mdp = self.mdp.as_declared().replace(discount=float(discount))
+        return self.refit(mdp=mdp, initial=None, **changes)
+
+    def design(self) -> Design:
+        return design_of(self.features, self.mdp)
+
+    def maximand(self, conditioning: Conditioning) -> WeightObjective:
+        rewards = RewardObjective(Decisions.of(self.mdp, self.demonstrations), self.estimator)
+        return WeightObjective(rewards, conditioned(self.features, self.mdp, conditioning))
+
+    def counterfactual(  # type: ignore[override]
+        self, features: Any = None, transitions: Any = None, start: Any = None
+    ) -> Counterfactual:
+        start = start_of(self.mdp, self.demonstrations) if start is None else start
+        mdp = self.mdp.replace(start=start)
+        found = counterfactual(mdp, self.features, self.weights, features, transitions)
+        if not has_uncertain_paths(mdp):
+            return found
+        objective = self.maximand(conditioning := self.conditioning())
+        return found._replace(
+            parameters=np.append(self.weights, mdp.pair_transitions.data),
+            nudged=partial(nudged_with_transitions, self, objective, conditioning),
+            uncertain="the weights and the counted transitions",
+        )
+
+    @cached_property
+    def transition_test(self) -> TransitionTest | None:
+        """Whether the choices agree with the counted transitions, if those were fitted too."""
+        if self.nuisance is None or self.sampled or not self.converged:
+            return None
+        from scipy.special import chdtrc
+
+        moves, seen = CountedMoves(self.mdp), Decisions.of(self.mdp, self.demonstrations).tallied
+        states = np.unique(seen.cells(seen.keys)) % self.mdp.n_states
+        offered = np.diff(self.mdp.pairs.offsets)[states]
+        # The fall is part of the gap to a model with free choices, and of that to free moves.
+        freedom = max(min(moves.n_free, int(np.sum(offered - 1)) - self.n_parameters), 1)
+        fall = moves.fall(self.nuisance)
+        return TransitionTest(fall, freedom, float(chdtrc(freedom, 2 * fall)))
+
+    @property
+    def _took_counts_as_exact(self) -> bool:
+        """True only of a fit from a file, since `maxent_irl` would have fitted them."""
+        return self.converged and self.nuisance is None and has_counted_moves(self.mdp)
+
+    def fault(self) -> str | None:
+        if self._took_counts_as_exact:
+            return "it takes its counted transitions as exact, which a new fit would not"
+        return super().fault()
+
+    def likelihood_fault(self) -> str | None:
+        if self.estimator != "likelihood":
+            return "it matches feature counts, and does not maximise the likelihood"
+        if isinstance(self.demonstrations, Occupancy):
+            return "an exact occupancy is no sample"
+        return super().likelihood_fault()
+
+    def title(self) -> str:
+        by = "maximum likelihood" if self.estimator == "likelihood" else "matching feature counts"
+        return f"Maximum Entropy inverse RL, by {by}"
+
+    def facts(self) -> dict[str, str]:
+        facts = super().facts()
+        if test := self.transition_test:
+            facts["Fitted to the choices"] = (
+                f"the counts' log-likelihood falls by {number(test.fall, 3)} "
+                f"(p = {number(test.p_value, 2)})"
+            )
+        return facts
+
+    def caveats(self) -> list[str]:
+        said = super().caveats()
+        if self.reproduces_expert:
+            said.insert(
+                0,
+                "The expert looks deterministic. The fitted policy reproduces every observed "
+                "decision, and many other weights would too, so read only the policy as a finding.",
+            )
+        if self.iterates is not None:
+            said.append(
+                "These are the gradient solver's last weights, and the policy is the mixture of "
+                "all its iterates. It does not look for unidentified or unbounded weights."
+            )
+        if self.errors == "hessian" and self.estimator == "matching":
+            said.append(
+                "These errors are not valid with matching, unless moves are deterministic; robust "
+                "ones are."
+            )
+        if self._took_counts_as_exact:
+            said.append(f"These weights are too small, and so are their errors: {self.fault()}.")
+        if (test := self.transition_test) and test.p_value < 0.05:
+            said.append(
+                "The transitions had to move further from their counts than chance explains (p < "
+                f"{number(max(test.p_value, 0.001), 2)}). The reward lacks a feature, or the "
+                "discount is wrong, or the decider expects other moves than those that happen."
+            )
+        remarks = self.features.recipe.remarks() if self.features.recipe else []
+        return [*said, *remarks, *self.mdp.notes]
+
+    def as_json(self) -> dict[str, Any]:
+        timing = {"discount": self.mdp.discount, "horizon": self.mdp.horizon}
+        test = {"transition_test": found._asdict()} if (found := self.transition_test) else {}
+        return super().as_json() | {"estimator": self.estimator} | timing | test
 
 
 @dataclass(frozen=True)
-class _Job:
-    """The caller's choices, which hold for whichever objective is maximised."""
+class _Problem:
+    """What is to be fitted, and how."""
 
     features: Features
     observed: Demonstrations | Occupancy
-    errors: ErrorKind | None
-    cluster: str | None
-    fixed: Mapping[str, float] | None
-    l2: Floats
-    max_iterations: int
-    conditioning: Conditioning
-    moves: CountedMoves | None
-    notes: tuple[str, ...] = field(default=())
+    decisions: Decisions
+    specification: MaxEntSpecification
 
-    def maximise(
-        self, objective: WeightObjective, start: Floats, checkpoint: FilePath | None = None
-    ) -> Estimate:
-        errors, shown = self._error_kind(objective.rewards.estimator), self.observed
-        scores = scores_by_decision(objective) if errors == "outer-product" else None
-        moves, sweeps = self.moves, objective.rewards.sweeps
-        terms = terms_by_step(objective, moves) if moves else None
-        if errors == "robust" and isinstance(shown, Demonstrations) and moves:
-            terms = terms_by_cluster(objective, moves, shown, self.cluster)
-        elif errors == "robust" and isinstance(shown, Demonstrations):
-            scores = scores_by_cluster(objective, shown, self.cluster)
-        # Where features can be matched, the maximum is minus an entropy, and never above zero.
-        capped = objective.rewards.estimator == "matching" and not (self.l2.any() or self.fixed)
-        return estimate(
-            objective,
-            self.features.names,
-            start,
-            fixed=self.fixed,
-            l2=self.l2,
-            errors=errors,
-            scores=scores,
-            max_iterations=self.max_iterations,
-            ceiling=1e-6 * objective.rewards.decisions.weights.sum() if capped else math.inf,
-            checkpoint=checkpoint,
-            nuisance=(lambda: moves.steered(sweeps.values_ahead())) if moves else None,
-            terms=terms,
-        )
+    @cached_property
+    def conditioning(self) -> Conditioning:
+        if self.specification.solver == "gradient":  # Its steps are in the features as given.
+            return AS_GIVEN
+        usable = self.specification.is_free(self.features.names)
+        return Conditioning.of(design_of(self.features, self.decisions.mdp), usable)
 
-    def _error_kind(self, estimator: Estimator) -> ErrorKind:
-        if isinstance(shown := self.observed, Occupancy):
-            if self.errors not in (None, "none") or self.cluster:
+    @cached_property
+    def errors(self) -> ErrorKind:
+        chosen, shown = self.specification, self.decisions.shown
+        if shown is None:
+            if chosen.errors not in (None, "none") or chosen.cluster:
                 raise InputError("An exact occupancy is no sample, so it has no standard errors.")
             return "none"
-        if self.cluster:
-            clusters_of(shown, self.cluster)
-            if self.errors not in (None, "robust"):
-                raise InputError(f"Only robust errors can be clustered, not {self.errors!r} ones.")
-        if self.errors == "outer-product" and estimator == "matching":
-            raise InputError("Outer-product errors are for the likelihood; use robust ones.")
-        if self.errors == "outer-product" and self.moves:
+        if chosen.errors == "outer-product" and has_counted_moves(self.decisions.mdp):
             raise InputError(
                 "With counted transitions, outer-product errors are too small. Use the default "
                 "ones, or robust ones."
             )
-        plain = estimator == "likelihood" and shown.weight_kind != "sampling" and not self.cluster
-        return self.errors or ("hessian" if plain else "robust")
-
-    def last_iterate(self, mixture: Mixture) -> Estimate:
-        free = hold(mixture.iterates[-1], self.features.names, self.fixed)[1]
-        gaps = np.abs(mixture.gaps)
-        converged = bool((gaps[-1] <= _MATCHED * gaps.max(axis=0) + 1e-13).all())
-        if not converged:
-            message = (
-                f"After {len(gaps):,} gradient steps, features differ by {gaps[-1].max():.2g}."
-            )
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
-        return Estimate(
-            names=self.features.names,
-            weights=mixture.iterates[-1],
-            covariance=None,
-            flat_directions=None,
-            is_fixed=~free,
-            is_unidentified=np.zeros_like(free),
-            is_unbounded=np.zeros_like(free),
-            l2=self.l2 * free,
-            objective=mixture.objective,
-            converged=converged,
-            iterations=len(gaps),
-            trace=mixture.trace,
-            errors="none",
-            error_unit=None,
-            n_error_units=None,
+        return chosen.error_kind(
+            chosen.estimator == "likelihood" and shown.weight_kind != "sampling"
         )
 
-    def result(
-        self, objective: WeightObjective, found: Estimate, mixture: Mixture | None = None
-    ) -> MaxEntFit:
-        rewards, decisions = objective.rewards, objective.rewards.decisions
-        if found.nuisance is not None:  # The search followed the values only as closely as needed.
-            rewards.sweeps.move(found.nuisance)
-            solve_or_raise(rewards.sweeps, objective.features.rewards(found.weights))
-        check_unseen(replace(decisions, mdp=rewards.sweeps.mdp), (objective.features, found))
+    @cached_property
+    def objective(self) -> WeightObjective:
+        decisions, chosen = self.decisions, self.specification
+        features = conditioned(self.features, decisions.mdp, self.conditioning)
+        units = (
+            decisions.units(chosen.cluster) if self.errors == "robust" or chosen.cluster else None
+        )
+        return WeightObjective(RewardObjective(decisions, chosen.estimator), features, units)
+
+    def feasible_start(self, initial: ArrayLike | None) -> Floats:
+        """Return weights at which the soft values are finite.
+
+        With discount 1 and no horizon they seldom are at w = 0, as entropy alone adds up for ever.
+        A discount keeps them finite, and as it nears 1 the best weights enter the feasible region.
+        """
+        names, mdp, chosen = self.features.names, self.decisions.mdp, self.specification
+        given = np.zeros(len(names)) if initial is None else as_floats("initial", initial)
+        if given.shape != (len(names),) or not np.isfinite(given).all():
+            raise InputError(
+                f"initial must be {len(names):,} finite weights, one for each feature."
+            )
+        start = chosen.with_fixed(self.conditioning.inward(given), names)
+        if mdp.horizon is not None or mdp.discount < 1:
+            return start
+        for discount in 1 - np.logspace(-1, -7, 7):
+            if self.objective.at(start):
+                return start
+            decisions = replace(self.decisions, mdp=mdp.replace(discount=discount))
+            eased = WeightObjective(RewardObjective(decisions), self.objective.features)
+            rough = replace(chosen, errors="none", max_iterations=100)
+            with quietly():
+                start = estimate(eased, names, start, rough).weights
+        self.objective.solved(start)
+        return start
+
+    def fit(self, start: Floats, checkpoint: FilePath | None = None) -> MaxEntFit:
+        chosen, objective, mdp = self.specification, self.objective, self.decisions.mdp
+        moves = CountedMoves(mdp) if has_counted_moves(mdp) else None
+        # Where features can be matched, the maximum is minus an entropy, and never above zero.
+        capped = chosen.estimator == "matching" and chosen.is_free(self.features.names).all()
+        found = estimate(
+            objective,
+            self.features.names,
+            start,
+            replace(chosen, errors=self.errors),
+            ceiling=1e-6 * self.decisions.weights.sum() if capped else math.inf,
+            checkpoint=checkpoint,
+            nuisance=(lambda weights: moves.steered(objective.solved(weights))) if moves else None,
+            terms=moves.terms(objective) if moves else None,
+        )
+        return self.result(found)
+
+    def result(self, found: Estimate, mixture: Mixture | None = None) -> MaxEntFit:
+        decisions = self.decisions
+        solved = self.objective.solved(found.parameters)
+        mdp = solved.sweeps.mdp
+        check_unseen(replace(decisions, mdp=mdp), (self.objective.features, found))
         found = self.conditioning.restored(found)
-        mdp, policy = rewards.solved(self.features.rewards(found.weights))
-        log_likelihood = math.nan
-        if rewards.estimator == "likelihood":
-            log_likelihood = min(found.objective, 0.0)
-        elif decisions.timed:
-            log_likelihood = float(np.sum(decisions.weights * decisions.log_probabilities(policy)))
-        reproduced = bool(found.unbounded) and decisions.timed
+        mdp = mdp.replace(pair_rewards=self.features.rewards(found.weights))
+        policy = soft_policy(mdp, solved)
+        is_likelihood = self.specification.estimator == "likelihood"
+        ran_off = bool(found.unbounded) and decisions.timed
         return MaxEntFit(
             **vars(found),
-            log_likelihood=log_likelihood,
+            specification=self.specification,
+            log_likelihood=min(found.objective, 0.0)
+            if is_likelihood
+            else decisions.log_likelihood(policy),
             n_observations=float(decisions.weights.sum()),
-            notes=self.notes,
             mdp=mdp,
             features=self.features,
             demonstrations=self.observed,
             policy=policy if mixture is None else mixture.policy,
-            estimator=rewards.estimator,
-            cluster=self.cluster,
-            reproduces_expert=reproduced
-            and bool(decisions.odds_against_best(policy).min() > 0.999),
+            reproduces_expert=ran_off and bool(decisions.odds_against_best(policy).min() > 0.999),
             iterates=None if mixture is None else mixture.iterates,
         )
 
+    def without_match(self, start: Floats) -> MaxEntFit:
+        """Return the most useful finite weights when the matching objective rises without limit."""
+        if self.decisions.timed:
+            return self.by_likelihood(start, _BEYOND_REACH)
+        first = self.objective.at(start)
+        assert first is not None
+        note = "A slight penalty keeps the weights finite; many others would do as well."
+        l2 = (_TAMING_PENALTY * first.curvature().diagonal).tolist()
+        return self._instead(start, _BEYOND_REACH + note, l2=l2, errors="none", cluster=None)
 
-def _without_match(objective: WeightObjective, job: _Job, start: Floats) -> MaxEntFit:
-    """Return the most useful finite weights when the matching objective rises without limit."""
-    if objective.rewards.decisions.timed:
-        return _by_likelihood(objective, job, start, _BEYOND_REACH)
-    objective.evaluate(start)
-    first = objective.curvature(start).matrix
-    note = "A slight penalty keeps the weights finite; many others would do as well."
-    l2 = _TAMING_PENALTY * (first if first.ndim == 1 else first.diagonal())
-    job = replace(job, l2=l2, errors="none", cluster=None, notes=(_BEYOND_REACH + note,))
-    return job.result(objective, job.maximise(objective, start))
+    def by_likelihood(self, start: Floats, why: str) -> MaxEntFit:
+        note = why + "The likelihood was maximised in its place."
+        return self._instead(start, note, estimator="likelihood")
 
-
-def _by_likelihood(matching: WeightObjective, job: _Job, start: Floats, why: str) -> MaxEntFit:
-    job = replace(job, notes=(why + "The likelihood was maximised in its place.",))
-    rewards = RewardObjective(matching.rewards.decisions, "likelihood")
-    objective = WeightObjective(rewards, matching.features)
-    return job.result(objective, job.maximise(objective, start))
+    def _instead(self, start: Floats, note: str, **changes: Any) -> MaxEntFit:
+        other = replace(self, specification=replace(self.specification, **changes))
+        fit = other.fit(other.conditioning.inward(self.conditioning.outward(start)))
+        return replace(fit, notes=(note,))
 
 
 def _may_be_deterministic(decisions: Decisions, fit: MaxEntFit) -> bool:
     predictable = fit.log_likelihood > math.log(0.5) * fit.n_observations
     return predictable and not (fit.reproduces_expert or fit.l2.any()) and decisions.never_vary()
-
-
-def _feasible_start(objective: WeightObjective, job: _Job, initial: ArrayLike | None) -> Floats:
-    """Return weights at which the soft values are finite.
-
-    With discount 1 and no horizon they seldom are at w = 0, since entropy alone adds up for ever.
-    A discount keeps them finite, and as it nears 1 the best weights enter the feasible region.
-    """
-    names, rewards = job.features.names, objective.rewards
-    given = np.zeros(len(names)) if initial is None else as_floats("initial", initial)
-    if given.shape != (len(names),) or not np.isfinite(given).all():
-        raise InputError(f"initial must be {len(names):,} finite weights, one for each feature.")
-    start = hold(job.conditioning.inward(given), names, job.fixed)[0]
-    if rewards.mdp.horizon is not None or rewards.mdp.discount < 1:
-        return start
-    for discount in 1 - np.logspace(-1, -7, 7):
-        if objective.evaluate(start) is not None:
-            return start
-        eased = replace(rewards.decisions, mdp=rewards.mdp.replace(discount=discount))
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            start = estimate(
-                WeightObjective(RewardObjective(eased, "likelihood"), objective.features),
-                names,
-                start,
-                fixed=job.fixed,
-                l2=job.l2,
-                errors="none",
-                max_iterations=100,
-            ).weights
-    solve_or_raise(rewards.sweeps, objective.features.rewards(start))
-    return start

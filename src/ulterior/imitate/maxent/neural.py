@@ -6,25 +6,24 @@ carries it back to its own parameters.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
-from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import as_floats
 from ulterior.core.checks import check_count, check_positive
 from ulterior.core.errors import InputError
-from ulterior.core.exports import Exportable
 from ulterior.core.markup import Columns
 from ulterior.core.resources import require_memory
 from ulterior.core.text import counted, listing, number
 from ulterior.core.types import Floats, Seed
-from ulterior.imitate.descent import MOST_STEPS, Patience, descend
-from ulterior.imitate.maxent.counted_moves import counted_moves
-from ulterior.imitate.maxent.decisions import Decisions
-from ulterior.imitate.maxent.irl import checked_decisions
+from ulterior.estimate.estimation import estimate_network
+from ulterior.estimate.objective import Point
+from ulterior.estimate.optimiser import MAX_ITERATIONS, EarlyStopping
+from ulterior.imitate.maxent.counted_moves import CountedMoves, check_countable, has_counted_moves
 from ulterior.imitate.maxent.objective import Estimator, RewardObjective
+from ulterior.imitate.maxent.steps import MaxEntSpecification, StepFit, checked_decisions
 from ulterior.imitate.maxent.unseen import check_unseen
 from ulterior.model.checking.alignment import by_header
 from ulterior.model.demonstrations import Demonstrations, Occupancy
@@ -33,14 +32,13 @@ from ulterior.model.mdp import MDP
 from ulterior.model.policies.approximators import MLP
 from ulterior.model.policies.encoding import Encoder
 from ulterior.model.policies.parametric import HIDDEN
-from ulterior.model.policies.tabular import TabularPolicy
-from ulterior.plan.soft_values import solve_or_raise
+from ulterior.plan.soft_values import soft_policy, solve_or_raise
 
 _GAIN_THAT_COUNTS = 1e-5
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class NeuralReward(Saveable, Exportable):
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class NeuralReward(StepFit):
     """A reward r = f(φ) that was fitted to demonstrations.
 
     Attributes:
@@ -49,21 +47,11 @@ class NeuralReward(Saveable, Exportable):
         log_likelihood: That of the demonstrations; NaN for unordered draws under a horizon.
     """
 
-    mdp: MDP
-    policy: TabularPolicy
-    names: tuple[str, ...]
     encoder: Encoder
     network: MLP
     parameters: Floats
-    log_likelihood: float
-    n_observations: float
-    iterations: int
-    converged: bool
 
-    @property
-    def rewards(self) -> Floats:
-        """The fitted reward of each (state, action), with −inf for unavailable actions."""
-        return self.mdp.rewards
+    why_not = "a network has no weights that stand for features, and no standard errors"
 
     def reward(self, features: Any) -> Floats:
         """Return the reward at any features, by name or along the last axis as in `names`."""
@@ -84,9 +72,21 @@ class NeuralReward(Saveable, Exportable):
             raise InputError(f"Give the features that were fitted: {listing(self.names, 12)}.")
         return mdp.replace(pair_rewards=given.for_pairs(self.reward(matrix)))
 
-    def log_likelihood_of(self, demonstrations: Demonstrations) -> float:
-        """Return the log-likelihood of other demonstrations, such as some that were held out."""
-        return _log_likelihood(Decisions.of(self.mdp, demonstrations), self.policy)
+    def refit(
+        self, demonstrations: Any = None, *, mdp: MDP | None = None, **options: Any
+    ) -> "NeuralReward":
+        """Fit again with other data, dynamics or options of `neural_irl`; the seed is 0."""
+        options.pop("errors", None)  # It has none.
+        same = {
+            name: vars(self.specification)[name] for name in ("l2", "estimator", "max_iterations")
+        }
+        same |= {"hidden": self.network.sizes[1:-1], "seed": 0}
+        shown: Any = demonstrations or self.demonstrations
+        fit = neural_irl(mdp or self.mdp, self.features, shown, **same | options)
+        return replace(fit, step_format=self.step_format)
+
+    def is_quick(self, job: Literal["solve", "refit"]) -> bool:
+        return job == "solve" and super().is_quick(job)
 
     def table(self) -> Columns:
         pairs = self.mdp.pairs
@@ -125,7 +125,7 @@ def neural_irl(
     hidden: Sequence[int] = HIDDEN,
     l2: float | None = None,
     estimator: Estimator | None = None,
-    max_iterations: int = MOST_STEPS,
+    max_iterations: int = MAX_ITERATIONS,
     seed: Seed = None,
 ) -> NeuralReward:
     """Find a network f such that the soft-optimal policy for r = f(φ) explains the demonstrations.
@@ -136,93 +136,90 @@ def neural_irl(
         l2: Subtract ½ l2 ‖θ‖² from the objective; more gives a smoother reward. By default 1, or
             next to nothing for an exact occupancy, which has no noise to be learned.
     """
-    if not isinstance(demonstrations, Demonstrations | Occupancy):
-        kind = type(demonstrations).__name__
-        raise InputError(f"The demonstrations are a {kind}. Give Demonstrations or an Occupancy.")
+    given = Features.of(features, mdp.pairs)
+    observed, decisions = checked_decisions(mdp, demonstrations)
     if l2 is None:
-        l2 = 1e-6 if isinstance(demonstrations, Occupancy) else 1.0
-    given, decisions = (
-        Features.of(features, mdp.pairs),
-        checked_decisions(mdp.as_counted(), demonstrations),
+        l2 = 1e-6 if isinstance(observed, Occupancy) else 1.0
+    specification = MaxEntSpecification(
+        estimator=estimator or ("likelihood" if decisions.timed else "matching"),
+        l2=check_positive("l2", l2, or_zero=True),
+        errors="none",
+        max_iterations=max_iterations,
     )
     check_unseen(decisions)
+    check_countable(decisions, specification.estimator)
     network = MLP((len(given), *(check_count("hidden", size) for size in hidden), 1))
     start = network.initial(np.random.default_rng(seed))
-    rewards = RewardObjective(decisions, estimator)
-    loss = _Loss(rewards, given, network, check_positive("l2", l2, or_zero=True))
     if mdp.horizon is None and mdp.discount == 1:
         # A cost above each step's entropy is what keeps the soft values finite.
         start[-1] = -1 - math.log(mdp.n_actions)
-    solve_or_raise(rewards.sweeps, loss.pair_rewards(start))
-    n_parameters, start = (
-        len(start),
-        np.append(start, np.zeros(loss.moves.size if loss.moves else 0)),
+    rewards = RewardObjective(decisions, specification.estimator)
+    objective = _NetworkObjective(rewards, given, network, specification.l2)
+    solve_or_raise(rewards.sweeps, objective.pair_rewards(start))
+    start = np.append(start, np.zeros(objective.moves.size if objective.moves else 0))
+    patience = EarlyStopping(_GAIN_THAT_COUNTS)
+    found, steps, converged = estimate_network(objective, start, patience, max_iterations)
+    parameters, probabilities, _ = objective.split(found)
+    pair_rewards = objective.pair_rewards(parameters)
+    solved = solve_or_raise(rewards.sweeps, pair_rewards, probabilities=probabilities)
+    fitted = solved.sweeps.mdp.replace(pair_rewards=pair_rewards)
+    return NeuralReward(
+        names=given.names,
+        specification=specification,
+        mdp=fitted,
+        policy=(policy := soft_policy(fitted, solved)),
+        features=given,
+        demonstrations=observed,
+        log_likelihood=decisions.log_likelihood(policy),
+        n_observations=objective.n_decisions,
+        converged=converged,
+        iterations=steps,
+        encoder=objective.encoder,
+        network=network,
+        parameters=parameters,
     )
-    steps = check_count("max_iterations", max_iterations)
-    found = descend("Fitting a reward", loss, start, Patience(_GAIN_THAT_COUNTS), steps)
-    parameters, coordinates = np.split(found.parameters, [n_parameters])
-    if loss.moves:
-        rewards.sweeps.move(loss.moves.parameters(coordinates)[0])
-    solve_or_raise(rewards.sweeps, pair_rewards := loss.pair_rewards(parameters))
-    fitted, policy = rewards.solved(pair_rewards)
-    fit = _log_likelihood(decisions, policy), loss.n_decisions, found.steps, found.converged
-    return NeuralReward(fitted, policy, given.names, loss.encoder, network, parameters, *fit)
 
 
-class _Loss:
-    """Minus the penalised objective for each decision, and its gradient in the parameters.
+class _NetworkObjective:
+    """The penalised objective for each decision, in the network's parameters.
 
     The coordinates of any counted transitions, `moves`, follow those.
     """
 
     def __init__(
-        self, objective: RewardObjective, features: Features, network: MLP, l2: float
+        self, rewards: RewardObjective, features: Features, network: MLP, l2: float
     ) -> None:
-        self._objective, self._features, self._network, self._l2 = objective, features, network, l2
+        self._rewards, self._features, self._network, self._l2 = rewards, features, network, l2
         matrix = _dense(features, max(network.sizes))
         self.encoder = Encoder.for_data(matrix).having_seen(matrix)
         self._inputs = self.encoder.features(matrix)
-        self.n_decisions = float(objective.decisions.weights.sum())
-        self._highest = -math.inf
-        self.moves = counted_moves(objective.decisions, objective.estimator)
+        self.n_decisions = float(rewards.decisions.weights.sum())
+        self.moves = CountedMoves(rewards.mdp) if has_counted_moves(rewards.mdp) else None
 
     def pair_rewards(self, parameters: Floats) -> Floats:
         outputs = self._network.at(parameters)(self._inputs)
         return self._features.for_pairs(outputs[:, 0].astype(np.float64))
 
-    def _evaluate(self, pair_rewards: Floats, at: Floats) -> tuple[float, Floats, Floats] | None:
-        """Return the objective, and its gradient in the rewards and in the moves' coordinates."""
+    def split(self, weights: Floats) -> tuple[Floats, Floats | None, float]:
+        """Return the parameters, any probabilities of transitions, and their log-likelihood."""
         if self.moves is None:
-            return (found := self._objective.evaluate(pair_rewards)) and (*found, at)
-        probabilities, own = self.moves.parameters(at)
-        if (joint := self._objective.with_moves(pair_rewards, probabilities)) is None:
-            return None
-        return (
-            joint.value + own,
-            joint.by_reward,
-            self.moves.gradient(probabilities, joint.by_transition),
-        )
+            return weights, None, 0.0
+        return weights[: -self.moves.size], *self.moves.parameters(weights[-self.moves.size :])
 
-    def __call__(self, at: Floats) -> tuple[float, Floats]:
-        parameters, coordinates = np.split(at, [len(at) - (self.moves.size if self.moves else 0)])
-        if (result := self._evaluate(self.pair_rewards(parameters), coordinates)) is None:
-            # The soft values diverge. A loss above any so far makes the line search step back.
-            return self._highest + 1, np.zeros_like(at)
-        value, by_pair, by_move = result
-        by_row = self._features.for_rows(by_pair)
+    def at(self, weights: Floats) -> Point | None:
+        parameters, probabilities, of_counts = self.split(weights)
+        if (found := self._rewards.at(self.pair_rewards(parameters), probabilities)) is None:
+            return None
+        by_row = self._features.for_rows(found.by_reward)
         gradient = self._network.jacobian(parameters, self._inputs).pull(by_row[:, None])
-        loss = float(self._l2 * (parameters @ parameters) / 2 - value) / self.n_decisions
-        self._highest = max(self._highest, loss)
-        return loss, np.append(self._l2 * parameters - gradient, -by_move) / self.n_decisions
+        gradient = gradient - self._l2 * parameters
+        if self.moves and probabilities is not None:
+            gradient = np.append(gradient, self.moves.gradient(probabilities, found.by_transition))
+        value = found.value + of_counts - self._l2 * float(parameters @ parameters) / 2
+        return Point.plain(weights, value / self.n_decisions, gradient / self.n_decisions)
 
 
 def _dense(features: Features, widest_layer: int = 0) -> Floats:
     n_bytes = features.matrix.shape[0] * (32.0 * len(features) + 12.0 * widest_layer)
     require_memory(n_bytes, "A neural reward", "Use fewer features, or the linear maxent_irl.")
     return features.dense()
-
-
-def _log_likelihood(decisions: Decisions, policy: TabularPolicy) -> float:
-    if not (tallied := decisions.tallied).timed:
-        return math.nan
-    return float(tallied.weights @ tallied.log_probabilities(policy))

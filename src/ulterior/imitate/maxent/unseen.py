@@ -12,7 +12,7 @@ from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.text import counted, number
 from ulterior.core.types import Bools, Floats
-from ulterior.estimate.results import Estimate
+from ulterior.estimate.estimates import Estimate
 from ulterior.imitate.maxent.decisions import Decisions
 from ulterior.imitate.maxent.objective import RewardObjective, WeightObjective
 from ulterior.model.counting import REMEDIES_FOR_UNSEEN
@@ -50,21 +50,22 @@ def _chosen_once(decisions: Decisions) -> Bools:
 
 def _shifts(decisions: Decisions, once: Bools, features: Features, found: Estimate) -> Floats:
     """Return how many standard errors the twins would move each weight."""
-    objective = WeightObjective(rewards := RewardObjective(decisions, "likelihood"), features)
-    pair_rewards, states = objective.features.rewards(found.weights), decisions.mdp.pairs.states
-    before = rewards.evaluate(pair_rewards)
-    fisher, noise = objective.curvature(found.weights)
-    pairs = decisions.split(decisions.keys)[1]
+    objective = WeightObjective(rewards := RewardObjective(decisions), features)
+    if (before := objective.at(found.weights)) is None:
+        return np.full(len(features), np.inf)
+    (fisher, noise), states = before.curvature(), decisions.mdp.pairs.states
+    times, pairs = decisions.split(decisions.keys)
     visits = sums_by(states[pairs], decisions.weights)[states[pairs[once]]]
-    due = visits * np.exp(rewards.log_probabilities(*decisions.split(decisions.keys[once])))
+    chances = objective.solved(found.weights).sweeps.policy_of(times[once], pairs[once])
     # Two options that are alike act as one with a higher reward.
-    pair_rewards[pairs[once]] += np.log1p(decisions.weights[once] / due)
-    if before is None or (after := rewards.evaluate(pair_rewards)) is None:
+    pair_rewards = objective.features.rewards(found.weights)
+    pair_rewards[pairs[once]] += np.log1p(decisions.weights[once] / visits / chances.clip(1e-300))
+    if (after := rewards.at(pair_rewards)) is None:
         return np.full(len(features), np.inf)
     diagonal = (fisher if fisher.ndim == 1 else fisher.diagonal()) + found.l2
     free = ~found.is_fixed & (diagonal > noise)
     units = np.where(free, diagonal, np.inf) ** -0.5
-    pull = units * objective.features.totals(after[1] - before[1])
+    pull = units * (objective.features.totals(after.by_reward) - before.gradient)
     if fisher.ndim == 1:
         return np.asarray(np.abs(pull))
     covariance = np.linalg.pinv((fisher + np.diag(found.l2)) * units * units[:, None], 1e-10)

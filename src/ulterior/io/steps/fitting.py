@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ulterior.core.errors import InputError
-from ulterior.imitate.maxent.fit import MaxEntFit
-from ulterior.imitate.maxent.irl import maxent_irl
+from ulterior.imitate.maxent.irl import MaxEntFit, maxent_irl
 from ulterior.io.steps.features import read_features
 from ulterior.io.steps.logs import StepFormat, StepTable, read_log
 from ulterior.io.steps.mdp import read_mdp

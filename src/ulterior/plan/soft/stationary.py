@@ -13,7 +13,7 @@ from ulterior.model.mdp import MDP
 from ulterior.plan.linear import ChainSystem
 from ulterior.plan.soft import kernels
 from ulterior.plan.soft.kernels import Cells
-from ulterior.plan.soft.sweeps import NO_KEYS, Likelihood, Sweeps, Weighting
+from ulterior.plan.soft.sweeps import NO_KEYS, Likelihood, Precision, Sweeps, Weighting
 
 _NEAR_ROUNDING = 1e-11
 _LONGEST_EPISODE = 1e11  # Beyond this, rounding cannot tell a finite total from an infinite one.
@@ -44,7 +44,12 @@ class StationarySweeps(Sweeps):
         self._masses, self._is_solved = np.zeros(mdp.n_states), False
         self.iterations, self.error_bound, self.worst_state = 0, np.inf, 0
 
-    def solve(self, pair_rewards: Floats, keys: Ints = NO_KEYS) -> Floats | None:
+    def _solve(self, pair_rewards: Floats, keys: Ints, precision: Precision) -> Floats | None:
+        is_near = precision != "exact" and self._follow(pair_rewards, precision == "close")
+        return self._values[1, keys] if is_near or self._newton(pair_rewards) else None
+
+    def _newton(self, pair_rewards: Floats) -> bool:
+        """Soft policy iteration, which is Newton's method (Rust, 1987). Say whether V is finite."""
         rewards, policy = self._layout.to_slots(pair_rewards, -np.inf), self._policy
         (backed_up, values), self._is_solved = self._values[:, : self.mdp.n_states], False
         surprise = -np.log(np.maximum(policy, 1e-300))
@@ -53,13 +58,13 @@ class StationarySweeps(Sweeps):
         for iteration in range(1, 1000 + self.mdp.n_states):
             self.iterations = iteration
             if (duration := self._duration(policy)) is None:
-                return None
+                return False
             values += self._system.solve(gain, slack=_LOOSE_SOLVE / duration)
             self._backward(rewards, self._values, self._slot_policy)
             policy, gain = self._slot_policy[0, self._layout.slots], backed_up - values
             residual, size = np.abs(gain).max(), 1 + largest + np.abs(values).max()
             if not np.isfinite(residual):
-                return None
+                return False
             if residual <= 4 * EPSILON * size or previous / 2 < residual < _NEAR_ROUNDING * size:
                 break
             previous = residual
@@ -68,17 +73,18 @@ class StationarySweeps(Sweeps):
         else:
             raise ConvergenceError(f"Soft values stopped short, at a residual of {residual:.2g}.")
         if (duration := self._duration(policy)) is None:
-            return None
+            return False
         self._policy, self.error_bound = policy, 2 * duration * (residual + 8 * EPSILON * size)
         self._is_solved = True
-        return np.asarray(values[keys])
+        return True
 
-    def move(self, probabilities: Floats) -> None:
-        super().move(probabilities)
-        self._system.move(self.mdp)
+    def _move(self, mdp: MDP) -> None:
+        super()._move(mdp)
+        self._system.move(mdp)
         self._factored = None
 
-    def follow(self, pair_rewards: Floats, closely: bool = False) -> bool:
+    def _follow(self, pair_rewards: Floats, closely: bool) -> bool:
+        """Correct the last solution for a small change. Return whether that was enough."""
         rewards, sound = self._layout.to_slots(pair_rewards, -np.inf), self._policy
         backed_up, values = self._values[:, : self.mdp.n_states]
 
@@ -90,7 +96,7 @@ class StationarySweeps(Sweeps):
         if self._is_solved and self._correct(values, residual, False, closely):
             return True
         self._policy = sound
-        return super().follow(pair_rewards)
+        return False
 
     def likelihood(self, choices: Cells) -> Likelihood:
         mdp, masses, policy = self.mdp, self._masses, self._policy
@@ -110,8 +116,8 @@ class StationarySweeps(Sweeps):
         backed_up, values = self._values[:, : mdp.n_states]
         value = np.einsum("i,i", choices.values, np.log(np.maximum(policy[choices.keys], 1e-300)))
         value += np.einsum("i,i", visits - masses, backed_up - values)  # For what V still lacks.
-        slopes = np.repeat(mdp.discount * surplus, np.diff(matrix.indptr))
-        return Likelihood(float(value), surplus, slopes * values.take(matrix.indices))
+        gradients = np.repeat(mdp.discount * surplus, np.diff(matrix.indptr))
+        return Likelihood(float(value), surplus, gradients * values.take(matrix.indices))
 
     def _correct(
         self, unknown: Floats, residual: Callable[[], Floats], transposed: bool, closely: bool
@@ -172,12 +178,14 @@ class StationarySweeps(Sweeps):
         given[cells.keys] = cells.values
         if by == "cells":
             return given
+        self._use(self._policy)
         masses = self._system.solve(given, transposed=True)
         return masses if by == "masses" else np.maximum(masses, 0)
 
     def _sweep_derivative(self, work: kernels.Tangents, cells: Cells, by: Weighting) -> None:
         # From ∇V = 0, one step gives the expected features; from the true ∇V, all that is wanted.
         weights = self._weights(cells, by)[None]
+        self._use(self._policy)
         self._derivative(0, self._slot_policy, 0 * weights, work._replace(probes=NO_KEYS))
         used = work.gradients[0].any(axis=0)
         if used.any():

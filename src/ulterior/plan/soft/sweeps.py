@@ -1,6 +1,7 @@
 """Soft dynamic programming as three operations, which every use of soft values is built from.
 
-With V_h(s) = log Σ_a exp Q_h(s, a) and π its softmax policy, for signed *sources* m_h(s):
+These are the equations of `plan.equations`, compiled. With V_h(s) = log Σ_a exp Q_h(s, a) and π its
+softmax policy, for signed *sources* m_h(s):
 
     solve          V and π, backward in time
     flows          Σ_h π_h λ_h, where λ_h = m_h + γ Pᵀ(π λ)_{h−1}: the gradient of Σ m·V in r
@@ -8,12 +9,12 @@ With V_h(s) = log Σ_a exp Q_h(s, a) and π its softmax policy, for signed *sour
 
 With no horizon there is one time, 0, and each sweep is a linear system.
 
-A fit of the transitions too repeats `move`, `follow` and `likelihood`. The last gives Σ c log π for
-choices c. Its gradient in r is the choices less their flows, x; and in P(s' | s, a) it is
-γ Σ_h x_h(s, a) V_{h+1}(s').
+Where the transitions are fitted too, `likelihood` gives Σ c log π for choices c. Its gradient in r
+is the choices less their flows, x; and in P(s' | s, a) it is γ Σ_h x_h(s, a) V_{h+1}(s').
 """
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -32,7 +33,11 @@ from ulterior.plan.soft.layout import Layout
 Weighting: TypeAlias = Literal["cells", "masses", "positive masses"]
 """What weighs each state's covariance: the cells as given, or the λ that flows from them."""
 
+Precision: TypeAlias = Literal["exact", "close", "rough"]
+"""The error in V: rounding; next to none; or a small share of its change since the last solve."""
+
 NO_KEYS: Ints = np.zeros(0, np.int64)
+NO_CELLS = Cells(NO_KEYS, np.zeros(0))
 
 
 class Derivatives(NamedTuple):
@@ -41,13 +46,13 @@ class Derivatives(NamedTuple):
     Attributes:
         covariance: Σ weight · Cov_π(∇Q), shape (d, d).
         sizes: Σ |weight| · (∇V)², shape (d,).
-        q_slopes, value_slopes: ∇Q of each probed pair, and ∇V of its state; shape (probes, d).
+        q_gradients, value_gradients: ∇Q of each probed pair, and ∇V of its state: (probes, d).
     """
 
     covariance: Floats
     sizes: Floats
-    q_slopes: Floats
-    value_slopes: Floats
+    q_gradients: Floats
+    value_gradients: Floats
 
 
 class Likelihood(NamedTuple):
@@ -58,17 +63,82 @@ class Likelihood(NamedTuple):
     by_transition: Floats
 
 
+class _Problem(NamedTuple):
+    pair_rewards: Floats
+    probabilities: Floats
+    precision: Precision
+
+    def answers(self, other: "_Problem") -> bool:
+        """Return whether its solution is the other's too."""
+        is_same = self.probabilities is other.probabilities and self.precision == "exact"
+        return is_same and np.array_equal(self.pair_rewards, other.pair_rewards)
+
+
+@dataclass(frozen=True)
+class SoftValues:
+    """One solution of the soft Bellman equation. `values` is V at the keys that were asked for."""
+
+    values: Floats
+    _problem: _Problem
+    _work_space: "Sweeps"
+
+    @property
+    def sweeps(self) -> "Sweeps":
+        """The work space with this solution in it: solved again, if another has used it since."""
+        if self._work_space._problem is not self._problem:
+            self._work_space._load(self._problem, NO_KEYS)
+        return self._work_space
+
+
 class Sweeps(ABC):
-    """The work space for one MDP, whose own rewards are ignored. Use it from one thread."""
+    """The work space for one MDP, whose own rewards are ignored. Use it from one thread.
+
+    It has room for one solution. Call `solve`, and ask the rest through `SoftValues.sweeps`.
+
+    Attributes:
+        mdp: With the transitions' probabilities of the solution that it holds.
+    """
 
     def __init__(self, mdp: MDP) -> None:
-        self.mdp = mdp
+        self.mdp = self._given = mdp
         self._layout = Layout(mdp)
+        self._problem: _Problem | None = None
         self._prepared: tuple[Features, kernels.Tangents] | None = None
 
+    def solve(
+        self,
+        pair_rewards: Floats,
+        keys: Ints = NO_KEYS,
+        probabilities: Floats | None = None,
+        precision: Precision = "exact",
+    ) -> SoftValues | None:
+        """Return the solution for these rewards, or None if V is infinite.
+
+        Args:
+            keys: Where V is wanted: sorted, and each time * S + state.
+            probabilities: Other values for the entries of the MDP's `pair_transitions`.
+        """
+        own = self._given.pair_transitions.data
+        problem = _Problem(pair_rewards, own if probabilities is None else probabilities, precision)
+        if not len(keys) and self._problem and self._problem.answers(problem):
+            return SoftValues(np.zeros(0), self._problem, self)
+        values = self._load(problem, keys)
+        return None if values is None else SoftValues(values, problem, self)
+
+    def _load(self, problem: _Problem, keys: Ints) -> Floats | None:
+        self._problem = None  # Stays so if the solve diverges or is interrupted.
+        if problem.probabilities is not self.mdp.pair_transitions.data:
+            self._move(self._given.with_probabilities(problem.probabilities))
+        if (values := self._solve(problem.pair_rewards, keys, problem.precision)) is not None:
+            self._problem = problem
+        return values
+
+    def _move(self, mdp: MDP) -> None:
+        self.mdp = mdp
+        self._layout.move(mdp)
+
     @abstractmethod
-    def solve(self, pair_rewards: Floats, keys: Ints = NO_KEYS) -> Floats | None:
-        """Solve for these rewards. Return V at the sorted keys time * S + state, if finite."""
+    def _solve(self, pair_rewards: Floats, keys: Ints, precision: Precision) -> Floats | None: ...
 
     @abstractmethod
     def policy_at(self, step: int, pairs: slice = slice(None)) -> Floats:
@@ -81,19 +151,6 @@ class Sweeps(ABC):
     @abstractmethod
     def flows_by_step(self, sources: Cells) -> Floats:
         """Return each pair's discounted flow at each time, shape (H or 1, pairs)."""
-
-    def move(self, probabilities: Floats) -> None:
-        """Give the entries of the MDP's `pair_transitions` other values, for the next solve."""
-        self.mdp = self.mdp.with_probabilities(probabilities)
-        self._layout.move(self.mdp)
-
-    def follow(self, pair_rewards: Floats, closely: bool = False) -> bool:
-        """Solve to a small share of the change since last time. Return whether V is finite.
-
-        Args:
-            closely: Leave next to nothing, however large that change was.
-        """
-        return self.solve(pair_rewards) is not None
 
     @abstractmethod
     def policy_of(self, steps: Ints, pairs: Ints) -> Floats:
@@ -163,7 +220,7 @@ class Sweeps(ABC):
         layout.sweep(kernels.backward, len(policy), *arguments, reverse=True)
 
     def _derivative(
-        self, slab_start: int, policy: Floats, weights: Floats, work: kernels.Tangents
+        self, segment_start: int, policy: Floats, weights: Floats, work: kernels.Tangents
     ) -> None:
         matrix, blocks = self.mdp.pair_transitions, work.features.shape[1] / WIDTH
         self._layout.sweep(
@@ -174,7 +231,7 @@ class Sweeps(ABC):
             unsigned(self._layout.slots),
             kernels.Rows(unsigned(matrix.indptr), unsigned(matrix.indices), matrix.data),
             self.mdp.discount,
-            slab_start,
+            segment_start,
             policy,
             weights,
             work,

@@ -1,214 +1,84 @@
-"""Fitted weights, their errors, and the table and caveats that report them."""
+"""A fit whose reward is a weighted sum of features: its tests, and the table that reports it."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar
 
 import numpy as np
 
-from ulterior.core.archive.file import Saveable
-from ulterior.core.errors import InputError
-from ulterior.core.exports import Exportable
-from ulterior.core.intervals import critical_value
 from ulterior.core.markup import Columns
-from ulterior.core.text import aligned, counted, fact_lines, listing, number, paragraphs, suggestion
+from ulterior.core.text import aligned, counted, fact_lines, listing, number, paragraphs
 from ulterior.core.types import Bools, Floats
-from ulterior.estimate.inference import ErrorKind, Scores
+from ulterior.estimate.conditioning import Conditioning, Design
+from ulterior.estimate.estimates import Estimate
+from ulterior.estimate.fit import Fit
+from ulterior.estimate.looseness import Unseen, unseen_direction
+from ulterior.estimate.objective import Objective
+from ulterior.estimate.samples import Sample
 
 _MOST_ROWS_SHOWN = 60
 _WIDENING_WORTH_SAYING = 1.5
-FEW_UNITS = 30
+_FEW_UNITS = 30
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Estimate(Saveable):
-    """Weights that maximise an objective, and how well the data fix them.
+class LinearFit(Estimate, Fit):
+    """A `Fit` with named weights. Build one from an estimate as `Kind(**vars(estimate), ...)`."""
 
-    Attributes:
-        names: The features' names, in the order of every array.
-        covariance: Shape (d, d), or None. It holds for any combination of the weights that does
-            not change along `flat_directions`.
-        flat_directions: Columns along which the weights can move without changing the fit; None
-            if there are too many weights to check.
-        l2: Each weight's penalty.
-        objective: The value reached, without the penalty.
-        trace: The penalised objective at the start and after each step.
-        errors: How the covariance was found.
-        error_unit: What robust or outer-product errors treat as independent, and
-            `n_error_units` how many of those there are.
-        covariance_root: What `error_axes` returns, where rounding would hide it in `covariance`.
-        nuisance: Any other parameters that were fitted: the probabilities of counted transitions.
-        possible_bias: How far the thin data behind those may leave each weight short. The
-            errors are wider by that much.
-    """
-
-    names: tuple[str, ...]
-    weights: Floats
-    covariance: Floats | None
-    flat_directions: Floats | None
-    is_fixed: Bools
-    is_unidentified: Bools
-    is_unbounded: Bools
-    l2: Floats
-    objective: float
-    converged: bool
-    iterations: int
-    trace: Floats
-    errors: ErrorKind
-    error_unit: str | None
-    n_error_units: float | None
-    covariance_root: Floats | None = None
-    nuisance: Floats | None = None
-    possible_bias: Floats | None = None
-
-    def _named(self, mask: Bools) -> tuple[str, ...]:
-        return tuple(self.names[index] for index in np.flatnonzero(mask))
-
-    def position(self, name: str) -> int:
-        """Return where a feature stands in every array."""
-        if name not in self.names:
-            raise InputError(f"There is no feature {name!r}.{suggestion(str(name), self.names)}")
-        return self.names.index(name)
+    is_regular: ClassVar[bool] = True
+    """Whether the likelihood-ratio test is valid between this and a special case of it."""
 
     @property
-    def unidentified(self) -> tuple[str, ...]:
-        """The features whose weights the data cannot tell from other values."""
-        return self._named(self.is_unidentified)
+    def base(self) -> "LinearFit":
+        """The fit that holds the model and the data: of groups or classes, the pooled one."""
+        return self
 
     @property
-    def unbounded(self) -> tuple[str, ...]:
-        """The features whose weights would grow without limit."""
-        return self._named(self.is_unbounded)
+    def discount(self) -> float | None:
+        """The model's discount, if it has one."""
+        return None
 
     @property
-    def is_free(self) -> Bools:
-        """Which weights are neither held fixed nor penalised."""
-        return np.asarray(~self.is_fixed & (self.l2 == 0))
+    def horizon(self) -> int | None:
+        """The model's horizon, if it has one."""
+        return None
 
-    @property
-    def is_undetermined(self) -> Bools:
-        """Which weights the data do not fix, for either reason."""
-        return self.is_unidentified | self.is_unbounded
+    def discounted(self, discount: float, **changes: Any) -> "LinearFit":
+        """Fit again from scratch, with another discount."""
+        raise self.refusal("change its discount")
 
-    @property
-    def undetermined(self) -> tuple[str, ...]:
-        """The unidentified features, and then the unbounded ones."""
-        return self.unidentified + self.unbounded
+    def log_probabilities(self, sample: Sample) -> Floats:
+        """Return each observation's, in a sample of the `base`."""
+        return sample.log_probabilities_of(self.weights, self.nuisance)
 
-    @property
-    def fixed(self) -> dict[str, float]:
-        """The weights that were held at given values."""
-        held = self.weights[self.is_fixed].tolist()
-        return dict(zip(self._named(self.is_fixed), held, strict=True))
+    def variable(self) -> Bools:
+        """Return which weights may differ among groups or classes."""
+        return ~self.is_fixed
 
-    @property
-    def std_errors(self) -> Floats:
-        """Each weight's standard error, or NaN where it has none."""
-        if self.covariance is None:
-            return np.full(len(self.names), np.nan)
-        without = self.is_fixed | self.is_undetermined
-        return np.where(without, np.nan, np.sqrt(np.abs(self.covariance.diagonal())))
+    def design(self) -> Design:
+        """Return the features, by whose sizes and likenesses rounding is judged."""
+        return Design(np.eye(len(self.names)))
 
-    @property
-    def widening_for_bias(self) -> float:
-        """About the largest factor by which `possible_bias` has raised a weight's variance."""
-        if self.possible_bias is None:
-            return 1.0
-        shares = np.abs(np.nan_to_num(self.possible_bias / self.std_errors))
-        return float(max(1 - shares.max(), 1e-6) ** -2)
+    def conditioning(self, usable: Bools | None = None) -> Conditioning:
+        """Return what sets the features well apart. By default, any free one is `usable`."""
+        return Conditioning.of(self.design(), self.is_free if usable is None else usable)
 
-    def error_axes(self) -> Floats:
-        """Return columns whose outer products add up to the covariance."""
-        if self.covariance_root is not None:
-            return self.covariance_root
-        assert self.covariance is not None
-        units = np.sqrt(np.abs(self.covariance.diagonal()))
-        units[units == 0] = 1
-        sizes, axes = np.linalg.eigh(self.covariance / units / units[:, None])
-        return np.asarray((units[:, None] * axes * np.sqrt(np.abs(sizes)))[:, sizes > 1e-13])
+    def maximand(self, conditioning: Conditioning) -> Objective:
+        """Return what was maximised, without its penalty, in the conditioned features."""
+        return replace(self.sample_of(), conditioner=lambda: conditioning).objective()
 
-    def with_errors(self, covariance: Floats | None, units: Scores | None) -> Self:
-        """Return it with this covariance, which treats any `units` as independent."""
-        unit, count = (units.unit, units.n_units) if units else (None, None)
-        return replace(self, covariance=covariance, error_unit=unit, n_error_units=count)
+    def unseen_direction(self) -> Unseen | None:
+        """Return a mix of all the moves of the weights that the data cannot see, if any."""
+        return unseen_direction(self, self.design, self.maximand)
 
-    def mapped(self, matrix: Any) -> Self:
-        """Return the estimate of `matrix` times the weights."""
-        changes = {
-            name: matrix @ getattr(self, name)
-            for name in ("weights", "flat_directions", "possible_bias")
-            if getattr(self, name) is not None
-        }
-        if self.covariance is not None:
-            axes = matrix @ self.error_axes()
-            changes |= {"covariance": axes @ axes.T, "covariance_root": axes}
-        for kind in ("is_unidentified", "is_unbounded") if self.flat_directions is not None else ():
-            flat = self.flat_directions * getattr(self, kind)[:, None]
-            changes[kind] = (abs(matrix @ flat) > 1e-4 * (abs(matrix) @ abs(flat))).any(axis=1)
-        return replace(self, **changes)
-
-    @property
-    def degrees_of_freedom(self) -> float | None:
-        """Those of Student's t, which robust errors use; None where the normal is used."""
-        robust = self.errors == "robust" and self.covariance is not None
-        return self.n_error_units - 1 if robust and self.n_error_units else None
-
-    def critical_value(self, level: float = 0.95) -> float:
-        """Return how many standard errors an interval of this level reaches to each side."""
-        return critical_value(level, self.degrees_of_freedom)
-
-    def intervals(self, level: float = 0.95) -> Floats:
-        """Return each weight's confidence interval, shape (d, 2); NaN where it has no error."""
-        reach = self.critical_value(level) * self.std_errors
-        return np.column_stack([self.weights - reach, self.weights + reach])
-
-    @property
-    def statistics(self) -> Floats:
-        """Each weight divided by its standard error."""
-        errors = self.std_errors
-        return np.asarray(self.weights / np.where(errors > 0, errors, np.nan))
-
-    @property
-    def p_values(self) -> Floats:
-        """Two-sided p-values for each weight being zero."""
-        sizes = np.abs(self.statistics)
-        if self.degrees_of_freedom is None:
-            return np.array([math.erfc(size / math.sqrt(2)) for size in sizes])
-        from scipy.special import stdtr
-
-        return np.asarray(2 * stdtr(self.degrees_of_freedom, -sizes))
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Fit(Estimate, Exportable):
-    """An estimate of a reward, with what is needed to report it. Each kind of fit extends this.
-
-    Build one from an estimate as `Kind(**vars(estimate), ...)`.
-
-    Attributes:
-        log_likelihood: Of the observed decisions at these weights; NaN if the data define none.
-        n_observations: The number of independent terms in the likelihood.
-        notes: Remarks on the model and the data, which `caveats` adds to its own.
-    """
-
-    log_likelihood: float
-    n_observations: float
-    notes: tuple[str, ...] = ()
+    def loose(self) -> tuple[str, ...]:
+        return super().loose() or self.undetermined
 
     def likelihood_fault(self) -> str | None:
         """Return why likelihood-ratio tests, AIC and BIC do not apply to this fit, if so."""
-        if self.l2.any():
-            return "it has a penalty"
-        return self.fault()
-
-    def fault(self) -> str | None:
-        """Return why nothing should be concluded from these weights, if so."""
-        return None if self.converged else "it did not converge"
-
-    def require_sound(self) -> None:
-        """Raise if the fit has a `fault`."""
-        if fault := self.fault():
-            raise InputError(f"No answer can rest on this fit, as {fault}. Fit it again.")
+        if self.sampled:
+            return "it has sampling weights"
+        return "it has a penalty" if self.l2.any() else self.fault()
 
     @property
     def n_parameters(self) -> int:
@@ -268,13 +138,7 @@ class Fit(Estimate, Exportable):
         }
 
     def facts(self) -> dict[str, str]:
-        """Return the lines above the summary's table. A subclass puts its own first."""
-        outcome = "yes" if self.converged else "NO"
-        return {
-            "Log-likelihood": number(self.log_likelihood, 10),
-            "Converged": f"{outcome}, after {counted(self.iterations, 'step')}",
-            "Standard errors": self._error_method(),
-        }
+        return super().facts() | {"Standard errors": self._error_method()}
 
     def _error_method(self) -> str:
         if self.covariance is None:
@@ -286,7 +150,6 @@ class Fit(Estimate, Exportable):
         return "inverse Hessian" if self.errors == "hessian" else "outer product of the scores"
 
     def caveats(self) -> list[str]:
-        """Return, in plain words, whatever limits the meaning of these weights."""
         said = []
         if not self.converged:
             said.append(
@@ -306,7 +169,10 @@ class Fit(Estimate, Exportable):
                 f"An L2 penalty of {self.l2.max():g} pulls weights toward zero, and alone decides "
                 "any that the data leave open. Intervals do not allow for that bias."
             )
-        return [*said, *self._caveats_on_errors(), *self.notes]
+        said += self._caveats_on_errors()
+        if self.sampled and self.errors in ("hessian", "outer-product"):
+            said.append("These errors are not valid with sampling weights; robust ones are.")
+        return [*said, *self.notes]
 
     def _on_unidentified(self) -> str:
         assert self.flat_directions is not None
@@ -320,12 +186,11 @@ class Fit(Estimate, Exportable):
                 "They fix only the differences between them: adding one number to all changes "
                 "nothing. To measure the rest against one of them, hold it"
             )
-        others = " The other weights and their errors are still right."
+        any_other = bool(np.isfinite(self.std_errors).any())
+        others = " The other weights and their errors are still right." * any_other
         return (
             f"The data cannot fix the weights of: {listing(names, 10)}. {cause} (--fix "
-            f"{names[0]}=0, or fixed= in Python)."
-            + others
-            * bool(np.isfinite(self.std_errors).any())
+            f"{names[0]}=0, or fixed= in Python).{others}"
         )
 
     def _caveats_on_errors(self) -> list[str]:
@@ -347,7 +212,7 @@ class Fit(Estimate, Exportable):
                 f"The errors are up to {widening**0.5:.2g} times as wide, to allow for that. "
                 "Fewer states, or more steps, would give a sharper answer."
             ]
-        if (freedom := self.degrees_of_freedom) is not None and freedom < FEW_UNITS - 1:
+        if (freedom := self.degrees_of_freedom) is not None and freedom < _FEW_UNITS - 1:
             return [
                 f"Robust errors rest on only {freedom + 1:,.0f} units (by {self.error_unit}), "
                 "and with so few they tend to be too small."

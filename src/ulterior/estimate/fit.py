@@ -1,0 +1,203 @@
+"""What every analysis asks of a fit: to score data, refit, predict and change.
+
+A kind of fit answers the questions that it can. The others are refused here, with its reason.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
+
+from ulterior.core.archive.file import Saveable
+from ulterior.core.arrays import sums_by
+from ulterior.core.errors import InputError
+from ulterior.core.exports import Exportable
+from ulterior.core.text import counted, number
+from ulterior.core.types import Floats
+from ulterior.estimate.estimation import FitSpecification
+from ulterior.estimate.samples import Predictions, Sample
+from ulterior.model.labels import Labels
+
+OTHER_DATA, OTHER_CHOICES = "were fitted to different data", "have different choices on offer"
+
+Over: TypeAlias = Literal["long-run", "episode", "demand", "discounted"]
+"""What shares and totals are taken over."""
+
+
+class Uses(NamedTuple):
+    """How often each "action" or "link" was taken, and how often the fit expects it to be."""
+
+    kind: Literal["action", "link"]
+    labels: Labels
+    observed: Floats
+    expected: Floats
+
+
+class UnansweredError(InputError):
+    """A question that this kind of fit has no answer to."""
+
+
+class Outcome(NamedTuple):
+    """Named totals, the first of which is "value"; and columns for each state or link."""
+
+    totals: dict[str, float]
+    places: dict[str, Floats]
+    caveats: tuple[str, ...] = ()
+
+
+def named(prefix: str, names: Iterable[Any], values: Floats) -> dict[str, float]:
+    """Return totals for an `Outcome`: "share of" each action, or the "total" of each feature."""
+    return {f"{prefix} {name}": value for name, value in zip(names, values.tolist(), strict=True)}
+
+
+class Counterfactual(NamedTuple):
+    """The world as it was fitted and after a change, each as a function of the `parameters`.
+
+    Attributes:
+        parameters: The fitted weights, followed by whatever was fitted with them.
+        places: The header and the labels of the states or links, if outcomes have any.
+        behaviour: Gives the `policy`, or the route `model`, after the change.
+        nudged: If more than the weights are `uncertain`, yields the parameters after a step of a
+            given length along each axis of their covariance.
+    """
+
+    before: Callable[[Floats], Outcome]
+    after: Callable[[Floats], Outcome]
+    over: Over
+    parameters: Floats
+    places: Mapping[str, Any] = {}
+    behaviour: Callable[[Floats], dict[str, Any]] = lambda _: {}
+    nudged: Callable[[float], Iterable[Floats]] | None = None
+    uncertain: str = "the weights"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Fit(Saveable, Exportable):
+    """A reward that was fitted to observed choices. One with named weights is a `LinearFit`.
+
+    Attributes:
+        names: The features' names.
+        specification: What was fitted, and how.
+        log_likelihood: Of the observations; NaN if the data define none.
+        n_observations: The number of independent terms in the likelihood.
+        notes: Remarks on the model and the data, which `caveats` adds to its own.
+    """
+
+    names: tuple[str, ...]
+    specification: FitSpecification
+    log_likelihood: float
+    n_observations: float
+    converged: bool
+    iterations: int
+    notes: tuple[str, ...] = ()
+
+    why_not: ClassVar[str] = "it does not say how"
+    """Why this kind of fit refuses a question that it has no method for."""
+
+    @classmethod
+    def checked(cls, given: Any) -> Self:
+        """Return what a user gave as a fit, or raise if it is none of this kind."""
+        if isinstance(given, cls):
+            return given
+        if isinstance(given, Fit):
+            raise given.refusal("answer this")
+        raise InputError(f"This needs a result of fit or routes fit, not a {type(given).__name__}.")
+
+    def refusal(self, question: str) -> UnansweredError:
+        return UnansweredError(f"A {type(self).__name__} cannot {question}: {self.why_not}.")
+
+    # Scoring data.
+
+    def sample_of(self, data: Any = None, by: str | None = None) -> Sample:
+        """Return `data`, or its own, under its model. `by` is a column to take as the units."""
+        raise self.refusal("score data")
+
+    @property
+    def has_sample(self) -> bool:
+        """Whether it holds its own data, and can give each observation's probability."""
+        return True
+
+    @property
+    def sampled(self) -> bool:
+        """Whether those data have sampling weights."""
+        return False
+
+    @property
+    def cluster(self) -> str | None:
+        """The column by which errors are clustered, if any."""
+        return self.specification.cluster
+
+    def difference_from(self, other: "Fit") -> str:
+        """Return why its likelihood does not compare with the other's, or "" if it does."""
+        is_alike = type(other) is type(self) and self.sample_of().has_same_rows(other.sample_of())
+        return "" if is_alike else OTHER_DATA
+
+    # Refitting.
+
+    def refit(self, data: Any = None, /, **changes: Any) -> "Fit":
+        """Fit again: to other data, or with `changes` to the specification."""
+        raise self.refusal("be refitted")
+
+    def resampled(self, sample: Sample, counts: Floats) -> Self:
+        """Fit again without errors, with each unit of its own `sample` taken `counts` times."""
+        return self.checked(self.refit(sample.repeated(counts), errors="none"))
+
+    # Predicting.
+
+    def chances(self, sample: Sample) -> Floats:
+        """Return the probability of each entry of the sample's menus."""
+        raise self.refusal("give the chance of each option")
+
+    def predict(self, sample: Sample, wanted: Floats) -> Predictions:
+        """Return how it predicts the observations: at least those whose `wanted` is not 0."""
+        return sample.choices.predictions(self.chances(sample))
+
+    def entry_counts(self, sample: Sample) -> tuple[Floats, Floats]:
+        """Return how often each entry of the menus was taken, and is expected to be."""
+        chances, taken = self.chances(sample), sample.choices.counts(sample.weights)
+        return taken, sample.choices.menu_totals(taken) * chances
+
+    def uses(self, sample: Sample) -> Uses:
+        """Return those counts for each action."""
+        if (actions := sample.choices.actions) is None:
+            raise self.refusal("count actions")
+        counts = (
+            sums_by(actions.codes, each, len(actions.labels)) for each in self.entry_counts(sample)
+        )
+        return Uses("action", actions.labels, *counts)
+
+    def feature_counts(self, sample: Sample) -> tuple[Floats, Floats]:
+        """Return each feature's observed total, and the total that the fit expects."""
+        raise self.refusal("count features")
+
+    # Changing.
+
+    def counterfactual(self, **changes: Any) -> Counterfactual:
+        """Return the world before and after `changes`, which are its keyword arguments."""
+        raise self.refusal("answer a what-if")
+
+    # Reporting.
+
+    def is_quick(self, job: Literal["solve", "refit"]) -> bool:
+        """Return whether a report can do this within some seconds."""
+        return True
+
+    def fault(self) -> str | None:
+        """Return why nothing should be concluded from this fit, if so."""
+        return None if self.converged else "it did not converge"
+
+    def loose(self) -> tuple[str, ...]:
+        """Return the features whose part in the reward it has not settled."""
+        return () if self.converged else self.names
+
+    def require_sound(self) -> None:
+        """Raise if the fit has a `fault`."""
+        if fault := self.fault():
+            raise InputError(f"No answer can rest on this fit, as {fault}. Fit it again.")
+
+    def facts(self) -> dict[str, str]:
+        """Return the lines above the summary's table. A subclass puts its own first."""
+        outcome = "yes" if self.converged else "NO"
+        return {
+            "Log-likelihood": number(self.log_likelihood, 10),
+            "Converged": f"{outcome}, after {counted(self.iterations, 'step')}",
+        }

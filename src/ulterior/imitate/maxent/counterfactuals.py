@@ -1,0 +1,238 @@
+"""Counterfactuals in an MDP: what follows from some weights, before and after a change."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from ulterior.core.arrays import positions_in, segment_of, sums_by
+from ulterior.core.errors import InputError
+from ulterior.core.types import Bools, Floats, Ints
+from ulterior.estimate.conditioning import Conditioning
+from ulterior.estimate.fit import Counterfactual, Outcome, Over, named
+from ulterior.estimate.joint import JointLikelihood
+from ulterior.estimate.linear_fit import LinearFit
+from ulterior.imitate.maxent.counted_moves import CountedMoves
+from ulterior.imitate.maxent.objective import WeightObjective
+from ulterior.model.checking.alignment import is_labelled
+from ulterior.model.demonstrations import Demonstrations, Occupancy
+from ulterior.model.features import Features
+from ulterior.model.labels import Labels
+from ulterior.model.mdp import MDP
+from ulterior.plan.occupancies import LongRun, can_finish, whole_episode
+from ulterior.plan.soft.finite import FiniteSweeps
+from ulterior.plan.soft.kernels import Cells
+from ulterior.plan.soft.sweeps import SoftValues, Sweeps
+from ulterior.plan.soft_values import soft_policy, solve_or_raise, sweeps_for
+
+_ERROR_MOVES = 40  # They give the transitions' own part of a standard error to about a tenth.
+_MOVES_FOR_DESIGN_EFFECT = 8
+_UNSETTLED = (
+    "The policy never, or all but never, moves between some parts of the model, so its rates "
+    "depend on the start. They are those that hold for millions of steps from there."
+)
+
+
+def counterfactual(
+    old: MDP, features: Features, weights: Floats, new_features: Any, transitions: Any
+) -> Counterfactual:
+    """Return the fitted world, and that with some features or the transitions replaced."""
+    new = _changed_mdp(old, transitions)
+    order = np.arange(old.n_states) if new is old else new.states.find(old.states.values)
+    if new.n_states != old.n_states or (order < 0).any():
+        raise InputError("The new transitions must have the same states as the fitted ones.")
+    new = new.replace(start=old.start_distribution()[order.argsort()])
+    endless = any(_never_ends(mdp, can_finish(mdp)) for mdp in (old, new))
+    over: Over = "long-run" if endless else "episode"
+    both = old.actions.union(new.actions), over, (old.can_end or new.can_end) and not endless
+    before = _World(old, features, np.arange(old.n_states), *both)
+    changed = _changed_features(features, new, order.argsort(), new_features)
+    kept = None if transitions is None else _kept_entries(old, new, order)
+    after, places = _World(new, changed, order, *both, kept), {"state": old.states.values}
+    return Counterfactual(before.outcome, after.outcome, over, weights, places, after.behaviour)
+
+
+@dataclass(frozen=True)
+class _World:
+    """An MDP and its features. `order` puts its states in the order of the fitted MDP's.
+
+    `actions` and `over` speak for both worlds, so that their outcomes have the same rows. If
+    the transitions are new, `kept` says which fitted entry each one is, or −1 in a changed row.
+    """
+
+    mdp: MDP
+    features: Features
+    order: Ints
+    actions: Labels
+    over: Over
+    can_end: bool
+    kept: Ints | None = None
+    _long_run: LongRun = field(default_factory=LongRun)
+
+    def outcome(self, parameters: Floats) -> Outcome:
+        mdp, start, solved = self.mdp, self.mdp.start_distribution(), self._solved(parameters)
+        masses, caveats = self._visits(solved.sweeps, start)
+        deciding = mdp.pairs.actions >= 0
+        if self.over == "long-run":
+            masses = masses / masses[deciding].sum()
+        actions = self.actions.find(mdp.actions.values)[mdp.pairs.actions[deciding]]
+        uses = sums_by(actions, masses[deciding], len(self.actions))
+        totals = {"value": float(start @ solved.values)}
+        totals |= {"decisions": float(uses.sum())} if self.can_end else {}
+        totals |= named("share of", self.actions, uses / (uses.sum() or 1))
+        totals |= named("total", self.features.names, self.features.totals(masses))
+        places = {"occupancy": mdp.pairs.sum_by_state(masses), "value": solved.values}
+        return Outcome(totals, {k: v[self.order] for k, v in places.items()}, caveats)
+
+    def behaviour(self, parameters: Floats) -> dict[str, Any]:
+        solved, weights = self._solved(parameters), parameters[: len(self.features)]
+        mdp = solved.sweeps.mdp.replace(pair_rewards=self.features.rewards(weights))
+        return {"policy": soft_policy(mdp, solved)}
+
+    def _solved(self, parameters: Floats) -> SoftValues:
+        (weights, fitted), probabilities = np.split(parameters, [len(self.features)]), None
+        if len(fitted):
+            own, kept = self.mdp.pair_transitions.data, self.kept
+            probabilities = fitted if kept is None else np.where(kept < 0, own, fitted[kept])
+        states = np.arange(self.mdp.n_states)
+        return solve_or_raise(self._sweeps, self.features.rewards(weights), states, probabilities)
+
+    def _visits(self, sweeps: Sweeps, start: Floats) -> tuple[Floats, tuple[str, ...]]:
+        """Return each pair's visits, of which none is discounted, and what limits their meaning."""
+        mdp, finishing = sweeps.mdp, self._can_finish
+        if isinstance(sweeps, FiniteSweeps):
+            flows = sweeps.flows(Cells(np.arange(len(start)), start), discounted=False)
+            return np.maximum(flows, 0), ()
+        if _never_ends(mdp, finishing):
+            shares = self._long_run.shares(mdp, sweeps.policy_at(0), start)
+            return shares, () if self._long_run.is_settled else (_UNSETTLED,)
+        masses = whole_episode(mdp, sweeps.policy_at(0) * finishing[mdp.pairs.states], start)
+        if finishing.all() or (trapped := 1 - float(masses @ mdp.ending)) <= 1e-9:
+            return masses, ()
+        return masses, (
+            f"Some episodes ({trapped:.2%}) reach a state such as "
+            f"{mdp.states[finishing.argmin()]!r}, from which none can end. Shares and totals "
+            "count them only until then.",
+        )
+
+    @cached_property
+    def _can_finish(self) -> Bools:
+        return can_finish(self.mdp)
+
+    @cached_property
+    def _sweeps(self) -> Sweeps:
+        """Kept, since each solve then starts from the last, at weights that are all but equal."""
+        return sweeps_for(self.mdp)
+
+
+def nudged_with_transitions(
+    fit: LinearFit, objective: WeightObjective, conditioning: Conditioning, step: float
+) -> Iterator[Floats]:
+    """Yield the weights and probabilities, moved by `step` along each axis of their covariance.
+
+    Along the weights' own axes the transitions follow. The other axes move the transitions alone.
+    """
+    decisions, origin = objective.rewards.decisions, conditioning.inward(fit.weights)
+    moves = CountedMoves(decisions.mdp).steered(objective.solved(origin))
+    joint = JointLikelihood(objective, moves, origin, conditioning.inward(fit.error_axes()), fit.l2)
+    coordinates = moves.coordinates(decisions.mdp.pair_transitions.data)
+    top = joint.settled(np.append(np.zeros(joint.n_steps), coordinates))
+    if (tangents := joint.tangents(top)) is None:
+        raise InputError("This fit is at no clear maximum, so its answers have no intervals.")
+
+    def nudged(move: Floats) -> Floats:
+        at = joint.arguments(top.weights + step * move)
+        return np.append(conditioning.outward(at[: len(origin)]), at[len(origin) :])
+
+    yield from map(nudged, np.linalg.solve(tangents[:, : joint.n_steps], tangents))
+    alone, widening = joint.error_moves(top, _ERROR_MOVES), 1.0
+    if fit.errors == "robust" and decisions.shown is not None:
+        # Clusters and sampling weights make the counts noisier than their sizes say.
+        first = np.array(list(islice(alone, _MOVES_FOR_DESIGN_EFFECT)))
+        clustered = WeightObjective(
+            objective.rewards, objective.features, decisions.units(fit.cluster)
+        )
+        by_cluster, by_step = (
+            joint.scores(top.weights, first, moves.terms(each))
+            .outer_product(np.eye(len(first)))
+            .trace()
+            for each in (clustered, objective)
+        )
+        alone, widening = chain(first, alone), np.sqrt(by_cluster / by_step)
+    yield from (nudged(widening * move) for move in alone)
+
+
+def _never_ends(mdp: MDP, finishing: Bools) -> bool:
+    return not finishing[mdp.start_distribution() > 0].any()
+
+
+def _kept_entries(old: MDP, new: MDP, order: Ints) -> Ints | None:
+    """Return each new transition's place among the counted ones, or −1 if its row was changed."""
+    before, after = old.pair_transitions, new.pair_transitions
+    if old.counts is None:
+        return None
+    states, actions = order.argsort(), old.actions.find(new.actions.values)[new.pairs.actions]
+    pairs = np.where(
+        actions < 0, -1, old.pairs.find(states[new.pairs.states], np.maximum(actions, 0))
+    )
+    rows, width = segment_of(after.indptr), np.int64(old.n_states)
+    keys = segment_of(before.indptr) * width + before.indices
+    found = positions_in(keys, pairs[rows] * width + states[after.indices])
+    alike = [
+        np.isclose(after.data, m.pair_transitions.data[found], 1e-5, 0)
+        for m in (old, old.as_counted())
+    ]
+    n_alike = sums_by(rows, 1.0 * ((found >= 0) & (alike[0] | alike[1])), len(pairs))
+    is_kept = (n_alike == np.diff(after.indptr)) & (n_alike == np.diff(before.indptr)[pairs])
+    return np.where(is_kept[rows], found, -1)
+
+
+def start_of(mdp: MDP, shown: Demonstrations | Occupancy) -> Floats:
+    """Return the MDP's own start distribution, or else that of the observed episodes."""
+    if mdp.start is not None or not isinstance(shown, Demonstrations):
+        return mdp.start_distribution()
+    first = shown.offsets[:-1][np.diff(shown.offsets) > 0]
+    if mdp.horizon is not None:
+        first = first[shown.steps[first] == shown.steps[first].min()]
+    weights = np.ones(len(first)) if shown.weights is None else shown.weights[first]
+    return np.asarray(sums_by(shown.states[first], weights, mdp.n_states) / weights.sum())
+
+
+def _changed_mdp(old: MDP, transitions: Any) -> MDP:
+    if transitions is None or isinstance(transitions, MDP):
+        return transitions or old
+    timing: dict[str, Any] = {"discount": old.discount, "horizon": old.horizon}
+    return MDP(transitions, **timing, terminal=old.terminal, states=old.states, actions=old.actions)
+
+
+def _changed_features(old: Features, mdp: MDP, old_states: Ints, given: Any) -> Features:
+    """Return the fitted features on the new MDP's pairs, with those that are `given` replaced."""
+    if given is None and old.pairs.same_as(mdp.pairs):
+        return old
+    pairs, parts = mdp.pairs, []
+    replaced: tuple[str, ...] = ()
+    if given is not None:
+        unnamed = not isinstance(given, Features) and not is_labelled(given)
+        new = Features.of(given, pairs, old.names if unnamed else None)
+        if unknown := [name for name in new.names if name not in old.names]:
+            raise InputError(f"The fit has no weight for the feature {unknown[0]!r}.")
+        replaced, parts = new.names, [new.of_pairs(np.arange(len(pairs)))]
+    if kept := [at for at, name in enumerate(old.names) if name not in replaced]:
+        rows = old_states[pairs.states]
+        if old.by_pair:
+            actions = old.pairs.action_labels.find(mdp.actions.values)[pairs.actions]
+            unknown_action = (actions < 0) & (pairs.actions >= 0)
+            rows = np.where(unknown_action, -1, old.pairs.find(rows, np.maximum(actions, 0)))
+        if (rows < 0).any():
+            raise InputError(f"{pairs.describe(rows.argmin())} is new, so give all its features.")
+        parts.append(old.matrix[rows][:, kept])
+    is_sparse = any(map(sparse.issparse, parts))
+    matrix = (
+        sparse.hstack(list(map(sparse.csr_array, parts)), "csr") if is_sparse else np.hstack(parts)
+    )
+    position = {name: at for at, name in enumerate([*replaced, *(old.names[at] for at in kept)])}
+    return Features.checked(pairs, matrix[:, [position[n] for n in old.names]], old.names, True)

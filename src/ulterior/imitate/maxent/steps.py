@@ -1,0 +1,308 @@
+"""What every fit to decisions in an MDP shares, whatever the form of its reward."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from ulterior.core.archive.file import Saveable
+from ulterior.core.arrays import members, renumber, segment_of, sums_by
+from ulterior.core.checks import check_choice, check_positive
+from ulterior.core.errors import InputError
+from ulterior.core.text import counted, number, suggestion
+from ulterior.core.types import Floats, Ints
+from ulterior.estimate.estimation import FitSpecification
+from ulterior.estimate.fit import OTHER_CHOICES, OTHER_DATA, Fit
+from ulterior.estimate.samples import Choices, Sample
+from ulterior.imitate.maxent import contrasts
+from ulterior.imitate.maxent.counted_moves import CountedMoves, has_counted_moves
+from ulterior.imitate.maxent.decisions import Decisions
+from ulterior.imitate.maxent.objective import (
+    Estimator,
+    RewardObjective,
+    WeightObjective,
+    conditioned,
+)
+from ulterior.model.checking.stopping import check_stops
+from ulterior.model.counting import recount
+from ulterior.model.demonstrations import Demonstrations, Occupancy
+from ulterior.model.features import Features
+from ulterior.model.labels import LabelColumn, Labels
+from ulterior.model.mdp import MDP
+from ulterior.model.policies.tabular import TabularPolicy
+from ulterior.plan.soft_values import solve_or_raise, sweeps_for
+
+# Sizes beyond which a job takes more than some seconds.
+_MOST_SWEPT, _MOST_ROWS = 2e8, 3_000_000
+_SWEEPS_FOR_NO_HORIZON, _OVERHEAD_OF_A_SWEEP = 300, 1500
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaxEntSpecification(FitSpecification):
+    """The choices of a fit to decisions; see `maxent_irl` for the fields."""
+
+    estimator: Estimator = "likelihood"
+    solver: Literal["newton", "gradient"] = "newton"
+    step_size: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("estimator", self.estimator, ("likelihood", "matching"))
+        check_choice("solver", self.solver, ("newton", "gradient"))
+        if self.step_size is not None:
+            if self.solver != "gradient":
+                raise InputError(
+                    'Only solver="gradient" takes a step_size; the default needs none.'
+                )
+            check_positive("step_size", self.step_size)
+        if self.errors == "outer-product" and self.estimator == "matching":
+            raise InputError("Outer-product errors are for the likelihood; use robust ones.")
+
+
+def checked_decisions(mdp: MDP, given: Any) -> tuple[Demonstrations | Occupancy, Decisions]:
+    """Return a user's demonstrations and their decisions, if the MDP explains where they stop."""
+    if isinstance(given, np.ndarray) and given.dtype.kind == "f":
+        given = Occupancy(given)
+    if isinstance(given, Occupancy):
+        given = given.over(mdp.states, mdp.actions)
+    elif not isinstance(given, Demonstrations):
+        raise InputError(
+            f"The demonstrations are a {type(given).__name__}. Give Demonstrations(states, "
+            "actions), what read_steps returns, or an Occupancy."
+        )
+    decisions = Decisions.of(mdp.as_counted(), given)
+    if isinstance(given, Demonstrations):
+        check_stops(given, decisions.mdp)
+    return given, decisions
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StepSample(Sample):
+    """Decisions in an MDP."""
+
+    observation = "decision"
+    shown: Demonstrations
+    decisions: Decisions
+    features: Features
+
+    def objective(self, weights: Floats | None = None) -> WeightObjective:
+        mdp, weights = self.decisions.mdp, self.weights if weights is None else weights
+        decisions = replace(self._timed, mdp=mdp.as_counted(), weights=weights)
+        return WeightObjective(RewardObjective(decisions), self._conditioned)
+
+    def log_probabilities(self, at: Floats) -> Floats | None:
+        keys, index = self._distinct
+        logs = self._whole.log_probabilities(at, *self.decisions.split(keys))
+        return None if logs is None else logs[index]
+
+    def gradients(self, at: Floats, weights: Floats) -> Floats:
+        contrast = contrasts.likelihood(replace(self.decisions, weights=weights))
+        return contrast.gradients(self.units, self._whole.features, self._whole.solved(at))
+
+    def repeated(self, counts: Floats) -> Demonstrations:
+        shown, name = self.shown, self.units.name
+        codes = shown.groups[name].codes if name in shown.groups else shown.episode_of
+        factors = self.units.multipliers(counts)[codes]
+        return shown.replace(
+            weights=factors if shown.weights is None else factors * shown.weights,
+            weight_kind=shown.weight_kind or "frequency",
+            episodes=shown.episodes or "cut",  # The whole log has been judged; a part need not be.
+        )
+
+    @property
+    def choices(self) -> Choices:
+        return self.menus[0]
+
+    @cached_property
+    def menus(self) -> tuple[Choices, Ints, Ints]:
+        """The choices, and the time and the pair of each of their entries."""
+        decisions, mdp = self._timed, self.decisions.mdp
+        n_cells = (mdp.horizon or 1) * mdp.n_states
+        cells, menu = renumber(decisions.cells(decisions.keys), n_cells)
+        times, states = np.divmod(cells, mdp.n_states)
+        offsets, pairs = members(mdp.pairs.offsets, states)
+        times = times[segment_of(offsets)]
+        first_entry = offsets[:-1] - mdp.pairs.offsets[states]
+        taken = first_entry[menu] + decisions.split(decisions.keys)[1]
+        actions = LabelColumn(mdp.pairs.actions[pairs], mdp.actions)
+        places = LabelColumn(mdp.pairs.states[pairs], mdp.states)
+        kinds = (actions.codes, pairs, times * len(mdp.pairs) + pairs)[: 3 if mdp.horizon else 2]
+        return Choices(offsets, kinds, taken, np.arange(len(taken)), actions, places), times, pairs
+
+    def column(self, name: str) -> LabelColumn:
+        if name not in (groups := self.shown.groups):
+            raise InputError(
+                f"The fit kept no column {name!r}.{suggestion(name, list(groups))} Fit again with "
+                f"--group {name} (groups= in Python)."
+            )
+        return LabelColumn(self.decisions.column(groups[name].codes), groups[name].labels)
+
+    def marks(self) -> Ints:
+        return np.flatnonzero(np.diff(self.decisions.column(self.shown.actions)))
+
+    @cached_property
+    def nuisance(self) -> CountedMoves | None:
+        if not has_counted_moves(mdp := self.decisions.mdp):
+            return None
+        return CountedMoves(mdp).steered(solve_or_raise(sweeps_for(mdp), mdp.pair_rewards))
+
+    @cached_property
+    def outcomes(self) -> Ints | None:
+        return self.nuisance.seen_in(self.decisions) if self.nuisance else None
+
+    @cached_property
+    def _conditioned(self) -> Features:
+        return conditioned(self.features, self.decisions.mdp, self.conditioning)
+
+    @cached_property
+    def _whole(self) -> WeightObjective:
+        return self.objective()
+
+    @cached_property
+    def _distinct(self) -> tuple[Ints, Ints]:
+        mdp = self.decisions.mdp
+        return renumber(self.decisions.keys, (mdp.horizon or 1) * len(mdp.pairs))
+
+    @property
+    def _timed(self) -> Decisions:
+        if not self.decisions.timed:
+            raise InputError(
+                "With a horizon, a decision's probability depends on its time, which unordered "
+                "draws do not give."
+            )
+        return self.decisions
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class StepFit(Fit):
+    """A fitted reward, with the model and the data that it belongs to.
+
+    Attributes:
+        mdp: The MDP with the fitted rewards; and if they were counted, the fitted transitions.
+        policy: Its soft-optimal policy.
+        features, demonstrations: None only in a neural reward's file of format 1.
+        step_format: How the table of steps was read, if there was one.
+    """
+
+    specification: MaxEntSpecification
+    mdp: MDP
+    policy: TabularPolicy
+    features: Features | None = None
+    demonstrations: Demonstrations | Occupancy | None = None
+    step_format: Saveable | None = None
+
+    @property
+    def rewards(self) -> Floats:
+        """The fitted reward of each (state, action), with −inf for unavailable actions."""
+        return self.mdp.rewards
+
+    @property
+    def estimator(self) -> Estimator:
+        return self.specification.estimator
+
+    @property
+    def sampled(self) -> bool:
+        return getattr(self.demonstrations, "weight_kind", None) == "sampling"
+
+    @property
+    def has_sample(self) -> bool:
+        shown = self.demonstrations
+        return isinstance(shown, Demonstrations) and (shown.ordered or self.mdp.horizon is None)
+
+    def sample_of(self, data: Any = None, by: str | None = None) -> StepSample:
+        if self.features is None:
+            raise InputError("This file holds no features or demonstrations. Fit the reward again.")
+        if not isinstance(shown := self.demonstrations if data is None else data, Demonstrations):
+            raise InputError(
+                f"This needs a sample of decisions, and has a {type(shown).__name__}. Give "
+                "Demonstrations, or what read_like returns."
+            )
+        decisions = Decisions.of(self.mdp, shown)
+        units = decisions.units(by or (self.cluster if data is None else None))
+        return StepSample(units=units, shown=shown, decisions=decisions, features=self.features)
+
+    def log_likelihood_of(self, demonstrations: Demonstrations) -> float:
+        """Return the log-likelihood of other demonstrations, such as some that were held out."""
+        return Decisions.of(self.mdp, demonstrations).log_likelihood(self.policy)
+
+    def difference_from(self, other: Fit) -> str:
+        if not isinstance(other, StepFit):
+            return OTHER_DATA
+        same_states = set(self.mdp.states) == set(other.mdp.states)
+        ours, theirs = (fit._totals(by_state=same_states) for fit in (self, other))
+        for mine, its, why in zip(ours, theirs, (OTHER_DATA, OTHER_CHOICES), strict=True):
+            if not _alike(mine, its):
+                return why
+        if has_counted_moves(self.mdp) or has_counted_moves(other.mdp):
+            counts = self.mdp.counts, other.mdp.counts
+            if counts[0] is None or counts[1] is None or not _alike(counts[0], counts[1]):
+                return "differ in which transitions they count, and their likelihoods include those"
+        return ""
+
+    def _totals(self, by_state: bool) -> tuple[Floats, Floats]:
+        """Return how often each action, or each pair, was taken; and how often it was on offer."""
+        assert self.demonstrations is not None
+        seen, pairs = Decisions.of(self.mdp, self.demonstrations).tallied, self.mdp.pairs
+        taken = sums_by(seen.split(seen.keys)[1], seen.weights, len(pairs))
+        offered = pairs.sum_by_state(taken)[pairs.states]
+        if by_state:
+            return taken, offered
+        return sums_by(pairs.actions + 1, taken), sums_by(pairs.actions + 1, offered)
+
+    def resampled(self, sample: Sample, counts: Floats) -> Self:
+        shown, mdp = sample.repeated(counts), self.mdp.as_declared()
+        mdp = mdp if sample.outcomes is None else recount(mdp, shown)
+        return self.checked(self.refit(shown, mdp=mdp, errors="none"))
+
+    def chances(self, sample: Any) -> Floats:
+        return self.policy.probabilities_of(*sample.menus[1:])
+
+    def feature_counts(self, sample: Any) -> tuple[Floats, Floats]:
+        """The gap is that of matching, with no step discounted. A true fit gives it mean 0."""
+        mdp, shown, decisions = self.mdp, sample.shown, sample.decisions
+        times, pairs = decisions.split(decisions.keys)
+        masses = sums_by(pairs, decisions.weights, len(mdp.pairs))
+        if decisions.timed:
+            ahead = decisions.column(shown.next_states)
+            ends = (ahead >= 0) & mdp.terminal[ahead] & (times + 1 != mdp.horizon)
+            masses += sums_by(mdp.pairs.offsets[ahead[ends]], sample.weights[ends], len(masses))
+            rows = np.arange(shown.n_steps + 1)
+            apart = shown.replace(offsets=rows, ordered=True, episode_labels=Labels(shown.n_steps))
+            decisions = replace(decisions, shown=apart)
+        features = sample.features
+        found = RewardObjective(decisions, "matching").at(mdp.pair_rewards)
+        assert found is not None  # The fit was solved at these rewards.
+        return features.totals(masses), features.totals(masses - found.by_reward)
+
+    def is_quick(self, job: Literal["solve", "refit"]) -> bool:
+        sweeps = (self.mdp.horizon or _SWEEPS_FOR_NO_HORIZON) * (
+            len(self.names) if job == "refit" else 1
+        )
+        swept = sweeps * (self.mdp.pair_transitions.nnz + _OVERHEAD_OF_A_SWEEP)
+        return swept <= _MOST_SWEPT and getattr(self.demonstrations, "n_steps", 0) <= _MOST_ROWS
+
+    def facts(self) -> dict[str, str]:
+        mdp, shown = self.mdp, self.demonstrations
+        model = [counted(mdp.n_states, "state"), counted(mdp.n_actions, "action")]
+        model += [f"discount {number(mdp.discount, 10)}"]
+        model += [f"horizon {mdp.horizon:,}" if mdp.horizon else "no horizon"]
+        data = counted(round(self.n_observations), "decision")
+        if isinstance(shown, Occupancy):
+            data = "an exact occupancy"
+        elif shown is not None:
+            episodes = f" in {counted(shown.n_episodes, 'episode')}"
+            data += episodes if shown.ordered else ", unordered"
+            data += f", with {shown.weight_kind} weights" * (shown.weight_kind is not None)
+        facts = {"Model": ", ".join(model), "Data": data}
+        if mdp.counts is not None and (counts := mdp.counts[mdp.counts > 0]).size:
+            facts["Transitions"] = (
+                f"counted from the log, with a median of {np.median(counts):,.0f} steps a pair"
+            )
+        return facts | super().facts()
+
+
+def _alike(ours: Floats, theirs: Floats) -> bool:
+    """Return whether two sets of totals agree, in whatever order their labels were."""
+    ours, theirs = np.sort(ours[ours > 0]), np.sort(theirs[theirs > 0])
+    return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=1e-9)

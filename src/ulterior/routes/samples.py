@@ -1,0 +1,129 @@
+"""Trips as analyses see them: a sample to score, and a demand to load around a change."""
+
+import warnings
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from ulterior.core.arrays import grouped, members, offsets_of, segment_of
+from ulterior.core.errors import InputError
+from ulterior.core.types import Floats, Ints
+from ulterior.estimate.fit import Counterfactual, Outcome, named
+from ulterior.estimate.samples import Choices, Sample
+from ulterior.model.labels import LabelColumn
+from ulterior.routes.likelihood import RouteLikelihood
+from ulterior.routes.model import RouteModel
+from ulterior.routes.results import Demand, Flows
+from ulterior.routes.trips import Trips
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TripSample(Sample):
+    """Trips on a network."""
+
+    observation = "trip"
+    trips: Trips
+    model: RouteModel
+
+    def objective(self, weights: Floats | None = None) -> RouteLikelihood:
+        return self._whole if weights is None else self._whole.reweighted(weights)
+
+    def log_probabilities(self, at: Floats) -> Floats | None:
+        return self._whole.log_probabilities(at)
+
+    def gradients(self, at: Floats, weights: Floats) -> Floats:
+        point = self._whole.at(at)
+        assert point is not None
+        assert point.scores is not None
+        return self.units.totals(weights[:, None] * point.scores().rows)
+
+    def repeated(self, counts: Floats) -> Trips:
+        kind: Any = "sampling" if self.units.sampled else "frequency"
+        return self.trips.weighted(self.units.weights_for(counts), kind)
+
+    def column(self, name: str) -> LabelColumn:
+        return self.trips.groups(name)
+
+    def marks(self) -> Ints:
+        return self.trips.start
+
+    @cached_property
+    def _whole(self) -> RouteLikelihood:
+        return RouteLikelihood.of(
+            self.trips, self.model.features, self.model.ends, self.conditioning
+        )
+
+    @cached_property
+    def choices(self) -> Choices:
+        """A traveller stands on a link, or at first perhaps on a node, and goes on or stops."""
+        trips, ends, n_links = self.trips, self.model.ends, len(self.trips.network.links)
+        stop, trip_of = n_links, segment_of(trips.start)
+        places, onward = trips.links.astype(np.int64), np.roll(trips.links, -1)
+        onward[trips.start[1:] - 1] = stop
+        before, after = trips.network.turns
+        arrivals: Ints = np.arange(n_links)
+        if ends.destination == "node":
+            arrivals = trips.network.link_ends("A node destination")[1]
+        if ends.origin == "node":
+            tails = trips.network.link_ends("A node origin")[0]
+            before, after = np.append(before, n_links + tails), np.append(after, np.arange(n_links))
+            places = np.append(places, n_links + trips.origins("node"))
+            onward = np.append(onward, trips.links[trips.start[:-1]])
+            trip_of = np.append(trip_of, np.arange(len(trips)))
+        n_places = n_links + len(trips.network.nodes or ())
+        goals = trips.destinations(ends.destination).astype(np.int64)[trip_of]
+        situations, menu = np.unique(goals * n_places + places, return_inverse=True)
+        goal, place = np.divmod(situations, n_places)
+        arrived = (place < n_links) & (arrivals[np.minimum(place, n_links - 1)] == goal)
+        first, order = grouped(before, n_places)
+        starts, ways = members(first, place)
+        menus, options = segment_of(starts), after[order[ways]]
+        allowed = ~(arrived & ends.first_arrival)[menus]
+        entries = np.append(menus[allowed], np.flatnonzero(arrived)) * (stop + 1)
+        entries += np.append(options[allowed], np.full(arrived.sum(), stop))
+        entries.sort()
+        menus, options = np.divmod(entries, stop + 1)
+        moves = np.where(options == stop, -1, place[menus] * stop + options)
+        # Wraps around on a vast network, where a rare clash of keys does a baseline no harm.
+        toward = moves + (goal[menus] + 1) * np.int64(n_places * stop + 1)
+        taken = np.minimum(np.searchsorted(entries, menu * (stop + 1) + onward), len(entries) - 1)
+        return Choices(offsets_of(np.bincount(menus)), (moves, toward), taken, trip_of)
+
+
+def counterfactual(fitted: RouteModel, changed: RouteModel, demand: Demand) -> Counterfactual:
+    """Return the traffic under both models. Values are averaged over the pairs that both serve."""
+    before, after = (quiet_flows(model, demand).pairs for model in (fitted, changed))
+    served = np.isfinite(before["expected_utility"] + after["expected_utility"])
+    if not before["demand"][served].any():
+        raise InputError("After this change, no route serves any of the demand.")
+    unserved = float(before["demand"][~served].sum())
+    lost = (
+        f"No route serves a demand of {unserved:,.10g}. It makes no flow, and is not in the value."
+    )
+
+    def at(model: RouteModel, weights: Floats) -> RouteModel:
+        return replace(model, weights=np.append(weights, model.weights[len(weights) :]))
+
+    def outcome(model: RouteModel, weights: Floats) -> Outcome:
+        flows = quiet_flows(at(model, weights), demand)
+        value = np.average(flows.pairs["expected_utility"][served], 0, before["demand"][served])
+        totals = named("total", flows.features, np.array(list(flows.features.values())))
+        places = {"flow": flows.links["flow"]}
+        return Outcome({"value": float(value)} | totals, places, (lost,) * bool(unserved))
+
+    return Counterfactual(
+        before=partial(outcome, fitted),
+        after=partial(outcome, changed),
+        over="demand",
+        parameters=fitted.weights,
+        places={"link_id": fitted.network.links.values},
+        behaviour=lambda weights: {"model": at(changed, weights)},
+    )
+
+
+def quiet_flows(model: RouteModel, demand: Demand) -> Flows:
+    """Return the flows, with no warning of demand that is not served."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return model.flows(demand)
