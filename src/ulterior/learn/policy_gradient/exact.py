@@ -42,8 +42,8 @@ from ulterior.model.policies.distributions import Categorical
 from ulterior.model.policies.encoding import Encoder, ObservationPart
 from ulterior.model.policies.parametric import HIDDEN, ParametricPolicy, make_policy
 from ulterior.model.policies.tabular import StochasticPolicy
-from ulterior.plan.evaluation import evaluate_policy
-from ulterior.plan.occupancies import occupancy
+from ulterior.plan.evaluation import evaluation_stages
+from ulterior.plan.occupancies import discounted_by_step
 
 _RULED_OUT = -1e30
 _DEEPEST_LOGIT = 40.0  # Such an action changes no sum, and can still come back in one step.
@@ -66,11 +66,13 @@ class _ExactSurrogate:
         self._probabilities = np.exp(self.logits)
         table = self._by_time(self._probabilities)[:, *self._cells]
         self.tabular = StochasticPolicy(pairs, table if mdp.horizon else table[0])
-        values, by_pair = _values_and_advantages(mdp, self.tabular)
-        self.value = float(mdp.start_distribution() @ values)
+        latest_first = []
+        for stage in evaluation_stages(mdp, self.tabular):
+            latest_first.append(stage.q - stage.values[pairs.states])
         self.advantages = np.zeros_like(self.logits)
-        self._by_time(self.advantages)[:, *self._cells] = by_pair
-        self.occupancy = _state_occupancy(mdp, self.tabular).ravel()
+        self._by_time(self.advantages)[::-1, *self._cells] = latest_first
+        self.value = float(mdp.start_distribution() @ stage.values)
+        self.occupancy = pairs.sum_by_state(discounted_by_step(mdp, self.tabular)).ravel()
 
     def _by_time(self, rows: Floats) -> Floats:
         return rows.reshape(-1, self.mdp.n_states, rows.shape[1])
@@ -100,24 +102,6 @@ class _ExactSurrogate:
         discount, largest = self.mdp.discount, max(float(self.advantages.max()), 0.0)
         length = min(self.mdp.horizon or math.inf, 1 / (1 - discount) if discount < 1 else math.inf)
         return largest * length if largest else 0.0
-
-
-def _values_and_advantages(mdp: MDP, policy: StochasticPolicy) -> tuple[Floats, Floats]:
-    """Return V at time 0, and A for each time and pair."""
-    values = np.zeros(mdp.n_states) if mdp.horizon else evaluate_policy(mdp, policy).values
-    advantages = np.empty((mdp.horizon or 1, len(mdp.pairs)))
-    for step in reversed(range(len(advantages))):
-        q = mdp.pair_q(values)
-        values = mdp.pairs.sum_by_state(policy.pair_probabilities(step) * q)
-        advantages[step] = q - values[mdp.pairs.states]
-    return values, advantages
-
-
-def _state_occupancy(mdp: MDP, policy: StochasticPolicy) -> Floats:
-    if mdp.horizon is None:
-        return mdp.pairs.sum_by_state(occupancy(mdp, policy, by_pair=True))
-    by_time = mdp.pairs.sum_by_state(occupancy(mdp, policy, "per-step", by_pair=True))
-    return by_time * mdp.discount ** np.arange(mdp.horizon)[:, None]
 
 
 def _by_state(mdp: MDP, observations: Any) -> Any:

@@ -77,7 +77,9 @@ def _stated(policy: Any, observations: NDArray[Any], what: str, labels: Labels) 
     """Return the policy's own `action_probabilities`, with a column for each of `labels`."""
     name, rows = "The policy's probabilities", policy.action_probabilities(observations)
     table = as_floats(name, by_header(name, rows, what, labels))
-    own = policy.actions if isinstance(policy, BatchedPolicy) else getattr(policy, "arms", None)
+    if isinstance(policy, BatchedPolicy):
+        return _aligned(table, list(policy.action_labels()), labels)
+    own = getattr(policy, "arms", None)
     return table if own is None or is_frame(rows) else _aligned(table, list(own), labels)
 
 

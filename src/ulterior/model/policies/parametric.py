@@ -67,9 +67,8 @@ class BatchedPolicy(Saveable, ABC):
     @abstractmethod
     def _log_probabilities(self, observations: Any, choices: Categorical) -> Floats: ...
 
-    @property
-    def actions(self) -> Labels:
-        """The labels of its actions, if those are discrete."""
+    def action_labels(self) -> Labels:
+        """Return the labels of its actions, or raise if those are continuous."""
         return self._choices().labels
 
     def act(
@@ -85,7 +84,7 @@ class BatchedPolicy(Saveable, ABC):
         return self.distribution.to_actions(self.draw(observations, rng))
 
     def action_probabilities(self, observations: Any) -> Floats:
-        """Return π(a|s) with a row for each observation, in the order of `actions`."""
+        """Return π(a|s) with a row for each observation, in the order of `action_labels`."""
         return np.exp(self._log_probabilities(observations, self._choices()))
 
     def over_pairs(self, pairs: Pairs, observations: Any = None) -> StochasticPolicy:
@@ -102,7 +101,7 @@ class BatchedPolicy(Saveable, ABC):
 
     def columns_of(self, pairs: Pairs) -> Ints:
         """Return each pair's position among the policy's actions, or −1 if it has none there."""
-        columns = self.actions.find(pairs.action_labels.values)
+        columns = self.action_labels().find(pairs.action_labels.values)
         if columns.max() < 0:
             raise InputError(f"The policy has no action {pairs.action_labels[0]!r} of the MDP's.")
         return np.where(pairs.actions == END, -1, columns[pairs.actions])
