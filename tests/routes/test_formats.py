@@ -319,3 +319,10 @@ def test_what_was_read_survives_saving(tmp_path):
     again = ul.load(tmp_path / "network")
     for name in "table", "node_table", "turn_table":
         np.testing.assert_equal(getattr(again, name)(), getattr(network, name)())
+
+
+@pytest.mark.parametrize("ways", [[1, None, 0], ["yes", None, "no"]])
+def test_a_blank_direction_is_not_guessed(ways):
+    links = {"link_id": [1, 2, 3], "from_node": [1, 2, 3], "to_node": [2, 3, 4], "direction": ways}
+    with pytest.raises(InputError, match="row 2: direction is blank"):
+        read_network(links)

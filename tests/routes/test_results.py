@@ -30,6 +30,8 @@ def test_a_result_opens_as_it_was_saved(said, tmp_path):
     assert said in opened.summary()
     assert opened.summary() == result.summary()
     np.testing.assert_equal(opened.table(), result.table())
+    ul.report.write_page(opened, tmp_path / "page.html")
+    assert result.title() in (tmp_path / "page.html").read_text("utf-8")
 
 
 def test_the_table_of_a_demand_reads_back():
