@@ -170,23 +170,20 @@ def what_if(
         demand: For trips, a table of origin, destination and demand. By default, the fitted trips.
     """
     fitted = _opened(fit, out, features, transitions, changes, demand)
-    given: dict[str, Any] = {}
-    renames = renamed(columns)
-    if isinstance(fitted, ul.routes.RouteFit) and not (features or transitions):
-        network = fitted.network
-        with ul.io.shared_columns(renames):
-            given["attributes"] = changes and ul.io.read_changes(changes, network, columns=renames)
-            given["demand"] = demand and ul.io.read_demand(
-                demand, network, places=places, columns=renames
-            )
-    elif hasattr(fitted, "mdp") and not (changes or demand):
-        with ul.io.shared_columns(renames):
-            given = _new_tables(fitted, features, transitions, renames)
-    else:
-        raise InputError(
-            "A fit of steps takes --features and --transitions. A fit of trips takes --changes "
-            "and --demand."
+    if (features or transitions) and not hasattr(fitted, "mdp"):
+        raise InputError("Only a fit of steps takes --features and --transitions.")
+    if (changes or demand) and not hasattr(fitted, "model"):
+        raise InputError("Only a fit of trips takes --changes and --demand.")
+    with ul.io.shared_columns(renames := renamed(columns)):
+        given = (
+            _new_tables(fitted, features, transitions, renames) if features or transitions else {}
         )
+        if changes:
+            given["attributes"] = ul.io.read_changes(changes, fitted.network, columns=renames)
+        if demand:
+            given["demand"] = ul.io.read_demand(
+                demand, fitted.network, places=places, columns=renames
+            )
     result = ul.analyse.what_if(
         fitted,
         weights=numeric_assignments("--weight", weight),

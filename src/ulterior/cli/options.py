@@ -1,8 +1,9 @@
 """Options that several commands share, so that each is spelled and explained once."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from cyclopts import Parameter, validators
 
@@ -31,14 +32,6 @@ Renames: TypeAlias = Annotated[
         help="Your own name for a column: state=zone; or step= if there is none. May be repeated.",
     ),
 ]
-Fixed: TypeAlias = Annotated[
-    tuple[str, ...],
-    Parameter(name="--fix", help="Hold a weight at a value: cost=-1. May be repeated."),
-]
-Errors: TypeAlias = Annotated[
-    Literal["hessian", "outer-product", "robust", "none"] | None,
-    Parameter(help="How to find standard errors. By default, whichever way is valid."),
-]
 Places: TypeAlias = Annotated[
     Literal["link", "node", "zone"] | None,
     Parameter(help="What the table's origins and destinations are, if that is not clear."),
@@ -47,10 +40,33 @@ Ray: TypeAlias = Annotated[
     str | None,
     Parameter(help="Share the work out on the Ray cluster at this address: HOST:PORT, or auto."),
 ]
-Checkpoint: TypeAlias = Annotated[
-    Path | None,
-    Parameter(help="Keep the fit's progress in this file, and go on from it if it exists."),
-]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Fitting:
+    """The fields of a `FitSpecification` as they are typed, and a checkpoint.
+
+    Args:
+        fixed: Hold a weight at a value: cost=-1. May be repeated.
+        l2: Subtract half this times the squared weights.
+        errors: How to find standard errors. By default, whichever way is valid.
+        cluster: The column by which robust errors are clustered. By default, the episode or trip.
+        max_iterations: The most steps that the fit may take.
+        checkpoint: Keep the fit's progress in this file, and go on from it if it exists.
+    """
+
+    fixed: Annotated[tuple[str, ...], Parameter(name="--fix")] = ()
+    l2: Annotated[float, Parameter(name="--l2")] = 0.0
+    errors: Literal["hessian", "outer-product", "robust", "none"] | None = None
+    cluster: str | None = None
+    max_iterations: int | None = None
+    checkpoint: Path | None = None
+
+    def chosen(self) -> dict[str, Any]:
+        """Return them as the arguments of a fit, without those that were left to their defaults."""
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return given | {"fixed": numeric_assignments("--fix", self.fixed)}
 
 
 def listed(values: Sequence[str]) -> list[str]:

@@ -41,7 +41,7 @@ app = App(
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class _Fitting:
+class _Fitting(options.Fitting):
     """The options that go to `routes.fit` as they are.
 
     Args:
@@ -51,9 +51,6 @@ class _Fitting:
         first_arrival: A trip must end the first time that it reaches its destination.
         offsets: Also fit a penalised reward for each link, or for each turn.
         penalty: The L2 penalty on the offsets; auto chooses it on a fifth of the trips.
-        l2: An L2 penalty on the features' weights.
-        cluster: The column by which robust errors are clustered. By default, the trip.
-        max_iterations: The most steps that the fit may take.
     """
 
     origin: Literal["link", "node"] | None = None
@@ -61,11 +58,6 @@ class _Fitting:
     first_arrival: bool = False
     offsets: Literal["link", "turn"] | None = None
     penalty: float | Literal["auto"] = 1.0
-    l2: Annotated[float, Parameter(name="--l2")] = 0.0
-    errors: options.Errors = None
-    cluster: str | None = None
-    max_iterations: int = 5000
-    checkpoint: options.Checkpoint = None
     ray: options.Ray = None
 
 
@@ -137,7 +129,6 @@ def fit(
     nodes: Path | None = None,
     crs: str | None = None,
     fitting: _Fitting = _FITTING,
-    fixed: options.Fixed = (),
     columns: Renames = (),
     fill: tuple[str, ...] = (),
     reading: _Reading = _READING,
@@ -165,7 +156,7 @@ def fit(
     in_folder = links.glob("*.csv") if links and links.is_dir() else ()
     check_out(out, trips, links, turns, nodes, *in_folder)
     check_cluster(fitting.ray)
-    renames, values = renamed(columns), options.numeric_assignments("--fix", fixed)
+    renames, chosen = renamed(columns), fitting.chosen()
     from ulterior.io.tables.sources import stored_format
 
     reads_here = fitting.ray is None or group or fitting.penalty == "auto"
@@ -175,7 +166,7 @@ def fit(
         blanks = options.assignments("--fill", fill)
         network = ul.io.read_network(links, turns, nodes, crs=crs, columns=renames, fill=blanks)
         observed = read(trips, network, columns=renames, groups=groups, **vars(reading))
-    deliver(ul.routes.fit(observed, listed(features), fixed=values, **vars(fitting)), json, out)
+    deliver(ul.routes.fit(observed, listed(features), **chosen), json, out)
 
 
 @app.command(sort_key=1)

@@ -1,6 +1,6 @@
 """The main job in one call: from tables to the reward behind them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,6 @@ from ulterior.io.steps.logs import StepFormat, StepTable, read_log
 from ulterior.io.steps.mdp import read_mdp
 from ulterior.io.tables.columns import shared_columns
 from ulterior.io.tables.sources import TableSource
-from ulterior.model.demonstrations import Stopping
 
 
 def fit_tables(
@@ -28,14 +27,6 @@ def fit_tables(
     unseen_unavailable: bool = False,
     use: Sequence[str] | None = None,
     fill_zero: bool = False,
-    columns: Mapping[str, str] | None = None,
-    first_step: int | None = None,
-    unordered: bool = False,
-    episodes: Stopping | None = None,
-    frequency_weights: str | None = None,
-    sampling_weights: str | None = None,
-    groups: Sequence[str] = (),
-    cluster: str | None = None,
     **options: Any,
 ) -> MaxEntFit:
     """Read the tables, from files or data frames, and fit them: what `ulterior fit` does.
@@ -43,22 +34,10 @@ def fit_tables(
     With no `transitions`, they are counted from the steps. The arguments are those of `read_mdp`
     or `read_log`, `read_features` and `StepFormat`; any further `options` go to `maxent_irl`.
     """
-    kept = [groups] if isinstance(groups, str) else list(groups)
-    form = StepFormat(
-        columns=dict(columns or {}),
-        first_step=first_step,
-        unordered=unordered,
-        episodes=episodes,
-        frequency_weights=frequency_weights,
-        sampling_weights=sampling_weights,
-        groups=[*kept, cluster] if cluster and cluster not in [*kept, "episode"] else kept,
-    )
-    model: dict[str, Any] = {
-        "discount": discount,
-        "horizon": horizon,
-        "terminal": terminal,
-        "start": start,
-    }
+    form = StepFormat.taken_from(options)
+    columns = form.columns
+    model: dict[str, Any] = {"discount": discount, "horizon": horizon}
+    model |= {"terminal": terminal, "start": start}
     counting: dict[str, Any] = {
         "partial": partial,
         "unavailable": unavailable,
@@ -77,4 +56,4 @@ def fit_tables(
         if shown is None:
             matching = options.get("estimator") == "matching" or options.get("solver") == "gradient"
             shown = StepTable(steps, form, horizon, mdp, sequence=matching).against(mdp)
-    return replace(maxent_irl(mdp, table, shown, cluster=cluster, **options), step_format=form)
+    return replace(maxent_irl(mdp, table, shown, **options), step_format=form)

@@ -50,6 +50,16 @@ class StepFormat(Saveable):
     groups: Sequence[str] = ()
     episodes: Stopping | None = None
 
+    @classmethod
+    def taken_from(cls, options: dict[str, Any]) -> "StepFormat":
+        """Remove these options from those of a fit, and keep any column that it clusters by."""
+        given = {name: options.pop(name) for name in vars(cls()) if name in options}
+        groups, cluster = given.get("groups", ()), options.get("cluster")
+        kept = [groups] if isinstance(groups, str) else list(groups)
+        kept += [cluster] if cluster and cluster not in [*kept, "episode"] else []
+        given.update(columns=dict(given.get("columns") or {}), groups=kept)
+        return cls(**given)
+
 
 def read_steps(source: TableSource, mdp: MDP, **options: Any) -> Demonstrations:
     """Return the decisions in a table `state, action`, and perhaps `episode, step, next_state`.
