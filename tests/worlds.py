@@ -64,14 +64,12 @@ def trajectories(world, policy, state, time=0):
                     yield chance * rest, [(time, state, action), *steps]
 
 
-def plain_soft_values(world, rewards=None):
-    """V_0 (1, S) and log π (H, S, A), by `equations`. With no horizon, H is 1."""
-    mdp = mdp_of(world)
-    arrays = equations.arrays_of(mdp if rewards is None else mdp.replace(rewards=rewards))
-    values, policies = equations.soft_value_iteration(arrays, mdp.horizon or 800)
+def log_policies(world, rewards):
+    """log π (H, S, A) for these rewards, by `equations`. With no horizon, H is 1."""
+    mdp = mdp_of(world).replace(rewards=rewards)
+    _, policies = equations.soft_value_iteration(equations.arrays_of(mdp), mdp.horizon or 800)
     with np.errstate(divide="ignore"):
-        logs = np.log(policies[: mdp.horizon or 1])
-    return values[None], np.where(mdp.terminal[:, None], 0.0, logs)
+        return np.where(mdp.terminal[:, None], 0.0, np.log(policies[: mdp.horizon or 1]))
 
 
 def differences(function, at, step=1e-5):

@@ -16,6 +16,7 @@ from benchmarks.irl.counted import scattered, simulated
 from ulterior import analyse
 from ulterior.core.errors import ConvergenceWarning
 from ulterior.imitate.maxent import counterfactuals
+from ulterior.plan import equations
 from ulterior.plan.soft import finite as sweeps_finite
 from ulterior.plan.soft import stationary as sweeps_stationary
 
@@ -48,12 +49,9 @@ class Plain:
         self.start = np.append([0, 0], np.log(self.moves[..., 1:] / self.moves[..., :1]))
 
     def log_policy(self, weights, chances):
-        values, logs = np.zeros(S), []
-        for _ in range(self.horizon or 130):
-            q = self.features @ weights + 0.8 * chances[..., :S] @ values
-            values = np.logaddexp(*q.T)
-            logs.insert(0, q - values[:, None])
-        return np.array(logs[: self.horizon or 1]), values
+        arrays = equations.ArrayMDP(chances[..., :S], self.features @ weights, 0.8)
+        values, policies = equations.soft_value_iteration(arrays, self.horizon or 130)
+        return np.log(policies[: self.horizon or 1]), values
 
     def log_chances(self, at):
         logits = np.pad(at[2:].reshape(S, A, -1), ((0, 0), (0, 0), (1, 0)))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from worlds import differences, mdp_of, plain_soft_values, small_worlds, trajectories
+from worlds import differences, log_policies, mdp_of, small_worlds, trajectories
 
 import ulterior as ul
 from ulterior.imitate.maxent.decisions import Decisions
@@ -39,7 +39,7 @@ def objective_of(mdp, features, shown, estimator):
 @given(ANY_WORLD, st.booleans())
 def test_the_likelihood_is_the_sum_of_log_probabilities(world, cut):
     mdp, features, weights, shown = sample(world, cut)
-    logs = plain_soft_values(world, features @ weights)[1]
+    logs = log_policies(world, features @ weights)
     expected = logs[shown.steps * bool(mdp.horizon), shown.states, shown.actions].sum()
     value = objective_of(mdp, features, shown, "likelihood").at(weights).value
     assert value == pytest.approx(expected, abs=1e-9)
@@ -63,7 +63,7 @@ def test_the_likelihoods_of_all_trajectories_sum_to_one(world):
 @given(small_worlds())
 def test_the_matching_gradient_is_the_gap_in_feature_counts(world):
     mdp, features, weights, shown = sample(world, cut=False)
-    policy = np.exp(plain_soft_values(world, features @ weights)[1])
+    policy = np.exp(log_policies(world, features @ weights))
     expert = mdp.discount**shown.steps @ features[shown.states, shown.actions]
     learner = sum(
         chance * mdp.discount**time * features[state, action or 0]

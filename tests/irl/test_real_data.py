@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import logsumexp
 
 import ulterior as ul
+from ulterior.plan import equations
 
 
 def command(folder, steps="steps.csv"):
@@ -44,11 +44,10 @@ def test_the_errors_of_rusts_buses_agree_with_differences_of_relative_values(rea
     features, shown = fit.features.matrix.reshape(90, 2, 2), fit.demonstrations
 
     def log_likelihood(weights):
-        values = np.zeros(90)
+        arrays, values = equations.ArrayMDP(moves, features @ weights, 0.9999), np.zeros(90)
         for _ in range(2500):
-            q = features @ weights + 0.9999 * moves @ (values - values[0])
-            values = np.logaddexp(*q.T)
-        return (q - logsumexp(q, axis=1, keepdims=True))[shown.states, shown.actions].sum()
+            values, policy = equations.soft_backup(arrays, values - values[0])
+        return np.log(policy[shown.states, shown.actions]).sum()
 
     def bend(a, b):
         corners = [

@@ -11,13 +11,14 @@ from worlds import differences, grid, mdp_of, small_worlds, trajectories
 
 import ulterior as ul
 from ulterior.core.errors import ConvergenceWarning
+from ulterior.learn.model_based.guarantees import Assumptions, value_bounds
 from ulterior.plan import equations as eq
 
 LONG = 700  # 0.95 ** LONG is below rounding.
 ANY_WORLD = small_worlds(horizons=[1, 2, 5, None])
 
 
-def close(actual, expected, atol=1e-11):
+def close(actual, expected, atol=1e-12):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=atol)
 
 
@@ -217,7 +218,7 @@ def test_the_soft_sweeps(world):
     arrays, horizon = by_hand(world), world[3]
     found = ul.soft_value_iteration(mdp_of(world))
     values, policies = eq.soft_value_iteration(arrays, horizon or LONG)
-    close(found.values, values)
+    close(found.values, values, 1e-12 if horizon else 1e-11)
     close(found.policy.probabilities(), policies if horizon else policies[0])
     close(eq.soft_backup(arrays, found.next_values)[0], values)
 
@@ -228,7 +229,9 @@ def test_evaluation_and_occupancy(world):
     policies = random_policies(arrays, mdp.horizon or 1)
     if mdp.horizon:
         given, q = policies, first_q(arrays, policies)
-        close(ul.occupancy(mdp, given, "per-step"), eq.visits_by_step(arrays, policies))
+        visits = eq.visits_by_step(arrays, policies)
+        close(ul.occupancy(mdp, given, "per-step"), visits, 1e-13)
+        close(ul.occupancy(mdp, given, "average"), visits.mean(axis=0), 1e-13)
     else:
         given, q = policies[0], eq.policy_evaluation(arrays, policies[0])
         policies = [given] * LONG
@@ -245,6 +248,21 @@ def test_evaluation_and_occupancy(world):
 def test_the_hard_solvers(solver, horizon, mdp):
     found = solver(mdp.replace(horizon=horizon))
     close(found.q, eq.value_iteration(eq.arrays_of(mdp), horizon or 400), found.error_bound + 1e-11)
+
+
+@given(ANY_WORLD)
+def test_the_robust_backup_of_a_model_that_is_known_exactly(world):
+    found = ul.policy_iteration(mdp := mdp_of(world))
+    assumed = Assumptions(0.05, (-1, 1), rewards_known=True, from_log=False)
+    best = eq.value_iteration(by_hand(world), mdp.horizon or LONG).max(axis=1)
+    close(value_bounds(found, np.zeros(len(mdp.pairs)), assumed), [best, best], 1e-10)
+
+
+def test_the_optimistic_backup_once_every_pair_has_been_tried():
+    lock = ul.learn.CombinationLock(4, 2, seed=0)
+    explored = ul.learn.ucbvi(lock, 200, seed=0)
+    best = eq.value_iteration(eq.arrays_of(ul.from_gymnasium(lock, check=False)), 4).max(axis=1)
+    close(explored.values[:4], best[:4])
 
 
 @given(small_worlds(horizons=[None]))

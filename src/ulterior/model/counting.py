@@ -11,7 +11,8 @@ from ulterior.core.arrays import as_floats, renumber
 from ulterior.core.errors import InputError
 from ulterior.core.text import counted
 from ulterior.core.types import Bools, Floats, Ints, Sparse
-from ulterior.model.checking.assembly import Rows, rows_from_arrays, terminal_mask
+from ulterior.model.checking.assembly import Rows, terminal_mask
+from ulterior.model.checking.matrices import rows_from_arrays
 from ulterior.model.checking.stopping import check_ends_countable, check_stops, outcomes
 from ulterior.model.demonstrations import ENDED, UNKNOWN, Demonstrations
 from ulterior.model.labels import Labels
@@ -84,9 +85,9 @@ def count_mdp(
 
 def recount(mdp: MDP, log: Demonstrations) -> MDP:
     """Return a counted MDP with its rows counted afresh from `log`, where that has their pairs."""
-    if (mdp := mdp.as_counted()).counts is None:
+    mdp = mdp.as_counted()
+    if mdp.counts is None:
         return mdp
-    assert mdp.counts is not None
     rows, counts = _counted_rows(log, None, (mdp.states, mdp.actions), mdp.terminal, mdp.horizon)
     pairs = mdp.pairs.find(rows.states, rows.actions)
     fresh = np.flatnonzero((pairs >= 0) & (counts > 0) & (mdp.counts[pairs] > 0))

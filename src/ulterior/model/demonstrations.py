@@ -222,18 +222,13 @@ class Demonstrations(Saveable):
             episodes = by_label("The mask", episodes, {"episode": self.episode_labels})
         picked = np.arange(self.n_episodes)[np.asarray(episodes)]
         offsets, rows = members(self.offsets, picked)
-        return self.from_rows(
-            self.states[rows],
-            self.actions[rows],
-            offsets,
-            next_states=self.next_states[rows],
-            steps=self.steps[rows],
-            ordered=self.ordered,
+        by_row = "states", "actions", "next_states", "steps"
+        return self.replace(
+            **{name: getattr(self, name)[rows] for name in by_row},
+            offsets=offsets,
             weights=None if self.weights is None else self.weights[rows],
-            weight_kind=self.weight_kind,
             groups={name: (codes[rows], labels) for name, (codes, labels) in self.groups.items()},
             episode_labels=Labels(len(picked), self.episode_labels.values[picked]),
-            episodes=self.episodes,
         )
 
     def replace(self, **changes: Any) -> Self:

@@ -14,7 +14,7 @@ from ulterior.core.arrays import frozen
 from ulterior.core.errors import InputError
 from ulterior.core.text import counted
 from ulterior.core.types import Bools, Floats, Sparse
-from ulterior.model.checking import assembly
+from ulterior.model.checking import assembly, matrices
 from ulterior.model.labels import Labels
 from ulterior.model.pairs import Pairs
 
@@ -84,7 +84,7 @@ class MDP(Saveable):
         actions: Iterable[Any] | None = None,
     ) -> None:
         timing = assembly.check_timing(discount, horizon)
-        rows = assembly.rows_from_arrays(transitions, rewards, states, actions)
+        rows = matrices.rows_from_arrays(transitions, rewards, states, actions)
         self._assemble(rows, timing, start, terminal)
 
     @classmethod
@@ -141,7 +141,7 @@ class MDP(Saveable):
             if name == "start":
                 vars(changed).update(start=assembly.check_start(value, self.states))
             elif name in ("rewards", "pair_rewards"):
-                rewards = assembly.check_rewards(value, self.pairs, by_pair=name != "rewards")
+                rewards = matrices.check_rewards(value, self.pairs, by_pair=name != "rewards")
                 vars(changed).update(pair_rewards=frozen(rewards))
             else:
                 raise InputError(f"replace() cannot change {name!r}; build a new MDP for that.")

@@ -75,8 +75,8 @@ class Pairs(Saveable):
         first = self.offsets[states]
         # Where a state offers every action, the pair is found without a search.
         found = np.minimum(first + np.maximum(actions, 0), self.offsets[1:][states] - 1)
-        held = self.actions[found]
-        missed = np.flatnonzero((held != actions) & (held != END))
+        there = self.actions[found]
+        missed = np.flatnonzero((there != actions) & (there != END))
         if len(missed):
             width = np.int64(self.n_actions + 1)
             keys = self.states * width + self.actions

@@ -14,6 +14,7 @@ from ulterior.model.mdp import MDP
 from ulterior.model.policies.adapters import as_tabular
 from ulterior.model.policies.tabular import TabularPolicy
 from ulterior.plan.linear import ChainSystem
+from ulterior.plan.reachability import recurrent_states
 from ulterior.plan.solution import Solution
 
 
@@ -86,8 +87,6 @@ def _solve(mdp: MDP, probabilities: Floats, rewards: Floats) -> tuple[Floats, fl
     if mdp.discount < 1:
         system.set_policy(probabilities)
         return system.solve(rewards), 1 / (1 - mdp.discount)
-    from ulterior.plan.reachability import recurrent_states
-
     endless = recurrent_states(mdp, probabilities)
     if len(earning := np.flatnonzero(endless & (rewards != 0))):
         raise UnboundedError(
@@ -96,10 +95,10 @@ def _solve(mdp: MDP, probabilities: Floats, rewards: Floats) -> tuple[Floats, fl
             "Give a horizon or a discount below 1."
         )
     system.set_policy(probabilities * ~endless[mdp.pairs.states])
-    values, steps = system.solve(np.column_stack([rewards, np.ones(mdp.n_states)])).T
-    if not 0.5 < steps.min() <= steps.max() < 0.1 / EPSILON:
+    values, lengths = system.solve(np.column_stack([rewards, np.ones(mdp.n_states)])).T
+    if not 0.5 < lengths.min() <= lengths.max() < 0.1 / EPSILON:
         raise UnboundedError(
-            f"From state {mdp.states[np.abs(steps).argmax()]!r} the policy takes too long to end "
+            f"From state {mdp.states[np.abs(lengths).argmax()]!r} the policy takes too long to end "
             "for its total reward to be computed. Give a horizon or a discount below 1."
         )
-    return values.copy(), 2 * float(steps.max())
+    return values.copy(), 2 * float(lengths.max())

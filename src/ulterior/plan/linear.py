@@ -1,9 +1,9 @@
 """Solves (I − γ P_π) x = b, the linear system behind values and occupancies with no horizon.
 
 The two sparse methods fail on opposite models. A well-connected chain mixes fast, so BiCGSTAB
-needs few steps, while its LU factors fill in. A grid or a queue mixes slowly, but its factors stay
-sparse. So a large system is tried iteratively, and factored from then on if that drags. A chain
-that only moves a few states along has a narrow band, whose factors cost next to nothing.
+needs few iterations, while its LU factors fill in. A grid or a queue mixes slowly, but its factors
+stay sparse. So a large system is tried iteratively, and factored from then on if that drags. A
+chain that only moves a few states along has a narrow band, whose factors cost next to nothing.
 """
 
 import math
@@ -23,7 +23,7 @@ _MOST_STATES_DENSE = 200
 _MOST_STATES_FACTORED_AT_ONCE = 1500
 _WIDEST_BAND = 24
 _WORTH_DENSE = 1 / 8  # Factors fuller than this are faster without the bookkeeping.
-_STEPS_BETWEEN_RESTARTS = 100
+_RESTART_AFTER = 100  # Iterations.
 _BACKWARD_ERROR = 2e-15
 
 
@@ -150,21 +150,16 @@ def _iterate(matrix: Sparse, rhs: Floats, slack: float) -> Floats | None:
     from scipy.sparse.linalg import bicgstab
 
     solution, size = np.zeros_like(rhs), np.linalg.norm(rhs)
-    for _ in range(3 + math.isqrt(len(rhs)) // _STEPS_BETWEEN_RESTARTS):
+    for _ in range(3 + math.isqrt(len(rhs)) // _RESTART_AFTER):
         residual = rhs - matrix @ solution
         allowed = max(slack * size, _BACKWARD_ERROR * (size + np.linalg.norm(solution)))
         if (left := np.linalg.norm(residual)) <= allowed:
             return solution
         # A guess of pure noise: a sparse first residual would make the method break down.
         guess = np.random.default_rng(0).normal(size=len(rhs)) * (1e-3 / math.sqrt(len(rhs)))
+        rtol = max(0.5 * allowed / left, 1e-10)
         with np.errstate(all="ignore"):
-            step, _ = bicgstab(
-                matrix,
-                residual / left,
-                guess,
-                rtol=max(0.5 * allowed / left, 1e-10),
-                maxiter=_STEPS_BETWEEN_RESTARTS,
-            )
+            step, _ = bicgstab(matrix, residual / left, guess, rtol=rtol, maxiter=_RESTART_AFTER)
         if not np.isfinite(step).all():
             break
         solution += left * step

@@ -5,15 +5,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ulterior.core.arrays import reachable
 from ulterior.core.checks import check_choice, check_count
 from ulterior.core.errors import InputError, UnboundedError
 from ulterior.core.resources import require_memory
-from ulterior.core.types import Bools, Floats
+from ulterior.core.types import Floats
 from ulterior.model.mdp import MDP
 from ulterior.model.policies.adapters import as_tabular
 from ulterior.model.policies.tabular import TabularPolicy
-from ulterior.plan.linear import ChainSystem, chain_of
+from ulterior.plan.linear import ChainSystem
+from ulterior.plan.reachability import require_ending
 
 OccupancyKind = Literal["discounted", "average", "per-step"]
 
@@ -103,14 +103,6 @@ def discounted_by_step(mdp: MDP, policy: TabularPolicy, start: Any = None) -> Fl
     return visits * mdp.discount ** np.arange(mdp.horizon)[:, None]
 
 
-def can_finish(mdp: MDP) -> Bools:
-    """Return the states from which some way leads to the end of the episode."""
-    if mdp.horizon is not None or not mdp.can_end:
-        return np.full(mdp.n_states, mdp.horizon is not None)
-    backward = chain_of(mdp, np.ones(len(mdp.pairs))).T.tocsr()
-    return reachable(backward, mdp.pairs.states[mdp.ending > 0])
-
-
 def whole_episode(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
     """Return each pair's expected visits, with none discounted, in an episode with no horizon.
 
@@ -160,16 +152,3 @@ def _averaged(system: ChainSystem, masses: Floats) -> tuple[Floats, float]:
         if (change := float(np.abs(masses - earlier).sum())) < _SETTLED**2:
             break
     return masses, change
-
-
-def require_ending(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
-    """Raise unless episodes from `start` surely end; return the policy on the states they visit."""
-    from ulterior.plan.reachability import recurrent_states
-
-    reached = reachable(chain_of(mdp, probabilities) > 0, np.flatnonzero(start))
-    if (endless := reached & recurrent_states(mdp, probabilities)).any():
-        raise UnboundedError(
-            f"Episodes need not end: the policy can return to state "
-            f"{mdp.states[endless.argmax()]!r} for ever. Give steps= or a horizon."
-        )
-    return np.asarray(probabilities * reached[mdp.pairs.states])

@@ -2,9 +2,9 @@
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse import csgraph
 
-from ulterior.core.arrays import segment_of
+from ulterior.core.arrays import reachable, segment_of
+from ulterior.core.errors import UnboundedError
 from ulterior.core.types import Bools, Floats, Ints, Sparse
 from ulterior.model.mdp import MDP
 from ulterior.plan.hard.problem import Problem, from_mdp
@@ -42,15 +42,34 @@ def _tries_to_end(matrix: Sparse, owners: Ints, ending: Floats) -> Floats:
     heads = owners[np.append(arrivals.indices, enders)]
     starts = np.append(arrivals.indptr, len(heads)).astype(np.int32)
     graph = sparse.csr_array((tries, heads, starts), shape=(end + 1, end + 1))
-    return np.asarray(csgraph.dijkstra(graph, indices=end)[:end])
+    return np.asarray(sparse.csgraph.dijkstra(graph, indices=end)[:end])
 
 
 def recurrent_states(mdp: MDP, probabilities: Floats) -> Bools:
     """Return the states that, once entered, the policy revisits for ever."""
     chain = chain_of(mdp, probabilities).tocoo()
     chain.eliminate_zeros()
-    n_classes, classes = csgraph.connected_components(chain, connection="strong")
+    n_classes, classes = sparse.csgraph.connected_components(chain, connection="strong")
     leaks = np.zeros(n_classes, np.bool_)
     leaks[classes[chain.row[classes[chain.row] != classes[chain.col]]]] = True
     leaks[classes[mdp.pairs.states[probabilities * mdp.ending > 0]]] = True
     return np.asarray(~leaks[classes])
+
+
+def can_finish(mdp: MDP) -> Bools:
+    """Return the states from which some way leads to the end of the episode."""
+    if mdp.horizon is not None or not mdp.can_end:
+        return np.full(mdp.n_states, mdp.horizon is not None)
+    backward = chain_of(mdp, np.ones(len(mdp.pairs))).T.tocsr()
+    return reachable(backward, mdp.pairs.states[mdp.ending > 0])
+
+
+def require_ending(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
+    """Raise unless episodes from `start` surely end; return the policy on the states they visit."""
+    reached = reachable(chain_of(mdp, probabilities) > 0, np.flatnonzero(start))
+    if (endless := reached & recurrent_states(mdp, probabilities)).any():
+        raise UnboundedError(
+            f"Episodes need not end: the policy can return to state "
+            f"{mdp.states[endless.argmax()]!r} for ever. Give steps= or a horizon."
+        )
+    return np.asarray(probabilities * reached[mdp.pairs.states])

@@ -19,7 +19,7 @@ from ulterior.core.markup import Columns
 from ulterior.core.text import counted
 from ulterior.core.types import Floats, Seed
 from ulterior.learn.model_based.guarantees import Assumptions, check_finite_duration, value_bounds
-from ulterior.learn.model_based.sampling import Sampler, Space, outline_of
+from ulterior.learn.model_based.sampling import GenerativeModel, Space, Tally, outline_of
 from ulterior.model.mdp import MDP
 from ulterior.model.policies.tabular import TabularPolicy
 from ulterior.plan.solution import Solution
@@ -141,19 +141,17 @@ def model_based_rl(
     spaces, delta = (Space(states, "state"), Space(actions, "action")), check_share("delta", delta)
     timing = {"discount": discount, "horizon": horizon}
     outline = outline_of(*spaces, rewards, available, terminal, start, timing)
-    known = None if rewards is None else outline.pair_rewards
-    limits = _reward_limits(reward_range, known)
-    rng = np.random.default_rng(seed)
-    source = Sampler(sampler, outline, spaces, limits if known is None else None, batched, rng, ray)
+    is_known = rewards is not None
+    limits = _reward_limits(reward_range, outline.pair_rewards if is_known else None)
+    source = GenerativeModel(sampler, outline, *spaces, None if is_known else limits, batched)
+    tally = Tally(source, seed, ray)
     for n_draws, risk in _schedule(draws, epsilon, delta, outline):
-        source.draw_up_to(n_draws)
-        learned = _planned(
-            source.model(), Assumptions(risk, limits, known is not None, False), delta
-        )
+        tally.draw_up_to(n_draws)
+        learned = _planned(tally.model(), Assumptions(risk, limits, is_known, False), delta)
         if epsilon is None or learned.epsilon <= epsilon:
             return learned
     warnings.warn(
-        f"{counted(source.draws, 'draw')} for each pair prove epsilon = {learned.epsilon:.3g}, "
+        f"{counted(tally.draws, 'draw')} for each pair prove epsilon = {learned.epsilon:.3g}, "
         f"not {epsilon:g}. Raise draws, or leave it out.",
         ConvergenceWarning,
         stacklevel=2,

@@ -17,7 +17,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.progress import report
 from ulterior.core.resources import require_memory
 from ulterior.core.text import listing
-from ulterior.core.types import Floats, Ints
+from ulterior.core.types import Floats, Ints, Seed
 from ulterior.model.checking.alignment import by_label
 from ulterior.model.counting import count_mdp
 from ulterior.model.demonstrations import ENDED, Demonstrations
@@ -47,7 +47,7 @@ class Space:
         self.array = np.asarray(self.items, None if len({*map(type, self.items)}) == 1 else object)
         self._indices = {item: index for index, item in enumerate(self.items)}
 
-    def holds(self, item: object) -> bool:
+    def __contains__(self, item: object) -> bool:
         """Return whether `item` is one of these, and not a collection of them."""
         return isinstance(item, Hashable) and item in self._indices
 
@@ -87,8 +87,8 @@ def outline_of(
     outline = MDP(
         sparse.csr_array(stays, shape=(n_pairs, shape[0])),
         rewards,
-        terminal=[terminal] if states.holds(terminal) else terminal,
-        start={start: 1} if states.holds(start) else start,
+        terminal=[terminal] if terminal in states else terminal,
+        start={start: 1} if start in states else start,
         states=states.labels.names,
         actions=actions.labels.names,
         **timing,
@@ -98,50 +98,35 @@ def outline_of(
     return outline
 
 
-class Sampler:
-    """Calls a generative model equally often for every pair. Memory follows the distinct outcomes.
-
-    Args:
-        reward_range: None if the outline's rewards are the true ones, so that none are drawn.
+class Tally:
+    """Draws every pair of a generative model equally often. Memory follows the distinct outcomes.
 
     Attributes:
         draws: How many times each pair has been drawn.
     """
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        outline: MDP,
-        spaces: tuple[Space, Space],
-        reward_range: tuple[float, float] | None,
-        batched: bool,
-        rng: np.random.Generator,
-        ray: RayAddress,
-    ) -> None:
-        if not callable(function):
-            raise InputError(f"The sampler is a {type(function).__name__}; give a function.")
-        takes_rng = "rng" in inspect.signature(function).parameters
-        if ray is not None and not takes_rng:
+    def __init__(self, source: "GenerativeModel", seed: Seed, ray: RayAddress) -> None:
+        if ray is not None and not source.takes_rng:
             raise InputError(
                 "On Ray, the sampler must draw from a parameter called rng. Each worker would "
                 "otherwise get a copy of its generator, and repeat the others' draws."
             )
-        self._caller = _Caller(function, takes_rng, outline, *spaces, reward_range, batched)
-        self._outline, self._rng, self._ray = outline, rng, ray
+        self._source, self._rng, self._ray = source, np.random.default_rng(seed), ray
         self.draws = self._n_tallies = 0
-        self._earned = np.zeros(len(outline.pairs))
+        self._earned = np.zeros(len(source.outline.pairs))
         self._tallies: list[tuple[Ints, Ints, Ints]] = []  # Pairs, next states and their counts.
 
     def draw_up_to(self, draws: int) -> None:
         """Draw every pair until it has been drawn this many times in all."""
         each = draws - self.draws
-        total = each * len(self._caller.deciding)
+        total = each * len(self._source.deciding)
         size = _DRAWS_IN_A_BATCH
-        if not self._caller.batched:
+        if not self._source.batched:
             size = min(-(-total // _FEWEST_PARTS), _SINGLE_DRAWS_IN_A_PART)
         seed = int(self._rng.integers(2**63))
         parts = (_Part(at, min(at + size, total), each, seed) for at in range(0, total, size))
-        for done, drawn in enumerate(map_parts(_Caller.tallied, self._caller, parts, self._ray)):
+        tallies = map_parts(GenerativeModel.tallied, self._source, parts, self._ray)
+        for done, drawn in enumerate(tallies):
             report("Sampling", f"{draws:,} draws for each pair", done * size / total)
             self._earned[drawn.pairs[0] :][: len(drawn.earned)] += drawn.earned
             self._tallies.append(drawn[:3])
@@ -151,7 +136,7 @@ class Sampler:
 
     def model(self) -> MDP:
         """Return the MDP counted from the draws so far."""
-        outline = self._outline
+        outline = self._source.outline
         pairs, reached, counts = map(np.concatenate, zip(*self._tallies, strict=True))
         log = Demonstrations.from_rows(
             outline.pairs.states[pairs],
@@ -187,16 +172,27 @@ class _Drawn(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Caller:
-    """Calls the user's function for one part of the draws, and checks its answers."""
+class GenerativeModel:
+    """Calls the user's function for one part of the draws, and checks its answers.
+
+    Attributes:
+        reward_range: None if the outline's rewards are the true ones, so that none are drawn.
+    """
 
     function: Callable[..., Any]
-    takes_rng: bool
     outline: MDP
     states: Space
     actions: Space
     reward_range: tuple[float, float] | None
     batched: bool
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise InputError(f"The sampler is a {type(self.function).__name__}; give a function.")
+
+    @cached_property
+    def takes_rng(self) -> bool:
+        return "rng" in inspect.signature(self.function).parameters
 
     @cached_property
     def deciding(self) -> Ints:

@@ -1,6 +1,6 @@
 """Checks the parts of an MDP, from any source, and puts them in the form that kernels read."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.frames import is_pandas, plain_array
 from ulterior.core.text import counted
 from ulterior.core.types import Bools, Floats, Ints, Sparse
-from ulterior.model.checking import matrices
-from ulterior.model.checking.alignment import by_label, has_keys
+from ulterior.model.checking.alignment import by_label
 from ulterior.model.labels import Labels
 from ulterior.model.pairs import END, Pairs
 
@@ -80,17 +79,6 @@ def rows_from_entries(
         np.divide(earned, total, out=expected, where=total > 0)
     ending = np.bincount(row, probabilities * ends).astype(np.float64) if ends.any() else None
     return Rows(keys // n_actions, keys % n_actions, matrix, expected, *labels, ending)
-
-
-def rows_from_arrays(
-    transitions: Any, rewards: Any, states: Iterable[Any] | None, actions: Iterable[Any] | None
-) -> Rows:
-    """Return the rows of the arrays that `MDP` takes."""
-    matrix, expected, labels = matrices.read(transitions, rewards, states, actions)
-    n_states, n_actions = map(len, labels)
-    state = np.repeat(np.arange(n_states, dtype=np.int32), n_actions)
-    action = np.tile(np.arange(n_actions, dtype=np.int32), n_states)
-    return Rows(state, action, matrix, expected, *labels)
 
 
 def assemble(rows: Rows, terminal: Any) -> tuple[Pairs, Sparse, Floats, tuple[str, ...]]:
@@ -257,26 +245,3 @@ def check_start(start: Any, states: Labels) -> Floats | None:
     if abs((total := probabilities.sum()) - 1) > SUM_TOLERANCE:
         raise InputError(f"The start probabilities sum to {total:.6g}, not 1.")
     return frozen(np.asarray(probabilities / total))
-
-
-def check_rewards(rewards: Any, pairs: Pairs, *, by_pair: bool) -> Floats:
-    """Return new rewards for existing pairs, from one for each pair or from (S,) or (S, A)."""
-    by_pair = by_pair and not has_keys(rewards)
-    given = (
-        as_floats("rewards", rewards) if by_pair else matrices.dense_rewards(rewards, pairs.axes)
-    )
-    shapes = [(len(pairs),)] if by_pair else [(pairs.n_states,), (pairs.n_states, pairs.n_actions)]
-    if given.shape not in shapes:
-        raise InputError(f"rewards has shape {given.shape}; give {' or '.join(map(str, shapes))}.")
-    if by_pair:
-        values = given.copy()
-    elif given.ndim == 1:
-        values = given[pairs.states]
-    else:
-        values, ends = given[pairs.states, pairs.actions], given[pairs.terminal]
-        values[pairs.actions == END] = highest = np.fmax.reduce(ends, axis=1)
-        if (ends < highest[:, None]).any():
-            raise InputError("A terminal state earns one reward: give all its actions the same.")
-    if len(bad := np.flatnonzero(~np.isfinite(values))):
-        raise InputError(f"The reward of {pairs.describe(bad[0])} is {values[bad[0]]}.")
-    return values

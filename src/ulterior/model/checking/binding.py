@@ -20,42 +20,34 @@ def pairs_taken(
     taken = np.empty(demonstrations.n_steps, np.int32)
     for first in range(0, len(taken), _ROWS_AT_A_TIME):
         rows = slice(first, first + _ROWS_AT_A_TIME)
-        try:
-            taken[rows] = _checked_pairs(mdp, demonstrations, rows)
-        except _RowError as fault:
-            row, message = fault.args
-            where = (place or demonstrations.describe)(first + row)
-            raise InputError(f"{where}: {message}") from None
+        taken[rows] = _checked_pairs(mdp, demonstrations, rows, place or demonstrations.describe)
     return taken
 
 
-class _RowError(Exception):
-    """Holds a row's position in its block, and what is wrong with it."""
+def _checked_pairs(
+    mdp: MDP, shown: Demonstrations, rows: slice, place: Callable[[int], str]
+) -> Ints:
+    def refuse(wrong: Bools, message: Callable[[int], str]) -> None:
+        if wrong.any():
+            row = int(wrong.argmax())
+            raise InputError(f"{place(rows.start + row)}: {message(row)}")
 
-
-def _refuse(wrong: Bools, message: Callable[[int], str]) -> None:
-    if wrong.any():
-        row = int(wrong.argmax())
-        raise _RowError(row, message(row))
-
-
-def _checked_pairs(mdp: MDP, shown: Demonstrations, rows: slice) -> Ints:
     states, actions, ahead = shown.states[rows], shown.actions[rows], shown.next_states[rows]
-    _refuse(
+    refuse(
         (states < 0) | (states >= mdp.n_states),
         lambda row: f"state index {states[row]} is not from 0 to {mdp.n_states - 1}.",
     )
-    _refuse(
+    refuse(
         (ahead < ENDED) | (ahead >= mdp.n_states),
         lambda row: f"the next state's index {ahead[row]} is not from 0 to {mdp.n_states - 1}.",
     )
     deciding = ~mdp.terminal[states]
-    _refuse(
+    refuse(
         deciding & ((actions < 0) | (actions >= mdp.n_actions)),
         lambda row: f"action index {actions[row]} is not from 0 to {mdp.n_actions - 1}.",
     )
     pairs = mdp.pairs.find(states, actions)
-    _refuse(
+    refuse(
         pairs < 0,
         lambda row: (
             f"action {mdp.actions[actions[row]]!r} is unavailable in state "
@@ -64,33 +56,14 @@ def _checked_pairs(mdp: MDP, shown: Demonstrations, rows: slice) -> Ints:
     )
     if mdp.horizon is not None and shown.ordered:
         steps, last = shown.steps[rows], mdp.horizon - 1
-        _refuse(
+        refuse(
             deciding & ((steps < 0) | (steps >= mdp.horizon)),
             lambda row: (
                 f"this decision is at time {steps[row]}, but a horizon of {mdp.horizon} has the "
                 f"times 0 to {last}. Give a longer horizon."
             ),
         )
-    _check_moves(mdp, states, pairs, ahead, deciding)
-    return pairs
-
-
-def _entries(matrix: Sparse, rows: Ints, columns: Ints) -> Floats:
-    """Return `matrix[rows, columns]`. SciPy would scan a hub's whole row for each, so bisect."""
-    low, stop = matrix.indptr[rows].astype(np.int64), matrix.indptr[rows + 1]
-    if (longest := int((stop - low).max())) <= _LONGEST_SCAN:
-        return np.asarray(matrix[rows, columns])
-    for power in reversed(range(longest.bit_length())):
-        trial = low + (1 << power)
-        low = np.where(
-            (trial < stop) & (matrix.indices.take(trial, mode="clip") <= columns), trial, low
-        )
-    found = (low < stop) & (matrix.indices.take(low, mode="clip") == columns)
-    return np.where(found, matrix.data.take(low, mode="clip"), 0.0)
-
-
-def _check_moves(mdp: MDP, states: Ints, pairs: Ints, ahead: Ints, deciding: Bools) -> None:
-    _refuse(
+    refuse(
         ~deciding & (ahead >= 0) & (ahead != states),  # Repeating the last state is mere padding.
         lambda row: (
             f"state {mdp.states[states[row]]!r} is terminal, but the episode goes on to "
@@ -110,4 +83,19 @@ def _check_moves(mdp: MDP, states: Ints, pairs: Ints, ahead: Ints, deciding: Boo
 
     # Counted transitions say only what was seen, so other logs may well show more.
     given = deciding if mdp.counts is None else deciding & (mdp.counts[pairs] == 0)
-    _refuse(given & (ahead != UNKNOWN) & (chances == 0), impossible)
+    refuse(given & (ahead != UNKNOWN) & (chances == 0), impossible)
+    return pairs
+
+
+def _entries(matrix: Sparse, rows: Ints, columns: Ints) -> Floats:
+    """Return `matrix[rows, columns]`. SciPy would scan a hub's whole row for each, so bisect."""
+    low, stop = matrix.indptr[rows].astype(np.int64), matrix.indptr[rows + 1]
+    if (longest := int((stop - low).max())) <= _LONGEST_SCAN:
+        return np.asarray(matrix[rows, columns])
+    for power in reversed(range(longest.bit_length())):
+        trial = low + (1 << power)
+        low = np.where(
+            (trial < stop) & (matrix.indices.take(trial, mode="clip") <= columns), trial, low
+        )
+    found = (low < stop) & (matrix.indices.take(low, mode="clip") == columns)
+    return np.where(found, matrix.data.take(low, mode="clip"), 0.0)

@@ -11,16 +11,18 @@ from ulterior.core.errors import InputError
 from ulterior.core.frames import is_frame
 from ulterior.core.text import counted
 from ulterior.core.types import Floats, Sparse
-from ulterior.model.checking.alignment import by_label, is_labelled
+from ulterior.model.checking.alignment import by_label, has_keys, is_labelled
+from ulterior.model.checking.assembly import Rows
 from ulterior.model.labels import Labels
+from ulterior.model.pairs import END, Pairs
 
 _Axes = Mapping[str, Labels]
 
 
-def read(
+def rows_from_arrays(
     transitions: Any, rewards: Any, states: Iterable[Any] | None, actions: Iterable[Any] | None
-) -> tuple[Sparse, Floats, tuple[Labels, Labels]]:
-    """Return a CSR matrix (S·A, S) of one's own, each row's expected reward, and the labels."""
+) -> Rows:
+    """Return the rows of the arrays that `MDP` takes, in a matrix of their own."""
     if by_action := _is_by_action(transitions):
         keys = transitions if isinstance(transitions, Mapping) else None
         first = next(iter(transitions if keys is None else keys.values()))
@@ -37,7 +39,30 @@ def read(
         rewards = _interleaved("rewards", rewards, axes)
     elif by_action and isinstance(rewards, np.ndarray | list | tuple):
         rewards = _like_the_transitions(rewards, axes)
-    return matrix, _expected_rewards(rewards, matrix, axes), labels
+    state = np.repeat(np.arange(n_states, dtype=np.int32), n_actions)
+    action = np.tile(np.arange(n_actions, dtype=np.int32), n_states)
+    return Rows(state, action, matrix, _expected_rewards(rewards, matrix, axes), *labels)
+
+
+def check_rewards(rewards: Any, pairs: Pairs, *, by_pair: bool) -> Floats:
+    """Return new rewards for existing pairs, from one for each pair or from (S,) or (S, A)."""
+    by_pair = by_pair and not has_keys(rewards)
+    given = as_floats("rewards", rewards) if by_pair else _dense_rewards(rewards, pairs.axes)
+    shapes = [(len(pairs),)] if by_pair else [(pairs.n_states,), (pairs.n_states, pairs.n_actions)]
+    if given.shape not in shapes:
+        raise InputError(f"rewards has shape {given.shape}; give {' or '.join(map(str, shapes))}.")
+    if by_pair:
+        values = given.copy()
+    elif given.ndim == 1:
+        values = given[pairs.states]
+    else:
+        values, ends = given[pairs.states, pairs.actions], given[pairs.terminal]
+        values[pairs.actions == END] = highest = np.fmax.reduce(ends, axis=1)
+        if (ends < highest[:, None]).any():
+            raise InputError("A terminal state earns one reward: give all its actions the same.")
+    if len(bad := np.flatnonzero(~np.isfinite(values))):
+        raise InputError(f"The reward of {pairs.describe(bad[0])} is {values[bad[0]]}.")
+    return values
 
 
 def _is_by_action(values: Any) -> bool:
@@ -119,7 +144,7 @@ def _as_matrix(transitions: Any) -> Sparse:
     return sparse.csr_array((transitions[present], columns, offsets), shape=present.shape)
 
 
-def dense_rewards(rewards: Any, axes: _Axes) -> Floats:
+def _dense_rewards(rewards: Any, axes: _Axes) -> Floats:
     """Return rewards as an array in the order of `axes`, with NaN for any that is not given."""
     if sparse.issparse(rewards):
         rewards = rewards.toarray()
@@ -133,7 +158,7 @@ def _expected_rewards(rewards: Any, matrix: Sparse, axes: _Axes) -> Floats:
         return np.zeros(n_states * n_actions)
     if sparse.issparse(rewards) and rewards.shape in (matrix.shape, of_moves):
         return _mean_over_moves(sparse.csr_array(rewards.reshape(matrix.shape)), matrix)
-    given = dense_rewards(rewards, axes)
+    given = _dense_rewards(rewards, axes)
     if given.shape == (n_states,):
         return np.repeat(given, n_actions)
     if given.shape == (n_states, n_actions):

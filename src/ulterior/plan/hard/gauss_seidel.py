@@ -5,7 +5,7 @@ head moves out by one level for each sweep, and its tail drops the states that h
 state is then backed up a few dozen times, however far the goal is, and the window stays in cache.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,17 @@ _ENTRIES_WORTH_COPYING = range(100_000, 40_000_000)  # Fewer are in cache; more 
 _WORK_PER_CALL = 200_000_000  # Between calls, Ctrl-C is heard.
 
 
+class _Work(NamedTuple):
+    """Level k is the states `order[starts[k]:starts[k + 1]]`."""
+
+    problem: Problem
+    order: Ints
+    starts: Ints
+    values: Floats
+    chosen: Ints
+    settled: float
+
+
 def spread_from_goal(problem: Problem, values: Floats, chosen: Ints, settled: float) -> None:
     """Raise `values` toward the optimal ones in place.
 
@@ -29,12 +40,12 @@ def spread_from_goal(problem: Problem, values: Floats, chosen: Ints, settled: fl
     """
     order, starts = outward_order(problem, values)
     if len(problem.successors) not in _ENTRIES_WORTH_COPYING:
-        _spread(problem, order, starts, values, chosen, settled)
+        _spread(_Work(problem, order, starts, values, chosen, settled))
         return
     # However the states are numbered, the window is then one run of memory.
     copy, pairs = _renumbered(problem, order)
     ordered, taken = values[order], np.empty_like(chosen)
-    _spread(copy, np.arange(len(order), dtype=order.dtype), starts, ordered, taken, settled)
+    _spread(_Work(copy, np.arange(len(order), dtype=order.dtype), starts, ordered, taken, settled))
     values[order], chosen[order] = ordered, pairs[taken]
 
 
@@ -45,7 +56,7 @@ def sweep_both_ways(problem: Problem, order: Ints, values: Floats, chosen: Ints)
     the way, whichever way it must go.
     """
     for each in order, order[::-1].copy():
-        _sweep(problem, each, np.array([0, len(order)]), 0, 1, values, chosen, 0.0)
+        _sweep(_Work(problem, each, np.array([0, len(order)]), values, chosen, 0.0), 0, 1)
 
 
 def outward_order(problem: Problem, values: Floats) -> tuple[Ints, Ints]:
@@ -65,17 +76,15 @@ def _renumbered(problem: Problem, order: Ints) -> tuple[Problem, Ints]:
     return from_parts(offsets, rows, problem.rewards[pairs], problem), pairs
 
 
-def _spread(
-    problem: Problem, order: Ints, starts: Ints, values: Floats, chosen: Ints, settled: float
-) -> None:
+def _spread(work: _Work) -> None:
     tail = head = 0
-    while head < len(starts) - 1:
-        tail, head = _roll(problem, order, starts, tail, head, values, chosen, settled)
+    while head < len(work.starts) - 1:
+        tail, head = _roll(work, tail, head)
     # Once the head has arrived, go on for as long as that is quicker than the alternatives.
     changes = [np.inf] * _SWEEPS_TO_HALVE
     while True:
-        tail, change = _sweep(problem, order, starts, tail, head, values, chosen, settled)
-        if not settled < change < changes[-_SWEEPS_TO_HALVE] / 2:
+        tail, change = _sweep(work, tail, head)
+        if not work.settled < change < changes[-_SWEEPS_TO_HALVE] / 2:
             break
         changes.append(change)
 
@@ -114,17 +123,9 @@ def _backed_up(problem: Problem, values: Floats) -> Floats:
 
 
 @kernel
-def _sweep(
-    problem: Problem,
-    order: Ints,
-    starts: Ints,
-    tail: int,
-    head: int,
-    values: Floats,
-    chosen: Ints,
-    settled: float,
-) -> tuple[int, float]:
+def _sweep(work: _Work, tail: int, head: int) -> tuple[int, float]:
     """Back up the levels from `tail` up to `head`; return the next tail and the largest change."""
+    problem, order, starts, values, chosen, settled = work
     largest, next_tail = 0.0, tail
     for level in range(tail, head):
         for place in range(np.uint64(starts[level]), np.uint64(starts[level + 1])):
@@ -138,23 +139,15 @@ def _sweep(
 
 
 @kernel
-def _roll(
-    problem: Problem,
-    order: Ints,
-    starts: Ints,
-    tail: int,
-    head: int,
-    values: Floats,
-    chosen: Ints,
-    settled: float,
-) -> tuple[int, int]:
+def _roll(work: _Work, tail: int, head: int) -> tuple[int, int]:
     """Move the window outward for a while, and return its new tail and head."""
+    problem, order, starts, _, _, _ = work
     budget = _WORK_PER_CALL * len(order) // (len(problem.successors) + len(problem.rewards))
     while head < len(starts) - 1 and budget >= 0:
         head += 1
         tail = max(tail, head - _MOST_LEVELS_IN_WINDOW)
         budget -= starts[head] - starts[tail]
-        tail, _ = _sweep(problem, order, starts, tail, head, values, chosen, settled)
+        tail, _ = _sweep(work, tail, head)
     return tail, head
 
 

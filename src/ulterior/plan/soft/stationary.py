@@ -11,6 +11,7 @@ from ulterior.core.native.simd import aligned_zeros
 from ulterior.core.types import Floats, Ints
 from ulterior.model.mdp import MDP
 from ulterior.plan.linear import ChainSystem
+from ulterior.plan.reachability import pairs_toward_end
 from ulterior.plan.soft import kernels
 from ulterior.plan.soft.kernels import Cells
 from ulterior.plan.soft.sweeps import NO_KEYS, Likelihood, Precision, Sweeps, Weighting
@@ -197,8 +198,6 @@ def _first_policy(mdp: MDP) -> Floats:
     """Return a policy whose value is finite, whatever the rewards."""
     if mdp.discount < 1:
         return np.asarray(1 / np.diff(mdp.pairs.offsets)[mdp.pairs.states])
-    from ulterior.plan.reachability import pairs_toward_end
-
     chosen = pairs_toward_end(mdp)
     if chosen.min() < 0:
         raise UnboundedError(

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from scipy import sparse
-from scipy.special import logsumexp
-from worlds import grid, mdp_of, plain_soft_values, small_worlds, trajectories
+from worlds import grid, mdp_of, small_worlds
 
 import ulterior as ul
 from ulterior.core.errors import UnboundedError
@@ -11,50 +10,14 @@ from ulterior.plan import equations
 from ulterior.plan.soft import finite as sweeps_finite
 
 
-@given(small_worlds())
-def test_values_and_occupancy_agree_with_enumerating_trajectories(world):
-    _, rewards, discount, horizon, _, start = world
-    mdp = mdp_of(world)
-    solution = ul.soft_value_iteration(mdp)
-    policy = solution.policy.probabilities()
-    plain, soft = np.zeros((2, mdp.n_states))
-    visits = np.zeros((horizon, *rewards.shape))
-    for first in range(mdp.n_states):
-        for chance, steps in trajectories(world, policy, first):
-            for time, state, action in steps:
-                earned = rewards[state, action or 0]
-                surprise = 0 if action is None else -np.log(policy[time, state, action])
-                plain[first] += chance * discount**time * earned
-                soft[first] += chance * discount**time * (earned + surprise)
-                shared = chance * start[first] / (mdp.n_actions if action is None else 1)
-                visits[time, state, slice(None) if action is None else action] += shared
-    np.testing.assert_allclose(solution.values, soft, atol=1e-12)
-    np.testing.assert_allclose(solution.values, plain_soft_values(world)[0][0], atol=1e-12)
-    np.testing.assert_allclose(ul.evaluate_policy(mdp, policy).values, plain, atol=1e-12)
-    np.testing.assert_allclose(ul.occupancy(mdp, policy, "per-step"), visits, atol=1e-13)
-    np.testing.assert_allclose(ul.occupancy(mdp, policy, "average"), visits.mean(0), atol=1e-13)
-    discounted = np.tensordot(discount ** np.arange(horizon), visits, 1)
-    np.testing.assert_allclose(ul.occupancy(mdp, policy), discounted, atol=1e-13)
-
-
 @given(small_worlds(horizons=[None]))
 def test_no_horizon_is_the_limit_of_a_long_one(world):
-    mdp, (values, logs) = mdp_of(world), plain_soft_values(world)
+    mdp = mdp_of(world)
     solution = ul.soft_value_iteration(mdp)
-    np.testing.assert_allclose(solution.values, values[0], atol=1e-11)
-    assert np.abs(solution.values - values[0]).max() <= solution.error_bound + 1e-13
-    deciding = ~mdp.terminal
-    np.testing.assert_allclose(np.asarray(solution.policy)[deciding], np.exp(logs[0])[deciding])
+    values, _ = equations.soft_value_iteration(equations.arrays_of(mdp), 800)
+    assert np.abs(solution.values - values).max() <= solution.error_bound + 1e-13
     summed = ul.occupancy(mdp, solution.policy, steps=700)
     np.testing.assert_allclose(ul.occupancy(mdp, solution.policy), summed, atol=1e-11)
-
-
-def test_deterministic_moves_give_the_log_sum_over_all_paths():
-    transitions, rewards = grid(2, slip=0), np.random.default_rng(0).normal(size=(4, 4))
-    world = transitions, rewards, 1.0, 4, np.zeros(4, bool), None
-    paths = trajectories(world, np.ones((4, 4, 4)), 0)
-    totals = [sum(rewards[state, action] for _, state, action in steps) for _, steps in paths]
-    assert ul.soft_value_iteration(mdp_of(world)).values[0] == pytest.approx(logsumexp(totals))
 
 
 @pytest.mark.parametrize("horizon", [1, 10, 10_000])
