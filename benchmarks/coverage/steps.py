@@ -7,7 +7,7 @@ from scipy import sparse
 
 import ulterior as ul
 from ulterior import analyse
-from ulterior.report.estimates import _wilson
+from ulterior.report.plots import _wilson
 
 NAMES = ("reward", "switch", "idle")
 TRUE = np.array([2.0, -0.5, 0.0])

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import ulterior as ul
-from ulterior.cli.demo_routes import demo_routes
+from ulterior.cli.demo_data import demo_routes
 from ulterior.core.errors import ConvergenceWarning
 
 

@@ -8,13 +8,13 @@ from .discount import profile_discount as profile_discount
 from .groups import GroupFit as GroupFit
 from .groups import by_group as by_group
 from .prediction import Check as Check
+from .prediction import ChoiceRates as ChoiceRates
+from .prediction import action_shares as action_shares
 from .prediction import check as check
+from .prediction import choice_rates as choice_rates
+from .prediction import feature_counts as feature_counts
 from .resampling import Bootstrap as Bootstrap
 from .resampling import bootstrap as bootstrap
-from .residuals import ChoiceRates as ChoiceRates
-from .residuals import action_shares as action_shares
-from .residuals import choice_rates as choice_rates
-from .residuals import feature_counts as feature_counts
 from .results import Analysis as Analysis
 from .scenarios import WhatIf as WhatIf
 from .scenarios import what_if as what_if

@@ -30,7 +30,7 @@ def demo(
             display.print_text("\n\n".join(parts))
 
     say("Simulated walkers cross a park to a cafe. What do their steps say they care about?\n")
-    from ulterior.cli.demo_park import DISCOUNT, GOAL, demo_park
+    from ulterior.cli.demo_data import DISCOUNT, GOAL, demo_park, demo_routes
 
     walks = demo_park(park, seed)
     walks[0].save(park / "park.fit")
@@ -42,7 +42,6 @@ def demo(
         "Simulated drivers cross a generated city, each to a destination of their own.\n"
         "(The first run compiles the code for routes, which takes about half a minute.)\n",
     )
-    from ulterior.cli.demo_routes import demo_routes
     from ulterior.report.page import write_page
 
     trips = demo_routes(city, seed)

@@ -1,4 +1,3 @@
-from .checkpoints import Checkpoint as Checkpoint
 from .estimates import Estimate as Estimate
 from .estimation import FitSpecification as FitSpecification
 from .estimation import estimate as estimate
@@ -10,6 +9,7 @@ from .objective import Curvature as Curvature
 from .objective import Objective as Objective
 from .objective import Point as Point
 from .objective import Scores as Scores
+from .optimiser import Checkpoint as Checkpoint
 from .samples import Choices as Choices
 from .samples import Sample as Sample
 from .samples import Units as Units

@@ -19,12 +19,17 @@ from ulterior.core.progress import watching
 from ulterior.core.text import counted, suggestion
 from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Bools, Floats
-from ulterior.estimate.checkpoints import CheckpointFile
 from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.inference import ERROR_KINDS, ErrorKind, covariance_of, identify
 from ulterior.estimate.joint import JointLikelihood, Nuisance, fit_jointly
 from ulterior.estimate.objective import Curvature, Objective, Point, Scores
-from ulterior.estimate.optimiser import MAX_ITERATIONS, EarlyStopping, Maximum, maximise
+from ulterior.estimate.optimiser import (
+    MAX_ITERATIONS,
+    CheckpointFile,
+    EarlyStopping,
+    Maximum,
+    maximise,
+)
 
 _AIM_OF_A_MEAN = 1e-12
 

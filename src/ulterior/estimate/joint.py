@@ -19,11 +19,10 @@ import numpy as np
 from ulterior.core import progress
 from ulterior.core.resources import require_memory
 from ulterior.core.types import Floats
-from ulterior.estimate.checkpoints import CheckpointFile
 from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.inference import covariance_of
 from ulterior.estimate.objective import Objective, Point, Scores
-from ulterior.estimate.optimiser import maximise
+from ulterior.estimate.optimiser import CheckpointFile, maximise
 
 _STEP = 1e-3  # For differences. Every coordinate is in units of about one standard error.
 _CURVATURE_TOLERANCE = 1e-2

@@ -5,18 +5,23 @@ is the preconditioner, renewed only when a step shows it to be stale, and the se
 correct it in between. The exact Hessian is computed once, to confirm the top and give the errors.
 """
 
+import copy
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
 from ulterior.core import progress
+from ulterior.core.archive.file import Saveable, load
+from ulterior.core.errors import InputError
+from ulterior.core.files import FilePath, check_writable
 from ulterior.core.types import Floats
-from ulterior.estimate.checkpoints import CheckpointFile
 from ulterior.estimate.inference import COLLAPSED, directions_of
 from ulterior.estimate.objective import Curvature, Objective, Point
+
 
 MAX_ITERATIONS = 5000
 
@@ -63,7 +68,7 @@ def maximise(
     max_iterations: int = MAX_ITERATIONS,
     *,
     stop: Callable[[Point], bool] | None = None,
-    checkpoint: CheckpointFile | None = None,
+    checkpoint: "CheckpointFile | None" = None,
     aim: float = _AIM,
 ) -> Maximum | None:
     """Ascend from `start`, or on from a checkpoint; return None if the objective diverges there.
@@ -106,7 +111,7 @@ class EarlyStopping:
 
 class _Search:
     def __init__(
-        self, objective: Objective, start: Floats, file: CheckpointFile | None, aim: float
+        self, objective: Objective, start: Floats, file: "CheckpointFile | None", aim: float
     ) -> None:
         self._objective, self._file, self._least_aim = objective, file, aim
         self._start = file.start(start) if file else start
@@ -288,3 +293,76 @@ def _parabola(origin: Point, trial: Point, promised: float) -> float:
     """Return the share of a failed step at which a parabola through both points peaks."""
     shortfall = promised - (trial.value - origin.value)
     return min(max(0.5 * promised / shortfall, 0.1), 0.5) if shortfall > 0 else 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint(Saveable):
+    """How far a fit has come.
+
+    Attributes:
+        start: The free weights at which it began.
+        signature: The objective's value and gradient there, by which the problem is recognised.
+        weights: The free weights that it has reached.
+        trace: The objective's value at the start and after each step.
+        later: How far a second stage has come, which goes on from these weights.
+    """
+
+    start: Floats
+    signature: Floats
+    weights: Floats
+    trace: Floats
+    later: "Checkpoint | None" = field(default=None, repr=False)
+
+
+class CheckpointFile:
+    """Reads any earlier progress from `path`, and keeps it up to date."""
+
+    def __init__(self, path: FilePath) -> None:
+        check_writable(path)
+        self._path = path
+        self._latest: Checkpoint | None = None
+        self._before: Checkpoint | None = None  # The finished stage that this one follows.
+        self.earlier: Checkpoint | None = load(path) if Path(path).exists() else None
+        if not isinstance(self.earlier, Checkpoint | None):
+            raise InputError(f"{path} is no checkpoint of a fit, and would be lost. Rename it.")
+
+    def start(self, proposed: Floats) -> Floats:
+        """Return where the fit began, if it has."""
+        if self.earlier is None:
+            return proposed
+        if self.earlier.start.shape != proposed.shape:
+            raise self._foreign()
+        return self.earlier.start
+
+    def begin(self, first: Point | None) -> None:
+        """Take note of the objective at the start, or raise if the file is another fit's."""
+        if first is not None:
+            self._start, self._signature = first.weights, np.append(first.value, first.gradient)
+            self._latest = Checkpoint(
+                self._start, self._signature, self._start, np.array([first.value])
+            )
+        # A later stage is recognised by the one before it.
+        if self.earlier is not None and self._before is None:
+            known = self.earlier.signature
+            rounding = 1e-9 * np.abs(known) + 1e-12 * np.abs(known).max()
+            if first is None or (np.abs(self._signature - known) > rounding).any():
+                raise self._foreign()
+
+    def keep(self, weights: Floats, trace: Floats) -> None:
+        if self.earlier and self.earlier.later:  # This stage had finished, and must not move.
+            return
+        self._latest = reached = Checkpoint(self._start, self._signature, weights, trace)
+        (reached if self._before is None else replace(self._before, later=reached)).save(self._path)
+
+    def next_stage(self) -> "CheckpointFile":
+        """Return the same file, for a search that goes on from the end of this one."""
+        stage = copy.copy(self)
+        finished = self.earlier if self.earlier and self.earlier.later else self._latest
+        stage._before, stage.earlier = finished, self.earlier and self.earlier.later
+        return stage
+
+    def _foreign(self) -> InputError:
+        return InputError(
+            f"{self._path} is the checkpoint of a fit with other data or settings. Delete it, or "
+            "name another file."
+        )

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ulterior.analyse.discount import DiscountProfile
-from ulterior.analyse.residuals import ChoiceRates
+from ulterior.analyse.prediction import ChoiceRates
 from ulterior.analyse.scenarios import WhatIf
 from ulterior.bandits.online.simulation import Simulation
 from ulterior.core.checks import check_choice
@@ -21,11 +21,7 @@ from ulterior.core.files import FilePath, replacing
 from ulterior.core.text import listing
 from ulterior.estimate.linear_fit import LinearFit
 from ulterior.model.mdp import MDP
-from ulterior.report import curves
-from ulterior.report.estimates import MOST_WEIGHTS, plot_choice_rates, plot_weights
-from ulterior.report.grids import cells_of, plot_grid
-from ulterior.report.maps import plot_flows
-from ulterior.report.style import SIZE
+from ulterior.report import plots
 from ulterior.routes.fitting import RouteFit
 from ulterior.routes.network import Network
 
@@ -39,11 +35,11 @@ class Plot(NamedTuple):
 
     caption: str
     draw: Callable[..., Axes]
-    height: float = SIZE[1]
+    height: float = plots.SIZE[1]
 
     def write(self, file: Any, kind: str) -> None:
         with _drawing():
-            figure = Figure((SIZE[0], self.height), layout="constrained")
+            figure = Figure((plots.SIZE[0], self.height), layout="constrained")
             self.draw(ax=figure.add_subplot())
             # With no date, the same result gives the same file.
             undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
@@ -57,38 +53,52 @@ def plots_of(
     found: dict[str, Plot] = {}
 
     def add(
-        kind: str, caption: str, draw: Callable[..., Axes], height: float = SIZE[1], **options: Any
+        kind: str,
+        caption: str,
+        draw: Callable[..., Axes],
+        height: float = plots.SIZE[1],
+        **options: Any,
     ) -> None:
         found[kind] = Plot(caption, partial(draw, result, **options), height)
 
     if isinstance(result, LinearFit):
-        height = 0.8 + 0.27 * min(len(result.names), MOST_WEIGHTS)
-        add("weights", "The fitted weights, each in its own feature's units.", plot_weights, height)
+        height = 0.8 + 0.27 * min(len(result.names), plots.MOST_WEIGHTS)
+        add(
+            "weights",
+            "The fitted weights, each in its own feature's units.",
+            plots.plot_weights,
+            height,
+        )
     mdp = getattr(getattr(result, "solution", result), "mdp", None)
     if isinstance(result, ChoiceRates) or (
         isinstance(result, LinearFit) and mdp and result.has_sample
     ):
-        add("rates", "Observed against fitted choices.", plot_choice_rates, action=action)
-    if isinstance(mdp, MDP) and cells_of(mdp.states, shape) is not None:
+        add("rates", "Observed against fitted choices.", plots.plot_choice_rates, action=action)
+    if isinstance(mdp, MDP) and plots.cells_of(mdp.states, shape) is not None:
         for what in ("reward", "value"):
             caption = f"Each state's {what}. Any arrows show the policy's mean move."
-            add(what, caption, plot_grid, what=what, shape=shape)
+            add(what, caption, plots.plot_grid, what=what, shape=shape)
     if isinstance(result, RouteFit) and result.kept_trips and _has_map(result.network):
-        add("flows", "The flows that the fit expects of its own trips.", plot_flows, _MAP_HEIGHT)
+        add(
+            "flows",
+            "The flows that the fit expects of its own trips.",
+            plots.plot_flows,
+            _MAP_HEIGHT,
+        )
     if isinstance(result, WhatIf) and result.model and _has_map(result.model.network):
-        add("flows", "How the flows change.", plot_flows, _MAP_HEIGHT)
+        add("flows", "How the flows change.", plots.plot_flows, _MAP_HEIGHT)
     if isinstance(result, LinearFit) and np.ptp(result.trace) > 0:
-        add("convergence", "How the fit approached its best.", curves.plot_convergence, 2.4)
-    if type(result).__name__ in curves.LEARNING_CURVES:
+        add("convergence", "How the fit approached its best.", plots.plot_convergence, 2.4)
+    if type(result).__name__ in plots.LEARNING_CURVES:
         add(
             "learning",
             "The return while learning. Any dashed line is the target.",
-            curves.plot_learning,
+            plots.plot_learning,
         )
     if isinstance(result, Simulation):
-        add("regret", "Mean regret over the seeds, with its band.", curves.plot_regret)
+        add("regret", "Mean regret over the seeds, with its band.", plots.plot_regret)
     if isinstance(result, DiscountProfile):
-        add("discount", "The best log-likelihood at each discount.", curves.plot_discount)
+        add("discount", "The best log-likelihood at each discount.", plots.plot_discount)
     return found
 
 
@@ -103,15 +113,17 @@ def save_plot(
     """Write one plot of `result`, by default its most telling, as a .png, .svg or .pdf file."""
     suffix = Path(path).suffix.lower().lstrip(".")
     check_choice("The picture's suffix", suffix, _FORMATS)
-    plots = plots_of(result, shape, action)
-    if not plots or (kind and kind not in plots):
+    offered = plots_of(result, shape, action)
+    if not offered or (kind and kind not in offered):
         hint = " A grid needs its shape." * (kind in ("reward", "value"))
-        choices = f"Its plots are: {listing(plots, 10)}." if plots else "Export its table instead."
+        choices = (
+            f"Its plots are: {listing(offered, 10)}." if offered else "Export its table instead."
+        )
         raise InputError(
             f"This {type(result).__name__} has no {kind or 'such'} plot. {choices}{hint}"
         )
     with replacing(path) as draft:
-        plots[kind or next(iter(plots))].write(draft, suffix)
+        offered[kind or next(iter(offered))].write(draft, suffix)
 
 
 def _has_map(network: Network) -> bool:

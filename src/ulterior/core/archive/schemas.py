@@ -36,7 +36,7 @@ soft_policy ulterior.plan.soft_values.SoftPolicy mdp
 solution ulterior.plan.solution.Solution mdp values next_values policy error_bound iterations
     method history relative_values
 
-checkpoint ulterior.estimate.checkpoints.Checkpoint start signature weights trace later
+checkpoint ulterior.estimate.optimiser.Checkpoint start signature weights trace later
 fit_specification ulterior.estimate.estimation.FitSpecification fixed l2 errors cluster
     max_iterations
 fit - names specification log_likelihood n_observations converged iterations notes
@@ -56,7 +56,7 @@ step_format ulterior.io.steps.logs.StepFormat columns first_step unordered frequ
 analysis ulterior.analyse.results.Analysis heading statement columns about notes ranked_by unshown
 bootstrap ulterior.analyse.resampling.Bootstrap *analysis draws
 check ulterior.analyse.prediction.Check *analysis
-choice_rates ulterior.analyse.residuals.ChoiceRates *analysis action
+choice_rates ulterior.analyse.prediction.ChoiceRates *analysis action
 discount_profile ulterior.analyse.discount.DiscountProfile *analysis discount interval cutoff
 likelihood_ratio ulterior.analyse.comparison.LikelihoodRatio *analysis statistic
     degrees_of_freedom p_value

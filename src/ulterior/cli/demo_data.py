@@ -1,0 +1,83 @@
+"""The demo's simulated experts: their tables, and the fits of those files."""
+
+from pathlib import Path
+
+import numpy as np
+
+import ulterior as ul
+
+DISCOUNT = 0.98
+GOAL = "r0c11"
+
+_GROUND = {"grass": ".", "mud": "~", "shade": "T"}
+_PARK = (
+    "TTTT....~~ C",
+    "TT       ~ .",
+    "T  ..~~.   .",
+    ". ..~~~~.. T",
+    ". ...~~..  T",
+    ".   ....  TT",
+    "~~. TTT  .TT",
+    "~..      ...",
+)
+_WALKERS_WEIGHTS = {"step": -2.0, "grass": -0.6, "mud": -2.0, "shade": 0.3}
+_MOVES = {"north": (-1, 0), "south": (1, 0), "west": (0, -1), "east": (0, 1)}
+_STUMBLE = 0.1
+_WALKERS = 1000
+_DRIVERS_WEIGHTS = {"length_km": -12.0, "road=main": 0.3, "left_turn": -0.8, "u_turn": -3.0}
+_BLOCKS_ACROSS, _N_TRIPS, _N_ZONES = 30, 2_000, 12
+
+
+def demo_park(folder: Path, seed: int) -> tuple[ul.imitate.MaxEntFit, dict[str, float]]:
+    """Write the walkers' three tables, and return the fit of those files and the true weights."""
+    mdp, ground = _park(), np.array(list("".join(_PARK)))
+    kinds = {name: ground == mark for name, mark in _GROUND.items()}
+    features = ul.Features.of({"step": ground != "C"} | kinds, mdp.pairs)
+    rewarded = mdp.replace(pair_rewards=features.rewards(np.array(list(_WALKERS_WEIGHTS.values()))))
+    walks = ul.simulate(mdp, ul.soft_value_iteration(rewarded).policy, _WALKERS, seed=seed)
+    steps, transitions, table = (folder / f"{n}.csv" for n in ("steps", "transitions", "features"))
+    ul.io.write_steps(walks, mdp, steps)
+    ul.io.write_transitions(mdp, transitions)
+    ul.io.write_features(features, table)
+    fit = ul.fit_tables(
+        steps, transitions=transitions, features=table, discount=DISCOUNT, terminal=GOAL
+    )
+    return fit, _WALKERS_WEIGHTS
+
+
+def _park() -> ul.MDP:
+    shape = len(_PARK), len(_PARK[0])
+    cells = np.array(list(np.ndindex(shape)))
+    ahead = [np.ravel_multi_index((cells + move).T, shape, "clip") for move in _MOVES.values()]
+    meant = np.eye(len(cells))[np.transpose(ahead)]
+    return ul.MDP(
+        (1 - _STUMBLE) * meant + _STUMBLE * meant.mean(axis=1, keepdims=True),
+        discount=DISCOUNT,
+        terminal=GOAL,
+        states=[f"r{row}c{column}" for row, column in cells],
+        actions=_MOVES,
+    )
+
+
+def demo_routes(folder: Path, seed: int) -> tuple[ul.routes.RouteFit, dict[str, float]]:
+    """Write links.csv, nodes.csv, trips.csv and demand.csv; return the fit and true weights."""
+    generator = np.random.default_rng(seed)
+    city = ul.routes.generate_city(_BLOCKS_ACROSS, kept=0.85, seed=generator)
+    drivers = ul.routes.RouteModel.of(city, _DRIVERS_WEIGHTS)
+    trips = drivers.sample(*generator.choice(city.links.values, (2, _N_TRIPS)), seed=generator)
+    zones = generator.choice(city.labels("node").values, _N_ZONES, replace=False)
+    origins, destinations = zones[np.array(np.nonzero(~np.eye(_N_ZONES, dtype=bool)))]
+    demands = generator.integers(20, 200, len(origins))
+    tables = {
+        "links": city.table(),
+        "nodes": city.node_table(),
+        "trips": {name: trips.table()[name] for name in ("trip_id", "step", "link_id")},
+        "demand": {"origin_node": origins, "destination_node": destinations, "demand": demands},
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, table in tables.items():
+        ul.io.write_table(table, folder / f"{name}.csv")
+
+    network = ul.io.read_network(folder / "links.csv", nodes=folder / "nodes.csv")
+    observed = ul.io.read_trips(folder / "trips.csv", network)
+    return ul.routes.fit(observed, list(_DRIVERS_WEIGHTS)), dict(_DRIVERS_WEIGHTS)

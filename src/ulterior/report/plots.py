@@ -1,0 +1,333 @@
+"""Every plot: of weights and choices, of curves along the way, on a grid and on a map."""
+
+import re
+from typing import Any, Literal
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import LinearSegmentedColormap, Normalize
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from ulterior.analyse.discount import DiscountProfile
+from ulterior.analyse.prediction import ChoiceRates, choice_rates
+from ulterior.analyse.scenarios import WhatIf
+from ulterior.bandits.online.simulation import Simulation
+from ulterior.core.arrays import members, sums_by
+from ulterior.core.checks import check_choice
+from ulterior.core.errors import InputError
+from ulterior.core.intervals import critical_value
+from ulterior.core.text import printable
+from ulterior.core.types import Floats, Ints
+from ulterior.estimate.estimates import Estimate
+from ulterior.estimate.fit import Fit
+from ulterior.estimate.linear_fit import LinearFit
+from ulterior.model.labels import Labels
+from ulterior.model.mdp import MDP
+from ulterior.plan.soft_values import soft_value_iteration
+from ulterior.routes.fitting import RouteFit
+from ulterior.routes.geometry import link_lines
+from ulterior.routes.network import Network
+from ulterior.routes.results import Flows
+
+SIZE = (5.6, 3.3)
+"""In inches: small enough that the lettering is still legible at the width of a phone."""
+
+BLUE, ORANGE, GREY = "#1f63a8", "#d1600f", "#8a8f98"
+COLOURS = (BLUE, ORANGE, "#2a8c62", "#9a4fa3", "#b08a00", "#c23b55", "#3aa0b5", "#555555")
+MOST_VECTOR_MARKS = 1500
+
+_LONGEST_LABEL = 32
+_MOST_BINS = 18
+_FEWEST_STATES_FOR_A_CURVE = 8
+_MOST_POINTS = 500
+_ROW_AND_COLUMN = re.compile(r"\D*(\d{1,6})\D+(\d{1,6})\D*")
+_MOST_ARROWS = 1700
+_MOST_CELLS_FOR_A_STATE = 20
+_FLOWS = LinearSegmentedColormap.from_list("flows", ["#b9d3ea", BLUE, "#08203f"])
+_CHANGES = LinearSegmentedColormap.from_list("changes", [BLUE, "#dddddd", ORANGE])
+_SHADES = 48
+
+
+def axes(ax: Axes | None, x: str = "", y: str = "") -> Axes:
+    """Return `ax`, or the axes of a new figure, with these labels and a light frame."""
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(figsize=SIZE, layout="constrained")[1]
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.set(xlabel=x, ylabel=y)
+    return ax
+
+
+def literal(label: object) -> str:
+    """Return a user's label in a form that is drawn as written, and never as mathematics."""
+    text = printable(str(label))
+    shortened = text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
+    return shortened.replace("$", r"\$")
+
+
+MOST_WEIGHTS = 30
+
+
+def plot_weights(fit: LinearFit, level: float = 0.95, ax: Axes | None = None) -> Axes:
+    """Draw each weight with its interval: the 30 largest, if there are more.
+
+    A hollow mark is a weight that was held fixed, or that the data do not fix.
+    """
+    shown = np.sort(np.argsort(-np.abs(fit.weights), kind="stable")[:MOST_WEIGHTS])
+    some = f"; the largest {len(shown)} of {len(fit.names):,}" * (len(shown) < len(fit.names))
+    intervals = f" ({100 * level:g}% interval)" * (fit.covariance is not None)
+    ax, rows = axes(ax, f"weight{intervals}{some}"), np.arange(len(shown))
+    sizes = np.abs(fit.weights[shown][np.abs(np.nan_to_num(fit.statistics[shown])) > 2])
+    if len(sizes) and sizes.max() > 50 * sizes.min():  # Else a weight for each metre looks like 0.
+        ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(sizes.min())))
+        ax.xaxis.set_major_formatter("{x:g}")
+        ax.set_xlabel(f"{ax.get_xlabel()}, log scale")
+    ax.axvline(0, color=GREY, linewidth=0.8)
+    ax.hlines(rows, *fit.intervals(level)[shown].T, color=BLUE, linewidth=2)
+    faces = ["white" if fit.status(at) else BLUE for at in shown]
+    ax.scatter(fit.weights[shown], rows, s=24, facecolors=faces, edgecolors=BLUE, zorder=3)
+    ax.set_yticks(rows, [literal(fit.names[at]) for at in shown])
+    ax.set_ylim(len(shown) - 0.4, -0.6)
+    ax.grid(axis="y", color="#e8e8e8")
+    ax.set_axisbelow(True)
+    return ax
+
+
+def plot_choice_rates(
+    fit: Fit | ChoiceRates, action: Any = None, data: Any = None, ax: Axes | None = None
+) -> Axes:
+    """Draw how often an action is taken, as fitted and as observed; see `analyse.choice_rates`.
+
+    States that count up one by one, such as mileages, give a curve along them. Others are pooled
+    by their fitted rate, which the observed rate should then equal.
+    """
+    rates = fit if isinstance(fit, ChoiceRates) else choice_rates(fit, action, data)
+    states, visits, observed, fitted = map(rates.__getitem__, rates.columns)
+    name = f"rate of {literal(rates.action)}"
+    if _is_scale(states, fitted):
+        ax, place = axes(ax, "state", name), states.astype(np.float64)
+        order = np.argsort(place)
+        many = len(order) > MOST_VECTOR_MARKS
+        ax.plot(place[order], fitted[order], color=BLUE, label="fitted", rasterized=many)
+        bins = np.argsort(order) * min(_MOST_BINS, len(order)) // len(order)
+    else:
+        ax, place = axes(ax, f"fitted {name}", f"observed {name}"), fitted
+        ax.axline((0, 0), slope=1, color=BLUE, label="a perfect fit")
+        bins = (fitted / (fitted.max() or 1) * (_MOST_BINS - 1)).round().astype(int)
+    bins = np.unique(bins, return_inverse=True)[1]
+    counts = sums_by(bins, visits)
+    where, seen = (np.bincount(bins, visits * each) / counts for each in (place, observed))
+    reaches = np.abs(_wilson(seen, counts) - seen)
+    style: dict[str, Any] = {"color": ORANGE, "markersize": 4, "elinewidth": 1}
+    ax.errorbar(where, seen, reaches, fmt="o", label="observed (95% interval)", **style)
+    ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0)
+    return ax
+
+
+def _is_scale(states: Any, fitted: Floats) -> bool:
+    """Numbered states form a scale if the fitted rate moves smoothly along them."""
+    if states.dtype.kind not in "iuf" or len(states) < _FEWEST_STATES_FOR_A_CURVE:
+        return False
+    return bool(np.abs(np.diff(fitted[np.argsort(states)])).sum() <= 3 * np.ptp(fitted))
+
+
+def _wilson(rates: Floats, counts: Floats) -> Floats:
+    """Return intervals that keep their width where an action was never, or always, taken."""
+    shrink = critical_value(0.95) ** 2 / counts
+    reach = np.sqrt(shrink * np.maximum(rates * (1 - rates), 0) + shrink**2 / 4)
+    return np.asarray((rates + shrink / 2 + np.outer([-1, 1], reach)) / (1 + shrink))
+
+
+LEARNING_CURVES = {
+    "Training": ("steps", "mean_return"),
+    "ExactTraining": ("step", "expected_return"),
+    "Exploration": ("episode", "return"),
+    "Aggregation": ("round", "mean_return"),
+}
+"""For each kind of result that has one, the columns of its table that make the curve."""
+
+
+def plot_convergence(fit: Estimate, ax: Axes | None = None) -> Axes:
+    """Draw how far the objective was below its best value, at each step of a fit."""
+    ax, gaps = axes(ax, "step", "objective left to gain"), fit.trace.max() - fit.trace
+    ax.plot(np.flatnonzero(gaps > 0), gaps[gaps > 0], color=BLUE, marker="." * (len(gaps) < 60))
+    if gaps.any():
+        ax.set_yscale("log")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return ax
+
+
+def plot_learning(result: Any, label: str | None = None, ax: Axes | None = None) -> Axes:
+    """Draw the returns of a training, an exploration or DAgger. A long curve is averaged in blocks.
+
+    Give several results the same `ax`, each with a `label`, to compare them.
+    """
+    if (headers := LEARNING_CURVES.get(type(result).__name__)) is None:
+        raise InputError(f"A {type(result).__name__} has no learning curve.")
+    ax, table = axes(ax, *(header.replace("_", " ") for header in headers)), result.table()
+    blocks = np.arange(len(table[headers[0]])) // -(-len(table[headers[0]]) // _MOST_POINTS)
+    x, y = (np.bincount(blocks, table[header]) / np.bincount(blocks) for header in headers)
+    named = [line for line in ax.lines if line.get_gid()]
+    colour = COLOURS[len(named) % len(COLOURS)]
+    (line,) = ax.plot(x, y, color=colour, marker="." * (len(x) < 30), gid=label and literal(label))
+    if (target := getattr(result, "target_return", None)) is not None:
+        ax.axhline(target, color=GREY, linestyle="--", linewidth=1)
+    if label:
+        ax.legend([*named, line], [str(each.get_gid()) for each in [*named, line]], frameon=False)
+    _count_along(ax)
+    return ax
+
+
+def plot_regret(simulation: Simulation, ax: Axes | None = None) -> Axes:
+    """Draw each bandit's mean regret, with the band for that mean."""
+    ax, lines = axes(ax, "round", "regret"), []
+    for at, curve in enumerate(simulation.curves.values()):
+        colour = COLOURS[at % len(COLOURS)]
+        lines += ax.plot(simulation.rounds, curve.mean, color=colour)
+        ax.fill_between(simulation.rounds, *curve.band, color=colour, alpha=0.2, linewidth=0)
+    ax.legend(lines, list(map(literal, simulation.curves)), frameon=False)
+    _count_along(ax)
+    return ax
+
+
+def plot_discount(profile: DiscountProfile, ax: Axes | None = None) -> Axes:
+    """Draw the best log-likelihood at each discount, and the level below which one is rejected."""
+    ax = axes(ax, "discount", "log-likelihood")
+    ax.plot(profile["discount"], profile["log_likelihood"], color=BLUE, marker=".")
+    ax.axhline(profile.cutoff, color=ORANGE, linestyle="--", linewidth=1, label="rejected below")
+    ax.ticklabel_format(useOffset=False)
+    ax.legend(frameon=False)
+    return ax
+
+
+def _count_along(ax: Axes) -> None:
+    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    ax.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def plot_grid(
+    result: Any,
+    what: Literal["reward", "value"] = "reward",
+    *,
+    shape: tuple[int, int] | None = None,
+    arrows: bool = True,
+    ax: Axes | None = None,
+) -> Axes:
+    """Colour each state of a fit or a solution by its reward or its value, at time 0.
+
+    On a small grid, arrows show the policy's mean move. Where a reward depends on the action, it
+    is averaged over the policy's choices.
+
+    Args:
+        shape: (rows, columns), if the states run row by row. Otherwise each label must hold its
+            row and its column, as "r3c12" or "(3, 12)" does.
+    """
+    check_choice("what", what, ("reward", "value"))
+    result = getattr(result, "solution", result)
+    if not isinstance(mdp := getattr(result, "mdp", None), MDP):
+        raise InputError(f"A {type(result).__name__} has no states to draw on a grid.")
+    if (cells := cells_of(mdp.states, shape)) is None:
+        raise InputError("The states' labels do not give rows and columns. Give the grid's shape.")
+    chances = result.policy.pair_probabilities(0)
+    if what == "reward":
+        colours = mdp.pairs.sum_by_state(chances * mdp.pair_rewards)
+    else:
+        colours = (result if hasattr(result, "values") else soft_value_iteration(mdp)).values
+    image = np.full(cells.max(axis=0) + 1, np.nan)
+    image[*cells.T] = colours
+    ax = axes(ax)
+    ax.figure.colorbar(ax.imshow(image, cmap="viridis"), ax=ax, label=what, shrink=0.85)
+    if arrows and mdp.n_states <= _MOST_ARROWS:
+        _draw_moves(ax, mdp, chances, cells, colours)
+    ax.set_axis_off()
+    return ax
+
+
+def cells_of(states: Labels, shape: tuple[int, int] | None = None) -> Ints | None:
+    """Return each state's row and column, or None if its label does not give them."""
+    if shape is not None:
+        if min(shape) < 1 or shape[0] * shape[1] != len(states):
+            raise InputError(
+                f"A grid of {shape[0]} × {shape[1]} does not hold {len(states):,} states."
+            )
+        return np.column_stack(np.divmod(np.arange(len(states)), shape[1]))
+    if states.values.dtype.kind != "U":
+        return None
+    found = []
+    for label in states.values.tolist():
+        if not (match := _ROW_AND_COLUMN.fullmatch(label)):
+            return None
+        found.append((int(match[1]), int(match[2])))
+    cells = np.array(found) - np.min(found, axis=0)
+    rows, columns = cells.max(axis=0) + 1
+    distinct = len(np.unique(cells[:, 0] * columns + cells[:, 1])) == len(cells)
+    return cells if distinct and rows * columns <= _MOST_CELLS_FOR_A_STATE * len(cells) else None
+
+
+def _draw_moves(ax: Axes, mdp: MDP, chances: Floats, cells: Ints, colours: Floats) -> None:
+    moves = mdp.pair_transitions @ cells - (1 - mdp.ending)[:, None] * cells[mdp.pairs.states]
+    down, right = mdp.pairs.sum_by_state(moves.T * chances)
+    inks = np.where(colours > (colours.min() + colours.max()) / 2, "#222222", "white")
+    longest = max(float(np.hypot(down, right).max()), 1e-12)
+    style: dict[str, Any] = {"angles": "xy", "scale_units": "xy", "pivot": "middle", "minlength": 0}
+    ax.quiver(*cells.T[::-1], right, down, color=inks.tolist(), scale=longest / 0.7, **style)
+
+
+def plot_flows(
+    result: RouteFit | Flows | WhatIf, network: Network | None = None, ax: Axes | None = None
+) -> Axes:
+    """Draw each link as wide and as dark as its flow, or as its change in flow.
+
+    Args:
+        result: A fit, for the flows that it expects of its own trips; a what-if; or `Flows`, which
+            need their `network`. A street shows the larger of its two directions.
+    """
+    network, values, is_change = _flows_of(result, network)
+    start, points = link_lines(network, "A map")
+    largest = float(np.abs(values).max()) or 1.0
+    colours = ScalarMappable(
+        Normalize(-largest * is_change, largest), _CHANGES if is_change else _FLOWS
+    )
+    widest, ax = float(np.clip(250 / np.sqrt(len(values)), 1.5, 5)), axes(ax)
+    # One broken line for each shade: a line for each link would take minutes on a large network.
+    ax.plot(
+        *_broken_line(start, points, np.arange(len(values))),
+        color="#d8d8d8",
+        linewidth=widest / 8,
+        rasterized=True,
+    )
+    shades = np.round(values / largest * _SHADES).astype(int)
+    for shade in sorted(np.unique(shades[shades != 0]).tolist(), key=abs):
+        ax.plot(
+            *_broken_line(start, points, np.flatnonzero(shades == shade)),
+            color=colours.to_rgba(np.array(shade / _SHADES * largest)),
+            linewidth=widest * (0.15 + 0.85 * abs(shade) / _SHADES),
+            solid_capstyle="round",
+            rasterized=True,
+        )
+    ax.set_aspect(1 / np.cos(np.radians(points[:, 1].mean())) if network.degrees else 1)
+    ax.figure.colorbar(colours, ax=ax, shrink=0.7, label="change in flow" if is_change else "flow")
+    ax.set_axis_off()
+    return ax
+
+
+def _flows_of(result: Any, network: Network | None) -> tuple[Network, Floats, bool]:
+    if isinstance(result, RouteFit):
+        result, network = result.model.flows(result.demand), result.network
+    if isinstance(result, WhatIf) and result.model is not None:
+        return result.model.network, result.places["flow_change"], True
+    if not isinstance(result, Flows) or network is None:
+        raise InputError("A map needs a fit of routes, a what-if on one, or flows and a network.")
+    is_change = "flow_change" in result.links
+    values = np.zeros(len(network.links))
+    links = network.indices("link", result.links["link_id"])
+    values[links] = result.links["flow_change" if is_change else "flow"]
+    return network, values, is_change
+
+
+def _broken_line(start: Ints, points: Floats, links: Ints) -> Floats:
+    """Return the x and the y of these links' points, with a gap after each link."""
+    offsets, chosen = members(start, links)
+    return np.insert(points[chosen], offsets[1:], np.nan, axis=0).T
