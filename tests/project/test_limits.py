@@ -102,6 +102,17 @@ def test_a_command_gives_its_blas_the_jobs_cores():
     assert printed.split()[-1] == b"{1}"
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_database_starts_no_more_threads_than_the_job_has(threads):
+    script = (
+        "import psutil; from ulterior.core.database import connect\n"
+        "count = psutil.Process().num_threads; before = count(); database = connect()\n"
+        "print(1 + count() - before)"
+    )
+    limited = os.environ | {"ULTERIOR_THREADS": str(threads)}
+    assert int(subprocess.check_output([sys.executable, "-c", script], env=limited)) == threads
+
+
 @pytest.mark.parametrize("megabytes", [50, 200])
 def test_running_out_while_reading_gives_one_line(megabytes, tmp_path):
     script = f"""

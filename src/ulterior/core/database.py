@@ -29,6 +29,9 @@ def connect() -> duckdb.DuckDBPyConnection:
             "temp_directory": "",
             "memory_limit": f"{max(int(free_memory()), 2**26)}B",
             "threads": thread_count(),
+            # A second pool, sized by the machine. Local files are read no faster with it, and under
+            # `ulimit -v` one of its threads that finds no room aborts the process.
+            "async_threads": 0,
         }
     )
     connection.execute("SET enable_progress_bar = false")
