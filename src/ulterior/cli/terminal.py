@@ -10,7 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
+from ulterior.core.cluster.parts import machines
 from ulterior.core.errors import InputError
+from ulterior.core.files import check_writable
 from ulterior.core.progress import Progress, watching
 from ulterior.core.text import printable
 
@@ -109,8 +111,6 @@ def _write(text: str, stream: TextIO) -> None:
 
 def check_out(out: Path | None, *inputs: Path | None) -> None:
     """Raise before any work if `out` could not be written, or would overwrite an input."""
-    from ulterior.core.files import check_writable
-
     if out is None:
         return
     check_writable(out)
@@ -120,8 +120,6 @@ def check_out(out: Path | None, *inputs: Path | None) -> None:
 
 def check_cluster(ray: str | None) -> None:
     """Raise before any work if a cluster was named and does not answer."""
-    from ulterior.core.cluster.parts import machines
-
     machines(ray)
 
 
@@ -130,17 +128,11 @@ def deliver(result: Any, as_json: bool, out: Path | None) -> None:
     try:
         if out is not None:
             result.save(out)
-    except InputError:
-        _show(result, as_json)  # So that a full disk does not lose a long computation.
-        raise
-    _show(result, as_json)
-
-
-def _show(result: Any, as_json: bool) -> None:
-    if as_json:
-        print_json(result.as_json())
-    else:
-        print_text(result.summary())
+    finally:  # So that a full disk does not lose a long computation.
+        if as_json:
+            print_json(result.as_json())
+        else:
+            print_text(result.summary())
 
 
 def _plain(value: Any) -> Any:
