@@ -140,7 +140,7 @@ def test_nothing_starts_a_cluster(tmp_path):
 
 def test_a_killed_worker_changes_nothing(alone, nodes):
     def kill_a_worker():
-        (worker,) = (p for p in nodes[1].children(True) if "_Holder" in " ".join(p.cmdline()))
+        (worker,) = (p for p in nodes[1].children(True) if "_Actor" in " ".join(p.cmdline()))
         worker.kill()
 
     assert_same(fit_with_mishap(alone, kill_a_worker), alone)

@@ -1,16 +1,16 @@
 """Saved results: one versioned zip file of JSON and plain arrays. Loading runs no code from it."""
 
 import dataclasses
+import importlib
 import json
 import math
-import pkgutil
 import zipfile
 import zlib
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from ulterior.core.archive.migrations import FORMAT_VERSION, Record, migrate, records_in
+from ulterior.core.archive.migrations import CONTAINERS, FORMAT_VERSION, Record, migrate, records_in
 from ulterior.core.archive.schemas import SCHEMAS
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath, replacing
@@ -172,6 +172,8 @@ class _Reader:
         self._read: dict[int, Any] = {}
 
     def decode(self, value: Any) -> Any:
+        if not isinstance(value, CONTAINERS):
+            return value
         match value:
             case list():
                 return [self.decode(item) for item in value]
@@ -195,9 +197,7 @@ class _Reader:
                 decoded = {name: self.decode(item) for name, item in fields.items()}
                 self._read[number] = Record(tag, decoded)
                 return self._read[number]
-            case dict():
-                raise _UnknownError(f"kind of value {list(value)}")
-        return value
+        raise _UnknownError(f"kind of value {list(value)}")
 
 
 def _build(result: Record) -> Any:
@@ -211,17 +211,17 @@ def _build(result: Record) -> Any:
     built: dict[Record, Saveable] = {}
 
     def with_objects(value: Any) -> Any:
-        match value:
-            case list() | tuple():
-                return type(value)(map(with_objects, value))
-            case dict():
-                return {key: with_objects(item) for key, item in value.items()}
-        return built[value] if isinstance(value, Record) else value
+        if not isinstance(value, CONTAINERS):
+            return built[value] if isinstance(value, Record) else value
+        if isinstance(value, dict):
+            return {key: with_objects(item) for key, item in value.items()}
+        return type(value)(map(with_objects, value))
 
     for record in records:
         location, attributes = SCHEMAS[record.tag]
         fields = {attributes[name]: with_objects(item) for name, item in record.fields.items()}
-        built[record] = pkgutil.resolve_name(location).from_saved_fields(fields)
+        module, _, name = location.rpartition(".")
+        built[record] = getattr(importlib.import_module(module), name).from_saved_fields(fields)
     return built[result]
 
 

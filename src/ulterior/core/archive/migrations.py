@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 Fields: TypeAlias = dict[str, Any]
+CONTAINERS = list, tuple, dict
 
 
 @dataclass(eq=False)
@@ -23,7 +24,7 @@ class Record:
 
 def records_in(value: Any, seen: set[Record]) -> Iterator[Record]:
     """Yield each record within `value` once, after those that it holds."""
-    if isinstance(value, list | tuple | dict):
+    if isinstance(value, CONTAINERS):
         for item in value.values() if isinstance(value, dict) else value:
             yield from records_in(item, seen)
     elif isinstance(value, Record) and value not in seen:
