@@ -22,7 +22,6 @@ from ulterior.core.types import Floats
 from ulterior.estimate.inference import COLLAPSED, directions_of
 from ulterior.estimate.objective import Curvature, Objective, Point
 
-
 MAX_ITERATIONS = 5000
 
 # The Newton decrement is the squared distance to the top, measured in standard errors.
