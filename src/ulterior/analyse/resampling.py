@@ -10,8 +10,8 @@ from ulterior.analyse.results import Analysis
 from ulterior.core.checks import check_count, check_share
 from ulterior.core.cluster.parts import RayAddress, map_parts
 from ulterior.core.errors import InputError
+from ulterior.core.exports import interval_columns
 from ulterior.core.intervals import critical_value
-from ulterior.core.markup import interval_columns
 from ulterior.core.progress import report
 from ulterior.core.text import listing
 from ulterior.core.types import Floats, Seed

@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core.archive.file import Saveable
-from ulterior.core.exports import Exportable
-from ulterior.core.markup import Columns, largest_rows, n_rows
+from ulterior.core.exports import Columns, Exportable, largest_rows, n_rows
 
 _RANKED_ROWS = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Analysis(Saveable, Exportable):
+class Analysis(Exportable):
     """A table, and what it shows in words. `analysis["name"]` is a column of the table.
 
     A long table shows the rows where the column `ranked_by` is largest in size, or else its first.

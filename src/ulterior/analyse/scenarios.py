@@ -11,7 +11,7 @@ from scipy.special import expit, logit
 from ulterior.analyse.results import Analysis
 from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError
-from ulterior.core.markup import Columns, interval_columns
+from ulterior.core.exports import Columns, interval_columns
 from ulterior.core.progress import report
 from ulterior.core.text import listing, number
 from ulterior.core.types import Bools, Floats

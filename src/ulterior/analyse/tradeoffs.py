@@ -4,7 +4,7 @@ import numpy as np
 
 from ulterior.analyse.results import Analysis
 from ulterior.core.errors import InputError
-from ulterior.core.markup import interval_columns
+from ulterior.core.exports import interval_columns
 from ulterior.core.text import listing, number
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit

@@ -7,13 +7,11 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from ulterior.bandits.checks import Arms, check_arms, check_contexts, names_in
-from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import as_floats, frozen, grouped
 from ulterior.core.checks import Range, check_range, reward_fault
 from ulterior.core.errors import InputError
-from ulterior.core.exports import Exportable
+from ulterior.core.exports import Columns, Exportable
 from ulterior.core.frames import same_rows
-from ulterior.core.markup import Columns
 from ulterior.core.seeds import spread_order
 from ulterior.core.text import counted
 from ulterior.core.types import Floats, Ints, Seed
@@ -53,7 +51,7 @@ class RewardVectors(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Log(Saveable, Exportable):
+class Log(Exportable):
     """Decisions with their rewards and propensities. Build one with `Log.of`.
 
     Attributes:

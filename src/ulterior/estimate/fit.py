@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
-from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
@@ -71,7 +70,7 @@ class Counterfactual(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Fit(Saveable, Exportable):
+class Fit(Exportable):
     """A reward that was fitted to observed choices. One with named weights is a `LinearFit`.
 
     Attributes:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ulterior.core.markup import Columns
+from ulterior.core.exports import Columns
 from ulterior.core.text import aligned, counted, fact_lines, listing, number, paragraphs
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.conditioning import Conditioning, Design

@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 
 from ulterior.core import progress
-from ulterior.core.archive.file import Saveable
 from ulterior.core.checks import check_count, check_share
 from ulterior.core.cluster.parts import RayAddress
-from ulterior.core.exports import Exportable
+from ulterior.core.exports import Columns, Exportable
 from ulterior.core.intervals import mean_interval
-from ulterior.core.markup import Columns
 from ulterior.core.text import counted, number, paragraphs
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.learn.rollouts import roll_out
@@ -26,7 +24,7 @@ _RISK_OF_CONFIRMING = 0.05
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Evaluation(Saveable, Exportable):
+class Evaluation(Exportable):
     """The undiscounted returns and the lengths of some episodes.
 
     Attributes:

@@ -18,8 +18,7 @@ from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.checks import check_count
 from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.errors import InputError
-from ulterior.core.exports import Exportable
-from ulterior.core.markup import Columns
+from ulterior.core.exports import Columns, Exportable
 from ulterior.core.text import counted, number
 from ulterior.core.types import Bools, Floats, Ints, Seed
 from ulterior.learn.simulator import Environment, Simulator, simulating

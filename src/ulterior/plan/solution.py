@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ulterior.core.archive.file import Saveable
-from ulterior.core.exports import Exportable
-from ulterior.core.markup import Columns
+from ulterior.core.exports import Columns, Exportable
 from ulterior.core.text import counted
 from ulterior.core.types import Floats
 from ulterior.model.mdp import MDP
@@ -14,7 +12,7 @@ from ulterior.model.policies.tabular import TabularPolicy
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Solution(Saveable, Exportable):
+class Solution(Exportable):
     """Values and a policy for an MDP, with a bound on how wrong the values can be.
 
     Attributes:

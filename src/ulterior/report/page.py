@@ -12,9 +12,8 @@ from typing import Any
 import jinja2
 
 from ulterior import analyse
-from ulterior.core import markup
 from ulterior.core.errors import InputError
-from ulterior.core.exports import Exportable
+from ulterior.core.exports import Columns, Exportable, html_table
 from ulterior.core.files import FilePath, replacing
 from ulterior.core.progress import report
 from ulterior.core.text import printable
@@ -111,6 +110,6 @@ def _picture(plot: Plot) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(drawn.getvalue()).decode()
 
 
-def _table(rows: markup.Columns) -> str:
+def _table(rows: Columns) -> str:
     spaced = {header.replace("_", " "): values for header, values in rows.items()}
-    return markup.html_table(spaced, _DIGITS)
+    return html_table(spaced, _DIGITS)

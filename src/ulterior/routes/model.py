@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 
-from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import as_floats, positions_in, segment_of, sums_by
 from ulterior.core.checks import check_count
 from ulterior.core.errors import InputError, UlteriorWarning, UnboundedError
@@ -34,7 +33,7 @@ from ulterior.routes.two_way import with_changes
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class RouteModel(Exportable, Saveable):
+class RouteModel(Exportable):
     """P(route | its ends) = exp(weights · the route's features) / Z.
 
     Origins and destinations are labels of links or of nodes, as `ends` says; see `between`.

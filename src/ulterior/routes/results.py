@@ -6,11 +6,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import positions_in, segment_of
 from ulterior.core.errors import InputError
-from ulterior.core.exports import Exportable
-from ulterior.core.markup import Columns, largest_rows
+from ulterior.core.exports import Columns, Exportable, largest_rows
 from ulterior.core.text import counted, number
 from ulterior.core.types import ArrayColumns, Floats, Ints
 from ulterior.routes.network import Place
@@ -20,7 +18,7 @@ _LINKS_SHOWN = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Demand(Exportable, Saveable):
+class Demand(Exportable):
     """How many travel from each origin to its destination, which are `places`: links or nodes."""
 
     places: tuple[Place, Place]
@@ -41,7 +39,7 @@ class Demand(Exportable, Saveable):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Flows(Exportable, Saveable):
+class Flows(Exportable):
     """Where a demand travels.
 
     Attributes:
@@ -115,7 +113,7 @@ def _compared(after: ArrayColumns, before: ArrayColumns, name: str) -> ArrayColu
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Score(Exportable, Saveable):
+class Score(Exportable):
     """Each trip beside the model's most likely route between the same ends.
 
     Attributes:

@@ -28,7 +28,7 @@ _DROP = "To leave out such trips: --drop-broken (drop_broken=True in Python)."
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Trips(Exportable, Saveable):
+class Trips(Exportable):
     """Unbroken trips on a network. Make them with `read_trips` or `Trips.of`.
 
     Attributes:

@@ -12,8 +12,7 @@ from ulterior.bandits.offline.overlap import Overlap, measure_overlap
 from ulterior.core.archive.file import Saveable
 from ulterior.core.checks import check_share
 from ulterior.core.errors import InputError
-from ulterior.core.exports import Exportable
-from ulterior.core.markup import Columns, interval_columns
+from ulterior.core.exports import Columns, Exportable, interval_columns
 from ulterior.core.text import counted
 from ulterior.model.policies.adapters import probabilities_of
 
@@ -35,7 +34,7 @@ class RewardEstimate(Saveable):
 
 
 @dataclass(frozen=True)
-class OffPolicyValue(Saveable, Exportable):
+class OffPolicyValue(Exportable):
     """Three estimates of a policy's mean reward, from the weights w = π(a|x) / propensity.
 
     Attributes:

@@ -9,12 +9,10 @@ from ulterior.bandits.checks import check_contexts, in_order, names_in
 from ulterior.bandits.log import Feature, Log
 from ulterior.bandits.offline.evaluation import OffPolicyValue, evaluate
 from ulterior.bandits.offline.oracles import Classifier, LinearOracle, as_oracle, scores_of
-from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import as_floats
 from ulterior.core.checks import check_share
 from ulterior.core.errors import InputError
-from ulterior.core.exports import Exportable
-from ulterior.core.markup import Columns, largest_rows
+from ulterior.core.exports import Columns, Exportable, largest_rows
 from ulterior.core.text import counted
 from ulterior.core.types import Floats, Seed
 from ulterior.model.labels import Labels, label_key
@@ -23,7 +21,7 @@ _ROWS_FOR_SHARES = 20_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LearnedPolicy(Saveable, Exportable):
+class LearnedPolicy(Exportable):
     """A policy from contexts to arms. It can be saved if it came from the built-in oracle.
 
     Attributes:

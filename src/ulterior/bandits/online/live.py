@@ -23,14 +23,13 @@ from ulterior.bandits.log import Log
 from ulterior.bandits.online import rules
 from ulterior.bandits.online.ledger import Ledger, Ticket, Waiting
 from ulterior.bandits.online.rules import ACTIVE, COUNT, LATECOMER, N_ACTIVE, PULLS, TOTAL, Stream
-from ulterior.core.archive.file import Revision, Saveable, load, revision_at
+from ulterior.core.archive.file import Revision, load, revision_at
 from ulterior.core.arrays import as_floats
 from ulterior.core.checks import Range, check_count, check_range, reward_fault
 from ulterior.core.errors import InputError
-from ulterior.core.exports import Exportable
+from ulterior.core.exports import Columns, Exportable
 from ulterior.core.files import FilePath, locked
 from ulterior.core.frames import same_rows
-from ulterior.core.markup import Columns
 from ulterior.core.text import counted, listing
 from ulterior.core.types import Floats, Seed
 from ulterior.model.labels import Labels
@@ -49,7 +48,7 @@ class Decision(NamedTuple):
     propensity: float
 
 
-class Bandit(Saveable, Exportable, ABC):
+class Bandit(Exportable, ABC):
     """The interface of every bandit. All its methods may be called from several threads.
 
     Args:

@@ -16,9 +16,8 @@ from ulterior.bandits.online.runs import Schedule, play_compiled, play_live
 from ulterior.core.archive.file import Saveable
 from ulterior.core.checks import check_count, check_share
 from ulterior.core.errors import InputError
-from ulterior.core.exports import Exportable
+from ulterior.core.exports import Columns, Exportable, interval_columns
 from ulterior.core.intervals import critical_value, mean_interval
-from ulterior.core.markup import Columns, interval_columns
 from ulterior.core.resources import require_memory
 from ulterior.core.text import counted, listing
 from ulterior.core.types import Floats, Ints, Seed
@@ -78,7 +77,7 @@ class RegretCurve(Saveable):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Simulation(Saveable, Exportable):
+class Simulation(Exportable):
     """The `curves` of several bandits by name, each measured after the numbers of `rounds`."""
 
     arms: Labels

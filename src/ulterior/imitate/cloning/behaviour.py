@@ -12,11 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import distinct
 from ulterior.core.errors import InputError
-from ulterior.core.exports import Exportable
-from ulterior.core.markup import Columns
+from ulterior.core.exports import Columns, Exportable
 from ulterior.core.seeds import spread_order
 from ulterior.core.text import counted
 from ulterior.core.types import Bools, Seed
@@ -46,7 +44,7 @@ _MOST_RESTARTS_IF_SORTED = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Cloning(Saveable, Exportable):
+class Cloning(Exportable):
     """A cloned policy, and how well it predicts decisions that it had not seen.
 
     The held-out figures come from a first fit without those rows, and are NaN if there are none.

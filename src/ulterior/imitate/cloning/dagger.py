@@ -11,14 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core import progress
-from ulterior.core.archive.file import Saveable, load, revision_at
+from ulterior.core.archive.file import load, revision_at
 from ulterior.core.checks import check_count
 from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.errors import InputError
-from ulterior.core.exports import Exportable
+from ulterior.core.exports import Columns, Exportable
 from ulterior.core.files import FilePath, locked
 from ulterior.core.frames import BY_POSITION, is_frame, is_pandas
-from ulterior.core.markup import Columns
 from ulterior.core.text import counted
 from ulterior.core.types import Ints, Seed
 from ulterior.imitate.cloning.examples import Examples
@@ -115,7 +114,7 @@ class Round(SavesBatches):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Aggregation(Saveable, Exportable):
+class Aggregation(Exportable):
     """DAgger's policy, with every label that it was given.
 
     Attributes:

@@ -14,7 +14,7 @@ import numpy as np
 from ulterior.core.arrays import as_floats
 from ulterior.core.checks import check_count, check_positive
 from ulterior.core.errors import InputError
-from ulterior.core.markup import Columns
+from ulterior.core.exports import Columns
 from ulterior.core.resources import require_memory
 from ulterior.core.text import counted, listing, number
 from ulterior.core.types import Floats, Seed

@@ -9,11 +9,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from ulterior.core.archive.file import Saveable
 from ulterior.core.checks import check_count, check_positive
 from ulterior.core.errors import InputError
-from ulterior.core.exports import Exportable
-from ulterior.core.markup import Columns
+from ulterior.core.exports import Columns, Exportable
 from ulterior.core.native.jit import kernel, lean
 from ulterior.core.progress import report
 from ulterior.core.resources import require_memory
@@ -30,7 +28,7 @@ _GROWTH_BEFORE_REPLANNING = 1.1
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Exploration(Saveable, Exportable):
+class Exploration(Exportable):
     """What `ucbvi` learned.
 
     Attributes:

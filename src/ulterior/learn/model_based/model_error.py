@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ulterior.core.archive.file import Saveable
 from ulterior.core.errors import InputError
-from ulterior.core.exports import Exportable
-from ulterior.core.markup import Columns
+from ulterior.core.exports import Columns, Exportable
 from ulterior.core.types import Floats, Ints
 from ulterior.learn.model_based.guarantees import duration
 from ulterior.model.mdp import MDP
@@ -18,7 +16,7 @@ from ulterior.plan.occupancies import discounted_by_step
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ModelError(Saveable, Exportable):
+class ModelError(Exportable):
     """Both sides of the simulation lemma, where V̂, P̂ and r̂ are the model's.
 
     |difference| ≤ tight_bound ≤ bound. Each sum below is over (s, a), weighted by the policy's

@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ulterior.core.archive.file import Saveable
 from ulterior.core.checks import check_count, check_positive, check_range, check_share, reward_fault
 from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.errors import ConvergenceWarning, InputError
-from ulterior.core.exports import Exportable
-from ulterior.core.markup import Columns
+from ulterior.core.exports import Columns, Exportable
 from ulterior.core.text import counted
 from ulterior.core.types import Floats, Seed
 from ulterior.learn.model_based.guarantees import Assumptions, check_finite_duration, value_bounds
@@ -29,7 +27,7 @@ _FIRST_DRAWS = 64
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LearnedPlan(Saveable, Exportable):
+class LearnedPlan(Exportable):
     """The optimal policy of a counted model, and what it is proved to earn in the true one.
 
     With probability 1 − `delta` or more, in every state at once,

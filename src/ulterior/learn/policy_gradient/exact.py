@@ -16,12 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core import progress
-from ulterior.core.archive.file import Saveable
 from ulterior.core.checks import check_choice, check_count, check_positive
 from ulterior.core.errors import ConvergenceWarning, InputError
-from ulterior.core.exports import Exportable
+from ulterior.core.exports import Columns, Exportable
 from ulterior.core.frames import is_frame
-from ulterior.core.markup import Columns
 from ulterior.core.resources import require_memory
 from ulterior.core.text import counted, number
 from ulterior.core.threads import one_blas_thread
@@ -133,7 +131,7 @@ def exact_gradient(mdp: MDP, policy: ParametricPolicy, observations: Any = None)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ExactTraining(Saveable, Exportable):
+class ExactTraining(Exportable):
     """What `train_exactly` found.
 
     Attributes:

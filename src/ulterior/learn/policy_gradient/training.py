@@ -14,9 +14,8 @@ from ulterior.core.archive.file import Saveable
 from ulterior.core.checks import check_choice, check_count, check_positive, check_share
 from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.errors import ConvergenceWarning, InputError
-from ulterior.core.exports import Exportable
+from ulterior.core.exports import Columns, Exportable
 from ulterior.core.files import FilePath, check_writable
-from ulterior.core.markup import Columns
 from ulterior.core.text import counted, number
 from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats, Ints, Seed
@@ -86,7 +85,7 @@ class LearningCurve(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Training(Saveable, Exportable):
+class Training(Exportable):
     """A trained policy, with all that is needed to go on exactly where training stopped.
 
     Attributes:
