@@ -70,7 +70,7 @@ def test_a_model_large_enough_for_threads_agrees_with_the_equations_at_any_threa
     np.testing.assert_allclose(found[0], values, atol=1e-10)
 
 
-def test_a_horizon_held_in_slabs_gives_the_same_fit(monkeypatch):
+def test_a_horizon_in_checkpoint_segments_gives_the_same_fit(monkeypatch):
     rng = np.random.default_rng(0)
     mdp, features = ul.MDP(grid(4), horizon=23, discount=0.97), rng.normal(size=(16, 3))
     shown = ul.simulate(mdp, np.full((16, 4), 0.25), 60, steps=17, seed=0)

@@ -13,8 +13,7 @@ from ulterior.core.types import Floats
 from ulterior.model.mdp import MDP
 from ulterior.model.policies.adapters import as_tabular
 from ulterior.model.policies.tabular import TabularPolicy
-from ulterior.plan.linear import ChainSystem
-from ulterior.plan.reachability import recurrent_states
+from ulterior.plan.chains import ChainSystem, recurrent_states
 from ulterior.plan.solution import Solution
 
 

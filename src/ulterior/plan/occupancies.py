@@ -12,8 +12,7 @@ from ulterior.core.types import Floats
 from ulterior.model.mdp import MDP
 from ulterior.model.policies.adapters import as_tabular
 from ulterior.model.policies.tabular import TabularPolicy
-from ulterior.plan.linear import ChainSystem
-from ulterior.plan.reachability import require_ending
+from ulterior.plan.chains import ChainSystem, require_ending
 
 OccupancyKind = Literal["discounted", "average", "per-step"]
 

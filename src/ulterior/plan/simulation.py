@@ -13,8 +13,8 @@ from ulterior.core.types import Floats, Ints, Seed
 from ulterior.model.demonstrations import ENDED, Demonstrations
 from ulterior.model.mdp import MDP
 from ulterior.model.policies.adapters import as_tabular
+from ulterior.plan.chains import require_ending
 from ulterior.plan.occupancies import check_steps
-from ulterior.plan.reachability import require_ending
 
 _NUMBERS_IN_A_BLOCK = 1 << 21
 _BYTES_FOR_A_STEP = 80.0

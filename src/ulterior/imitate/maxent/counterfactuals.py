@@ -23,8 +23,8 @@ from ulterior.model.demonstrations import Demonstrations, Occupancy
 from ulterior.model.features import Features
 from ulterior.model.labels import Labels
 from ulterior.model.mdp import MDP
+from ulterior.plan.chains import can_finish
 from ulterior.plan.occupancies import LongRun, whole_episode
-from ulterior.plan.reachability import can_finish
 from ulterior.plan.soft.finite import FiniteSweeps
 from ulterior.plan.soft.kernels import Cells
 from ulterior.plan.soft.sweeps import SoftValues, Sweeps

@@ -219,16 +219,17 @@ class _Record:
 
 
 @lean
-def _q(action: int, given: Any) -> float:
+def _q(rank: Any, given: Any) -> float:
     """Return a pair's mean outcome plus its Bernstein bonus."""
-    first, (visits, sums, squares, least, most, bonus, log_term) = given
-    n = visits[first + action]
+    first, (action_order, visits, sums, squares, least, most, bonus, log_term) = given
+    pair = first + action_order[rank]
+    n = visits[pair]
     if n == 0:
         return np.inf if bonus >= 0 else least - 1
     share = 1 / n
-    q: float = sums[first + action] * share
+    q: float = sums[pair] * share
     if bonus > 0:
-        variance = max(squares[first + action] * share - q * q, 0.0)
+        variance = max(squares[pair] * share - q * q, 0.0)
         q += bonus * (np.sqrt(variance * log_term * share) + (most - q) / (n + 1))
     return q
 
@@ -264,12 +265,13 @@ def _plan_backward(
             sums[moves[slot, 0]] += counts[slot] * outcome
             squares[moves[slot, 0]] += counts[slot] * outcome**2
         least, most = (horizon - step) * lowest, (horizon - step) * highest
-        terms = visits, sums, squares, least, most, bonus, log_term
+        terms = action_order, visits, sums, squares, least, most, bonus, log_term
         for state in range(n_states):
             first = state * n_actions
             # Comparing before the cap sends ties at the cap to the pair that is known least.
-            best, action = _best_q(action_order, -np.inf, 0, (first, terms))
-            plan[step, state], values[state] = first + action, min(max(best, least), most)
+            best, rank = _best_q(0, n_actions, (first, terms))
+            plan[step, state] = first + action_order[rank]
+            values[state] = min(max(best, least), most)
     return values[:-1]
 
 

@@ -196,13 +196,13 @@ def _stationary(
 
 
 @lean
-def _highest_q(pair: int, given: Any) -> float:
+def _highest_q(pair: Any, given: Any) -> float:
     """Move `variation` from the worst outcome seen to the best, and `unseen` on to `top`."""
     problem, radii, ends, values, top = given
     _, row_starts, successors, probabilities, rewards, discount, _ = problem
     mean = 0.0
     worst, best = (0.0, 0.0) if ends[pair] else (np.inf, -np.inf)
-    for entry in range(row_starts[pair], row_starts[pair + 1]):
+    for entry in range(row_starts[pair], row_starts[pair + np.uint64(1)]):
         value = values[successors[entry]]
         mean += probabilities[entry] * value
         worst, best = min(worst, value), max(best, value)
@@ -218,5 +218,5 @@ def _back_up(first: Ints, stop: Ints, given: Any) -> Floats:
     """Return each state's `_highest_q` among its pairs from `first` up to `stop`."""
     backed = np.empty(len(first))
     for state in range(len(first)):
-        backed[state] = _highest_value(range(first[state], stop[state]), -np.inf, 0, given)[0]
+        backed[state] = _highest_value(first[state], stop[state], given)[0]
     return backed

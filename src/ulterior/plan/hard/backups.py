@@ -1,7 +1,7 @@
-"""The compiled Bellman backup, V(s) ← max_a Q(s, a), which every planner with a hard maximum uses.
+"""The compiled Bellman backup, V(s) ← max_a Q(s, a).
 
-`maximising` makes the backup of one state from a formula for Q. `Bellman` runs the plain one,
-`equations.optimality_backup`, on all threads, and skips the actions that provably cannot win.
+`Bellman` is `equations.optimality_backup` on all threads, which skips the actions that provably
+cannot win. `maximising` makes a backup from any other formula for Q.
 """
 
 import itertools
@@ -23,37 +23,23 @@ _MOST_PARTS = 64
 _LONG_ROW = 12
 
 
-@lean
-def _always(_choice: Any, _best: float, _given: Any) -> bool:
-    return True
+def maximising(q_of: Callable[[Any, Any], float]) -> Callable[[Any, Any, Any], tuple[float, Any]]:
+    """Return a compiled `back_up(first, stop, given)`, for use in kernels.
 
-
-def maximising(
-    q_of: Callable[[Any, Any], float], may_win: Callable[[Any, float, Any], bool] = _always
-) -> Callable[..., tuple[float, Any]]:
-    """Return a compiled `back_up(choices, best, winner, given)`, for use in kernels.
-
-    It returns the highest `q_of(choice, given)` and the first choice to earn it, or `best` and
-    `winner` if none earns more. It skips a choice unless `may_win(choice, best so far, given)`.
+    Among the choices from `first` up to `stop`, it returns the highest `q_of(choice, given)` and
+    the first choice to earn it. Choices are unsigned, which makes indexing quicker.
     """
 
     @lean
-    def back_up(choices: Any, best: float, winner: Any, given: Any) -> tuple[float, Any]:
-        for choice in choices:
-            if may_win(choice, best, given):
-                q = q_of(choice, given)
-                if q > best:
-                    best, winner = q, choice
+    def back_up(first: Any, stop: Any, given: Any) -> tuple[float, Any]:
+        best, winner = -np.inf, np.uint64(first)
+        for choice in range(np.uint64(first), np.uint64(stop)):
+            q = q_of(choice, given)
+            if q > best:
+                best, winner = q, np.uint64(choice)
         return best, winner
 
     return back_up
-
-
-@lean
-def pairs_of(problem: Problem, state: Any) -> range:
-    """Return a state's pairs, unsigned, which spares the check for negative indices."""
-    offsets = problem.offsets
-    return range(np.uint64(offsets[state]), np.uint64(offsets[state + np.uint64(1)]))
 
 
 class Backup(NamedTuple):
@@ -180,19 +166,18 @@ class Bellman:
 
 
 @lean
-def _q(problem: Problem, pair: Any, values: Floats) -> float:
-    """Return r + γ Σ P V for one pair."""
-    _, row_starts, successors, probabilities, rewards, discount, _ = problem
+def _expected(
+    row_starts: Ints, successors: Ints, probabilities: Floats, pair: Any, values: Floats
+) -> float:
     one = np.uint64(1)
     start, stop = np.uint64(row_starts[pair]), np.uint64(row_starts[pair + one])
     length = stop - start
     if length < _LONG_ROW or successors[stop - one] - successors[start] != length - one:
-        ahead = sparse_dot(probabilities, successors, start, stop, values)
-    else:
-        first, ahead = np.uint64(successors[start]), 0.0  # An unbroken run needs no indices.
-        for entry in range(length):
-            ahead += probabilities[start + entry] * values[first + entry]
-    return float(rewards[pair] + discount * ahead)
+        return sparse_dot(probabilities, successors, start, stop, values)
+    first, total = np.uint64(successors[start]), 0.0  # An unbroken run needs no indices.
+    for step in range(length):
+        total += probabilities[start + step] * values[first + step]
+    return total
 
 
 @scalar
@@ -209,7 +194,8 @@ def _chosen_q(problem: Problem, copies: _Copies, state: Any, pair: Any, values: 
     """Return the Q of the pair that `state` takes, by way of its copy if copies are kept."""
     _, row_starts, successors, probabilities, rewards, discount, _ = problem
     if not copies.width:
-        return _q(problem, pair, values)
+        ahead = _expected(row_starts, successors, probabilities, pair, values)
+        return float(rewards[pair] + discount * ahead)
     first = np.int64(state) * copies.width
     if copies.pairs[state] != pair:
         copies.pairs[state], copies.rewards[state] = pair, rewards[pair]
@@ -259,23 +245,6 @@ def _track(values: Floats, previous: Floats) -> tuple[float, float]:
     return rise, size
 
 
-@lean
-def _is_rival(pair: Any, best: float, given: Any) -> bool:
-    _, kept, ceilings, drift, _ = given
-    return bool(ceilings[pair] >= best - drift and pair != kept)
-
-
-@lean
-def _rival_q(pair: Any, given: Any) -> float:
-    problem, _, ceilings, drift, values = given
-    q = _q(problem, pair, values)
-    ceilings[pair] = q - drift
-    return q
-
-
-_best_rival = maximising(_rival_q, _is_rival)
-
-
 @kernel
 def _improve(
     problem: Problem,
@@ -288,12 +257,20 @@ def _improve(
     values: Floats,
     backed: Floats,
 ) -> tuple[float, float, int]:
+    # Action elimination has a loop of its own: through `maximising` it is up to a fifth slower.
+    offsets, row_starts, successors, probabilities, rewards, discount, _ = problem
     lowest, highest, n_switched = np.inf, -np.inf, 0
     for state in range(np.uint64(begin), np.uint64(end)):
-        kept, pairs = np.uint64(chosen[state]), pairs_of(problem, state)
+        winner = kept = np.uint64(chosen[state])
         best = _chosen_q(problem, copies, state, kept, values)
-        ceilings[kept] = best - drift
-        best, winner = _best_rival(pairs, best, kept, (problem, kept, ceilings, drift, values))
+        ceilings[kept] = to_beat = best - drift
+        for pair in range(np.uint64(offsets[state]), np.uint64(offsets[state + np.uint64(1)])):
+            if ceilings[pair] >= to_beat and pair != kept:
+                ahead = _expected(row_starts, successors, probabilities, pair, values)
+                q = rewards[pair] + discount * ahead
+                ceilings[pair] = q - drift
+                if q > best:
+                    best, winner, to_beat = q, np.uint64(pair), q - drift
         n_switched += winner != kept
         chosen[state], backed[state] = winner, best
         lowest, highest = min(lowest, best - values[state]), max(highest, best - values[state])

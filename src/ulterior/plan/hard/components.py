@@ -9,8 +9,7 @@ from scipy.sparse.csgraph import connected_components
 from ulterior.core.arrays import segment_of
 from ulterior.core.native.jit import kernel
 from ulterior.core.types import Bools, Floats, Ints
-from ulterior.plan.hard.problem import Problem, from_rows
-from ulterior.plan.reachability import heading_for_end
+from ulterior.plan.hard.problem import Problem, from_rows, heading_for_end
 
 NONE = -1
 

@@ -12,7 +12,7 @@ import numpy as np
 from ulterior.core.arrays import members
 from ulterior.core.native.jit import inner, kernel, scalar
 from ulterior.core.types import Bools, Floats, Ints
-from ulterior.plan.hard.backups import maximising, pairs_of
+from ulterior.plan.hard.backups import maximising
 from ulterior.plan.hard.problem import Problem, from_parts
 
 _MOST_LEVELS_IN_WINDOW = 64
@@ -110,8 +110,8 @@ _best_q = maximising(_q)
 
 @scalar
 def _back_up(problem: Problem, state: Any, values: Floats) -> tuple[float, Any]:
-    first = np.uint64(problem.offsets[state])
-    return _best_q(pairs_of(problem, state), -np.inf, first, (problem, state, values))
+    first, stop = problem.offsets[state], problem.offsets[state + np.uint64(1)]
+    return _best_q(first, stop, (problem, state, values))
 
 
 @kernel

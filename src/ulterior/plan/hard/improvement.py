@@ -40,7 +40,7 @@ class Evaluator:
     """Solves V = r_π + γ P_π V for one deterministic policy after another, down to rounding.
 
     It refines a guess, as policy iteration needs. For any one policy, on a small or well-connected
-    model, `linear.ChainSystem` is several times faster and needs no compiling.
+    model, `chains.ChainSystem` is several times faster and needs no compiling.
     """
 
     def __init__(self, problem: Problem) -> None:

@@ -13,9 +13,9 @@ from scipy import sparse
 from ulterior.core.errors import ConvergenceError
 from ulterior.core.native.jit import inner, kernel, scalar
 from ulterior.core.types import Floats, Ints
+from ulterior.plan.chains import sparse_factors
 from ulterior.plan.hard.backups import sparse_dot
 from ulterior.plan.hard.problem import Problem
-from ulterior.plan.linear import sparse_factors
 
 _MOST_ITERATIONS = 300
 _WORK_PER_CALL = 100_000_000  # Between calls, Ctrl-C is heard.

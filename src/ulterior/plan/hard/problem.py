@@ -80,3 +80,32 @@ def from_parts(offsets: Ints, matrix: Sparse, rewards: Floats, like: MDP | Probl
         like.discount,
         like.can_end,
     )
+
+
+def heading_for_end(problem: Problem, ending: Floats) -> Ints:
+    """Return each state's pair toward the end, or −1 if none, given each one's chance of `ending`.
+
+    Taking these pairs ends the episode surely if every state has one. Likely moves are preferred,
+    since a policy that merely *can* end may need exponentially long to do so.
+    """
+    matrix, owners = problem.matrix(), problem.owners()
+    distances = _tries_to_end(matrix, owners, ending)
+    row = segment_of(matrix.indptr)
+    nears = ending > 0
+    nears[row[distances[matrix.indices] < distances[owners][row]]] = True
+    beyond = 2 * distances.max(where=np.isfinite(distances), initial=1)
+    expected = matrix @ np.minimum(distances, beyond)
+    chosen = problem.best_pairs(np.where(nears, -expected, -np.inf))
+    return np.where(nears[chosen], chosen, -1)
+
+
+def _tries_to_end(matrix: Sparse, owners: Ints, ending: Floats) -> Floats:
+    """Return each state's distance to the end, where a move of probability p has length 1 / p."""
+    end = matrix.shape[1]
+    arrivals, enders = matrix.T.tocsr(), np.flatnonzero(ending)
+    # The nodes are the states and then the end. Edges run backward in time.
+    tries = 1 / np.maximum(np.append(arrivals.data, ending[enders]), 1e-9)
+    heads = owners[np.append(arrivals.indices, enders)]
+    starts = np.append(arrivals.indptr, len(heads)).astype(np.int32)
+    graph = sparse.csr_array((tries, heads, starts), shape=(end + 1, end + 1))
+    return np.asarray(sparse.csgraph.dijkstra(graph, indices=end)[:end])

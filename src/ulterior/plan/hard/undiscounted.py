@@ -32,8 +32,7 @@ from ulterior.plan.hard.improvement import (
     Round,
     improving_policies,
 )
-from ulterior.plan.hard.problem import Problem, from_rows
-from ulterior.plan.reachability import heading_for_end
+from ulterior.plan.hard.problem import Problem, from_rows, heading_for_end
 
 _REMEDY = "Give a discount below 1 or a horizon, or ask for the long-run average."
 _WIDEST_SLACK = 16  # In roundings.

@@ -10,8 +10,8 @@ from ulterior.core.errors import ConvergenceError, UnboundedError
 from ulterior.core.native.simd import aligned_zeros
 from ulterior.core.types import Floats, Ints
 from ulterior.model.mdp import MDP
-from ulterior.plan.linear import ChainSystem
-from ulterior.plan.reachability import pairs_toward_end
+from ulterior.plan.chains import ChainSystem
+from ulterior.plan.hard.problem import from_mdp, heading_for_end
 from ulterior.plan.soft import kernels
 from ulterior.plan.soft.kernels import Cells
 from ulterior.plan.soft.sweeps import NO_KEYS, Likelihood, Precision, Sweeps, Weighting
@@ -198,7 +198,7 @@ def _first_policy(mdp: MDP) -> Floats:
     """Return a policy whose value is finite, whatever the rewards."""
     if mdp.discount < 1:
         return np.asarray(1 / np.diff(mdp.pairs.offsets)[mdp.pairs.states])
-    chosen = pairs_toward_end(mdp)
+    chosen = heading_for_end(from_mdp(mdp), mdp.ending)
     if chosen.min() < 0:
         raise UnboundedError(
             f"With discount 1 and no horizon every episode must be able to end, but from state "

@@ -1,9 +1,10 @@
-"""Solves (I − γ P_π) x = b, the linear system behind values and occupancies with no horizon.
+"""The Markov chain of a policy: whether it ends, and its linear system (I − γ P_π) x = b.
 
-The two sparse methods fail on opposite models. A well-connected chain mixes fast, so BiCGSTAB
-needs few iterations, while its LU factors fill in. A grid or a queue mixes slowly, but its factors
-stay sparse. So a large system is tried iteratively, and factored from then on if that drags. A
-chain that only moves a few states along has a narrow band, whose factors cost next to nothing.
+That system gives values and occupancies with no horizon. The two sparse methods fail on opposite
+models. A well-connected chain mixes fast, so BiCGSTAB needs few iterations, while its LU factors
+fill in. A grid or a queue mixes slowly, but its factors stay sparse. So a large system is tried
+iteratively, and factored from then on if that drags. A chain that only moves a few states along has
+a narrow band, whose factors cost next to nothing.
 """
 
 import math
@@ -15,8 +16,9 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
 
-from ulterior.core.arrays import segment_of, sums_by
-from ulterior.core.types import Floats, Ints, Sparse
+from ulterior.core.arrays import reachable, segment_of, sums_by
+from ulterior.core.errors import UnboundedError
+from ulterior.core.types import Bools, Floats, Ints, Sparse
 from ulterior.model.mdp import MDP
 
 _MOST_STATES_DENSE = 200
@@ -32,6 +34,36 @@ def chain_of(mdp: MDP, probabilities: Floats) -> Sparse:
     shape = (mdp.n_states, len(probabilities))
     choices = sparse.csr_array((probabilities, np.arange(shape[1]), mdp.pairs.offsets), shape=shape)
     return choices @ mdp.pair_transitions
+
+
+def recurrent_states(mdp: MDP, probabilities: Floats) -> Bools:
+    """Return the states that, once entered, the policy revisits for ever."""
+    chain = chain_of(mdp, probabilities).tocoo()
+    chain.eliminate_zeros()
+    n_classes, classes = sparse.csgraph.connected_components(chain, connection="strong")
+    leaks = np.zeros(n_classes, np.bool_)
+    leaks[classes[chain.row[classes[chain.row] != classes[chain.col]]]] = True
+    leaks[classes[mdp.pairs.states[probabilities * mdp.ending > 0]]] = True
+    return np.asarray(~leaks[classes])
+
+
+def can_finish(mdp: MDP) -> Bools:
+    """Return the states from which some way leads to the end of the episode."""
+    if mdp.horizon is not None or not mdp.can_end:
+        return np.full(mdp.n_states, mdp.horizon is not None)
+    backward = chain_of(mdp, np.ones(len(mdp.pairs))).T.tocsr()
+    return reachable(backward, mdp.pairs.states[mdp.ending > 0])
+
+
+def require_ending(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
+    """Raise unless episodes from `start` surely end; return the policy on the states they visit."""
+    reached = reachable(chain_of(mdp, probabilities) > 0, np.flatnonzero(start))
+    if (endless := reached & recurrent_states(mdp, probabilities)).any():
+        raise UnboundedError(
+            f"Episodes need not end: the policy can return to state "
+            f"{mdp.states[endless.argmax()]!r} for ever. Give steps= or a horizon."
+        )
+    return np.asarray(probabilities * reached[mdp.pairs.states])
 
 
 class ChainSystem:
