@@ -139,3 +139,25 @@ def test_training_does_not_go_on_under_other_arguments():
     with pytest.raises(ul.InputError, match="is_slippery"):
         begun.resume("FrozenLake-v1", steps=200)
     assert begun.resume(firm, steps=200).recipe == firm
+
+
+def test_only_a_policy_that_depends_on_time_need_take_the_step():
+    class Timeless:
+        def act(self, observation, greedy=False, seed=None):
+            return int(observation[2] > 0)
+
+    class Timed:
+        def act(self, observation, step, greedy=False, seed=None):
+            return step % 2
+
+    class Forwarding:
+        def act(self, observation, **options):
+            return Timed().act(observation, **options)
+
+    episodes = ul.learn.collect_episodes("CartPole-v1", Timeless(), 3, seed=0)
+    assert episodes.actions.tolist() == (episodes.observations[:, 2] > 0).tolist()
+    asked = ul.dagger("CartPole-v1", Timeless(), 20, rounds=1, policy="linear", seed=0).examples
+    assert asked.actions.tolist() == (asked.observations[:, 2] > 0).tolist()
+    for policy in (Timed(), Forwarding()):
+        episodes = ul.learn.collect_episodes("CartPole-v1", policy, 3, seed=0)
+        assert episodes.actions.tolist() == (episodes.times % 2).tolist()

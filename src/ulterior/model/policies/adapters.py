@@ -6,6 +6,8 @@ Rollouts and DAgger ask it for `actions_of` some observations, off-policy estima
 matched by label wherever they have one.
 """
 
+import functools
+import inspect
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -55,6 +57,7 @@ def actions_of(
     if isinstance(policy, BatchedPolicy):
         yield from policy.act_batch(observations, greedy=greedy, seed=next(rngs))
     elif callable(act := getattr(policy, "act", None)):
+        times = times if _takes_step(act) else None
         whens = itertools.repeat({}) if times is None else ({"step": time} for time in times)
         for seen, when, rng in zip(each, whens, rngs, strict=False):
             yield act(seen, **when, greedy=greedy, seed=rng)
@@ -71,6 +74,20 @@ def actions_of(
             if (action := policy(seen)) is None:
                 raise InputError(f"For the observation {seen}, the function returned no action.")
             yield action
+
+
+def _takes_step(act: Callable[..., Any]) -> bool:
+    """Only a policy that depends on time need take `step`."""
+    try:
+        return _names_step(getattr(act, "__func__", act))
+    except (TypeError, ValueError):  # It cannot be hashed, or is compiled and has no signature.
+        return True
+
+
+@functools.lru_cache(16)  # Reading a signature takes longer than a step of most environments.
+def _names_step(function: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(function).parameters
+    return "step" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
 def _stated(policy: Any, observations: NDArray[Any], what: str, labels: Labels) -> Floats:
