@@ -134,8 +134,8 @@ def test_a_class_agrees_with_its_schema(tag):
     else:
         bandit = cls(2, 9) if "explore" in tag else cls(2)
         bandit.update_many(bandit.choose_many([[1.0]]), [1.0], [[1.0]])
-        assert bandit.saved_fields().keys() - NEVER_SAVED <= set(attributes.values())
-        assert all(hasattr(bandit, attribute) for attribute in attributes.values())
+        assert bandit.saved_fields().keys() <= set(attributes.values())
+        assert all(hasattr(bandit, name) for name in {*attributes.values()} - {"user_attributes"})
 
 
 def altered(path, change, original=FIT):
@@ -174,6 +174,33 @@ def test_a_newer_file_asks_for_an_upgrade_and_is_not_called_damaged(old, new, na
         ul.load(altered(tmp_path / "file", change, tmp_path / "today"))
     message = str(raised.value).removeprefix(str(tmp_path))
     assert (named in message, "damaged" in message) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "name", ["UCB", "ExploreThenCommit", "LinUCB", "EpsilonGreedy", "ContextualExploreThenCommit"]
+)
+def test_attributes_that_a_user_set_on_a_bandit_survive(name, tmp_path):
+    # Version 1 wrote every attribute. Some of these have the names of today's fields.
+    own = {"campaign": "spring", "alpha": 7, "settings": [1], "_note": 2, "user_attributes": 3}
+
+    def change(member, content):
+        if member != "ulterior.json":
+            return content
+        manifest = json.loads(content)
+        manifest["result"]["object"][2] |= own | {"prior": {"object": [99, *PRIOR]}}
+        return json.dumps(manifest)
+
+    original = FOLDER / f"{name}.ul"
+    ul.load(altered(tmp_path / "old", change, original)).save(tmp_path / "again")
+    for source in ("old", "again"):
+        bandit = ul.load(tmp_path / source)
+        assert {key: getattr(bandit, key) for key in own} == own
+        assert bandit.prior == ul.bandits.RewardEstimate(0.5, 0.25, 0.75)
+        assert vars(bandit).keys() - vars(ul.load(original)).keys() == {*own, "prior"}
+        assert contents(bandit) == KNOWN[original]
+
+
+PRIOR = "bandits.RewardEstimate", {"value": 0.5, "low": 0.25, "high": 0.75}
 
 
 def test_a_users_own_class_is_refused_and_nothing_is_written(tmp_path):

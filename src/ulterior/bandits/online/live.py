@@ -39,6 +39,8 @@ T = TypeVar("T")
 UNASKED = -1
 """The id on a ticket for a reward that follows no decision of this bandit's."""
 
+_SCRATCH = "_indices", "_revisions", "_classifier", "_upcoming", "_scored"  # Made again on loading.
+
 
 class Decision(NamedTuple):
     """One choice: its `id` (counted from 0), the `arm`, and the probability that it had."""
@@ -371,7 +373,7 @@ class Bandit(Exportable, ABC):
         self._indices = {label: index for index, label in enumerate(self._labels)}
 
     def saved_fields(self) -> dict[str, Any]:
-        return self.__getstate__()
+        return {name: value for name, value in self.__getstate__().items() if name not in _SCRATCH}
 
     @classmethod
     def from_saved_fields(cls, fields: dict[str, Any]) -> Self:

@@ -160,8 +160,13 @@ class _Writer:
         state, cls = value.saved_fields(), type(value)
         if (tag := _TAGS.get(f"{cls.__module__}.{cls.__qualname__}")) is None:
             raise InputError(f"A {cls.__name__} cannot be saved: only ulterior's own classes can.")
-        fields = SCHEMAS[tag].attributes.items()
-        return tag, {name: self.encode(state[key]) for name, key in fields if key in state}
+        named = SCHEMAS[tag].attributes
+        fields = {name: state.pop(key) for name, key in named.items() if key in state}
+        if "user_attributes" in fields:  # A user may have chosen this very name.
+            state["user_attributes"] = fields.pop("user_attributes")
+        if state:
+            fields["user_attributes"] = state
+        return tag, {name: self.encode(item) for name, item in fields.items()}
 
 
 class _Reader:
@@ -170,6 +175,7 @@ class _Reader:
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
         self._read: dict[int, Any] = {}
+        self._n_records_met = 0
 
     def decode(self, value: Any) -> Any:
         if not isinstance(value, CONTAINERS):
@@ -188,15 +194,22 @@ class _Reader:
             case {"sparse": parts}:
                 return _sparse(*self.decode(parts))
             case {"same": number}:
+                self._n_records_met += isinstance(self._read[number], Record)
                 return self._read[number]
             case {"array": number}:
                 with self._archive.open(f"{number}.npy") as member:
                     self._read[number] = np.lib.format.read_array(member, allow_pickle=False)
                 return self._read[number]
             case {"object": [number, tag, fields]}:
-                decoded = {name: self.decode(item) for name, item in fields.items()}
-                self._read[number] = Record(tag, decoded)
-                return self._read[number]
+                record = Record(tag, {})
+                for name, item in fields.items():
+                    before = self._n_records_met
+                    record.fields[name] = decoded = self.decode(item)
+                    if self._n_records_met == before:
+                        record.plain[id(decoded)] = decoded
+                self._read[number] = record
+                self._n_records_met += 1
+                return record
         raise _UnknownError(f"kind of value {list(value)}")
 
 
@@ -219,7 +232,11 @@ def _build(result: Record) -> Any:
 
     for record in records:
         location, attributes = SCHEMAS[record.tag]
-        fields = {attributes[name]: with_objects(item) for name, item in record.fields.items()}
+        fields = {
+            attributes[name]: item if id(item) in record.plain else with_objects(item)
+            for name, item in record.fields.items()
+        }
+        fields = fields.pop("user_attributes", {}) | fields
         module, _, name = location.rpartition(".")
         built[record] = getattr(importlib.import_module(module), name).from_saved_fields(fields)
     return built[result]

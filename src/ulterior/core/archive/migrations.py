@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,10 +17,15 @@ class Record:
     """A saved object: its tag, and its fields by public name, in which other objects are records.
 
     Parts that were one object are one record. Arrays, sparse arrays and containers are themselves.
+
+    Attributes:
+        plain: The values, by id, that held no record when they were read. They may be long, so no
+            search enters them; a migration that puts a record in one must make a new container.
     """
 
     tag: str
     fields: Fields
+    plain: dict[int, Any] = field(default_factory=dict)
 
 
 def records_in(value: Any, seen: set[Record]) -> Iterator[Record]:
@@ -29,7 +35,7 @@ def records_in(value: Any, seen: set[Record]) -> Iterator[Record]:
             yield from records_in(item, seen)
     elif isinstance(value, Record) and value not in seen:
         seen.add(value)
-        yield from records_in(value.fields, seen)
+        yield from records_in([v for v in value.fields.values() if id(v) not in value.plain], seen)
         yield value
 
 
@@ -125,18 +131,27 @@ def _share_specification(fit: Fields) -> None:
     fit["specification"] = fit["pooled"].fields["specification"]
 
 
-def _name_bandit_fields(bandit: Fields) -> None:
-    """Version 1 held a bandit's attributes as they were, scratch space and all."""
+def _name_bandit_fields(particular: str, bandit: Fields) -> None:
+    """Version 1 held a bandit's attributes as they were: scratch space, a user's own and all."""
     names = {"_labels": "arms", "_table": "statistics", "_stream": "random_stream"}
     names |= {"_names": "feature_names", "_journal": "decisions", "_model": "regression"}
-    for attribute in list(bandit):
-        value = bandit.pop(attribute)
-        if attribute not in ("_indices", "_classifier", "_upcoming", "_scored"):
-            bandit[names.get(attribute, attribute.removeprefix("_"))] = value
+    ours = f"{_OF_EVERY_BANDIT} {particular}".split()
+    attributes = {name: bandit.pop(name) for name in list(bandit)}
+    bandit["user_attributes"] = {name: attributes[name] for name in attributes if name not in ours}
+    for name in (attributes.keys() & ours) - {"_indices", "_classifier", "_upcoming", "_scored"}:
+        bandit[names.get(name, name.removeprefix("_"))] = attributes[name]
 
 
-_MULTI_ARMED = "explore_then_commit", "ucb", "klucb", "thompson_sampling"
-_CONTEXTUAL = "lin_ucb", "epsilon_greedy", "contextual_explore_then_commit"
+_OF_EVERY_BANDIT = """reward_range _labels _indices _table _settings _stream _n_decisions
+    _n_features _names _waiting _journal"""
+_WITH_AN_ORACLE = "_ridge _model _oracle _examples _fit_size _classifier _upcoming _scored"
+_BANDITS = {
+    **dict.fromkeys(["ucb", "klucb", "thompson_sampling"], ""),
+    "explore_then_commit": "n_explore",
+    "lin_ucb": "_ridge _model _alpha",
+    "epsilon_greedy": f"{_WITH_AN_ORACLE} _epsilon _refit_every",
+    "contextual_explore_then_commit": f"{_WITH_AN_ORACLE} n_explore _commit_at",
+}
 
 MIGRATIONS: dict[int, dict[str, Callable[[Fields], None]]] = {
     1: {
@@ -148,7 +163,7 @@ MIGRATIONS: dict[int, dict[str, Callable[[Fields], None]]] = {
         "group_fit": _share_specification,
         "class_fit": _share_specification,
         "route_specification": _unset_default_errors,
-        **dict.fromkeys(_MULTI_ARMED + _CONTEXTUAL, _name_bandit_fields),
+        **{tag: partial(_name_bandit_fields, names) for tag, names in _BANDITS.items()},
     },
 }
 """For each past version, by tag, what changes a record's fields in place to the next version's.

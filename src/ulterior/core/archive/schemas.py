@@ -4,7 +4,7 @@ A row gives the tag, the class that has it today, and the fields. `name=attribut
 the class calls something else, and `*tag` stands for the fields of an earlier row. A row with `-`
 for its class only lends its fields. So moving or renaming a class or an attribute changes this
 table, and no file. A field that a file lacks takes the class's default; any other change to a tag
-or a field needs an entry in `migrations`.
+or a field needs an entry in `migrations`. `user_attributes` holds those that a row does not name.
 """
 
 import re
@@ -110,7 +110,7 @@ dagger_round ulterior.imitate.cloning.dagger.Round observations steps actions me
 
 bandit - reward_range arms=_labels statistics=_table settings=_settings random_stream=_stream
     n_decisions=_n_decisions n_features=_n_features feature_names=_names waiting=_waiting
-    decisions=_journal
+    decisions=_journal user_attributes
 explore_then_commit ulterior.bandits.online.multi_armed.ExploreThenCommit *bandit n_explore
 ucb ulterior.bandits.online.multi_armed.UCB *bandit
 klucb ulterior.bandits.online.multi_armed.KLUCB *bandit
