@@ -11,8 +11,7 @@ import pytest
 from scipy import sparse
 
 import ulterior as ul
-from ulterior.model.policies.batches import as_batch
-from ulterior.model.policies.encoding import Encoder
+from ulterior.model.policies.encoding import Encoder, as_batch
 
 STATES, ACTIONS = ["s2", "s10", "s1"], ["go", "back"]
 BY_ACTION = np.array([[[0, 1, 0], [0, 0, 1], [0, 0, 1]], [[1, 0, 0], [1, 0, 0], [0, 0, 1]]], float)

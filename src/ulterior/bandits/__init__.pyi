@@ -20,7 +20,7 @@ from .online.multi_armed import KLUCB as KLUCB
 from .online.multi_armed import UCB as UCB
 from .online.multi_armed import ExploreThenCommit as ExploreThenCommit
 from .online.multi_armed import ThompsonSampling as ThompsonSampling
-from .online.problems import BanditProblem as BanditProblem
+from .online.runs import BanditProblem as BanditProblem
 from .online.simulation import RegretCurve as RegretCurve
 from .online.simulation import Simulation as Simulation
 from .online.simulation import simulate as simulate

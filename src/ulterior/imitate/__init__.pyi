@@ -1,11 +1,11 @@
 from .cloning.behaviour import Cloning as Cloning
+from .cloning.behaviour import EstimatorPolicy as EstimatorPolicy
 from .cloning.behaviour import behavior_cloning as behavior_cloning
 from .cloning.dagger import Aggregation as Aggregation
 from .cloning.dagger import DAgger as DAgger
 from .cloning.dagger import Round as Round
 from .cloning.dagger import dagger as dagger
 from .cloning.examples import Examples as Examples
-from .cloning.learners import EstimatorPolicy as EstimatorPolicy
 from .maxent.irl import MaxEntFit as MaxEntFit
 from .maxent.irl import maxent_irl as maxent_irl
 from .maxent.neural import NeuralReward as NeuralReward

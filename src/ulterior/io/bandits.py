@@ -5,9 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulterior.bandits.checks import Arms, check_arms, check_contexts
-from ulterior.bandits.log import LOG_COLUMNS, Feature, Log
-from ulterior.bandits.online.problems import BanditProblem
+from ulterior.bandits.log import LOG_COLUMNS, Arms, Feature, Log, check_arms, check_contexts
+from ulterior.bandits.online.runs import BanditProblem
 from ulterior.core.checks import Range, check_range, reward_fault
 from ulterior.core.database import write_table
 from ulterior.core.errors import InputError

@@ -20,7 +20,7 @@ from ulterior.learn.simulator import RECORDERS, Recipe, layers, time_limit
 from ulterior.model.checking.assembly import rows_from_entries
 from ulterior.model.mdp import MDP
 from ulterior.model.pairs import END
-from ulterior.model.policies.batches import counting_from
+from ulterior.model.policies.encoding import counting_from
 
 _STEPS_FOR_MOVE, _FEWEST_STEPS, _MOST_STEPS = 5, 8_000, 30_000
 _RESETS, _TRIES = 500, 10

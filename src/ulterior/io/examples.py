@@ -16,9 +16,8 @@ from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource
 from ulterior.io.tables.table import Table
 from ulterior.model.labels import BLANK
-from ulterior.model.policies.batches import as_batch
 from ulterior.model.policies.distributions import distribution_for_data, distribution_for_space
-from ulterior.model.policies.encoding import Encoder, ObservationPart
+from ulterior.model.policies.encoding import Encoder, ObservationPart, as_batch
 
 
 def read_examples(

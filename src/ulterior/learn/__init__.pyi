@@ -1,5 +1,3 @@
-from .evaluation import Evaluation as Evaluation
-from .evaluation import evaluate as evaluate
 from .model_based.exploration import CombinationLock as CombinationLock
 from .model_based.exploration import Exploration as Exploration
 from .model_based.exploration import ucbvi as ucbvi
@@ -10,9 +8,9 @@ from .model_based.planning import LearnedPlan as LearnedPlan
 from .model_based.planning import model_based_rl as model_based_rl
 from .model_based.planning import plan_from_counts as plan_from_counts
 from .policy_gradient.algorithms import Adam as Adam
+from .policy_gradient.algorithms import Critic as Critic
 from .policy_gradient.algorithms import fisher_product as fisher_product
 from .policy_gradient.algorithms import sampled_gradient as sampled_gradient
-from .policy_gradient.critic import Critic as Critic
 from .policy_gradient.exact import ExactTraining as ExactTraining
 from .policy_gradient.exact import exact_gradient as exact_gradient
 from .policy_gradient.exact import train_exactly as train_exactly
@@ -20,5 +18,7 @@ from .policy_gradient.training import Settings as Settings
 from .policy_gradient.training import Training as Training
 from .policy_gradient.training import train as train
 from .rollouts import Episodes as Episodes
+from .rollouts import Evaluation as Evaluation
 from .rollouts import collect_episodes as collect_episodes
+from .rollouts import evaluate as evaluate
 from .simulator import Recipe as Recipe

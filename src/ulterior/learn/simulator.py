@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from numbers import Integral
@@ -21,7 +21,7 @@ from ulterior.core.archive.file import Saveable
 from ulterior.core.cluster.parts import RayAddress, machines, place_parts
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats, Ints
-from ulterior.model.policies.batches import as_batch
+from ulterior.model.policies.encoding import as_batch
 
 T = TypeVar("T")
 
@@ -262,17 +262,11 @@ Environment: TypeAlias = str | gym.Env[Any, Any] | VectorEnv | Callable[[], Any]
 """A Gymnasium id, an environment, a vector environment, or a function that makes either."""
 
 
-@contextmanager
-def simulating(env: Environment | None, ray: RayAddress = None) -> Iterator[Simulator]:
-    """Yield `env` as a `Simulator`, which is closed afterwards unless it already was one."""
-    if isinstance(env, Simulator):
-        yield env
-        return
-    simulator = Simulator(env, ray)
-    try:
-        yield simulator
-    finally:
-        simulator.close()
+def simulating(
+    env: Environment | None, ray: RayAddress = None
+) -> AbstractContextManager[Simulator]:
+    """Open `env` as a `Simulator`, which is closed afterwards unless it already was one."""
+    return nullcontext(env) if isinstance(env, Simulator) else closing(Simulator(env, ray))
 
 
 class _Vector:

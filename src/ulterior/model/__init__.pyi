@@ -5,13 +5,9 @@ from .features import Features as Features
 from .labels import Labels as Labels
 from .mdp import MDP as MDP
 from .pairs import Pairs as Pairs
-from .policies.approximators import MLP as MLP
-from .policies.approximators import Linear as Linear
-from .policies.approximators import Lookup as Lookup
 from .policies.distributions import Categorical as Categorical
 from .policies.distributions import Gaussian as Gaussian
 from .policies.encoding import Encoder as Encoder
-from .policies.encoding import ObservationPart as ObservationPart
 from .policies.parametric import ParametricPolicy as ParametricPolicy
 from .policies.parametric import make_policy as make_policy
 from .policies.tabular import DeterministicPolicy as DeterministicPolicy

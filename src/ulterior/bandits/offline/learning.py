@@ -5,8 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ulterior.bandits.checks import check_contexts, in_order, names_in
-from ulterior.bandits.log import Feature, Log
+from ulterior.bandits.log import Feature, Log, check_contexts, in_order, names_in
 from ulterior.bandits.offline.evaluation import OffPolicyValue, evaluate
 from ulterior.bandits.offline.oracles import Classifier, LinearOracle, as_oracle, scores_of
 from ulterior.core.arrays import as_floats

@@ -7,8 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ulterior.bandits.checks import Arms
-from ulterior.bandits.log import RewardVectors
+from ulterior.bandits.log import Arms, RewardVectors
 from ulterior.bandits.offline.oracles import Classifier, LinearOracle, Oracle, as_oracle, scores_of
 from ulterior.bandits.online.ledger import Ledger, Ticket
 from ulterior.bandits.online.live import UNASKED, Bandit, T

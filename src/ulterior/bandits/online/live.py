@@ -11,15 +11,15 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from ulterior.bandits.checks import (
+from ulterior.bandits.log import (
     LARGEST_CONTEXT,
     Arms,
+    Log,
     check_arms,
     check_contexts,
     in_order,
     names_in,
 )
-from ulterior.bandits.log import Log
 from ulterior.bandits.online import rules
 from ulterior.bandits.online.ledger import Ledger, Ticket, Waiting
 from ulterior.bandits.online.rules import ACTIVE, COUNT, LATECOMER, N_ACTIVE, PULLS, TOTAL, Stream

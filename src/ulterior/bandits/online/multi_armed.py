@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ulterior.bandits.checks import Arms
+from ulterior.bandits.log import Arms
 from ulterior.bandits.online import rules
 from ulterior.bandits.online.live import Bandit
 from ulterior.core.checks import Range, check_count, check_share

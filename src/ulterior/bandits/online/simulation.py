@@ -10,9 +10,8 @@ import numpy as np
 
 from ulterior.bandits.online.live import Bandit
 from ulterior.bandits.online.multi_armed import ExploreThenCommit, MultiArmed
-from ulterior.bandits.online.problems import BanditProblem
 from ulterior.bandits.online.rules import new_streams
-from ulterior.bandits.online.runs import Schedule, play_compiled, play_live
+from ulterior.bandits.online.runs import BanditProblem, Schedule, play_compiled, play_live
 from ulterior.core.archive.file import Saveable
 from ulterior.core.checks import check_count, check_share
 from ulterior.core.errors import InputError

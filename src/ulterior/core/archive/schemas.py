@@ -90,12 +90,12 @@ model_error ulterior.learn.model_based.model_error.ModelError difference identit
 environment ulterior.learn.simulator.Recipe id options wrappers
 episodes ulterior.learn.rollouts.Episodes observations actions draws rewards lengths
     last_observations terminated
-evaluation ulterior.learn.evaluation.Evaluation returns lengths level n_cut stalled
+evaluation ulterior.learn.rollouts.Evaluation returns lengths level n_cut stalled
 training ulterior.learn.policy_gradient.training.Training policy learner critic settings seed
     recipe budget target_return confirmation adam batches n_tests
 training_settings ulterior.learn.policy_gradient.training.Settings algorithm discount trace
     kl_radius learning_rate batch_steps reward_to_go
-critic ulterior.learn.policy_gradient.critic.Critic encoder frequencies weights level
+critic ulterior.learn.policy_gradient.algorithms.Critic encoder frequencies weights level
 adam ulterior.learn.policy_gradient.algorithms.Adam mean square count
 exact_training ulterior.learn.policy_gradient.exact.ExactTraining policy parametric curve
     error_bound converged

@@ -20,14 +20,13 @@ from ulterior.core.files import FilePath, locked
 from ulterior.core.frames import BY_POSITION, is_frame, is_pandas
 from ulterior.core.text import counted
 from ulterior.core.types import Ints, Seed
+from ulterior.imitate.cloning.behaviour import EstimatorPolicy, Learner, error_of, fitted, untrained
 from ulterior.imitate.cloning.examples import Examples
-from ulterior.imitate.cloning.learners import EstimatorPolicy, Learner, error_of, fitted, untrained
 from ulterior.learn.rollouts import Episodes, collect_episodes, seed_number
 from ulterior.learn.simulator import Environment, Recipe, Simulator, simulating
 from ulterior.model.policies.adapters import PolicyLike, actions_of
-from ulterior.model.policies.batches import SavesBatches, as_column
 from ulterior.model.policies.distributions import distribution_for_space
-from ulterior.model.policies.encoding import Encoder
+from ulterior.model.policies.encoding import Encoder, SavesBatches, as_column
 from ulterior.model.policies.parametric import HIDDEN
 
 _FEWEST_EPISODES = 2

@@ -10,9 +10,8 @@ from ulterior.core.errors import InputError
 from ulterior.core.frames import same_rows
 from ulterior.core.text import counted
 from ulterior.core.types import Ints
-from ulterior.model.policies.batches import SavesBatches, as_batch, as_column
 from ulterior.model.policies.distributions import Distribution
-from ulterior.model.policies.encoding import Encoder
+from ulterior.model.policies.encoding import Encoder, SavesBatches, as_batch, as_column
 
 if TYPE_CHECKING:
     from ulterior.learn.simulator import Recipe

@@ -19,7 +19,7 @@ from ulterior.core.text import counted
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.learn.simulator import Recipe, time_limit
 from ulterior.model.pairs import Pairs
-from ulterior.model.policies.batches import counting_from
+from ulterior.model.policies.encoding import counting_from
 from ulterior.model.policies.tabular import DeterministicPolicy
 from ulterior.plan.hard.backups import maximising
 

@@ -35,9 +35,8 @@ from ulterior.learn.policy_gradient.algorithms import (
 from ulterior.model.checking.alignment import by_label, columns_by_label
 from ulterior.model.labels import Labels
 from ulterior.model.mdp import MDP
-from ulterior.model.policies.batches import as_batch
 from ulterior.model.policies.distributions import Categorical
-from ulterior.model.policies.encoding import Encoder, ObservationPart
+from ulterior.model.policies.encoding import Encoder, ObservationPart, as_batch
 from ulterior.model.policies.parametric import HIDDEN, ParametricPolicy, make_policy
 from ulterior.model.policies.tabular import StochasticPolicy
 from ulterior.plan.evaluation import evaluation_stages

@@ -19,17 +19,16 @@ from ulterior.core.files import FilePath, check_writable
 from ulterior.core.text import counted, number
 from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats, Ints, Seed
-from ulterior.learn.evaluation import Evaluation, confirm
 from ulterior.learn.policy_gradient.algorithms import (
     ALGORITHMS,
     KL_RADIUS,
     Adam,
+    Critic,
     actor_critic,
     natural_policy_gradient,
     reinforce,
 )
-from ulterior.learn.policy_gradient.critic import Critic
-from ulterior.learn.rollouts import Episodes, collect_episodes, seed_number
+from ulterior.learn.rollouts import Episodes, Evaluation, collect_episodes, confirm, seed_number
 from ulterior.learn.simulator import Environment, Recipe, Simulator, simulating
 from ulterior.model.policies.parametric import HIDDEN, ParametricPolicy, make_policy
 

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.text import listing
 from ulterior.core.types import Floats, Ints
 from ulterior.model.labels import Labels, label_key
-from ulterior.model.policies.batches import counting_from, positions_among
+from ulterior.model.policies.encoding import counting_from, positions_among
 
 _MOST_COMBINATIONS = 4096
 _LEAST_DEVIATION = 0.01
@@ -43,15 +43,11 @@ class Categorical(Saveable):
 
     labels: Labels
     vectors: Ints | None = None
+    n_shared: ClassVar[int] = 0  # See `Gaussian.n_shared`.
 
     @property
     def n_outputs(self) -> int:
         return len(self.labels)
-
-    @property
-    def n_shared(self) -> int:
-        """How many further outputs are parameters themselves, the same in every state."""
-        return 0
 
     def to_actions(self, draws: Ints) -> NDArray[Any]:
         actions = self.labels.values if self.vectors is None else self.vectors

@@ -27,14 +27,13 @@ from ulterior.model.policies.approximators import (
     has_jax,
     rescaled,
 )
-from ulterior.model.policies.batches import as_column
 from ulterior.model.policies.distributions import (
     Categorical,
     Distribution,
     Noise,
     distribution_for_space,
 )
-from ulterior.model.policies.encoding import Encoder
+from ulterior.model.policies.encoding import Encoder, as_column
 from ulterior.model.policies.tabular import StochasticPolicy
 
 FAMILIES = ("auto", "tabular", "linear", "neural")
