@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from cyclopts import Parameter, validators
 
+import ulterior as ul
 from ulterior.core.errors import InputError
 
 Json: TypeAlias = Annotated[bool, Parameter(help="Print the result as one JSON object.")]
-Out: TypeAlias = Annotated[Path | None, Parameter(help="Save the result, for `ulterior.load`.")]
+Out: TypeAlias = Annotated[Path | None, Parameter(help="Save the result, to export, plot or load.")]
 Seed: TypeAlias = Annotated[
     int, Parameter(help="Fixes the random draws.", validator=validators.Number(gte=0))
 ]
@@ -67,6 +68,36 @@ class Fitting:
         """Return them as the arguments of a fit, without those that were left to their defaults."""
         given = {name: value for name, value in vars(self).items() if value is not None}
         return given | {"fixed": numeric_assignments("--fix", self.fixed)}
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Scenario:
+    """What is changed in a network for a prediction, and how the tables are read.
+
+    Args:
+        close: Links to close: 12,13. One way of a two-way link is 12:forward or 12:reverse.
+        changes: A network's new attributes, in a table by link_id or by from_link, to_link.
+    """
+
+    close: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True)] = ()
+    changes: Path | None = None
+    places: Places = None
+    columns: Renames = ()
+
+    def read(self, fit: Any, table: Path | None) -> tuple[dict[str, Any], Any]:
+        """Return the arguments of `RouteModel.changed`, and the demand in any `table`."""
+        changes: dict[str, Any] = {"close": listed(self.close)}
+        with ul.io.shared_columns(names := renamed(self.columns)):
+            demand = table and ul.io.read_demand(
+                table, fit.network, places=self.places, columns=names
+            )
+            if self.changes:
+                changes["attributes"] = ul.io.read_changes(self.changes, fit.network, columns=names)
+        return changes, demand
+
+
+UNCHANGED = Scenario()
 
 
 def listed(values: Sequence[str]) -> list[str]:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 from cyclopts import Parameter
 
 import ulterior as ul
-from ulterior.cli.options import Json, Level, Out, Ray, Renames, Seed, assignments, listed, renamed
-from ulterior.cli.terminal import check_out, deliver, print_error
+from ulterior.cli.options import Json, Level, Ray, Renames, Seed, assignments, listed, renamed
+from ulterior.cli.terminal import check_out, deliver, delivering, print_error
 from ulterior.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -140,8 +140,9 @@ def _is_unfinished(path: Path | None) -> bool:
     return False
 
 
+@delivering
 def clone(
-    source: str,
+    source: Path,
     *,
     observations: tuple[str, ...] = (),
     actions: tuple[str, ...] = (),
@@ -153,9 +154,7 @@ def clone(
     hidden: Hidden = None,
     holdout: float = 0.1,
     seed: Seed = 0,
-    json: Json = False,
-    out: Out = None,
-) -> None:
+) -> Any:
     """Learn the policy that predicts an expert's actions, by behaviour cloning.
 
     Args:
@@ -167,11 +166,10 @@ def clone(
         env: The Gymnasium id of the environment, whose observations the columns give in order.
         holdout: The share of the decisions on which the held-out loss is measured.
     """
-    check_out(out, path := Path(source))
     settings = _policy_arguments(policy, hidden)
-    if _is_table(path):
+    if _is_table(source):
         examples = ul.io.read_examples(
-            path,
+            source,
             listed(observations) or ["state"],
             listed(actions) or ["action"],
             categorical=listed(categorical),
@@ -179,11 +177,10 @@ def clone(
             columns=renamed(columns),
         )
     else:
-        examples = ul.io.read_minari(source)
+        examples = ul.io.read_minari(source.as_posix())
         if observations or actions or categorical or continuous or columns:
             raise InputError("A Minari data set has no columns to choose; leave those options out.")
-    result = ul.behavior_cloning(examples, holdout=holdout, env=env, seed=seed, **settings)
-    deliver(result, json, out)
+    return ul.behavior_cloning(examples, holdout=holdout, env=env, seed=seed, **settings)
 
 
 def _is_table(path: Path) -> bool:
@@ -193,6 +190,7 @@ def _is_table(path: Path) -> bool:
     return path.exists() or not path.name.rpartition("-v")[2].isdecimal()
 
 
+@delivering
 def evaluate(
     file: Path,
     env_id: str | None = None,
@@ -203,9 +201,7 @@ def evaluate(
     options: EnvOptions = (),
     seed: Seed = 0,
     ray: Ray = None,
-    json: Json = False,
-    out: Out = None,
-) -> None:
+) -> Any:
     """Run a saved policy for some episodes, and give its mean return with an interval.
 
     Args:
@@ -214,7 +210,6 @@ def evaluate(
         episodes: How many to run.
         greedy: Take the most probable action, and do not draw one.
     """
-    check_out(out, file)
     saved = ul.load(file)
     if not isinstance(policy := getattr(saved, "policy", saved), ul.Policy):
         raise InputError(f"{file} holds no policy.")
@@ -223,10 +218,9 @@ def evaluate(
         raise InputError(f"{file} does not say where its policy acts. Name the environment.")
     recipe = known.for_id(env_id) if known else ul.learn.Recipe(env_id)
     recipe = replace(recipe, options=recipe.options | _env_options(options))
-    result = ul.learn.evaluate(
+    return ul.learn.evaluate(
         recipe, policy, episodes, greedy=greedy, level=level, seed=seed, ray=ray
     )
-    deliver(result, json, out)
 
 
 def _policy_arguments(family: str | None, hidden: str | None) -> dict[str, Any]:

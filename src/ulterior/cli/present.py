@@ -12,6 +12,9 @@ from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
 
 Saved: TypeAlias = Annotated[Path, Parameter(help="A file from any command's `--out`.")]
+Kind: TypeAlias = Literal[
+    "weights", "rates", "reward", "value", "flows", "convergence", "learning", "regret", "discount"
+]
 Grid: TypeAlias = Annotated[
     str | None, Parameter(help="ROWSxCOLUMNS, if the states form a grid, row by row: 32x32.")
 ]
@@ -44,18 +47,7 @@ def plot(
     /,
     *,
     out: Path,
-    kind: Literal[
-        "weights",
-        "rates",
-        "reward",
-        "value",
-        "flows",
-        "convergence",
-        "learning",
-        "regret",
-        "discount",
-    ]
-    | None = None,
+    kind: Kind | None = None,
     grid: Grid = None,
     action: str | None = None,
 ) -> None:

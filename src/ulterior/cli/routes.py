@@ -9,15 +9,16 @@ from cyclopts import App, Parameter
 
 import ulterior as ul
 from ulterior.cli import options
-from ulterior.cli.options import Json, Places, Renames, Seed, listed, renamed
-from ulterior.cli.terminal import check_cluster, check_out, deliver, print_json, print_text
+from ulterior.cli.options import Json, Places, Renames, Scenario, Seed, listed, renamed
+from ulterior.cli.terminal import check_out, deliver, print_json, print_text
+from ulterior.core.cluster.parts import machines
 from ulterior.core.errors import InputError
 from ulterior.core.formats import format_to_write
 from ulterior.core.text import aligned, counted, number
 
 if TYPE_CHECKING:
     from ulterior.core.types import ArrayColumns
-    from ulterior.routes import Demand, Network, RouteFit, RouteModel, Trips
+    from ulterior.routes import Network, RouteFit, Trips
 
 Saved: TypeAlias = Annotated[Path, Parameter(help="A file from `ulterior routes fit --out`.")]
 Pairs: TypeAlias = Annotated[
@@ -83,39 +84,14 @@ class _Reading:
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class _Scenario:
-    """What is changed for a prediction, and how its tables are read.
-
-    Args:
-        close: Links to close: 12,13. One way of a two-way link is 12:forward or 12:reverse.
-        changes: New attributes, in a table by link_id or by from_link, to_link.
-    """
-
-    close: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True)] = ()
-    changes: Path | None = None
-    places: Places = None
-    columns: Renames = ()
-
-    def read(self, model: "RouteModel", table: Path | None) -> tuple["RouteModel", "Demand | None"]:
-        """Return the changed model, and the demand in any `table`."""
-        network, columns, demand = model.network, renamed(self.columns), None
-        with ul.io.shared_columns(columns):
-            if table is not None:
-                demand = ul.io.read_demand(table, network, places=self.places, columns=columns)
-            new = ul.io.read_changes(self.changes, network, columns=columns) if self.changes else {}
-            return model.changed(close=listed(self.close), attributes=new), demand
-
-
-@Parameter(name="*")
-@dataclass(frozen=True, kw_only=True)
-class _Pair:
+class _Pair(Scenario):
     from_link: End = None
     from_node: End = None
     to_link: End = None
     to_node: End = None
 
 
-_FITTING, _READING, _UNCHANGED, _NO_PAIR = _Fitting(), _Reading(), _Scenario(), _Pair()
+_FITTING, _READING, _NO_PAIR = _Fitting(), _Reading(), _Pair()
 
 
 @app.command(sort_key=0)
@@ -155,7 +131,7 @@ def fit(
     """
     in_folder = links.glob("*.csv") if links and links.is_dir() else ()
     check_out(out, trips, links, turns, nodes, *in_folder)
-    check_cluster(fitting.ray)
+    machines(fitting.ray)
     renames, chosen = renamed(columns), fitting.chosen()
     from ulterior.io.tables.sources import stored_format
 
@@ -199,12 +175,11 @@ def likely(
     *,
     pair: _Pair = _NO_PAIR,
     count: Annotated[int, Parameter(name=("--count", "-k"), help="Routes for each pair.")] = 3,
-    scenario: _Scenario = _UNCHANGED,
     json: Json = False,
     out: MapOut = None,
 ) -> None:
     """List the most likely routes between places, with their probabilities."""
-    model, ends = _between(_load(fit, [pairs, scenario.changes], out), pairs, pair, scenario)
+    model, ends = _between(fit, pairs, pair, out)
     _finish_routes(model.likely_routes(*ends, count), json, out)
 
 
@@ -217,12 +192,11 @@ def sample(
     pair: _Pair = _NO_PAIR,
     count: Annotated[int, Parameter(help="Routes for each pair.")] = 1,
     seed: Seed = 0,
-    scenario: _Scenario = _UNCHANGED,
     json: Json = False,
     out: MapOut = None,
 ) -> None:
     """Draw random routes between places."""
-    model, ends = _between(_load(fit, [pairs, scenario.changes], out), pairs, pair, scenario)
+    model, ends = _between(fit, pairs, pair, out)
     _finish_routes(model.sample(*ends, count, seed=seed), json, out)
 
 
@@ -232,7 +206,7 @@ def flows(
     demand: Path | None = None,
     /,
     *,
-    scenario: _Scenario = _UNCHANGED,
+    scenario: Scenario = options.UNCHANGED,
     json: Json = False,
     out: MapOut = None,
     pairs_out: Annotated[Path | None, Parameter(help="Write each pair's expected utility.")] = None,
@@ -244,8 +218,8 @@ def flows(
             the fitted trips.
     """
     fitted = _load(fit, [demand, scenario.changes], out, [pairs_out])
-    changed, given = scenario.read(fitted.model, demand)
-    wanted = given or fitted.demand
+    changes, given = scenario.read(fitted, demand)
+    changed, wanted = fitted.model.changed(**changes), given or fitted.demand
     result = changed.flows(wanted)
     fitted.require_fixed_flows(changed, wanted, result)
     if scenario.close or scenario.changes:
@@ -325,16 +299,16 @@ def _load(
     return fit
 
 
-def _between(
-    fit: "RouteFit", table: Path | None, pair: _Pair, scenario: _Scenario
-) -> tuple["RouteModel", tuple[Any, Any]]:
+def _between(path: Path, table: Path | None, pair: _Pair, out: Path | None) -> tuple[Any, Any]:
     """Return the model between the right kinds of place, and the origins and destinations."""
+    fit = _load(path, [table, pair.changes], out)
     start, goal = (pair.from_link, pair.from_node), (pair.to_link, pair.to_node)
     if {start.count(None), goal.count(None)} != {1 if table is None else 2}:
         raise InputError(
             "Give a table of pairs, or else --from-link or --from-node and --to-link or --to-node."
         )
-    model, demand = scenario.read(fit.model, table)
+    changes, demand = pair.read(fit, table)
+    model = fit.model.changed(**changes)
     if demand is not None:
         return model.between(*demand.places), (demand.origins, demand.destinations)
     model = model.between("link" if start[0] else "node", "link" if goal[0] else "node")

@@ -2,16 +2,12 @@
 
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import ulterior as ul
 from ulterior.cli.options import Discount, Horizon, Json, Out, Renames, Terminal, renamed
 from ulterior.cli.terminal import check_out, deliver
 from ulterior.core.errors import InputError, UlteriorWarning
 from ulterior.core.formats import format_to_write
-
-if TYPE_CHECKING:
-    from ulterior.plan import Solution
 
 
 def solve(
@@ -59,13 +55,9 @@ def solve(
         )
     found = ul.solve(mdp, tol, average=average)
     if table is not None:
-        ul.io.write_table(_columns(found), table)
+        actions = ["" if action is None else str(action) for action in found.action_labels()]
+        written = {"state": mdp.states.values, "action": actions, "value": found.values}
+        if found.relative_values is not None:
+            written["relative_value"] = found.relative_values
+        ul.io.write_table(written, table)
     deliver(found, json, out)
-
-
-def _columns(found: "Solution") -> dict[str, Any]:
-    actions = ["" if action is None else str(action) for action in found.action_labels()]
-    columns = {"state": found.mdp.states.values, "action": actions, "value": found.values}
-    if found.relative_values is not None:
-        columns["relative_value"] = found.relative_values
-    return columns

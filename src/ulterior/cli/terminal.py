@@ -5,11 +5,15 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import is_dataclass
+from functools import wraps
+from inspect import Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
+from ulterior.cli.options import Json, Out
 from ulterior.core.cluster.parts import machines
 from ulterior.core.errors import InputError
 from ulterior.core.files import check_writable
@@ -118,9 +122,23 @@ def check_out(out: Path | None, *inputs: Path | None) -> None:
         raise InputError(f"{out} is one of the inputs, and would be lost. Choose another name.")
 
 
-def check_cluster(ray: str | None) -> None:
-    """Raise before any work if a cluster was named and does not answer."""
-    machines(ray)
+def delivering(command: Callable[..., Any]) -> Callable[..., None]:
+    """Give a command that returns a result the options --json and --out, and `deliver` that.
+
+    Before any work, --out is checked against every file that the command was given, and any
+    cluster that --ray names must answer.
+    """
+
+    def run(*arguments: Any, json: Json = False, out: Out = None, **options: Any) -> None:
+        given = [*arguments, *options.values()]
+        given += [field for each in given if is_dataclass(each) for field in vars(each).values()]
+        check_out(out, *(each for each in given if isinstance(each, Path)))
+        machines(options.get("ray"))
+        deliver(command(*arguments, **options), json, out)
+
+    own, added = signature(command).parameters, signature(run).parameters
+    vars(run)["__signature__"] = Signature([*own.values(), added["json"], added["out"]])
+    return wraps(command)(run)
 
 
 def deliver(result: Any, as_json: bool, out: Path | None) -> None:

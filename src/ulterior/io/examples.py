@@ -66,11 +66,13 @@ def read_examples(
     else:
         read = table.read(labels, numbers)
     chosen = _actions(read, taken, continuous)
+    known = {name: column.labels for name, column in read.labels.items()}
+    parts = (ObservationPart((i,), labels=known.get(n), complete=False) for i, n in enumerate(seen))
     return Examples(
         as_batch({name: _values(read, name) for name in seen}),
         chosen,
         read.labels["episode"].codes if table.has("episode") else None,
-        Encoder(tuple(_part(read, at, name) for at, name in enumerate(seen)), tuple(seen)),
+        Encoder(tuple(parts), tuple(seen)),
         distribution_for_data(chosen, continuous),
     )
 
@@ -118,11 +120,6 @@ def _values(read: Records, name: str) -> NDArray[Any]:
         return read.numbers[name]
     codes, labels = read.labels[name]
     return labels.values[codes]
-
-
-def _part(read: Records, position: int, name: str) -> ObservationPart:
-    labels = read.labels[name].labels if name in read.labels else None
-    return ObservationPart((position,), labels=labels, complete=False)
 
 
 def _actions(read: Records, names: Sequence[str], continuous: bool | None) -> NDArray[Any]:

@@ -291,22 +291,18 @@ def plot_flows(
         Normalize(-largest * is_change, largest), _CHANGES if is_change else _FLOWS
     )
     widest, ax = float(np.clip(250 / np.sqrt(len(values)), 1.5, 5)), axes(ax)
-    # One broken line for each shade: a line for each link would take minutes on a large network.
-    ax.plot(
-        *_broken_line(start, points, np.arange(len(values))),
-        color="#d8d8d8",
-        linewidth=widest / 8,
-        rasterized=True,
-    )
+
+    def draw(links: Ints, **style: Any) -> None:
+        """As one line with a gap after each link: a line for each would take minutes in a city."""
+        offsets, chosen = members(start, links)
+        ax.plot(*np.insert(points[chosen], offsets[1:], np.nan, axis=0).T, rasterized=True, **style)
+
+    draw(np.arange(len(values)), color="#d8d8d8", linewidth=widest / 8)
     shades = np.round(values / largest * _SHADES).astype(int)
     for shade in sorted(np.unique(shades[shades != 0]).tolist(), key=abs):
-        ax.plot(
-            *_broken_line(start, points, np.flatnonzero(shades == shade)),
-            color=colours.to_rgba(np.array(shade / _SHADES * largest)),
-            linewidth=widest * (0.15 + 0.85 * abs(shade) / _SHADES),
-            solid_capstyle="round",
-            rasterized=True,
-        )
+        colour = colours.to_rgba(np.array(shade / _SHADES * largest))
+        width = widest * (0.15 + 0.85 * abs(shade) / _SHADES)
+        draw(np.flatnonzero(shades == shade), color=colour, linewidth=width, solid_capstyle="round")
     ax.set_aspect(1 / np.cos(np.radians(points[:, 1].mean())) if network.degrees else 1)
     ax.figure.colorbar(colours, ax=ax, shrink=0.7, label="change in flow" if is_change else "flow")
     ax.set_axis_off()
@@ -325,9 +321,3 @@ def _flows_of(result: Any, network: Network | None) -> tuple[Network, Floats, bo
     links = network.indices("link", result.links["link_id"])
     values[links] = result.links["flow_change" if is_change else "flow"]
     return network, values, is_change
-
-
-def _broken_line(start: Ints, points: Floats, links: Ints) -> Floats:
-    """Return the x and the y of these links' points, with a gap after each link."""
-    offsets, chosen = members(start, links)
-    return np.insert(points[chosen], offsets[1:], np.nan, axis=0).T

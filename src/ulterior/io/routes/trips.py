@@ -22,18 +22,14 @@ from ulterior.io.tables.parquet import RowRange, sampled_values
 from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource, reading, stored_format
 from ulterior.io.tables.table import Table
-from ulterior.model.demonstrations import WeightKind
+from ulterior.model.demonstrations import pick_weights
 from ulterior.model.labels import BLANK, LabelColumn, Labels
 from ulterior.routes.network import Network, Place, as_attribute
 from ulterior.routes.shards import Loader
 from ulterior.routes.trips import Stops, Trips, join_stops, reads_sampling_weights
 
-_WEIGHT_KINDS: dict[str, WeightKind | None] = {
-    "frequency_weights": "frequency",
-    "sampling_weights": "sampling",
-    "weight": None,
-}
-READING_OPTIONS = "columns", "drop_broken", "parallel", *_WEIGHT_KINDS
+_WEIGHTS = "frequency_weights", "sampling_weights", "weight"
+READING_OPTIONS = "columns", "drop_broken", "parallel", *_WEIGHTS
 """Those options of `read_trips` by which further trips are read alike."""
 
 
@@ -68,7 +64,9 @@ def read_trips(
     """
     given = dict(columns or {}), drop_broken, parallel, frequency_weights, sampling_weights, weight
     options = dict(zip(READING_OPTIONS, given, strict=True))
-    (weight, kind), groups = _weights_in(options), [groups] if isinstance(groups, str) else groups
+    stated, kind = pick_weights(frequency_weights or None, sampling_weights or None)
+    weight = pick_weights(stated, weight or None)[0]  # Of no kind, and refused beside the others.
+    groups = [groups] if isinstance(groups, str) else groups
     try:
         table = Table(source, "trips", ["trip_id"], columns)
     except InputError:  # Trips with one row each need no ids.
@@ -125,14 +123,6 @@ def read_trips(
         columns={n: _values_of(column)[by_trip(n, column.codes)] for n, column in kept.items()},
         reading=options,
     )
-
-
-def _weights_in(options: Mapping[str, Any]) -> tuple[str | None, WeightKind | None]:
-    """Return the column of weights, if there is one, and their kind, if it is stated."""
-    given = [(options[name], kind) for name, kind in _WEIGHT_KINDS.items() if options[name]]
-    if len(given) > 1:
-        raise InputError("Give frequency weights or sampling weights, not both.")
-    return given[0] if given else (None, None)
 
 
 def _values_of(column: LabelColumn) -> NDArray[Any]:

@@ -38,14 +38,10 @@ def fit_tables(
     columns = form.columns
     model: dict[str, Any] = {"discount": discount, "horizon": horizon}
     model |= {"terminal": terminal, "start": start}
-    counting: dict[str, Any] = {
-        "partial": partial,
-        "unavailable": unavailable,
-        "unseen_unavailable": unseen_unavailable,
-    }
     with shared_columns(columns):
         if transitions is None:
-            mdp, shown = read_log(steps, **model, **counting, **vars(form))
+            model |= {"partial": partial, "unavailable": unavailable} | vars(form)
+            mdp, shown = read_log(steps, **model, unseen_unavailable=unseen_unavailable)
         elif partial is not None or unavailable is not None or unseen_unavailable:
             raise InputError(
                 "With a full transitions table, nothing is counted: give one or the other."
