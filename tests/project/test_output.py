@@ -65,3 +65,27 @@ def test_a_result_that_cannot_be_saved_is_still_printed(tmp_path, capsys):
     with pytest.raises(ul.InputError, match="Cannot write"):
         deliver(result, False, tmp_path / "gone" / "result")
     assert "Regret" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "check fit kept",
+        "compare fit kept",
+        "what-if fit --changes kept",
+        "clone kept",
+        "evaluate kept",
+        "bandit simulate kept",
+        "bandit evaluate log.csv --policy kept",
+        "fit data --features features.csv --out data/year=1/part.parquet",
+        "routes score fit data --out data/year=1/part.parquet",
+        "routes fit trips.csv --features constant --links data --out data/link.csv",
+    ],
+)
+def test_no_input_is_overwritten_even_within_a_folder(command, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = command.split() + ["--out", "kept"] * ("--out" not in command)
+    (kept := Path(words[-1])).parent.mkdir(parents=True, exist_ok=True)
+    kept.write_text("data")
+    assert "would be lost" in cli(*words).err
+    assert kept.read_text() == "data"

@@ -129,8 +129,7 @@ def fit(
         fill: A value for an attribute's blanks: lanes=1. May be repeated.
         group: A column of the trips to keep in the saved fit, to compare groups. May be repeated.
     """
-    in_folder = links.glob("*.csv") if links and links.is_dir() else ()
-    check_out(out, trips, links, turns, nodes, *in_folder)
+    check_out(out, trips, links, turns, nodes)
     machines(fitting.ray)
     renames, chosen = renamed(columns), fitting.chosen()
     from ulterior.io.tables.sources import stored_format

@@ -118,7 +118,10 @@ def check_out(out: Path | None, *inputs: Path | None) -> None:
     if out is None:
         return
     check_writable(out)
-    if out.exists() and any(path and path.exists() and out.samefile(path) for path in inputs):
+    files = [path for path in inputs if path] if out.exists() else []
+    for folder in list(filter(Path.is_dir, files)):  # A GMNS or a Parquet data set.
+        files += [*folder.glob("*.csv"), *folder.rglob("*.parquet")]
+    if any(path.exists() and out.samefile(path) for path in files):
         raise InputError(f"{out} is one of the inputs, and would be lost. Choose another name.")
 
 
