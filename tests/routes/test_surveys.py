@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from project.write_samples import FOLDER
 
 import ulterior as ul
 from benchmarks.coverage.trips import TRIALS
@@ -54,7 +54,7 @@ def test_a_refit_to_weighted_trips_takes_the_errors_that_suit_them(survey):
 
 
 def test_a_released_fit_takes_the_valid_errors_when_refitted_with_weights():
-    old = ul.load(FOLDER / "RouteFit.ul")
+    old = ul.load(Path(__file__).parents[1] / "project/saved/RouteFit.ul")
     assert old.has_same_trips(old.refit())
     assert old.refit(old.trips.weighted(np.full(len(old.trips), 100))).errors == "robust"
 
