@@ -9,6 +9,7 @@ OPENING = """# Reference
 
 `ulterior COMMAND --help` lists a command's options, and `help(name)` the arguments of anything
 below. A fault in the input raises `ul.InputError`; a command prints one line and exits with 1.
+[Algorithms](algorithms.md) points to the equations.
 """
 
 
