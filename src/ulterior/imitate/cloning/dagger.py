@@ -235,7 +235,11 @@ class DAgger:
     ) -> None:
         self._path = None if checkpoint is None else Path(checkpoint).absolute()
         self._revision = revision_at(self._path) if self._path else None
-        saved = _opened(self._path) if self._path and self._revision is not None else None
+        saved = load(self._path) if self._path and self._revision is not None else None
+        if not isinstance(saved, Aggregation | None):
+            raise InputError(
+                f"{self._path} holds something other than DAgger's labels. Choose another name."
+            )
         if env is None and not (saved and saved.recipe):
             raise InputError("Give the environment: there is no checkpoint that names it.")
         self._env: Any = saved.recipe if env is None and saved else env
@@ -295,12 +299,6 @@ class DAgger:
                 replace(record, policy=policy).save(self._path)
                 self._revision = revision_at(self._path)
         self.result = record
-
-
-def _opened(path: Path) -> Aggregation:
-    if not isinstance(saved := load(path), Aggregation):
-        raise InputError(f"{path} holds something other than DAgger's labels. Choose another name.")
-    return saved
 
 
 def _learner(simulator: Simulator, choice: Any, hidden: Sequence[int], seed: int) -> Learner:

@@ -59,7 +59,7 @@ class _ExactSurrogate:
         self._cells = pairs.states, np.maximum(columns, 0)
         self._ruled_out = np.full((len(inputs), self._choices.n_outputs), _RULED_OUT)
         self._by_time(self._ruled_out)[:, *self._cells] = 0
-        self.logits = self._choices.log_probabilities(self._logits_of(policy))
+        self.logits = self._logits_of(policy)
         self._probabilities = np.exp(self.logits)
         table = self._by_time(self._probabilities)[:, *self._cells]
         self.tabular = StochasticPolicy(pairs, table if mdp.horizon else table[0])
@@ -75,7 +75,7 @@ class _ExactSurrogate:
         return rows.reshape(-1, self.mdp.n_states, rows.shape[1])
 
     def _logits_of(self, policy: ParametricPolicy) -> Floats:
-        return np.asarray(policy.outputs(self.inputs) + self._ruled_out)
+        return self._choices.log_probabilities(policy.outputs(self.inputs) + self._ruled_out)
 
     def gradient(self) -> Floats:
         weights = self.occupancy[:, None] * self._probabilities * self.advantages
@@ -86,12 +86,10 @@ class _ExactSurrogate:
         return fisher_product(self.policy, self.inputs, weights, self.logits)
 
     def gain_and_divergence(self, other: ParametricPolicy) -> tuple[float, float]:
-        logits = self._choices.log_probabilities(self._logits_of(other))
-        gain = self.occupancy @ ((np.exp(logits) - self._probabilities) * self.advantages).sum(
-            axis=1
-        )
+        logits = self._logits_of(other)
+        gains = ((np.exp(logits) - self._probabilities) * self.advantages).sum(axis=1)
         divergences = self._choices.divergence(self.logits, logits)
-        return float(gain), float(np.average(divergences, weights=self.occupancy))
+        return float(self.occupancy @ gains), float(np.average(divergences, weights=self.occupancy))
 
     @property
     def error_bound(self) -> float:

@@ -96,7 +96,9 @@ class BatchedPolicy(Saveable, ABC):
         logs, taken = self._log_probabilities(seen, self._choices()), self.columns_of(pairs)
         logs = np.where(taken < 0, -np.inf, logs[pairs.states, taken])
         # A state where it would take none of the available actions gets them all equally.
-        return StochasticPolicy(pairs, _softmax(pairs, np.maximum(logs, np.finfo(float).min)))
+        logs = np.maximum(logs, np.finfo(float).min)
+        odds = np.exp(logs - np.maximum.reduceat(logs, pairs.offsets[:-1])[pairs.states])
+        return StochasticPolicy(pairs, odds / pairs.sum_by_state(odds)[pairs.states])
 
     def columns_of(self, pairs: Pairs) -> Ints:
         """Return each pair's position among the policy's actions, or −1 if it has none there."""
@@ -258,10 +260,3 @@ def _function(family: str, encoder: Encoder, n_outputs: int, hidden: Sequence[in
     if family == "linear":
         return Linear(encoder.width, n_outputs)
     return MLP((encoder.width, *(check_count("hidden", size) for size in hidden), n_outputs))
-
-
-def _softmax(pairs: Pairs, logits: Floats) -> Floats:
-    """Return the softmax over each state's pairs, along the last axis."""
-    highest = np.maximum.reduceat(logits, pairs.offsets[:-1], axis=-1)
-    odds = np.exp(logits - highest[..., pairs.states])
-    return np.asarray(odds / pairs.sum_by_state(odds)[..., pairs.states])
