@@ -63,6 +63,9 @@ class Answers(Sample):
     def repeated(self, counts):
         return self.rows | {"count": self.units.weights_for(counts)}
 
+    def marks(self):
+        return self.rows["yes"]
+
     def column(self, name):
         return LabelColumn.of(self.rows[name])
 
@@ -157,6 +160,15 @@ def test_its_weights_vary_by_group_and_by_class(fit):
     classes = analyse.latent_classes(fit, vary="dose", by="person")
     found = sorted(classes.weights_of(k)["dose"] for k in (1, 2))
     np.testing.assert_allclose(found, [-1, 2], atol=0.3)
+
+
+def test_observations_need_not_be_choices_from_menus(fit, tmp_path, monkeypatch):
+    monkeypatch.delattr(Answers, "choices")
+    assert analyse.likelihood_ratio(fit.refit(fixed={"dose": 0}), fit).degrees_of_freedom == 1
+    ul.report.write_page(fit, tmp_path / "page.html")
+    for question in (analyse.check, analyse.action_shares):
+        with pytest.raises(ul.InputError, match="needs choices from menus"):
+            question(fit)
 
 
 def test_it_is_reported_without_what_it_cannot_answer(fit, tmp_path):

@@ -1,5 +1,7 @@
 """Groups and latent classes, on simulated mixtures."""
 
+import weakref
+
 import numpy as np
 import pytest
 from scipy.special import logsumexp
@@ -7,6 +9,7 @@ from worlds import differences, expert
 
 import ulterior as ul
 from ulterior import analyse
+from ulterior.plan.soft_values import sweeps_for
 
 BOLD, TIMID = [1.5, 0.0, 0.5], [0.2, -2.0, 0.5]
 
@@ -89,3 +92,25 @@ def test_a_weight_that_ran_off_is_still_unbounded_in_groups():
     found = analyse.by_group(fit, "half", "x0")
     assert found.unbounded == fit.unbounded == ("x1",)
     np.testing.assert_allclose(found.std_errors[:2], np.sqrt(1 / 20 + 1 / 30), rtol=1e-4)
+
+
+def test_fractional_frequency_weights_count_in_a_group_as_in_a_fit_of_its_own(walkers):
+    episodes, counts = walkers.episodes([1.0, -1.0, 0.5], 60), np.linspace(1.5, 4, 60)
+    pooled = walkers.fit(episodes, {"side": np.arange(60) // 30}, counts, errors="robust")
+    grouped = analyse.by_group(pooled, "side")
+    alone = walkers.fit(episodes[:30], None, counts[:30], errors="robust")
+    # They differ only in the factor n / (n − 1).
+    np.testing.assert_allclose(grouped.std_errors[grouped.index[0]], alone.std_errors, rtol=0.01)
+
+
+def test_the_search_for_classes_keeps_no_work_spaces_in_its_points(walk_fit, monkeypatch):
+    alive, most = weakref.WeakSet(), []
+
+    def watched(mdp):
+        alive.add(sweeps := sweeps_for(mdp))
+        most.append(len(alive))
+        return sweeps
+
+    monkeypatch.setattr("ulterior.imitate.maxent.objective.sweeps_for", watched)
+    analyse.latent_classes(walk_fit, 3, vary="mud", starts=1)
+    assert max(most) <= 1 + 2 * 3  # The sample's, the EM step's, and one evaluation's.

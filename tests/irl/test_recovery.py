@@ -250,3 +250,12 @@ def test_an_iteration_cap_is_never_quiet():
         fit = ul.maxent_irl(mdp, FEATURES, episodes(mdp), max_iterations=1)
     assert not fit.converged
     assert "did not converge" in fit.summary()
+
+
+def test_a_refit_takes_an_occupancy_as_an_array_and_refuses_text_as_a_fixed_weight():
+    mdp = ul.MDP(grid(4), discount=0.9, start=UNIFORM)
+    fit = ul.maxent_irl(mdp, FEATURES, episodes(mdp, 20, steps=10))
+    exact = fit.refit(ul.occupancy(mdp, expert(mdp, FEATURES, TRUE)))
+    np.testing.assert_allclose(exact.weights, TRUE, atol=1e-7)
+    with pytest.raises(ul.InputError, match="'x0' cannot be fixed at one"):
+        fit.refit(fixed={"x0": "one"})

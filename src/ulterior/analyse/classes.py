@@ -19,7 +19,7 @@ from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.estimation import FitSpecification, estimate, quietly
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit
-from ulterior.estimate.objective import Curvature, Point, Scores
+from ulterior.estimate.objective import Curvature, Point, Scores, finite_at
 from ulterior.estimate.samples import Sample, Units
 from ulterior.model.labels import Labels
 
@@ -103,11 +103,9 @@ def latent_classes(
     )
     shares, joint = np.exp(mixture.log_shares(found.weights)), mixture.joint_logs(found.parameters)
     order = np.argsort(-shares, kind="stable")
-    found = sample.conditioning.stacked(stack.index).restored(
-        found.mapped(mixture.reordering(order))
-    )
+    found = found.mapped(partial(mixture.reordered, order))
     return ClassFit(
-        **vars(found),
+        **vars(sample.conditioning.stacked(stack.index).restored(found)),
         specification=fit.specification,
         log_likelihood=found.objective,
         n_observations=fit.n_observations,
@@ -169,7 +167,7 @@ class _Mixture:
         """Return the log-likelihood of each unit, and of the counted outcomes."""
         sample, units = self.sample, self.sample.units
         choices = units.scores(units.factors * logsumexp(self.joint_logs(at), axis=1))
-        return sample.with_outcomes(choices, sample.outcome_logs(at[len(self.names) :]), robust)
+        return sample.with_outcomes(choices, at[len(self.names) :], robust)
 
     def complete(self, posterior: Floats) -> StackedObjective:
         """Return what EM's M step maximises: the likelihood with units shared among the classes."""
@@ -183,31 +181,32 @@ class _Mixture:
         posterior = np.maximum(softmax(joint, axis=1), _LEAST_SHARE)
         odds, units = slice(len(self.stack.names), len(self.names)), self.sample.units
         # Fisher's identity: the gradient is that of the objective which the posterior weights.
-        if (complete := self.complete(posterior).at(np.delete(weights, odds))) is None:
+        if (weighted := self.complete(posterior).at(np.delete(weights, odds))) is None:
             return None
         surplus = units.factors @ (posterior - np.exp(self.log_shares(weights)))
         unit_scores = cache(partial(self._unit_scores, weights, posterior))
 
+        def complete() -> Point:
+            """That again. Kept, it would hold each class's work space in each point of a search."""
+            return finite_at(self.complete(posterior), np.delete(weights, odds))
+
         def information() -> Curvature:  # By Louis's formula.
-            known = self.with_odds(complete.information(), weights)
+            known = self.with_odds(complete().information(), weights)
             return Curvature(known.matrix - unit_scores()[1], known.noise)
 
         def curvature() -> Curvature:
-            (rows, lost), known = (
-                unit_scores(),
-                self.known or self.with_odds(complete.curvature(), weights),
-            )
-            steer = (
-                rows.T @ (units.factors[:, None] * rows)
-                if self.known
-                else _curving_down(known.matrix, lost)
-            )
+            rows, lost = unit_scores()
+            if known := self.known:
+                steer = rows.T @ (units.factors[:, None] * rows)
+            else:
+                known = self.with_odds(complete().curvature(), weights)
+                steer = _curving_down(known.matrix, lost)
             return Curvature(steer + _SHARE_OF_KNOWN * known.matrix, known.noise)
 
         return Point(
             weights,
             float(units.factors @ logsumexp(joint, axis=1)),
-            np.insert(complete.gradient, odds.start, surplus[1:]),
+            np.insert(weighted.gradient, odds.start, surplus[1:]),
             curvature,
             information,
             scores=lambda: units.scores(units.factors[:, None] * unit_scores()[0]),
@@ -233,13 +232,12 @@ class _Mixture:
         noise = np.append(of_weights.noise, 0 * shares)
         return Curvature(block_diag(of_weights.matrix, of_odds), noise)
 
-    def reordering(self, order: Ints) -> Floats:
-        """Return the matrix that gives the same mixture, with its classes in this order."""
-        identity, count = np.eye(len(self.names)), len(self.stack.names)
-        matrix, logs = identity.copy(), np.vstack([np.zeros(len(identity)), identity[count:]])
-        matrix[self.stack.index] = identity[self.stack.index[order]]
-        matrix[count:] = logs[order[1:]] - logs[order[0]]
-        return matrix
+    def reordered(self, order: Ints, at: Floats) -> Floats:
+        """Return the same mixture with its classes in this order, for a vector or each column."""
+        weights, odds = np.split(at.copy(), [len(self.stack.names)])
+        weights[self.stack.index] = at[self.stack.index[order]]
+        logs = np.insert(odds, 0, 0, axis=0)[order]
+        return np.concatenate([weights, logs[1:] - logs[0]])
 
 
 def _curving_down(known: Floats, lost: Floats) -> Floats:
@@ -257,12 +255,11 @@ def _short_ascent(
     rough, complete = replace(chosen, errors="none", max_iterations=2), mixture.complete(posterior)
     with quietly():
         first = estimate(complete, mixture.stack.names, pooled, rough).weights
-        sizes, point = np.log(mixture.sample.units.factors @ posterior), complete.at(first)
-        assert point is not None
+        sizes = np.log(mixture.sample.units.factors @ posterior)
         start = np.append(first, sizes[1:] - sizes[0])
-        steered = replace(mixture, known=mixture.with_odds(point.curvature(), start))
+        known = mixture.with_odds(finite_at(complete, first).curvature(), start)
         rough = replace(mixture.extended(rough), max_iterations=_MOST_STEPS_FROM_A_START)
-        return estimate(steered, mixture.names, start, rough)
+        return estimate(replace(mixture, known=known), mixture.names, start, rough)
 
 
 def _splits(

@@ -162,16 +162,16 @@ def design_effect(simple: LinearFit, full: LinearFit) -> DesignEffect:
             "Fit both from the same table."
         )
     sample = samples[full.nuisance is not None]
-    gains = full.log_probabilities(samples[1]) - simple.log_probabilities(samples[0])
-    terms = sample.terms(gains, robust)
-    if sample.nuisance is not None:
-        gains = sample.outcome_logs(full.nuisance) - sample.outcome_logs(simple.nuisance)
-        terms = sample.with_outcomes(terms, gains, robust)
+    before, terms = (
+        sample.terms(fit.log_probabilities(own), fit.nuisance, robust)
+        for fit, own in zip(fits, samples, strict=True)
+    )
+    gains = terms.rows - before.rows
     copies = np.ones(len(terms.rows)) if terms.copies is None else terms.copies
-    gain, count = float(copies @ terms.rows), terms.n_units
+    gain, count = float(copies @ gains), terms.n_units
     if count < 2:
         raise InputError(f"This test needs several independent units (by {terms.unit}).")
-    spread = float(copies @ (terms.rows - gain / count) ** 2) * count / (count - 1)
+    spread = float(copies @ (gains - gain / count) ** 2) * count / (count - 1)
     factor = spread / (2 * gain) if gain > _NO_GAIN else 1.0
     causes = [f"errors that are robust by {terms.unit}"] * robust
     causes += ["transitions that were counted"] * (sample.nuisance is not None)

@@ -233,7 +233,6 @@ def by_group(fit: Fit, column: str, vary: str | Sequence[str] | None = None) -> 
         raise InputError(f"Every {sample.observation} has the same {column}, so none can differ.")
     stack = Stack.of(fit, [str(labels[code]) for code in seen], vary)
     sample, chosen = stack.conditioned(fit, sample), stack.specification(fit, sample)
-    nuisance, robust = sample.nuisance, chosen.errors == "robust"
 
     def weights_in(code: np.intp) -> Floats:
         return np.asarray(sample.weights * (codes == code))
@@ -247,15 +246,14 @@ def by_group(fit: Fit, column: str, vary: str | Sequence[str] | None = None) -> 
     def terms(at: Floats) -> Scores:
         shared = at[len(stack.names) :]
         each = (sample.log_probabilities(np.append(at[index], shared)) for index in stack.index)
-        choices = sample.terms(_by_own_group(each, codes, seen), robust)
-        return sample.with_outcomes(choices, sample.outcome_logs(shared), robust)
+        return sample.terms(_by_own_group(each, codes, seen), shared, chosen.errors == "robust")
 
     found = estimate(
         StackedObjective(stack, [sample.objective(weights_in(code)) for code in seen], scores),
         stack.names,
         stack.start(fit, sample),
         chosen,
-        nuisance=(lambda _: nuisance) if nuisance else None,
+        nuisance=(lambda _: nuisance) if (nuisance := sample.nuisance) else None,
         terms=terms,
     )
     return GroupFit(

@@ -104,14 +104,7 @@ class Conditioning:
 
     def restored(self, found: Estimate) -> Estimate:
         """Return an estimate of u as one of the features' own weights."""
-        if not self.changes:
-            return found
-        count = len(found.names)
-        matrix = sparse.eye_array(count, format="csr")
-        for at, used, times in self.changes:
-            places = used[used >= 0], np.full(int(np.sum(used >= 0)), at)
-            matrix -= matrix @ sparse.csr_array((times[used >= 0], places), (count, count))
-        return found.mapped(matrix)
+        return found.mapped(self.outward) if self.changes else found
 
 
 AS_GIVEN = Conditioning()

@@ -1,6 +1,7 @@
 """Fitted weights, and how well the data fix them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -132,19 +133,20 @@ class Estimate(Saveable):
         unit, count = (units.unit, units.n_units) if units else (None, None)
         return replace(self, covariance=covariance, error_unit=unit, n_error_units=count)
 
-    def mapped(self, matrix: Any) -> Self:
-        """Return the estimate of `matrix` times the weights."""
-        changes = {
-            name: matrix @ getattr(self, name)
+    def mapped(self, linear: Callable[[Floats], Floats]) -> Self:
+        """Return the estimate of a `linear` map of the weights, which also takes columns."""
+        changes: dict[str, Any] = {
+            name: linear(getattr(self, name))
             for name in ("weights", "flat_directions", "possible_bias")
             if getattr(self, name) is not None
         }
         if self.covariance is not None:
-            axes = matrix @ self.error_axes()
+            axes = linear(self.error_axes())
             changes |= {"covariance": axes @ axes.T, "covariance_root": axes}
         for kind in ("is_unidentified", "is_unbounded") if self.flat_directions is not None else ():
             flat = self.flat_directions * getattr(self, kind)[:, None]
-            changes[kind] = (abs(matrix @ flat) > 1e-4 * (abs(matrix) @ abs(flat))).any(axis=1)
+            sizes = abs(linear(np.eye(len(flat)))) @ abs(flat)
+            changes[kind] = (abs(linear(flat)) > 1e-4 * sizes).any(axis=1)
         return replace(self, **changes)
 
     @property

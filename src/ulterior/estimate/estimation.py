@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -69,7 +70,7 @@ class FitSpecification(Saveable):
             if name not in names:
                 hint = suggestion(str(name), names)
                 raise InputError(f"There is no feature {name!r} to fix.{hint}")
-            if not math.isfinite(value):
+            if not (isinstance(value, Real) and math.isfinite(value)):
                 raise InputError(f"The weight of {name!r} cannot be fixed at {value}.")
             weights[names.index(name)] = value
         return weights

@@ -13,7 +13,7 @@ from ulterior.core.exports import Exportable
 from ulterior.core.text import counted, number
 from ulterior.core.types import Floats
 from ulterior.estimate.estimation import FitSpecification
-from ulterior.estimate.samples import Predictions, Sample
+from ulterior.estimate.samples import Predictions, Sample, UnansweredError
 from ulterior.model.labels import Labels
 
 OTHER_DATA, OTHER_CHOICES = "were fitted to different data", "have different choices on offer"
@@ -29,10 +29,6 @@ class Uses(NamedTuple):
     labels: Labels
     observed: Floats
     expected: Floats
-
-
-class UnansweredError(InputError):
-    """A question that this kind of fit has no answer to."""
 
 
 class Outcome(NamedTuple):

@@ -13,7 +13,7 @@ from ulterior.core.types import Bools, Floats
 from ulterior.estimate.conditioning import AS_GIVEN, Conditioning, Design
 from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.inference import directions_of
-from ulterior.estimate.objective import Curvature, Objective
+from ulterior.estimate.objective import Curvature, Objective, finite_at
 
 NUDGE = 0.01
 """How far to go along an unseen direction, to learn whether an answer changes."""
@@ -75,9 +75,7 @@ def unseen_direction(
     if known is not None:
         return Unseen.along(_mixed(conditioning.inward(known), sizes), sizes, conditioning)
     objective, at = maximand(conditioning), conditioning.inward(found.weights)
-    point = objective.at(at)
-    assert point is not None
-    matrix, noise = point.curvature()
+    matrix, noise = finite_at(objective, at).curvature()
     if matrix.ndim == 1:
         direction = _unseen_part(objective, at, sizes, free, matrix)
         return Unseen.along(direction, sizes, conditioning, _ITERATED)
@@ -109,16 +107,11 @@ def _unseen_part(
     units = np.where(free & (diagonal > 0), diagonal, np.inf) ** -0.5
     move = free * np.random.default_rng(0).normal(size=len(at)) / sizes
 
-    def gradient(weights: Floats) -> Floats:
-        point = objective.at(weights)
-        assert point is not None
-        return point.gradient
-
     def bend(direction: Floats) -> Floats:
         report("Looking for weights that the data do not fix")
         step = _STEP_IN_REWARD / max(np.abs(direction * sizes).max(), 1e-300)
-        ahead, behind = (gradient(at + sign * step * direction) for sign in (1, -1))
-        return np.asarray(units * (behind - ahead) / (2 * step))
+        ahead, behind = (finite_at(objective, at + side * direction) for side in (step, -step))
+        return np.asarray(units * (behind.gradient - ahead.gradient) / (2 * step))
 
     hessian = LinearOperator((len(at),) * 2, lambda vector: bend(units * vector), dtype=float)
     seen = minres(hessian, bend(move), rtol=1e-11, maxiter=_MOST_PRODUCTS)[0]

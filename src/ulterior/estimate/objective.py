@@ -21,6 +21,13 @@ class Objective(Protocol):
         """Evaluate it, or return None where the model's sums diverge."""
 
 
+def finite_at(objective: Objective, weights: Floats) -> "Point":
+    """Evaluate it where its sums are known to converge."""
+    point = objective.at(weights)
+    assert point is not None
+    return point
+
+
 class Curvature(NamedTuple):
     """Minus a Hessian, or a stand-in for it.
 

@@ -20,6 +20,10 @@ _TIE = 1 - 1e-9
 _STRENGTHS = 2.0 ** np.arange(-1, 13)
 
 
+class UnansweredError(InputError):
+    """A question that this kind of fit has no answer to."""
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Sample(ABC):
     """Weighted observations under a fit's model, which each kind of fit extends.
@@ -51,18 +55,18 @@ class Sample(ABC):
     def repeated(self, counts: Floats) -> Any:
         """Return the data as `Fit.refit` takes them, with each unit taken `counts` times."""
 
-    @property
     @abstractmethod
+    def marks(self) -> Ints:
+        """Return something of the observations that shows their order, whatever the model."""
+
+    @property
     def choices(self) -> "Choices":
         """The observations as choices from menus."""
+        raise UnansweredError(f"This needs choices from menus, which {self.observation}s are not.")
 
     def column(self, name: str) -> LabelColumn:
         """Return each observation's label in a column that was kept with the data."""
         raise InputError(f"The fit kept no column {name!r}.")
-
-    def marks(self) -> Ints:
-        """Return something of the observations that shows their order, whatever the model."""
-        return self.choices.taken
 
     @property
     def nuisance(self) -> Nuisance | None:
@@ -87,20 +91,18 @@ class Sample(ABC):
         at = np.append(self.conditioning.inward(weights), [] if nuisance is None else nuisance)
         return np.asarray(self.log_probabilities(at))
 
-    def terms(self, logs: Floats, by_unit: bool) -> Scores:
-        """Return the observations' `logs`, each on its own or added up within the units."""
-        return self.units.terms(logs) if by_unit else Scores(logs, self.observation, self.weights)
+    def terms(self, logs: Floats, parameters: Floats | None, by_unit: bool) -> Scores:
+        """Return the observations' `logs`, apart or added up within the units, `with_outcomes`."""
+        own = self.units.terms(logs) if by_unit else Scores(logs, self.observation, self.weights)
+        return self.with_outcomes(own, parameters, by_unit)
 
-    def outcome_logs(self, parameters: Floats | None) -> Floats:
-        """Return the nuisance's `logs` at these parameters, or at its own estimates."""
-        assert self.nuisance is not None
-        return 0 * self.nuisance.counts if parameters is None else self.nuisance.logs(parameters)
-
-    def with_outcomes(self, choices: Scores, logs: Floats, by_unit: bool) -> Scores:
-        """Return the terms of the choices, with the `logs` of the nuisance's outcomes included."""
-        assert self.nuisance is not None
+    def with_outcomes(self, terms: Scores, parameters: Floats | None, by_unit: bool) -> Scores:
+        """Include any nuisance's log-likelihood, at these parameters or at its own estimates."""
+        if (nuisance := self.nuisance) is None:
+            return terms
+        logs = 0 * nuisance.counts if parameters is None else nuisance.logs(parameters)
         seen = self.outcomes if by_unit else None
-        return self.units.with_outcomes(choices, logs, self.nuisance.counts, seen)
+        return self.units.with_outcomes(terms, logs, nuisance.counts, seen)
 
     def has_same_rows(self, other: "Sample") -> bool:
         """Return whether both seem to have the same observations, in the same order."""

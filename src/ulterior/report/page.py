@@ -17,7 +17,8 @@ from ulterior.core.exports import Columns, Exportable, html_table
 from ulterior.core.files import FilePath, replacing
 from ulterior.core.progress import report
 from ulterior.core.text import printable
-from ulterior.estimate.fit import Fit, UnansweredError
+from ulterior.estimate.fit import Fit
+from ulterior.estimate.samples import UnansweredError
 from ulterior.report.figures import Plot, plots_of
 
 _DIGITS = 4

@@ -74,10 +74,6 @@ class RouteLikelihood:
         earned = ends.features_of(trips, matrices)
         return cls(journeys, journeys.design, earned, trips.weights, diagonal)
 
-    def reweighted(self, counts: Floats) -> Self:
-        """Return the likelihood with other weights on the trips. The two share working memory."""
-        return replace(self, counts=counts)
-
     def restricted(self, free: Bools, weights: Floats, toll: float = 0.0) -> Self:
         """Return it, up to a constant, as a function of the `free` weights, with a toll a link."""
         base = self.rewards(np.where(free, 0, weights)) - toll * (self.journeys.arc_links != NONE)

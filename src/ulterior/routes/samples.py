@@ -11,6 +11,7 @@ from ulterior.core.arrays import grouped, members, offsets_of, segment_of
 from ulterior.core.errors import InputError
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.fit import Counterfactual, Outcome, named
+from ulterior.estimate.objective import finite_at
 from ulterior.estimate.samples import Choices, Sample
 from ulterior.model.labels import LabelColumn
 from ulterior.routes.likelihood import RouteLikelihood
@@ -28,16 +29,15 @@ class TripSample(Sample):
     model: RouteModel
 
     def objective(self, weights: Floats | None = None) -> RouteLikelihood:
-        return self._whole if weights is None else self._whole.reweighted(weights)
+        return self._whole if weights is None else replace(self._whole, counts=weights)
 
     def log_probabilities(self, at: Floats) -> Floats | None:
         return self._whole.log_probabilities(at)
 
     def gradients(self, at: Floats, weights: Floats) -> Floats:
-        point = self._whole.at(at)
-        assert point is not None
-        assert point.scores is not None
-        return self.units.totals(weights[:, None] * point.scores().rows)
+        scores = finite_at(self._whole, at).scores
+        assert scores is not None
+        return self.units.totals(weights[:, None] * scores().rows)
 
     def repeated(self, counts: Floats) -> Trips:
         kind: Any = "sampling" if self.units.sampled else "frequency"

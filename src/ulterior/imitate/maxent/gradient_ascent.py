@@ -17,7 +17,7 @@ from ulterior.core.resources import require_memory
 from ulterior.core.types import Floats
 from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.estimation import FitSpecification, Restricted
-from ulterior.estimate.objective import Objective, Point
+from ulterior.estimate.objective import Objective, Point, finite_at
 from ulterior.imitate.maxent.objective import WeightObjective
 from ulterior.model.policies.tabular import StochasticPolicy
 from ulterior.plan.soft.kernels import Cells
@@ -77,8 +77,7 @@ def ascend(
 
 def _gradient_steps(objective: Objective, start: Floats, size: float | None) -> Iterator[Point]:
     """Yield the iterates. By default η is one over the largest curvature, halved at overshoots."""
-    point, is_given = objective.at(start), size is not None
-    assert point is not None
+    point, is_given = finite_at(objective, start), size is not None
     if size is None:
         matrix = point.curvature().matrix
         size = 1 / (

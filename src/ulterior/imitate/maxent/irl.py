@@ -24,6 +24,7 @@ from ulterior.estimate.estimation import NoMaximumError, estimate, quietly
 from ulterior.estimate.fit import Counterfactual
 from ulterior.estimate.inference import ErrorKind
 from ulterior.estimate.linear_fit import LinearFit
+from ulterior.estimate.objective import finite_at
 from ulterior.estimate.optimiser import MAX_ITERATIONS
 from ulterior.imitate.maxent.counted_moves import (
     CountedMoves,
@@ -178,7 +179,7 @@ class MaxEntFit(StepFit, LinearFit):
 
     def refit(
         self,
-        demonstrations: Demonstrations | Occupancy | None = None,
+        demonstrations: Demonstrations | Occupancy | Floats | None = None,
         *,
         mdp: MDP | None = None,
         features: Any = None,
@@ -194,7 +195,7 @@ class MaxEntFit(StepFit, LinearFit):
             features, same["initial"] = self.features, None if self.unbounded else self.weights
         else:
             same |= {"fixed": None, "l2": 0.0}
-        shown = demonstrations or self.demonstrations
+        shown = self.demonstrations if demonstrations is None else demonstrations
         fit = maxent_irl(mdp or self.mdp, features, shown, **same | options)
         return replace(fit, step_format=self.step_format)
 
@@ -270,12 +271,11 @@ class MaxEntFit(StepFit, LinearFit):
 
     def facts(self) -> dict[str, str]:
         facts = super().facts()
-        if test := self.transition_test:
-            facts["Fitted to the choices"] = (
-                f"the counts' log-likelihood falls by {number(test.fall, 3)} "
-                f"(p = {number(test.p_value, 2)})"
-            )
-        return facts
+        if not (test := self.transition_test):
+            return facts
+        fall = f"falls by {number(test.fall, 3)} (p = {number(test.p_value, 2)})"
+        above = {name: facts[name] for name in ("Model", "Data", "Transitions")}
+        return above | {"Fitted to the choices": f"the counts' log-likelihood {fall}"} | facts
 
     def caveats(self) -> list[str]:
         said = super().caveats()
@@ -425,10 +425,8 @@ class _Problem:
         """Return the most useful finite weights when the matching objective rises without limit."""
         if self.decisions.timed:
             return self.by_likelihood(start, _BEYOND_REACH)
-        first = self.objective.at(start)
-        assert first is not None
         note = "A slight penalty keeps the weights finite; many others would do as well."
-        l2 = (_TAMING_PENALTY * first.curvature().diagonal).tolist()
+        l2 = (_TAMING_PENALTY * finite_at(self.objective, start).curvature().diagonal).tolist()
         return self._instead(start, _BEYOND_REACH + note, l2=l2, errors="none", cluster=None)
 
     def by_likelihood(self, start: Floats, why: str) -> MaxEntFit:

@@ -77,11 +77,9 @@ class NeuralReward(StepFit):
     ) -> "NeuralReward":
         """Fit again with other data, dynamics or options of `neural_irl`; the seed is 0."""
         options.pop("errors", None)  # It has none.
-        same = {
-            name: vars(self.specification)[name] for name in ("l2", "estimator", "max_iterations")
-        }
+        same = {k: vars(self.specification)[k] for k in ("l2", "estimator", "max_iterations")}
         same |= {"hidden": self.network.sizes[1:-1], "seed": 0}
-        shown: Any = demonstrations or self.demonstrations
+        shown: Any = self.demonstrations if demonstrations is None else demonstrations
         fit = neural_irl(mdp or self.mdp, self.features, shown, **same | options)
         return replace(fit, step_format=self.step_format)
 
