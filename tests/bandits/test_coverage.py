@@ -10,7 +10,7 @@ from sklearn.neighbors import KNeighborsClassifier
 import ulterior as ul
 from benchmarks.coverage.acting import TRIALS, Lottery
 from ulterior.bandits import Log
-from ulterior.core.seeds import spread_order
+from ulterior.core.arrays import spread_order
 
 
 @pytest.mark.parametrize(

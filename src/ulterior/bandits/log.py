@@ -6,13 +6,12 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from ulterior.core.arrays import as_floats, frozen, grouped
+from ulterior.core.arrays import as_floats, frozen, grouped, spread_order
 from ulterior.core.checks import Range, check_count, check_range, reward_fault
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, Exportable
 from ulterior.core.frames import headers_of, is_frame, is_pandas, same_rows
 from ulterior.core.resources import require_memory
-from ulterior.core.seeds import spread_order
 from ulterior.core.text import counted, listing
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.model.labels import Labels, labels_of_rows

@@ -8,12 +8,14 @@ from numpy.typing import NDArray
 
 from ulterior.core.errors import InputError
 from ulterior.core.frames import plain_array
-from ulterior.core.types import Bools, Floats, Ints, Sparse
+from ulterior.core.types import Bools, Floats, Ints, Seed, Sparse
 
 A = TypeVar("A", bound=NDArray[Any])
 
 EPSILON = 2.0**-52
 """The gap between 1 and the next float."""
+
+_BLOCK = 10
 
 
 def as_floats(name: str, values: Any) -> Floats:
@@ -121,6 +123,19 @@ def renumber(keys: Ints, n_possible: int) -> tuple[Ints, Ints]:
     present = np.zeros(n_possible, np.bool_)
     present[keys] = True
     return np.flatnonzero(present), (np.cumsum(present, dtype=np.int32) - 1)[keys]
+
+
+def spread_order(count: int, seed: Seed) -> Ints:
+    """Return 0 to `count` − 1 in a random order, any stretch of which is spread evenly over them.
+
+    A file may be sorted by its outcome. A plain permutation with a fixed seed would then make the
+    same error on every such file. Here each ten neighbours give a stretch its share of them.
+    It sees positions alone, and never an outcome.
+    """
+    # A stream of its own: the data may have been simulated from this very seed.
+    rng = np.random.default_rng(np.random.default_rng(seed).integers(2**63))
+    ranks = rng.permuted(np.tile(np.arange(_BLOCK), (count // _BLOCK + 1, 1)), axis=1)
+    return np.argsort(ranks.ravel()[:count] + rng.random(count))
 
 
 def reachable(arcs: Sparse, starts: Ints) -> Bools:

@@ -7,13 +7,12 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from ulterior.core.arrays import segment_of, sums_by
+from ulterior.core.arrays import segment_of, spread_order, sums_by
 from ulterior.core.checks import check_positive
 from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.progress import report
-from ulterior.core.seeds import spread_order
 from ulterior.core.text import counted, number
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.conditioning import AS_GIVEN, Conditioning, Design

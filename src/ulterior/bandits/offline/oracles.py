@@ -12,10 +12,9 @@ from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import as_floats
 from ulterior.core.checks import check_positive
 from ulterior.core.errors import InputError
-from ulterior.core.seeds import seeded_clone
 from ulterior.core.types import Floats, Ints
 from ulterior.model.labels import Labels
-from ulterior.model.policies.adapters import one_hot, probabilities_of
+from ulterior.model.policies.adapters import one_hot, probabilities_of, seeded_clone
 
 
 class Classifier(Protocol):

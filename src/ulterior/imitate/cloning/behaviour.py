@@ -16,16 +16,16 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core.arrays import distinct
+from ulterior.core.arrays import distinct, spread_order
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, Exportable
-from ulterior.core.seeds import seeded_clone, spread_order
 from ulterior.core.text import counted
 from ulterior.core.types import Bools, Floats, Seed
 from ulterior.estimate.estimation import estimate_network
 from ulterior.estimate.objective import Point
 from ulterior.estimate.optimiser import EarlyStopping
 from ulterior.imitate.cloning.examples import Examples
+from ulterior.model.policies.adapters import seeded_clone
 from ulterior.model.policies.distributions import (
     Categorical,
     Distribution,
