@@ -1,5 +1,7 @@
 """Cloning, DAgger and the neural reward."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -190,3 +192,9 @@ def test_a_dagger_session_can_be_reported_before_its_first_round(tmp_path):
     session = imitate.DAgger("CartPole-v1", policy="linear", seed=0)
     ul.report.write_page(session.result, tmp_path / "page.html")
     assert "0 labels" in (tmp_path / "page.html").read_text("utf-8")
+
+
+def test_a_neural_reward_from_a_file_without_its_data_says_why_it_cannot_be_refitted():
+    old = ul.load(Path(__file__).parents[1] / "project/saved/version-1-extended/NeuralReward.ul")
+    with pytest.raises(ul.InputError, match="holds no features or demonstrations"):
+        old.refit()

@@ -87,9 +87,8 @@ def latent_classes(
     stack = Stack.of(fit, [f"class {k + 1}" for k in range(n_classes)], vary)
     sample, chosen = stack.conditioned(fit, sample), stack.specification(fit, sample)
     mixture, pooled, tried = _Mixture(sample, stack), stack.start(fit, sample), list[Estimate]()
-    for split in _splits(
-        mixture, pooled, check_count("starts", starts), np.random.default_rng(seed)
-    ):
+    starts, rng = check_count("starts", starts), np.random.default_rng(seed)
+    for split in _splits(mixture, pooled, starts, rng):
         report("Finding classes", f"start {len(tried) + 1} of {starts}")
         tried.append(_short_ascent(mixture, pooled, split, chosen))
     nuisance = sample.nuisance
@@ -103,15 +102,9 @@ def latent_classes(
     )
     shares, joint = np.exp(mixture.log_shares(found.weights)), mixture.joint_logs(found.parameters)
     order = np.argsort(-shares, kind="stable")
-    found = found.mapped(partial(mixture.reordered, order))
     return ClassFit(
-        **vars(sample.conditioning.stacked(stack.index).restored(found)),
-        specification=fit.specification,
-        log_likelihood=found.objective,
-        n_observations=fit.n_observations,
-        pooled=fit,
+        **stack.fields(fit, sample, found.mapped(partial(mixture.reordered, order))),
         labels=Labels(n_classes, np.arange(1, n_classes + 1)),
-        index=stack.index,
         shares=shares[order],
         membership=_membership(sample.units, softmax(joint, axis=1)[:, order]),
     )
@@ -142,9 +135,7 @@ class _Mixture:
     def within(self) -> Floats:
         """Each observation's weight within one copy of its unit."""
         units = self.sample.units
-        return np.asarray(
-            units.weights / np.where(units.factors > 0, units.factors, 1)[units.codes]
-        )
+        return units.weights / np.where(units.factors > 0, units.factors, 1.0)[units.codes]
 
     def extended(self, chosen: FitSpecification) -> FitSpecification:
         """Return the choices for the stacked weights, with no penalty on the log odds."""
@@ -217,10 +208,10 @@ class _Mixture:
         """Return each unit's gradient, and the information lost by not knowing the classes."""
         shares, factors = np.exp(self.log_shares(at)), self.sample.units.factors
         means, squares = np.zeros((len(factors), len(at))), np.zeros((len(at), len(at)))
-        for k, chances in enumerate(posterior.T):
-            rows = self.stack.spread(self.sample.gradients(at[self.stack.index[k]], self.within), k)
-            odds = (np.arange(len(shares)) == k) - shares
-            rows = np.hstack([rows, np.tile(odds[1:], (len(rows), 1))])
+        for k, (chances, index) in enumerate(zip(posterior.T, self.stack.index, strict=True)):
+            rows = np.zeros_like(means)
+            rows[:, index] = self.sample.gradients(at[index], self.within)
+            rows[:, len(self.stack.names) :] = ((np.arange(len(shares)) == k) - shares)[1:]
             means += chances[:, None] * rows
             squares += rows.T @ ((factors * chances)[:, None] * rows)
         return means, squares - means.T @ (factors[:, None] * means)

@@ -12,6 +12,7 @@ from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.text import counted, listing, number
 from ulterior.core.types import Floats, Ints
+from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.estimation import FitSpecification, estimate
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit
@@ -90,11 +91,13 @@ class Stack:
             fixed=fit.fixed, l2=fit.l2[self.origin], errors="robust" if robust else "hessian"
         )
 
-    def spread(self, values: Floats, k: int) -> Floats:
-        """Return set k's values, along the last axis, in their places in the stack."""
-        stacked = np.zeros((*values.shape[:-1], len(self.names)))
-        stacked[..., self.index[k]] = values
-        return stacked
+    def fields(self, fit: LinearFit, sample: Sample, found: Estimate) -> dict[str, Any]:
+        """Return those of a `StackedFit` but its labels, given the conditioned estimate."""
+        own = vars(sample.conditioning.stacked(self.index).restored(found))
+        shared = {"specification": fit.specification, "n_observations": fit.n_observations}
+        return (
+            own | shared | {"log_likelihood": found.objective, "pooled": fit, "index": self.index}
+        )
 
 
 @dataclass(frozen=True)
@@ -256,16 +259,8 @@ def by_group(fit: Fit, column: str, vary: str | Sequence[str] | None = None) -> 
         nuisance=(lambda _: nuisance) if (nuisance := sample.nuisance) else None,
         terms=terms,
     )
-    return GroupFit(
-        **vars(sample.conditioning.stacked(stack.index).restored(found)),
-        specification=fit.specification,
-        log_likelihood=found.objective,
-        n_observations=fit.n_observations,
-        pooled=fit,
-        labels=Labels(len(seen), labels.values[seen]),
-        index=stack.index,
-        column=column,
-    )
+    categories = Labels(len(seen), labels.values[seen])
+    return GroupFit(**stack.fields(fit, sample, found), labels=categories, column=column)
 
 
 def _by_own_group(logs: Iterable[Any], codes: Ints, groups: Ints) -> Floats:

@@ -119,11 +119,8 @@ def _statement(ratios: Floats) -> str:
 
 
 def _notes(unsettled: Any, draws: Floats) -> tuple[str, ...]:
-    notes = []
-    if len(unsettled):
-        count = np.count_nonzero(~np.isfinite(draws).all(axis=1))
-        notes.append(
-            f"In {count:,} of {len(draws):,} samples, no one finite weight was best for: "
-            f"{listing(unsettled)}. These have no standard error, and their intervals allow for it."
-        )
-    return tuple(notes)
+    count = np.count_nonzero(~np.isfinite(draws).all(axis=1))
+    return (
+        f"In {count:,} of {len(draws):,} samples, no one finite weight was best for: "
+        f"{listing(unsettled)}. These have no standard error, and their intervals allow for it.",
+    ) * bool(count)

@@ -16,8 +16,7 @@ from ulterior.core.progress import report
 from ulterior.core.text import listing, number
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.fit import Counterfactual, Fit, Outcome, Over
-from ulterior.estimate.linear_fit import LinearFit
-from ulterior.estimate.looseness import NUDGE
+from ulterior.estimate.linear_fit import NUDGE, LinearFit
 from ulterior.routes.model import RouteModel
 
 _Numbers: TypeAlias = Callable[[Floats], Floats]
@@ -99,9 +98,8 @@ def what_if(
     fit = LinearFit.checked(fit)
     fit.require_sound()
     worlds = fit.counterfactual(**_checked_changes(fit, changes))
-    changed = _reweighting(
-        fit, *({} if each is None else dict(each.items()) for each in (weights, scale))
-    )
+    weights, scale = ({} if each is None else dict(each.items()) for each in (weights, scale))
+    changed = _reweighting(fit, weights, scale)
 
     def outcomes(at: Floats) -> tuple[Outcome, Outcome]:
         return worlds.before(at), worlds.after(changed(at))

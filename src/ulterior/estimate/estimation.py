@@ -32,7 +32,7 @@ from ulterior.estimate.optimiser import (
     maximise,
 )
 
-_AIM_OF_A_MEAN = 1e-12
+_AIM_OF_A_MEAN = 2e-11  # A mean then has about 1e-11 left to gain.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
+import numpy as np
+
 from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
@@ -42,6 +44,12 @@ class Outcome(NamedTuple):
 def named(prefix: str, names: Iterable[Any], values: Floats) -> dict[str, float]:
     """Return totals for an `Outcome`: "share of" each action, or the "total" of each feature."""
     return {f"{prefix} {name}": value for name, value in zip(names, values.tolist(), strict=True)}
+
+
+def totals_agree(ours: Any, theirs: Any) -> bool:
+    """Return whether two fits' counts agree, in whatever order their labels were."""
+    ours, theirs = np.sort(ours[ours > 0]), np.sort(theirs[theirs > 0])
+    return bool(ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=1e-9))
 
 
 class Counterfactual(NamedTuple):
@@ -155,10 +163,9 @@ class Fit(Exportable):
         """Return those counts for each action."""
         if (actions := sample.choices.actions) is None:
             raise self.refusal("count actions")
-        counts = (
-            sums_by(actions.codes, each, len(actions.labels)) for each in self.entry_counts(sample)
-        )
-        return Uses("action", actions.labels, *counts)
+        codes, labels = actions
+        counts = (sums_by(codes, each, len(labels)) for each in self.entry_counts(sample))
+        return Uses("action", labels, *counts)
 
     def feature_counts(self, sample: Sample) -> tuple[Floats, Floats]:
         """Return each feature's observed total, and the total that the fit expects."""

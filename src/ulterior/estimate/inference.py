@@ -101,7 +101,7 @@ def identify(
     collapsed = found.collapsed(_FLAT)
     flat = np.hstack([found.null, found.basis[:, collapsed]])
     loose = found.moved_by(flat)
-    unidentified = loose
+    unidentified, unbounded = loose, np.zeros_like(loose)
     if collapsed.any():
         at_first = directions_of(first, first, travel)
         if flat.shape[1] > at_first.null.shape[1]:
@@ -109,8 +109,7 @@ def identify(
             unbounded = ~unidentified & loose
             if not unbounded.any():  # The weights that run off are also collinear with others.
                 unbounded = found.moved_by(found.basis[:, collapsed])
-            return Identification(found.basis[:, ~collapsed], flat, unidentified, unbounded)
-    return Identification(found.basis[:, ~collapsed], flat, unidentified, np.zeros_like(loose))
+    return Identification(found.basis[:, ~collapsed], flat, unidentified, unbounded)
 
 
 def covariance_of(

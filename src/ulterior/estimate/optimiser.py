@@ -227,9 +227,7 @@ class _Search:
             self._pairs.append((step, fall, float(bend)))
         self._age += 1
         planned = before.gradient @ direction
-        stale = (
-            max(abs(bend / promised - 1), abs(promised / planned - 1)) > _STALE if bend else True
-        )
+        stale = not bend or max(abs(bend / promised - 1), abs(promised / planned - 1)) > _STALE
         cost = point.curvature_cost
         if self._has_matrix and self._age >= (cost if stale else 6 + 3 * cost):
             self._renew(self._exact)
@@ -337,9 +335,8 @@ class CheckpointFile:
         """Take note of the objective at the start, or raise if the file is another fit's."""
         if first is not None:
             self._start, self._signature = first.weights, np.append(first.value, first.gradient)
-            self._latest = Checkpoint(
-                self._start, self._signature, self._start, np.array([first.value])
-            )
+            trace = np.array([first.value])
+            self._latest = Checkpoint(self._start, self._signature, self._start, trace)
         # A later stage is recognised by the one before it.
         if self.earlier is not None and self._before is None:
             known = self.earlier.signature

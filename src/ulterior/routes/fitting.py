@@ -18,10 +18,9 @@ from ulterior.core.types import Bools, Floats
 from ulterior.estimate.conditioning import AS_GIVEN, Conditioning, Design
 from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.estimation import FitSpecification, estimate
-from ulterior.estimate.fit import OTHER_CHOICES, OTHER_DATA, Counterfactual, Fit, Uses
+from ulterior.estimate.fit import OTHER_CHOICES, OTHER_DATA, Counterfactual, Fit, Uses, totals_agree
 from ulterior.estimate.inference import ErrorKind
-from ulterior.estimate.linear_fit import LinearFit
-from ulterior.estimate.looseness import NUDGE, Unseen, largest_sizes
+from ulterior.estimate.linear_fit import NUDGE, LinearFit, Unseen, largest_sizes
 from ulterior.estimate.objective import Objective
 from ulterior.estimate.optimiser import MAX_ITERATIONS
 from ulterior.estimate.samples import Predictions, Sample, Units
@@ -113,16 +112,11 @@ class RouteFit(LinearFit):
         if self._fingerprint is not None and other._fingerprint is not None:
             return fingerprints_match(self._fingerprint, other._fingerprint)
         # A file may hold nothing of its trips but how many went to each destination.
-        ours, theirs = (np.sort(c[c > 0]) for c in (self._arrivals, other._arrivals))
-        return ours.shape == theirs.shape and np.allclose(ours, theirs)
+        return totals_agree(self.model.destination_counts, other.model.destination_counts)
 
     @cached_property
     def _fingerprint(self) -> Floats | None:
         return self.stored_fingerprint if self.kept_trips is None else fingerprint(self.kept_trips)
-
-    @property
-    def _arrivals(self) -> Floats:
-        return np.asarray(self.model.destination_counts)
 
     @property
     def demand(self) -> Demand:
@@ -146,9 +140,8 @@ class RouteFit(LinearFit):
         """The sample's likelihood is used again, as it has planned the network's elimination."""
         trips, chosen = sample.repeated(counts), replace(self.specification, errors="none")
         start = sample.conditioning.inward(self.model.weights)
-        found = sample.conditioning.restored(
-            chosen.estimate(sample.objective(trips.weights), start)
-        )
+        found = chosen.estimate(sample.objective(trips.weights), start)
+        found = sample.conditioning.restored(found)
         return self.checked(chosen.result(found, trips, Tally.of(trips, chosen.ends)))
 
     def predict(self, sample: Any, wanted: Floats) -> Predictions:
@@ -288,12 +281,9 @@ def fit(
         first_arrival: Whether a trip must end the first time that it reaches its destination.
         offsets: Also fit a reward for each "link" or each "turn", less ½ `penalty` × its square.
         penalty: "auto" takes the one that best predicts a fifth of the trips from the others.
-        fixed: Weights to hold at given values, by name.
         l2: A like penalty on the named features' weights.
-        errors: "hessian", "outer-product", "robust" or "none". The default is the inverse Hessian
-            where that is valid, and robust errors for sampling weights or a `cluster`.
+        fixed, errors, checkpoint: As for `maxent_irl`.
         cluster: The column of the trips by which robust errors are clustered, if not by trip.
-        checkpoint: A file that is written after each step. If it exists, the fit goes on from it.
         ray: The address of a Ray cluster, whose machines then share the trips.
     """
     recipe = RouteFeatures.of(trips.network, features, offsets)
@@ -339,9 +329,8 @@ class Specification(FitSpecification):
         """Fit `trips`, starting from `guess` (weights, then any offsets) if that is feasible."""
         chosen = replace(self, errors=self.error_kind(not trips.sampled))
         sampled, cluster = trips.sampled and chosen.errors == "robust", self.cluster
-        conditioning = Conditioning.of(
-            self.design(trips.network), self.is_free(self.features.names)
-        )
+        usable = self.is_free(self.features.names)
+        conditioning = Conditioning.of(self.design(trips.network), usable)
         likelihood = partial(self.likelihood, conditioning=conditioning)
         guess = None if guess is None else conditioning.inward(guess)
         with sharded(trips, likelihood, self.ends, ray, sampled=sampled, cluster=cluster) as whole:

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -15,7 +15,7 @@ from ulterior.core.cluster.parts import PlacedParts, RayAddress, machines, place
 from ulterior.core.errors import InputError, UnboundedError
 from ulterior.core.types import Floats
 from ulterior.estimate.objective import Curvature, Point, Scores
-from ulterior.model.labels import LabelColumn, label_key
+from ulterior.model.labels import label_key
 from ulterior.routes.likelihood import RouteLikelihood
 from ulterior.routes.network import Network, Place
 from ulterior.routes.trips import Ends, Trips
@@ -88,30 +88,51 @@ class Tally(NamedTuple):
         return cls(len(trips), trips.n_dropped, counts)
 
 
-@dataclass
 class _Shard:
-    likelihood: RouteLikelihood
-    tally: Tally
-    trips: Trips
-    clusters: LabelColumn | None
-    _point: Point | None = None
+    def __init__(
+        self, model: tuple[Network, Callable[[Trips], RouteLikelihood], str | None], loader: Loader
+    ) -> None:
+        network, likelihood, cluster = model
+        self.trips = loader(network)
+        self.clusters = None if cluster is None else self.trips.groups(cluster)
+        self.likelihood = likelihood(self.trips)
+        self._point: Point | None = None
 
-    def at(self, weights: Floats) -> Point | None:
+    def evaluate(self, weights: Floats) -> tuple[float, Floats, float, int] | None:
         """A point cannot leave its worker, so the last is kept for the questions that follow."""
         if self._point is None or not np.array_equal(self._point.weights, weights):
             self._point = self.likelihood.at(weights)
-        return self._point
+        point = self._point
+        return (point.value, point.gradient, point.curvature_cost, 1) if point else None
 
     def ask(self, weights: Floats, question: Literal["curvature", "information", "scores"]) -> Any:
-        return getattr(self.at(weights), question)()
+        self.evaluate(weights)
+        return getattr(self._point, question)()
+
+    def roots(self, weights: Floats, sampled: bool) -> tuple[Floats, float]:
+        """Return a few rows with the outer product of the trips' gradients, and how many trips."""
+        counts = self.trips.weights
+        rows = self.ask(weights, "scores").rows * (counts if sampled else np.sqrt(counts))[:, None]
+        n_trips = np.sum(counts > 0 if sampled else counts)
+        return np.asarray(np.linalg.qr(rows, mode="r")), float(n_trips)
+
+    def by_cluster(self, weights: Floats) -> tuple[NDArray[Any], Floats]:
+        """Return the label and the gradient of each cluster that has any weight."""
+        assert self.clusters is not None
+        (codes, labels), counts = self.clusters, self.trips.weights
+        sums = sums_by(codes, self.ask(weights, "scores").rows * counts[:, None])
+        used = sums_by(codes, counts) > 0
+        return labels.values[used], sums[used]
 
 
 class ShardedLikelihood:
     """An `Objective`. Only weights go to the shards, and only sums come back."""
 
-    def __init__(self, shards: PlacedParts[_Shard], sampled: bool, cluster: str | None) -> None:
+    def __init__(
+        self, shards: PlacedParts[_Shard], ends: Ends, sampled: bool, cluster: str | None
+    ) -> None:
         self._shards, self._sampled, self._cluster = shards, sampled, cluster
-        self.tally = Tally(*shards.add(lambda shard: shard.tally))
+        self.tally = Tally(*shards.add(lambda shard: Tally.of(shard.trips, ends)))
         if not self.tally.destination_counts.any():
             raise InputError("Every trip has a weight of zero.")
 
@@ -129,7 +150,7 @@ class ShardedLikelihood:
         )
 
     def at(self, weights: Floats) -> Point | None:
-        if (total := self._shards.add(_evaluate, weights)) is None:
+        if (total := self._shards.add(_Shard.evaluate, weights)) is None:
             return None
         value, gradient, costs, n_shards = total
 
@@ -143,11 +164,11 @@ class ShardedLikelihood:
     def _scores(self, weights: Floats) -> Scores:
         """Return the gradient of each cluster, or else rows that stand for those of the trips."""
         if self._cluster is not None:
-            labels, parts = zip(*self._shards.each(_cluster_scores, weights), strict=True)
+            labels, parts = zip(*self._shards.each(_Shard.by_cluster, weights), strict=True)
             keys = [label_key(label) for some in labels for label in some.tolist()]
             codes = np.unique(keys, return_inverse=True)[1]  # A cluster may span shards.
             return Scores(sums_by(codes, np.vstack(parts)), self._cluster)
-        roots, counts = zip(*self._shards.each(_roots, weights, self._sampled), strict=True)
+        roots, counts = zip(*self._shards.each(_Shard.roots, weights, self._sampled), strict=True)
         rows = np.vstack(roots)
         copies = np.full(len(rows), sum(counts) / len(rows))
         return Scores(rows / np.sqrt(copies)[:, None], "trip", copies)
@@ -172,8 +193,8 @@ def sharded(
     """
     count = len(machines(ray))
     loaders = _split(trips, count, cluster) if isinstance(trips, Trips) else trips.loaders(count)
-    with place_parts(_load, (trips.network, likelihood, ends, cluster), loaders, ray) as shards:
-        yield ShardedLikelihood(shards, sampled, cluster)
+    with place_parts(_Shard, (trips.network, likelihood, cluster), loaders, ray) as shards:
+        yield ShardedLikelihood(shards, ends, sampled, cluster)
 
 
 def _split(trips: Trips, count: int, cluster: str | None) -> list[Loader]:
@@ -191,34 +212,3 @@ def _split(trips: Trips, count: int, cluster: str | None) -> list[Loader]:
 
 def _trips_on(fields: dict[str, Any], network: Network) -> Trips:
     return Trips(network=network, **fields)
-
-
-def _load(
-    model: tuple[Network, Callable[[Trips], RouteLikelihood], Ends, str | None], loader: Loader
-) -> _Shard:
-    network, likelihood, ends, cluster = model
-    trips = loader(network)
-    clusters = None if cluster is None else trips.groups(cluster)
-    return _Shard(likelihood(trips), Tally.of(trips, ends), trips, clusters)
-
-
-def _evaluate(shard: _Shard, weights: Floats) -> tuple[float, Floats, float, int] | None:
-    point = shard.at(weights)
-    return (point.value, point.gradient, point.curvature_cost, 1) if point else None
-
-
-def _roots(shard: _Shard, weights: Floats, sampled: bool) -> tuple[Floats, float]:
-    """Return a few rows with the outer product of the trips' gradients, and how many trips."""
-    counts = shard.likelihood.counts
-    rows = shard.ask(weights, "scores").rows * (counts if sampled else np.sqrt(counts))[:, None]
-    n_trips = np.sum(counts > 0 if sampled else counts)
-    return np.asarray(np.linalg.qr(rows, mode="r")), float(n_trips)
-
-
-def _cluster_scores(shard: _Shard, weights: Floats) -> tuple[NDArray[Any], Floats]:
-    """Return the label and the gradient of each cluster that has any weight."""
-    assert shard.clusters is not None
-    (codes, labels), counts = shard.clusters, shard.likelihood.counts
-    sums = sums_by(codes, shard.ask(weights, "scores").rows * counts[:, None])
-    used = sums_by(codes, counts) > 0
-    return labels.values[used], sums[used]

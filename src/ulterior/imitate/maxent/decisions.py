@@ -11,7 +11,7 @@ from ulterior.core.arrays import members, renumber, segment_of, sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.text import suggestion
 from ulterior.core.types import Floats, Ints
-from ulterior.estimate.samples import Units
+from ulterior.estimate.samples import Choices, Units
 from ulterior.model.checking.binding import pairs_taken
 from ulterior.model.demonstrations import Demonstrations, Occupancy
 from ulterior.model.labels import LabelColumn
@@ -73,11 +73,21 @@ class Decisions:
 
     def units(self, cluster: str | None = None) -> Units:
         """Return the independent units: the episodes, or the labels of the group `cluster`."""
-        shown = self.shown
+        shown, name = self.shown, cluster or "episode"
         assert shown is not None
-        name, (codes, labels) = clusters_of(shown, cluster)
+        if clustered := name in shown.groups:
+            codes, labels = shown.groups[name]
+        elif name == "episode":
+            codes, labels = shown.episode_of, shown.episode_labels
+            name = "episode" if shown.ordered else "draw"
+        else:
+            raise InputError(
+                f"The demonstrations have no group {name!r} to cluster by."
+                f"{suggestion(name, list(shown.groups))} Name it in groups= when you make or read "
+                "them."
+            )
         column, sampled = LabelColumn(self.column(codes), labels), shown.weight_kind == "sampling"
-        return Units.of(name, column, self.weights, clustered=name in shown.groups, sampled=sampled)
+        return Units.of(name, column, self.weights, clustered=clustered, sampled=sampled)
 
     def split(self, keys: Ints) -> tuple[Ints, Ints]:
         """Return the times and the pairs of `keys`."""
@@ -110,31 +120,26 @@ class Decisions:
         chances = policy.probabilities_of(*self.split(self.tallied.keys))
         return float(np.sum(self.tallied.weights * np.log(np.maximum(chances, _TINY))))
 
+    @cached_property
+    def menus(self) -> tuple[Choices, Ints, Ints]:
+        """These as choices from menus, and the time and the pair of each entry."""
+        mdp = self.mdp
+        cells, menu = renumber(self.cells(self.keys), (mdp.horizon or 1) * mdp.n_states)
+        times, states = np.divmod(cells, mdp.n_states)
+        offsets, pairs = members(mdp.pairs.offsets, states)
+        times = times[segment_of(offsets)]
+        first_entry = offsets[:-1] - mdp.pairs.offsets[states]
+        taken = first_entry[menu] + self.split(self.keys)[1]
+        actions = LabelColumn(mdp.pairs.actions[pairs], mdp.actions)
+        places = LabelColumn(mdp.pairs.states[pairs], mdp.states)
+        kinds = (actions.codes, pairs, times * len(mdp.pairs) + pairs)[: 3 if mdp.horizon else 2]
+        return Choices(offsets, kinds, taken, np.arange(len(taken)), actions, places), times, pairs
+
     def odds_against_best(self, policy: TabularPolicy) -> Floats:
         """Return each decision's probability over that of its state's most probable action."""
-        pairs = self.mdp.pairs
-        distinct, index = renumber(self.keys, (self.mdp.horizon or 1) * len(pairs))
-        times, taken = self.split(distinct)
-        states = pairs.states[taken]
-        starts, offered = members(pairs.offsets, states)
-        rivals = policy.probabilities_of(times[segment_of(starts)], offered)
-        own = rivals[starts[:-1] + taken - pairs.offsets[states]]
-        odds = own / np.maximum.reduceat(rivals, starts[:-1])
-        return np.asarray(odds[index])
-
-
-def clusters_of(shown: Demonstrations, cluster: str | None) -> tuple[str, LabelColumn]:
-    """Return what the independent units are called, and the unit of each row."""
-    name = cluster or "episode"
-    if name in shown.groups:
-        return name, shown.groups[name]
-    if name == "episode":
-        episodes = LabelColumn(shown.episode_of, shown.episode_labels)
-        return "episode" if shown.ordered else "draw", episodes
-    raise InputError(
-        f"The demonstrations have no group {name!r} to cluster by."
-        f"{suggestion(name, list(shown.groups))} Name it in groups= when you make or read them."
-    )
+        choices, chances = self.menus[0], policy.probabilities_of(*self.menus[1:])
+        best = np.maximum.reduceat(chances, choices.offsets[:-1])[choices.menu_of]
+        return np.asarray((chances / best)[choices.taken])
 
 
 def tally(keys: Ints, weights: Floats, n_possible: int) -> tuple[Ints, Floats]:

@@ -52,10 +52,8 @@ def ascend(
     n_decisions = objective.rewards.decisions.weights.sum()
     starts = Cells(sources.keys[sources.values > 0], sources.values[sources.values > 0])
     flows, iterates, gaps, trace = np.zeros((mdp.horizon or 1, len(mdp.pairs))), [], [], []
-    points = _gradient_steps(
-        restricted, start[restricted.free], step_size and step_size / n_decisions
-    )
-    for point in itertools.islice(points, count):
+    size = step_size and step_size / n_decisions
+    for point in itertools.islice(_gradient_steps(restricted, start[restricted.free], size), count):
         iterates.append(restricted.expand(point.weights))
         gaps.append(np.abs(restricted.embed(point.gradient)) / n_decisions)
         trace.append(point.value)
@@ -80,9 +78,8 @@ def _gradient_steps(objective: Objective, start: Floats, size: float | None) -> 
     point, is_given = finite_at(objective, start), size is not None
     if size is None:
         matrix = point.curvature().matrix
-        size = 1 / (
-            (matrix if matrix.ndim == 1 else np.linalg.eigvalsh(matrix)).max(initial=0) or 1
-        )
+        curvatures = matrix if matrix.ndim == 1 else np.linalg.eigvalsh(matrix)
+        size = 1 / (curvatures.max(initial=0) or 1)
     for done in itertools.count(1):
         yield point
         least = -np.inf if is_given else point.value - _ROUNDING * (1 + abs(point.value))

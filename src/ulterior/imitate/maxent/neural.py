@@ -41,10 +41,7 @@ _GAIN_THAT_COUNTS = 1e-5
 class NeuralReward(StepFit):
     """A reward r = f(φ) that was fitted to demonstrations.
 
-    Attributes:
-        mdp: The MDP with the fitted rewards.
-        policy: Its soft-optimal policy.
-        log_likelihood: That of the demonstrations; NaN for unordered draws under a horizon.
+    It is in `mdp`, and `policy` is soft-optimal for it. `StepFit` has the other attributes.
     """
 
     encoder: Encoder
@@ -80,7 +77,7 @@ class NeuralReward(StepFit):
         same = {k: vars(self.specification)[k] for k in ("l2", "estimator", "max_iterations")}
         same |= {"hidden": self.network.sizes[1:-1], "seed": 0}
         shown: Any = self.demonstrations if demonstrations is None else demonstrations
-        fit = neural_irl(mdp or self.mdp, self.features, shown, **same | options)
+        fit = neural_irl(mdp or self.mdp, self._kept_features, shown, **same | options)
         return replace(fit, step_format=self.step_format)
 
     def is_quick(self, job: Literal["solve", "refit"]) -> bool:

@@ -7,13 +7,13 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from ulterior.core.archive.file import Saveable
-from ulterior.core.arrays import members, renumber, segment_of, sums_by
+from ulterior.core.arrays import renumber, sums_by
 from ulterior.core.checks import check_choice, check_positive
 from ulterior.core.errors import InputError
 from ulterior.core.text import counted, number, suggestion
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.estimation import FitSpecification
-from ulterior.estimate.fit import OTHER_CHOICES, OTHER_DATA, Fit
+from ulterior.estimate.fit import OTHER_CHOICES, OTHER_DATA, Fit, totals_agree
 from ulterior.estimate.samples import Choices, Sample
 from ulterior.imitate.maxent import contrasts
 from ulterior.imitate.maxent.counted_moves import CountedMoves, has_counted_moves
@@ -88,7 +88,7 @@ class StepSample(Sample):
 
     def objective(self, weights: Floats | None = None) -> WeightObjective:
         mdp, weights = self.decisions.mdp, self.weights if weights is None else weights
-        decisions = replace(self._timed, mdp=mdp.as_counted(), weights=weights)
+        decisions = replace(self.timed, mdp=mdp.as_counted(), weights=weights)
         return WeightObjective(RewardObjective(decisions), self._conditioned)
 
     def log_probabilities(self, at: Floats) -> Floats | None:
@@ -112,23 +112,7 @@ class StepSample(Sample):
 
     @property
     def choices(self) -> Choices:
-        return self.menus[0]
-
-    @cached_property
-    def menus(self) -> tuple[Choices, Ints, Ints]:
-        """The choices, and the time and the pair of each of their entries."""
-        decisions, mdp = self._timed, self.decisions.mdp
-        n_cells = (mdp.horizon or 1) * mdp.n_states
-        cells, menu = renumber(decisions.cells(decisions.keys), n_cells)
-        times, states = np.divmod(cells, mdp.n_states)
-        offsets, pairs = members(mdp.pairs.offsets, states)
-        times = times[segment_of(offsets)]
-        first_entry = offsets[:-1] - mdp.pairs.offsets[states]
-        taken = first_entry[menu] + decisions.split(decisions.keys)[1]
-        actions = LabelColumn(mdp.pairs.actions[pairs], mdp.actions)
-        places = LabelColumn(mdp.pairs.states[pairs], mdp.states)
-        kinds = (actions.codes, pairs, times * len(mdp.pairs) + pairs)[: 3 if mdp.horizon else 2]
-        return Choices(offsets, kinds, taken, np.arange(len(taken)), actions, places), times, pairs
+        return self.timed.menus[0]
 
     def column(self, name: str) -> LabelColumn:
         if name not in (groups := self.shown.groups):
@@ -165,7 +149,7 @@ class StepSample(Sample):
         return renumber(self.decisions.keys, (mdp.horizon or 1) * len(mdp.pairs))
 
     @property
-    def _timed(self) -> Decisions:
+    def timed(self) -> Decisions:
         if not self.decisions.timed:
             raise InputError(
                 "With a horizon, a decision's probability depends on its time, which unordered "
@@ -210,9 +194,14 @@ class StepFit(Fit):
         shown = self.demonstrations
         return isinstance(shown, Demonstrations) and (shown.ordered or self.mdp.horizon is None)
 
-    def sample_of(self, data: Any = None, by: str | None = None) -> StepSample:
+    @property
+    def _kept_features(self) -> Features:
         if self.features is None:
             raise InputError("This file holds no features or demonstrations. Fit the reward again.")
+        return self.features
+
+    def sample_of(self, data: Any = None, by: str | None = None) -> StepSample:
+        features = self._kept_features
         if not isinstance(shown := self.demonstrations if data is None else data, Demonstrations):
             raise InputError(
                 f"This needs a sample of decisions, and has a {type(shown).__name__}. Give "
@@ -220,7 +209,7 @@ class StepFit(Fit):
             )
         decisions = Decisions.of(self.mdp, shown)
         units = decisions.units(by or (self.cluster if data is None else None))
-        return StepSample(units=units, shown=shown, decisions=decisions, features=self.features)
+        return StepSample(units=units, shown=shown, decisions=decisions, features=features)
 
     def log_likelihood_of(self, demonstrations: Demonstrations) -> float:
         """Return the log-likelihood of other demonstrations, such as some that were held out."""
@@ -232,11 +221,11 @@ class StepFit(Fit):
         same_states = set(self.mdp.states) == set(other.mdp.states)
         ours, theirs = (fit._totals(by_state=same_states) for fit in (self, other))
         for mine, its, why in zip(ours, theirs, (OTHER_DATA, OTHER_CHOICES), strict=True):
-            if not _alike(mine, its):
+            if not totals_agree(mine, its):
                 return why
         if has_counted_moves(self.mdp) or has_counted_moves(other.mdp):
             counts = self.mdp.counts, other.mdp.counts
-            if counts[0] is None or counts[1] is None or not _alike(counts[0], counts[1]):
+            if counts[0] is None or counts[1] is None or not totals_agree(counts[0], counts[1]):
                 return "differ in which transitions they count, and their likelihoods include those"
         return ""
 
@@ -256,7 +245,7 @@ class StepFit(Fit):
         return self.checked(self.refit(shown, mdp=mdp, errors="none"))
 
     def chances(self, sample: Any) -> Floats:
-        return self.policy.probabilities_of(*sample.menus[1:])
+        return self.policy.probabilities_of(*sample.timed.menus[1:])
 
     def feature_counts(self, sample: Any) -> tuple[Floats, Floats]:
         """The gap is that of matching, with no step discounted. A true fit gives it mean 0."""
@@ -276,9 +265,8 @@ class StepFit(Fit):
         return features.totals(masses), features.totals(masses - found.by_reward)
 
     def is_quick(self, job: Literal["solve", "refit"]) -> bool:
-        sweeps = (self.mdp.horizon or _SWEEPS_FOR_NO_HORIZON) * (
-            len(self.names) if job == "refit" else 1
-        )
+        sweeps = self.mdp.horizon or _SWEEPS_FOR_NO_HORIZON
+        sweeps *= len(self.names) if job == "refit" else 1
         swept = sweeps * (self.mdp.pair_transitions.nnz + _OVERHEAD_OF_A_SWEEP)
         return swept <= _MOST_SWEPT and getattr(self.demonstrations, "n_steps", 0) <= _MOST_ROWS
 
@@ -300,9 +288,3 @@ class StepFit(Fit):
                 f"counted from the log, with a median of {np.median(counts):,.0f} steps a pair"
             )
         return facts | super().facts()
-
-
-def _alike(ours: Floats, theirs: Floats) -> bool:
-    """Return whether two sets of totals agree, in whatever order their labels were."""
-    ours, theirs = np.sort(ours[ours > 0]), np.sort(theirs[theirs > 0])
-    return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=1e-9)
