@@ -200,6 +200,16 @@ def test_draws_that_no_policy_can_match_still_give_a_policy_that_heads_for_them(
     assert fit.policy.probabilities(0)[14, 3] > 0.99
 
 
+def test_the_penalty_on_such_draws_does_not_depend_on_a_shared_multiple_of_the_features():
+    mdp, goal = ul.MDP(grid(4), horizon=6, start=UNIFORM), np.eye(16)[15]
+    draws = ul.Demonstrations.unordered([15] * 20, [1] * 20)
+    near, far = (
+        ul.maxent_irl(mdp, np.c_[goal, FEATURES[:, 0] + times * goal], draws)
+        for times in (1e3, 1e6)
+    )
+    np.testing.assert_allclose(near.rewards, far.rewards, rtol=1e-4)
+
+
 def test_one_hot_features_over_a_hundred_thousand_states():
     n_states, rng = 100_000, np.random.default_rng(0)
     ahead = (np.arange(n_states)[:, None] + [-1, 1]) % n_states

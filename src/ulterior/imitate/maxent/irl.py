@@ -134,8 +134,12 @@ def maxent_irl(
         step_size=step_size,
         max_iterations=max_iterations,
     )
-    problem = _Problem(features, observed, decisions, specification)
     check_countable(decisions, specification.estimator)
+    conditioning = AS_GIVEN  # The gradient solver's steps are in the features as they were given.
+    if solver == "newton":
+        usable = specification.is_free(features.names)
+        conditioning = Conditioning.of(design_of(features, decisions.mdp), usable)
+    problem = _Problem(features, observed, decisions, specification, conditioning)
     start = problem.feasible_start(by_label("initial", initial, by_name, fill=0.0))
     if solver == "gradient":
         return problem.result(*ascend(problem.objective, start, specification, step_size))
@@ -320,13 +324,7 @@ class _Problem:
     observed: Demonstrations | Occupancy
     decisions: Decisions
     specification: MaxEntSpecification
-
-    @cached_property
-    def conditioning(self) -> Conditioning:
-        if self.specification.solver == "gradient":  # Its steps are in the features as given.
-            return AS_GIVEN
-        usable = self.specification.is_free(self.features.names)
-        return Conditioning.of(design_of(self.features, self.decisions.mdp), usable)
+    conditioning: Conditioning
 
     @cached_property
     def errors(self) -> ErrorKind:
@@ -434,9 +432,9 @@ class _Problem:
         return self._instead(start, note, estimator="likelihood")
 
     def _instead(self, start: Floats, note: str, **changes: Any) -> MaxEntFit:
+        """Any new penalty is on the conditioned weights, as was the curvature that it suits."""
         other = replace(self, specification=replace(self.specification, **changes))
-        fit = other.fit(other.conditioning.inward(self.conditioning.outward(start)))
-        return replace(fit, notes=(note,))
+        return replace(other.fit(start), notes=(note,))
 
 
 def _may_be_deterministic(decisions: Decisions, fit: MaxEntFit) -> bool:
