@@ -1,10 +1,10 @@
 from .classes import ClassFit as ClassFit
 from .classes import latent_classes as latent_classes
+from .comparison import DiscountProfile as DiscountProfile
 from .comparison import LikelihoodRatio as LikelihoodRatio
 from .comparison import compare as compare
 from .comparison import likelihood_ratio as likelihood_ratio
-from .discount import DiscountProfile as DiscountProfile
-from .discount import profile_discount as profile_discount
+from .comparison import profile_discount as profile_discount
 from .groups import GroupFit as GroupFit
 from .groups import by_group as by_group
 from .prediction import Check as Check

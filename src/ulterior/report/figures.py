@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ulterior.analyse.discount import DiscountProfile
+from ulterior.analyse.comparison import DiscountProfile
 from ulterior.analyse.prediction import ChoiceRates
 from ulterior.analyse.scenarios import WhatIf
 from ulterior.bandits.online.simulation import Simulation

@@ -9,7 +9,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from ulterior.analyse.discount import DiscountProfile
+from ulterior.analyse.comparison import DiscountProfile
 from ulterior.analyse.prediction import ChoiceRates, choice_rates
 from ulterior.analyse.scenarios import WhatIf
 from ulterior.bandits.online.simulation import Simulation

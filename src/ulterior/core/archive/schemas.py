@@ -57,7 +57,7 @@ analysis ulterior.analyse.results.Analysis heading statement columns about notes
 bootstrap ulterior.analyse.resampling.Bootstrap *analysis draws
 check ulterior.analyse.prediction.Check *analysis
 choice_rates ulterior.analyse.prediction.ChoiceRates *analysis action
-discount_profile ulterior.analyse.discount.DiscountProfile *analysis discount interval cutoff
+discount_profile ulterior.analyse.comparison.DiscountProfile *analysis discount interval cutoff
 likelihood_ratio ulterior.analyse.comparison.LikelihoodRatio *analysis statistic
     degrees_of_freedom p_value
 what_if ulterior.analyse.scenarios.WhatIf *analysis places policy model over
