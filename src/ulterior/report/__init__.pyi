@@ -1,4 +1,4 @@
-from .figures import save_plot as save_plot
+from .page import save_plot as save_plot
 from .page import write_page as write_page
 from .plots import plot_choice_rates as plot_choice_rates
 from .plots import plot_convergence as plot_convergence

@@ -77,6 +77,8 @@ class NeuralReward(StepFit):
         same = {k: vars(self.specification)[k] for k in ("l2", "estimator", "max_iterations")}
         same |= {"hidden": self.network.sizes[1:-1], "seed": 0}
         shown: Any = self.demonstrations if demonstrations is None else demonstrations
+        if type(shown) is not type(self.demonstrations):  # Noise, or none, needs another penalty.
+            del same["l2"]
         fit = neural_irl(mdp or self.mdp, self._kept_features, shown, **same | options)
         return replace(fit, step_format=self.step_format)
 

@@ -20,7 +20,8 @@ from ulterior.core.errors import InputError, UlteriorWarning
 from ulterior.core.frames import index_of, is_row_number, may_number_rows
 from ulterior.core.text import name_key
 from ulterior.core.types import Floats, Ints
-from ulterior.io.tables import cells, csv_files, numerals, records
+from ulterior.io.tables import cells, numerals, records
+from ulterior.io.tables import sources
 from ulterior.io.tables.columns import Header, check_headers, check_keys, columns_in
 from ulterior.io.tables.frames import ROWS_SEARCHED_FOR_HEADER
 from ulterior.io.tables.parquet import RowRange
@@ -96,8 +97,8 @@ class Table(Header):
         if not top:
             raise InputError(f"{self.name} is empty.")
         if (path := self._path) and len(top[0]) == 1:  # As DuckDB reads a file it cannot split.
-            csv_files.check_quotes(self._connection, path, paired=True)
-        semicolons = path is not None and csv_files.has_semicolons(self._connection, path)
+            sources.check_quotes(self._connection, path, paired=True)
+        semicolons = path is not None and sources.has_semicolons(self._connection, path)
         self._points_in_doubt = numerals.may_group_by_points(itertools.chain(*top), semicolons)
         wanted = {name_key(name) for name in names if name}
         found = [len(wanted & {name_key(cell or "") for cell in row}) for row in top]
@@ -282,7 +283,7 @@ class Table(Header):
     def place(self, record: int) -> str:
         """Return where a record is, for a message: its line in a text file, else its row."""
         row = self._skipped + record
-        return f"{self.name}, row {csv_files.line_of(self._path, row) if self._path else row + 1}"
+        return f"{self.name}, row {sources.line_of(self._path, row) if self._path else row + 1}"
 
 
 def _plain_sql(at: int, kind: str) -> str:
