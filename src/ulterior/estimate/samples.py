@@ -75,7 +75,7 @@ class Sample(ABC):
 
     @property
     def outcomes(self) -> Ints | None:
-        """Which of those counts each observation added to, or −1; None if others were counted."""
+        """Rows of the counts that each observation added to, or −1; None if others were counted."""
         return None
 
     @property
@@ -175,7 +175,9 @@ class Units:
         Otherwise each is a unit of its own.
         """
         if seen is not None:
-            return choices._replace(rows=choices.rows + self.terms(np.append(logs, 0)[seen]).rows)
+            return choices._replace(
+                rows=choices.rows + self.terms(sum(map(np.append(logs, 0).take, seen))).rows
+            )
         assert choices.copies is not None
         rows, copies = np.append(choices.rows, logs), np.append(choices.copies, counts)
         return Scores(rows, choices.unit, copies)

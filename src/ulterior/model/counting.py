@@ -86,6 +86,8 @@ def count_mdp(
 def recount(mdp: MDP, log: Demonstrations) -> MDP:
     """Return a counted MDP with its rows counted afresh from `log`, where that has their pairs."""
     mdp = mdp.as_counted()
+    if mdp.factors is not None:
+        return mdp.with_factors(mdp.factors.recounted(log.counted_weights(slice(None))))
     if mdp.counts is None:
         return mdp
     rows, counts = _counted_rows(log, None, (mdp.states, mdp.actions), mdp.terminal, mdp.horizon)

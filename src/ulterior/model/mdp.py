@@ -2,9 +2,9 @@
 
 import copy
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +17,9 @@ from ulterior.core.types import Bools, Floats, Sparse
 from ulterior.model.checking import assembly, matrices
 from ulterior.model.labels import Labels
 from ulterior.model.pairs import Pairs
+
+if TYPE_CHECKING:
+    from ulterior.model.factors import Factors
 
 _ROUNDING = 1e-12
 
@@ -50,7 +53,8 @@ class MDP(Saveable):
         pair_rewards: Each pair's expected reward.
         can_end: Whether any row sums to less than 1.
         counts: If the transitions were counted from a log, the steps behind each pair's row.
-        counted_shares: If a fit has moved those probabilities, the ones that were counted.
+        factors: In place of `counts`, the counted distributions whose products the transitions are.
+        counted_shares: If a fit has moved the `probabilities`, the ones that were counted.
         n_unseen: How many pairs are unavailable only because the log never took them.
         notes: Whatever was adjusted while reading the input, in plain words.
 
@@ -67,6 +71,7 @@ class MDP(Saveable):
     horizon: int | None
     start: Floats | None
     counts: Floats | None
+    factors: "Factors | None"
     counted_shares: Floats | None
     n_unseen: int
     notes: tuple[str, ...]
@@ -115,6 +120,7 @@ class MDP(Saveable):
             horizon=timing[1],
             start=assembly.check_start(start, pairs.state_labels),
             counts=None,
+            factors=None,
             counted_shares=None,
             n_unseen=0,
             notes=notes,
@@ -147,17 +153,47 @@ class MDP(Saveable):
                 raise InputError(f"replace() cannot change {name!r}; build a new MDP for that.")
         return changed
 
-    def with_probabilities(self, probabilities: Floats) -> Self:
-        """Return a counted MDP with other values for the entries of `pair_transitions`."""
+    @property
+    def entries(self) -> Floats:
+        """The transitions' probabilities, as they are stored."""
+        return cast(Floats, self.pair_transitions.data)
+
+    @property
+    def probabilities(self) -> Floats:
+        """What a fit of the transitions moves: the `entries`, or the outcomes of the `factors`."""
+        return self.entries if self.factors is None else self.factors.probabilities
+
+    def with_entries(self, entries: Floats) -> Self:
+        """Return a copy with other `entries`, unchecked."""
         changed, matrix = copy.copy(self), copy.copy(self.pair_transitions)
-        shares = matrix.data if self.counted_shares is None else self.counted_shares
-        matrix.data = probabilities
-        vars(changed).update(
-            pair_transitions=matrix, counted_shares=None if probabilities is shares else shares
-        )
+        matrix.data = entries
+        vars(changed).update(pair_transitions=matrix)
         for derived in ("ending", "arrivals"):
             vars(changed).pop(derived, None)
         return changed
+
+    def with_factors(self, factors: "Factors") -> Self:
+        """Return a copy whose transitions are the products of these."""
+        changed = self.with_entries(factors.products(len(self.entries)))
+        vars(changed).update(factors=factors)
+        return changed
+
+    def with_probabilities(self, probabilities: Floats) -> Self:
+        """Return a counted MDP with other `probabilities`."""
+        shares = self.probabilities if self.counted_shares is None else self.counted_shares
+        if self.factors is None:
+            changed = self.with_entries(probabilities)
+        else:
+            changed = self.with_factors(replace(self.factors, probabilities=probabilities))
+        vars(changed).update(counted_shares=None if probabilities is shares else shares)
+        return changed
+
+    @property
+    def is_counted(self) -> Bools:
+        """Whether each pair's transitions come from counts, and so may lack what is rare."""
+        if self.counts is None:
+            return np.full(len(self.pairs), self.factors is not None)
+        return self.counts > 0
 
     def as_declared(self) -> Self:
         """Return the MDP as if its unseen pairs had been declared unavailable."""

@@ -68,6 +68,7 @@ def _tag_for_class(name: str) -> str:
 
 
 def _count_unseen_pairs(mdp: Fields) -> None:
+    mdp["factors"] = None
     if "n_unseen" not in mdp:  # In such a file, a counted MDP lacks only unseen pairs.
         pairs = mdp["pairs"].fields
         offsets, n_actions = pairs["offsets"], pairs["action_labels"].fields["count"]

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ulterior.core.arrays import members, offsets_of, positions_in, sums_by
+from ulterior.core.arrays import members, offsets_of, positions_in, segment_of, sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.native.jit import inline, kernel
 from ulterior.core.types import Floats, Ints
@@ -28,6 +28,11 @@ def has_counted_moves(mdp: MDP) -> bool:
 
 def has_uncertain_paths(mdp: MDP) -> bool:
     """Return whether chance in those counts bears on which states its decisions are made in."""
+    if mdp.factors is not None:
+        counts = mdp.factors.counts
+        return mdp.horizon != 1 and bool(
+            ((counts > 0) & (counts < mdp.factors.totals(counts))).any()
+        )
     return mdp.counts is not None and mdp.horizon != 1 and bool(len(_uncertain_pairs(mdp)))
 
 
@@ -49,10 +54,10 @@ def _uncertain_pairs(mdp: MDP) -> Ints:
 
 
 class _Rows(NamedTuple):
-    """Pair k has the outcomes from `starts[k]` on. Its coordinates y give z = y − lean (lean · y).
+    """Row k has the outcomes from `starts[k]` on. Its coordinates y give z = y − lean (lean · y).
 
     Attributes:
-        entries: Each outcome's place among the transitions, or −1 for the end.
+        entries: Each outcome's place among the MDP's `probabilities`, or −1 for the end.
         roots: The root of its count.
     """
 
@@ -63,26 +68,34 @@ class _Rows(NamedTuple):
 
 
 class CountedMoves:
-    """The outcomes of each counted pair that had several: next states, and perhaps the end.
+    """The outcomes of each counted pair, or each distribution of a factor, that had several.
 
     An outcome that was seen N times has a probability in proportion to N exp(z / √N), so the
-    counts give each z a variance of 1. The parameters are the entries of `pair_transitions`.
+    counts give each z a variance of 1. The parameters are the MDP's `probabilities`.
 
     Attributes:
         counts: Each outcome's N.
     """
 
     def __init__(self, mdp: MDP) -> None:
-        assert mdp.counts is not None
-        steps, self._mdp = mdp.counts, (mdp := mdp.as_counted())
-        self._pairs = pairs = _uncertain_pairs(mdp)
-        matrix, can_end = mdp.pair_transitions, mdp.ending[pairs] > 0
-        starts, entries = members(matrix.indptr, pairs)
-        ends = starts[1:][can_end]
-        self._shares = np.insert(matrix.data[entries], ends, mdp.ending[pairs[can_end]])
-        starts, self.size = offsets_of(np.diff(starts) + can_end), len(self._shares)
-        self.counts = self._shares * np.repeat(steps[pairs], np.diff(starts))
-        entries = np.insert(entries, ends, -1)
+        self._mdp = mdp = mdp.as_counted()
+        if (factors := mdp.factors) is not None:
+            totals = factors.totals(factors.counts)
+            entries: Ints = np.flatnonzero((factors.counts > 0) & (factors.counts < totals))
+            starts = offsets_of(
+                np.unique(segment_of(factors.starts)[entries], return_counts=True)[1]
+            )
+            self._shares, self.counts = factors.probabilities[entries], factors.counts[entries]
+            steps = totals[factors.starts[:-1]]
+        else:
+            assert mdp.counts is not None
+            steps, self._pairs = mdp.counts, (pairs := _uncertain_pairs(mdp))
+            starts, entries = members(mdp.pair_transitions.indptr, pairs)
+            ends = starts[1:][can_end := mdp.ending[pairs] > 0]
+            self._shares = np.insert(mdp.entries[entries], ends, mdp.ending[pairs[can_end]])
+            starts, entries = offsets_of(np.diff(starts) + can_end), np.insert(entries, ends, -1)
+            self.counts = self._shares * np.repeat(steps[pairs], np.diff(starts))
+        self.size = len(entries)
         self._rows = _Rows(starts, entries, np.sqrt(self.counts), np.zeros(self.size))
         # N steps hide 1 / N of their outcomes' variance. In simulations, the bias that is left is
         # about twice what that alone accounts for.
@@ -92,7 +105,7 @@ class CountedMoves:
     @property
     def n_free(self) -> int:
         """How many probabilities are free to move."""
-        return self.size - len(self._pairs)
+        return self.size - len(self._rows.starts) + 1
 
     def steered(self, solved: SoftValues) -> Self:
         """Return it in coordinates that suit these soft values.
@@ -101,7 +114,8 @@ class CountedMoves:
         is the stiffer for it, and shortening it there halves the passes that a fit takes.
         """
         mdp, steered = self._mdp, copy.copy(self)
-        assert mdp.counts is not None
+        if mdp.counts is None:  # Many pairs share a factor's distribution, and pull it many ways.
+            return self
         ahead = mdp.discount * np.append(solved.sweeps.values_ahead(), 0)[self._places]
         leans = np.sqrt(self._shares) * (ahead - self._row_sums(self._shares * ahead))
         variances = self._row_sums(leans**2)
@@ -122,7 +136,7 @@ class CountedMoves:
         return np.append(self._mdp.pair_transitions.indices, self._mdp.n_states)[self._rows.entries]
 
     def parameters(self, coordinates: Floats) -> tuple[Floats, float]:
-        probabilities = self._mdp.pair_transitions.data.copy()
+        probabilities = self._mdp.probabilities.copy()
         return probabilities, _tilt(self._rows, coordinates, probabilities)
 
     def gradient(self, parameters: Floats, by_parameter: Floats) -> Floats:
@@ -145,18 +159,27 @@ class CountedMoves:
         return max(-float(self.counts @ self.logs(probabilities)), 0.0)
 
     def seen_in(self, decisions: Decisions) -> Ints | None:
-        """Return each decision's outcome, or −1; or None if other steps than these were counted."""
+        """Return each decision's outcome of each factor, or −1; None if others were counted."""
         mdp, shown = self._mdp, decisions.shown
         if shown is None:
             return None
+        if (factors := mdp.factors) is not None:
+            if factors.seen.shape[1] != shown.n_steps:
+                return None
+            places = np.full(len(factors.counts) + 1, -1, np.int32)
+            places[self._rows.entries] = np.arange(self.size)
+            return self._if_counted(places[factors.seen[:, decisions.rows]], decisions.weights)
         ahead = decisions.column(outcomes(shown, mdp.horizon, mdp.terminal))
         width = np.int64(mdp.n_states + 1)
         keys = np.repeat(self._pairs, np.diff(self._rows.starts)) * width + self._places
         places = np.where(ahead == ENDED, mdp.n_states, ahead)
         wanted = decisions.split(decisions.keys)[1] * width + places
         found = np.where(ahead == UNKNOWN, -1, positions_in(keys, wanted))
-        tally = sums_by(found + 1, decisions.weights, self.size + 1)[1:]
-        return found if np.allclose(tally, self.counts) else None
+        return self._if_counted(found[None], decisions.weights)
+
+    def _if_counted(self, seen: Ints, weights: Floats) -> Ints | None:
+        tally = sum(sums_by(each + 1, weights, self.size + 1)[1:] for each in seen)
+        return seen if np.allclose(tally, self.counts) else None
 
     def terms(self, objective: WeightObjective) -> Callable[[Floats], Scores]:
         """Return what gives the log-likelihood of each of its units, with these outcomes'."""

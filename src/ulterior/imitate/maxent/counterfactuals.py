@@ -1,6 +1,6 @@
 """Counterfactuals in an MDP: what follows from some weights, before and after a change."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
@@ -52,8 +52,8 @@ def counterfactual(
     both = old.actions.union(new.actions), over, (old.can_end or new.can_end) and not endless
     before = _World(old, features, np.arange(old.n_states), *both)
     changed = _changed_features(features, new, order.argsort(), new_features)
-    kept = None if transitions is None else _kept_entries(old, new, order)
-    after, places = _World(new, changed, order, *both, kept), {"state": old.states.values}
+    carried = None if transitions is None else _carried_over(old, new, order)
+    after, places = _World(new, changed, order, *both, carried), {"state": old.states.values}
     return Counterfactual(before.outcome, after.outcome, over, weights, places, after.behaviour)
 
 
@@ -62,7 +62,7 @@ class _World:
     """An MDP and its features. `order` puts its states in the order of the fitted MDP's.
 
     `actions` and `over` speak for both worlds, so that their outcomes have the same rows. If
-    the transitions are new, `kept` says which fitted entry each one is, or −1 in a changed row.
+    the transitions are new, `carried` gives their probabilities from the fitted ones.
     """
 
     mdp: MDP
@@ -71,7 +71,7 @@ class _World:
     actions: Labels
     over: Over
     can_end: bool
-    kept: Ints | None = None
+    carried: Callable[[Floats], Floats] | None = None
     _long_run: LongRun = field(default_factory=LongRun)
 
     def outcome(self, parameters: Floats) -> Outcome:
@@ -97,8 +97,7 @@ class _World:
     def _solved(self, parameters: Floats) -> SoftValues:
         (weights, fitted), probabilities = np.split(parameters, [len(self.features)]), None
         if len(fitted):
-            own, kept = self.mdp.pair_transitions.data, self.kept
-            probabilities = fitted if kept is None else np.where(kept < 0, own, fitted[kept])
+            probabilities = self.carried(fitted) if self.carried else fitted
         states = np.arange(self.mdp.n_states)
         return solve_or_raise(self._sweeps, self.features.rewards(weights), states, probabilities)
 
@@ -140,7 +139,7 @@ def nudged_with_transitions(
     decisions, origin = objective.rewards.decisions, conditioning.inward(fit.weights)
     moves = CountedMoves(decisions.mdp).steered(objective.solved(origin))
     joint = JointLikelihood(objective, moves, origin, conditioning.inward(fit.error_axes()), fit.l2)
-    coordinates = moves.coordinates(decisions.mdp.pair_transitions.data)
+    coordinates = moves.coordinates(decisions.mdp.probabilities)
     top = joint.settled(np.append(np.zeros(joint.n_steps), coordinates))
     if (tangents := joint.tangents(top)) is None:
         raise InputError("This fit is at no clear maximum, so its answers have no intervals.")
@@ -171,10 +170,10 @@ def _never_ends(mdp: MDP, finishing: Bools) -> bool:
     return not finishing[mdp.start_distribution() > 0].any()
 
 
-def _kept_entries(old: MDP, new: MDP, order: Ints) -> Ints | None:
-    """Return each new transition's place among the counted ones, or −1 if its row was changed."""
+def _carried_over(old: MDP, new: MDP, order: Ints) -> Callable[[Floats], Floats] | None:
+    """Return what lets each row of new transitions that equals a counted one vary as that does."""
     before, after = old.pair_transitions, new.pair_transitions
-    if old.counts is None:
+    if not old.is_counted.any():
         return None
     states, actions = order.argsort(), old.actions.find(new.actions.values)[new.pairs.actions]
     pairs = np.where(
@@ -183,13 +182,10 @@ def _kept_entries(old: MDP, new: MDP, order: Ints) -> Ints | None:
     rows, width = segment_of(after.indptr), np.int64(old.n_states)
     keys = segment_of(before.indptr) * width + before.indices
     found = positions_in(keys, pairs[rows] * width + states[after.indices])
-    alike = [
-        np.isclose(after.data, m.pair_transitions.data[found], 1e-5, 0)
-        for m in (old, old.as_counted())
-    ]
+    alike = [np.isclose(after.data, m.entries[found], 1e-5, 0) for m in (old, old.as_counted())]
     n_alike = sums_by(rows, 1.0 * ((found >= 0) & (alike[0] | alike[1])), len(pairs))
-    is_kept = (n_alike == np.diff(after.indptr)) & (n_alike == np.diff(before.indptr)[pairs])
-    return np.where(is_kept[rows], found, -1)
+    kept = ((n_alike == np.diff(after.indptr)) & (n_alike == np.diff(before.indptr)[pairs]))[rows]
+    return lambda fitted: np.where(kept, old.with_probabilities(fitted).entries[found], after.data)
 
 
 def start_of(mdp: MDP, shown: Demonstrations | Occupancy) -> Floats:
@@ -204,8 +200,10 @@ def start_of(mdp: MDP, shown: Demonstrations | Occupancy) -> Floats:
 
 
 def _changed_mdp(old: MDP, transitions: Any) -> MDP:
-    if transitions is None or isinstance(transitions, MDP):
-        return transitions or old
+    if isinstance(transitions, MDP):  # Whatever it was made from, it is taken as it is.
+        return MDP.from_saved_fields(transitions.saved_fields() | {"factors": None})
+    if transitions is None:
+        return old
     timing: dict[str, Any] = {"discount": old.discount, "horizon": old.horizon}
     return MDP(transitions, **timing, terminal=old.terminal, states=old.states, actions=old.actions)
 

@@ -232,7 +232,7 @@ class MaxEntFit(StepFit, LinearFit):
             return found
         objective = self.maximand(conditioning := self.conditioning())
         return found._replace(
-            parameters=np.append(self.weights, mdp.pair_transitions.data),
+            parameters=np.append(self.weights, mdp.probabilities),
             nudged=partial(nudged_with_transitions, self, objective, conditioning),
             uncertain="the weights and the counted transitions",
         )

@@ -57,13 +57,16 @@ class RewardObjective:
     def at(self, pair_rewards: Floats, probabilities: Floats | None = None) -> RewardPoint | None:
         """Return None if V diverges. Only a likelihood takes the transitions' `probabilities`."""
         if probabilities is not None:
-            solved = self.sweeps.solve(pair_rewards, NO_KEYS, probabilities, "rough")
-            seen = Cells(self.decisions.tallied.keys, self.decisions.tallied.weights)
-            return RewardPoint(*solved.sweeps.likelihood(seen), solved) if solved else None
+            if not (solved := self.sweeps.solve(pair_rewards, NO_KEYS, probabilities, "rough")):
+                return None
+            seen, factors = self.decisions.tallied, solved.sweeps.mdp.factors
+            value, by_reward, by_entry = solved.sweeps.likelihood(Cells(seen.keys, seen.weights))
+            by_probability = by_entry if factors is None else factors.gradient(by_entry)
+            return RewardPoint(value, by_reward, by_probability, solved)
         if (solved := self.sweeps.solve(pair_rewards, self.sources.keys)) is None:
             return None
         # einsum, since BLAS would wake threads that then compete with the sweeps for the cores.
-        value = np.einsum("i,i", self.totals, pair_rewards)
+        value = float(np.einsum("i,i", self.totals, pair_rewards))
         value -= np.einsum("i,i", self.sources.values, solved.values)
         gradient = self.totals - solved.sweeps.flows(self.sources)
         return RewardPoint(float(value), gradient, np.zeros(0), solved)

@@ -224,7 +224,7 @@ class StepFit(Fit):
             if not totals_agree(mine, its):
                 return why
         if has_counted_moves(self.mdp) or has_counted_moves(other.mdp):
-            counts = self.mdp.counts, other.mdp.counts
+            counts = [getattr(fit.mdp.factors, "counts", fit.mdp.counts) for fit in (self, other)]
             if counts[0] is None or counts[1] is None or not totals_agree(counts[0], counts[1]):
                 return "differ in which transitions they count, and their likelihoods include those"
         return ""
@@ -286,5 +286,9 @@ class StepFit(Fit):
         if mdp.counts is not None and (counts := mdp.counts[mdp.counts > 0]).size:
             facts["Transitions"] = (
                 f"counted from the log, with a median of {np.median(counts):,.0f} steps a pair"
+            )
+        elif mdp.factors is not None:
+            facts["Transitions"] = (
+                f"from {counted(len(mdp.factors.starts) - 1, 'distribution')}, counted from the log"
             )
         return facts | super().facts()

@@ -82,7 +82,7 @@ def _checked_pairs(
         )
 
     # Counted transitions say only what was seen, so other logs may well show more.
-    given = deciding if mdp.counts is None else deciding & (mdp.counts[pairs] == 0)
+    given = deciding & ~mdp.is_counted[pairs] if mdp.is_counted.any() else deciding
     refuse(given & (ahead != UNKNOWN) & (chances == 0), impossible)
     return pairs
 

@@ -61,8 +61,8 @@ def check_stops(log: Demonstrations, mdp: MDP) -> None:
     pairs, stops = mdp.pairs.find(log.states, log.actions), _stops(log, mdp.terminal)
     # Where the MDP lets an episode end, a stop needs no other explanation.
     unable = (mdp.ending + mdp.pair_transitions @ mdp.terminal == 0)[pairs]
-    if mdp.counts is not None and log.episodes is None:  # But a count would have missed it.
-        unable |= mdp.counts[pairs] > 0
+    if log.episodes is None:  # But a count would have missed it.
+        unable |= mdp.is_counted[pairs]
     if mdp.horizon is not None and log.ordered:
         unable &= log.steps != mdp.horizon - 1
     if log.weights is not None:

@@ -73,7 +73,7 @@ class Layout:
 
     def move(self, mdp: MDP) -> None:
         """Take the probabilities of an MDP whose transitions have the same entries."""
-        probabilities = np.append(0.0, mdp.pair_transitions.data)
+        probabilities = np.append(0.0, mdp.entries)
         for name in ["transitions", "arrivals"][: 1 if mdp.horizon is None else 2]:
             entries = getattr(self, name).entries
             np.take(probabilities, self.entry_numbers(name), out=entries, mode="clip")
@@ -82,7 +82,7 @@ class Layout:
         """Return which transition, from 1, is in each entry of `transitions` or `arrivals`."""
         if name not in self._numbers:
             numbers = np.arange(1.0, self.mdp.pair_transitions.nnz + 1)
-            numbered = Layout(self.mdp.with_probabilities(numbers))
+            numbered = Layout(self.mdp.with_entries(numbers))
             self._numbers[name] = getattr(numbered, name).entries.astype(np.int64)
         return self._numbers[name]
 

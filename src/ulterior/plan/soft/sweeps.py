@@ -116,9 +116,9 @@ class Sweeps(ABC):
 
         Args:
             keys: Where V is wanted: sorted, and each time * S + state.
-            probabilities: Other values for the entries of the MDP's `pair_transitions`.
+            probabilities: In place of the MDP's own.
         """
-        own = self._given.pair_transitions.data
+        own = self._given.probabilities
         problem = _Problem(pair_rewards, own if probabilities is None else probabilities, precision)
         if not len(keys) and self._problem and self._problem.answers(problem):
             return SoftValues(np.zeros(0), self._problem, self)
@@ -127,7 +127,7 @@ class Sweeps(ABC):
 
     def _load(self, problem: _Problem, keys: Ints) -> Floats | None:
         self._problem = None  # Stays so if the solve diverges or is interrupted.
-        if problem.probabilities is not self.mdp.pair_transitions.data:
+        if problem.probabilities is not self.mdp.probabilities:
             self._move(self._given.with_probabilities(problem.probabilities))
         if (values := self._solve(problem.pair_rewards, keys, problem.precision)) is not None:
             self._problem = problem
