@@ -4,6 +4,7 @@ from . import imitate as imitate
 from . import io as io
 from . import learn as learn
 from . import model as model
+from . import panels as panels
 from . import plan as plan
 from . import report as report
 from . import routes as routes
@@ -31,6 +32,7 @@ from .model import Features as Features
 from .model import Occupancy as Occupancy
 from .model import Policy as Policy
 from .model import count_mdp as count_mdp
+from .panels import fit_panel as fit_panel
 from .plan import evaluate_policy as evaluate_policy
 from .plan import occupancy as occupancy
 from .plan import policy_iteration as policy_iteration

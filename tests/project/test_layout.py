@@ -30,6 +30,7 @@ LAYERS = [
     "imitate",
     "analyse",
     "io",
+    "panels",
     "report",
     "ulterior",
     "cli",

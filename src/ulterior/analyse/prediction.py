@@ -66,7 +66,8 @@ def check(
         by: A kept column, such as the person, whose observations stay in one part.
         ray: The address of a Ray cluster, which then shares the folds.
     """
-    own = Fit.checked(fit).sample_of(by=by)
+    fit = Fit.checked(fit).covering(held_out)
+    own = fit.sample_of(by=by)
     if held_out is not None:
         other = fit.sample_of(held_out)
         sums = _sums(fit, own, own.weights, other, other.weights)
@@ -150,7 +151,8 @@ def feature_counts(fit: Fit, data: Any = None) -> Analysis:
     The expectation is given where each trip began and ended, or where each episode began and was
     cut. On its own data a fit matches the totals closely by construction, and for trips exactly.
     """
-    observed, expected = Fit.checked(fit).feature_counts(fit.sample_of(data))
+    fit = Fit.checked(fit).covering(data)
+    observed, expected = fit.feature_counts(fit.sample_of(data))
     sizes = np.maximum(np.abs(observed), np.abs(expected))
     gaps = np.abs(observed - expected) / np.where(sizes > 0, sizes, 1)
     worst = int(gaps.argmax())
@@ -172,7 +174,8 @@ def action_shares(fit: Fit, data: Any = None) -> Analysis:
 
     For trips the actions are links, and the table gives how often each is travelled.
     """
-    kind, labels, observed, expected = Fit.checked(fit).uses(fit.sample_of(data))
+    fit = Fit.checked(fit).covering(data)
+    kind, labels, observed, expected = fit.uses(fit.sample_of(data))
     if kind == "link":
         misplaced = np.abs(observed - expected).sum() / observed.sum()
         return Analysis(
@@ -196,7 +199,8 @@ def action_shares(fit: Fit, data: Any = None) -> Analysis:
 
 def choice_rates(fit: Fit, action: Any = None, data: Any = None) -> ChoiceRates:
     """Return the observed and the fitted rate of `action`, by default the rarest, in each state."""
-    sample = Fit.checked(fit).sample_of(data)
+    fit = Fit.checked(fit).covering(data)
+    sample = fit.sample_of(data)
     observed, expected = fit.entry_counts(sample)
     if (actions := sample.choices.actions) is None or (states := sample.choices.states) is None:
         raise fit.refusal("give choice rates by state")

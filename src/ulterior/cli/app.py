@@ -25,6 +25,7 @@ _COMMANDS = {
         "ratios": ("analyse:ratios", "Weights in units of one of them."),
         "bootstrap": ("analyse:bootstrap", "Errors from resampled episodes or trips."),
         "discount": ("analyse:discount", "Estimate the discount."),
+        "predict": ("fit:predict", "Choice probabilities for new rows of a panel."),
         "what-if": ("analyse:what_if", "Predict the effect of a change."),
         "groups": ("analyse:groups", "Weights that differ by a column."),
         "classes": ("analyse:classes", "Weights that differ by latent class."),

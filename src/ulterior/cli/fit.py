@@ -1,4 +1,4 @@
-"""`ulterior fit`."""
+"""`ulterior fit` and `ulterior predict`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +8,8 @@ from cyclopts import Group, Parameter
 
 import ulterior as ul
 from ulterior.cli import options
-from ulterior.cli.terminal import check_out, deliver
+from ulterior.cli.terminal import check_out, deliver, print_json, print_text
+from ulterior.core.errors import InputError
 
 _MODEL, _READING, _FITTING = map(Group.create_ordered, ["Model", "Reading", "Fitting"])
 
@@ -81,13 +82,16 @@ class _Fitting(options.Fitting):
 
 
 _DEFAULTS = _Model(), _Reading(), _Fitting()
+_ONLY_FOR_TABLES = "features transitions start partial unavailable unseen_unavailable use fill_zero"
+_ROWS_SHOWN = 20
 
 
 def fit(
     steps: Path,
     /,
     *,
-    features: Annotated[Path, Parameter(group=_MODEL)],
+    model: Annotated[Path | None, Parameter(group=_MODEL)] = None,
+    features: Annotated[Path | None, Parameter(group=_MODEL)] = None,
     mdp: _Model = _DEFAULTS[0],
     columns: Annotated[options.Renames, Parameter(group=_READING)] = (),
     reading: _Reading = _DEFAULTS[1],
@@ -98,10 +102,52 @@ def fit(
     """Find the reward behind a log of decisions.
 
     Args:
-        steps: The log: state, action, and perhaps episode, step, next_state.
-        features: A table of state, perhaps action, then a column for each feature.
+        steps: The log: state, action, and perhaps episode, step, next_state. Or with --model, a
+            raw panel.
+        model: A TOML file that says how the panel's columns make states and features.
+        features: Without --model, a table of state, perhaps action, then a column for each feature.
     """
-    check_out(out, steps, features, mdp.transitions, mdp.start, mdp.partial, mdp.unavailable)
+    tables = features, mdp.transitions, mdp.start, mdp.partial, mdp.unavailable
+    check_out(out, steps, model, *tables)
     chosen = vars(mdp) | vars(reading) | fitting.chosen()
     chosen.update(features=features, columns=options.renamed(columns))
-    deliver(ul.fit_tables(steps, **chosen), json, out)
+    if model is None and features is None:
+        raise InputError("Give --model FILE for a raw panel, or a table of --features.")
+    for name in _ONLY_FOR_TABLES.split() if model else ():
+        if chosen.pop(name):
+            option = "partial-transitions" if name == "partial" else name.replace("_", "-")
+            raise InputError(f"--{option} has no use with --model. Leave out one or the other.")
+    result = ul.fit_panel(steps, model, **chosen) if model else ul.fit_tables(steps, **chosen)
+    deliver(result, json, out)
+
+
+def predict(
+    fit: Path,
+    rows: Path,
+    /,
+    *,
+    columns: options.Renames = (),
+    json: options.Json = False,
+    out: Path | None = None,
+) -> None:
+    """Give the probability of each option in new rows of a panel.
+
+    Args:
+        fit: A file from `fit --model --out`.
+        rows: A table with the columns that the model uses. It need not say what was chosen.
+        out: Write row (counted from 0), action and probability, as CSV or Parquet.
+    """
+    from ulterior.core import markup
+
+    check_out(out, fit, rows)
+    table = ul.panels.predict(ul.load(fit), rows, columns=options.renamed(columns))
+    if out is not None:
+        ul.io.write_table(table, out)
+    if json:
+        print_json(table)
+    else:
+        shown = markup.plain_table(markup.first_rows(table, _ROWS_SHOWN))
+        print_text(
+            shown
+            + f"\n({_ROWS_SHOWN} of {len(table['row']):,} rows)" * (len(table["row"]) > _ROWS_SHOWN)
+        )

@@ -110,6 +110,10 @@ class Fit(Exportable):
 
     # Scoring data.
 
+    def covering(self, data: Any) -> Self:
+        """Return this fit, on a model wide enough for `data` if those bring states of their own."""
+        return self
+
     def sample_of(self, data: Any = None, by: str | None = None) -> Sample:
         """Return `data`, or its own, under its model. `by` is a column to take as the units."""
         raise self.refusal("score data")

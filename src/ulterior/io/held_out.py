@@ -7,7 +7,7 @@ from typing import Any
 from ulterior.core.errors import InputError
 from ulterior.imitate.maxent.steps import StepFit
 from ulterior.io.routes.trips import READING_OPTIONS, read_trips
-from ulterior.io.steps.logs import StepFormat, read_steps
+from ulterior.io.steps.logs import StepFormat
 from ulterior.io.tables.columns import shared_columns
 from ulterior.io.tables.sources import TableSource
 from ulterior.routes.fitting import RouteFit
@@ -32,8 +32,8 @@ def read_for(fit: Any, source: TableSource, columns: dict[str, str], changes: An
 
 @read_for.register
 def _steps(fit: StepFit, source: TableSource, columns: dict[str, str], changes: Any) -> Any:
-    options = vars(fit.step_format or StepFormat()) | {"groups": ()} | changes
-    return read_steps(source, fit.mdp, **options | {"columns": {**options["columns"], **columns}})
+    form: Any = fit.step_format or StepFormat()  # A model file's record reads steps too.
+    return form.steps_for(fit, source, columns, changes)
 
 
 @read_for.register

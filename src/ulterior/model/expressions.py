@@ -75,12 +75,14 @@ class Rows:
         column: Returns the column of that name, or raises an error that lists the choices.
         place: Says where a row is, for a message: "for link 7".
         remedy: How else than by hand a column, `{}`, can be filled in.
+        weights: How many observations each row stands for, in finding the commonest category.
     """
 
     count: int
     column: Callable[[str], Column]
     place: Callable[[Any], str]
     remedy: str = ""
+    weights: Floats | None = None
 
     def places(self, faulty: Bools) -> str:
         """Return where the first of these rows is, and how many more there are."""

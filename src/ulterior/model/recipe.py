@@ -3,7 +3,7 @@
 import itertools
 import math
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self, TypeAlias
@@ -44,15 +44,17 @@ class FeatureRecipe(Saveable):
         cls,
         features: Sequence[tuple[str | None, Sequence[Factor]]],
         rows_for: Callable[[Expression], Rows],
+        known: Mapping[str, tuple[str, ...]] | None = None,
     ) -> Self:
         """Return the recipe for products, in which text or `category(x)` gives several features.
 
         Args:
             features: Each one's name and factors. With no name, its factors name it.
             rows_for: Gives the rows among which to find an expression's categories.
+            known: The categories of any expressions for which they are settled.
         """
         named: list[tuple[str, tuple[Factor, ...]]] = []
-        categories: dict[str, tuple[str, ...]] = {}
+        categories = dict(known or {})
         for name, factors in features:
             options = [
                 each for factor in factors for each in _options(factor, rows_for, categories)
@@ -182,7 +184,8 @@ def _categories(expression: Expression, rows: Rows) -> tuple[str, ...]:
             f"{name} has {counted(len(found), 'different value')}, and categories must number from "
             f"2 to {_MOST_CATEGORIES}. Name those that matter: {expression.text} == {found[-1]!r}."
         )
-    return found.pop(counts[counts > 0].argmax()), *found
+    sizes = counts if rows.weights is None else np.bincount(column.codes + 1, rows.weights)
+    return found.pop(sizes[counts > 0].argmax()), *found
 
 
 def _as_labels(values: Column) -> LabelColumn:

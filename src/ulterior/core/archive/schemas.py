@@ -77,6 +77,11 @@ flows ulterior.routes.results.Flows links pairs features within_zones
 route_score ulterior.routes.results.Score trips n_dropped
 
 route_features ulterior.routes.features.RouteFeatures names terms categories offsets
+panel ulterior.panels.record.Panel contents form texts space features
+panel_features ulterior.panels.features.PanelFeatures parts
+state_space ulterior.panels.states.StateSpace values codes counted is_sure
+choice_sets ulterior.panels.choice_sets.ChoiceSets columns labels options
+counted_variable ulterior.panels.variables.Counted levels cells starts outcomes counts shares
 feature_recipe ulterior.model.recipe.FeatureRecipe names terms categories
 
 route_specification ulterior.routes.fitting.Specification *fit_specification features ends penalty

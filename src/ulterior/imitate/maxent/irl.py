@@ -50,6 +50,7 @@ from ulterior.imitate.maxent.steps import (
     MaxEntSpecification,
     StepFit,
     StepSample,
+    StepsInNewStates,
     checked_decisions,
 )
 from ulterior.imitate.maxent.unseen import check_unseen
@@ -57,7 +58,7 @@ from ulterior.model.checking.alignment import by_label
 from ulterior.model.demonstrations import Demonstrations, Occupancy
 from ulterior.model.features import Features
 from ulterior.model.mdp import MDP
-from ulterior.plan.soft_values import soft_policy
+from ulterior.plan.soft_values import soft_policy, soft_value_iteration
 
 GRADIENT_ITERATIONS = 1000
 
@@ -177,6 +178,16 @@ class MaxEntFit(StepFit, LinearFit):
     demonstrations: Demonstrations | Occupancy
     reproduces_expert: bool = False
     iterates: Floats | None = None
+
+    def covering(self, data: Any) -> "MaxEntFit":
+        if not isinstance(data, StepsInNewStates):
+            return self
+        if data.features.names != self.names:
+            raise InputError("These steps were read for another model. Use read_like on this fit.")
+        rewards = data.features.rewards(self.weights)
+        mdp = data.mdp.replace(discount=self.mdp.discount, pair_rewards=rewards)
+        policy = soft_value_iteration(mdp).policy
+        return replace(self, mdp=mdp, features=data.features, policy=policy)
 
     def sample_of(self, data: Any = None, by: str | None = None) -> StepSample:
         return replace(super().sample_of(data, by), conditioner=self.conditioning)

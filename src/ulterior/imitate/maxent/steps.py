@@ -60,6 +60,29 @@ class MaxEntSpecification(FitSpecification):
             raise InputError("Outer-product errors are for the likelihood; use robust ones.")
 
 
+class StepsInNewStates(Demonstrations):
+    """Decisions in more states than a fit has.
+
+    Attributes:
+        mdp, features: For the fit's states, in their order, and then the new ones.
+    """
+
+    mdp: MDP
+    features: Features
+
+    @classmethod
+    def of(cls, log: Demonstrations, mdp: MDP, features: Features) -> Self:
+        made = cls.from_rows(**log.saved_fields())
+        vars(made).update(mdp=mdp, features=features)
+        return made
+
+    def select(self, episodes: Any) -> Self:
+        return self.of(super().select(episodes), self.mdp, self.features)
+
+    def replace(self, **changes: Any) -> Self:
+        return self.of(super().replace(**changes), self.mdp, self.features)
+
+
 def checked_decisions(mdp: MDP, given: Any) -> tuple[Demonstrations | Occupancy, Decisions]:
     """Return a user's demonstrations and their decisions, if the MDP explains where they stop."""
     if isinstance(given, np.ndarray) and given.dtype.kind == "f":
@@ -213,7 +236,8 @@ class StepFit(Fit):
 
     def log_likelihood_of(self, demonstrations: Demonstrations) -> float:
         """Return the log-likelihood of other demonstrations, such as some that were held out."""
-        return Decisions.of(self.mdp, demonstrations).log_likelihood(self.policy)
+        fit = self.covering(demonstrations)
+        return Decisions.of(fit.mdp, demonstrations).log_likelihood(fit.policy)
 
     def difference_from(self, other: Fit) -> str:
         if not isinstance(other, StepFit):

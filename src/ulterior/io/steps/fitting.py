@@ -51,5 +51,5 @@ def fit_tables(
         table = read_features(features, mdp, use=use, fill_zero=fill_zero, columns=columns)
         if shown is None:
             matching = options.get("estimator") == "matching" or options.get("solver") == "gradient"
-            shown = StepTable(steps, form, horizon, mdp, sequence=matching).against(mdp)
+            shown = StepTable.of(steps, form, horizon, mdp, sequence=matching).against(mdp)
     return replace(maxent_irl(mdp, table, shown, **options), step_format=form)

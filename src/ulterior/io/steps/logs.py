@@ -1,8 +1,8 @@
 """Reads and writes a log of decisions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -54,11 +54,24 @@ class StepFormat(Saveable):
     def taken_from(cls, options: dict[str, Any]) -> "StepFormat":
         """Remove these options from those of a fit, and keep any column that it clusters by."""
         given = {name: options.pop(name) for name in vars(cls()) if name in options}
-        groups, cluster = given.get("groups", ()), options.get("cluster")
-        kept = [groups] if isinstance(groups, str) else list(groups)
+        kept, cluster = list(cls(**given).groups), options.get("cluster")
         kept += [cluster] if cluster and cluster not in [*kept, "episode"] else []
         given.update(columns=dict(given.get("columns") or {}), groups=kept)
         return cls(**given)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.groups, str):
+            object.__setattr__(self, "groups", [self.groups])
+
+    def with_changes(self, columns: Mapping[str, str], changes: Mapping[str, Any]) -> Self:
+        """Return how to read a later table, which need not have the groups."""
+        return replace(self, **{"groups": (), "columns": {**self.columns, **columns}, **changes})
+
+    def steps_for(
+        self, fit: Any, source: TableSource, columns: Mapping[str, str], changes: Mapping[str, Any]
+    ) -> Demonstrations:
+        """Return more steps for a fit; see `read_like`."""
+        return read_steps(source, fit.mdp, **vars(self.with_changes(columns, changes)))
 
 
 def read_steps(source: TableSource, mdp: MDP, **options: Any) -> Demonstrations:
@@ -66,7 +79,7 @@ def read_steps(source: TableSource, mdp: MDP, **options: Any) -> Demonstrations:
 
     Every row is checked against the MDP. The options are the attributes of `StepFormat`.
     """
-    return StepTable(source, StepFormat(**options), mdp.horizon, mdp).against(mdp)
+    return StepTable.of(source, StepFormat(**options), mdp.horizon, mdp).against(mdp)
 
 
 def read_log(
@@ -93,7 +106,7 @@ def read_log(
     form = StepFormat(**options)
     discount, horizon = check_timing(discount, horizon)
     with shared_columns(form.columns):
-        steps = StepTable(source, form, horizon, sequence=True, rewards=rewards)
+        steps = StepTable.of(source, form, horizon, sequence=True, rewards=rewards)
         given = None if partial is None else TransitionTable(partial, form.columns)
         listed = [] if unavailable is None else _listed_pairs(unavailable, form.columns)
         states = steps.states().union(*([given.states] if given else []))
@@ -125,6 +138,24 @@ def _listed_pairs(source: TableSource, columns: dict[str, str]) -> list[tuple[An
     return list(zip(*named, strict=True))
 
 
+def ordering_columns(
+    table: Table, form: StepFormat, optional: Sequence[str], used: Sequence[str], follows: bool
+) -> list[str]:
+    """Return which of the `optional` columns to read, or raise if one goes by another name.
+
+    Args:
+        used: Columns that have another use.
+        follows: Whether moves are counted from one row to the next, so that it matters whose
+            rows they are.
+    """
+    for name in optional:
+        by_person = follows and name == "episode"
+        table.require_if_plain(name, *used, *([] if by_person else form.groups), or_who=by_person)
+    # A saved fit's episode or step must be in a later log too.
+    named = [name for name in optional if form.columns.get(name) and name != "next_state"]
+    return [name for name in optional if table.has(name) or name in named]
+
+
 class StepTable:
     """A table of steps that has been read, but not yet matched with an MDP's labels.
 
@@ -134,7 +165,19 @@ class StepTable:
     """
 
     def __init__(
-        self,
+        self, read: Records, form: StepFormat, horizon: int | None, sequence: bool = False
+    ) -> None:
+        self._weights, self._kind = pick_weights(form.frequency_weights, form.sampling_weights)
+        if self._weights is not None:
+            read.not_negative(self._weights)
+        self._read, self._groups, self._stopping = read, list(form.groups), form.episodes
+        if form.unordered and "episode" in read.labels:  # Errors are still clustered by it.
+            self._groups.append("episode")
+        self.time = timeline_of(read, horizon, form.first_step, form.unordered, sequence)
+
+    @classmethod
+    def of(
+        cls,
         source: TableSource,
         form: StepFormat,
         horizon: int | None,
@@ -142,37 +185,25 @@ class StepTable:
         *,
         sequence: bool = False,
         rewards: str | None = None,
-    ) -> None:
+    ) -> Self:
+        """Read a table `state, action`, and whichever other columns `form` calls for."""
         known = [] if mdp is None else [mdp.states, mdp.actions]
         table = Table(source, "steps", ["state", "action"], form.columns, known)
-        self._weights, self._kind = pick_weights(form.frequency_weights, form.sampling_weights)
-        self._groups = [form.groups] if isinstance(form.groups, str) else list(form.groups)
-
-        numbers = [name for name in (self._weights, rewards) if name]
+        numbers = [
+            name for name in (form.frequency_weights, form.sampling_weights, rewards) if name
+        ]
         optional = ["next_state", "episode"] + ["step"] * (not form.unordered)
-        # Where moves are counted from one row to the next, it matters whose rows they are.
         follows = sequence and not (form.unordered or table.has("next_state"))
-        for name in optional:
-            by_person = follows and name == "episode"
-            used = ["state", "action", *numbers, *([] if by_person else self._groups)]
-            table.require_if_plain(name, *used, or_who=by_person)
-        # A saved fit's episode or step must be in a later log too.
-        named = [name for name in optional[1:] if form.columns.get(name)]
-        present = [name for name in optional if table.has(name) or name in named]
+        present = ordering_columns(table, form, optional, ["state", "action", *numbers], follows)
         labels = ["state", "action", *(name for name in present if name != "step")]
-        self._read = table.read(
-            list(dict.fromkeys([*labels, *self._groups])),
+        read = table.read(
+            list(dict.fromkeys([*labels, *form.groups])),
             numbers,
             times=["step"] * ("step" in present),
             within="episode" if "episode" in present else None,
             blank_ok=["action", "next_state", rewards or ""],
         )
-        if self._weights is not None:
-            self._read.not_negative(self._weights)
-        if form.unordered and "episode" in labels:  # Still the unit that errors are clustered by.
-            self._groups.append("episode")
-        self._time = timeline_of(self._read, horizon, form.first_step, form.unordered, sequence)
-        self._stopping = form.episodes
+        return cls(read, form, horizon, sequence)
 
     def against(self, mdp: MDP) -> Demonstrations:
         """Return the steps as indices into the MDP's labels, checked against its transitions."""
@@ -202,7 +233,7 @@ class StepTable:
 
         A last row with no action only arrives, and is no step.
         """
-        time, rows, place = self._time, self._time.order, _placer(read, self._time.order)
+        time, rows, place = self.time, self.time.order, _placer(read, self.time.order)
         states = read.indices("state", state_labels, _WHERE)[rows]
         actions = read.indices("action", action_labels, _WHERE)[rows]
         ahead = np.where(time.continues, np.roll(states, -1), np.int32(UNKNOWN))

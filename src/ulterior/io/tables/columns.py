@@ -31,6 +31,7 @@ COLUMNS = (
         "destinations": "destination destination_link destination_node destination_zone prior",
         "changes": "link_id from_link to_link",
     },
+    {"panel": "action episode step state chosen"},
     {"log": "arm reward propensity"},
     {"problem": "arm mean reward best_arm"},
     {"decisions": "state action episode"},

@@ -49,14 +49,17 @@ class Records:
         """Return a row's position in the source, where blank rows count."""
         return int(row if self._records is None else self._records[row])
 
+    def records(self, rows: Ints) -> Ints:
+        """Return the positions of several rows."""
+        return rows if self._records is None else self._records[rows]
+
     def select(self, rows: Ints) -> "Records":
         """Return only these rows."""
         labels = {
             n: LabelColumn(c[rows], known).compacted() for n, (c, known) in self.labels.items()
         }
         numbers = {name: values[rows] for name, values in self.numbers.items()}
-        records = rows if self._records is None else self._records[rows]
-        return Records(self.table, len(rows), labels, numbers, records, self.dated)
+        return Records(self.table, len(rows), labels, numbers, self.records(rows), self.dated)
 
     def place(self, row: int | np.integer[Any]) -> str:
         """Return "steps.csv, row 12", for a message."""

@@ -1,0 +1,1 @@
+"""MaxEnt IRL beside econirl, imitation and plain NumPy."""

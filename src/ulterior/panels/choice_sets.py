@@ -1,0 +1,160 @@
+"""One-shot choices, from a wide table (a row for each) or a long one (a row for each option)."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulterior.core.archive.file import Saveable
+from ulterior.core.arrays import offsets_of
+from ulterior.core.errors import InputError
+from ulterior.core.text import listing, name_key, suggestion
+from ulterior.core.types import Bools, Ints
+from ulterior.io.steps.logs import StepFormat, StepTable
+from ulterior.io.tables.records import Records
+from ulterior.model.demonstrations import UNKNOWN
+from ulterior.model.expressions import Column, Expression, take
+from ulterior.model.labels import BLANK, LabelColumn, Labels, label_array
+from ulterior.model.mdp import MDP
+from ulterior.model.pairs import Pairs
+from ulterior.panels.features import Reading, actions_in, changed, offered, times_taken
+from ulterior.panels.model_file import ModelFile
+from ulterior.panels.reading import columns_of, combined, rows_for, some
+from ulterior.panels.states import mdp_of
+
+
+@dataclass(frozen=True, eq=False)
+class ChoiceSets(Saveable):
+    """One-shot choices, each of which is a state.
+
+    Attributes:
+        columns: Those that the model uses, with a row for each choice; or for each option, if
+            `options` gives the choice and the action of each.
+    """
+
+    columns: dict[str, Any]
+    labels: Labels
+    options: Ints | None
+
+    def variables(self, model: ModelFile) -> dict[str, NDArray[Any]]:
+        return {
+            name: np.append(each[1].values, "")[each[0]] if isinstance(each, tuple) else each
+            for name, each in self.columns.items()
+            if self.options is None
+        }
+
+    def _column(self, name: str) -> Column:
+        alike = (each for each in self.columns if name_key(each) == name_key(name))
+        if (found := name if name in self.columns else next(alike, None)) is None:
+            raise InputError(
+                f"The model uses no column {name!r}.{suggestion(name, list(self.columns))} It uses "
+                f"{listing(self.columns, 12)}."
+            )
+        column = self.columns[found]
+        return LabelColumn(*column) if isinstance(column, tuple) else np.asarray(column)
+
+    def after(self, model: ModelFile, mdp: MDP, changes: Mapping[str, Expression]) -> Reading:
+        """Return the same choices, with other values in some columns."""
+        states = np.arange(len(self.labels)) if self.options is None else self.options[0]
+        labels = self.labels
+        return self.offers(
+            model, mdp.actions, lambda row: f"in choice {labels[states[row]]!r}", changes
+        )[0]
+
+    def offers(
+        self,
+        model: ModelFile,
+        labels: Labels,
+        place: Callable[[Any], str],
+        changes: Mapping[str, Expression],
+    ) -> tuple[Reading, Ints]:
+        """Return the available options, and the row of `columns` that each comes from."""
+        if self.options is None:
+            source, actions = np.divmod(np.arange(len(self.labels) * len(labels)), len(labels))
+            states = source
+        else:
+            (states, actions), source = self.options, np.arange(self.options.shape[1])
+        step = self.columns.get("step")
+        rows = rows_for(
+            model,
+            len(states),
+            lambda name: take(self._column(name), source),
+            LabelColumn(actions, labels),
+            None if step is None else step[source] - (model.first_step or 0),
+            lambda row: place(source[row]),
+        )
+        rows = changed(rows, changes)
+        kept = np.flatnonzero(offered(model, labels, rows, states, actions))
+        offsets = offsets_of(np.bincount(states[kept]))
+        pairs = Pairs(offsets, actions[kept].astype(np.int32), self.labels, labels)
+        return Reading(self, mdp_of(model, pairs, [], []), some(rows, kept)), source[kept]
+
+
+def read_choices(
+    read: Records,
+    model: ModelFile,
+    form: StepFormat,
+    actions: Labels | None = None,
+    with_choices: bool = True,
+) -> Reading:
+    """Return the choices in a table, and their options. For new rows, `actions` are the fit's."""
+    if with_choices and (blank := read.labels["action"].codes == BLANK).any():
+        remedy = "To leave such rows out, give where = 'action != \"\"'."
+        raise read.fault(blank.argmax(), f"{read.table.header('action')} is blank. {remedy}")
+    used = {model.meaning(name) for _, each in model.of_choices() for name in each.names}
+    columns = {name: each for name, each in columns_of(read).items() if name in used - {"action"}}
+    columns |= {"step": read.numbers.pop("step")} if "step" in read.numbers else {}
+    actions = actions or actions_in(read, model)
+    order: Ints = np.arange(read.n_rows)
+    sets, chosen = ChoiceSets(columns, Labels(read.n_rows), None), read
+    if model.is_long:
+        own = read.labels["action"].labels.values
+        if new := own[actions.find(own) < 0].tolist():
+            actions = Labels(len(actions) + len(new), label_array([*actions, *new]))
+        (states, labels), taken = _choices(read), read.indices("action", actions, "the fit")
+        order = read.distinct_order(states * np.int64(len(actions)) + taken, "option of a choice")
+        columns = {name: take(each, order) for name, each in columns.items()}
+        sets = ChoiceSets(columns, labels, np.array([states[order], taken[order]]))
+        chosen = (
+            read.select(order[_is_chosen(read, model, states)[order]]) if with_choices else read
+        )
+    found, source = sets.offers(model, actions, lambda row: f"at {read.place(order[row])}", {})
+    if not with_choices:
+        options = np.argsort(order[source], kind="stable")
+        return found._replace(asked=(read.records(order[source][options]), options, 0 * options))
+    pairs, numbered = found.mdp.pairs, Labels(chosen.n_rows)
+    chosen.labels["state"] = LabelColumn(np.arange(chosen.n_rows), numbered)
+    log, _ = StepTable(chosen, form, None).under(chosen, numbered, actions, pairs.terminal)
+    log = log.replace(next_states=np.full_like(log.states, UNKNOWN))
+    counts = times_taken(model, pairs, log, lambda row: chosen.place(log.states[row]))
+    rows = found.rows if model.is_long else replace(found.rows, weights=counts)
+    return found._replace(rows=rows, log=log)
+
+
+def _choices(read: Records) -> LabelColumn:
+    """Return the choice that each row is an option of. Each episode may number its own."""
+    choices, people = read.labels["state"], read.labels.get("episode")
+    if people is None:
+        return choices
+    examples, states = combined([choices.codes, people.codes], read.n_rows)
+    if len(examples) == len(choices.labels):
+        return choices
+    whose, which = (
+        labels.values.astype(str)[codes[examples]] for codes, labels in (people, choices)
+    )
+    return LabelColumn(states, Labels(len(examples), whose + ":" + which))
+
+
+def _is_chosen(read: Records, model: ModelFile, states: Ints) -> Bools:
+    marks, header = read.numbers["chosen"], read.table.header("chosen")
+    if (odd := (marks != 0) & (marks != 1)).any():
+        raise read.fault(odd.argmax(), f"{header} is {marks[odd.argmax()]:g}; give 1 or 0.")
+    if (wrong := (totals := np.bincount(states, marks)[states]) != 1).any():
+        raise read.fault(
+            row := wrong.argmax(),
+            f"{read.table.header('state')} {read.cell(row, 'state')} has {totals[row]:g} options "
+            f"with {header} = 1. Mark exactly one{', and let where keep it' * bool(model.where)}.",
+        )
+    return np.asarray(marks == 1)

@@ -1,0 +1,266 @@
+"""How a model's state variables move, and the counting of their moves in a panel.
+
+Variables move independently, given what each depends on:
+
+    P(s' | s, a) = (1 − P(end | s, a)) × Π over the variables v of P_v(s'_v | given_v(s, a))
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from ulterior.core.arrays import distinct, members, segment_of
+from ulterior.core.errors import InputError, TooLargeError
+from ulterior.core.resources import require_memory
+from ulterior.core.text import listing
+from ulterior.core.types import Bools, Floats, Ints
+from ulterior.model.checking.stopping import check_ends_countable, outcomes
+from ulterior.model.demonstrations import ENDED, UNKNOWN, Demonstrations
+from ulterior.model.expressions import Expression, Rows, parse, quoted
+from ulterior.model.labels import LabelColumn, Labels
+from ulterior.model.recipe import check_texts
+from ulterior.panels.features import offered
+from ulterior.panels.model_file import ModelFile, at_key
+from ulterior.panels.reading import combined, holds, rows_for
+from ulterior.panels.variables import Counted, Domain, texts_of, uncensored
+
+MOST_STATES = 5_000_000
+ENDING = "ends_given"
+"""The key of the counted chance of ending, among those of the variables."""
+
+_BYTES_FOR_A_TERM = 70
+
+
+@dataclass(frozen=True)
+class Dynamics:
+    """A model's variables and how they move. A state is a row of codes, one for each variable.
+
+    Attributes:
+        counted: The distributions, by the key of their section.
+        is_sure: For each action, whether it was seen always to end the episode, or never to.
+    """
+
+    model: ModelFile
+    actions: Labels
+    domains: list[Domain]
+    counted: dict[str, Counted] = field(default_factory=dict)
+    is_sure: Bools | None = None
+
+    def rows(self, codes: Ints, actions: Ints | None = None, step: Any = None) -> Rows:
+        """Return states, or pairs, for expressions."""
+        at = {domain.variable.name: n for n, domain in enumerate(self.domains)}
+
+        def place(row: Any) -> str:
+            taken = -1 if actions is None else actions[row]
+            action = f", action {self.actions[taken]!r}" if taken >= 0 else ""
+            return f"in the state {self._written(codes[row : row + 1])[0]}{action}"
+
+        return rows_for(
+            self.model,
+            len(codes),
+            lambda name: self.domains[at[name]].column(codes[:, at[name]]),
+            None if actions is None else LabelColumn(actions, self.actions),
+            step,
+            place,
+        )
+
+    def labels(self, codes: Ints) -> Labels:
+        """Return the states' labels: "miles=5000, depot=north", or one variable's own values."""
+        if len(self.domains) > 1:
+            return Labels(len(codes), self._written(codes))
+        values = self.domains[0].values[codes[:, 0]]
+        is_whole = values.dtype.kind == "f" and not (values % 1).any() and abs(values).max() < 2**53
+        return Labels(len(codes), values.astype(np.int64) if is_whole else values)
+
+    def _written(self, codes: Ints) -> Any:
+        parts = (
+            np.strings.add(", " * (at > 0) + f"{domain.variable.name}=", texts_of(domain.values))
+            for at, domain in enumerate(self.domains)
+        )
+        return reduce(operator.add, map(np.take, parts, codes.T))
+
+    def terminal(self, codes: Ints) -> Bools:
+        """Return whether each state ends the episode."""
+        with at_key("terminal"):
+            found = [holds(each, self.rows(codes)) for each in self.model.terminal]
+        return reduce(np.logical_or, found, np.zeros(len(codes), np.bool_))
+
+    def pairs(self, codes: Ints) -> tuple[Ints, Ints]:
+        """Return the state and the action of each available pair; `END` in a terminal state."""
+        is_listed = np.ones((len(codes), len(self.actions) + 1), np.bool_)
+        is_listed[:, 0] = self.terminal(codes)
+        is_listed[is_listed[:, 0], 1:] = False
+        states, actions = is_listed.nonzero()
+        actions = (actions - 1).astype(np.int32)
+        kept = offered(self.model, self.actions, self.rows(codes[states], actions), states, actions)
+        return states[kept], actions[kept]
+
+    def given(self, key: str, codes: Ints, actions: Ints, step: Any) -> list[Floats]:
+        """Return what the distribution `key` depends on, for these pairs."""
+        rows = self.rows(codes, actions, step)
+        values = [each.values(rows) for each in self._given(key)]
+        found = [
+            value.codes.astype(np.float64) if isinstance(value, LabelColumn) else each.numbers(rows)
+            for each, value in zip(self._given(key), values, strict=True)
+        ]
+        if key == ENDING and self.is_sure is not None:
+            found[1:] = [np.where(self.is_sure[actions], 0, each) for each in found[1:]]
+        return found
+
+    def _given(self, key: str) -> Sequence[Expression]:
+        variables = self.model.variables
+        if key != ENDING:
+            return next(variable.given for variable in variables if variable.key == key)
+        usual = [parse(quoted(variable.name)) for variable in variables]
+        return [
+            parse("action"),
+            *(usual if self.model.ends_given is None else self.model.ends_given),
+        ]
+
+    def by_rule(self, at: int, codes: Ints, actions: Ints, step: Any) -> Ints:
+        """Return the next codes of a variable that has a rule, or is fixed."""
+        domain, rule = self.domains[at], self.domains[at].variable.next
+        return domain.codes(rule, self.rows(codes, actions, step)) if rule else codes[:, at]
+
+    def after_reset(self, at: int, codes: Ints, actions: Ints, step: Any) -> Ints:
+        """Return the states from which a variable's step starts."""
+        if (reset := self.domains[at].variable.reset) is None:
+            return codes
+        starts = codes.copy()
+        starts[holds(reset, self.rows(codes, actions, step)), at] = 0
+        return starts
+
+    def moves(self, codes: Ints, actions: Ints, step: Any) -> tuple[Ints, list[Ints], list[Ints]]:
+        """Return each term's pair, each variable's next code, and each distribution's outcome.
+
+        Terms that end the episode come last, and have no next codes.
+        """
+        owners: Ints = np.arange(len(codes), dtype=np.int32)
+        ahead: list[Ints] = []
+        picked: list[Ints] = []
+        ended = owners[:0], owners[:0]
+        if ENDING in self.counted:
+            with at_key(ENDING):
+                owners, outcome = self._outcomes(ENDING, codes, actions, step, owners)
+            ends = self.counted[ENDING].outcomes[outcome] == 1
+            ended, owners, picked = (owners[ends], outcome[ends]), owners[~ends], [outcome[~ends]]
+            codes, actions = codes[owners], actions[owners]
+        going_on, owners = owners, np.arange(len(codes), dtype=np.int32)
+        for at, domain in enumerate(self.domains):
+            variable = domain.variable
+            with at_key(variable.key):
+                if not variable.is_counted:
+                    ahead.append(self.by_rule(at, codes, actions, step)[owners])
+                    continue
+                starts = self.after_reset(at, codes, actions, step)
+                terms, outcome = self._outcomes(variable.key, starts, actions, step, owners)
+            owners, own = owners[terms], self.counted[variable.key].outcomes[outcome]
+            if variable.moves == "increments":
+                own = np.clip(starts[owners, at] + own, 0, len(domain) - 1)
+            ahead = [*(each[terms] for each in ahead), own]
+            picked = [*(each[terms] for each in picked), outcome]
+        lacking = np.full(len(ended[0]), -1, np.int32)
+        picked = [np.append(each, lacking if at else ended[1]) for at, each in enumerate(picked)]
+        return np.append(going_on[owners], ended[0]), ahead, picked
+
+    def _outcomes(
+        self, key: str, codes: Ints, actions: Ints, step: Any, owners: Ints
+    ) -> tuple[Ints, Ints]:
+        """Return each term once for each of a distribution's outcomes, and that outcome."""
+        cells = self.counted[key].find(self.given(key, codes, actions, step), len(codes))
+        if (cells < 0).any():
+            rows = self.rows(codes, actions)
+            names = listing(dict.fromkeys(each.text for each in self._given(key))) or "nothing"
+            remedy = "Give it fewer things to depend on" + (
+                ', use wider bins or moves = "increments", or give a rule' * (key != ENDING)
+            )
+            when = f", at step {step}" * self.model.uses_step(*self._given(key))
+            raise InputError(
+                f"given {names}, the panel never shows what follows {rows.places(cells < 0)}"
+                f"{when}, and nothing is invented. {remedy}. If an action is not on offer there, "
+                "say so under [available]; if episodes end there, by terminal or episodes."
+            )
+        self.require_room(np.diff(self.counted[key].starts)[cells][owners].sum(), len(codes))
+        offsets, outcome = members(self.counted[key].starts, cells[owners])
+        return segment_of(offsets), outcome.astype(np.int32)
+
+    def require_room(self, n_terms: float, n_states: float, about: str = "more than") -> None:
+        """Raise if a model of this size is too large, with the variable to coarsen."""
+        largest, *others = sorted(self.domains, key=len, reverse=True)
+        sizes = listing((f"{each.variable.name} has {len(each):,}" for each in others), 4)
+        remedy = (
+            f"Coarsen {largest.variable.key}, which has {len(largest):,} values"
+            f"{f' ({sizes})' * bool(others)}: give it fewer bins, or a greater width."
+        )
+        if n_states > MOST_STATES:
+            raise TooLargeError(
+                f"The model has {about} {n_states:,.0f} states, and the most is {MOST_STATES:,}. "
+                + remedy
+            )
+        job = f"A model of {about} {n_states:,.0f} states and {n_terms:,.0f} transitions"
+        require_memory(_BYTES_FOR_A_TERM * float(n_terms), job, remedy)
+
+
+def count_moves(
+    dynamics: Dynamics, seen: Ints, log: Demonstrations, place: Callable[[Any], str]
+) -> tuple[Dynamics, list[Ints]]:
+    """Return the dynamics with their distributions counted, and each step's outcome in each.
+
+    `seen` holds the codes of the log's states. A step that was not counted has the outcome −1.
+    Rules and fixed variables are checked instead.
+    """
+    model, terminal = dynamics.model, dynamics.terminal(seen)
+    check_ends_countable(log, terminal)
+    ahead, weights = outcomes(log, model.horizon, terminal), log.counted_weights(slice(None))
+    rows = np.flatnonzero((ahead != UNKNOWN) & ~terminal[log.states] & (weights > 0))
+    # Expressions are evaluated once for each distinct case, and not for each row.
+    keys = [log.states, log.actions] + [log.steps] * model.moves_vary
+    examples, cases = combined([key[rows] for key in keys], len(rows))
+    states, actions, steps = (of[rows[examples]] for of in (log.states, log.actions, log.steps))
+    codes, ends = seen[states], ahead[rows] == ENDED
+    dynamics = replace(dynamics, counted={})
+    picked: list[Ints] = []
+
+    def count(key: str, given: list[Floats], outcome: Ints, kept: Any = slice(None)) -> None:
+        counts = weights[rows[kept]]
+        dynamics.counted[key], places = Counted.of(given, cases[kept], outcome[kept], counts)
+        picked.append(np.full(log.n_steps, -1, np.int32))
+        picked[-1][rows[kept]] = places
+
+    for key, expression in model.of_moves():
+        with at_key(key):
+            check_texts(expression, dynamics.rows(codes, actions, steps))
+    if ends.any():
+        shown = np.zeros((2, len(dynamics.actions)), np.bool_)
+        shown[ends.astype(np.int8), log.actions[rows]] = True
+        dynamics = replace(dynamics, is_sure=~(shown[0] & shown[1]))
+        with at_key(ENDING):
+            count(ENDING, dynamics.given(ENDING, codes, actions, steps), ends.astype(np.int32))
+        rows, (going_on, cases) = rows[~ends], distinct(cases[~ends])
+        codes, actions, steps = codes[going_on], actions[going_on], steps[going_on]
+    for at, domain in enumerate(dynamics.domains):
+        variable, after = domain.variable, seen[:, at][ahead[rows]]
+        with at_key(variable.key):
+            if variable.is_counted:
+                starts = dynamics.after_reset(at, codes, actions, steps)
+                given = dynamics.given(variable.key, starts, actions, steps)
+                if variable.moves == "counted":
+                    count(variable.key, given, after)
+                else:
+                    cells, before = combined(given, len(codes))[1][cases], starts[:, at][cases]
+                    kept = uncensored(cells, before, after, len(domain))
+                    count(variable.key, given, after - before, kept)
+                continue
+            due = dynamics.by_rule(at, codes, actions, steps)[cases]
+            if (wrong := due != after).any():
+                row = wrong.argmax()
+                said, was = texts_of(domain.values[[due[row], after[row]]])
+                raise InputError(
+                    f"after {place(rows[row])} it should be {said}, but it is {was}. Correct the "
+                    'model or the panel, or let moves = "counted".'
+                )
+    return dynamics, picked

@@ -1,0 +1,198 @@
+"""A model's features and availability, on the options that its states offer."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ulterior.core.archive.file import Saveable
+from ulterior.core.errors import InputError
+from ulterior.core.resources import require_memory
+from ulterior.core.text import listing, name_key
+from ulterior.core.types import Bools, Floats, Ints
+from ulterior.io.tables.records import Records
+from ulterior.model.demonstrations import Demonstrations
+from ulterior.model.expressions import Column, Expression, Rows
+from ulterior.model.labels import Labels, label_array, label_key
+from ulterior.model.mdp import MDP
+from ulterior.model.pairs import END, Pairs
+from ulterior.model.recipe import FeatureRecipe
+from ulterior.panels.model_file import ModelFile, at_key, feature_key
+from ulterior.panels.reading import holds, some
+
+_ANY_ACTION, _EVERYWHERE = -1, -2
+_STEPS_AHEAD = 200
+
+
+class Reading(NamedTuple):
+    """What a panel gave.
+
+    Attributes:
+        space: Its `StateSpace` or `ChoiceSets`.
+        rows: The MDP's pairs, for expressions.
+        log: The decisions, if they were read.
+        asked: Otherwise, for each option in each row, the row's record, the pair and the step.
+    """
+
+    space: Any
+    mdp: MDP
+    rows: Rows
+    log: Any = None
+    asked: Any = None
+
+
+def actions_in(read: Records, model: ModelFile) -> Labels:
+    """Return the actions that were taken, and any others that [available] names."""
+    seen = read.labels["action"].labels
+    named = [action for action in model.available if seen.find([action])[0] < 0]
+    for action in named:
+        read.table.say(f"available.{action}: that action is never chosen.{seen.suggest(action)}")
+    whole = [int(action) if action.lstrip("-").isdecimal() else action for action in named]
+    return seen.union(Labels(len(named), label_array(whole)))
+
+
+def _action_codes(model: ModelFile, actions: Labels) -> Mapping[str | None, int]:
+    """Return the index of each action that the model names, or say which is unknown."""
+    named = [(f"available.{action}", action) for action in model.available]
+    named += [(f"features.{n}.{a}", a) for n, of in model.features.items() for a in of if a]
+    found = actions.find([action for _, action in named])
+    for (key, action), code in zip(named, found, strict=True):
+        if code < 0:
+            raise InputError(
+                f"{key}: there is no action {action!r}.{actions.suggest(action)} The actions are "
+                f"{listing(map(repr, actions), 12)}. If it was on offer and never chosen, list it "
+                "under [available]."
+            )
+    return {action: int(code) for (_, action), code in zip(named, found, strict=True)}
+
+
+def times_taken(
+    model: ModelFile, pairs: Pairs, log: Demonstrations, place: Callable[[Any], str]
+) -> Floats:
+    """Return how often each pair was taken, or name a choice that was not on offer."""
+    if (taken := pairs.find(log.states, log.actions)).min() < 0:
+        action = label_key(pairs.action_labels[log.actions[taken.argmin()]])
+        raise InputError(
+            f"{place(taken.argmin())}: action {action} is chosen, but available.{action} is "
+            f"{model.available[action].text!r}, which is false there. Correct one or the other."
+        )
+    return np.bincount(taken, minlength=len(pairs)).astype(np.float64)
+
+
+def offered(model: ModelFile, labels: Labels, rows: Rows, states: Ints, actions: Ints) -> Bools:
+    """Return which options are available. `rows` has a row for each."""
+    kept, codes = np.ones(rows.count, np.bool_), _action_codes(model, labels)
+    for action, condition in model.available.items():
+        with at_key(f"available.{action}"):
+            at = np.flatnonzero(actions == codes[action])
+            kept[at] = holds(condition, some(rows, at))
+    if (stuck := (np.bincount(states, kept) == 0)[states]).any():
+        where = rows.place(stuck.argmax()).partition(", action ")[0]
+        raise InputError(f"available: no action is on offer {where}. Leave at least one.")
+    return kept
+
+
+@dataclass(frozen=True, eq=False)
+class PanelFeatures(Saveable):
+    """A recipe for each expression of the model's features. Those that share a name are one.
+
+    Attributes:
+        parts: Each recipe, after its key and the action that it is for. A feature that depends on
+            the action is 0 in a terminal state, where there is none.
+    """
+
+    parts: tuple[tuple[str, int, FeatureRecipe], ...]
+
+    @classmethod
+    def found(cls, model: ModelFile, labels: Labels, rows: Rows, actions: Ints) -> Self:
+        """Return the recipes, with the categories found among these pairs."""
+        codes, parts = _action_codes(model, labels), []
+        rows_at = cache(lambda scope: some(rows, _pairs_in(scope, actions)))
+
+        def part(name: str, action: str | None, known: dict[str, tuple[str, ...]]) -> FeatureRecipe:
+            expression = model.features[name][action]
+            with at_key(feature_key(name, action)):
+                product = [(name, [(expression.text, None)])]
+                return FeatureRecipe.found(product, lambda _: rows_at(scope(name, action)), known)
+
+        def scope(name: str, action: str | None) -> int:
+            uses = map(model.meaning, model.features[name][action].names)
+            return codes[action] if action else _ANY_ACTION if "action" in uses else _EVERYWHERE
+
+        for name, by_action in model.features.items():
+            recipes = {action: part(name, action, {}) for action in by_action}
+            found = [recipe.categories for recipe in recipes.values() if recipe.categories]
+            if len(found) > 1 and all(len(each) == 1 for each in found):
+                # The actions share the weights, so they must share the baseline too.
+                shared = tuple(
+                    dict.fromkeys(c for each in found for of in each.values() for c in of)
+                )
+                recipes = {
+                    a: part(name, a, dict.fromkeys(r.categories, shared))
+                    for a, r in recipes.items()
+                }
+            parts += [(feature_key(name, a), scope(name, a), each) for a, each in recipes.items()]
+        return cls(tuple(parts))
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for *_, recipe in self.parts for name in recipe.names))
+
+    def remarks(self) -> list[str]:
+        """Return what a reader of the weights needs to know."""
+        return list(dict.fromkeys(said for *_, recipe in self.parts for said in recipe.remarks()))
+
+    def matrix(self, rows: Rows, actions: Ints) -> Floats:
+        """Return a row of features for each pair."""
+        job = f"A table of {len(self.names):,} features for {rows.count:,} pairs"
+        require_memory(8.0 * rows.count * len(self.names), job, "Use fewer categories.")
+        matrix = np.zeros((rows.count, len(self.names)))
+        pairs_in = cache(lambda scope: _pairs_in(scope, actions))
+        rows_at = cache(lambda scope: some(rows, pairs_in(scope)))
+        position = {name: at for at, name in enumerate(self.names)}
+        for key, scope, recipe in self.parts:
+            with at_key(key):
+                for name, values in zip(recipe.names, recipe.columns(rows_at(scope)), strict=True):
+                    matrix[pairs_in(scope), position[name]] = values
+        return matrix
+
+    def with_constant(self) -> Self:
+        """Return these features and a 1 for each decision."""
+        one = FeatureRecipe(("constant",), ((("1", None),),), {})
+        return replace(self, parts=(*self.parts, ("features.constant", _ANY_ACTION, one)))
+
+
+def _pairs_in(scope: int, actions: Ints) -> Ints:
+    return np.flatnonzero(actions == scope if scope >= 0 else actions > scope)
+
+
+def needs_constant(mdp: MDP, matrix: Floats) -> bool:
+    """Return whether choices decide how long episodes last, and no mix of features counts steps."""
+    deciding = (mdp.pairs.actions != END).astype(np.float64)
+    if not mdp.can_end or mdp.discount == 0:
+        return False
+    sizes = np.abs(matrix).max(axis=0) + 1e-300
+    mix = np.linalg.lstsq(matrix / sizes, deciding)[0] / sizes
+    if np.abs(matrix @ mix - deciding).max() < 1e-8:
+        return False
+    lengths, counts = np.zeros(mdp.n_states), np.diff(mdp.pairs.offsets)
+    for _ in range(min(mdp.horizon or _STEPS_AHEAD, _STEPS_AHEAD)):
+        after = deciding + mdp.discount * (mdp.pair_transitions @ lengths)
+        lengths = mdp.pairs.sum_by_state(after) / counts
+        if np.abs(after - lengths[mdp.pairs.states]).max() > 1e-9:
+            return True
+    return False
+
+
+def changed(rows: Rows, changes: Mapping[str, Expression]) -> Rows:
+    """Return rows in which some columns have new values, each worked out from the old ones."""
+    by_key = {name_key(name): expression for name, expression in changes.items()}
+
+    @cache
+    def column(name: str) -> Column:
+        expression = by_key.get(name_key(name))
+        return rows.column(name) if expression is None else expression.values(rows)
+
+    return replace(rows, column=column)

@@ -1,0 +1,100 @@
+"""From one raw panel and a model file to the reward behind it, and on to new rows."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ulterior.core.errors import InputError
+from ulterior.core.files import FilePath
+from ulterior.core.types import ArrayColumns
+from ulterior.imitate.maxent.irl import MaxEntFit, maxent_irl
+from ulterior.io.steps.logs import StepFormat
+from ulterior.io.tables.columns import shared_columns
+from ulterior.io.tables.sources import TableSource
+from ulterior.model.expressions import is_text
+from ulterior.panels.choice_sets import read_choices
+from ulterior.panels.features import PanelFeatures, needs_constant
+from ulterior.panels.model_file import ModelFile, contents_of
+from ulterior.panels.reading import read_panel
+from ulterior.panels.record import Panel
+from ulterior.panels.states import read_states
+from ulterior.plan.soft_values import soft_value_iteration
+
+_OVERRIDES = ("discount", "horizon", "first_step", "episodes", "terminal")
+_CONSTANT = (
+    "The choices decide how long an episode lasts, so a constant for each step was fitted. To "
+    "remove it, write constant = false under [features]."
+)
+
+
+def fit_panel(panel: TableSource, model: FilePath | Mapping[str, Any], **options: Any) -> MaxEntFit:
+    """Fit the model in a TOML file or a dictionary to a table: what `ulterior fit --model` does.
+
+    The model says how the columns make states, how those move, and what the features are.
+
+    Args:
+        options: Those of `maxent_irl`; `frequency_weights`, `sampling_weights` and `groups`, as
+            for `fit_tables`; `columns` to add to the model's; and a `discount`, `horizon`,
+            `first_step`, `episodes` or `terminal` in place of the model's.
+
+    Example:
+        >>> trips = {"mode": ["bus", "bus", "bus", "car"]}
+        >>> model = {"discount": 0, "columns": {"action": "mode"}, "features": {"bus": {"bus": 1}}}
+        >>> fit_panel(trips, model).weights.round(4)  # log 3
+        array([1.0986])
+    """
+    contents = contents_of(model)
+    given = {key: options.pop(key, None) for key in _OVERRIDES}
+    contents |= {key: value for key, value in given.items() if value not in (None, ())}
+    if columns := options.pop("columns", None):
+        contents["columns"] = ModelFile.of(contents).columns | dict(columns)
+    if options.get("unordered"):
+        raise InputError("A panel's rows are not unordered. Give their episodes under [columns].")
+    checked = ModelFile.of(contents)
+    options |= {key: getattr(checked, key) for key in ("columns", "first_step", "episodes")}
+    form = StepFormat.taken_from(options)
+    read = read_panel(panel, checked, form)
+    texts = tuple(
+        name for name, each in read.labels.items() if is_text(each) and name not in read.numbers
+    )
+    found = (read_states if checked.variables else read_choices)(read, checked, form)
+    del read  # A long panel has no memory to spare.
+    recipes = PanelFeatures.found(checked, found.mdp.actions, found.rows, found.mdp.pairs.actions)
+    record = Panel(contents=contents, form=form, texts=texts, space=found.space, features=recipes)
+    features, notes = record.features_of(found), recipes.remarks()
+    may_add = checked.may_add_constant and "constant" not in recipes.names
+    if may_add and needs_constant(found.mdp, features.matrix):
+        record = replace(record, features=recipes.with_constant())
+        features, notes = record.features_of(found), [*notes, _CONSTANT]
+    fit = maxent_irl(found.mdp, features, found.log, **options)
+    return replace(fit, step_format=record, notes=(*fit.notes, *notes))
+
+
+def predict(
+    fit: MaxEntFit, rows: TableSource, *, columns: Mapping[str, str] | None = None
+) -> ArrayColumns:
+    """Return the probability of each option on offer in new rows of a panel.
+
+    The rows need no choices, and may hold states or fixed values that the fit never saw. The
+    columns are `row` (in the table, from 0), `action` and `probability`.
+
+    Args:
+        columns: Names for columns, where they differ from those of the model.
+    """
+    if not isinstance(record := getattr(fit, "step_format", None), Panel):
+        raise InputError("Only a fit from a model file can read new rows. Fit one with --model.")
+    form = record.form.with_changes(
+        columns or {}, {"frequency_weights": None, "sampling_weights": None}
+    )
+    with shared_columns(columns):  # The model's own entries may name columns that are not needed.
+        found = record.read(fit, rows, form, False)
+    rewards = record.features_of(found).rewards(fit.weights)
+    policy = soft_value_iteration(
+        found.mdp.replace(discount=fit.mdp.discount, pair_rewards=rewards)
+    ).policy
+    records, pairs, steps = found.asked
+    return {
+        "row": records,
+        "action": found.mdp.actions.values[found.mdp.pairs.actions[pairs]],
+        "probability": policy.probabilities_of(steps, pairs),
+    }

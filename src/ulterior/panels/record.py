@@ -1,0 +1,144 @@
+"""What a fit keeps of its model file, by which it reads new rows and answers what-ifs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulterior.core.archive.file import Saveable
+from ulterior.core.errors import InputError
+from ulterior.core.text import listing, name_key, suggestion
+from ulterior.imitate.maxent.irl import MaxEntFit
+from ulterior.imitate.maxent.steps import StepsInNewStates
+from ulterior.io.steps.logs import StepFormat
+from ulterior.io.tables.sources import TableSource
+from ulterior.model.demonstrations import Demonstrations
+from ulterior.model.expressions import Expression, parse, split_outside
+from ulterior.model.features import Features
+from ulterior.model.labels import Labels
+from ulterior.model.mdp import MDP
+from ulterior.model.pairs import Pairs
+from ulterior.panels.choice_sets import ChoiceSets, read_choices
+from ulterior.panels.features import PanelFeatures, Reading
+from ulterior.panels.model_file import ModelFile
+from ulterior.panels.reading import read_panel
+from ulterior.panels.states import StateSpace, mdp_of, read_states
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Panel(Saveable):
+    """A model file with the bins, categories and counted moves that its panel gave.
+
+    Attributes:
+        contents: The model file's keys.
+        texts: The columns that held text.
+    """
+
+    contents: dict[str, Any]
+    form: StepFormat
+    texts: tuple[str, ...]
+    space: StateSpace | ChoiceSets
+    features: PanelFeatures
+
+    @cached_property
+    def model(self) -> ModelFile:
+        return ModelFile.of(self.contents)
+
+    @cached_property
+    def variables(self) -> dict[str, NDArray[Any]]:
+        """Each state's value of each variable, by name: for a bin, its lower edge.
+
+        For one-shot choices they are a wide table's columns; a long one has none.
+        """
+        return self.space.variables(self.model)
+
+    def features_of(self, found: Reading) -> Features:
+        """Return the features of the pairs that a panel gave."""
+        matrix = self.features.matrix(found.rows, found.mdp.pairs.actions)
+        return Features.checked(found.mdp.pairs, matrix, self.features.names, True)
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The user's names for columns."""
+        return self.form.columns
+
+    def steps_for(
+        self, fit: MaxEntFit, source: TableSource, columns: Mapping[str, str], changes: Any
+    ) -> Demonstrations:
+        """Return the decisions in new rows; see `read_like`."""
+        found = self.read(fit, source, self.form.with_changes(columns, changes), True)
+        mdp, log, features = found.mdp, found.log, self.features_of(found)
+        if isinstance(self.space, ChoiceSets):  # The fit's own choices come first.
+            old, new, count = fit.mdp.pairs, mdp.pairs, fit.mdp.n_states
+            offsets = np.append(old.offsets, len(old) + new.offsets[1:])
+            labels = Labels(len(offsets) - 1), new.action_labels
+            pairs = Pairs(offsets, np.append(old.actions, new.actions), *labels)
+            mdp, log = mdp_of(self.model, pairs, [], []), log.replace(states=log.states + count)
+            matrix = np.vstack([fit.features.matrix, features.matrix])
+            features = replace(features, pairs=pairs, matrix=matrix)
+        elif mdp.n_states == fit.mdp.n_states and mdp.horizon is None:
+            return log
+        return StepsInNewStates.of(log, mdp, features)
+
+    def read(
+        self, fit: MaxEntFit, source: TableSource, form: StepFormat, with_choices: bool
+    ) -> Reading:
+        """Return new rows, in the fit's bins and with its moves."""
+        if list(fit.names) != self.features.names:
+            raise InputError(
+                "This fit has other features than its model file, so it cannot read rows."
+            )
+        read = read_panel(source, self.model, form, self.texts, with_choices=with_choices)
+        if isinstance(self.space, ChoiceSets):
+            return read_choices(read, self.model, form, fit.mdp.actions, with_choices)
+        assert isinstance(fit.demonstrations, Demonstrations)
+        fitted = self.space, fit.mdp.actions, fit.demonstrations
+        return read_states(read, self.model, form, fitted, with_choices)
+
+    def changed(
+        self, mdp: MDP, columns: Mapping[str, Any] | Sequence[str] | str
+    ) -> tuple[MDP, Features]:
+        """Return a fit's `mdp` and its features after a change to some columns.
+
+        The states stay the same. In one-shot choices, options may come and go.
+
+        Args:
+            columns: As {"cost": "cost * 1.1"}, "cost = cost * 1.1", or just "cost * 1.1".
+        """
+        used = [
+            self.model.meaning(name) for _, each in self.model.of_choices() for name in each.names
+        ]
+        used = [
+            name for name in dict.fromkeys(used) if name not in ("action", "step", "written step")
+        ]
+        changes = _changes(columns)
+        for name, expression in changes.items():
+            for each in [name, *expression.names] if self.model.variables else [name]:
+                known = used if each is name else [*self.variables, "action"]
+                if name_key(self.model.meaning(each)) not in map(name_key, known):
+                    raise InputError(
+                        f"{name} = {expression.text}: the features use no column {each!r}."
+                        f"{suggestion(each, known)} They use {listing(used, 12)}."
+                    )
+        found = self.space.after(self.model, mdp, changes)
+        return found.mdp, self.features_of(found)
+
+    def __repr__(self) -> str:
+        return f"Panel({listing(each.name for each in self.model.variables) or 'one-shot choices'})"
+
+
+def _changes(given: Mapping[str, Any] | Sequence[str] | str) -> dict[str, Expression]:
+    if isinstance(given, Mapping):
+        return {name: parse(str(value)) for name, value in given.items()}
+    changes = {}
+    for text in [given] if isinstance(given, str) else given:
+        *names, value = split_outside(text, r"(?<![<>=!])=(?!=)")
+        if len(names := [name.strip().strip("`") for name in names] or parse(value).names) != 1:
+            raise InputError(
+                f"{text!r} does not say which column changes. Write cost = cost * 1.1."
+            )
+        changes[names[0]] = parse(value.strip())
+    return changes

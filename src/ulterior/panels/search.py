@@ -1,0 +1,156 @@
+"""Finds the states that can be reached from those that were seen, and the moves among them."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ulterior.core.arrays import groups_of, offsets_of, positions_in
+from ulterior.core.errors import TooLargeError
+from ulterior.core.types import Ints
+from ulterior.model.pairs import END, Pairs
+from ulterior.panels.dynamics import Dynamics
+from ulterior.panels.reading import combined
+
+_MOST_NEW_VALUES = 1000  # That a rule without bins may add to those seen.
+_NONE: Ints = np.zeros(0, np.int64)
+
+
+class Moves(NamedTuple):
+    """Transitions as sums of products. Each term is a product of counted outcomes.
+
+    Attributes:
+        pairs: Each term's pair.
+        ahead: Its next state, or `END`.
+        outcomes: For each counted distribution, the term's outcome, or −1 if it has no such factor.
+    """
+
+    pairs: Ints
+    ahead: Ints
+    outcomes: list[Ints]
+
+
+class Search:
+    """Finds the states that can be reached from those seen, breadth first.
+
+    A state is keyed by its codes as the digits of a number. The fixed variables make one digit.
+
+    Args:
+        seeds, times: The states that were seen, and when.
+    """
+
+    def __init__(self, dynamics: Dynamics, seeds: Ints, times: Ints) -> None:
+        self._dynamics, domains = dynamics, dynamics.domains
+        self._moving = [at for at, each in enumerate(domains) if each.variable.moves != "fixed"]
+        fixed = [seeds[:, at] for at in range(len(domains)) if at not in self._moving]
+        examples, kinds = combined(fixed, len(seeds))
+        self._kinds = seeds[examples]
+        self._check_size(seeds)
+        self._sizes = self._room()
+        self._seeds, self._times = self._keys(kinds, list(seeds.T)), times
+
+    def _check_size(self, seeds: Ints) -> None:
+        """Variables that move at random and independently reach all of their combinations."""
+        n_states, n_terms = float(len(self._kinds)), float(len(self._dynamics.actions))
+        for at, domain in enumerate(self._dynamics.domains):
+            if (moves := self._dynamics.counted.get(domain.variable.key)) and moves.is_random:
+                reach = math.inf
+                if horizon := self._dynamics.model.horizon:
+                    reach = len(np.unique(seeds[:, at])) + horizon * np.ptp(moves.outcomes)
+                n_states *= min(len(domain), reach)
+                n_terms *= len(moves.outcomes) / len(moves.cells)
+        self._dynamics.require_room(n_states * n_terms, n_states, "about")
+
+    def _room(self) -> list[int]:
+        """Return each digit's base, with room for the values that a rule may add."""
+        domains = [self._dynamics.domains[at] for at in self._moving]
+        grows = [bool(each.variable.next) and not each.is_binned for each in domains]
+        if (size := math.prod(map(len, domains)) * len(self._kinds)) >= 2**62:
+            self._dynamics.require_room(0, size, "up to")
+        growth = (2**62 / size) ** (1 / max(sum(grows), 1))
+        most_new = max(_MOST_NEW_VALUES, 4 * (self._dynamics.model.horizon or 0))
+        return [
+            int(min(len(each) * growth, len(each) + most_new)) if may_grow else len(each)
+            for each, may_grow in zip(domains, grows, strict=True)
+        ]
+
+    def _keys(self, kinds: Ints, codes: Sequence[Ints]) -> Ints:
+        keys = kinds.astype(np.int64)
+        for at, size in zip(self._moving, self._sizes, strict=True):
+            if len(domain := self._dynamics.domains[at]) > size:
+                raise TooLargeError(
+                    f"{domain.variable.key}.next reaches more than {size:,} values, such as "
+                    f"{domain.values[-1]}. Cap it, as in min(x + 1, 20), or give a width and bins."
+                )
+            keys *= size
+            keys += codes[at]
+        return keys
+
+    def _codes(self, keys: Ints) -> Ints:
+        codes = self._kinds[keys // math.prod(self._sizes)]
+        for at, size in zip(self._moving[::-1], self._sizes[::-1], strict=True):
+            keys, codes[:, at] = np.divmod(keys, size)
+        return codes
+
+    def _step(self, keys: Ints, step: int) -> tuple[Ints, Ints, Ints, Ints, list[Ints]]:
+        """Return the pairs of these states, and each term's pair, next key and outcomes."""
+        states, actions = self._dynamics.pairs(codes := self._codes(keys))
+        states, actions = states[actions != END], actions[actions != END]
+        owners, ahead, picked = self._dynamics.moves(codes[states], actions, step)
+        kinds = (keys // math.prod(self._sizes))[states][owners[: len(ahead[0])]]
+        return states, actions, owners, self._keys(kinds, ahead), picked
+
+    def _explore(self) -> tuple[Ints, dict[int, Ints]]:
+        """Return every state's key in order; and by step, the states whose moves matter then."""
+        model = self._dynamics.model
+        last = 0 if model.is_one_shot else (model.horizon or math.inf) - (not model.final_value)
+        arriving = {time: self._seeds[rows] for time, rows in groups_of(self._times)}
+        known, frontier, step, moving = _NONE, _NONE, 0, {}
+        while len(frontier) or arriving:
+            frontier = np.unique(np.append(frontier, arriving.pop(step, _NONE)))
+            new = frontier[positions_in(known, frontier) < 0]
+            known = np.insert(known, np.searchsorted(known, new), new)
+            self._dynamics.require_room(0, len(known))
+            moving[step] = _NONE if step >= last else frontier if model.moves_vary else new
+            frontier = self._step(moving[step], step)[3] if len(moving[step]) else _NONE
+            step = step + 1 if len(frontier) else min(arriving, default=0)
+        return known, moving
+
+    def run(self, n_first: int = 0) -> tuple[Ints, Ints, Pairs, list[Moves]]:
+        """Return the states' codes, the seeds' places among them, the pairs, and the moves.
+
+        There are moves for each step, or one set for all; or none, if choices are one-shot. The
+        first `n_first` seeds come first, and the other states in order of their values.
+        """
+        dynamics, model, (known, moving) = self._dynamics, self._dynamics.model, self._explore()
+        codes, seeds = self._codes(known), np.searchsorted(known, self._seeds)
+        ranks = np.full(len(known), n_first)
+        ranks[seeds[:n_first]] = np.arange(n_first)
+        by_value = [
+            each.values.argsort().argsort()[codes[:, at]]
+            for at, each in enumerate(dynamics.domains)
+        ]
+        order = np.lexsort([ranks, *by_value][::-1])
+        places, codes = order.argsort().astype(np.int32), codes[order]
+        states, actions = dynamics.pairs(codes)
+        labels = dynamics.labels(codes), dynamics.actions
+        pairs = Pairs(offsets_of(np.bincount(states)), actions, *labels)
+
+        def moves(keys: Ints, step: int) -> Moves:
+            """Where the horizon leaves a state no time to move, it stays as it is."""
+            own, taken, owners, ahead, picked = self._step(keys, step)
+            moved = pairs.find(places[np.searchsorted(known, keys)][own], taken)
+            idle = np.setdiff1d(np.flatnonzero(actions != END), moved, assume_unique=True)
+            ahead, ends = places[np.searchsorted(known, ahead)], len(owners) - len(ahead)
+            return Moves(
+                np.concatenate([moved[owners], idle], dtype=np.int32),
+                np.concatenate([ahead, np.full(ends, END), states[idle]], dtype=np.int32),
+                [np.pad(each, (0, len(idle)), constant_values=-1) for each in picked],
+            )
+
+        layers = [np.concatenate([*moving.values()])]
+        if model.moves_vary:
+            layers = [moving.get(step, _NONE) for step in range(model.horizon or 0)]
+        found = [] if model.is_one_shot else [moves(keys, at) for at, keys in enumerate(layers)]
+        return codes, places[seeds], pairs, found

@@ -1,0 +1,180 @@
+"""The values of state variables, and the counted distributions by which they move."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulterior.core.archive.file import Saveable
+from ulterior.core.arrays import distinct, offsets_of, positions_in, sums_by
+from ulterior.core.errors import InputError
+from ulterior.core.types import Bools, Floats, Ints
+from ulterior.model.expressions import Column, Expression, Rows, blanks, is_text
+from ulterior.model.labels import LabelColumn, Labels, label_key
+from ulterior.panels.model_file import MOST_BINS, Variable
+from ulterior.panels.reading import combined
+
+_SLACK = 1e-9  # Of a bin: 0.7 + 0.1 belongs in the bin that begins at 0.8.
+
+
+class Domain:
+    """A variable's values, or its bins' lower edges. A new value is added after the others."""
+
+    def __init__(self, variable: Variable, values: NDArray[Any] | None = None) -> None:
+        self.variable, self.is_set = variable, values is not None
+        self.values: NDArray[Any] = np.zeros(0) if values is None else values
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def is_binned(self) -> bool:
+        """Increments need even steps, so whole numbers are then bins of width 1."""
+        return self.variable.is_binned or self.variable.moves == "increments"
+
+    def column(self, codes: Ints) -> Column:
+        """Return the values of these codes."""
+        if self.values.dtype.kind == "U":
+            return LabelColumn(codes, Labels(len(self), self.values))
+        return self.values[codes]
+
+    def codes(self, source: Expression, rows: Rows) -> Ints:
+        """Return the code of an expression's value on each row."""
+        values = None if self.is_binned else source.values(rows)
+        if isinstance(values, LabelColumn) and is_text(values):
+            if blanks(values).any():
+                raise source.fault(rows, blanks(values))
+            return self._added(*distinct(values.codes), values.labels)
+        numbers = source.numbers(rows)
+        if not self.is_binned:  # Rounding keeps a rule's 0.1 + 0.2 from being a new value.
+            return self._added(*_distinct(np.round(numbers, 10) if self.variable.next else numbers))
+        if not self.is_set:
+            self.values, self.is_set = self._edges(numbers, rows), True
+        slack = _SLACK * np.diff(self.values).min(initial=self.variable.width or 1)
+        codes = np.searchsorted(self.values - slack, numbers, side="right").astype(np.int32) - 1
+        if codes.min(initial=0) < 0 and not (self.variable.bins and not self.variable.width):
+            raise InputError(
+                f"{source.text} is {numbers[codes.argmin()]:g} {rows.places(codes < 0)}, below the "
+                f"first bin, which begins at {self.values[0]:g}. Give a width and a smaller low."
+            )
+        return np.maximum(codes, 0)
+
+    def _added(self, seen: NDArray[Any], codes: Ints, labels: Labels | None = None) -> Ints:
+        if labels is None and self.values.dtype.kind != "U":
+            order = np.argsort(self.values)
+            found = np.append(order, -1)[positions_in(self.values[order], seen)]
+        else:
+            seen, self.values = (
+                texts_of(seen if labels is None else labels.values[seen]),
+                texts_of(self.values),
+            )
+            found = Labels(len(self), self.values).find(seen)
+        new = np.flatnonzero(found < 0)
+        found[new] = len(self) + np.arange(len(new))
+        self.values = np.append(self.values, seen[new])
+        return found.astype(np.int32)[codes]
+
+    def _edges(self, numbers: Floats, rows: Rows) -> Floats:
+        width, low, bins = self.variable.width, self.variable.low, self.variable.bins
+        if width is None and bins:
+            shares = np.arange(bins) / bins
+            return np.unique(np.sort(numbers)[(shares * len(numbers) + _SLACK).astype(np.int64)])
+        if width is None:
+            if (fractions := numbers % 1 != 0).any():
+                raise InputError(
+                    f"it is {numbers[fractions.argmax()]:g} {rows.places(fractions)}, and "
+                    "increments need whole numbers or bins. Give a width."
+                )
+            width, low = 1.0, numbers.min()
+        if (count := bins or max((numbers.max() - low) / width + _SLACK, 0) // 1 + 1) > MOST_BINS:
+            raise InputError(
+                f"a width of {width:g} would need {count:,.0f} bins to reach {numbers.max():g}. "
+                "Give a greater width, or a number of bins."
+            )
+        return np.round(low + width * np.arange(count), 11 - int(np.log10(width)))
+
+
+def _distinct(numbers: Floats) -> tuple[Floats, Ints]:
+    """A search is quicker than the sort that would give each number's place."""
+    found = np.unique(numbers)
+    return found + 0.0, np.searchsorted(found, numbers)
+
+
+def texts_of(values: NDArray[Any]) -> NDArray[np.str_]:
+    """Return values as they are written in a label: 5000, not 5000.0."""
+    return (
+        values if values.dtype.kind == "U" else np.array(list(map(label_key, values.tolist())), str)
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Counted(Saveable):
+    """A distribution of outcomes for each combination of values that was seen.
+
+    Attributes:
+        levels: The values seen of each thing that the distributions are given.
+        cells: Each distribution's combination of those, as a flat index, in order.
+        starts: Distribution k has the outcomes from `starts[k]` to `starts[k + 1] − 1`.
+        outcomes: Each one's next code, or change of code; or for an ending, 1 if it ends.
+        shares: Each one's probability: its share of the `counts`, until a fit has moved it.
+    """
+
+    levels: tuple[Floats, ...]
+    cells: Ints
+    starts: Ints
+    outcomes: Ints
+    counts: Floats
+    shares: Floats
+
+    @classmethod
+    def of(
+        cls, given: Sequence[Floats], cases: Ints, outcomes: Ints, weights: Floats
+    ) -> tuple[Self, Ints]:
+        """Return the distributions, and each observation's place among their outcomes.
+
+        Each observation is one of the `cases`, and `given` holds each case's values.
+        """
+        levels = tuple(np.unique(values) for values in given)
+        cells, cell_of = distinct(_cells(levels, given, cases.max(initial=0) + 1))
+        examples, seen = combined([cell_of[cases], outcomes], len(cases))
+        used, owners = distinct(cell_of[cases[examples]])
+        counts = sums_by(seen, weights)
+        shares = counts / sums_by(owners, counts)[owners]
+        starts = offsets_of(np.bincount(owners))
+        return cls(levels, cells[used], starts, outcomes[examples], counts, shares), seen
+
+    def find(self, given: Sequence[Floats], count: int) -> Ints:
+        """Return each case's distribution, or −1 if none like it was seen."""
+        return positions_in(self.cells, _cells(self.levels, given, count))
+
+    @cached_property
+    def is_random(self) -> bool:
+        return len(self.outcomes) > len(self.cells)
+
+
+def _cells(levels: Sequence[Floats], given: Sequence[Floats], count: Any) -> Ints:
+    if np.prod([float(len(each)) for each in levels]) >= 2**62:
+        raise InputError("it is given too many combinations of values. Give it fewer.")
+    cells = np.zeros(len(given[0]) if given else count, np.int64)
+    for seen, values in zip(levels, given, strict=True):
+        found = positions_in(seen, values)
+        cells = np.where((found < 0) | (cells < 0), -1, cells * len(seen) + found)
+    return cells
+
+
+def uncensored(cells: Ints, before: Ints, after: Ints, n_bins: int) -> Bools:
+    """Return the moves that began too far from the first and last bins for those to cut them short.
+
+    Counting the others would shrink the increments, since the last bin takes all above it.
+    """
+    kept = np.ones(len(cells), np.bool_)
+    for room, change in (n_bins - 1 - before, after - before), (before, before - after):
+        furthest = np.zeros(cells.max(initial=0) + 1, change.dtype)
+        np.maximum.at(furthest, cells, change)
+        at_risk = furthest[cells] > room
+        is_cut = np.bincount(cells[at_risk & (change == room)], minlength=len(furthest)) > 0
+        kept &= ~(at_risk & is_cut[cells])
+    return kept

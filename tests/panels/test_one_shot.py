@@ -1,0 +1,149 @@
+"""One-shot choices, long and wide, against the logit's formula."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+
+import ulterior as ul
+
+MODES = ["bus", "car", "walk"]
+WIDE = {
+    "discount": 0,
+    "columns": {"action": "mode", "episode": "person"},
+    "features": {
+        "cost": {"bus": "cost_bus", "car": "cost_car"},
+        "brand": {mode: f"brand_{mode}" for mode in MODES},
+        "walk_by_age": "(mode == 'walk') * age",
+    },
+    "available": {"car": "has_car"},
+}
+LONG = {
+    "horizon": 1,
+    "columns": {"state": "trip", "action": "mode", "chosen": "took", "episode": "person"},
+    "features": {"cost": "cost", "brand": "brand", "walk_by_age": "(mode == 'walk') * age"},
+}
+
+
+class Survey:
+    """Simulated people make three trips each. Without a car, its cost is blank."""
+
+    def __init__(self, n, seed):
+        rng = np.random.default_rng(seed)
+        self.cost, self.age = rng.random((n, 3)) * [1, 2, 0], rng.random(n)
+        self.is_red = rng.random((n, 3)) < [0.1, 0.7, 0.1]  # The commonest differs by mode.
+        self.offered = rng.random((n, 3)) < [1, 0.7, 1]
+        self.took = (self.logs([-1, 0.5, -1]) + rng.gumbel(size=(n, 3))).argmax(axis=1)
+
+    def logs(self, weights):
+        utilities = weights[0] * self.cost + weights[1] * self.is_red
+        utilities[:, 2] += weights[2] * self.age
+        return log_softmax(np.where(self.offered, utilities, -np.inf), axis=1)
+
+    def log_likelihood(self, weights):
+        return self.logs(weights)[np.arange(len(self.took)), self.took].sum()
+
+    def wide(self):
+        table = {"person": np.arange(len(self.age)) // 3, "mode": np.take(MODES, self.took)}
+        for at, mode in enumerate(MODES):
+            table[f"cost_{mode}"] = np.where(self.offered[:, at], self.cost[:, at], np.nan)
+            table[f"brand_{mode}"] = np.where(self.is_red[:, at], "red", "blue")
+        return pd.DataFrame(table | {"age": self.age, "has_car": self.offered[:, 1]})
+
+    def long(self):
+        trips, modes = self.offered.nonzero()
+        table = {"person": trips // 3, "trip": trips % 3, "mode": np.take(MODES, modes)}
+        table |= {"took": self.took[trips] == modes, "cost": self.cost[trips, modes]}
+        table |= {"brand": np.where(self.is_red[trips, modes], "red", "blue")}
+        return pd.DataFrame(table | {"age": self.age[trips]}).sample(frac=1, random_state=0)
+
+
+@pytest.mark.parametrize(("shape", "model"), [("wide", WIDE), ("long", LONG)])
+def test_fits_predictions_and_scores_are_the_logits(shape, model, tmp_path):
+    survey, others = Survey(600, 0), Survey(90, 1)
+    getattr(survey, shape)().to_csv(tmp_path / "survey.csv", index=False)
+    ul.fit_panel(tmp_path / "survey.csv", model).save(tmp_path / "fit")
+    fit, new = ul.load(tmp_path / "fit"), getattr(others, shape)()
+    assert fit.names == ("cost", "brand=red", "walk_by_age")
+    best = minimize(lambda weights: -survey.log_likelihood(weights), np.zeros(3))
+    np.testing.assert_allclose(fit.weights, best.x, atol=1e-5)
+    assert fit.demonstrations.n_episodes == 200
+
+    score = ul.analyse.check(fit, ul.io.read_like(fit, new))
+    assert score.log_likelihood == pytest.approx(others.log_likelihood(fit.weights))
+    found = ul.panels.predict(fit, new.drop(columns="mode" if shape == "wide" else "took"))
+    expected = np.exp(others.logs(fit.weights))[others.offered]
+    np.testing.assert_allclose(
+        found["probability"], expected[new.index if shape == "long" else ...]
+    )
+
+
+def test_a_change_to_a_column_may_take_an_option_away():
+    survey = Survey(300, 0)
+    fit = ul.fit_panel(survey.wide(), WIDE)
+    mdp, features = fit.step_format.changed(fit.mdp, ["cost_bus * 1.1", "has_car = 0"])
+    survey.cost[:, 0] *= 1.1
+    survey.offered[:, 1] = False
+    policy = ul.soft_value_iteration(mdp.replace(pair_rewards=features.rewards(fit.weights))).policy
+    np.testing.assert_allclose(policy.probabilities(), np.exp(survey.logs(fit.weights)))
+
+
+def test_new_rows_may_offer_a_new_option_but_not_a_new_category():
+    fit = ul.fit_panel(Survey(300, 0).long(), LONG)
+    new = {"trip": [1, 1], "mode": ["tram", "bus"], "cost": [0, 1], "age": [1, 1]}
+    found = ul.panels.predict(fit, new | {"brand": ["red", "red"]})
+    assert found["action"].tolist() == ["tram", "bus"]
+    assert found["probability"][0] == pytest.approx(1 / (1 + np.exp(fit.weights[0])))
+    with pytest.raises(ul.InputError, match="brand is 'green' at .*row 2, a category that was not"):
+        ul.panels.predict(fit, new | {"brand": ["red", "green"]})
+
+
+def test_where_need_not_hold_of_choices_that_are_not_yet_made():
+    table = Survey(300, 0).wide()
+    table.loc[:9, "mode"] = None
+    with pytest.raises(ul.InputError, match="row 1: mode is blank. To leave such rows out"):
+        ul.fit_panel(table, WIDE)
+    fit = ul.fit_panel(table, WIDE | {"where": "mode != '' and age > 0.5"})
+    assert fit.n_observations == (table.age[10:] > 0.5).sum()
+    rows = ul.panels.predict(fit, table.drop(columns="mode"))["row"]
+    assert np.unique(rows).tolist() == np.flatnonzero(table.age > 0.5).tolist()
+
+
+@pytest.mark.parametrize(
+    ("took", "modes", "message"),
+    [
+        ([1, 1], ["bus", "walk"], "row 1: trip 7 has 2 options with took = 1"),
+        ([0, 0], ["bus", "walk"], "trip 7 has 0 options"),
+        ([2, 0], ["bus", "walk"], "took is 2; give 1 or 0"),
+        ([1, None], ["bus", "walk"], "row 2: took is blank"),
+        ([1, 0], ["walk", "walk"], "row 2: this option of a choice is also at"),
+    ],
+)
+def test_a_long_table_marks_one_option_of_each_choice(took, modes, message):
+    table = pd.DataFrame({"person": 1, "trip": 7, "mode": modes, "took": took, "cost": [1, 2]})
+    with pytest.raises(ul.InputError, match=message):
+        ul.fit_panel(table, LONG | {"features": {"cost": "cost"}})
+
+
+def test_the_commands_fit_check_and_predict(cli, tmp_path):
+    survey, (table, model, fit, out) = (
+        Survey(300, 0),
+        map(tmp_path.joinpath, ["t.csv", "m", "f", "p.csv"]),
+    )
+    survey.wide().to_csv(table, index=False)
+    model.write_text('discount = 0\n[features.walk]\nwalk = 1\n[available]\ncar = "has_car"')
+    found = cli(
+        "fit", table, "--model", model, "--column", "action=mode", "--out", fit, "--json"
+    ).json
+    assert (
+        cli("check", fit, table, "--json").code
+        == cli("predict", fit, table, "--out", out).code
+        == 0
+    )
+    chances = pd.read_csv(out).query("action == 'walk'").probability
+    assert chances.sum() == pytest.approx((survey.took == 2).sum())
+    assert found["log_likelihood"] == pytest.approx(ul.load(fit).log_likelihood)
+    assert "--use has no use with --model" in cli("fit", table, "--model", model, "--use", "x").err
+    model.write_text("discount = 0\n[features]\nwalk = age * 2")
+    assert "at line 3" in cli("fit", table, "--model", model).err
