@@ -95,14 +95,16 @@ def test_new_rows_may_offer_a_new_option_but_not_a_new_category():
     found = ul.panels.predict(fit, new | {"brand": ["red", "red"]})
     assert found["action"].tolist() == ["tram", "bus"]
     assert found["probability"][0] == pytest.approx(1 / (1 + np.exp(fit.weights[0])))
-    with pytest.raises(ul.InputError, match="brand is 'green' at .*row 2, a category that was not"):
+    with pytest.raises(
+        ul.InputError, match=r"brand is 'green' at .*row 2, a category that was not"
+    ):
         ul.panels.predict(fit, new | {"brand": ["red", "green"]})
 
 
 def test_where_need_not_hold_of_choices_that_are_not_yet_made():
     table = Survey(300, 0).wide()
     table.loc[:9, "mode"] = None
-    with pytest.raises(ul.InputError, match="row 1: mode is blank. To leave such rows out"):
+    with pytest.raises(ul.InputError, match=r"row 1: mode is blank. To leave such rows out"):
         ul.fit_panel(table, WIDE)
     fit = ul.fit_panel(table, WIDE | {"where": "mode != '' and age > 0.5"})
     assert fit.n_observations == (table.age[10:] > 0.5).sum()

@@ -130,7 +130,7 @@ def test_a_changed_column_changes_the_features():
         mdp, features = fit.step_format.changed(fit.mdp, change)
         np.testing.assert_allclose(features.matrix, fit.features.matrix * [1, 1, 1, 2])
         assert mdp is fit.mdp
-    with pytest.raises(ul.InputError, match="no column 'prise'. Did you mean 'price'"):
+    with pytest.raises(ul.InputError, match=r"no column 'prise'. Did you mean 'price'"):
         fit.step_format.changed(fit.mdp, "prise * 2")
 
 
@@ -247,7 +247,7 @@ def test_a_fault_names_the_key_the_value_and_the_remedy(keys, message):
 
 def test_a_rule_is_not_built_across_a_gap():
     table = panel([(0, 0), (1, 1), (0, 0)]).assign(step=[0, 1, 3])
-    with pytest.raises(ul.InputError, match="row 2: the next step is missing, so states.n cannot"):
+    with pytest.raises(ul.InputError, match=r"row 2: the next step is missing, so states.n cannot"):
         fitted(table, {"n": {"initial": 0, "next": "action"}})
 
 

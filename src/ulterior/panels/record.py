@@ -70,7 +70,8 @@ class Panel(Saveable):
     ) -> Demonstrations:
         """Return the decisions in new rows; see `read_like`."""
         found = self.read(fit, source, self.form.with_changes(columns, changes), True)
-        mdp, log, features = found.mdp, found.log, self.features_of(found)
+        mdp, features = found.mdp, self.features_of(found)
+        log: Demonstrations = found.log
         if isinstance(self.space, ChoiceSets):  # The fit's own choices come first.
             old, new, count = fit.mdp.pairs, mdp.pairs, fit.mdp.n_states
             offsets = np.append(old.offsets, len(old) + new.offsets[1:])
