@@ -1,1 +1,1 @@
-"""MaxEnt IRL beside econirl, imitation and plain NumPy."""
+"""Raw panels with model files: beside econirl, and at 10 million rows."""

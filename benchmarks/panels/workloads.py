@@ -1,5 +1,7 @@
 """Simulated fleets, whose owners weigh a machine's wear, the price of a new one, and its size."""
 
+import tomllib
+
 import numpy as np
 
 TRUE = {"replace": -2.0, "price": -1.5, "wear": -1.0, "wear_by_size": -1.0}
@@ -7,29 +9,27 @@ DISCOUNT = 0.9
 INCREMENTS = 0.3, 0.5, 0.2
 
 
+def model_file(n_wear):
+    """Return the model of a fleet, as TOML."""
+    return f"""
+        discount = {DISCOUNT}
+        columns = {{ episode = "machine", step = "month" }}
+
+        [states]
+        wear = {{ width = 10, bins = {n_wear}, moves = "increments", reset = "action == 'new'" }}
+        price = {{ given = "price" }}
+        size = {{ moves = "fixed" }}
+
+        [features]
+        replace = "action == 'new'"
+        price = {{ new = "price" }}
+        wear = {{ keep = "wear / {10 * n_wear}" }}
+        wear_by_size = {{ keep = "wear / {10 * n_wear} * size" }}
+    """
+
+
 def model(n_wear):
-    """Return the model file of a fleet."""
-    kept = f"(action == 'keep') * wear / {10 * n_wear}"
-    return {
-        "discount": DISCOUNT,
-        "columns": {"episode": "machine", "step": "month"},
-        "states": {
-            "wear": {
-                "width": 10,
-                "bins": n_wear,
-                "moves": "increments",
-                "reset": "action == 'new'",
-            },
-            "price": {"given": "price"},
-            "size": {"moves": "fixed"},
-        },
-        "features": {
-            "replace": "action == 'new'",
-            "price": {"new": "price"},
-            "wear": kept,
-            "wear_by_size": f"{kept} * size",
-        },
-    }
+    return tomllib.loads(model_file(n_wear))
 
 
 def chances_of_replacing(n_wear, prices, sizes, weights=None, increments=INCREMENTS):
