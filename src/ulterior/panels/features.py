@@ -15,7 +15,7 @@ from ulterior.core.types import Bools, Floats, Ints
 from ulterior.io.tables.records import Records
 from ulterior.model.demonstrations import Demonstrations
 from ulterior.model.expressions import Column, Expression, Rows
-from ulterior.model.labels import Labels, label_array, label_key
+from ulterior.model.labels import Labels, label_array
 from ulterior.model.mdp import MDP
 from ulterior.model.pairs import END, Pairs
 from ulterior.model.recipe import FeatureRecipe
@@ -46,18 +46,24 @@ class Reading(NamedTuple):
 def actions_in(read: Records, model: ModelFile) -> Labels:
     """Return the actions that were taken, and any others that [available] names."""
     seen = read.labels["action"].labels
-    named = [action for action in model.available if seen.find([action])[0] < 0]
+    named = [action for action in model.available if _find(seen, [action])[0] < 0]
     for action in named:
         read.table.say(f"available.{action}: that action is never chosen.{seen.suggest(action)}")
     whole = [int(action) if action.lstrip("-").isdecimal() else action for action in named]
     return seen.union(Labels(len(named), label_array(whole)))
 
 
+def _find(actions: Labels, keys: list[str]) -> Ints:
+    """In a key, as in an expression, true is 1."""
+    truths = [{"0": "false", "1": "true"}.get(key, key) for key in keys]
+    return np.maximum(actions.find(keys), actions.find(truths))
+
+
 def _action_codes(model: ModelFile, actions: Labels) -> Mapping[str | None, int]:
     """Return the index of each action that the model names, or say which is unknown."""
     named = [(f"available.{action}", action) for action in model.available]
     named += [(f"features.{n}.{a}", a) for n, of in model.features.items() for a in of if a]
-    found = actions.find([action for _, action in named])
+    found = _find(actions, [action for _, action in named])
     for (key, action), code in zip(named, found, strict=True):
         if code < 0:
             raise InputError(
@@ -73,7 +79,8 @@ def times_taken(
 ) -> Floats:
     """Return how often each pair was taken, or name a choice that was not on offer."""
     if (taken := pairs.find(log.states, log.actions)).min() < 0:
-        action = label_key(pairs.action_labels[log.actions[taken.argmin()]])
+        codes = _action_codes(model, pairs.action_labels)
+        action = next(key for key in model.available if codes[key] == log.actions[taken.argmin()])
         raise InputError(
             f"{place(taken.argmin())}: action {action} is chosen, but available.{action} is "
             f"{model.available[action].text!r}, which is false there. Correct one or the other."

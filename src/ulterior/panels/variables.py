@@ -177,4 +177,10 @@ def uncensored(cells: Ints, before: Ints, after: Ints, n_bins: int) -> Bools:
         at_risk = furthest[cells] > room
         is_cut = np.bincount(cells[at_risk & (change == room)], minlength=len(furthest)) > 0
         kept &= ~(at_risk & is_cut[cells])
+    if (lost := np.bincount(cells, kept)[cells] == 0).any():
+        raise InputError(
+            f"changes of up to {np.abs(after - before)[lost].max()} are cut short by the first or "
+            f"last of its {n_bins} bins, wherever they start. Give more bins, or let moves = "
+            '"counted".'
+        )
     return kept
