@@ -82,11 +82,12 @@ def test_fits_predictions_and_scores_are_the_logits(shape, model, tmp_path):
 def test_a_change_to_a_column_may_take_an_option_away():
     survey = Survey(300, 0)
     fit = ul.fit_panel(survey.wide(), WIDE)
-    mdp, features = fit.step_format.changed(fit.mdp, ["cost_bus * 1.1", "has_car = 0"])
+    before = np.exp(survey.logs(fit.weights)).mean(axis=0)
+    found = ul.analyse.what_if(fit, columns=["cost_bus * 1.1", "has_car = 0"])
     survey.cost[:, 0] *= 1.1
     survey.offered[:, 1] = False
-    policy = ul.soft_value_iteration(mdp.replace(pair_rewards=features.rewards(fit.weights))).policy
-    np.testing.assert_allclose(policy.probabilities(), np.exp(survey.logs(fit.weights)))
+    changes = np.exp(survey.logs(fit.weights)).mean(axis=0) - before
+    np.testing.assert_allclose([found.change(f"share of {mode}") for mode in MODES], changes)
 
 
 def test_new_rows_may_offer_a_new_option_but_not_a_new_category():

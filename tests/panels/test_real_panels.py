@@ -50,7 +50,7 @@ def test_rusts_buses_from_their_odometers(real_data, cli, tmp_path):
     fit = ul.load(saved)
     assert (np.abs(fit.weights - [9.75572, 2.62761]) < 0.05 * np.array([0.90114, 0.47142])).all()
     np.testing.assert_allclose(fit.std_errors, [0.904, 0.471], rtol=0.01)
-    increments = fit.mdp.pair_transitions[[0]].data
+    increments = fit.mdp.as_counted().pair_transitions[[0]].data
     np.testing.assert_allclose(increments, [0.3536, 0.6346, 0.0118], atol=1e-4)
     assert list(fit.mdp.states)[:2] == [0, 5000]
 

@@ -53,8 +53,7 @@ def test_increments_start_again_after_a_reset_and_stop_at_the_last_bin():
 
 def test_moves_that_the_last_bin_cuts_short_do_not_shrink_the_increments():
     fit = ul.fit_panel(workloads.fleet(2000, 40, (4, 2, 2)), workloads.model(4))
-    found = fit.step_format.space.counted["states.wear"]
-    np.testing.assert_allclose(found.counts / found.counts.sum(), workloads.INCREMENTS, atol=0.01)
+    np.testing.assert_allclose(fit.mdp.factors.probabilities[:3], workloads.INCREMENTS, atol=0.01)
 
 
 def test_bins_hold_equal_counts_or_begin_exactly_at_their_edges():
@@ -124,14 +123,17 @@ def test_a_saved_fit_predicts_for_fixed_values_that_it_never_saw(tmp_path):
     assert ul.analyse.feature_counts(fit, held_out)["observed"][0] == (people.action == "new").sum()
 
 
-def test_a_changed_column_changes_the_features():
+def test_doubling_a_column_is_doubling_the_weight_of_its_feature(cli, tmp_path):
     fit = ul.fit_panel(workloads.fleet(100, 20), workloads.model(10))
-    for change in "size * 2", "size = size + size", {"Size": "2 * size"}:
-        mdp, features = fit.step_format.changed(fit.mdp, change)
-        np.testing.assert_allclose(features.matrix, fit.features.matrix * [1, 1, 1, 2])
-        assert mdp is fit.mdp
-    with pytest.raises(ul.InputError, match=r"no column 'prise'. Did you mean 'price'"):
-        fit.step_format.changed(fit.mdp, "prise * 2")
+    fit.save(tmp_path / "fit")
+    scaled = ul.analyse.what_if(fit, scale={"wear_by_size": 2})
+    for change in "size = size + size", {"Size": "2 * size"}:
+        found = ul.analyse.what_if(fit, columns=change)
+        for column in "change", "low_95":
+            np.testing.assert_allclose(found[column][:3], scaled[column][:3], rtol=1e-3)
+    assert cli("what-if", tmp_path / "fit", "--change", "size * 2").code == 0
+    said = cli("what-if", tmp_path / "fit", "--change", "prise * 2").err
+    assert "no column 'prise'. Did you mean 'price'" in said
 
 
 def stays(n_stays, seed=0):

@@ -89,6 +89,7 @@ def what_if(
     Args:
         weights: New values for some weights, by name.
         scale: Factors on some weights: {"price": 2} doubles a price.
+        columns: For a model file: new values of columns, as "cost * 1.1" or {"cost": "cost + 2"}.
         features: For steps: new values of some features by name, or of all as an array.
         transitions: For steps: an `MDP` with the same states, or an array laid out likewise.
         start: For steps: the start distribution, if not the MDP's or the episodes'.

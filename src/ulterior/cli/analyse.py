@@ -127,6 +127,7 @@ def what_if(
     *,
     weight: tuple[str, ...] = (),
     scale: tuple[str, ...] = (),
+    change: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True)] = (),
     features: Path | None = None,
     transitions: Path | None = None,
     demand: Path | None = None,
@@ -138,6 +139,8 @@ def what_if(
     Args:
         weight: A new weight: cost=-2. May be repeated.
         scale: A factor on a weight: price=1.1. May be repeated.
+        change: For a model file, a column's new value: "cost * 1.1", or "cost = cost + toll". May
+            be repeated.
         features: For steps, a features table with new values of some features.
         transitions: For steps, a new transitions table over the same states.
         demand: For trips, a table of origin, destination and demand. By default, the fitted trips.
@@ -149,7 +152,7 @@ def what_if(
         raise InputError("Only a fit of trips takes --changes and --demand.")
     with ul.io.shared_columns(renames := renamed(scenario.columns)):
         given, travel = scenario.read(fitted, demand)
-        given["demand"] = travel
+        given.update(demand=travel, columns=change or None)
         given |= _new_tables(fitted, features, transitions, renames) if of_steps else {}
     weights = numeric_assignments("--weight", weight)
     factors = numeric_assignments("--scale", scale)

@@ -107,6 +107,22 @@ class MDP(Saveable):
         mdp._assemble(rows, assembly.check_timing(discount, horizon), start, terminal)
         return mdp
 
+    @classmethod
+    def of_pairs(
+        cls,
+        pairs: Pairs,
+        transitions: Sparse,
+        discount: float,
+        horizon: int | None,
+        factors: "Factors | None" = None,
+    ) -> Self:
+        """Return the MDP with these attributes, which are not checked, and no rewards."""
+        saved = dict.fromkeys(field.name for field in fields(cls))
+        saved |= {"pairs": pairs, "pair_transitions": transitions, "factors": factors}
+        saved |= {"pair_rewards": np.zeros(len(pairs)), "discount": discount, "horizon": horizon}
+        ends = bool(chance_of_ending(transitions).any())
+        return cls.from_saved_fields(saved | {"can_end": ends, "n_unseen": 0, "notes": ()})
+
     def _assemble(
         self, rows: assembly.Rows, timing: tuple[float, int | None], start: Any, terminal: Any
     ) -> None:

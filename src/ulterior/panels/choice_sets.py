@@ -89,7 +89,7 @@ class ChoiceSets(Saveable):
         kept = np.flatnonzero(offered(model, labels, rows, states, actions))
         offsets = offsets_of(np.bincount(states[kept]))
         pairs = Pairs(offsets, actions[kept].astype(np.int32), self.labels, labels)
-        return Reading(self, mdp_of(model, pairs, [], []), some(rows, kept)), source[kept]
+        return Reading(self, mdp_of(model, pairs), some(rows, kept)), source[kept]
 
 
 def read_choices(

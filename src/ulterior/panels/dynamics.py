@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ulterior.core.arrays import distinct, members, segment_of
+from ulterior.core.arrays import distinct, members, offsets_of, segment_of
 from ulterior.core.errors import InputError, TooLargeError
 from ulterior.core.resources import require_memory
 from ulterior.core.text import listing
@@ -21,6 +21,7 @@ from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.checking.stopping import check_ends_countable, outcomes
 from ulterior.model.demonstrations import ENDED, UNKNOWN, Demonstrations
 from ulterior.model.expressions import Expression, Rows, parse, quoted
+from ulterior.model.factors import Factors
 from ulterior.model.labels import LabelColumn, Labels
 from ulterior.model.recipe import check_texts
 from ulterior.panels.features import offered
@@ -134,20 +135,19 @@ class Dynamics:
         starts[holds(reset, self.rows(codes, actions, step)), at] = 0
         return starts
 
-    def moves(self, codes: Ints, actions: Ints, step: Any) -> tuple[Ints, list[Ints], list[Ints]]:
-        """Return each term's pair, each variable's next code, and each distribution's outcome.
+    def moves(self, codes: Ints, actions: Ints, step: Any) -> tuple[Ints, list[Ints], Ints]:
+        """Return each term's pair, each variable's next code, and the outcomes that it multiplies.
 
-        Terms that end the episode come last, and have no next codes.
+        What a pair's terms lack of 1 is its chance of ending the episode.
         """
         owners: Ints = np.arange(len(codes), dtype=np.int32)
         ahead: list[Ints] = []
         picked: list[Ints] = []
-        ended = owners[:0], owners[:0]
         if ENDING in self.counted:
             with at_key(ENDING):
                 owners, outcome = self._outcomes(ENDING, codes, actions, step, owners)
-            ends = self.counted[ENDING].outcomes[outcome] == 1
-            ended, owners, picked = (owners[ends], outcome[ends]), owners[~ends], [outcome[~ends]]
+            kept = self.counted[ENDING].outcomes[outcome] == 0
+            owners, picked = owners[kept], [outcome[kept]]
             codes, actions = codes[owners], actions[owners]
         going_on, owners = owners, np.arange(len(codes), dtype=np.int32)
         for at, domain in enumerate(self.domains):
@@ -163,9 +163,11 @@ class Dynamics:
                 own = np.clip(starts[owners, at] + own, 0, len(domain) - 1)
             ahead = [*(each[terms] for each in ahead), own]
             picked = [*(each[terms] for each in picked), outcome]
-        lacking = np.full(len(ended[0]), -1, np.int32)
-        picked = [np.append(each, lacking if at else ended[1]) for at, each in enumerate(picked)]
-        return np.append(going_on[owners], ended[0]), ahead, picked
+        firsts = offsets_of(np.array([len(each.outcomes) for each in self.counted.values()]))
+        outcomes = np.array(picked, np.int32).reshape(len(picked), len(owners)).T + firsts[
+            :-1
+        ].astype(np.int32)
+        return going_on[owners], ahead, outcomes
 
     def _outcomes(
         self, key: str, codes: Ints, actions: Ints, step: Any, owners: Ints
@@ -207,11 +209,10 @@ class Dynamics:
 
 def count_moves(
     dynamics: Dynamics, seen: Ints, log: Demonstrations, place: Callable[[Any], str]
-) -> tuple[Dynamics, list[Ints]]:
-    """Return the dynamics with their distributions counted, and each step's outcome in each.
+) -> tuple[Dynamics, Factors | None]:
+    """Return the dynamics with their distributions, and the counts of those, as yet with no terms.
 
-    `seen` holds the codes of the log's states. A step that was not counted has the outcome −1.
-    Rules and fixed variables are checked instead.
+    `seen` holds the codes of the log's states. Rules and fixed variables are checked instead.
     """
     model, terminal = dynamics.model, dynamics.terminal(seen)
     check_ends_countable(log, terminal)
@@ -223,13 +224,13 @@ def count_moves(
     states, actions, steps = (of[rows[examples]] for of in (log.states, log.actions, log.steps))
     codes, ends = seen[states], ahead[rows] == ENDED
     dynamics = replace(dynamics, counted={})
-    picked: list[Ints] = []
+    starts, picked = [0], []
 
     def count(key: str, given: list[Floats], outcome: Ints, kept: Any = slice(None)) -> None:
-        counts = weights[rows[kept]]
-        dynamics.counted[key], places = Counted.of(given, cases[kept], outcome[kept], counts)
+        dynamics.counted[key], places = Counted.of(given, cases[kept], outcome[kept])
         picked.append(np.full(log.n_steps, -1, np.int32))
-        picked[-1][rows[kept]] = places
+        picked[-1][rows[kept]] = starts[-1] + places
+        starts.extend(starts[-1] + dynamics.counted[key].starts[1:])
 
     for key, expression in model.of_moves():
         with at_key(key):
@@ -246,12 +247,12 @@ def count_moves(
         variable, after = domain.variable, seen[:, at][ahead[rows]]
         with at_key(variable.key):
             if variable.is_counted:
-                starts = dynamics.after_reset(at, codes, actions, steps)
-                given = dynamics.given(variable.key, starts, actions, steps)
+                begun = dynamics.after_reset(at, codes, actions, steps)
+                given = dynamics.given(variable.key, begun, actions, steps)
                 if variable.moves == "counted":
                     count(variable.key, given, after)
                 else:
-                    cells, before = combined(given, len(codes))[1][cases], starts[:, at][cases]
+                    cells, before = combined(given, len(codes))[1][cases], begun[:, at][cases]
                     kept = uncensored(cells, before, after, len(domain))
                     count(variable.key, given, after - before, kept)
                 continue
@@ -263,4 +264,9 @@ def count_moves(
                     f"after {place(rows[row])} it should be {said}, but it is {was}. Correct the "
                     'model or the panel, or let moves = "counted".'
                 )
-    return dynamics, picked
+    if not starts[-1]:
+        return dynamics, None
+    ones, none = np.ones(starts[-1]), np.zeros(0, np.int32)
+    return dynamics, Factors(np.array(starts), ones, ones, none, none, np.array(picked)).recounted(
+        weights
+    )

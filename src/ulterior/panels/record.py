@@ -77,7 +77,7 @@ class Panel(Saveable):
             offsets = np.append(old.offsets, len(old) + new.offsets[1:])
             labels = Labels(len(offsets) - 1), new.action_labels
             pairs = Pairs(offsets, np.append(old.actions, new.actions), *labels)
-            mdp, log = mdp_of(self.model, pairs, [], []), log.replace(states=log.states + count)
+            mdp, log = mdp_of(self.model, pairs), log.replace(states=log.states + count)
             matrix = np.vstack([fit.features.matrix, features.matrix])
             features = replace(features, pairs=pairs, matrix=matrix)
         elif mdp.n_states == fit.mdp.n_states and mdp.horizon is None:
@@ -88,15 +88,17 @@ class Panel(Saveable):
         self, fit: MaxEntFit, source: TableSource, form: StepFormat, with_choices: bool
     ) -> Reading:
         """Return new rows, in the fit's bins and with its moves."""
-        if list(fit.names) != self.features.names:
+        if list(fit.names) != self.features.names or bool(
+            getattr(self.space, "counted", None)
+        ) != bool(fit.mdp.factors):
             raise InputError(
-                "This fit has other features than its model file, so it cannot read rows."
+                "This fit was given other features or moves than its model file's, so it cannot read rows."
             )
         read = read_panel(source, self.model, form, self.texts, with_choices=with_choices)
         if isinstance(self.space, ChoiceSets):
             return read_choices(read, self.model, form, fit.mdp.actions, with_choices)
         assert isinstance(fit.demonstrations, Demonstrations)
-        fitted = self.space, fit.mdp.actions, fit.demonstrations
+        fitted = self.space, fit.mdp, fit.demonstrations
         return read_states(read, self.model, form, fitted, with_choices)
 
     def changed(

@@ -18,17 +18,11 @@ _NONE: Ints = np.zeros(0, np.int64)
 
 
 class Moves(NamedTuple):
-    """Transitions as sums of products. Each term is a product of counted outcomes.
-
-    Attributes:
-        pairs: Each term's pair.
-        ahead: Its next state, or `END`.
-        outcomes: For each counted distribution, the term's outcome, or −1 if it has no such factor.
-    """
+    """The terms of transitions: each one's pair, its next state, and its outcomes; see `Factors`."""
 
     pairs: Ints
     ahead: Ints
-    outcomes: list[Ints]
+    outcomes: Ints
 
 
 class Search:
@@ -54,7 +48,9 @@ class Search:
         """Variables that move at random and independently reach all of their combinations."""
         n_states, n_terms = float(len(self._kinds)), float(len(self._dynamics.actions))
         for at, domain in enumerate(self._dynamics.domains):
-            if (moves := self._dynamics.counted.get(domain.variable.key)) and moves.is_random:
+            if (moves := self._dynamics.counted.get(domain.variable.key)) and np.diff(
+                moves.starts
+            ).max(initial=0) > 1:
                 reach = math.inf
                 if horizon := self._dynamics.model.horizon:
                     reach = len(np.unique(seeds[:, at])) + horizon * np.ptp(moves.outcomes)
@@ -93,12 +89,12 @@ class Search:
             keys, codes[:, at] = np.divmod(keys, size)
         return codes
 
-    def _step(self, keys: Ints, step: int) -> tuple[Ints, Ints, Ints, Ints, list[Ints]]:
+    def _step(self, keys: Ints, step: int) -> tuple[Ints, Ints, Ints, Ints, Ints]:
         """Return the pairs of these states, and each term's pair, next key and outcomes."""
         states, actions = self._dynamics.pairs(codes := self._codes(keys))
         states, actions = states[actions != END], actions[actions != END]
         owners, ahead, picked = self._dynamics.moves(codes[states], actions, step)
-        kinds = (keys // math.prod(self._sizes))[states][owners[: len(ahead[0])]]
+        kinds = (keys // math.prod(self._sizes))[states][owners]
         return states, actions, owners, self._keys(kinds, ahead), picked
 
     def _explore(self) -> tuple[Ints, dict[int, Ints]]:
@@ -142,11 +138,10 @@ class Search:
             own, taken, owners, ahead, picked = self._step(keys, step)
             moved = pairs.find(places[np.searchsorted(known, keys)][own], taken)
             idle = np.setdiff1d(np.flatnonzero(actions != END), moved, assume_unique=True)
-            ahead, ends = places[np.searchsorted(known, ahead)], len(owners) - len(ahead)
             return Moves(
-                np.concatenate([moved[owners], idle], dtype=np.int32),
-                np.concatenate([ahead, np.full(ends, END), states[idle]], dtype=np.int32),
-                [np.pad(each, (0, len(idle)), constant_values=-1) for each in picked],
+                np.append(moved[owners], idle),
+                np.append(places[np.searchsorted(known, ahead)], states[idle]),
+                np.pad(picked, [(0, len(idle)), (0, 0)], constant_values=-1),
             )
 
         layers = [np.concatenate([*moving.values()])]

@@ -1,25 +1,26 @@
 """From a panel's rows to an MDP whose states are made of variables, and the decisions in it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
 from ulterior.core.archive.file import Saveable
-from ulterior.core.arrays import members, segment_of
+from ulterior.core.arrays import members, offsets_of, segment_of
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Ints
 from ulterior.io.steps.logs import StepFormat, StepTable
 from ulterior.io.steps.timeline import Timeline
 from ulterior.io.tables.records import Records
-from ulterior.model.checking import assembly
 from ulterior.model.demonstrations import UNKNOWN, Demonstrations
 from ulterior.model.expressions import Expression, parse, quoted
+from ulterior.model.factors import Factors
 from ulterior.model.labels import LabelColumn, Labels
 from ulterior.model.mdp import MDP
-from ulterior.model.pairs import END, Pairs
+from ulterior.model.pairs import Pairs
 from ulterior.panels.dynamics import Dynamics, count_moves
 from ulterior.panels.features import Reading, actions_in, changed, times_taken
 from ulterior.panels.model_file import ModelFile, at_key
@@ -70,19 +71,20 @@ def read_states(
     read: Records,
     model: ModelFile,
     form: StepFormat,
-    fitted: tuple[StateSpace, Labels, Demonstrations] | None = None,
+    fitted: tuple[StateSpace, MDP, Demonstrations] | None = None,
     with_choices: bool = True,
 ) -> Reading:
     """Return the states that a panel's own can reach, and their transitions.
 
     Args:
-        fitted: For new rows, a fit's states, actions and decisions. Its bins and counted moves
+        fitted: For new rows, a fit's states, MDP and decisions. Its bins and counted moves
             hold, and its states come first, in their own order.
     """
     follows = (with_choices and not model.is_one_shot) or any(v.initial for v in model.variables)
     steps = StepTable(read, form, model.horizon, follows)
     dynamics = Dynamics(model, Labels(0), list(map(Domain, model.variables)))
-    dynamics = fitted[0].dynamics(model, fitted[1]) if fitted else dynamics
+    dynamics = fitted[0].dynamics(model, fitted[1].actions) if fitted else dynamics
+    factors = fitted[1].factors if fitted else None
     order, times = np.arange(read.n_rows)[steps.time.order], steps.time.steps * bool(model.horizon)
     seen, states = _observed(dynamics, read, steps.time, order)
     terminal, numbered, log = dynamics.terminal(seen), Labels(len(seen)), None
@@ -94,7 +96,7 @@ def read_states(
         log, kept = steps.under(chosen, numbered, dynamics.actions, terminal)
         order = np.arange(read.n_rows)[kept]
         if not (fitted or model.is_one_shot):
-            dynamics, _ = count_moves(dynamics, seen, log, lambda row: read.place(order[row]))
+            dynamics, factors = count_moves(dynamics, seen, log, lambda row: read.place(order[row]))
     else:
         steps.time.check_horizon(~terminal[states], lambda row: read.place(order[row]))
 
@@ -110,7 +112,7 @@ def read_states(
     values = tuple(each.values for each in dynamics.domains)
     found = Reading(
         StateSpace(values, codes, dynamics.counted, dynamics.is_sure),
-        mdp_of(model, pairs, moves, list(dynamics.counted.values())),
+        mdp_of(model, pairs, moves, factors),
         dynamics.rows(codes[pairs.states], pairs.actions),
     )
     if log is None:
@@ -158,7 +160,7 @@ def _observed(dynamics: Dynamics, read: Records, time: Timeline, order: Ints) ->
     return np.ascontiguousarray(codes[examples]), states
 
 
-def _seeds_of(model: ModelFile, fitted: tuple[StateSpace, Labels, Demonstrations]) -> list[Any]:
+def _seeds_of(model: ModelFile, fitted: tuple[StateSpace, MDP, Demonstrations]) -> list[Any]:
     """Return all of a fit's states, at the end of time; and then those that it saw, with when."""
     codes, log = fitted[0].codes, fitted[2]
     times = log.steps * bool(model.horizon)
@@ -169,22 +171,22 @@ def _seeds_of(model: ModelFile, fitted: tuple[StateSpace, Labels, Demonstrations
     ]
 
 
-def mdp_of(model: ModelFile, pairs: Pairs, moves: list[Moves], counted: list[Counted]) -> MDP:
-    if not moves:
-        deciding = np.flatnonzero(pairs.actions != END)
-        moves, counted = [Moves(deciding, pairs.states[deciding], [])], []
-    terms = moves[0]
-    chances = np.ones(len(terms.pairs))
-    for each, outcomes in zip(counted, terms.outcomes, strict=True):
-        chances *= np.append(each.shares, 1)[outcomes]
-    rows = assembly.rows_from_entries(
-        pairs.states[terms.pairs],
-        pairs.actions[terms.pairs],
-        terms.ahead,
-        chances,
-        None,
-        (pairs.state_labels, pairs.action_labels),
+def mdp_of(
+    model: ModelFile, pairs: Pairs, moves: Sequence[Moves] = (), factors: Factors | None = None
+) -> MDP:
+    """Return the MDP with these moves. Where a pair has none, the episode ends."""
+    terms = moves[0] if moves else Moves(*np.zeros((3, 0), np.int32))
+    keys, entries = np.unique(
+        terms.pairs * np.int64(pairs.n_states) + terms.ahead, return_inverse=True
+    )
+    chances = np.ones(len(keys))
+    if factors is not None:
+        factors = replace(factors, entries=entries.astype(np.int32), outcomes=terms.outcomes)
+        chances = factors.products(len(keys))
+    owners, ahead = np.divmod(keys, pairs.n_states)
+    starts = offsets_of(np.bincount(owners, minlength=len(pairs)))
+    matrix = sparse.csr_array(
+        (chances, ahead.astype(np.int32), starts.astype(np.int32)), (len(pairs), pairs.n_states)
     )
     horizon = model.horizon if model.variables else None
-    discount = model.discount * (not model.is_one_shot)
-    return MDP.from_rows(rows, discount=discount, horizon=horizon, terminal=pairs.terminal)
+    return MDP.of_pairs(pairs, matrix, model.discount * (not model.is_one_shot), horizon, factors)

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.archive.file import Saveable
-from ulterior.core.arrays import distinct, offsets_of, positions_in, sums_by
+from ulterior.core.arrays import distinct, offsets_of, positions_in
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.expressions import Column, Expression, Rows, blanks, is_text
@@ -112,27 +111,22 @@ def texts_of(values: NDArray[Any]) -> NDArray[np.str_]:
 
 @dataclass(frozen=True, eq=False)
 class Counted(Saveable):
-    """A distribution of outcomes for each combination of values that was seen.
+    """The outcomes that followed each combination of values. `Factors` holds their chances.
 
     Attributes:
         levels: The values seen of each thing that the distributions are given.
         cells: Each distribution's combination of those, as a flat index, in order.
         starts: Distribution k has the outcomes from `starts[k]` to `starts[k + 1] − 1`.
         outcomes: Each one's next code, or change of code; or for an ending, 1 if it ends.
-        shares: Each one's probability: its share of the `counts`, until a fit has moved it.
     """
 
     levels: tuple[Floats, ...]
     cells: Ints
     starts: Ints
     outcomes: Ints
-    counts: Floats
-    shares: Floats
 
     @classmethod
-    def of(
-        cls, given: Sequence[Floats], cases: Ints, outcomes: Ints, weights: Floats
-    ) -> tuple[Self, Ints]:
+    def of(cls, given: Sequence[Floats], cases: Ints, outcomes: Ints) -> tuple[Self, Ints]:
         """Return the distributions, and each observation's place among their outcomes.
 
         Each observation is one of the `cases`, and `given` holds each case's values.
@@ -141,18 +135,12 @@ class Counted(Saveable):
         cells, cell_of = distinct(_cells(levels, given, cases.max(initial=0) + 1))
         examples, seen = combined([cell_of[cases], outcomes], len(cases))
         used, owners = distinct(cell_of[cases[examples]])
-        counts = sums_by(seen, weights)
-        shares = counts / sums_by(owners, counts)[owners]
         starts = offsets_of(np.bincount(owners))
-        return cls(levels, cells[used], starts, outcomes[examples], counts, shares), seen
+        return cls(levels, cells[used], starts, outcomes[examples]), seen
 
     def find(self, given: Sequence[Floats], count: int) -> Ints:
         """Return each case's distribution, or −1 if none like it was seen."""
         return positions_in(self.cells, _cells(self.levels, given, count))
-
-    @cached_property
-    def is_random(self) -> bool:
-        return len(self.outcomes) > len(self.cells)
 
 
 def _cells(levels: Sequence[Floats], given: Sequence[Floats], count: Any) -> Ints:

@@ -81,7 +81,7 @@ panel ulterior.panels.record.Panel contents form texts space features
 panel_features ulterior.panels.features.PanelFeatures parts
 state_space ulterior.panels.states.StateSpace values codes counted is_sure
 choice_sets ulterior.panels.choice_sets.ChoiceSets columns labels options
-counted_variable ulterior.panels.variables.Counted levels cells starts outcomes counts shares
+counted_variable ulterior.panels.variables.Counted levels cells starts outcomes
 feature_recipe ulterior.model.recipe.FeatureRecipe names terms categories
 
 route_specification ulterior.routes.fitting.Specification *fit_specification features ends penalty

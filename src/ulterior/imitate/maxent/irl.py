@@ -234,8 +234,17 @@ class MaxEntFit(StepFit, LinearFit):
         return WeightObjective(rewards, conditioned(self.features, self.mdp, conditioning))
 
     def counterfactual(  # type: ignore[override]
-        self, features: Any = None, transitions: Any = None, start: Any = None
+        self, features: Any = None, transitions: Any = None, start: Any = None, columns: Any = None
     ) -> Counterfactual:
+        if columns:
+            record: Any = self.step_format
+            if not hasattr(record, "changed") or features is not None or transitions is not None:
+                raise InputError(
+                    "Only a fit from a model file can change columns, and not beside new features "
+                    "or transitions."
+                )
+            changed, features = record.changed(self.mdp, columns)
+            transitions = None if changed.pairs.same_as(self.mdp.pairs) else changed
         start = start_of(self.mdp, self.demonstrations) if start is None else start
         mdp = self.mdp.replace(start=start)
         found = counterfactual(mdp, self.features, self.weights, features, transitions)
