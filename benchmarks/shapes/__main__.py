@@ -16,6 +16,7 @@ _WORTH_A_LINE = 0.5
 
 def public_jobs() -> set[str]:
     packages = ["analyse", "bandits", "imitate", "io", "learn", "model", "plan", "report", "routes"]
+    packages += ["panels"]
     modules = [ul, *(importlib.import_module(f"ulterior.{name}") for name in packages)]
     things = [getattr(module, name) for module in modules for name in module.__all__]
     jobs = {name_of(thing) for thing in things if inspect.isfunction(thing)}

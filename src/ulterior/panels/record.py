@@ -92,7 +92,7 @@ class Panel(Saveable):
             getattr(self.space, "counted", None)
         ) != bool(fit.mdp.factors):
             raise InputError(
-                "This fit was given other features or moves than its model file's, so it cannot read rows."
+                "This fit has other features or moves than its model's, so it cannot read rows."
             )
         read = read_panel(source, self.model, form, self.texts, with_choices=with_choices)
         if isinstance(self.space, ChoiceSets):

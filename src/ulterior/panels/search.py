@@ -18,7 +18,7 @@ _NONE: Ints = np.zeros(0, np.int64)
 
 
 class Moves(NamedTuple):
-    """The terms of transitions: each one's pair, its next state, and its outcomes; see `Factors`."""
+    """The terms of transitions: each one's pair, next state and outcomes; see `Factors`."""
 
     pairs: Ints
     ahead: Ints
