@@ -27,7 +27,7 @@ def transitions(chances):
 
 def simulated(timing, believed=TRUE):
     """Return a log, and the MDP that is counted from it."""
-    rng, true = np.random.default_rng(0), ul.MDP(transitions(believed), FEATURES @ [1, 1], **timing)
+    rng, true = np.random.default_rng(0), ul.MDP(transitions(believed), FEATURES @ [2, 2], **timing)
     policy, states, rows = ul.soft_value_iteration(true).policy, rng.integers(8, size=100), []
     for step in range(6):
         repairs = rng.random(100) < policy.pair_probabilities(step)[2 * states + 1]
