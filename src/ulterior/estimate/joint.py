@@ -237,7 +237,10 @@ def _with_sandwich(found: Estimate, axes: Floats, scores: Scores) -> Estimate:
         spread = covariance_of("robust", identity, identity, scores)
         return found.with_errors(None if spread is None else axes @ spread @ axes.T, scores)
     spread = scores.outer_product(identity) + axes.T @ (found.l2[:, None] * axes)
-    return found.with_errors(axes @ spread @ axes.T, None)
+    # Where choices are rare the scores' spread is noisy, and counting never adds to what is known.
+    sizes, turn = np.linalg.eigh(spread)
+    wider = axes @ turn * np.sqrt(np.maximum(sizes, 1))
+    return found.with_errors(wider @ wider.T, None)
 
 
 def _widened(covariance: Floats, bias: Floats) -> Floats:
