@@ -53,6 +53,9 @@ def test_rusts_buses_from_their_odometers(real_data, cli, tmp_path):
     increments = fit.mdp.as_counted().pair_transitions[[0]].data
     np.testing.assert_allclose(increments, [0.3536, 0.6346, 0.0118], atol=1e-4)
     assert list(fit.mdp.states)[:2] == [0, 5000]
+    myopic = ul.fit_panel(panel, MODELS / "buses.toml", discount=0)
+    test = ul.analyse.likelihood_ratio(myopic, fit)
+    assert test.statistic == pytest.approx(2 * (306.641 - 300.242), abs=0.01)
 
 
 def test_the_model_files_are_short():

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
 
 import ulterior as ul
 from ulterior.cli import options
-from ulterior.cli.terminal import check_out, deliver, print_json, print_text
+from ulterior.cli.terminal import check_out, delivering, print_json, print_text
 from ulterior.core.errors import InputError
 
 _MODEL, _READING, _FITTING = map(Group.create_ordered, ["Model", "Reading", "Fitting"])
@@ -86,6 +86,7 @@ _ONLY_FOR_TABLES = "features transitions start partial unavailable unseen_unavai
 _ROWS_SHOWN = 20
 
 
+@delivering
 def fit(
     steps: Path,
     /,
@@ -96,9 +97,7 @@ def fit(
     columns: Annotated[options.Renames, Parameter(group=_READING)] = (),
     reading: _Reading = _DEFAULTS[1],
     fitting: _Fitting = _DEFAULTS[2],
-    json: options.Json = False,
-    out: options.Out = None,
-) -> None:
+) -> Any:
     """Find the reward behind a log of decisions.
 
     Args:
@@ -107,8 +106,6 @@ def fit(
         model: A TOML file that says how the panel's columns make states and features.
         features: Without --model, a table of state, perhaps action, then a column for each feature.
     """
-    tables = features, mdp.transitions, mdp.start, mdp.partial, mdp.unavailable
-    check_out(out, steps, model, *tables)
     chosen = vars(mdp) | vars(reading) | fitting.chosen()
     chosen.update(features=features, columns=options.renamed(columns))
     if model is None and features is None:
@@ -117,8 +114,7 @@ def fit(
         if chosen.pop(name):
             option = "partial-transitions" if name == "partial" else name.replace("_", "-")
             raise InputError(f"--{option} has no use with --model. Leave out one or the other.")
-    result = ul.fit_panel(steps, model, **chosen) if model else ul.fit_tables(steps, **chosen)
-    deliver(result, json, out)
+    return ul.fit_panel(steps, model, **chosen) if model else ul.fit_tables(steps, **chosen)
 
 
 def predict(

@@ -247,7 +247,9 @@ class StepFit(Fit):
         for mine, its, why in zip(ours, theirs, (OTHER_DATA, OTHER_CHOICES), strict=True):
             if not totals_agree(mine, its):
                 return why
-        if has_counted_moves(self.mdp) or has_counted_moves(other.mdp):
+        # Choices at discount 0 leave any transitions at their counted shares.
+        looks_ahead = self.mdp.discount > 0 and other.mdp.discount > 0
+        if looks_ahead and (has_counted_moves(self.mdp) or has_counted_moves(other.mdp)):
             counts = [getattr(fit.mdp.factors, "counts", fit.mdp.counts) for fit in (self, other)]
             if counts[0] is None or counts[1] is None or not totals_agree(counts[0], counts[1]):
                 return "differ in which transitions they count, and their likelihoods include those"
