@@ -114,7 +114,7 @@ def test_a_saved_fit_predicts_for_fixed_values_that_it_never_saw(tmp_path):
     np.testing.assert_allclose(found["probability"][found["action"] == "new"], expected, atol=3e-3)
 
     people = pd.DataFrame(workloads.fleet(50, 10, (10, 3, 3), seed=1))
-    chances = pd.DataFrame(ul.panels.predict(fit, people))
+    chances = pd.DataFrame(ul.panels.predict(fit, people).table())
     taken = chances[chances.action.to_numpy() == people.action.to_numpy()[chances.row]]
     held_out = ul.io.read_like(fit, people)
     log_likelihood = np.log(taken.probability).sum()
@@ -251,6 +251,14 @@ def test_a_rule_is_not_built_across_a_gap():
     table = panel([(0, 0), (1, 1), (0, 0)]).assign(step=[0, 1, 3])
     with pytest.raises(ul.InputError, match=r"row 2: the next step is missing, so states.n cannot"):
         fitted(table, {"n": {"initial": 0, "next": "action"}})
+
+
+def test_a_slip_does_not_become_an_action_in_silence():
+    table = pd.DataFrame(workloads.fleet(30, 12))
+    with pytest.raises(ul.InputError, match=r"but 'keep\.' at .*row 1\. Spell them alike"):
+        ul.fit_panel(table.assign(action=["keep.", *table.action[1:]]), workloads.model(10))
+    with pytest.warns(UserWarning, match="row 1: the action 'kep' is taken nowhere else"):
+        ul.fit_panel(table.assign(action=["kep", *table.action[1:]]), workloads.model(10))
 
 
 def test_an_episode_column_is_not_passed_over():

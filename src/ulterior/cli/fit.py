@@ -8,7 +8,7 @@ from cyclopts import Group, Parameter
 
 import ulterior as ul
 from ulterior.cli import options
-from ulterior.cli.terminal import check_out, delivering, print_json, print_text
+from ulterior.cli.terminal import check_out, deliver, delivering
 from ulterior.core.errors import InputError
 
 _MODEL, _READING, _FITTING = map(Group.create_ordered, ["Model", "Reading", "Fitting"])
@@ -83,7 +83,6 @@ class _Fitting(options.Fitting):
 
 _DEFAULTS = _Model(), _Reading(), _Fitting()
 _ONLY_FOR_TABLES = "features transitions start partial unavailable unseen_unavailable use fill_zero"
-_ROWS_SHOWN = 20
 
 
 @delivering
@@ -133,17 +132,8 @@ def predict(
         rows: A table with the columns that the model uses. It need not say what was chosen.
         out: Write row (counted from 0), action and probability, as CSV or Parquet.
     """
-    from ulterior.core import markup
-
     check_out(out, fit, rows)
-    table = ul.panels.predict(ul.load(fit), rows, columns=options.renamed(columns))
+    result = ul.panels.predict(ul.load(fit), rows, columns=options.renamed(columns))
     if out is not None:
-        ul.io.write_table(table, out)
-    if json:
-        print_json(table)
-    else:
-        shown = markup.plain_table(markup.first_rows(table, _ROWS_SHOWN))
-        print_text(
-            shown
-            + f"\n({_ROWS_SHOWN} of {len(table['row']):,} rows)" * (len(table["row"]) > _ROWS_SHOWN)
-        )
+        ul.io.write_table(result.table(), out)
+    deliver(result, json, None)

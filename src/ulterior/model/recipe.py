@@ -176,7 +176,7 @@ def _categories(expression: Expression, rows: Rows) -> tuple[str, ...]:
     name, column = _spelled([(expression.text, None)]), _as_labels(expression.values(rows))
     if expression.kind != "name" and blanks(column).any():
         raise expression.fault(rows, blanks(column))
-    _check_spellings(name, column, rows)
+    check_spellings(name, column, rows)
     counts = np.bincount(column.codes + 1, minlength=1)
     found = _category_names(column)[np.flatnonzero(counts)].tolist()
     if not 1 < len(found) <= _MOST_CATEGORIES:
@@ -227,13 +227,13 @@ def _check_known(name: str, column: LabelColumn, known: Sequence[str], rows: Row
 
 def _check_category(name: str, values: Column, category: str, rows: Rows) -> None:
     column = _as_labels(values)
-    _check_spellings(name, column, rows, category)
+    check_spellings(name, column, rows, category)
     if not _is(name, values, category).any():
         hint = suggestion(category, _category_names(column)[1:1000].tolist())
         raise InputError(f"{name} is never {category!r}.{hint}")
 
 
-def _check_spellings(name: str, column: LabelColumn, rows: Rows, wanted: str = "") -> None:
+def check_spellings(name: str, column: LabelColumn, rows: Rows, wanted: str = "") -> None:
     """Raise if a category, or the one that is wanted, is written in two ways.
 
     Single letters are codes, in which case may matter.

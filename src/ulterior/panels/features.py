@@ -45,7 +45,13 @@ class Reading(NamedTuple):
 
 def actions_in(read: Records, model: ModelFile) -> Labels:
     """Return the actions that were taken, and any others that [available] names."""
-    seen = read.labels["action"].labels
+    codes, seen = read.labels["action"]
+    if len(seen) > 2 and not model.is_long and (counts := np.bincount(codes + 1)[1:]).min() == 1:
+        row = (codes == counts.argmin()).argmax()
+        read.table.say(
+            f"{read.place(row)}: the action {seen[codes[row]]!r} is taken nowhere else. If that is "
+            "a slip, correct it: every decision is taken to have had it on offer."
+        )
     named = [action for action in model.available if _find(seen, [action])[0] < 0]
     for action in named:
         read.table.say(f"available.{action}: that action is never chosen.{seen.suggest(action)}")

@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from ulterior.analyse.results import Analysis
 from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
-from ulterior.core.types import ArrayColumns
+from ulterior.core.text import listing
 from ulterior.imitate.maxent.irl import MaxEntFit, maxent_irl
 from ulterior.io.steps.logs import StepFormat
 from ulterior.io.tables.columns import shared_columns
@@ -77,7 +80,7 @@ def fit_panel(panel: TableSource, model: FilePath | Mapping[str, Any], **options
 
 def predict(
     fit: MaxEntFit, rows: TableSource, *, columns: Mapping[str, str] | None = None
-) -> ArrayColumns:
+) -> Analysis:
     """Return the probability of each option on offer in new rows of a panel.
 
     The rows need no choices, and may hold states or fixed values that the fit never saw. The
@@ -98,8 +101,11 @@ def predict(
         found.mdp.replace(discount=fit.mdp.discount, pair_rewards=rewards)
     ).policy
     records, pairs, steps = found.asked
-    return {
-        "row": records,
-        "action": found.mdp.actions.values[found.mdp.pairs.actions[pairs]],
-        "probability": policy.probabilities_of(steps, pairs),
-    }
+    chances, actions = policy.probabilities_of(steps, pairs), found.mdp.pairs.actions[pairs]
+    shares, labels = sums_by(actions, chances) / chances.sum(), found.mdp.actions
+    largest = (f"{labels[at]} {shares[at]:.1%}" for at in np.argsort(-shares))
+    return Analysis(
+        heading="Choice probabilities",
+        statement=f"The expected shares of these rows' choices are {listing(largest, 8)}.",
+        columns={"row": records, "action": labels.values[actions], "probability": chances},
+    )

@@ -16,7 +16,7 @@ from ulterior.io.tables.sources import TableSource
 from ulterior.io.tables.table import Table
 from ulterior.model.expressions import Column, Expression, Rows, blanks, take
 from ulterior.model.labels import LabelColumn, Labels
-from ulterior.model.recipe import check_texts
+from ulterior.model.recipe import check_spellings, check_texts
 from ulterior.panels.model_file import ModelFile, at_key
 
 _BUILT_IN = ("action", "step", "written step")
@@ -73,6 +73,9 @@ def read_panel(
     for name in {*keys, *order, *weights, *form.groups, "chosen"} & columns.keys():
         if (blank := blanks(columns[name])).any():
             raise read.fault(blank.argmax(), f"{table.header(name)} is blank.")
+    if texts is None and not model.is_long:  # A slip would become an action or a state.
+        for name in {"action", *(each.name for each in model.variables)} & read.labels.keys():
+            check_spellings(table.header(name), read.labels[name], table_rows(model, read))
     return read
 
 
