@@ -4,7 +4,18 @@ import importlib
 import inspect
 from pathlib import Path
 
-PACKAGES = ["", ".panels", ".analyse", ".report", ".routes", ".io", ".plan", ".learn", ".imitate", ".bandits"]
+PACKAGES = [
+    "",
+    ".panels",
+    ".analyse",
+    ".report",
+    ".routes",
+    ".io",
+    ".plan",
+    ".learn",
+    ".imitate",
+    ".bandits",
+]
 OPENING = """# Reference
 
 `ulterior COMMAND --help` lists a command's options, and `help(name)` the arguments of anything

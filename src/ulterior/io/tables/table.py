@@ -20,8 +20,7 @@ from ulterior.core.errors import InputError, UlteriorWarning
 from ulterior.core.frames import index_of, is_row_number, may_number_rows
 from ulterior.core.text import name_key
 from ulterior.core.types import Floats, Ints
-from ulterior.io.tables import cells, numerals, records
-from ulterior.io.tables import sources
+from ulterior.io.tables import cells, numerals, records, sources
 from ulterior.io.tables.columns import Header, check_headers, check_keys, columns_in
 from ulterior.io.tables.frames import ROWS_SEARCHED_FOR_HEADER
 from ulterior.io.tables.parquet import RowRange
