@@ -140,9 +140,16 @@ def _result(sample: Sample, sums: Floats, how: str, notes: list[str]) -> Check:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class ChoiceRates(Analysis):
-    """For each state seen: its decisions, and the observed and fitted share of `action`."""
+    """For each state seen: its decisions, and the observed and fitted share of `action`.
+
+    Attributes:
+        variables: The columns that hold the variables which the states are made of.
+        action_name: What a reader knows the action by.
+    """
 
     action: Any
+    variables: tuple[str, ...] = ()
+    action_name: str = ""
 
 
 def feature_counts(fit: Fit, data: Any = None) -> Analysis:
@@ -187,10 +194,11 @@ def action_shares(fit: Fit, data: Any = None) -> Analysis:
         )
     observed, expected = observed / observed.sum(), expected / expected.sum()
     worst = int(np.abs(observed - expected).argmax())
+    name = fit.action_name(labels[worst])
     return Analysis(
         heading="Observed and expected actions",
         statement=(
-            f"The largest gap is for {labels[worst]}: {observed[worst]:.2%} of decisions, "
+            f"The largest gap is for {name}: {observed[worst]:.2%} of decisions, "
             f"where the fit expects {expected[worst]:.2%}."
         ),
         columns={"action": labels.values, "observed": observed, "expected": expected},
@@ -212,9 +220,13 @@ def choice_rates(fit: Fit, action: Any = None, data: Any = None) -> ChoiceRates:
     columns = {"state": states.labels.values[seen], "decisions": visits[seen]}
     for header, counts in (("observed", observed), ("fitted", expected)):
         columns[header] = sums_by(states.codes, counts * is_chosen)[seen] / visits[seen]
+    variables = {k: values[seen] for k, values in fit.variables.items() if k not in columns}
+    name = fit.action_name(actions.labels[chosen])
     return ChoiceRates(
-        heading=f"How often {actions.labels[chosen]} is chosen",
+        heading=f"How often {name} is chosen",
         statement="The observed and the fitted rate in each state that offers it.",
-        columns=columns,
+        columns=columns | variables,
         action=actions.labels[chosen],
+        variables=tuple(variables),
+        action_name=name,
     )

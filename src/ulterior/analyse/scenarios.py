@@ -158,12 +158,14 @@ def _by_place(labels: Mapping[str, Any], kinds: list[str], columns: dict[str, Fl
         for at, kind in enumerate(kinds)
         for header, values in columns.items()
     }
+    # A state's variables, if it has any, say what its label does.
+    unshown = [header for header in places if "_before_" in header or "_after_" in header]
     return Analysis(
         heading="What if, place by place",
         statement="The largest changes:",
         columns={**labels, **places},
         ranked_by=f"{kinds[0]}_change" if kinds else None,
-        unshown=tuple(header for header in places if "_before_" in header or "_after_" in header),
+        unshown=(*unshown, *["state"] * (len(labels) > 1)),
     )
 
 

@@ -14,7 +14,7 @@ from ulterior.core.threads import thread_count
 
 _COMMANDS = {
     "Find a reward": {
-        "demo": ("demo:demo", "Simulate two experts, and recover their rewards."),
+        "demo": ("demo:demo", "Simulate three experts, and recover their rewards."),
         "fit": ("fit:fit", "Find the reward behind a log of decisions."),
         "routes": ("routes:app", "Fit route choice to trips; predict routes and flows."),
     },

@@ -18,7 +18,7 @@ _ABOUT = "Simulated data, written by `ulterior demo`, which overwrites it each t
 def demo(
     *, folder: Path = Path("ulterior-demo"), seed: options.Seed = 0, json: options.Json = False
 ) -> None:
-    """Simulate an expert, write its tables, and recover its reward from them.
+    """Simulate three kinds of expert, write their tables, and recover their rewards from them.
 
     Args:
         folder: Where to write the tables and the results.
@@ -29,9 +29,17 @@ def demo(
         if not json:
             display.print_text("\n\n".join(parts))
 
-    say("Simulated walkers cross a park to a cafe. What do their steps say they care about?\n")
-    from ulterior.cli.demo_data import DISCOUNT, GOAL, demo_park, demo_routes
+    say("Simulated owners keep or renew a machine each month. What do they take each to cost?\n")
+    from ulterior.cli.demo_data import DISCOUNT, GOAL, demo_panel, demo_park, demo_routes
 
+    owners = demo_panel(park, seed)
+    owners[0].save(park / "machines.fit")
+    say(
+        _comparison(*owners),
+        "That took one raw table and a model file. To fit it yourself:",
+        f"  ulterior fit {park / 'machines.csv'} --model {park / 'machines.toml'}",
+        "Simulated walkers cross a park to a cafe. What do their steps say they care about?\n",
+    )
     walks = demo_park(park, seed)
     walks[0].save(park / "park.fit")
     tables = " ".join(f"--{name} {park / name}.csv" for name in ("transitions", "features"))
@@ -47,11 +55,13 @@ def demo(
     trips = demo_routes(city, seed)
     trips[0].save(city / "city.fit")
     say(_comparison(*trips), f"Their tables are in {city}.\n")
-    write_page(walks[0], park / "park.html")
-    write_page(trips[0], city / "city.html")
-    say(f"Open the reports: {park / 'park.html'} and {city / 'city.html'}")
+    pages = {park / "machines.html": owners, park / "park.html": walks, city / "city.html": trips}
+    for path, (fit, _) in pages.items():
+        write_page(fit, path)
+    say(f"Open the reports: {text.listing(pages)}")
     if json:
-        display.print_json(_findings(*walks) | {"routes": _findings(*trips), "folder": str(folder)})
+        others = {"panel": _findings(*owners), "routes": _findings(*trips)}
+        display.print_json(_findings(*walks) | others | {"folder": str(folder)})
 
 
 def _claimed(folder: Path) -> Path:

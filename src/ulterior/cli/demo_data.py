@@ -27,6 +27,57 @@ _WALKERS = 1000
 _DRIVERS_WEIGHTS = {"length_km": -12.0, "road=main": 0.3, "left_turn": -0.8, "u_turn": -3.0}
 _BLOCKS_ACROSS, _N_TRIPS, _N_ZONES = 30, 2_000, 12
 
+_OWNERS_WEIGHTS = {"new_machine": 4.0, "upkeep": 0.8}
+_N_MACHINES, _N_MONTHS = 300, 60
+_MODEL_FILE = """\
+discount = 0.95
+
+[columns]
+episode = "machine"
+step = "month"
+action = "choice"
+
+[states.hours]
+width = 100
+bins = 30
+moves = "increments"
+reset = "action == 'renew'"
+
+[states.price]
+given = ["price"]
+
+[features]
+new_machine = "-price / 1000 * (action == 'renew')"
+upkeep = "-hours / 1000 * (action == 'keep')"
+"""
+
+
+def demo_panel(folder: Path, seed: int) -> tuple[ul.imitate.MaxEntFit, dict[str, float]]:
+    """Write machines.csv and machines.toml; return the fit of those files and the true weights."""
+    wear, price = np.divmod(np.arange(30 * 3), 3)
+    prices, bins = np.array([800, 1000, 1200]), np.arange(30)
+    rises = {0: 0.3, 1: 0.5, 2: 0.2}  # In a month, by so many bins of 100 hours.
+    ageing = np.sum(
+        [share * np.eye(30)[np.minimum(bins + by, 29)] for by, share in rises.items()], 0
+    )
+    moves = [np.kron(ageing[start], 0.1 + 0.7 * np.eye(3)) for start in (bins, 0 * bins)]
+    costs = np.column_stack([wear / 10, prices[price] / 1000]) * [*_OWNERS_WEIGHTS.values()][::-1]
+    mdp = ul.MDP(np.stack(moves, axis=1), -costs, discount=0.95, start=(wear == 0) / 3)
+    rng = np.random.default_rng(seed)
+    log = ul.simulate(
+        mdp, ul.soft_value_iteration(mdp).policy, _N_MACHINES, steps=_N_MONTHS, seed=rng
+    )
+    panel = {
+        "machine": log.episode_of,
+        "month": log.steps,
+        "hours": 100 * wear[log.states] + rng.integers(100, size=log.n_steps),
+        "price": prices[price[log.states]],
+        "choice": np.array(["keep", "renew"])[log.actions],
+    }
+    ul.io.write_table(panel, folder / "machines.csv")
+    (folder / "machines.toml").write_text(_MODEL_FILE, encoding="utf-8")
+    return ul.fit_panel(folder / "machines.csv", folder / "machines.toml"), dict(_OWNERS_WEIGHTS)
+
 
 def demo_park(folder: Path, seed: int) -> tuple[ul.imitate.MaxEntFit, dict[str, float]]:
     """Write the walkers' three tables, and return the fit of those files and the true weights."""

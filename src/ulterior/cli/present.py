@@ -50,6 +50,7 @@ def plot(
     kind: Kind | None = None,
     grid: Grid = None,
     action: str | None = None,
+    along: str | None = None,
 ) -> None:
     """Draw one picture of a saved result.
 
@@ -57,9 +58,10 @@ def plot(
         out: A .png, .svg or .pdf file.
         kind: By default, the most telling for this result.
         action: Whose rates to draw. By default, the rarest.
+        along: The variable of a panel to draw them along. By default, the most telling.
     """
     check_out(out, file)
-    ul.report.save_plot(ul.load(file), out, kind, shape=_shape(grid), action=action)
+    ul.report.save_plot(ul.load(file), out, kind, shape=_shape(grid), action=action, along=along)
     print_text(f"Wrote {out}.")
 
 

@@ -133,6 +133,15 @@ class Fit(Exportable):
         """The column by which errors are clustered, if any."""
         return self.specification.cluster
 
+    @property
+    def variables(self) -> Mapping[str, Any]:
+        """Each state's value of each variable that the states are made of, in its own units."""
+        return {}
+
+    def action_name(self, action: Any) -> str:
+        """Return what a reader knows an action by."""
+        return str(action)
+
     def difference_from(self, other: "Fit") -> str:
         """Return why its likelihood does not compare with the other's, or "" if it does."""
         is_alike = type(other) is type(self) and self.sample_of().has_same_rows(other.sample_of())

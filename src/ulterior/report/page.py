@@ -60,9 +60,7 @@ class Plot(NamedTuple):
             figure.savefig(file, format=kind, dpi=_DOTS_PER_INCH, metadata=undated)
 
 
-def plots_of(
-    result: Any, shape: tuple[int, int] | None = None, action: Any = None
-) -> dict[str, Plot]:
+def plots_of(result: Any, shape: tuple[int, int] | None = None, **of_rates: Any) -> dict[str, Plot]:
     """Return every plot that can be drawn of `result`, by kind, with the most telling first."""
     found: dict[str, Plot] = {}
     mdp = getattr(getattr(result, "solution", result), "mdp", None)
@@ -76,10 +74,14 @@ def plots_of(
         height = 0.8 + 0.27 * min(len(result.names), plots.MOST_WEIGHTS)
         add("weights", caption, plots.plot_weights, height)
     if isinstance(result, ChoiceRates) or (is_linear and mdp and result.has_sample):
-        add("rates", "Observed against fitted choices.", plots.plot_choice_rates, action=action)
-    if isinstance(mdp, MDP) and plots.cells_of(mdp.states, shape) is not None:
+        add("rates", "Observed against fitted choices.", plots.plot_choice_rates, **of_rates)
+    variables = {} if shape else plots.variables_to_draw(result)
+    if variables or (isinstance(mdp, MDP) and plots.cells_of(mdp.states, shape) is not None):
         for what in ("reward", "value"):
             caption = f"Each state's {what}. Any arrows show the policy's mean move."
+            if variables:
+                others = ", as the mean over the other variables" * (len(result.variables) > 2)
+                caption = f"Each state's {what}, by {listing(variables)}{others}."
             add(what, caption, plots.plot_grid, what=what, shape=shape)
     if isinstance(result, RouteFit) and result.kept_trips and _has_map(result.network):
         caption = "The flows that the fit expects of its own trips."
@@ -105,11 +107,12 @@ def save_plot(
     *,
     shape: tuple[int, int] | None = None,
     action: Any = None,
+    along: str | None = None,
 ) -> None:
     """Write one plot of `result`, by default its most telling, as a .png, .svg or .pdf file."""
     suffix = Path(path).suffix.lower().lstrip(".")
     check_choice("The picture's suffix", suffix, _FORMATS)
-    offered = plots_of(result, shape, action)
+    offered = plots_of(result, shape, action=action, along=along)
     if not offered or (kind and kind not in offered):
         hint = " A grid needs its shape." * (kind in ("reward", "value"))
         way = f"Its plots are: {listing(offered, 10)}." if offered else "Export its table instead."

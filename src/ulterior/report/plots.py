@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.ticker import EngFormatter, MaxNLocator
@@ -96,22 +97,35 @@ def plot_weights(fit: LinearFit, level: float = 0.95, ax: Axes | None = None) ->
 
 
 def plot_choice_rates(
-    fit: Fit | ChoiceRates, action: Any = None, data: Any = None, ax: Axes | None = None
+    fit: Fit | ChoiceRates,
+    action: Any = None,
+    data: Any = None,
+    ax: Axes | None = None,
+    *,
+    along: str | None = None,
 ) -> Axes:
     """Draw how often an action is taken, as fitted and as observed; see `analyse.choice_rates`.
 
-    States that count up one by one, such as mileages, give a curve along them. Others are pooled
+    A variable of a panel, or states that count up one by one, give a curve. Other states are pooled
     by their fitted rate, which the observed rate should then equal.
+
+    Args:
+        along: The variable. By default, the one that tells most about the fitted rate.
     """
     rates = fit if isinstance(fit, ChoiceRates) else choice_rates(fit, action, data)
-    states, visits, observed, fitted = map(rates.__getitem__, rates.columns)
-    name = f"rate of {literal(rates.action)}"
-    if _is_scale(states, fitted):
-        ax, place = axes(ax, "state", name), states.astype(np.float64)
-        order = np.argsort(place)
-        many = len(order) > MOST_VECTOR_MARKS
-        ax.plot(place[order], fitted[order], color=BLUE, label="fitted", rasterized=many)
-        bins = np.argsort(order) * min(_MOST_BINS, len(order)) // len(order)
+    visits, observed, fitted = rates["decisions"], rates["observed"], rates["fitted"]
+    name = f"rate of {literal(rates.action_name or rates.action)}"
+    if (along := _scale_of(rates, along)) is not None:
+        ax, place = axes(ax, literal(along), name), rates[along].astype(np.float64)
+        ranks = np.unique(place, return_inverse=True)[1]
+        bins = _evenly(ranks, _MOST_BINS)
+        # Where few decisions share a value, the other variables would make the curve jump about.
+        points = bins if len(rates.variables) > 1 and ranks.max() > 3 * _MOST_BINS else ranks
+        curve = (
+            sums_by(points, visits * each) / sums_by(points, visits) for each in (place, fitted)
+        )
+        ax.plot(*curve, color=BLUE, label="fitted", rasterized=points.max() > MOST_VECTOR_MARKS)
+        _number_along(ax.xaxis, place)
     else:
         ax, place = axes(ax, f"fitted {name}", f"observed {name}"), fitted
         ax.axline((0, 0), slope=1, color=BLUE, label="a perfect fit")
@@ -124,6 +138,42 @@ def plot_choice_rates(
     ax.errorbar(where, seen, reaches, fmt="o", label="observed (95% interval)", **style)
     ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0)
     return ax
+
+
+def _scale_of(rates: ChoiceRates, wanted: str | None) -> str | None:
+    """Return the column to draw the rates along, if there is one."""
+    scales = [name for name in rates.variables if _is_numeric(rates[name])]
+    if wanted is not None:
+        if not scales:
+            raise InputError(
+                f"Cannot draw along {wanted!r}: these states have no numeric variable."
+            )
+        check_choice("along", wanted, scales)
+        return wanted
+
+    def explained(name: str) -> float:
+        bins = _evenly(np.unique(rates[name], return_inverse=True)[1], _MOST_BINS)
+        totals = sums_by(bins, rates["decisions"] * rates["fitted"])
+        return float(np.sum(totals**2 / sums_by(bins, rates["decisions"])))
+
+    if scales := [name for name in scales if len(np.unique(rates[name])) > 2]:
+        return max(scales, key=explained)
+    return "state" if not rates.variables and _is_scale(rates["state"], rates["fitted"]) else None
+
+
+def _is_numeric(values: Any) -> bool:
+    return bool(values.dtype.kind in "iuf" and np.isfinite(values).all())
+
+
+def _evenly(ranks: Ints, most: int) -> Ints:
+    """Return a bin for each rank, with about as many distinct ranks in each."""
+    return np.asarray(ranks * min(most, ranks.max() + 1) // (ranks.max() + 1))
+
+
+def _number_along(axis: Axis, values: Floats) -> None:
+    """Write its numbers in full, and not as a multiple of a power of ten in the corner."""
+    axis.set_major_locator(MaxNLocator(5, integer=not (values % 1).any()))
+    axis.set_major_formatter("{x:,.10g}" if np.abs(values).max() >= 1e4 else "{x:.10g}")
 
 
 def _is_scale(states: Any, fitted: Floats) -> bool:
@@ -218,7 +268,8 @@ def plot_grid(
     """Colour each state of a fit or a solution by its reward or its value, at time 0.
 
     On a small grid, arrows show the policy's mean move. Where a reward depends on the action, it
-    is averaged over the policy's choices.
+    is averaged over the policy's choices. A panel's states are drawn by the one or two variables
+    that have the most values, as the mean over any others.
 
     Args:
         shape: (rows, columns), if the states run row by row. Otherwise each label must hold its
@@ -228,13 +279,16 @@ def plot_grid(
     result = getattr(result, "solution", result)
     if not isinstance(mdp := getattr(result, "mdp", None), MDP):
         raise InputError(f"A {type(result).__name__} has no states to draw on a grid.")
-    if (cells := cells_of(mdp.states, shape)) is None:
+    variables = {} if shape else variables_to_draw(result)
+    if (cells := cells_of(mdp.states, shape)) is None and not variables:
         raise InputError("The states' labels do not give rows and columns. Give the grid's shape.")
     chances = result.policy.pair_probabilities(0)
     if what == "reward":
         colours = mdp.pairs.sum_by_state(chances * mdp.pair_rewards)
     else:
         colours = (result if hasattr(result, "values") else soft_value_iteration(mdp)).values
+    if variables or cells is None:
+        return _draw_by_variables(variables, colours, what, ax)
     image = np.full(cells.max(axis=0) + 1, np.nan)
     image[*cells.T] = colours
     ax = axes(ax)
@@ -242,6 +296,42 @@ def plot_grid(
     if arrows and mdp.n_states <= _MOST_ARROWS:
         _draw_moves(ax, mdp, chances, cells, colours)
     ax.set_axis_off()
+    return ax
+
+
+def variables_to_draw(result: Any) -> dict[str, Any]:
+    """Return the two variables of a dynamic panel's states that have the most values."""
+    if not isinstance(result, Fit) or not result.variables or not vars(result)["mdp"].discount:
+        return {}
+    return dict(sorted(result.variables.items(), key=lambda each: -len(np.unique(each[1])))[:2])
+
+
+def _draw_by_variables(
+    variables: dict[str, Any], heights: Floats, what: str, ax: Axes | None
+) -> Axes:
+    """Draw curves along the first variable, one for each value of the second; or a heat map."""
+    (across, down, *_), columns = [*map(literal, variables), ""], [*variables.values(), 0 * heights]
+    (xs, x), (ys, y) = (np.unique(column, return_inverse=True) for column in columns[:2])
+    cells, size = y * len(xs) + x, len(xs) * len(ys)
+    counts = np.bincount(cells, minlength=size)
+    means = (sums_by(cells, heights, size) / np.where(counts, counts, np.nan)).reshape(len(ys), -1)
+    places = [each if _is_numeric(each) else list(map(literal, each)) for each in (xs, ys)]
+    if len(ys) > len(COLOURS):
+        ax = axes(ax, across, down)
+        mesh = ax.pcolormesh(*places, means, shading="nearest", cmap="viridis", rasterized=True)
+        ax.figure.colorbar(mesh, ax=ax, label=what, shrink=0.85)
+    else:
+        ax, marker = axes(ax, across, what), "." * (len(xs) < 30)
+        lines = [
+            ax.plot(places[0], row, color=colour, marker=marker)[0]
+            for row, colour in zip(means, COLOURS, strict=False)
+        ]
+        if down:
+            names = [literal(f"{each:.10g}" if _is_numeric(ys) else each) for each in ys]
+            ax.legend(lines, names, title=down, frameon=False)
+    for axis, values in [(ax.xaxis, xs), (ax.yaxis, ys)][: 1 + (len(ys) > len(COLOURS))]:
+        if _is_numeric(values):
+            _number_along(axis, values)
     return ax
 
 

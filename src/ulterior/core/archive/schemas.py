@@ -57,7 +57,7 @@ step_format ulterior.io.steps.logs.StepFormat columns first_step unordered frequ
 analysis ulterior.analyse.results.Analysis heading statement columns about notes ranked_by unshown
 bootstrap ulterior.analyse.resampling.Bootstrap *analysis draws
 check ulterior.analyse.prediction.Check *analysis
-choice_rates ulterior.analyse.prediction.ChoiceRates *analysis action
+choice_rates ulterior.analyse.prediction.ChoiceRates *analysis action variables action_name
 discount_profile ulterior.analyse.comparison.DiscountProfile *analysis discount interval cutoff
 likelihood_ratio ulterior.analyse.comparison.LikelihoodRatio *analysis statistic
     degrees_of_freedom p_value

@@ -248,6 +248,7 @@ class MaxEntFit(StepFit, LinearFit):
         start = start_of(self.mdp, self.demonstrations) if start is None else start
         mdp = self.mdp.replace(start=start)
         found = counterfactual(mdp, self.features, self.weights, features, transitions)
+        found = found._replace(places={**self.variables, **found.places})
         if not has_uncertain_paths(mdp):
             return found
         objective = self.maximand(conditioning := self.conditioning())

@@ -1,5 +1,6 @@
 """What every fit to decisions in an MDP shares, whatever the form of its reward."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -10,7 +11,7 @@ from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import renumber, sums_by
 from ulterior.core.checks import check_choice, check_positive
 from ulterior.core.errors import InputError
-from ulterior.core.text import counted, number, suggestion
+from ulterior.core.text import counted, listing, number, suggestion
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.estimation import FitSpecification
 from ulterior.estimate.fit import OTHER_CHOICES, OTHER_DATA, Fit, totals_agree
@@ -239,6 +240,15 @@ class StepFit(Fit):
         fit = self.covering(demonstrations)
         return Decisions.of(fit.mdp, demonstrations).log_likelihood(fit.policy)
 
+    @property
+    def variables(self) -> Mapping[str, Any]:
+        named = getattr(self.step_format, "variables", {})
+        return {name: values for name, values in named.items() if len(values) == self.mdp.n_states}
+
+    def action_name(self, action: Any) -> str:
+        column = getattr(self.step_format, "columns", {}).get("action")
+        return f"{column} = {action}" if column and not isinstance(action, str) else str(action)
+
     def difference_from(self, other: Fit) -> str:
         if not isinstance(other, StepFit):
             return OTHER_DATA
@@ -309,6 +319,8 @@ class StepFit(Fit):
             data += episodes if shown.ordered else ", unordered"
             data += f", with {shown.weight_kind} weights" * (shown.weight_kind is not None)
         facts = {"Model": ", ".join(model), "Data": data}
+        if self.variables and (mdp.discount or mdp.horizon):
+            facts["States"] = "; ".join(map(_described, self.variables, self.variables.values()))
         if mdp.counts is not None and (counts := mdp.counts[mdp.counts > 0]).size:
             facts["Transitions"] = (
                 f"counted from the log, with a median of {np.median(counts):,.0f} steps a pair"
@@ -318,3 +330,11 @@ class StepFit(Fit):
                 f"from {counted(len(mdp.factors.starts) - 1, 'distribution')}, counted from the log"
             )
         return facts | super().facts()
+
+
+def _described(name: str, values: Any) -> str:
+    distinct = np.unique(values).tolist()
+    if isinstance(distinct[0], str) or len(distinct) <= 3:
+        written = (each if isinstance(each, str) else f"{each:,.10g}" for each in distinct)
+        return f"{name}: {listing(written)}"
+    return f"{name}: {distinct[0]:,.10g} to {distinct[-1]:,.10g}, in {len(distinct):,} values"
