@@ -8,7 +8,16 @@ from cyclopts import Parameter
 
 import ulterior as ul
 from ulterior.cli import options
-from ulterior.cli.options import Level, Ray, Renames, Seed, listed, numeric_assignments, renamed
+from ulterior.cli.options import (
+    Level,
+    NewOptions,
+    Ray,
+    Renames,
+    Seed,
+    listed,
+    numeric_assignments,
+    renamed,
+)
 from ulterior.cli.terminal import delivering
 from ulterior.core.errors import InputError
 
@@ -27,6 +36,7 @@ def check(
     held_out: Path | None = None,
     /,
     *,
+    features: NewOptions = None,
     folds: int = 5,
     by: By = None,
     seed: Seed = 0,
@@ -40,7 +50,9 @@ def check(
         folds: How many parts to cross-validate in.
     """
     fitted = ul.load(fit)
-    data = held_out and ul.io.read_like(fitted, held_out, columns=renamed(columns))
+    data = held_out and ul.io.read_like(
+        fitted, held_out, columns=renamed(columns), features=features
+    )
     return ul.analyse.check(fitted, data, folds=folds, by=by, seed=seed, ray=ray)
 
 
@@ -50,6 +62,7 @@ def counts(
     held_out: Path | None = None,
     /,
     *,
+    features: NewOptions = None,
     actions: bool = False,
     rate_of: str | None = None,
     columns: Renames = (),
@@ -64,7 +77,9 @@ def counts(
     if actions and rate_of is not None:
         raise InputError("Give --actions or --rate-of, not both.")
     fitted = ul.load(fit)
-    data = held_out and ul.io.read_like(fitted, held_out, columns=renamed(columns))
+    data = held_out and ul.io.read_like(
+        fitted, held_out, columns=renamed(columns), features=features
+    )
     if rate_of is not None:
         return ul.analyse.choice_rates(fitted, rate_of, data)
     return (ul.analyse.action_shares if actions else ul.analyse.feature_counts)(fitted, data)

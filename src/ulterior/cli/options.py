@@ -26,6 +26,9 @@ Terminal: TypeAlias = Annotated[
     tuple[str, ...],
     Parameter(help="A state that ends the episode. May be repeated.", allow_leading_hyphen=True),
 ]
+NewOptions: TypeAlias = Annotated[
+    Path | None, Parameter(help="For held-out one-shot choices, the table of their own options.")
+]
 Renames: TypeAlias = Annotated[
     tuple[str, ...],
     Parameter(

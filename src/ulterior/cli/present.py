@@ -6,7 +6,7 @@ from typing import Annotated, Literal, TypeAlias
 from cyclopts import Parameter
 
 import ulterior as ul
-from ulterior.cli.options import Renames, renamed
+from ulterior.cli.options import NewOptions, Renames, renamed
 from ulterior.cli.terminal import check_out, print_text
 from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
@@ -26,6 +26,7 @@ def report(
     *,
     out: Path,
     held_out: Path | None = None,
+    features: NewOptions = None,
     grid: Grid = None,
     columns: Renames = (),
 ) -> None:
@@ -35,9 +36,9 @@ def report(
         out: The page, an .html file.
         held_out: Steps or trips to check a fit on. By default a small fit is cross-validated.
     """
-    check_out(out, file, held_out)
+    check_out(out, file, held_out, features)
     result, renames = ul.load(file), renamed(columns)
-    data = held_out and ul.io.read_like(result, held_out, columns=renames)
+    data = held_out and ul.io.read_like(result, held_out, columns=renames, features=features)
     ul.report.write_page(result, out, held_out=data, shape=_shape(grid))
     print_text(f"Wrote {out}.")
 

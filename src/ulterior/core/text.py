@@ -6,6 +6,7 @@ import re
 import textwrap
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import SupportsInt
 
 _ESCAPES = {code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0)]}
@@ -62,6 +63,7 @@ def suggestion(text: str, known: Sequence[str]) -> str:
     return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
 
 
+@lru_cache(4096)
 def name_key(name: str) -> str:
     """Return the form in which the names of columns are compared: "Next State" is next_state."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name)).casefold()

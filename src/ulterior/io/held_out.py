@@ -5,12 +5,20 @@ from functools import singledispatch
 from typing import Any
 
 from ulterior.core.errors import InputError
-from ulterior.imitate.maxent.steps import StepFit
+from ulterior.imitate.maxent.irl import MaxEntFit
+from ulterior.imitate.maxent.steps import StepFit, StepsInNewStates
 from ulterior.io.routes.trips import READING_OPTIONS, read_trips
-from ulterior.io.steps.logs import StepFormat
+from ulterior.io.steps.features import read_features
+from ulterior.io.steps.logs import StepFormat, read_steps
 from ulterior.io.tables.columns import shared_columns
 from ulterior.io.tables.sources import TableSource
+from ulterior.model.mdp import MDP
 from ulterior.routes.fitting import RouteFit
+
+_NO_FEATURES = (
+    "Held-out data bring a table of features only if the fit is of one-shot choices, from such a "
+    "table. Leave it out."
+)
 
 
 def read_like(
@@ -18,7 +26,8 @@ def read_like(
 ) -> Any:
     """Return steps or trips, such as held-out ones, read with the options that `fit` was.
 
-    `columns` adds to its names for columns, and `changes` replace its other options.
+    `columns` adds to its names for columns, and `changes` replace its other options. One-shot
+    choices in new choice sets come with a table of `features=`, and perhaps `fill_zero=`.
     """
     with shared_columns(columns):  # The fit's own entries may have been for its other tables.
         return read_for(fit, source, dict(columns or {}), changes)
@@ -33,11 +42,22 @@ def read_for(fit: Any, source: TableSource, columns: dict[str, str], changes: An
 @read_for.register
 def _steps(fit: StepFit, source: TableSource, columns: dict[str, str], changes: Any) -> Any:
     form: Any = fit.step_format or StepFormat()  # A model file's record reads steps too.
-    return form.steps_for(fit, source, columns, changes)
+    if (table := changes.pop("features", None)) is None:
+        return form.steps_for(fit, source, columns, changes)
+    is_myopic = fit.mdp.discount == 0 or fit.mdp.horizon == 1
+    if not (is_myopic and isinstance(fit, MaxEntFit) and isinstance(form, StepFormat)):
+        raise InputError(_NO_FEATURES)
+    use, fill_zero = fit.features.recipe or fit.names, changes.pop("fill_zero", False)
+    form = form.with_changes(columns, changes)
+    features = read_features(table, None, use=use, fill_zero=fill_zero, columns=form.columns)
+    log = read_steps(source, MDP.one_shot(features.pairs), **vars(form))
+    return StepsInNewStates.after(fit.features, log, features)
 
 
 @read_for.register
 def _trips(fit: RouteFit, source: TableSource, columns: dict[str, str], changes: Any) -> Any:
+    if changes.pop("features", None) is not None:
+        raise InputError(_NO_FEATURES)
     options = {k: v for k, v in fit.reading.items() if k in READING_OPTIONS} | changes
     options["columns"] = {**options.get("columns", {}), **columns}
     return read_trips(source, fit.network, **options)

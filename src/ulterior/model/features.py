@@ -104,7 +104,7 @@ class Features(Saveable):
         """Return `matrix` as a dense array."""
         return np.asarray(self.matrix.toarray() if sparse.issparse(self.matrix) else self.matrix)  # type: ignore[union-attr]
 
-    def of_pairs(self, pairs: Ints) -> Any:
+    def of_pairs(self, pairs: Ints | slice) -> Any:
         """Return the rows of `matrix` for these pairs."""
         return self.matrix[pairs if self.by_pair else self.pairs.states[pairs]]
 

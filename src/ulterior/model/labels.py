@@ -144,6 +144,15 @@ class Labels(Saveable):
                 merged = Labels(len(names), names)
         return merged
 
+    def followed_by(self, other: "Labels") -> "Labels":
+        """Return these labels at their own indices, and then any that only the other has."""
+        parts = [self.values, other.values[self.find(other.values) < 0]]
+        if not len(parts[1]):
+            return self
+        if parts[0].dtype.kind != parts[1].dtype.kind:
+            parts = [part.astype(str) for part in parts]
+        return Labels(sum(map(len, parts)), np.concatenate(parts))
+
     @cached_property
     def _sorted(self) -> tuple[Ints, NDArray[Any]]:
         order = np.argsort(self.values, kind="stable")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
 
 from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import frozen
@@ -122,6 +123,32 @@ class MDP(Saveable):
         saved |= {"pair_rewards": np.zeros(len(pairs)), "discount": discount, "horizon": horizon}
         ends = bool(chance_of_ending(transitions).any())
         return cls.from_saved_fields(saved | {"can_end": ends, "n_unseen": 0, "notes": ()})
+
+    @classmethod
+    def one_shot(
+        cls,
+        available: ArrayLike | Pairs,
+        *,
+        states: Iterable[Any] | None = None,
+        actions: Iterable[Any] | None = None,
+    ) -> Self:
+        """Return choices that have no future: each state is a choice set, and the discount is 0.
+
+        Args:
+            available: Whether each choice set offers each action, shape (S, A).
+
+        Example:
+            >>> MDP.one_shot([[1, 1, 0], [1, 1, 1]], actions=["bus", "car", "train"])
+            MDP(2 states, 3 actions, 0 transitions, discount=0)
+        """
+        is_made = isinstance(available, Pairs)
+        pairs = cast(Pairs, available) if is_made else Pairs.offered(available, states, actions)
+        return cls.of_pairs(pairs, sparse.csr_array((len(pairs), pairs.n_states)), 0.0, None)
+
+    @property
+    def is_one_shot(self) -> bool:
+        """Whether nothing follows any choice."""
+        return self.discount == 0 and self.horizon is None and not self.pair_transitions.nnz
 
     def _assemble(
         self, rows: assembly.Rows, timing: tuple[float, int | None], start: Any, terminal: Any

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.archive.file import Saveable
-from ulterior.core.arrays import positions_in, segment_of
+from ulterior.core.arrays import as_floats, offsets_of, positions_in, segment_of
 from ulterior.core.errors import InputError
+from ulterior.core.frames import BY_POSITION, is_frame
 from ulterior.core.resources import require_memory
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.labels import Labels
@@ -34,6 +35,24 @@ class Pairs(Saveable):
     actions: Ints
     state_labels: Labels
     action_labels: Labels
+
+    @classmethod
+    def offered(cls, available: Any, states: Any, actions: Any) -> Self:
+        """Return the pairs that a user's mask (S, A) marks, under these labels or None."""
+        if is_frame(available):
+            raise InputError(f"available is a table, and must be an array. {BY_POSITION}")
+        mask = as_floats("available", available)
+        if mask.ndim != 2 or not mask.size:
+            raise InputError(
+                f"available has shape {mask.shape}; give (choice sets, actions). If every action "
+                "is always on offer, give np.ones of that shape."
+            )
+        if len(odd := np.argwhere((mask != 0) & (mask != 1))):
+            raise InputError(f"available{odd[0].tolist()} is {mask[*odd[0]]:g}; give 1 or 0.")
+        labels = Labels.of(states, len(mask), "state"), Labels.of(actions, mask.shape[1], "action")
+        if not (counts := np.count_nonzero(mask, axis=1)).all():
+            raise InputError(f"State {labels[0][counts.argmin()]!r} offers no action. Give it one.")
+        return cls(offsets_of(counts), mask.nonzero()[1].astype(np.int32), *labels)
 
     def __len__(self) -> int:
         return len(self.actions)

@@ -16,7 +16,7 @@ from ulterior.io.steps.logs import StepFormat, StepTable
 from ulterior.io.tables.records import Records
 from ulterior.model.demonstrations import UNKNOWN
 from ulterior.model.expressions import Column, Expression, take
-from ulterior.model.labels import BLANK, LabelColumn, Labels, label_array
+from ulterior.model.labels import BLANK, LabelColumn, Labels
 from ulterior.model.mdp import MDP
 from ulterior.model.pairs import Pairs
 from ulterior.panels.features import Reading, actions_in, changed, offered, times_taken
@@ -110,9 +110,7 @@ def read_choices(
     order: Ints = np.arange(read.n_rows)
     sets, chosen = ChoiceSets(columns, Labels(read.n_rows), None), read
     if model.is_long:
-        own = read.labels["action"].labels.values
-        if new := own[actions.find(own) < 0].tolist():
-            actions = Labels(len(actions) + len(new), label_array([*actions, *new]))
+        actions = actions.followed_by(read.labels["action"].labels)
         (states, labels), taken = _choices(read), read.indices("action", actions, "the fit")
         order = read.distinct_order(states * np.int64(len(actions)) + taken, "option of a choice")
         columns = {name: take(each, order) for name, each in columns.items()}

@@ -70,11 +70,7 @@ def fit_panel(panel: TableSource, model: FilePath | Mapping[str, Any], **options
     if may_add and needs_constant(found.mdp, features.matrix):
         record = replace(record, features=recipes.with_constant())
         features, notes = record.features_of(found), [*notes, _CONSTANT]
-    mdp, log = found.mdp, found.log
-    if checked.is_one_shot:  # What-ifs are then over the choices that were seen.
-        visits = sums_by(log.states, log.counted_weights(slice(None)), mdp.n_states)
-        mdp = mdp.replace(start=visits / visits.sum())
-    fit = maxent_irl(mdp, features, log, **options)
+    fit = maxent_irl(found.mdp, features, found.log, **options)
     return replace(fit, step_format=record, notes=(*fit.notes, *notes))
 
 

@@ -1,11 +1,10 @@
 """What a fit keeps of its model file, by which it reads new rows and answers what-ifs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.archive.file import Saveable
@@ -18,14 +17,12 @@ from ulterior.io.tables.sources import TableSource
 from ulterior.model.demonstrations import Demonstrations
 from ulterior.model.expressions import Expression, parse, split_outside
 from ulterior.model.features import Features
-from ulterior.model.labels import Labels
 from ulterior.model.mdp import MDP
-from ulterior.model.pairs import Pairs
 from ulterior.panels.choice_sets import ChoiceSets, read_choices
 from ulterior.panels.features import PanelFeatures, Reading
 from ulterior.panels.model_file import ModelFile
 from ulterior.panels.reading import read_panel
-from ulterior.panels.states import StateSpace, mdp_of, read_states
+from ulterior.panels.states import StateSpace, read_states
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -72,15 +69,9 @@ class Panel(Saveable):
         found = self.read(fit, source, self.form.with_changes(columns, changes), True)
         mdp, features = found.mdp, self.features_of(found)
         log: Demonstrations = found.log
-        if isinstance(self.space, ChoiceSets):  # The fit's own choices come first.
-            old, new, count = fit.mdp.pairs, mdp.pairs, fit.mdp.n_states
-            offsets = np.append(old.offsets, len(old) + new.offsets[1:])
-            labels = Labels(len(offsets) - 1), new.action_labels
-            pairs = Pairs(offsets, np.append(old.actions, new.actions), *labels)
-            mdp, log = mdp_of(self.model, pairs), log.replace(states=log.states + count)
-            matrix = np.vstack([fit.features.matrix, features.matrix])
-            features = replace(features, pairs=pairs, matrix=matrix)
-        elif mdp.n_states == fit.mdp.n_states and mdp.horizon is None:
+        if isinstance(self.space, ChoiceSets):
+            return StepsInNewStates.after(fit.features, log, features)
+        if mdp.n_states == fit.mdp.n_states and mdp.horizon is None:
             return log
         return StepsInNewStates.of(log, mdp, features)
 

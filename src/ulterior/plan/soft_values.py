@@ -16,6 +16,7 @@ from ulterior.model.mdp import MDP
 from ulterior.model.pairs import Pairs
 from ulterior.model.policies.tabular import StochasticPolicy, TabularPolicy
 from ulterior.plan.soft.finite import FiniteSweeps
+from ulterior.plan.soft.myopic import MyopicSweeps
 from ulterior.plan.soft.stationary import StationarySweeps
 from ulterior.plan.soft.sweeps import NO_KEYS, SoftValues, Sweeps
 from ulterior.plan.solution import Solution
@@ -46,7 +47,7 @@ def soft_value_iteration(mdp: MDP, temperature: float = 1.0) -> Solution:
         bound, iterations = temperature * sweeps.error_bound, sweeps.iterations
     else:
         iterations = mdp.horizon or 1
-        ahead = ahead if n_times == 2 else np.zeros(n_states)
+        ahead = np.zeros(n_states) if mdp.horizon == 1 else ahead
         bound = temperature * _rounding_bound(scaled, iterations)
     policy = soft_policy(scaled, solved)
     return Solution(mdp, values, ahead, policy, float(bound), iterations, "soft value iteration")
@@ -62,8 +63,10 @@ def _rounding_bound(mdp: MDP, horizon: int) -> float:
 
 
 def sweeps_for(mdp: MDP) -> Sweeps:
-    """Return the work space that suits the MDP's horizon."""
-    return StationarySweeps(mdp) if mdp.horizon is None else FiniteSweeps(mdp, mdp.horizon)
+    """Return the work space that suits the MDP's horizon and discount."""
+    if mdp.horizon is not None:
+        return FiniteSweeps(mdp, mdp.horizon)
+    return StationarySweeps(mdp) if mdp.discount else MyopicSweeps(mdp)
 
 
 def solve_or_raise(

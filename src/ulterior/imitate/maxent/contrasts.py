@@ -116,6 +116,8 @@ def likelihood(decisions: Decisions) -> Contrast:
 def matching(decisions: Decisions) -> Contrast:
     """Return w · (the expert's features) − E V_0, whose gradient is the gap in feature counts."""
     mdp, shown = decisions.mdp, decisions.shown
+    if mdp.is_one_shot:  # Each choice is a whole episode.
+        return likelihood(decisions)
     if shown is not None:
         return _of_episodes(decisions, shown) if shown.ordered else _of_draws(decisions)
     if decisions.timed:  # An exact occupancy's next states are just the expected ones.

@@ -193,6 +193,8 @@ def start_of(mdp: MDP, shown: Demonstrations | Occupancy) -> Floats:
     if mdp.start is not None or not isinstance(shown, Demonstrations):
         return mdp.start_distribution()
     first = shown.offsets[:-1][np.diff(shown.offsets) > 0]
+    if mdp.is_one_shot:
+        first = np.arange(shown.n_steps)
     if mdp.horizon is not None:
         first = first[shown.steps[first] == shown.steps[first].min()]
     weights = np.ones(len(first)) if shown.weights is None else shown.weights[first]

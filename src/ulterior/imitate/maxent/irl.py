@@ -185,7 +185,8 @@ class MaxEntFit(StepFit, LinearFit):
         if data.features.names != self.names:
             raise InputError("These steps were read for another model. Use read_like on this fit.")
         rewards = data.features.rewards(self.weights)
-        mdp = data.mdp.replace(discount=self.mdp.discount, pair_rewards=rewards)
+        discount = 0 if data.mdp.is_one_shot else self.mdp.discount
+        mdp = data.mdp.replace(discount=discount, pair_rewards=rewards)
         policy = soft_value_iteration(mdp).policy
         return replace(self, mdp=mdp, features=data.features, policy=policy)
 
@@ -223,6 +224,8 @@ class MaxEntFit(StepFit, LinearFit):
         return self.mdp.horizon
 
     def discounted(self, discount: float, **changes: Any) -> "MaxEntFit":
+        if self.mdp.is_one_shot:
+            raise InputError("One-shot choices have no future, so they say nothing of a discount.")
         mdp = self.mdp.as_declared().replace(discount=float(discount))
         return self.refit(mdp=mdp, initial=None, **changes)
 

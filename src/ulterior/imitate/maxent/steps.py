@@ -31,6 +31,7 @@ from ulterior.model.demonstrations import Demonstrations, Occupancy
 from ulterior.model.features import Features
 from ulterior.model.labels import LabelColumn, Labels
 from ulterior.model.mdp import MDP
+from ulterior.model.pairs import Pairs
 from ulterior.model.policies.tabular import TabularPolicy
 from ulterior.plan.soft_values import solve_or_raise, sweeps_for
 
@@ -76,6 +77,25 @@ class StepsInNewStates(Demonstrations):
         made = cls.from_rows(**log.saved_fields())
         vars(made).update(mdp=mdp, features=features)
         return made
+
+    @classmethod
+    def after(cls, fitted: Features, log: Demonstrations, features: Features) -> Self:
+        """Return one-shot choices in sets of their own, which follow those that were `fitted`."""
+        old, new = fitted.pairs, features.pairs
+        actions = old.action_labels.followed_by(new.action_labels)
+        codes = actions.find(new.action_labels.values).astype(np.int32)
+        order = np.argsort(new.states * np.int64(len(actions)) + codes[new.actions], kind="stable")
+        states = old.state_labels.followed_by(new.state_labels)
+        count = old.n_states + new.n_states
+        pairs = Pairs(
+            np.append(old.offsets, len(old) + new.offsets[1:]),
+            np.append(old.actions, codes[new.actions[order]]),
+            states if len(states) == count else Labels(count),
+            actions,
+        )
+        matrix = np.vstack([fitted.for_pairs(fitted.dense()), features.matrix[order]])
+        log = log.replace(states=log.states + old.n_states, actions=codes[log.actions])
+        return cls.of(log, MDP.one_shot(pairs), replace(features, pairs=pairs, matrix=matrix))
 
     def select(self, episodes: Any) -> Self:
         return self.of(super().select(episodes), self.mdp, self.features)
@@ -311,6 +331,8 @@ class StepFit(Fit):
         model = [counted(mdp.n_states, "state"), counted(mdp.n_actions, "action")]
         model += [f"discount {number(mdp.discount, 10)}"]
         model += [f"horizon {mdp.horizon:,}" if mdp.horizon else "no horizon"]
+        if mdp.is_one_shot:
+            model = [f"one-shot choices in {counted(mdp.n_states, 'choice set')}", model[1]]
         data = counted(round(self.n_observations), "decision")
         if isinstance(shown, Occupancy):
             data = "an exact occupancy"

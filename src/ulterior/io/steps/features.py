@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ulterior.core.arrays import offsets_of, renumber
 from ulterior.core.database import write_table
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
@@ -12,6 +13,7 @@ from ulterior.core.types import Bools, Floats, Ints
 from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource
 from ulterior.io.tables.table import Table
+from ulterior.model.checking.binding import listed_in
 from ulterior.model.expressions import Rows, parse, quoted, split_outside
 from ulterior.model.features import Features, differing_at_terminal
 from ulterior.model.labels import BLANK, LabelColumn
@@ -19,12 +21,10 @@ from ulterior.model.mdp import MDP
 from ulterior.model.pairs import Pairs
 from ulterior.model.recipe import FeatureRecipe
 
-_WHERE = "the transitions"
-
 
 def read_features(
     source: TableSource,
-    mdp: MDP,
+    mdp: MDP | None,
     *,
     use: str | Sequence[str] | FeatureRecipe | None = None,
     fill_zero: bool = False,
@@ -33,7 +33,8 @@ def read_features(
     """Return the features in a table `state`, perhaps `action`, then a column for each feature.
 
     There must be exactly one row for each state, or for each available pair. If the MDP was
-    counted from a log, rows for the states and pairs that it lacks are passed over.
+    counted from a log, rows for the states and pairs that it lacks are passed over. With no
+    MDP, the rows are the options of one-shot choices, and `MDP.one_shot` takes their `pairs`.
 
     Args:
         use: The columns that are features, or expressions of them. By default, all the others.
@@ -43,7 +44,8 @@ def read_features(
         columns: Your own names for the columns, as {"state": "zone"}.
     """
     use = [each.strip() for each in split_outside(use)] if isinstance(use, str) else use
-    table = Table(source, "features", ["state"], columns, [mdp.states, mdp.actions])
+    known = [mdp.states, mdp.actions] if mdp else []
+    table = Table(source, "features", ["state"] if mdp else ["state", "action"], columns, known)
     keys = ["state", "action"] if table.has("action") else ["state"]
     if use is None or isinstance(use, FeatureRecipe):
         table.require_headers()
@@ -52,7 +54,8 @@ def read_features(
     ):
         raise InputError(f"{table.name} has no column of features beside {' and '.join(keys)}.")
     texts = [quoted(table.header(each)) if table.has(each) else each for each in wanted]
-    recipe = _part_for(table, wanted, use) if isinstance(use, FeatureRecipe) else None
+    recipe = use if isinstance(use, FeatureRecipe) else None
+    recipe = _part_for(table, wanted, recipe) if recipe and mdp else recipe
     used = recipe.uses() if recipe else [name for text in texts for name in parse(text).names]
     names = [name for name in dict.fromkeys(used) if name not in keys]
     labels = [name for name in names if table.is_text(name)]
@@ -67,7 +70,7 @@ def read_features(
             )
     for name in numbers if fill_zero else ():
         read.numbers[name][np.isnan(read.numbers[name])] = 0
-    by_pair = len(keys) == 2
+    by_pair, mdp = len(keys) == 2, mdp or MDP.one_shot(_options(read))
     states, owners = _owners(read, mdp, by_pair)
     rows = np.flatnonzero(owners >= 0)
     if not len(rows):
@@ -112,11 +115,21 @@ def _part_for(table: Table, headers: Sequence[str], recipe: FeatureRecipe) -> Fe
     return recipe.only([at for at, each in enumerate(uses) if each & {*headers}])
 
 
+def _options(read: Records) -> Pairs:
+    """Return the pairs that a table has rows for."""
+    (states, state_labels), (actions, labels) = read.labels["state"], read.labels["action"]
+    if (blank := actions == BLANK).any():
+        raise read.fault(blank.argmax(), f"{read.table.header('action')} is blank.")
+    keys = renumber(states * np.int64(len(labels)) + actions, len(state_labels) * len(labels))[0]
+    states, actions = np.divmod(keys, len(labels))
+    return Pairs(offsets_of(np.bincount(states)), actions.astype(np.int32), state_labels, labels)
+
+
 def _owners(read: Records, mdp: MDP, by_pair: bool) -> tuple[Ints, Ints]:
     """Return each row's state, and its state or pair; −1 for a row to pass over."""
-    strict = mdp.counts is None
+    strict, where = mdp.counts is None, listed_in(mdp)
     codes, labels = read.labels["state"]
-    states = read.indices("state", mdp.states, _WHERE) if strict else None
+    states = read.indices("state", mdp.states, where) if strict else None
     states = mdp.states.find(labels.values)[codes] if states is None else states
     if not by_pair:
         return states, states
@@ -126,7 +139,7 @@ def _owners(read: Records, mdp: MDP, by_pair: bool) -> tuple[Ints, Ints]:
         raise read.fault(blank.argmax(), f"{read.table.header('action')} is blank.")
     read.labels["action"] = LabelColumn(np.where(ignored, BLANK, codes), labels).compacted()
     if strict:
-        actions = read.indices("action", mdp.actions, _WHERE)
+        actions = read.indices("action", mdp.actions, where)
     else:
         actions = mdp.actions.find(labels.values)[codes]
     pairs = np.where(states >= 0, mdp.pairs.find(np.maximum(states, 0), actions), -1)
@@ -135,7 +148,7 @@ def _owners(read: Records, mdp: MDP, by_pair: bool) -> tuple[Ints, Ints]:
         raise read.fault(
             row,
             f"action {mdp.actions[actions[row]]!r} is unavailable in state "
-            f"{mdp.states[states[row]]!r}: the transitions have no row for it. Add it there, or "
+            f"{mdp.states[states[row]]!r}: {where} have no row for it. Add it there, or "
             "remove it here.",
         )
     return states, pairs

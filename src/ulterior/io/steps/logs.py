@@ -18,7 +18,7 @@ from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource
 from ulterior.io.tables.table import Table
 from ulterior.model.checking.assembly import check_timing, terminal_mask
-from ulterior.model.checking.binding import pairs_taken
+from ulterior.model.checking.binding import listed_in, pairs_taken
 from ulterior.model.counting import count_mdp
 from ulterior.model.demonstrations import UNKNOWN, Demonstrations, Stopping, pick_weights
 from ulterior.model.labels import BLANK, LabelColumn, Labels
@@ -208,9 +208,17 @@ class StepTable:
     def against(self, mdp: MDP) -> Demonstrations:
         """Return the steps as indices into the MDP's labels, checked against its transitions."""
         read = self.choices(mdp.states, mdp.terminal)
-        log, rows = self.under(read, mdp.states, mdp.actions, mdp.terminal)
+        if mdp.is_one_shot:
+            read = replace(read, labels={n: c for n, c in read.labels.items() if n != "next_state"})
+        log, rows = self.under(read, mdp.states, mdp.actions, mdp.terminal, listed_in(mdp))
         pairs_taken(mdp, log, _placer(read, rows))
         return log
+
+    @property
+    def may_take_every_pair(self) -> bool:
+        """Whether it has as many rows as its states and actions make pairs."""
+        states, actions = (self._read.labels[name].labels for name in ("state", "action"))
+        return self._read.n_rows >= len(states) * len(actions)
 
     def states(self) -> Labels:
         """Return every state that the table names."""
@@ -227,15 +235,20 @@ class StepTable:
         return replace(self._read, labels=self._read.labels | {"action": chosen})
 
     def under(
-        self, read: Records, state_labels: Labels, action_labels: Labels, terminal: Bools
+        self,
+        read: Records,
+        state_labels: Labels,
+        action_labels: Labels,
+        terminal: Bools,
+        where: str = _WHERE,
     ) -> tuple[Demonstrations, Ints | slice]:
         """Return `choices` as indices into these labels, and the row that each step came from.
 
         A last row with no action only arrives, and is no step.
         """
         time, rows, place = self.time, self.time.order, _placer(read, self.time.order)
-        states = read.indices("state", state_labels, _WHERE)[rows]
-        actions = read.indices("action", action_labels, _WHERE)[rows]
+        states = read.indices("state", state_labels, where)[rows]
+        actions = read.indices("action", action_labels, where)[rows]
         ahead = np.where(time.continues, np.roll(states, -1), np.int32(UNKNOWN))
         if "next_state" in read.labels:
             written = read.indices("next_state", state_labels, _WHERE)[rows]

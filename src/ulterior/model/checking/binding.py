@@ -24,6 +24,11 @@ def pairs_taken(
     return taken
 
 
+def listed_in(mdp: MDP) -> str:
+    """Return what lists an MDP's pairs, for a message."""
+    return "the options on offer" if mdp.is_one_shot else "the transitions"
+
+
 def _checked_pairs(
     mdp: MDP, shown: Demonstrations, rows: slice, place: Callable[[int], str]
 ) -> Ints:
@@ -41,7 +46,7 @@ def _checked_pairs(
         (ahead < ENDED) | (ahead >= mdp.n_states),
         lambda row: f"the next state's index {ahead[row]} is not from 0 to {mdp.n_states - 1}.",
     )
-    deciding = ~mdp.terminal[states]
+    deciding, where = ~mdp.terminal[states], listed_in(mdp)
     refuse(
         deciding & ((actions < 0) | (actions >= mdp.n_actions)),
         lambda row: f"action index {actions[row]} is not from 0 to {mdp.n_actions - 1}.",
@@ -51,7 +56,7 @@ def _checked_pairs(
         pairs < 0,
         lambda row: (
             f"action {mdp.actions[actions[row]]!r} is unavailable in state "
-            f"{mdp.states[states[row]]!r}: the transitions have no row for it."
+            f"{mdp.states[states[row]]!r}: {where} have no row for it."
         ),
     )
     if mdp.horizon is not None and shown.ordered:
@@ -70,6 +75,8 @@ def _checked_pairs(
             f"{mdp.states[ahead[row]]!r}. Start a new episode there."
         ),
     )
+    if mdp.is_one_shot:  # Any choice set may come next.
+        return pairs
     chances = _entries(mdp.pair_transitions, pairs, np.maximum(ahead, 0))
     if (ended := ahead == ENDED).any():
         chances[ended] = mdp.ending[pairs[ended]]

@@ -101,7 +101,6 @@ class Sweeps(ABC):
 
     def __init__(self, mdp: MDP) -> None:
         self.mdp = self._given = mdp
-        self._layout = Layout(mdp)
         self._problem: _Problem | None = None
         self._prepared: tuple[Features, kernels.Tangents] | None = None
 
@@ -164,8 +163,8 @@ class Sweeps(ABC):
     def likelihood(self, choices: Cells) -> Likelihood:
         """Return the log-likelihood of choices, whose keys are time * pairs + pair."""
 
-    @abstractmethod
-    def _sweep_derivative(self, work: kernels.Tangents, cells: Cells, by: Weighting) -> None: ...
+    def _sweep_derivative(self, work: kernels.Tangents, cells: Cells, by: Weighting) -> None:
+        raise NotImplementedError  # An engine writes either this or `differentiate`.
 
     def differentiate(
         self, features: Features, cells: Cells, by: Weighting, probes: Ints = NO_KEYS
@@ -209,6 +208,10 @@ class Sweeps(ABC):
             probes=NO_KEYS,
             probed=np.empty((0, 2, width)),
         )
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout(self._given)
 
     @cached_property
     def _state_parts(self) -> Ints:
