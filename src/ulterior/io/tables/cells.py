@@ -34,6 +34,10 @@ class WholeNumbers:
             WHEN {whole}::VARCHAR = {cell}::VARCHAR AND {whole} > {self._unread} THEN {whole}
             ELSE {self._unread} END::INT{bits // 8}"""
 
+    def can_take(self, values: NDArray[Any]) -> bool:
+        """Return whether an array can stand for its own codes."""
+        return values.dtype.kind in "iu" and int(values.min()) > self._unread
+
     def has_read(self, codes: Ints) -> bool:
         """Return whether every cell was blank or a plain integer of its size."""
         return not (codes == self._unread).any()

@@ -16,12 +16,13 @@ import numpy as np
 from ulterior.core.database import from_columns
 from ulterior.core.errors import InputError
 from ulterior.core.formats import ARROW_STREAM, Format
-from ulterior.core.frames import columns_of, columns_with_index, headers_of, is_pandas
+from ulterior.core.frames import columns_of, columns_with_index, headers_of, is_pandas, plain_array
 from ulterior.core.text import listing, name_key
 from ulterior.io.tables.columns import family_of
 
 # What DuckDB cannot take from Polars or Arrow, by the start of the type's name.
 _FOREIGN = ("Object", "Int128", "UInt128", "Float16", "halffloat", "decimal256", "extension")
+_NUMBERS = re.compile("bool|u?int(8|16|32)|int64|float(32|64)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,27 @@ def open_frame(connection: duckdb.DuckDBPyConnection, frame: Any, name: str) -> 
     # A stream can be read only once.
     (stream := connection.register("stream", frame).table("stream")).create("frame")
     return Opened(connection.table("frame"), stream.columns)
+
+
+def held_numbers(source: Any) -> list[tuple[str, Any]] | None:
+    """Return the headers of a pandas or Polars frame or a mapping, each with its array of numbers.
+
+    The array is None for any other kind of column, and the result for any other kind of source.
+    """
+    is_held = isinstance(source, Mapping) or hasattr(type(source), "get_columns")
+    if not (is_held or (is_pandas(source) and source.ndim == 2)):
+        return None
+    columns = columns_with_index(source)
+    if not all(hasattr(values, "dtype") and len(values.shape) == 1 for _, values in columns):
+        return None
+    if len(lengths := {len(values) for _, values in columns}) != 1 or 0 in lengths:
+        return None
+
+    def numbers(values: Any) -> Any:
+        array = plain_array(values) if _NUMBERS.fullmatch(str(values.dtype)) else None
+        return array if array is not None and array.dtype.kind in "biuf" else None
+
+    return [(header, numbers(values)) for header, values in columns]
 
 
 def _from_pandas(connection: duckdb.DuckDBPyConnection, frame: Any) -> Opened:

@@ -9,8 +9,9 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import IntEnum
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from ulterior.core.text import name_key
 from ulterior.core.types import Floats, Ints
 from ulterior.io.tables import cells, numerals, records, sources
 from ulterior.io.tables.columns import Header, check_headers, check_keys, columns_in
-from ulterior.io.tables.frames import ROWS_SEARCHED_FOR_HEADER
+from ulterior.io.tables.frames import ROWS_SEARCHED_FOR_HEADER, Opened, held_numbers
 from ulterior.io.tables.parquet import RowRange
 from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource, is_path, open_source, reading, stored_format
@@ -32,6 +33,8 @@ _ROWS_JUDGED = 10_000
 _NUMERIC = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|BOOLEAN|DECIMAL\(.*\)|FLOAT|DOUBLE")
 _TOTAL = r"(?i) *((grand|sub)[ -]?)?(totals?|totale|sum|summe|gesamt) *:? *"
 _ROUNDING_OF_TOTALS = 0.005
+
+_Scan: TypeAlias = tuple[dict[int, cells.Coder], Ints, list[Any]]
 
 
 class Table(Header):
@@ -62,20 +65,18 @@ class Table(Header):
             {name_key(name), name_key(columns.get(name) or name)}
             for name in required or columns_in(role)
         ]
-        self._connection, self._known = connect(), known
+        self._source, self._role, self._wanted, self._known = source, role, wanted, known
         self._said: set[str] = set()
+        self._skipped, self._points_in_doubt = 0, False
+        # Starting DuckDB takes longer than a small fit, so numbers in memory are read without it.
+        held = held_numbers(source) or []
+        self._held = {at: array for at, (_, array) in enumerate(held) if array is not None}
         with reading(self.name):
-            opened = open_source(self._connection, source, self.name, role, wanted)
             self._path = Path(source) if stored_format(source) == "csv" else None
-            self._value_labels = opened.value_labels
-            kinds = list(map(str, opened.rows.types))
-            self._is_text = [not _NUMERIC.fullmatch(kind) for kind in kinds]
-            self._rows = opened.rows.project(", ".join(map(_plain_sql, range(len(kinds)), kinds)))
-            self._skipped, written, self._points_in_doubt = 0, opened.headers, False
-            if written is None:
+            if (written := [header for header, _ in held] or self._opened.headers) is None:
                 names = [*required, *columns.values(), *columns_in(role)]
                 self._skipped, written = self._find_header(names)
-            self._connection.execute("SET VARIABLE written = ?::VARCHAR[]", [written])
+        self._header_cells = written
         written = [re.sub(FORMULA_GUARD, r"\1", (text or "").strip()) for text in written]
         super().__init__(self.name, written, columns)
         unnamed = any(title is None and of.dtype.kind == "O" for title, of in index_of(source))
@@ -89,6 +90,28 @@ class Table(Header):
                 )
             self._position(name)
         check_headers(columns, role, self.name, self.headers)
+
+    @cached_property
+    def _connection(self) -> Any:
+        return connect()
+
+    @cached_property
+    def _opened(self) -> Opened:
+        with reading(self.name):
+            return open_source(self._connection, self._source, self.name, self._role, self._wanted)
+
+    @cached_property
+    def _is_text(self) -> list[bool]:
+        with reading(self.name):
+            return [not _NUMERIC.fullmatch(str(kind)) for kind in self._opened.rows.types]
+
+    @cached_property
+    def _rows(self) -> Any:
+        rows = self._opened.rows
+        with reading(self.name):
+            return rows.project(
+                ", ".join(_plain_sql(at, str(of)) for at, of in enumerate(rows.types))
+            )
 
     def _find_header(self, names: Sequence[str]) -> tuple[int, list[str]]:
         """Return the first row that names the most of these columns, and the rows up to it."""
@@ -131,8 +154,10 @@ class Table(Header):
         With `units`, a quantity such as "5 km" counts as a number.
         """
         at = self._position(name)
-        if at in self._value_labels or not self._is_text[at]:
-            return at in self._value_labels
+        if at in self._held:
+            return False
+        if at in self._opened.value_labels or not self._is_text[at]:
+            return at in self._opened.value_labels
         with reading(self.name):
             below = self._rows.limit(2**62, self._skipped).project(f"trim(c{at}) AS cell")
             first = below.filter("cell <> ''").limit(_ROWS_JUDGED)
@@ -172,30 +197,44 @@ class Table(Header):
         label_at = {name: self._position(name) for name in labels}
         number_at = {name: self._position(name) for name in [*numbers, *times]}
         with reading(self.name):
-            plain = self._columns_of_integers([*label_at.values()])
-            coders, shapes, arrays = self._scan([*label_at.values()], [*number_at.values()], plain)
+            positions = [*label_at.values()], [*number_at.values()]
+            held = self._from_memory(*positions)
+            coders, shapes, arrays = held or self._scan(
+                *positions, self._columns_of_integers(positions[0])
+            )
             if (kept := self._data_rows(shapes)) is not None:
                 arrays = [array[kept] for array in arrays]
             read = Records(self, len(shapes if kept is None else kept), {}, {}, kept)
             if not read.n_rows:
                 raise InputError(f"{self.name} has a header but no rows.")
             for name, at in label_at.items():
-                texts = self._value_labels.get(at)
+                texts = None if held else self._opened.value_labels.get(at)
                 read.labels[name] = records.labels_of(read, name, arrays.pop(0), coders[at], texts)
                 if not may_go_unused:
                     records.remark_on_case(read, name)
                 if name not in blank_ok and (codes := read.labels[name].codes).min() == BLANK:
                     raise read.fault(codes.argmin(), f"{self.header(name)} is blank.")
             read.numbers.update(zip(number_at, arrays, strict=True))
-            texts_at = {name: f"c{at}" for name, at in number_at.items() if self._is_text[at]}
-            rows = slice(self._skipped, None) if kept is None else kept + self._skipped
-            again = records.Rereader(read, self._rows, rows, texts_at)
-            for name in times:
-                again.as_times(name, within)
-            again.as_numbers(self._points_in_doubt, typed=numbers if self._path else ())
+            if not held:
+                texts_at = {name: f"c{at}" for name, at in number_at.items() if self._is_text[at]}
+                rows = slice(self._skipped, None) if kept is None else kept + self._skipped
+                again = records.Rereader(read, self._rows, rows, texts_at)
+                for name in times:
+                    again.as_times(name, within)
+                again.as_numbers(self._points_in_doubt, typed=numbers if self._path else ())
             for name in number_at:
                 records.check_numbers(read, name, name in blank_ok, name in infinite_ok)
         return read
+
+    def _from_memory(self, label_at: Sequence[int], number_at: Sequence[int]) -> _Scan | None:
+        """Return what `_scan` would, if all is held as numbers and every row begins with one."""
+        held, coders = self._held, {at: cells.WholeNumbers(at) for at in label_at}
+        if not {0, *label_at, *number_at} <= held.keys() or not all(self._written):
+            return None
+        if np.isnan(held[0]).any() or not all(coders[at].can_take(held[at]) for at in label_at):
+            return None
+        arrays = [held[at] for at in label_at] + [held[at].astype(np.float64) for at in number_at]
+        return dict(coders), np.full(len(held[0]), Shape.DATA, np.int8), arrays
 
     def _columns_of_integers(self, positions: Sequence[int]) -> dict[int, cells.WholeNumbers]:
         """Return a reader for each column whose first rows hold nothing but integers."""
@@ -213,11 +252,12 @@ class Table(Header):
         label_at: Sequence[int],
         number_at: Sequence[int],
         plain: Mapping[int, cells.WholeNumbers],
-    ) -> tuple[dict[int, cells.Coder], Ints, list[Any]]:
+    ) -> _Scan:
         """Return how labels were coded, the rows' shapes, and the codes and then the numbers.
 
         The label columns `plain` are taken to hold only integers, unless they turn out not to.
         """
+        self._connection.execute("SET VARIABLE written = ?::VARCHAR[]", [self._header_cells])
         coders: dict[int, cells.Coder] = dict(plain)
         coders |= cells.survey(self._connection, self._rows, {*label_at} - {*plain})
         doubt, codes = self._points_in_doubt, [coders[at].code_sql for at in label_at]
