@@ -253,9 +253,11 @@ class Occupancy(Saveable):
     """An expert's exact occupancy, in place of a sample: what `ulterior.occupancy` returns.
 
     Attributes:
-        masses: The discounted occupancy (S, A), or that of each step (H, S, A). Any scale will
-            do, except that an (S, A) array for an MDP with both a horizon and terminal states
-            must count expected visits in one episode. A frame is matched by its labels.
+        masses: The discounted occupancy (S, A), or that of each step (H, S, A). Or visits to
+            states alone, (S,) or (H, S), if no feature depends on the action. Any scale will
+            do, except that a sum over time must count expected visits in one episode if the MDP
+            has both a horizon and a way to end, or if the unseen actions decide whether it ends.
+            A frame, a Series or a mapping is matched by its labels.
     """
 
     masses: Floats

@@ -104,6 +104,8 @@ class Contrast:
 
 def likelihood(decisions: Decisions) -> Contrast:
     """Return Σ log π_h(a|s)."""
+    if decisions.states_only:
+        raise InputError("Visits to states show no choices, and so have no likelihood. Match them.")
     if not decisions.timed:
         raise InputError(
             "With a horizon, the likelihood needs the time of each decision. For unordered draws "
@@ -116,7 +118,7 @@ def likelihood(decisions: Decisions) -> Contrast:
 def matching(decisions: Decisions) -> Contrast:
     """Return w · (the expert's features) − E V_0, whose gradient is the gap in feature counts."""
     mdp, shown = decisions.mdp, decisions.shown
-    if mdp.is_one_shot:  # Each choice is a whole episode.
+    if mdp.is_one_shot and decisions.timed:  # Each choice is a whole episode.
         return likelihood(decisions)
     if shown is not None:
         return _of_episodes(decisions, shown) if shown.ordered else _of_draws(decisions)

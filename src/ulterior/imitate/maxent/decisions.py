@@ -27,7 +27,8 @@ class Decisions:
 
     Attributes:
         keys: time * pairs + pair. The time is 0 if the MDP has no horizon or `timed` is false.
-        timed: False if the MDP has a horizon, but the times of the decisions are unknown.
+        timed: False if the MDP has a horizon, but the times of the decisions are unknown; and
+            for visits to `states_only`, which are shared evenly among each state's pairs.
         shown: The demonstrations that they come from, and `rows` which of their rows.
     """
 
@@ -37,6 +38,7 @@ class Decisions:
     timed: bool = True
     shown: Demonstrations | None = None
     rows: Ints | slice | None = None
+    states_only: bool = False
 
     @classmethod
     def of(cls, mdp: MDP, observed: Demonstrations | Occupancy) -> Self:
@@ -56,20 +58,40 @@ class Decisions:
     def _of_occupancy(cls, mdp: MDP, grid: Floats) -> Self:
         shape = (mdp.n_states, mdp.n_actions)
         if grid.shape != shape and grid.shape != (mdp.horizon, *shape):
-            by_step = f", or {(mdp.horizon, *shape)} for each step" * bool(mdp.horizon)
-            raise InputError(f"The occupancy has shape {grid.shape}; give {shape}{by_step}.")
+            if grid.shape in (shape[:1], (mdp.horizon, mdp.n_states)):
+                return cls._of_visits(mdp, grid)
+            by_step = f" For each step, put an axis of {mdp.horizon} first." * bool(mdp.horizon)
+            raise InputError(
+                f"The occupancy has shape {grid.shape}; give {shape}, or {shape[:1]} for visits "
+                f"to states alone.{by_step}"
+            )
         masses, timed = mdp.pairs.from_grid(grid), mdp.horizon is None or grid.ndim == 3
-        # Scaled to one episode, which is the scale that tolerances and penalties expect.
-        if mdp.horizon is None:
-            masses /= masses @ (1 - mdp.discount * (1 - mdp.ending)) or masses.sum()
-        elif timed:
-            masses /= masses.sum(axis=1).max()
-        elif not mdp.can_end:
-            masses *= (mdp.discount ** np.arange(mdp.horizon)).sum() / masses.sum()
+        masses /= _episodes_in(masses, mdp) or 1
         if timed:
             masses[..., mdp.terminal[mdp.pairs.states]] = 0
         keys = np.flatnonzero(masses)
         return cls(mdp, keys, masses.ravel()[keys], timed)
+
+    @classmethod
+    def _of_visits(cls, mdp: MDP, visits: Floats) -> Self:
+        states, n_episodes = mdp.pairs.states, None
+        masses = (visits / np.diff(mdp.pairs.offsets))[..., states]
+        if visits.ndim == 2:
+            if not (n_episodes := visits[0].sum()):
+                raise InputError("The occupancy has no visits at step 0, where episodes start.")
+            mdp = mdp.replace(start=visits[0] / n_episodes)
+            masses = mdp.discount ** np.arange(len(masses)) @ masses
+        elif np.allclose(mdp.ending, mdp.ending[mdp.pairs.offsets[states]]) or not mdp.discount:
+            n_episodes = _episodes_in(masses, mdp)
+        total, ended = visits.sum(), visits[..., mdp.terminal].sum()
+        if not n_episodes and (total < 1 + 1e-6 or max(ended, total / _longest(mdp)) > 1 + 1e-6):
+            raise InputError(
+                f"These visits add up to {total:g}, with {ended:g} in terminal states, so they are "
+                "not those of one episode. In this MDP they do not show how long an episode lasts: "
+                "divide the discounted counts by the number of episodes."
+            )
+        keys = np.flatnonzero(masses)
+        return cls(mdp, keys, masses[keys] / (n_episodes or 1), False, states_only=True)
 
     def units(self, cluster: str | None = None) -> Units:
         """Return the independent units: the episodes, or the labels of the group `cluster`."""
@@ -140,6 +162,25 @@ class Decisions:
         choices, chances = self.menus[0], policy.probabilities_of(*self.menus[1:])
         best = np.maximum.reduceat(chances, choices.offsets[:-1])[choices.menu_of]
         return np.asarray((chances / best)[choices.taken])
+
+
+def _episodes_in(masses: Floats, mdp: MDP) -> float | None:
+    """Return how many episodes an occupancy of pairs stands for, if that can be told.
+
+    Tolerances and penalties expect the scale of one.
+    """
+    if mdp.horizon is None:
+        return float(masses @ (1 - mdp.discount * (1 - mdp.ending)) or masses.sum())
+    if masses.ndim == 2:
+        return float(masses.sum(axis=1).max())
+    return None if mdp.can_end and mdp.discount else float(masses.sum() / _longest(mdp))
+
+
+def _longest(mdp: MDP) -> float:
+    """Return the discounted length of an episode that nothing ends but the horizon."""
+    if mdp.discount == 1:
+        return mdp.horizon or math.inf
+    return float((1 - mdp.discount ** (mdp.horizon or math.inf)) / (1 - mdp.discount))
 
 
 def tally(keys: Ints, weights: Floats, n_possible: int) -> tuple[Ints, Floats]:

@@ -115,7 +115,7 @@ def maxent_irl(
         array([1.0986])
     """
     features = Features.of(features, mdp.pairs, names)
-    observed, decisions = checked_decisions(mdp, demonstrations)
+    observed, decisions = checked_decisions(mdp, features, demonstrations)
     if solver == "gradient":
         if estimator == "likelihood" or errors not in (None, "none") or cluster or checkpoint:
             raise InputError(
@@ -393,7 +393,9 @@ class _Problem:
         for discount in 1 - np.logspace(-1, -7, 7):
             if self.objective.at(start):
                 return start
-            decisions = replace(self.decisions, mdp=mdp.replace(discount=discount))
+            # Any choices will do for this, even those that stand in for visits to states.
+            changes: dict[str, Any] = {"timed": True, "states_only": False}
+            decisions = replace(self.decisions, mdp=mdp.replace(discount=discount), **changes)
             eased = WeightObjective(RewardObjective(decisions), self.objective.features)
             rough = replace(chosen, errors="none", max_iterations=100)
             with quietly():

@@ -134,7 +134,7 @@ def neural_irl(
             next to nothing for an exact occupancy, which has no noise to be learned.
     """
     given = Features.of(features, mdp.pairs)
-    observed, decisions = checked_decisions(mdp, demonstrations)
+    observed, decisions = checked_decisions(mdp, given, demonstrations)
     if l2 is None:
         l2 = 1e-6 if isinstance(observed, Occupancy) else 1.0
     specification = MaxEntSpecification(

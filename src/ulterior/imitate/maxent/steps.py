@@ -104,7 +104,9 @@ class StepsInNewStates(Demonstrations):
         return self.of(super().replace(**changes), self.mdp, self.features)
 
 
-def checked_decisions(mdp: MDP, given: Any) -> tuple[Demonstrations | Occupancy, Decisions]:
+def checked_decisions(
+    mdp: MDP, features: Features, given: Any
+) -> tuple[Demonstrations | Occupancy, Decisions]:
     """Return a user's demonstrations and their decisions, if the MDP explains where they stop."""
     if isinstance(given, np.ndarray) and given.dtype.kind == "f":
         given = Occupancy(given)
@@ -118,6 +120,15 @@ def checked_decisions(mdp: MDP, given: Any) -> tuple[Demonstrations | Occupancy,
     decisions = Decisions.of(mdp.as_counted(), given)
     if isinstance(given, Demonstrations):
         check_stops(given, decisions.mdp)
+    if decisions.states_only and features.by_pair:
+        firsts = mdp.pairs.offsets[mdp.pairs.states]
+        pairs, columns = (features.matrix != features.matrix[firsts]).nonzero()
+        if len(pairs):
+            raise InputError(
+                f"Feature {features.names[columns[0]]!r} depends on the action, as in "
+                f"{mdp.pairs.describe(pairs[0])}, so visits to states alone do not give its total. "
+                f"Give an occupancy of shape {(mdp.n_states, mdp.n_actions)}, or leave it out."
+            )
     return given, decisions
 
 
