@@ -6,9 +6,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from benchmarks.coverage import acting, panels, steps, trips
+from benchmarks.coverage import acting, constant, panels, steps, trips
 
-LEAST_COVERAGE, LARGEST_SIZE, LARGEST_BIAS = 0.90, 0.09, 0.25
+LEAST_COVERAGE, LEAST_POWER, LARGEST_SIZE, LARGEST_BIAS = 0.90, 0.80, 0.09, 0.25
 
 
 def outcomes(trial, samples):
@@ -28,13 +28,12 @@ def judged(name, values):
         bias = errors.mean() / np.nanmean(sizes)
         return f"{bias:+.2f} errors", abs(bias) < LARGEST_BIAS
     share = np.mean(values)
-    return f"{share:.1%}", share >= LEAST_COVERAGE if name.endswith(
-        "covers"
-    ) else share <= LARGEST_SIZE
+    least = {"covers": LEAST_COVERAGE, "found": LEAST_POWER}.get(name.split()[-1])
+    return f"{share:.1%}", share <= LARGEST_SIZE if least is None else share >= least
 
 
 def main(samples=400, *words):
-    for part in (steps, panels, trips, acting):
+    for part in (steps, constant, panels, trips, acting):
         for setting, trial in part.TRIALS.items():
             title = f"{part.__name__.rpartition('.')[2]}: {setting}"
             if all(word in title for word in words):

@@ -21,7 +21,8 @@ class _Model:
 
     Args:
         transitions: A table of state, action, next_state, probability. By default they are
-            counted from the log.
+            counted from the log. At discount 0 or horizon 1 none are needed, and the features
+            list the options on offer.
         start: A table of state, probability. Needed to match unordered draws.
         partial: When counting, a transitions table for the pairs that the log lacks.
         unavailable: When counting, a table of the state, action pairs that are not on offer.
@@ -72,11 +73,14 @@ class _Fitting(options.Fitting):
 
     Args:
         estimator: By default the likelihood, wherever the data allow it.
+        constant: Where choices decide how long episodes last, fit a constant for each step. By
+            default a model file does, and any other fit tests for one.
         solver: "gradient" takes plain steps on the matching objective, and mixes their policies.
         step_size: For the gradient solver. By default it finds a safe one.
     """
 
     estimator: Literal["likelihood", "matching"] | None = None
+    constant: Annotated[bool | None, Parameter(negative="--no-constant")] = None
     solver: Literal["newton", "gradient"] = "newton"
     step_size: float | None = None
 

@@ -49,7 +49,7 @@ class Conditioning:
         names, sources = np.append(watched, -1), np.append(usable[watched], True)
         changes, least, sizes = [], 1.0, None
         for _ in range(_ROUNDS):
-            products = _products(matrix, idle)
+            products = Design(matrix, idle).products()
             sizes = np.sqrt(products.diagonal()) if sizes is None else sizes
             basis, alike = _split(products, sources)
             found = [
@@ -116,14 +116,14 @@ class Design(NamedTuple):
     matrix: Any
     idle: Floats | None = None
 
-
-def _products(matrix: Any, idle: Floats | None) -> Floats:
-    """Return the inner products of the columns, with `idle` last."""
-    inner = matrix.T @ matrix
-    products = np.pad(inner.toarray() if sparse.issparse(inner) else inner, (0, 1))
-    if idle is not None:
-        products[-1] = products[:, -1] = np.append(idle @ matrix, idle @ idle)
-    return products
+    def products(self) -> Floats:
+        """Return the inner products of the columns, with `idle` last."""
+        matrix, idle = self
+        inner = matrix.T @ matrix
+        products = np.pad(inner.toarray() if sparse.issparse(inner) else inner, (0, 1))
+        if idle is not None:
+            products[-1] = products[:, -1] = np.append(idle @ matrix, idle @ idle)
+        return products
 
 
 def _split(products: Floats, usable: Bools) -> tuple[Ints, Ints]:

@@ -36,6 +36,7 @@ class Estimate(Saveable):
         nuisance: Any other parameters that were fitted: the probabilities of counted transitions.
         possible_bias: How far the thin data behind those may leave each weight short. The
             errors are wider by that much.
+        omitted_z: The score test of a feature that was left out, if one could be made.
     """
 
     names: tuple[str, ...]
@@ -56,6 +57,7 @@ class Estimate(Saveable):
     covariance_root: Floats | None = None
     nuisance: Floats | None = None
     possible_bias: Floats | None = None
+    omitted_z: float | None = None
 
     def _named(self, mask: Bools) -> tuple[str, ...]:
         return tuple(self.names[index] for index in np.flatnonzero(mask))
@@ -132,6 +134,17 @@ class Estimate(Saveable):
         """Return it with this covariance, which treats any `units` as independent."""
         unit, count = (units.unit, units.n_units) if units else (None, None)
         return replace(self, covariance=covariance, error_unit=unit, n_error_units=count)
+
+    def without_last(self) -> Self:
+        """Return it without its last weight, which is fixed."""
+        by_weight = "names weights flat_directions is_fixed is_unidentified is_unbounded l2"
+        changes = {
+            name: values[:-1]
+            for name in [*by_weight.split(), "possible_bias"]
+            if (values := getattr(self, name)) is not None
+        }
+        covariance = None if self.covariance is None else self.covariance[:-1, :-1]
+        return replace(self, **changes, covariance=covariance)
 
     def mapped(self, linear: Callable[[Floats], Floats]) -> Self:
         """Return the estimate of a `linear` map of the weights, which also takes columns."""

@@ -21,7 +21,13 @@ from ulterior.core.text import counted, suggestion
 from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.estimates import Estimate
-from ulterior.estimate.inference import ERROR_KINDS, ErrorKind, covariance_of, identify
+from ulterior.estimate.inference import (
+    ERROR_KINDS,
+    ErrorKind,
+    covariance_of,
+    identify,
+    omitted_direction,
+)
 from ulterior.estimate.joint import JointLikelihood, Nuisance, fit_jointly
 from ulterior.estimate.objective import Curvature, Objective, Point, Scores
 from ulterior.estimate.optimiser import (
@@ -33,6 +39,7 @@ from ulterior.estimate.optimiser import (
 )
 
 _AIM_OF_A_MEAN = 2e-11  # A mean then has about 1e-11 left to gain.
+_TOO_LITTLE, _ROUNDING = 1e-4, 1e-9  # Information on an omitted weight: in all, and as a share.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +112,7 @@ def estimate(
     checkpoint: FilePath | None = None,
     nuisance: Callable[[Floats], Nuisance] | None = None,
     terms: Callable[[Floats], Scores] | None = None,
+    omitted: bool = False,
 ) -> Estimate:
     """Maximise `objective` − ½ Σ l2 · w², and say how well the data fix each weight.
 
@@ -116,7 +124,13 @@ def estimate(
         nuisance: Given the best weights without them, returns further parameters to fit, which the
             objective takes after the weights.
         terms: With those, gives the independent units' log-likelihoods.
+        omitted: The objective has one more weight than `names`, for a feature of about unit size.
+            It is held at 0, and `omitted_z` tests that, under the same kind of errors.
     """
+    if omitted:
+        l2, fixed = np.append(specification.penalties(names), 0), {**specification.fixed, "": 0.0}
+        names, start = [*names, ""], np.append(start, 0)
+        specification = replace(specification, l2=l2, fixed=fixed)
     errors, most_steps = specification.error_kind(), specification.max_iterations
     restricted = Restricted.of(objective, names, start, specification)
     start = start[restricted.free].astype(np.float64)
@@ -128,11 +142,13 @@ def estimate(
         raise NoMaximumError("The objective rises without limit.")
     travel = top.point.weights - (file.start(start) if file else start)
     found, firm = _at_top(restricted, top, travel, names, errors)
+    is_tested = omitted and top.converged
     if nuisance is not None and top.converged:
+        tested = _omitted(top.point, restricted.free)[0] if is_tested else None
         basis = _whitened(restricted, top, firm)
         joint = JointLikelihood(objective, nuisance(found.weights), found.weights, basis, found.l2)
         with one_blas_thread():
-            found = fit_jointly(joint, found, most_steps, terms, file)
+            found = fit_jointly(joint, found, most_steps, terms, file, tested)
     elif nuisance is None and firm is not None and top.information and errors != "none":
         units = None
         if errors != "hessian":
@@ -141,9 +157,30 @@ def estimate(
         information = restricted.embed(restricted.embed(top.information.matrix).T)
         covariance = covariance_of(errors, information, restricted.embed(firm), units)
         found = found.with_errors(covariance, units)
+        if is_tested and covariance is not None:
+            spread = units if errors == "robust" else None
+            found = replace(found, omitted_z=_omitted(top.point, restricted.free, spread)[1])
     if not found.converged:
         _warn_unconverged(found.iterations)
-    return found
+    return found.without_last() if omitted else found
+
+
+def _omitted(
+    top: Point, fitted: Bools, scores: Scores | None = None
+) -> tuple[Floats | None, float | None]:
+    """Return one standard error's move of the last weight, and the slope along it, which is z.
+
+    The variance is from any `scores`, or else from Fisher's matrix: where the last weight is far
+    from its best, the exact Hessian need not be that of a maximum.
+    """
+    assert top.whole is not None
+    curvature = (top.whole.information if scores else top.whole.curvature)().matrix
+    move = omitted_direction(curvature, fitted)
+    variance = scores.outer_product(move[:, None]).item() if scores else move @ curvature @ move
+    if variance < _TOO_LITTLE + _ROUNDING * abs(curvature[-1, -1]):
+        return None, None
+    move /= math.sqrt(variance)
+    return move, float(top.whole.gradient @ move)
 
 
 def estimate_network(
@@ -236,6 +273,7 @@ class Restricted:
             gradient=point.gradient[self.free] - pull,
             curvature=lambda: self._restrict(point.curvature()),
             information=lambda: self._restrict(point.information()),
+            whole=point,
         )
 
     def estimate(

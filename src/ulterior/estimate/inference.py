@@ -128,6 +128,18 @@ def covariance_of(
     return None if inner is None else firm @ inner @ firm.T
 
 
+def omitted_direction(curvature: Floats, fitted: Bools) -> Floats:
+    """Return the move that raises the last weight by 1, while the `fitted` ones make up for it.
+
+    To first order the score along it does not depend on the error in those, nor on their penalty:
+    it is that of Neyman's (1959) C(α) test, which at a maximum is Rao's (1948) score test.
+    """
+    diagonal = curvature.diagonal()
+    units = np.where(fitted & (diagonal > 0), diagonal, np.inf) ** -0.5
+    inverse = np.linalg.pinv(curvature * units * units[:, None], _COLLINEAR, hermitian=True)
+    return np.asarray(np.eye(len(units))[-1] - units * (inverse @ (units * curvature[-1])))
+
+
 def _inverse(matrix: Floats) -> Floats | None:
     values, vectors = np.linalg.eigh(matrix)
     if len(values) and values[0] <= 1e-14 * abs(values[-1]):

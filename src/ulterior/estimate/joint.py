@@ -26,6 +26,7 @@ from ulterior.estimate.optimiser import CheckpointFile, maximise
 
 _STEP = 1e-3  # For differences. Every coordinate is in units of about one standard error.
 _CURVATURE_TOLERANCE = 1e-2
+_TEST_TOLERANCE = 0.05  # A score test's variance may be too large by about this share.
 _MOST_PRODUCTS = 200
 _MOST_ROUNDS = 8
 
@@ -127,15 +128,15 @@ class JointLikelihood:
             rows, bends = turn.T @ rows, turn.T @ bends
             for done, at in enumerate(unfinished):
                 progress.report("Standard errors", fraction=done / len(unfinished))
-                if not self._straighten(top, rows[at], bends[at]):
+                if not self._straighten(top, rows[at], bends[at], _CURVATURE_TOLERANCE / 2):
                     return None
         return None
 
-    def _straighten(self, top: Point, row: Floats, bend: Floats) -> bool:
+    def _straighten(self, top: Point, row: Floats, bend: Floats, tolerance: float) -> bool:
         """Give `row` the least curvature, by conjugate gradients in its nuisance's part."""
         residual, search, before = bend[self.n_steps :], np.zeros(self.size), math.inf
         for _ in range(_MOST_PRODUCTS):
-            if (left := float(residual @ residual)) <= 0.5 * _CURVATURE_TOLERANCE * (row @ bend):
+            if (left := float(residual @ residual)) <= tolerance * abs(row @ bend):
                 return True
             search *= left / before
             search[self.n_steps :] -= residual
@@ -155,6 +156,19 @@ class JointLikelihood:
             step = _STEP / math.sqrt(tangent @ tangent)
             rate[:] = (terms(self.arguments(at + step * tangent)).rows - here.rows) / step
         return here._replace(rows=rates.T)
+
+    def score_test(
+        self, top: Point, tangents: Floats, move: Floats, terms: Callable[[Floats], Scores]
+    ) -> float:
+        """Return z for a `move` of the weights outside `basis`, with all else left at its best."""
+        count, basis = self.n_steps, np.column_stack([self.basis, move])
+        wider = JointLikelihood(self._objective, self._nuisance, self._origin, basis, 0 * move)
+        top, row = wider.point(np.insert(top.weights, count, 0)), np.eye(1, wider.size, count)[0]
+        wider._straighten(top, row, bend := wider.bend(top, row), _TEST_TOLERANCE)
+        tangents = np.insert(tangents, count, 0, axis=1)
+        row -= (tangents @ bend) @ tangents
+        variance = wider.scores(top.weights, row[None], terms).outer_product(np.eye(1))
+        return float(top.gradient @ row) / math.sqrt(variance.item())
 
     def error_moves(self, top: Point, count: int) -> Iterator[Floats]:
         """Yield moves of the nuisance alone, whose outer products add up to its covariance.
@@ -197,8 +211,12 @@ def fit_jointly(
     max_iterations: int,
     terms: Callable[[Floats], Scores] | None,
     file: CheckpointFile | None,
+    tested: Floats | None = None,
 ) -> Estimate:
-    """Go on from the `first` weights, which are the best for the nuisance's own estimates."""
+    """Go on from the `first` weights, which are the best for the nuisance's own estimates.
+
+    Any `tested` move of a fixed weight, and of the others with it, gets a score test.
+    """
     steps = min(max_iterations - first.iterations, _MOST_STEPS)
     aim = max(_AIM, _AIM_FOR_EACH * joint.size)
     top = maximise(
@@ -211,6 +229,8 @@ def fit_jointly(
         if (tangents := joint.tangents(point := joint.point(point.weights))) is not None:
             axes = joint.basis @ tangents[:, : joint.n_steps].T
             found = _with_sandwich(first, axes, joint.scores(point.weights, tangents, terms))
+            if tested is not None and found.covariance is not None:
+                found = replace(found, omitted_z=joint.score_test(point, tangents, tested, terms))
             point = joint.point(point.weights + (tangents @ point.gradient) @ tangents)
         is_top = tangents is not None
     weights, nuisance = np.split(joint.arguments(point.weights), [len(first.names)])

@@ -82,6 +82,7 @@ class Point:
         information: Minus the exact Hessian. Never called if `curvature` gives only a diagonal.
         scores: The gradient split among independent units, for robust or outer-product errors.
         curvature_cost: Roughly how many evaluations one call of `curvature` costs.
+        whole: If some weights are held fixed, the point of the objective in which they are not.
     """
 
     weights: Floats
@@ -91,6 +92,7 @@ class Point:
     information: Callable[[], Curvature]
     scores: Callable[[], Scores] | None = None
     curvature_cost: float = 1.0
+    whole: "Point | None" = None
 
     @classmethod
     def plain(cls, weights: Floats, value: float, gradient: Floats) -> Self:

@@ -17,13 +17,12 @@ from ulterior.model.demonstrations import Demonstrations
 from ulterior.model.expressions import Column, Expression, Rows
 from ulterior.model.labels import Labels, label_array
 from ulterior.model.mdp import MDP
-from ulterior.model.pairs import END, Pairs
+from ulterior.model.pairs import Pairs
 from ulterior.model.recipe import FeatureRecipe
 from ulterior.panels.model_file import ModelFile, at_key, feature_key
 from ulterior.panels.reading import holds, some
 
 _ANY_ACTION, _EVERYWHERE = -1, -2
-_STEPS_AHEAD = 200
 
 
 class Reading(NamedTuple):
@@ -179,24 +178,6 @@ class PanelFeatures(Saveable):
 
 def _pairs_in(scope: int, actions: Ints) -> Ints:
     return np.flatnonzero(actions == scope if scope >= 0 else actions > scope)
-
-
-def needs_constant(mdp: MDP, matrix: Floats) -> bool:
-    """Return whether choices decide how long episodes last, and no mix of features counts steps."""
-    deciding = (mdp.pairs.actions != END).astype(np.float64)
-    if not mdp.can_end or mdp.discount == 0:
-        return False
-    sizes = np.abs(matrix).max(axis=0) + 1e-300
-    mix = np.linalg.lstsq(matrix / sizes, deciding)[0] / sizes
-    if np.abs(matrix @ mix - deciding).max() < 1e-8:
-        return False
-    lengths, counts = np.zeros(mdp.n_states), np.diff(mdp.pairs.offsets)
-    for _ in range(min(mdp.horizon or _STEPS_AHEAD, _STEPS_AHEAD)):
-        after = deciding + mdp.discount * (mdp.pair_transitions @ lengths)
-        lengths = mdp.pairs.sum_by_state(after) / counts
-        if np.abs(after - lengths[mdp.pairs.states]).max() > 1e-9:
-            return True
-    return False
 
 
 def changed(rows: Rows, changes: Mapping[str, Expression]) -> Rows:

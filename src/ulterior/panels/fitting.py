@@ -11,13 +11,14 @@ from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.text import listing
+from ulterior.imitate.maxent.constant import needs_constant
 from ulterior.imitate.maxent.irl import MaxEntFit, maxent_irl
 from ulterior.io.steps.logs import StepFormat
 from ulterior.io.tables.columns import shared_columns
 from ulterior.io.tables.sources import TableSource
 from ulterior.model.expressions import is_text
 from ulterior.panels.choice_sets import read_choices
-from ulterior.panels.features import PanelFeatures, needs_constant
+from ulterior.panels.features import PanelFeatures
 from ulterior.panels.model_file import ModelFile, contents_of
 from ulterior.panels.reading import read_panel
 from ulterior.panels.record import Panel
@@ -66,8 +67,10 @@ def fit_panel(panel: TableSource, model: FilePath | Mapping[str, Any], **options
     recipes = PanelFeatures.found(checked, found.mdp.actions, found.rows, found.mdp.pairs.actions)
     record = Panel(contents=contents, form=form, texts=texts, space=found.space, features=recipes)
     features, notes = record.features_of(found), recipes.remarks()
-    may_add = checked.may_add_constant and "constant" not in recipes.names
-    if may_add and needs_constant(found.mdp, features.matrix):
+    if options.get("constant") is None and not checked.may_add_constant:
+        options["constant"] = False
+    may_add = options.get("constant") is not False and "constant" not in recipes.names
+    if may_add and needs_constant(found.mdp, features):
         record = replace(record, features=recipes.with_constant())
         features, notes = record.features_of(found), [*notes, _CONSTANT]
     fit = maxent_irl(found.mdp, features, found.log, **options)

@@ -43,10 +43,10 @@ fit_specification ulterior.estimate.estimation.FitSpecification fixed l2 errors 
 fit - names specification log_likelihood n_observations converged iterations notes
 estimate ulterior.estimate.estimates.Estimate names weights covariance flat_directions is_fixed
     is_unidentified is_unbounded l2 objective converged iterations trace errors error_unit
-    n_error_units covariance_root nuisance possible_bias
+    n_error_units covariance_root nuisance possible_bias omitted_z
 linear_fit - *fit *estimate
 max_ent_specification ulterior.imitate.maxent.steps.MaxEntSpecification *fit_specification
-    estimator solver step_size
+    estimator solver step_size constant
 step_fit - *fit mdp policy features demonstrations step_format
 max_ent_fit ulterior.imitate.maxent.irl.MaxEntFit *step_fit *estimate reproduces_expert iterates
 neural_reward ulterior.imitate.maxent.neural.NeuralReward *step_fit encoder network parameters

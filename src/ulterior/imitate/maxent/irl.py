@@ -24,8 +24,9 @@ from ulterior.estimate.estimation import NoMaximumError, estimate, quietly
 from ulterior.estimate.fit import Counterfactual
 from ulterior.estimate.inference import ErrorKind
 from ulterior.estimate.linear_fit import LinearFit
-from ulterior.estimate.objective import finite_at
+from ulterior.estimate.objective import MOST_WEIGHTS_FOR_MATRIX, finite_at
 from ulterior.estimate.optimiser import MAX_ITERATIONS
+from ulterior.imitate.maxent.constant import ConstantTest, needs_constant, with_constant
 from ulterior.imitate.maxent.counted_moves import (
     CountedMoves,
     check_countable,
@@ -80,6 +81,7 @@ def maxent_irl(
     cluster: str | None = None,
     fixed: Mapping[str, float] | None = None,
     l2: ArrayLike = 0.0,
+    constant: bool | None = None,
     initial: ArrayLike | None = None,
     solver: Literal["newton", "gradient"] = "newton",
     step_size: float | None = None,
@@ -103,6 +105,9 @@ def maxent_irl(
             episode.
         fixed: Weights to hold at given values, by name.
         l2: Subtract ½ l2 · w² from the objective; one number, or one for each feature.
+        constant: Where choices decide how long episodes last and no features count the steps, True
+            adds a constant for each step, and False holds it at 0. By default it is held at 0, and
+            that is tested: see `MaxEntFit.constant_test`.
         initial: Weights to start from.
         solver: "gradient" takes `max_iterations` plain steps of `step_size` on the matching
             objective, and returns the last weights and the mixture of every iterate's policy.
@@ -116,6 +121,8 @@ def maxent_irl(
     """
     features = Features.of(features, mdp.pairs, names)
     observed, decisions = checked_decisions(mdp, features, demonstrations)
+    if constant and needs_constant(mdp, features):
+        features = with_constant(features)
     if solver == "gradient":
         if estimator == "likelihood" or errors not in (None, "none") or cluster or checkpoint:
             raise InputError(
@@ -133,6 +140,7 @@ def maxent_irl(
         l2=as_floats("l2", by_label("l2", l2, by_name, fill=0.0)).tolist(),
         solver=solver,
         step_size=step_size,
+        constant=constant,
         max_iterations=max_iterations,
     )
     check_countable(decisions, specification.estimator)
@@ -208,7 +216,8 @@ class MaxEntFit(StepFit, LinearFit):
             same["cluster"] = None
         if features is None:
             # Weights that ran off would be a start with no curvature left to steer by.
-            features, same["initial"] = self.features, None if self.unbounded else self.weights
+            afresh = self.unbounded or options.get("constant")
+            features, same["initial"] = self.features, None if afresh else self.weights
         else:
             same |= {"fixed": None, "l2": 0.0}
         shown = self.demonstrations if demonstrations is None else demonstrations
@@ -277,6 +286,12 @@ class MaxEntFit(StepFit, LinearFit):
         return TransitionTest(fall, freedom, float(chdtrc(freedom, 2 * fall)))
 
     @property
+    def constant_test(self) -> ConstantTest | None:
+        """Whether a constant for each step is missing; None if none can be, or with no errors."""
+        z = self.omitted_z
+        return None if z is None else ConstantTest(z, math.erfc(abs(z) / math.sqrt(2)))
+
+    @property
     def _took_counts_as_exact(self) -> bool:
         """True only of a fit from a file, since `maxent_irl` would have fitted them."""
         return self.converged and self.nuisance is None and has_counted_moves(self.mdp)
@@ -297,8 +312,17 @@ class MaxEntFit(StepFit, LinearFit):
         by = "maximum likelihood" if self.estimator == "likelihood" else "matching feature counts"
         return f"Maximum Entropy inverse RL, by {by}"
 
+    def _on_constant(self) -> list[str]:
+        return [test.warning()] if (test := self.constant_test) and test.rejects else []
+
+    def finding(self) -> str:
+        return " ".join([*self._on_constant(), super().finding()])
+
     def facts(self) -> dict[str, str]:
         facts = super().facts()
+        if missing := self.constant_test:
+            verdict = "seems to be MISSING" if missing.rejects else "none is called for"
+            facts["Constant for each step"] = f"{verdict} (z = {missing.statistic:.2f})"
         if not (test := self.transition_test):
             return facts
         fall = f"falls by {number(test.fall, 3)} (p = {number(test.p_value, 2)})"
@@ -306,7 +330,7 @@ class MaxEntFit(StepFit, LinearFit):
         return above | {"Fitted to the choices": f"the counts' log-likelihood {fall}"} | facts
 
     def caveats(self) -> list[str]:
-        said = super().caveats()
+        said = [*self._on_constant(), *super().caveats()]
         if self.reproduces_expert:
             said.insert(
                 0,
@@ -336,7 +360,8 @@ class MaxEntFit(StepFit, LinearFit):
 
     def as_json(self) -> dict[str, Any]:
         timing = {"discount": self.mdp.discount, "horizon": self.mdp.horizon}
-        test = {"transition_test": found._asdict()} if (found := self.transition_test) else {}
+        tests = {"transition_test": self.transition_test, "constant_test": self.constant_test}
+        test = {name: found._asdict() for name, found in tests.items() if found}
         return super().as_json() | {"estimator": self.estimator} | timing | test
 
 
@@ -405,6 +430,15 @@ class _Problem:
 
     def fit(self, start: Floats, checkpoint: FilePath | None = None) -> MaxEntFit:
         chosen, objective, mdp = self.specification, self.objective, self.decisions.mdp
+        may_test = chosen.constant is None and len(self.features) < MOST_WEIGHTS_FOR_MATRIX
+        if (
+            is_tested := may_test
+            and self.errors != "none"
+            and needs_constant(mdp, objective.features)
+        ):
+            # As one more column of the same sweeps, it costs little.
+            wider = with_constant(objective.features)
+            objective = WeightObjective(objective.rewards, wider, objective.units)
         moves = CountedMoves(mdp) if has_counted_moves(mdp) else None
         # Where features can be matched, the maximum is minus an entropy, and never above zero.
         capped = chosen.estimator == "matching" and chosen.is_free(self.features.names).all()
@@ -417,6 +451,7 @@ class _Problem:
             checkpoint=checkpoint,
             nuisance=(lambda weights: moves.steered(objective.solved(weights))) if moves else None,
             terms=moves.terms(objective) if moves else None,
+            omitted=is_tested,
         )
         return self.result(found)
 

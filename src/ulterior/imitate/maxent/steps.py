@@ -47,6 +47,7 @@ class MaxEntSpecification(FitSpecification):
     estimator: Estimator = "likelihood"
     solver: Literal["newton", "gradient"] = "newton"
     step_size: float | None = None
+    constant: bool | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

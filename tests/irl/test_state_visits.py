@@ -1,0 +1,85 @@
+"""Matching an expert's visits to states, with the actions unseen."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import ulterior as ul
+from ulterior.plan import equations
+
+TRUE, STATES = np.array([1.0, -0.5, -2.0]), list("abcdef")
+
+
+def expert(discount, horizon, terminal=None):
+    """Return an MDP, its features, and the expert's chance of each state at each step."""
+    rng = np.random.default_rng(1)
+    features = rng.normal(size=(6, 3))
+    features[:, 2] = 2 + rng.random(6)
+    moves, start = rng.dirichlet(np.full(6, 0.5), (6, 3)), np.array([0.5, 0.3, 0.2, 0, 0, 0])
+    timing = {"discount": discount, "horizon": horizon, "terminal": terminal}
+    mdp = ul.MDP(moves, features @ TRUE, **timing, start=start, states=STATES)
+    arrays = equations.arrays_of(mdp)
+    policies = equations.soft_value_iteration(arrays, horizon or 600)[1]
+    return mdp, features, equations.visits_by_step(arrays, policies).sum(axis=2)
+
+
+def summed(mdp, visits):
+    return mdp.discount ** np.arange(len(visits)) @ visits
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        (1, 8),
+        (0.9, 8),
+        (0.9, None),
+        (1, 8, ["f"]),
+        (0.9, 8, ["f"]),
+        (0.9, None, ["f"]),
+        (1, None, ["f"]),
+    ],
+    ids=str,
+)
+def test_the_weights_are_recovered(setting):
+    mdp, features, visits = expert(*setting)
+    scale = 1 if mdp.horizon and mdp.can_end else 70
+    fit = ul.maxent_irl(mdp, features, ul.Occupancy(scale * summed(mdp, visits)))
+    np.testing.assert_allclose(fit.weights, TRUE, atol=1e-5)
+    assert fit.estimator == "matching"
+    assert np.isnan(fit.log_likelihood)
+    if mdp.horizon:  # The first step gives the start and the scale.
+        by_step = ul.maxent_irl(mdp.replace(start=None), features, ul.Occupancy(70 * visits))
+        np.testing.assert_allclose(by_step.weights, TRUE, atol=1e-5)
+
+
+def test_the_gradient_solver_takes_the_steps_of_the_equations():
+    mdp, features, visits = expert(1, 8)
+    by_pair, spread = np.repeat(features[:, None], 3, 1), np.outer(visits.sum(0), [1, 0, 0])
+    steps = equations.maxent_irl(equations.arrays_of(mdp), by_pair, spread, 8, 0.01, 5)
+    options = {"solver": "gradient", "step_size": 0.01, "max_iterations": 5}
+    fit = ul.maxent_irl(mdp, by_pair, visits.sum(axis=0), **options)
+    np.testing.assert_allclose(fit.iterates[:5], [weights for weights, _ in steps], atol=1e-12)
+
+
+def test_labels_are_matched_and_the_fit_is_saved(tmp_path):
+    mdp, features, visits = expert(0.9, None)
+    series = pd.Series(summed(mdp, visits), STATES)[::-1]
+    for given in series, series.to_dict(), series.rename_axis("state").reset_index(name="visits"):
+        ul.maxent_irl(mdp, features, ul.Occupancy(given)).save(tmp_path / "fit")
+        np.testing.assert_allclose(ul.load(tmp_path / "fit").refit().weights, TRUE, atol=1e-5)
+
+
+def test_what_visits_cannot_show_is_refused():
+    mdp, features, visits = expert(1, 8, ["f"])
+    total = visits.sum(axis=0)
+    effort = {"x": features[:, 0], "effort": np.outer(~mdp.terminal, [0, 0, 1])}
+    for arguments, options, message in (
+        ((mdp, effort, total), {}, "'effort' depends on the action, as in state 'a', action 2"),
+        ((mdp, features, total), {"estimator": "likelihood"}, "show no choices"),
+        ((mdp.replace(start=None), features, total), {}, "where episodes start"),
+        ((mdp, features, total / total.sum()), {}, "not those of one episode"),
+        ((mdp, features, 100 * total), {}, "not those of one episode"),
+        ((mdp, features, visits[1:]), {}, r"or \(6,\) for visits to states"),
+    ):
+        with pytest.raises(ul.InputError, match=message):
+            ul.maxent_irl(*arguments, **options)
