@@ -58,8 +58,8 @@ def size(rng, **setting):
 
 
 def trial(rng, **setting):
-    found = fitted(rng, -0.5, **setting).constant_test
-    return size(rng, **setting) | {"a constant of −0.5 is found": found.rejects}
+    found = fitted(rng, -1.0, **setting).constant_test
+    return size(rng, **setting) | {"a constant of −1 is found": found.rejects}
 
 
 SETTINGS = {

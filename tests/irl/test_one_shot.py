@@ -161,6 +161,7 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
 def test_the_engine_agrees_with_the_equations_and_the_general_engine(by, monkeypatch):
     monkeypatch.setattr(myopic, "_NUMBERS_AT_A_TIME", 1)
     survey, rng, n = Survey(900), np.random.default_rng(0), 900
+    survey.x[7] = 1
     moves = sparse.csr_array(
         (survey.available.ravel() * 1.0, (np.arange(3 * n), [0] * 3 * n)), (3 * n, n)
     )
@@ -170,7 +171,6 @@ def test_the_engine_agrees_with_the_equations_and_the_general_engine(by, monkeyp
     np.testing.assert_allclose(solution.values, values, atol=1e-12)
     np.testing.assert_allclose(solution.policy.probabilities()[8:], policy[8:], atol=1e-12)
 
-    survey.x[7] = 1
     features, cells = (
         Features.of(survey.x, mdp.pairs),
         Cells(np.arange(0, n, 2), rng.normal(size=450)),

@@ -57,7 +57,8 @@ def test_the_gradient_solver_takes_the_steps_of_the_equations():
     by_pair, spread = np.repeat(features[:, None], 3, 1), np.outer(visits.sum(0), [1, 0, 0])
     steps = equations.maxent_irl(equations.arrays_of(mdp), by_pair, spread, 8, 0.01, 5)
     options = {"solver": "gradient", "step_size": 0.01, "max_iterations": 5}
-    fit = ul.maxent_irl(mdp, by_pair, visits.sum(axis=0), **options)
+    with pytest.warns(ul.ConvergenceWarning):
+        fit = ul.maxent_irl(mdp, by_pair, visits.sum(axis=0), **options)
     np.testing.assert_allclose(fit.iterates[:5], [weights for weights, _ in steps], atol=1e-12)
 
 

@@ -124,7 +124,7 @@ class Decisions:
     def tallied(self) -> "Decisions":
         """The distinct decisions in order, each with its total weight."""
         keys, totals = tally(self.keys, self.weights, (self.mdp.horizon or 1) * len(self.mdp.pairs))
-        return Decisions(self.mdp, keys, totals, self.timed)
+        return Decisions(self.mdp, keys, totals, self.timed, states_only=self.states_only)
 
     def cells(self, keys: Ints) -> Ints:
         """Return time * S + state for each of `keys`."""
