@@ -1,1 +1,1 @@
-"""Raw panels with model files: beside econirl, and at 10 million rows."""
+"""Raw panels with model files: beside xlogit and econirl, and at 10 million rows."""

@@ -3,17 +3,30 @@
 import json
 import sys
 import tempfile
+import tomllib
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import ulterior as ul
-from benchmarks.harness import ROOT, best_time, real_data, run_cases, run_process, seconds
-from benchmarks.irl.peers import against_peer
+from benchmarks.harness import (
+    ROOT,
+    best_time,
+    compare,
+    peer_python,
+    real_data,
+    run_cases,
+    run_process,
+    seconds,
+)
+from benchmarks.irl import peers
 from benchmarks.panels import workloads
 
 COMMAND = Path(sys.executable).with_name("ulterior")
+MODELS = ROOT / "examples" / "models"
+PEERS = peers.PEERS | {"xlogit": ("3.12", ["xlogit==0.2.7", "pandas"])}
 PANELS = {
     "buses": "rust_bus/panel.csv",
     "careers": "careers/panel.csv",
@@ -23,8 +36,7 @@ PANELS = {
 
 
 def timed(data, name):
-    model = ROOT / "examples" / "models" / f"{name}.toml"
-    return best_time(partial(ul.fit_panel, data / PANELS[name], model))
+    return best_time(partial(ul.fit_panel, data / PANELS[name], MODELS / f"{name}.toml"))
 
 
 def published():
@@ -32,12 +44,47 @@ def published():
         print(f"{name}: {seconds(timed(data, name)[0])}")
 
 
-def econirl():
-    """The peer is handed the bins and the counted transitions; we start from the odometers."""
-    if data := real_data():
-        against_peer(
-            "Rust's buses, from the raw panel", *timed(data, "buses"), "econirl_nfxp", 2, 100
+def side_by_side(label, path, model, function, runs, target=None, apart=0.01):
+    """Both sides go from the same pandas frame to weights with errors. The best run counts."""
+    name, separator = function.partition("_")[0], "\t" if path.suffix == ".dat" else ","
+    ours, fit = best_time(partial(ul.fit_panel, pd.read_csv(path, sep=separator), model), runs)
+    peer = [peer_python(name, *PEERS[name]), Path(__file__).with_name("peer.py"), function]
+    theirs = run_process([*peer, path, separator, runs]).json
+    compare(label, ours, name, theirs["warm"], target)
+    distance = np.abs((theirs["weights"] - fit.weights) / fit.std_errors).max()
+    ratio = np.abs(theirs["errors"] / fit.std_errors - 1).max()
+    print(f"  its weights: {distance:.2g} errors from ours; its errors: within {ratio:.2%}")
+    assert max(distance, ratio) < apart
+    if isinstance(model, Path):
+        command = [COMMAND, "fit", path, "--model", model, "--json"]
+        ours, theirs = (
+            min(run_process(each).seconds for _ in range(min(runs, 3)))
+            for each in (command, [*peer, path, separator, 1])
         )
+        compare("  a new process, from the file", ours, name, theirs)
+
+
+def xlogit():
+    if data := real_data():
+        for name, kind, target in ("electricity", "long", 2), ("swissmetro", "swissmetro", None):
+            model = MODELS / f"{name}.toml"
+            side_by_side(name, data / PANELS[name], model, f"xlogit_{kind}", 20, target)
+
+
+def million_choices():
+    with tempfile.TemporaryDirectory() as folder:
+        ul.io.write_table(workloads.offers(1_000_000), path := Path(folder, "offers.csv"))
+        model = MODELS / "electricity.toml"
+        side_by_side("A million simulated choices", path, model, "xlogit_long", 1)
+
+
+def econirl():
+    """Each side counts the moves in its own way, so the answers differ a little."""
+    if data := real_data():
+        model = tomllib.loads((MODELS / "buses.toml").read_text())
+        model["where"] += " and group == 4"
+        label = "Rust's group 4, from the raw panel"
+        side_by_side(label, data / PANELS["buses"], model, "econirl_buses", 2, 100, apart=0.25)
 
 
 def ten_million():
@@ -59,4 +106,4 @@ def ten_million():
     )
 
 
-run_cases([published, econirl, ten_million])
+run_cases([published, xlogit, million_choices, econirl, ten_million])

@@ -70,3 +70,15 @@ def fleet(n_machines, n_months, shape=(10, 3, 2), seed=0):
         "size": np.repeat(sizes[size], n_months),
         "action": np.array(["keep", "new"])[new],
     }
+
+
+def offers(n_choices, seed=0):
+    """Return one-shot choices among four suppliers, with the columns of the electricity survey."""
+    rng, n = np.random.default_rng(seed), 4 * n_choices
+    columns = {"pf": rng.integers(5, 10, n), "cl": rng.integers(0, 6, n)}
+    columns |= {name: rng.integers(0, 2, n) for name in ("loc", "wk", "tod", "seas")}
+    utility = np.column_stack([*columns.values()]) @ [-0.6, -0.1, 1.4, 1, -0.5, -0.8]
+    best = (utility + rng.gumbel(size=n)).reshape(-1, 4).argmax(axis=1)
+    sets, options = np.divmod(np.arange(n), 4)
+    keys = {"id": sets // 10, "chid": sets, "alt": options, "choice": 1 * (options == best[sets])}
+    return keys | columns

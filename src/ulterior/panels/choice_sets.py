@@ -21,7 +21,7 @@ from ulterior.model.mdp import MDP
 from ulterior.model.pairs import Pairs
 from ulterior.panels.features import Reading, actions_in, changed, offered, times_taken
 from ulterior.panels.model_file import ModelFile
-from ulterior.panels.reading import columns_of, combined, rows_for, some
+from ulterior.panels.reading import columns_of, combined, is_every_row, rows_for, some
 from ulterior.panels.states import mdp_of
 
 
@@ -80,7 +80,7 @@ class ChoiceSets(Saveable):
         rows = rows_for(
             model,
             len(states),
-            lambda name: take(self._column(name), source),
+            lambda name: take(self._column(name), source if self.options is None else slice(None)),
             LabelColumn(actions, labels),
             None if step is None else step[source] - (model.first_step or 0),
             lambda row: place(source[row]),
@@ -113,7 +113,8 @@ def read_choices(
         actions = actions.followed_by(read.labels["action"].labels)
         (states, labels), taken = _choices(read), read.indices("action", actions, "the fit")
         order = read.distinct_order(states * np.int64(len(actions)) + taken, "option of a choice")
-        columns = {name: take(each, order) for name, each in columns.items()}
+        if not is_every_row(order, read.n_rows):
+            columns = {name: take(each, order) for name, each in columns.items()}
         sets = ChoiceSets(columns, labels, np.array([states[order], taken[order]]))
         chosen = (
             read.select(order[_is_chosen(read, model, states)[order]]) if with_choices else read

@@ -164,9 +164,16 @@ def _as_numbers_if_all(column: LabelColumn) -> LabelColumn:
 
 def some(rows: Rows, at: Ints) -> Rows:
     """Return only these rows."""
+    if is_every_row(at, rows.count):
+        return rows
     weights = None if rows.weights is None else rows.weights[at]
     column = cache(lambda name: take(rows.column(name), at))
     return Rows(len(at), column, lambda row: rows.place(at[row]), weights=weights)
+
+
+def is_every_row(at: Ints, count: int) -> bool:
+    """Return whether taking these rows would only copy them all."""
+    return len(at) == count and bool((at[1:] > at[:-1]).all())
 
 
 def holds(condition: Expression, rows: Rows) -> Bools:

@@ -321,7 +321,8 @@ class MaxEntFit(StepFit, LinearFit):
     def facts(self) -> dict[str, str]:
         facts = super().facts()
         if missing := self.constant_test:
-            verdict = "seems to be MISSING" if missing.rejects else "none is called for"
+            weak = ", though matching seldom shows one" * (self.estimator == "matching")
+            verdict = "seems to be MISSING" if missing.rejects else f"no sign of one{weak}"
             facts["Constant for each step"] = f"{verdict} (z = {missing.statistic:.2f})"
         if not (test := self.transition_test):
             return facts

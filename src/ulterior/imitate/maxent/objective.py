@@ -177,7 +177,7 @@ class WeightObjective:
 def design_of(features: Features, mdp: MDP) -> Design:
     """Return the features, with any reward that changes no choice: it adds 1 to V."""
     states = mdp.pairs.states if features.by_pair else np.arange(mdp.n_states)
-    if not mdp.can_end:
+    if not mdp.can_end or mdp.discount == 0:
         return Design(features.matrix, np.ones(len(states)))
     if mdp.horizon is not None or mdp.ending[~mdp.terminal[mdp.pairs.states]].any():
         return Design(features.matrix)

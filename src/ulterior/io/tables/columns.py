@@ -99,12 +99,13 @@ def check_headers(
     for ours, theirs in columns.items():
         if (key := name_key(ours)) not in map(name_key, own):
             continue
-        fault = f"{table} has no column {theirs!r} to use as {ours}.{suggestion(theirs, headers)}"
         if name_key(theirs) in present:
             (unmatched or {}).pop(key, None)
-        elif unmatched is None:
+            continue
+        fault = f"{table} has no column {theirs!r} to use as {ours}.{suggestion(theirs, headers)}"
+        if unmatched is None:
             raise InputError(f"{fault} Its columns are {listing(map(repr, headers), 12)}.")
-        elif key in unmatched:
+        if key in unmatched:
             unmatched[key].append(fault)
 
 

@@ -75,8 +75,11 @@ def held_numbers(source: Any) -> list[tuple[str, Any]] | None:
         return None
 
     def numbers(values: Any) -> Any:
-        array = plain_array(values) if _NUMBERS.fullmatch(str(values.dtype)) else None
-        return array if array is not None and array.dtype.kind in "biuf" else None
+        if not _NUMBERS.fullmatch(str(values.dtype)):
+            return None
+        is_plain = is_pandas(values) and isinstance(values.dtype, np.dtype)  # Its blanks are NaN.
+        array = values.to_numpy() if is_plain else plain_array(values)
+        return array if array.dtype.kind in "biuf" else None
 
     return [(header, numbers(values)) for header, values in columns]
 

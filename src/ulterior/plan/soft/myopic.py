@@ -1,5 +1,6 @@
 """The soft sweeps at discount 0, where Q = r: a softmax in each state, McFadden's (1974) logit."""
 
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -13,27 +14,36 @@ from ulterior.plan.soft.kernels import Cells
 from ulterior.plan.soft.sweeps import NO_KEYS, Derivatives, Likelihood, Precision, Sweeps, Weighting
 
 _NUMBERS_AT_A_TIME = 1 << 15  # A block of features then stays in the cache.
+_ONE_SHIFT_SERVES = 30.0  # Within this spread of rewards, no state needs its own to keep exp exact.
 
 
 class MyopicSweeps(Sweeps):
     """For an MDP with no horizon. It reads no transitions, and compiles nothing."""
 
+    @cached_property
+    def _states(self) -> Ints:
+        """Each pair's state, in the type that NumPy would otherwise convert it to at every use."""
+        return self.mdp.pairs.states.astype(np.intp)
+
     def _move(self, mdp: MDP) -> None:
         self.mdp = mdp
 
     def _solve(self, pair_rewards: Floats, keys: Ints, precision: Precision) -> Floats | None:
-        states, best = self.mdp.pairs.states, np.full(self.mdp.n_states, -np.inf)
-        if not np.isfinite(pair_rewards).all():
+        states, highest = self._states, pair_rewards.max()
+        if not np.isfinite(spread := highest - pair_rewards.min()):
             return None
-        np.maximum.at(best, states, pair_rewards)
-        odds = pair_rewards - best.take(states)
+        if spread < _ONE_SHIFT_SERVES:
+            odds = pair_rewards - highest
+        else:
+            np.maximum.at(highest := np.full(self.mdp.n_states, -np.inf), states, pair_rewards)
+            odds = pair_rewards - highest.take(states)
         totals = np.bincount(states, np.exp(odds, out=odds))
-        odds /= totals.take(states)
-        self._policy, self._values = odds, best + np.log(totals)
+        odds *= (1 / totals).take(states)
+        self._policy, self._values = odds, highest + np.log(totals)
         return np.asarray(self._values[keys])
 
     def policy_at(self, step: int, pairs: slice = slice(None)) -> Floats:
-        return self._policy[pairs]
+        return np.asarray(self._policy[pairs])
 
     def policy_of(self, steps: Ints, pairs: Ints) -> Floats:
         return np.asarray(self._policy[pairs])
@@ -43,7 +53,7 @@ class MyopicSweeps(Sweeps):
 
     def flows(self, sources: Cells) -> Floats:
         masses = np.bincount(*sources, self.mdp.n_states)
-        return np.asarray(self._policy * masses.take(self.mdp.pairs.states))
+        return np.asarray(self._policy * masses.take(self._states))
 
     def flows_by_step(self, sources: Cells) -> Floats:
         return self.flows(sources)[None]
@@ -72,14 +82,15 @@ class MyopicSweeps(Sweeps):
             low, high = pairs.offsets[[first, stop]]
             rows = features.of_pairs(slice(low, high))
             rows = rows.toarray() if sparse.issparse(rows) else rows
-            policy, owners = self._policy[low:high], pairs.states[low:high] - first
+            policy, owners = self._policy[low:high], self._states[low:high] - first
             shares = policy, np.arange(high - low), pairs.offsets[first : stop + 1] - low
-            means = sparse.csr_array(shares) @ rows
+            means = sparse.csr_array(shares, (stop - first, high - low)) @ rows
             asked = slice(*np.searchsorted(probes, [low, high]))
             found.q_gradients[asked] = rows[probes[asked] - low]
             found.value_gradients[asked] = means[owners[probes[asked] - low]]
             if (masses := weights[first:stop]).any():
-                centred = rows - means.take(owners, axis=0)
+                centred = means.take(owners, axis=0)
+                centred -= rows
                 found.covariance[:] += (centred.T * (policy * masses.take(owners))) @ centred
                 found.sizes[:] += np.abs(masses) @ means**2
         return found._replace(covariance=(found.covariance + found.covariance.T) / 2)
