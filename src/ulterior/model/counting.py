@@ -62,7 +62,7 @@ def count_mdp(
                [1.  , 0.  ]])
     """
     if partial is not None and not isinstance(partial, Rows):
-        partial = _filled(rows_from_arrays(partial, None, states, actions))
+        partial = _filled(rows_from_arrays(partial, states, actions))
     labels = _labels(log, partial, states, actions)
     is_terminal = terminal_mask(terminal, labels[0])
     _check_indices(log, labels, is_terminal)

@@ -14,8 +14,8 @@ from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import frozen
 from ulterior.core.errors import InputError
 from ulterior.core.text import counted
-from ulterior.core.types import Bools, Floats, Sparse
-from ulterior.model.checking import assembly, matrices
+from ulterior.core.types import Bools, Floats, Ints, Sparse
+from ulterior.model.checking import assembly, matrices, timing
 from ulterior.model.labels import Labels
 from ulterior.model.pairs import Pairs
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ulterior.model.factors import Factors
 
 _ROUNDING = 1e-12
+_CALLED = {"layers": "transitions", "offered": "available actions", "pair_rewards": "rewards"}
 
 
 def chance_of_ending(transitions: Sparse) -> Floats:
@@ -38,11 +39,13 @@ class MDP(Saveable):
     Args:
         transitions: Probabilities of shape (S, A, S), or a sparse matrix of shape (S·A, S) with
             row `s * A + a`. A row of zeros is an unavailable action. Sums within 0.005 of 1 are
-            rescaled, and `notes` says so.
+            rescaled, and `notes` says so. If they vary with the step, one of these for each.
         rewards: Shape (S, A), (S,) or (S, A, S); −inf marks an unavailable action. Zero if omitted.
+            If they vary with the step, (H, S, A), (H, S, 1) or (H, S, A, S).
         discount: In [0, 1]. Defaults to 1 with a horizon, and must be given without one, where 1
             means total reward until the episode ends.
         horizon: The number of decisions, at times 0 to H − 1; None for no limit.
+        final_values: What it is worth to be in each state at time H: shape (S,), or by label.
         start: Probabilities of shape (S,), a {state: probability} mapping, or one state.
         terminal: States (or a boolean mask) that earn their reward once and end the episode.
         states, actions: Labels, as numbers or text. By default the indices.
@@ -50,8 +53,11 @@ class MDP(Saveable):
     Attributes:
         pairs: The available (state, action) pairs.
         pair_transitions: CSR matrix (pairs, S), with sorted indices and no stored zeros. What a
-            row lacks of 1 is its chance to end the episode; a terminal state's row is empty.
-        pair_rewards: Each pair's expected reward.
+            row lacks of 1 is its chance to end the episode; a terminal state's row is empty. If
+            they vary, it has a *layer* of such rows for each distinct step: see `rows_at`.
+        pair_rewards: Each pair's expected reward; shape (H, pairs) if they vary.
+        layers: Each step's layer, if the transitions vary.
+        offered: Whether each pair is available at each step, shape (H, pairs), if that varies.
         can_end: Whether any row sums to less than 1.
         counts: If the transitions were counted from a log, the steps behind each pair's row.
         factors: In place of `counts`, the counted distributions whose products the transitions are.
@@ -76,6 +82,9 @@ class MDP(Saveable):
     counted_shares: Floats | None
     n_unseen: int
     notes: tuple[str, ...]
+    final_values: Floats | None = None
+    layers: Ints | None = None
+    offered: Bools | None = None
 
     def __init__(
         self,
@@ -84,29 +93,37 @@ class MDP(Saveable):
         *,
         discount: float | None = None,
         horizon: int | None = None,
+        final_values: Any = None,
         start: Any = None,
         terminal: Any = None,
         states: Iterable[Any] | None = None,
         actions: Iterable[Any] | None = None,
     ) -> None:
-        timing = assembly.check_timing(discount, horizon)
-        rows = matrices.rows_from_arrays(transitions, rewards, states, actions)
-        self._assemble(rows, timing, start, terminal)
+        discount, horizon = assembly.check_timing(discount, horizon)
+        rows, notes = matrices.rows_over_time(transitions, rewards, states, actions, horizon)
+        mdp = self.from_rows(rows, discount=discount, horizon=horizon, terminal=terminal)
+        mdp = mdp.replace(start=start, final_values=final_values)
+        vars(self).update(vars(mdp), notes=notes + mdp.notes)
 
     @classmethod
     def from_rows(
         cls,
-        rows: assembly.Rows,
+        rows: assembly.Rows | Iterable[assembly.Rows],
         *,
         discount: float | None = None,
         horizon: int | None = None,
         start: Any = None,
         terminal: Any = None,
     ) -> Self:
-        """Return the MDP with one row of transitions for each available pair."""
-        mdp = cls.__new__(cls)
-        mdp._assemble(rows, assembly.check_timing(discount, horizon), start, terminal)
-        return mdp
+        """Return the MDP with one row of transitions for each available pair, or at each step."""
+        discount, horizon = assembly.check_timing(discount, horizon)
+        if isinstance(rows, assembly.Rows):
+            parts = timing.Assembled(*assembly.assemble(rows, terminal))
+        else:
+            parts = timing.assemble_steps(rows, terminal)
+        can_end = getattr(rows, "ending", None) is not None or bool(parts.pairs.terminal.any())
+        given = {"can_end": can_end, "discount": discount, "horizon": horizon, "n_unseen": 0}
+        return cls.from_saved_fields(parts._asdict() | given).replace(start=start)
 
     @classmethod
     def of_pairs(
@@ -116,13 +133,13 @@ class MDP(Saveable):
         discount: float,
         horizon: int | None,
         factors: "Factors | None" = None,
+        **attributes: Any,
     ) -> Self:
         """Return the MDP with these attributes, which are not checked, and no rewards."""
-        saved = dict.fromkeys(field.name for field in fields(cls))
-        saved |= {"pairs": pairs, "pair_transitions": transitions, "factors": factors}
+        saved = {"pairs": pairs, "pair_transitions": transitions, "factors": factors}
         saved |= {"pair_rewards": np.zeros(len(pairs)), "discount": discount, "horizon": horizon}
-        ends = bool(chance_of_ending(transitions).any())
-        return cls.from_saved_fields(saved | {"can_end": ends, "n_unseen": 0, "notes": ()})
+        saved |= {"can_end": bool(chance_of_ending(transitions).any()), "n_unseen": 0, "notes": ()}
+        return cls.from_saved_fields(saved | attributes)
 
     @classmethod
     def one_shot(
@@ -150,51 +167,131 @@ class MDP(Saveable):
         """Whether nothing follows any choice."""
         return self.discount == 0 and self.horizon is None and not self.pair_transitions.nnz
 
-    def _assemble(
-        self, rows: assembly.Rows, timing: tuple[float, int | None], start: Any, terminal: Any
-    ) -> None:
-        pairs, transitions, rewards, notes = assembly.assemble(rows, terminal)
-        vars(self).update(
-            pairs=pairs,
-            pair_transitions=transitions,
-            pair_rewards=frozen(rewards),
-            can_end=rows.ending is not None or bool(pairs.terminal.any()),
-            discount=timing[0],
-            horizon=timing[1],
-            start=assembly.check_start(start, pairs.state_labels),
-            counts=None,
-            factors=None,
-            counted_shares=None,
-            n_unseen=0,
-            notes=notes,
-        )
-
     @classmethod
     def from_saved_fields(cls, saved: dict[str, Any]) -> Self:
         mdp = cls.__new__(cls)
-        vars(mdp).update({field.name: saved[field.name] for field in fields(cls)})
-        vars(mdp).update(pair_rewards=frozen(mdp.pair_rewards))
+        vars(mdp).update({field.name: saved.get(field.name) for field in fields(cls)})
+        vars(mdp).update(pair_rewards=frozen(saved["pair_rewards"]))
         return mdp
 
     def replace(self, **changes: Any) -> Self:
-        """Return a copy with another `discount`, `horizon`, `start`, `rewards` or `pair_rewards`.
+        """Return a copy with another `discount`, `horizon`, `start`, `rewards` or `final_values`.
 
-        The copy shares the transitions, so it costs next to nothing.
+        It takes `pair_rewards` too. The copy shares the transitions, so it costs next to nothing.
         """
         discount, horizon = assembly.check_timing(
             changes.pop("discount", self.discount), changes.pop("horizon", self.horizon)
         )
         changed = copy.copy(self)
         vars(changed).update(discount=discount, horizon=horizon)
-        for name, value in changes.items():
+        if horizon is None:
+            changes.setdefault("final_values", self.final_values)
+        for name, given in changes.items():
             if name == "start":
-                vars(changed).update(start=assembly.check_start(value, self.states))
+                value = self._checked_start(given)
+            elif name == "final_values":
+                value = timing.check_final_values(given, self.states, horizon)
             elif name in ("rewards", "pair_rewards"):
-                rewards = matrices.check_rewards(value, self.pairs, by_pair=name != "rewards")
-                vars(changed).update(pair_rewards=frozen(rewards))
+                among = self.pairs, horizon, self.offered
+                value = frozen(matrices.check_rewards(given, *among, by_pair=name != "rewards"))
             else:
                 raise InputError(f"replace() cannot change {name!r}; build a new MDP for that.")
+            vars(changed)["pair_rewards" if name == "rewards" else name] = value
+        for name, steps in changed._by_step.items():
+            timing.check_length(_CALLED[name], len(steps), horizon)
         return changed
+
+    def _with(self, **attributes: Any) -> Self:
+        return self.from_saved_fields(self.saved_fields() | attributes)
+
+    @property
+    def _by_step(self) -> dict[str, Any]:
+        """The attributes whose first axis is the step."""
+        rewards = self.pair_rewards if self.pair_rewards.ndim == 2 else None
+        found = {"layers": self.layers, "offered": self.offered, "pair_rewards": rewards}
+        return {name: steps for name, steps in found.items() if steps is not None}
+
+    @property
+    def varies(self) -> bool:
+        """Whether the transitions, the rewards or the available actions vary with the step."""
+        return bool(self._by_step)
+
+    def at(self, step: int) -> Self:
+        """Return an MDP whose arrays are those of one step: with a horizon of 1, if they vary."""
+        if not self.varies:
+            return self
+        if not 0 <= step < (horizon := cast(int, self.horizon)):
+            raise InputError(f"There is no step {step}: the steps are 0 to {horizon - 1}.")
+        return self._with(
+            pair_transitions=self.transitions_at(step),
+            pair_rewards=self.rewards_at(step),
+            offered=None if self.offered is None else self.offered[step : step + 1],
+            final_values=self.final_values if step == horizon - 1 else None,
+            horizon=1,
+            **dict.fromkeys(["layers", "factors", "counted_shares", "start"]),
+        )
+
+    def last_steps(self, count: int) -> Self:
+        """Return the MDP of the horizon's last `count` steps."""
+        changed = copy.copy(self)
+        vars(changed).update({name: steps[-count:] for name, steps in self._by_step.items()})
+        return changed.replace(horizon=count)
+
+    @cached_property
+    def by_layer(self) -> list[Sparse]:
+        """Each layer of `pair_transitions`, as a matrix (pairs, S) that shares its entries."""
+        whole, n_pairs, found = self.pair_transitions, len(self.pairs), []
+        if self.layers is None:
+            return [whole]
+        for first in range(0, whole.shape[0], n_pairs):
+            starts = whole.indptr[first : first + n_pairs + 1]
+            own = slice(starts[0], starts[-1])
+            found.append(matrix := sparse.csr_array((n_pairs, self.n_states)))
+            matrix.data, matrix.indices = whole.data[own], whole.indices[own]
+            matrix.indptr = starts - starts[0]
+        return found
+
+    def layer_at(self, step: int) -> int:
+        """Return which layer of the transitions a step uses."""
+        return 0 if self.layers is None else int(self.layers[step])
+
+    def transitions_at(self, step: int) -> Sparse:
+        """Return the transitions (pairs, S) from one step to the next."""
+        return self.by_layer[self.layer_at(step)]
+
+    def rewards_at(self, step: int) -> Floats:
+        """Return each pair's expected reward at a step."""
+        return self.pair_rewards[step] if self.pair_rewards.ndim == 2 else self.pair_rewards
+
+    def rows_at(self, steps: Ints | int, pairs: Ints) -> Ints:
+        """Return the rows of `pair_transitions` and `ending` that pairs use at these steps."""
+        if self.layers is None:
+            return pairs
+        return self.layers.take(steps, mode="clip") * np.int64(len(self.pairs)) + pairs
+
+    def closed_at(self, step: int) -> Bools | None:
+        """Return the pairs that a policy must not take at a step, if availability varies.
+
+        Where a state offers nothing, nothing leads to it either, and so any policy will do.
+        """
+        if self.offered is None:
+            return None
+        return ~self.offered[step] & self._offers_any(step)[self.pairs.states]
+
+    def _offers_any(self, step: int) -> Bools:
+        if self.offered is None:
+            return np.ones(self.n_states, np.bool_)
+        return np.asarray(np.logical_or.reduceat(self.offered[step], self.pairs.offsets[:-1]))
+
+    def ruling_out(self, pair_values: Floats, step: int) -> Floats:
+        """Return rewards or Q values with −inf for the pairs that are closed at a step."""
+        closed = self.closed_at(step)
+        return pair_values if closed is None else np.where(closed, -np.inf, pair_values)
+
+    @property
+    def values_at_end(self) -> Floats:
+        """V at time H: the final values, or zeros."""
+        return np.zeros(self.n_states) if self.final_values is None else self.final_values.copy()
 
     @property
     def entries(self) -> Floats:
@@ -211,7 +308,7 @@ class MDP(Saveable):
         changed, matrix = copy.copy(self), copy.copy(self.pair_transitions)
         matrix.data = entries
         vars(changed).update(pair_transitions=matrix)
-        for derived in ("ending", "arrivals"):
+        for derived in ("ending", "arrivals", "by_layer"):
             vars(changed).pop(derived, None)
         return changed
 
@@ -240,7 +337,7 @@ class MDP(Saveable):
 
     def as_declared(self) -> Self:
         """Return the MDP as if its unseen pairs had been declared unavailable."""
-        return self.from_saved_fields(self.saved_fields() | {"n_unseen": 0})
+        return self._with(n_unseen=0)
 
     def as_counted(self) -> Self:
         """Return the MDP with the shares that were counted, where a fit has moved them."""
@@ -271,35 +368,53 @@ class MDP(Saveable):
 
     @property
     def rewards(self) -> Floats:
-        """Expected rewards of shape (S, A), with −inf for unavailable actions."""
-        return self.pairs.to_grid(self.pair_rewards, -np.inf)
+        """Expected rewards (S, A), or (H, S, A) if they vary; −inf for unavailable actions."""
+        if self.offered is None:
+            return self.pairs.to_grid(self.pair_rewards, -np.inf)
+        return self.pairs.to_grid(np.where(self.offered, self.pair_rewards, -np.inf), -np.inf)
 
     @cached_property
     def ending(self) -> Floats:
-        """Each pair's probability of ending the episode: 1 in a terminal state, usually else 0."""
+        """Each row's probability of ending the episode: 1 in a terminal state, usually else 0."""
         return chance_of_ending(self.pair_transitions)
+
+    @property
+    def may_end(self) -> Bools:
+        """Whether each row can end the episode, at once or by way of a terminal state."""
+        return np.asarray(self.ending + self.pair_transitions @ self.terminal > 0)
 
     @cached_property
     def arrivals(self) -> Sparse:
-        """The transitions transposed, as CSR (S, pairs): the pairs that lead to each state."""
+        """The transitions transposed, as CSR (S, rows): the rows that lead to each state."""
         return self.pair_transitions.T.tocsr()
 
-    def pair_q(self, ahead: Floats) -> Floats:
-        """Return each pair's r + discount × E V(next state), where V is `ahead`."""
-        expected: Floats = self.pair_transitions @ ahead
-        return self.pair_rewards + self.discount * expected
+    def pair_q(self, ahead: Floats, step: int = 0) -> Floats:
+        """Return each pair's r + discount × E V(next state) at a step, where V is `ahead`."""
+        expected: Floats = self.transitions_at(step) @ ahead
+        return self.rewards_at(step) + self.discount * expected
 
     def start_distribution(self, start: Any = None) -> Floats:
         """Return `start`, else this MDP's own, else the uniform one over non-terminal states."""
-        chosen = self.start if start is None else assembly.check_start(start, self.states)
+        chosen = self.start if start is None else self._checked_start(start)
         if chosen is None:
-            open_states = ~self.terminal | self.terminal.all()
+            open_states = ~self.terminal & self._offers_any(0)
+            open_states = open_states if open_states.any() else self.terminal
             return np.asarray(open_states / open_states.sum())
         return chosen
+
+    def _checked_start(self, start: Any) -> Floats | None:
+        chances = assembly.check_start(start, self.states)
+        if chances is not None and (stuck := (chances > 0) & ~self._offers_any(0)).any():
+            raise InputError(
+                f"start: state {self.states[stuck.argmax()]!r} has no action at the first step. "
+                "Give it one, or start elsewhere."
+            )
+        return chances
 
     def __repr__(self) -> str:
         sizes = [(self.n_states, "state"), (self.n_actions, "action")]
         parts = [counted(*size) for size in sizes]
         parts += [counted(self.pair_transitions.nnz, "transition")]
         parts += [f"discount={self.discount:g}"] + [f"horizon={self.horizon}"] * bool(self.horizon)
+        parts += ["varying by step"] * self.varies
         return f"MDP({', '.join(parts)})"

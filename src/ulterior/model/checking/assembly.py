@@ -35,6 +35,7 @@ class Rows:
         ending: Each row's probability of ending the episode at once, if any has one.
         source: What to call the input in a message.
         first_arrival: Says where in the input a state is first a next state, for a message.
+        first_step: What the input calls time 0, for a message.
     """
 
     states: Ints
@@ -46,6 +47,7 @@ class Rows:
     ending: Floats | None = None
     source: str = "transitions"
     first_arrival: Callable[[object], str | None] = lambda _: None
+    first_step: int = 0
 
     def describe(self, row: int | np.integer[Any]) -> str:
         state, action = self.state_labels[self.states[row]], self.action_labels[self.actions[row]]
@@ -84,11 +86,7 @@ def rows_from_entries(
 def assemble(rows: Rows, terminal: Any) -> tuple[Pairs, Sparse, Floats, tuple[str, ...]]:
     """Return the checked pairs, their transitions and rewards, and notes on what was adjusted."""
     is_terminal = terminal_mask(terminal, rows.state_labels)
-    if len(bad := np.flatnonzero(~(rows.rewards < np.inf))):
-        raise InputError(
-            f"{rows.source}: the reward of {rows.describe(bad[0])} is {rows.rewards[bad[0]]}. "
-            "Give a finite number, or -inf for an unavailable action."
-        )
+    check_finite_rewards(rows)
     matrix = rows.matrix
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
@@ -106,10 +104,9 @@ def assemble(rows: Rows, terminal: Any) -> tuple[Pairs, Sparse, Floats, tuple[st
     if len(ends := np.flatnonzero(is_terminal)):
         at = np.searchsorted(states, ends)
         actions = np.insert(actions, at, END)
-        rewards = np.insert(rewards, at, _terminal_rewards(rows, is_terminal)[ends])
+        rewards = np.insert(rewards, at, terminal_rewards(rows, is_terminal)[ends])
         row_starts = np.insert(row_starts, at, row_starts[at])
-    if matrix.nnz > _MOST_TRANSITIONS:
-        raise InputError(f"There are {matrix.nnz:,} transitions; the limit is 2³¹ − 1.")
+    check_size(matrix.nnz)
     matrix = sparse.csr_array(
         (matrix.data, matrix.indices.astype(np.int32, copy=False), row_starts.astype(np.int32)),
         shape=(len(actions), len(is_terminal)),
@@ -117,6 +114,21 @@ def assemble(rows: Rows, terminal: Any) -> tuple[Pairs, Sparse, Floats, tuple[st
     offsets = offsets_of(n_offered + is_terminal)
     pairs = Pairs(offsets, actions.astype(np.int32), rows.state_labels, rows.action_labels)
     return pairs, matrix, rewards, notes
+
+
+def check_finite_rewards(rows: Rows) -> None:
+    """Raise if a reward is NaN or +inf."""
+    if len(bad := np.flatnonzero(~(rows.rewards < np.inf))):
+        raise InputError(
+            f"{rows.source}: the reward of {rows.describe(bad[0])} is {rows.rewards[bad[0]]}. "
+            "Give a finite number, or -inf for an unavailable action."
+        )
+
+
+def check_size(n_transitions: int) -> None:
+    """Raise if 32-bit indices cannot number the transitions."""
+    if n_transitions > _MOST_TRANSITIONS:
+        raise InputError(f"There are {n_transitions:,} transitions; the limit is 2³¹ − 1.")
 
 
 def _normalise(rows: Rows, kept: Bools) -> tuple[str, ...]:
@@ -168,7 +180,7 @@ def _check_no_dead_end(rows: Rows, dead: Bools, alive: Bools) -> None:
         )
 
 
-def _terminal_rewards(rows: Rows, is_terminal: Bools) -> Floats:
+def terminal_rewards(rows: Rows, is_terminal: Bools) -> Floats:
     """Return the one reward of each terminal state, which its rows must agree on."""
     own = np.flatnonzero(is_terminal[rows.states] & (rows.rewards > -np.inf))
     rewards = np.zeros(len(is_terminal))

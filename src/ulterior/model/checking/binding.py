@@ -68,6 +68,11 @@ def _checked_pairs(
                 f"times 0 to {last}. Give a longer horizon."
             ),
         )
+        if mdp.offered is not None:
+            refuse(
+                ~mdp.offered[steps.clip(0, last), pairs],
+                lambda at: f"{mdp.pairs.describe(pairs[at])} is unavailable at time {steps[at]}.",
+            )
     refuse(
         ~deciding & (ahead >= 0) & (ahead != states),  # Repeating the last state is mere padding.
         lambda row: (
@@ -77,12 +82,16 @@ def _checked_pairs(
     )
     if mdp.is_one_shot:  # Any choice set may come next.
         return pairs
-    chances = _entries(mdp.pair_transitions, pairs, np.maximum(ahead, 0))
+    if mdp.layers is not None and not shown.ordered:  # Without its time, no move can be judged.
+        return pairs
+    used = mdp.rows_at(shown.steps[rows], pairs)
+    chances = _entries(mdp.pair_transitions, used, np.maximum(ahead, 0))
     if (ended := ahead == ENDED).any():
-        chances[ended] = mdp.ending[pairs[ended]]
+        chances[ended] = mdp.ending[used[ended]]
 
     def impossible(row: int) -> str:
         outcome = "end the episode" if ended[row] else f"lead to {mdp.states[ahead[row]]!r}"
+        outcome += f" at time {shown.steps[rows][row]}" * (mdp.layers is not None)
         return (
             f"the transitions say that {mdp.pairs.describe(pairs[row])} cannot {outcome}, but "
             "here it does. Correct the log or the transitions."

@@ -1,6 +1,7 @@
-"""Transitions and rewards from arrays: dense or sparse, whole or one for each action."""
+"""Transitions and rewards from arrays: dense or sparse; whole, or for each action or step."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from ulterior.core.arrays import as_floats, offsets_of, segment_of
 from ulterior.core.errors import InputError
 from ulterior.core.frames import is_frame
 from ulterior.core.text import counted
-from ulterior.core.types import Floats, Sparse
+from ulterior.core.types import Bools, Floats, Sparse
 from ulterior.model.checking.alignment import by_label, has_keys, is_labelled
 from ulterior.model.checking.assembly import Rows
+from ulterior.model.checking.timing import check_length
 from ulterior.model.labels import Labels
 from ulterior.model.pairs import END, Pairs
 
@@ -20,9 +22,9 @@ _Axes = Mapping[str, Labels]
 
 
 def rows_from_arrays(
-    transitions: Any, rewards: Any, states: Iterable[Any] | None, actions: Iterable[Any] | None
+    transitions: Any, states: Iterable[Any] | None, actions: Iterable[Any] | None
 ) -> Rows:
-    """Return the rows of the arrays that `MDP` takes, in a matrix of their own."""
+    """Return the rows of one step's transitions, in a matrix of their own, with no rewards."""
     if by_action := _is_by_action(transitions):
         keys = transitions if isinstance(transitions, Mapping) else None
         first = next(iter(transitions if keys is None else keys.values()))
@@ -35,20 +37,94 @@ def rows_from_arrays(
     axes = dict(zip(("state", "action"), labels, strict=True))
     if by_action:
         matrix = _interleaved("transitions", transitions, axes)
-    if _is_by_action(rewards):
-        rewards = _interleaved("rewards", rewards, axes)
-    elif by_action and isinstance(rewards, np.ndarray | list | tuple):
-        rewards = _like_the_transitions(rewards, axes)
     state = np.repeat(np.arange(n_states, dtype=np.int32), n_actions)
     action = np.tile(np.arange(n_actions, dtype=np.int32), n_states)
-    return Rows(state, action, matrix, _expected_rewards(rewards, matrix, axes), *labels)
+    return Rows(state, action, matrix, np.zeros(len(state)), *labels)
 
 
-def check_rewards(rewards: Any, pairs: Pairs, *, by_pair: bool) -> Floats:
-    """Return new rewards for existing pairs, from one for each pair or from (S,) or (S, A)."""
+def rows_over_time(
+    transitions: Any, rewards: Any, states: Any, actions: Any, horizon: int | None
+) -> tuple[Rows | Iterator[Rows], tuple[str, ...]]:
+    """Return the rows of the arrays that `MDP` takes, or each step's if they vary; and notes."""
+    if varies := _lists_steps(transitions):
+        check_length("transitions", len(transitions), horizon)
+    opening = transitions[0] if varies else transitions
+    first, by_action = rows_from_arrays(opening, states, actions), _is_by_action(opening)
+    labels = first.state_labels, first.action_labels
+    n_states, n_actions = map(len, labels)
+    rewards_vary, notes = _lists_steps(rewards), []
+    if not rewards_vary and _is_dense(rewards):
+        shape = (rewards := as_floats("rewards", rewards)).shape
+        of_moves = [(n_states, n_actions, n_states)] + [(n_actions, n_states, n_states)] * by_action
+        could_vary = shape[1:] in ((n_states, n_actions), (n_states, 1))
+        rewards_vary = could_vary and shape not in of_moves
+        if shape in of_moves and could_vary and shape[0] == horizon != 1:
+            by_step = f"If the first axis is the step, add a last one: {(*shape, 1)}."
+            if varies:
+                raise InputError(
+                    f"rewards has shape {shape}, which could be by step or by move. {by_step} If "
+                    f"not, repeat them for each step: {(horizon, *shape)}."
+                )
+            notes = [f"The rewards, of shape {shape}, are read as those of moves. {by_step}"]
+    if rewards_vary:
+        check_length("rewards", len(rewards), horizon)
+    elif not varies:
+        return _earning(first, rewards, by_action), tuple(notes)
+
+    def rows_at(step: int) -> Rows:
+        try:
+            rows = rows_from_arrays(transitions[step], *labels) if varies and step else first
+            return _earning(rows, _squeezed(rewards[step]) if rewards_vary else rewards, by_action)
+        except InputError as error:
+            raise InputError(f"At step {step}: {error}") from None
+
+    return map(rows_at, range(horizon or 0)), ()
+
+
+def _lists_steps(values: Any) -> bool:
+    """Return whether `values` lists, for each step, something that has an axis of next states."""
+    if not isinstance(values, list | tuple | np.ndarray) or getattr(values, "ndim", 1) == 0:
+        return False
+    first, depth = values[0] if len(values) else None, 0
+    if sparse.issparse(first):  # A square one is that of an action.
+        return len(first.shape) == 3 or first.shape[0] > first.shape[-1]
+    while isinstance(first, list | tuple) and first and not _is_by_action(first):
+        first, depth = first[0], depth + 1
+    return depth + getattr(first, "ndim", 0) == 3 or _is_by_action(first)
+
+
+def _is_dense(values: Any) -> bool:
+    return isinstance(values, np.ndarray | list | tuple) and not _is_by_action(values)
+
+
+def _squeezed(rewards: Any) -> Any:
+    """Return one step's rewards without any last axes of length 1, which say "whichever"."""
+    if _is_dense(rewards):
+        rewards = as_floats("rewards", rewards)
+        while rewards.ndim > 1 and rewards.shape[-1] == 1:
+            rewards = rewards[..., 0]
+    return rewards
+
+
+def _earning(rows: Rows, rewards: Any, by_action: bool) -> Rows:
+    axes = {"state": rows.state_labels, "action": rows.action_labels}
+    if _is_by_action(rewards):
+        rewards = _interleaved("rewards", rewards, axes)
+    elif by_action and _is_dense(rewards):
+        rewards = _like_the_transitions(rewards, axes)
+    return replace(rows, rewards=_expected_rewards(rewards, rows.matrix, axes))
+
+
+def check_rewards(
+    rewards: Any, pairs: Pairs, horizon: int | None, offered: Bools | None, *, by_pair: bool
+) -> Floats:
+    """Return new rewards, (pairs,) or (H, pairs), from those or from (S,), (S, A) or (H, S, A)."""
     by_pair = by_pair and not has_keys(rewards)
     given = as_floats("rewards", rewards) if by_pair else _dense_rewards(rewards, pairs.axes)
-    shapes = [(len(pairs),)] if by_pair else [(pairs.n_states,), (pairs.n_states, pairs.n_actions)]
+    grid = (pairs.n_states, pairs.n_actions)
+    shapes: list[tuple[int, ...]] = [(len(pairs),)] if by_pair else [grid[:1], grid]
+    if horizon:
+        shapes += [(horizon, *shapes[-1])] + [(horizon, pairs.n_states, 1)] * (not by_pair)
     if given.shape not in shapes:
         raise InputError(f"rewards has shape {given.shape}; give {' or '.join(map(str, shapes))}.")
     if by_pair:
@@ -56,13 +132,20 @@ def check_rewards(rewards: Any, pairs: Pairs, *, by_pair: bool) -> Floats:
     elif given.ndim == 1:
         values = given[pairs.states]
     else:
-        values, ends = given[pairs.states, pairs.actions], given[pairs.terminal]
-        values[pairs.actions == END] = highest = np.fmax.reduce(ends, axis=1)
-        if (ends < highest[:, None]).any():
+        given = np.broadcast_to(given, (*given.shape[:-1], pairs.n_actions))
+        values, ends = given[..., pairs.states, pairs.actions], given[..., pairs.terminal, :]
+        values[..., pairs.actions == END] = highest = np.fmax.reduce(ends, axis=-1)
+        if (ends < highest[..., None]).any():
             raise InputError("A terminal state earns one reward: give all its actions the same.")
-    if len(bad := np.flatnonzero(~np.isfinite(values))):
-        raise InputError(f"The reward of {pairs.describe(bad[0])} is {values[bad[0]]}.")
-    return values
+    if offered is not None and not np.isfinite(values).all():
+        values[~(offered if values.ndim == 2 else offered.any(axis=0))] = 0
+    if not (finite := np.isfinite(values)).all():
+        step, pair = divmod(int(finite.argmin()), len(pairs))
+        when = f" at step {step}" * (values.ndim == 2)
+        raise InputError(
+            f"The reward of {pairs.describe(pair)}{when} is {values.flat[finite.argmin()]}."
+        )
+    return np.ascontiguousarray(values)
 
 
 def _is_by_action(values: Any) -> bool:
@@ -131,7 +214,8 @@ def _as_matrix(transitions: Any) -> Sparse:
         raise InputError(
             f"transitions has shape {shape}. Give an array with the axes (state, action, "
             "next state), a sparse matrix of shape (S·A, S) with row s * A + a, or a list of "
-            "sparse matrices (S, S), one for each action."
+            "sparse matrices (S, S), one for each action. If they vary, list one of these for "
+            "each step."
         )
     if sparse.issparse(transitions):
         matrix = sparse.csr_array(transitions, dtype=np.float64, copy=True)
@@ -170,7 +254,8 @@ def _expected_rewards(rewards: Any, matrix: Sparse, axes: _Axes) -> Floats:
     raise InputError(
         f"rewards has shape {given.shape}, but there are {counted(n_states, 'state')} and "
         f"{counted(n_actions, 'action')}. Give shape (S, A), (S,) or (S, A, S); or a sparse "
-        "matrix, or a list of them, laid out as the transitions are."
+        "matrix, or a list of them, laid out as the transitions are. If they vary with the step, "
+        "give (H, S, A), (H, S, 1) or (H, S, A, S)."
     )
 
 

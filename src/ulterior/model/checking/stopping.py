@@ -60,7 +60,10 @@ def check_stops(log: Demonstrations, mdp: MDP) -> None:
             log = log.select(np.arange(0, log.n_episodes, stride))
     pairs, stops = mdp.pairs.find(log.states, log.actions), _stops(log, mdp.terminal)
     # Where the MDP lets an episode end, a stop needs no other explanation.
-    unable = (mdp.ending + mdp.pair_transitions @ mdp.terminal == 0)[pairs]
+    if log.ordered:
+        unable = ~mdp.may_end[mdp.rows_at(log.steps, pairs)]
+    else:
+        unable = ~mdp.may_end.reshape(-1, len(mdp.pairs)).any(axis=0)[pairs]
     if log.episodes is None:  # But a count would have missed it.
         unable |= mdp.is_counted[pairs]
     if mdp.horizon is not None and log.ordered:
