@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from scipy import sparse
 
+from ulterior.core.errors import InputError
 from ulterior.model.mdp import MDP
 
 Array: TypeAlias = Any
@@ -35,6 +36,7 @@ class ArrayMDP(NamedTuple):
         discount: γ.
         start: μ(s), of shape (S,).
         terminal: Whether each state ends the episode. Its transitions are then all 0.
+        final_values: V_H(s), of shape (S,).
     """
 
     transitions: Array
@@ -42,6 +44,7 @@ class ArrayMDP(NamedTuple):
     discount: float
     start: Array = None
     terminal: Array = False
+    final_values: Array = 0.0
 
 
 # 1. The Bellman equations (Bellman, 1957)
@@ -72,11 +75,11 @@ def optimality_backup(mdp: ArrayMDP, q: Array) -> Array:
 
 
 def value_iteration(mdp: ArrayMDP, iterations: int) -> Array:
-    """Repeat Q ← T Q from Q = 0, which gives the optimal Q with that many steps to go.
+    """Repeat Q ← T Q from Q = V_H, which gives the optimal Q with that many steps to go.
 
     Each repeat shrinks the largest distance from Q* by the factor γ (Bellman, 1957).
     """
-    q = mdp.rewards.__array_namespace__().zeros_like(mdp.rewards)
+    q = (mdp.rewards.__array_namespace__().zeros_like(mdp.rewards.T) + mdp.final_values).T
     for _ in range(iterations):
         q = optimality_backup(mdp, q)
     return q
@@ -178,12 +181,12 @@ def soft_backup(mdp: ArrayMDP, values: Array) -> tuple[Array, Array]:
 
 
 def soft_value_iteration(mdp: ArrayMDP, horizon: int) -> tuple[Array, Array]:
-    """Back up from V_H = 0, and return V_0 and the `policies`, of shapes (S,) and (H, S, A).
+    """Back up from V_H, and return V_0 and the `policies`, of shapes (S,) and (H, S, A).
 
-    They maximise E Σ_h γ^h (r(s_h, a_h) − log π_h(a_h|s_h)).
+    They maximise E Σ_h γ^h (r(s_h, a_h) − log π_h(a_h|s_h)) + γ^H V_H(s_H).
     """
     xp = mdp.rewards.__array_namespace__()
-    values, policies = xp.zeros(len(mdp.rewards)), []
+    values, policies = xp.zeros(len(mdp.rewards)) + mdp.final_values, []
     for _ in range(horizon):
         values, policy = soft_backup(mdp, values)
         policies.append(policy)
@@ -198,8 +201,15 @@ def log_likelihood(policies: Array, counts: Array) -> Array:
 
 def arrays_of(mdp: MDP) -> ArrayMDP:
     """Return an `MDP` with a row for every state and action, available or not."""
+    if mdp.varies and mdp.horizon != 1:
+        raise InputError(
+            "These equations have one P and one r, and this MDP has them for each step. Take "
+            "arrays_of(mdp.at(step)), and apply the backups one step at a time."
+        )
     pairs, n_rows = mdp.pairs, mdp.n_states * mdp.n_actions
     rows = pairs.states * np.int64(mdp.n_actions) + np.maximum(pairs.actions, 0)
-    moves = mdp.pair_transitions.tocoo()
+    moves = mdp.transitions_at(0).tocoo()
     matrix = sparse.csr_array((moves.data, (rows[moves.row], moves.col)), (n_rows, mdp.n_states))
-    return ArrayMDP(matrix, mdp.rewards, mdp.discount, mdp.start_distribution(), mdp.terminal)
+    rewards = pairs.to_grid(mdp.ruling_out(mdp.rewards_at(0), 0), -np.inf)
+    start = mdp.start_distribution()
+    return ArrayMDP(matrix, rewards, mdp.discount, start, mdp.terminal, mdp.values_at_end)

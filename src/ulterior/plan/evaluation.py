@@ -11,9 +11,9 @@ from ulterior.core.checks import check_positive
 from ulterior.core.errors import UnboundedError
 from ulterior.core.types import Floats
 from ulterior.model.mdp import MDP
-from ulterior.model.policies.adapters import as_tabular
 from ulterior.model.policies.tabular import TabularPolicy
 from ulterior.plan.chains import ChainSystem, recurrent_states
+from ulterior.plan.occupancies import policy_in
 from ulterior.plan.solution import Solution
 
 
@@ -36,7 +36,7 @@ def evaluate_policy(mdp: MDP, policy: Any, temperature: float = 0.0) -> Solution
         array([4., 2.])
     """
     temperature = check_positive("temperature", temperature, or_zero=True)
-    tabular = as_tabular(policy, mdp.pairs, mdp.horizon)
+    tabular = policy_in(mdp, policy)
     [first] = deque(evaluation_stages(mdp, tabular, temperature), maxlen=1)
     bound, iterations = float(first.error_bound), mdp.horizon or 1
     return Solution(mdp, first.values, first.ahead, tabular, bound, iterations, "policy evaluation")
@@ -62,12 +62,13 @@ def evaluation_stages(mdp: MDP, policy: TabularPolicy, temperature: float = 0.0)
 
     def back_up(step: int, ahead: Floats) -> tuple[Floats, Floats]:
         probabilities = policy.pair_probabilities(step)
-        earned = q = mdp.pair_q(ahead)
+        earned = q = mdp.pair_q(ahead, step)
         if temperature:
             earned = q - temperature * np.log(np.maximum(probabilities, 1e-300))
         return q, mdp.pairs.sum_by_state(probabilities * earned)
 
-    ahead, bound = np.zeros(mdp.n_states), 0.0
+    ahead, bound = mdp.values_at_end, 0.0
+    largest_reward += np.abs(ahead).max()
     if mdp.horizon is None:
         values, duration = _solve(mdp, policy.pair_probabilities(), back_up(0, ahead)[1])
         q, again = back_up(0, values)

@@ -38,8 +38,9 @@ def occupancy(
     | "average"    | Σ_h P_h / H    | (S, A)    | 1                                 |
     | "per-step"   | P_h            | (H, S, A) | 1 at each step, so H in all       |
 
-    The discounted occupancy times the rewards is the policy's expected return. A terminal state
-    is visited once, and its visit is shared equally among the actions.
+    The discounted occupancy times the rewards is the policy's expected return, if they do not vary
+    with the step and there are no final values. A terminal state is visited once, and its visit is
+    shared equally among the actions.
 
     Args:
         start: In place of the MDP's own; with neither, uniform over the non-terminal states.
@@ -47,7 +48,7 @@ def occupancy(
         by_pair: Return one entry for each available pair, in place of (S, A).
     """
     check_choice("kind", kind, ("discounted", "average", "per-step"))
-    tabular = as_tabular(policy, mdp.pairs, mdp.horizon)
+    tabular = policy_in(mdp, policy)
     first = mdp.start_distribution(start)
     length = check_steps(mdp, steps)
     if length is None:
@@ -67,6 +68,18 @@ def occupancy(
     return masses if by_pair else mdp.pairs.to_grid(masses, 0.0, share=True)
 
 
+def policy_in(mdp: MDP, policy: Any) -> TabularPolicy:
+    """Return any policy as a table over the MDP's pairs, if it takes only what is available."""
+    tabular = as_tabular(policy, mdp.pairs, mdp.horizon)
+    for step in range(0 if mdp.offered is None else len(mdp.offered)):
+        if (wrong := (tabular.pair_probabilities(step) > 0) & mdp.closed_at(step)).any():
+            raise InputError(
+                f"At step {step}, {mdp.pairs.describe(wrong.argmax())} is unavailable, so its "
+                "probability then must be 0. Give the policy by step, with the shape (H, S, A)."
+            )
+    return tabular
+
+
 def check_steps(mdp: MDP, steps: int | None) -> int | None:
     """Return how many steps to follow a policy for: `steps`, or else the horizon."""
     if steps is None:
@@ -80,7 +93,7 @@ def _each_step(mdp: MDP, policy: TabularPolicy, masses: Floats, length: int) -> 
     for step in range(length):
         flows = policy.pair_probabilities(step) * masses[mdp.pairs.states]
         yield flows
-        masses = mdp.arrivals @ flows
+        masses = (mdp.arrivals if mdp.layers is None else mdp.transitions_at(step).T) @ flows
 
 
 def _visits(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:

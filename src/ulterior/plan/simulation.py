@@ -12,9 +12,8 @@ from ulterior.core.resources import require_memory
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.model.demonstrations import ENDED, Demonstrations
 from ulterior.model.mdp import MDP
-from ulterior.model.policies.adapters import as_tabular
 from ulterior.plan.chains import require_ending
-from ulterior.plan.occupancies import check_steps
+from ulterior.plan.occupancies import check_steps, policy_in
 
 _NUMBERS_IN_A_BLOCK = 1 << 21
 _BYTES_FOR_A_STEP = 80.0
@@ -37,12 +36,11 @@ def simulate(
         start: In place of the MDP's own; with neither, uniform over the non-terminal states.
     """
     episodes, rng = check_count("episodes", episodes), np.random.default_rng(seed)
-    tabular, first = as_tabular(policy, mdp.pairs, mdp.horizon), mdp.start_distribution(start)
+    tabular, first = policy_in(mdp, policy), mdp.start_distribution(start)
     if (length := check_steps(mdp, steps)) is None:
         require_ending(mdp, tabular.pair_probabilities(), first)
     matrix, offsets = mdp.pair_transitions, mdp.pairs.offsets
     moves = _running_sums(matrix.indptr.astype(np.int64), matrix.data)
-    ends = mdp.ending
     choices = _running_sums(offsets, tabular.pair_probabilities(0))[None]
     _require_room(episodes * (1 if mdp.can_end else length or 1))
     alive, states = np.arange(episodes), rng.choice(mdp.n_states, episodes, p=first)
@@ -50,13 +48,17 @@ def simulate(
     while len(alive) and time != length:
         # Blocks double in length, since nothing says how soon the episodes will end.
         block = min(max(_NUMBERS_IN_A_BLOCK // len(alive), 1), time + 16, (length or 2**62) - time)
+        if mdp.layers is not None:  # A block has one set of transitions.
+            block = int(np.append(mdp.layers[time:][:block] != mdp.layers[time], True).argmax())
         if tabular.horizon is not None:
             block = min(block, max(_NUMBERS_IN_A_BLOCK // len(mdp.pairs), 1))
             policies = (tabular.pair_probabilities(step) for step in range(time, time + block))
             choices = np.array([_running_sums(offsets, shares) for shares in policies])
         taken = np.full((block, len(alive), 2), -1, np.int32)
         draws = rng.random(taken.shape)
-        _walk(offsets, choices, matrix.indptr, matrix.indices, moves, ends, draws, states, taken)
+        rows = slice(mdp.layer_at(time) * len(mdp.pairs), None)
+        row_starts, ends = matrix.indptr[rows], mdp.ending[rows]
+        _walk(offsets, choices, row_starts, matrix.indices, moves, ends, draws, states, taken)
         at, walker = np.nonzero(taken[..., 0] >= 0)
         blocks.append((alive[walker], time + at, taken[at, walker]))
         alive, states, time = alive[states >= 0], states[states >= 0], time + block

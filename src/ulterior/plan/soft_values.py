@@ -38,8 +38,9 @@ def soft_value_iteration(mdp: MDP, temperature: float = 1.0) -> Solution:
         6.931472
     """
     temperature = check_positive("temperature", temperature)
-    scaled = mdp.replace(pair_rewards=mdp.pair_rewards / temperature)
-    sweeps, n_states = sweeps_for(mdp), mdp.n_states
+    final = None if mdp.final_values is None else mdp.final_values / temperature
+    scaled = mdp.replace(pair_rewards=mdp.pair_rewards / temperature, final_values=final)
+    sweeps, n_states = sweeps_for(scaled), mdp.n_states
     n_times = min(mdp.horizon or 1, 2)
     solved = solve_or_raise(sweeps, scaled.pair_rewards, np.arange(n_times * n_states))
     values, ahead = temperature * solved.values[:n_states], temperature * solved.values[-n_states:]
@@ -47,7 +48,7 @@ def soft_value_iteration(mdp: MDP, temperature: float = 1.0) -> Solution:
         bound, iterations = temperature * sweeps.error_bound, sweeps.iterations
     else:
         iterations = mdp.horizon or 1
-        ahead = np.zeros(n_states) if mdp.horizon == 1 else ahead
+        ahead = mdp.values_at_end if mdp.horizon == 1 else ahead
         bound = temperature * _rounding_bound(scaled, iterations)
     policy = soft_policy(scaled, solved)
     return Solution(mdp, values, ahead, policy, float(bound), iterations, "soft value iteration")
@@ -59,7 +60,7 @@ def _rounding_bound(mdp: MDP, horizon: int) -> float:
     terms = np.diff(mdp.pair_transitions.indptr).max() + most_actions + 8
     steps = min(horizon, 1 / max(1 - mdp.discount, 1e-300))
     largest = steps * (np.abs(mdp.pair_rewards).max() + np.log(most_actions)) + 1
-    return float(EPSILON * terms * steps * largest)
+    return float(EPSILON * terms * steps * (largest + np.abs(mdp.values_at_end).max()))
 
 
 def sweeps_for(mdp: MDP) -> Sweeps:

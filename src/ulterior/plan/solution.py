@@ -40,7 +40,7 @@ class Solution(Exportable):
         """Q at time 0, with one entry for each available pair."""
         if self.relative_values is not None:
             return self.mdp.pair_q(self.relative_values) - self.values[self.mdp.pairs.states]
-        return self.mdp.pair_q(self.next_values)
+        return self.mdp.ruling_out(self.mdp.pair_q(self.next_values), 0)
 
     @property
     def q(self) -> Floats:

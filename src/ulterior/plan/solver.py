@@ -69,7 +69,8 @@ def solve(mdp: MDP, tol: float = 1e-6, *, average: bool = False) -> Solution:
 def backward_induction(mdp: MDP, *, history: bool = False) -> Solution:
     """Return the optimal values at time 0 and the policy for every time, exact but for rounding.
 
-    V_H = 0, and V_h(s) = max_a r(s, a) + discount × E V_{h+1}(next state) (Bellman, 1957).
+    V_h(s) = max_a r_h(s, a) + discount × E V_{h+1}(next state), from V_H = the final values or 0
+    (Bellman, 1957).
 
     Args:
         history: Keep the solution of each shorter horizon: `history[k]` has k + 1 steps to go.
@@ -81,17 +82,22 @@ def backward_induction(mdp: MDP, *, history: bool = False) -> Solution:
         f"A policy for each of {horizon:,} steps",
         "Shorten the horizon, or use a discount in its place.",
     )
-    bellman = Bellman(from_mdp(mdp))
     chosen = np.empty((horizon, mdp.n_states), np.int32)
-    error_bound, stages = 0.0, []
-    for left, later, backup in _backups_from_zero(bellman, horizon):
+    error_bound, stages, later, varies = 0.0, [], mdp.values_at_end, mdp.varies
+    for left in range(1, horizon + 1):
         report("Planning backward", "", left / horizon)
-        chosen[-left] = bellman.chosen
-        if left > 1:  # The first only copies rewards.
+        if left == 1 or varies:
+            bellman = Bellman(from_mdp(mdp, horizon - left))
+        if left == 1 and mdp.final_values is None:  # This only copies rewards.
+            backup = bellman.first
+        else:
+            backup = bellman.improve(later)
             error_bound = mdp.discount * error_bound + backup.rounding
+        chosen[-left] = bellman.chosen
         if history or left == horizon:
             answer = Answer(backup.values, chosen[-left:], error_bound, left, "backward induction")
-            stages.append(_solution(mdp.replace(horizon=left), answer, later))
+            stages.append(_solution(mdp.last_steps(left), answer, later))
+        later = backup.values
     return replace(stages[-1], mdp=mdp, history=tuple(stages) if history else ())
 
 

@@ -284,7 +284,7 @@ def plot_grid(
         raise InputError("The states' labels do not give rows and columns. Give the grid's shape.")
     chances = result.policy.pair_probabilities(0)
     if what == "reward":
-        colours = mdp.pairs.sum_by_state(chances * mdp.pair_rewards)
+        colours = mdp.pairs.sum_by_state(chances * mdp.rewards_at(0))
     else:
         colours = (result if hasattr(result, "values") else soft_value_iteration(mdp)).values
     if variables or cells is None:
@@ -294,7 +294,7 @@ def plot_grid(
     ax = axes(ax)
     ax.figure.colorbar(ax.imshow(image, cmap="viridis"), ax=ax, label=what, shrink=0.85)
     if arrows and mdp.n_states <= _MOST_ARROWS:
-        _draw_moves(ax, mdp, chances, cells, colours)
+        _draw_moves(ax, mdp.at(0), chances, cells, colours)
     ax.set_axis_off()
     return ax
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ulterior.core.arrays import renumber
+from ulterior.core.arrays import renumber, sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.resources import require_memory
 from ulterior.core.types import Bools, Floats, Ints, Sparse
@@ -40,9 +40,8 @@ class Contrast:
     """Σ rewards + Σ q − Σ values − (Σ start_shares) · E V_0.
 
     Attributes:
-        rewards: Terms in r, keyed by pair.
-        q: Terms in Q, keyed by time * pairs + pair.
-        values: Terms in V, keyed like `q`, by any pair of the state.
+        rewards, q: Terms in r and in Q, keyed by time * pairs + pair.
+        values: Terms in V, keyed alike, by any pair of the state.
         start_shares: For each decision, how much of an episode it stands for.
     """
 
@@ -58,10 +57,11 @@ class Contrast:
         n_states, n_pairs, n_times = mdp.n_states, len(mdp.pairs), mdp.horizon or 1
         times, pairs = decisions.split(q.keys)
         totals = np.bincount(pairs, q.weights, n_pairs).astype(np.float64)
-        totals += np.bincount(self.rewards.keys, self.rewards.weights, n_pairs)
+        totals += np.bincount(decisions.split(self.rewards.keys)[1], self.rewards.weights, n_pairs)
         keys, weights = [decisions.cells(self.values.keys)], [self.values.weights]
         if len(pairs):
-            taken = sparse.csr_array((q.weights, (times, pairs)), shape=(n_times, n_pairs))
+            shape = n_times, mdp.pair_transitions.shape[0]
+            taken = sparse.csr_array((q.weights, (times, mdp.rows_at(times, pairs))), shape=shape)
             arrived = taken @ mdp.pair_transitions
             delay = int(mdp.horizon is not None)
             within = arrived.indptr[: n_times + 1 - delay]
@@ -74,6 +74,26 @@ class Contrast:
         return totals, Cells(
             *tally(np.concatenate(keys), np.concatenate(weights), n_times * n_states)
         )
+
+    def totals_by_step(self) -> Cells:
+        """Return the coefficients of r where it varies, keyed by time * pairs + pair."""
+        if not self.decisions.timed:
+            raise InputError(
+                "The features vary with the step, so they cannot be added up over decisions whose "
+                "times are unknown. Give each its step, or give the occupancy at each step."
+            )
+        mdp, rewards, q = self.decisions.mdp, self.rewards, self.q
+        keys, weights = np.append(q.keys, rewards.keys), np.append(q.weights, rewards.weights)
+        return Cells(*tally(keys, weights, (mdp.horizon or 1) * len(mdp.pairs)))
+
+    def final_part(self) -> float:
+        """Return what the final values add to the terms in Q. It depends on no reward."""
+        if (mdp := self.decisions.mdp).final_values is None:
+            return 0.0
+        times, pairs = self.decisions.split(self.q.keys)
+        last = times + 1 == mdp.horizon
+        expected = mdp.transitions_at(-1) @ mdp.final_values
+        return mdp.discount * float(np.sum(self.q.weights[last] * expected[pairs[last]]))
 
     def gradients(self, units: Units, features: Features, solved: SoftValues) -> Floats:
         """Return the gradient of each unit's terms in the weights, shape (units, d)."""
@@ -94,8 +114,13 @@ class Contrast:
 
         if values is q and len(q.keys):  # A likelihood, which has no other terms.
             return np.asarray(by_unit(q, of_q) @ (grad_q - grad_v))
-        owned = rewards.keys if features.by_pair else mdp.pairs.states[rewards.keys]
-        rows = by_unit(rewards, owned, features.matrix.shape[0]) @ features.dense()
+        times, pairs = self.decisions.split(rewards.keys)
+        owned = pairs if features.by_pair else mdp.pairs.states[pairs]
+        rows = by_unit(rewards, owned, features.matrix.shape[0]) @ features.matrix
+        rows = rows.toarray() if sparse.issparse(rows) else rows
+        for at, added in features.by_step.items():
+            earned = rewards.weights * added[times, owned]
+            rows[:, at] += sums_by(units.codes[rewards.owners], earned, len(units))
         rows += by_unit(q, of_q) @ grad_q - by_unit(values, of_values) @ grad_v
         if self.start_shares is not None:
             rows -= np.outer(units.totals(self.start_shares), start[start > 0] @ grad_v[of_starts])
@@ -139,7 +164,8 @@ def _of_episodes(decisions: Decisions, shown: Demonstrations) -> Contrast:
     if mdp.discount < 1:
         weights = weights * mdp.discount ** (steps - shown.steps[shown.offsets[episodes]])
     has_future = times + 1 != mdp.horizon if mdp.horizon else np.ones(len(keys), np.bool_)
-    expected = has_future & _outcome_unusable(decisions, pairs, has_future & (ahead == UNKNOWN))
+    unknown = has_future & (ahead == UNKNOWN)
+    expected = has_future & _outcome_unusable(decisions, mdp.rows_at(times, pairs), unknown)
     # Between linked steps, the value gained by one is exactly the value spent by the next.
     linked = np.zeros(len(keys), np.bool_)
     linked[:-1] = (episodes[1:] == episodes[:-1]) & (np.diff(steps) == 1) & ~expected[:-1]
@@ -151,7 +177,7 @@ def _of_episodes(decisions: Decisions, shown: Demonstrations) -> Contrast:
     plain, guessed = np.flatnonzero(~expected), np.flatnonzero(expected)
     return Contrast(
         decisions,
-        rewards=Terms(plain, pairs[plain], weights[plain]),
+        rewards=Terms(plain, keys[plain], weights[plain]),
         q=Terms(guessed, keys[guessed], weights[guessed]),
         values=Terms(
             np.append(opening, closing),
@@ -161,7 +187,7 @@ def _of_episodes(decisions: Decisions, shown: Demonstrations) -> Contrast:
     )
 
 
-def _outcome_unusable(decisions: Decisions, pairs: Ints, unknown: Bools) -> Bools:
+def _outcome_unusable(decisions: Decisions, rows: Ints, unknown: Bools) -> Bools:
     """Return the steps whose next state must be averaged over, and not taken as seen.
 
     A log that leaves out where episodes end hides some outcomes because of what they were. The
@@ -169,7 +195,7 @@ def _outcome_unusable(decisions: Decisions, pairs: Ints, unknown: Bools) -> Bool
     """
     mdp = decisions.mdp
     if mdp.can_end and unknown.any():
-        may_end: Bools = (mdp.ending + mdp.pair_transitions @ mdp.terminal > 0)[pairs]
+        may_end: Bools = mdp.may_end[rows]
         if (may_end & unknown).any():
             return unknown | may_end
     return unknown

@@ -28,12 +28,12 @@ def has_counted_moves(mdp: MDP) -> bool:
 
 def has_uncertain_paths(mdp: MDP) -> bool:
     """Return whether chance in those counts bears on which states its decisions are made in."""
+    if mdp.horizon == 1 and mdp.final_values is None:
+        return False
     if mdp.factors is not None:
         counts = mdp.factors.counts
-        return mdp.horizon != 1 and bool(
-            ((counts > 0) & (counts < mdp.factors.totals(counts))).any()
-        )
-    return mdp.counts is not None and mdp.horizon != 1 and bool(len(_uncertain_pairs(mdp)))
+        return bool(((counts > 0) & (counts < mdp.factors.totals(counts))).any())
+    return mdp.counts is not None and bool(len(_uncertain_pairs(mdp)))
 
 
 def check_countable(decisions: Decisions, estimator: str) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any
 
@@ -47,11 +47,13 @@ def counterfactual(
     if new.n_states != old.n_states or (order < 0).any():
         raise InputError("The new transitions must have the same states as the fitted ones.")
     new = new.replace(start=old.start_distribution()[order.argsort()])
+    if new.final_values is None and old.final_values is not None:
+        new = new.replace(final_values=old.final_values[order.argsort()])
     endless = any(_never_ends(mdp, can_finish(mdp)) for mdp in (old, new))
     over: Over = "long-run" if endless else "episode"
     both = old.actions.union(new.actions), over, (old.can_end or new.can_end) and not endless
     before = _World(old, features, np.arange(old.n_states), *both)
-    changed = _changed_features(features, new, order.argsort(), new_features)
+    changed = _changed_features(features, new, order.argsort(), new_features).within(new.horizon)
     carried = None if transitions is None else _carried_over(old, new, order)
     after, places = _World(new, changed, order, *both, carried), {"state": old.states.values}
     return Counterfactual(before.outcome, after.outcome, over, weights, places, after.behaviour)
@@ -80,12 +82,13 @@ class _World:
         deciding = mdp.pairs.actions >= 0
         if self.over == "long-run":
             masses = masses / masses[deciding].sum()
+        feature_totals, masses = self.features.totals(masses), np.atleast_2d(masses).sum(axis=0)
         actions = self.actions.find(mdp.actions.values)[mdp.pairs.actions[deciding]]
         uses = sums_by(actions, masses[deciding], len(self.actions))
         totals = {"value": float(start @ solved.values)}
         totals |= {"decisions": float(uses.sum())} if self.can_end else {}
         totals |= named("share of", self.actions, uses / (uses.sum() or 1))
-        totals |= named("total", self.features.names, self.features.totals(masses))
+        totals |= named("total", self.features.names, feature_totals)
         places = {"occupancy": mdp.pairs.sum_by_state(masses), "value": solved.values}
         return Outcome(totals, {k: v[self.order] for k, v in places.items()}, caveats)
 
@@ -179,6 +182,11 @@ def _carried_over(old: MDP, new: MDP, order: Ints) -> Callable[[Floats], Floats]
     pairs = np.where(
         actions < 0, -1, old.pairs.find(states[new.pairs.states], np.maximum(actions, 0))
     )
+    if old.layers is not None or new.layers is not None:  # A layer is compared where it first is.
+        layers = np.zeros(1, np.int64) if new.layers is None else new.layers
+        steps = (layers == np.arange(len(new.by_layer))[:, None]).argmax(axis=1)
+        pairs = np.where(pairs < 0, -1, old.rows_at(steps[:, None], np.tile(pairs, (len(steps), 1))))
+        pairs = pairs.ravel()
     rows, width = segment_of(after.indptr), np.int64(old.n_states)
     keys = segment_of(before.indptr) * width + before.indices
     found = positions_in(keys, pairs[rows] * width + states[after.indices])
@@ -214,14 +222,16 @@ def _changed_features(old: Features, mdp: MDP, old_states: Ints, given: Any) -> 
     """Return the fitted features on the new MDP's pairs, with those that are `given` replaced."""
     if given is None and old.pairs.same_as(mdp.pairs):
         return old
-    pairs, parts = mdp.pairs, []
+    pairs, parts = mdp.pairs, list[Callable[[int], Any]]()
+    n_steps = old.n_steps
     replaced: tuple[str, ...] = ()
     if given is not None:
         unnamed = not isinstance(given, Features) and not is_labelled(given)
         new = Features.of(given, pairs, old.names if unnamed else None)
         if unknown := [name for name in new.names if name not in old.names]:
             raise InputError(f"The fit has no weight for the feature {unknown[0]!r}.")
-        replaced, parts = new.names, [new.of_pairs(np.arange(len(pairs)))]
+        replaced, n_steps = new.names, new.within(mdp.horizon).n_steps or n_steps
+        parts.append(partial(new.of_pairs, np.arange(len(pairs))))
     if kept := [at for at, name in enumerate(old.names) if name not in replaced]:
         rows = old_states[pairs.states]
         if old.by_pair:
@@ -230,10 +240,16 @@ def _changed_features(old: Features, mdp: MDP, old_states: Ints, given: Any) -> 
             rows = np.where(unknown_action, -1, old.pairs.find(rows, np.maximum(actions, 0)))
         if (rows < 0).any():
             raise InputError(f"{pairs.describe(rows.argmin())} is new, so give all its features.")
-        parts.append(old.matrix[rows][:, kept])
-    is_sparse = any(map(sparse.issparse, parts))
-    matrix = (
-        sparse.hstack(list(map(sparse.csr_array, parts)), "csr") if is_sparse else np.hstack(parts)
-    )
+        parts.append(lambda step: old.of_rows(rows, step)[:, kept])
+        old.within(mdp.horizon)
     position = {name: at for at, name in enumerate([*replaced, *(old.names[at] for at in kept)])}
-    return Features.checked(pairs, matrix[:, [position[n] for n in old.names]], old.names, True)
+
+    def matrix_at(step: int) -> Any:
+        blocks = [part(step) for part in parts]
+        if any(map(sparse.issparse, blocks)):
+            matrix = sparse.hstack(list(map(sparse.csr_array, blocks)), "csr")
+        else:
+            matrix = np.hstack(blocks)
+        return matrix[:, [position[name] for name in old.names]]
+
+    return Features.of_steps(pairs, map(matrix_at, range(n_steps or 1)), old.names, True)

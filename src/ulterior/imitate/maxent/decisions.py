@@ -66,6 +66,11 @@ class Decisions:
                 f"to states alone.{by_step}"
             )
         masses, timed = mdp.pairs.from_grid(grid), mdp.horizon is None or grid.ndim == 3
+        if timed and mdp.offered is not None and len(bad := np.argwhere(masses * ~mdp.offered)):
+            raise InputError(
+                f"At step {bad[0, 0]}, {mdp.pairs.describe(bad[0, 1])} is unavailable, so its "
+                "occupancy then must be 0."
+            )
         masses /= _episodes_in(masses, mdp) or 1
         if timed:
             masses[..., mdp.terminal[mdp.pairs.states]] = 0

@@ -90,8 +90,8 @@ def maxent_irl(
 ) -> "MaxEntFit":
     """Find w such that the soft-optimal policy for r = w · φ explains the demonstrations.
 
-    The MDP's own rewards, if it has any, play no part. If its transitions were counted, they are
-    fitted too, by one likelihood of the counts and the choices.
+    The MDP's own rewards, if it has any, play no part; its final values do. If its transitions
+    were counted, they are fitted too, by one likelihood of the counts and the choices.
 
     Args:
         features: An array (S, d) or (S, A, d), dense or sparse, or whatever `Features.of` takes.
@@ -443,12 +443,13 @@ class _Problem:
         moves = CountedMoves(mdp) if has_counted_moves(mdp) else None
         # Where features can be matched, the maximum is minus an entropy, and never above zero.
         capped = chosen.estimator == "matching" and chosen.is_free(self.features.names).all()
+        headroom = 1e-6 + np.ptp(np.append(mdp.values_at_end, 0))  # But for the final values.
         found = estimate(
             objective,
             self.features.names,
             start,
             replace(chosen, errors=self.errors),
-            ceiling=1e-6 * self.decisions.weights.sum() if capped else math.inf,
+            ceiling=headroom * self.decisions.weights.sum() if capped else math.inf,
             checkpoint=checkpoint,
             nuisance=(lambda weights: moves.steered(objective.solved(weights))) if moves else None,
             terms=moves.terms(objective) if moves else None,

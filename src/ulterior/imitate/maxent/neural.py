@@ -86,11 +86,12 @@ class NeuralReward(StepFit):
         return job == "solve" and super().is_quick(job)
 
     def table(self) -> Columns:
-        pairs = self.mdp.pairs
-        return {
-            "state": self.mdp.states.values[pairs.states],
-            "action": pairs.action_names(pairs.actions),
-            "reward": self.mdp.pair_rewards,
+        pairs, rewards = self.mdp.pairs, self.mdp.pair_rewards
+        steps, at = np.divmod(np.arange(rewards.size), len(pairs))
+        return ({"step": steps} if rewards.ndim == 2 else {}) | {
+            "state": self.mdp.states.values[pairs.states[at]],
+            "action": pairs.action_names(pairs.actions[at]),
+            "reward": rewards.ravel(),
         }
 
     def title(self) -> str:
@@ -217,6 +218,7 @@ class _NetworkObjective:
 
 
 def _dense(features: Features, widest_layer: int = 0) -> Floats:
-    n_bytes = features.matrix.shape[0] * (32.0 * len(features) + 12.0 * widest_layer)
+    n_rows = features.matrix.shape[0] * (features.n_steps or 1)
+    n_bytes = n_rows * (32.0 * len(features) + 12.0 * widest_layer)
     require_memory(n_bytes, "A neural reward", "Use fewer features, or the linear maxent_irl.")
     return features.dense()

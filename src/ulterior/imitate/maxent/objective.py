@@ -27,6 +27,7 @@ Estimator: TypeAlias = Literal["likelihood", "matching"]
 
 _MOST_NUMBERS_FOR_MATRIX = 4e8
 _SQUARED_ROUNDING = 1e-20
+_ROWS_OF_A_DESIGN = 1 << 15
 
 
 class RewardPoint(NamedTuple):
@@ -39,7 +40,7 @@ class RewardPoint(NamedTuple):
 
 
 class RewardObjective:
-    """totals · r − Σ sources · V, as a function of the reward r of each pair.
+    """totals · r − Σ sources · V, as a function of the reward r of each pair, or step and pair.
 
     Both estimators take this form, and one backward and one forward sweep give its gradient.
     """
@@ -53,6 +54,11 @@ class RewardObjective:
         )
         self.sweeps = sweeps_for(self.mdp)  # First, as it refuses a job that is too large.
         self.totals, self.sources = self.contrast.collected()
+        self._final_part = self.contrast.final_part()
+
+    @cached_property
+    def totals_by_step(self) -> Cells:
+        return self.contrast.totals_by_step()
 
     def at(self, pair_rewards: Floats, probabilities: Floats | None = None) -> RewardPoint | None:
         """Return None if V diverges. Only a likelihood takes the transitions' `probabilities`."""
@@ -66,9 +72,11 @@ class RewardObjective:
         if (solved := self.sweeps.solve(pair_rewards, self.sources.keys)) is None:
             return None
         # einsum, since BLAS would wake threads that then compete with the sweeps for the cores.
-        value = float(np.einsum("i,i", self.totals, pair_rewards))
+        keys, totals = self.totals_by_step if pair_rewards.ndim == 2 else (slice(None), self.totals)
+        value = self._final_part + np.einsum("i,i", totals, pair_rewards.ravel()[keys])
         value -= np.einsum("i,i", self.sources.values, solved.values)
-        gradient = self.totals - solved.sweeps.flows(self.sources)
+        gradient = solved.sweeps.flows(self.sources)
+        np.negative(gradient, out=gradient).ravel()[keys] += totals
         return RewardPoint(float(value), gradient, np.zeros(0), solved)
 
 
@@ -169,21 +177,41 @@ class WeightObjective:
     def _rough_diagonal(self) -> Curvature:
         """Each feature's sum of squares over the decisions, as if every pair were seen a little."""
         totals = np.abs(self.rewards.totals)
-        squares = replace(self.features, matrix=self.features.matrix**2)
-        diagonal = squares.totals(totals + totals.mean())
+        totals, squares = totals + totals.mean(), self.features.mapped(lambda matrix: matrix**2)
+        if n_steps := squares.n_steps:
+            totals = np.broadcast_to(totals / n_steps, (n_steps, len(totals)))
+        diagonal = squares.totals(totals)
         return Curvature(diagonal, np.zeros(len(diagonal)))
 
 
 def design_of(features: Features, mdp: MDP) -> Design:
-    """Return the features, with any reward that changes no choice: it adds 1 to V."""
+    """Return the features, with any reward that changes no choice: it adds 1 to V.
+
+    A design only shows how large and how alike they are. So of features that vary with the step,
+    it holds each row at a few steps, and each column at its extremes.
+    """
+    idle, n_rows = _idle_reward(features, mdp), features.matrix.shape[0]
+    if not (n_steps := features.n_steps):
+        return Design(features.matrix, idle)
+    count = min(_ROWS_OF_A_DESIGN // n_rows + 1, n_steps)
+    shifts = np.random.default_rng(0).integers(n_steps, size=n_rows)
+    steps = (np.arange(count)[:, None] * n_steps // count + shifts) % n_steps
+    extremes = [(each.argmin(), each.argmax()) for each in features.by_step.values()]
+    steps, rows = np.divmod(np.append(steps * n_rows + np.arange(n_rows), extremes), n_rows)
+    return Design(features.of_rows(rows, steps), None if idle is None else idle[rows])
+
+
+def _idle_reward(features: Features, mdp: MDP) -> Floats | None:
     states = mdp.pairs.states if features.by_pair else np.arange(mdp.n_states)
     if not mdp.can_end or mdp.discount == 0:
-        return Design(features.matrix, np.ones(len(states)))
+        return np.ones(len(states))
     if mdp.horizon is not None or mdp.ending[~mdp.terminal[mdp.pairs.states]].any():
-        return Design(features.matrix)
-    return Design(features.matrix, np.where(mdp.terminal[states], 1, 1 - mdp.discount))
+        return None
+    return np.where(mdp.terminal[states], 1, 1 - mdp.discount)
 
 
 def conditioned(features: Features, mdp: MDP, conditioning: Conditioning) -> Features:
     """Return the features as they are fitted."""
-    return replace(features, matrix=conditioning.features(*design_of(features, mdp)))
+    if not conditioning.changes:
+        return features
+    return features.mapped(partial(conditioning.features, idle=_idle_reward(features, mdp)))

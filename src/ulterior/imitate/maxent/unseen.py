@@ -59,7 +59,8 @@ def _shifts(decisions: Decisions, once: Bools, features: Features, found: Estima
     chances = objective.solved(found.weights).sweeps.policy_of(times[once], pairs[once])
     # Two options that are alike act as one with a higher reward.
     pair_rewards = objective.features.rewards(found.weights)
-    pair_rewards[pairs[once]] += np.log1p(decisions.weights[once] / visits / chances.clip(1e-300))
+    twins = decisions.weights[once] / visits / chances.clip(1e-300)
+    pair_rewards[..., pairs[once]] += np.log1p(twins)
     if (after := rewards.at(pair_rewards)) is None:
         return np.full(len(features), np.inf)
     diagonal = (fisher if fisher.ndim == 1 else fisher.diagonal()) + found.l2

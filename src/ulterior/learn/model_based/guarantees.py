@@ -161,7 +161,7 @@ def _bound(found: Solution, radii: _Radii, assumed: Assumptions, sign: int) -> F
     assert isinstance(found.policy, DeterministicPolicy)
     rewards, chosen = sign * mdp.pair_rewards, np.atleast_2d(found.policy.chosen)
     best = max(*(sign * end for end in assumed.reward_range), rewards.max())
-    problem = from_mdp(mdp).earning(np.minimum(rewards + radii.reward, best))
+    problem, ceilings = from_mdp(mdp), np.atleast_2d(np.minimum(rewards + radii.reward, best))
     best, ends = max(best, 0.0), mdp.ending > 0
 
     def back_up(values: Floats, most: float, step: int = 0) -> Floats:
@@ -169,7 +169,8 @@ def _bound(found: Solution, radii: _Radii, assumed: Assumptions, sign: int) -> F
         first = offsets[:-1] if sign > 0 else chosen[step].astype(np.int64)
         stop = offsets[1:] if sign > 0 else first + 1
         top = values.max(initial=most if assumed.from_log else 0.0)
-        return _back_up(first, stop, (problem, radii, ends, values, top))
+        earning = problem.earning(ceilings[step % len(ceilings)])
+        return _back_up(first, stop, (earning, radii, ends, values, top))
 
     ceiling, most = np.zeros(mdp.n_states), 0.0
     if mdp.horizon is None:

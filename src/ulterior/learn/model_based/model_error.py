@@ -1,18 +1,18 @@
 """The simulation lemma (Kearns and Singh, 2002): how a model's errors add up in a value."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, Exportable
-from ulterior.core.types import Floats, Ints
+from ulterior.core.types import Floats, Ints, Sparse
 from ulterior.learn.model_based.guarantees import duration
 from ulterior.model.mdp import MDP
-from ulterior.model.policies.adapters import as_tabular
 from ulterior.plan.evaluation import evaluate_policy, evaluation_stages
-from ulterior.plan.occupancies import discounted_by_step
+from ulterior.plan.occupancies import discounted_by_step, policy_in
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,7 +20,8 @@ class ModelError(Exportable):
     """Both sides of the simulation lemma, where V̂, P̂ and r̂ are the model's.
 
     |difference| ≤ tight_bound ≤ bound. Each sum below is over (s, a), weighted by the policy's
-    discounted visits in the true MDP, which add up to T = 1 / (1 − γ) if no episode ends.
+    discounted visits in the true MDP, which add up to T = 1 / (1 − γ) if no episode ends. Errors in
+    the final values count as errors in the last step's rewards, and their range adds to R T.
 
     Attributes:
         difference: V̂ − V at the start, from evaluating the policy in each.
@@ -68,27 +69,39 @@ def simulation_lemma(true: MDP, model: MDP, policy: Any, *, start: Any = None) -
     _check_alike(true, model)
     first = true.start_distribution(start)
     real = evaluate_policy(true, policy)
-    stages = evaluation_stages(model, as_tabular(real.policy, model.pairs, model.horizon))
+    stages = evaluation_stages(model, policy_in(model, real.policy))
     # Where the model lacks a pair, the policy never takes it, so any row may stand in.
     twins: Ints = model.pairs.find(true.pairs.states, true.pairs.actions)
-    row_errors = model.pair_transitions[twins] - true.pair_transitions
-    reward_errors = model.pair_rewards[twins] - true.pair_rewards
-    distances = abs(row_errors).sum(axis=1) + np.abs(model.ending[twins] - true.ending)
     can_end = true.can_end or model.can_end
+
+    @lru_cache(1)
+    def errors_in_rows(ours: int, theirs: int) -> tuple[Sparse, Floats]:
+        """Return P̂ − P for a layer of each, and the L1 norm of each row."""
+        errors = model.by_layer[theirs][twins] - true.by_layer[ours]
+        return errors, abs(errors).sum(axis=1) + np.abs(errors.sum(axis=1)) * can_end
+
+    def spread(values: Floats) -> float:
+        """Without endings, a constant added to every value changes no difference."""
+        return float(np.ptp(np.append(values, [0] * can_end)))
+
     terms, in_rewards, in_rows, in_values = np.zeros(len(twins)), 0.0, 0.0, 0.0
-    occupancies = discounted_by_step(true, real.policy, first)[::-1]
-    for visits, stage in zip(occupancies, stages, strict=True):
-        ahead = stage.ahead
-        terms += visits * (reward_errors + true.discount * (row_errors @ ahead))
+    occupancies = reversed([*enumerate(discounted_by_step(true, real.policy, first))])
+    for (step, visits), stage in zip(occupancies, stages, strict=True):
+        row_errors, distances = errors_in_rows(true.layer_at(step), model.layer_at(step))
+        reward_errors = model.rewards_at(step)[twins] - true.rewards_at(step)
+        if step + 1 == true.horizon:
+            final_errors = model.values_at_end - true.values_at_end
+            reward_errors += true.discount * (true.transitions_at(step) @ final_errors)
+        terms += visits * (reward_errors + true.discount * (row_errors @ stage.ahead))
         moved = true.discount * float(visits @ distances)
         in_rewards, in_rows = in_rewards + float(visits @ np.abs(reward_errors)), in_rows + moved
-        in_values += moved * float(np.ptp(np.append(ahead, 0) if can_end else ahead)) / 2
-    # Without endings, a constant added to every reward changes no difference.
-    scale = in_rows * float(np.ptp(np.append(model.pair_rewards, [0] * can_end)))
+        in_values += moved * spread(stage.ahead) / 2
+    scale = in_rows * spread(model.pair_rewards)
+    in_final = in_rows * spread(model.values_at_end)
     return ModelError(
         float(first @ (stage.values - real.values)),
         float(terms.sum()),
-        in_rewards + (scale and scale * duration(true.discount, true.horizon)),
+        in_rewards + in_final + (scale and scale * duration(true.discount, true.horizon)),
         in_rewards + in_values,
         true.pairs.to_grid(terms, 0.0, share=True),
     )

@@ -171,8 +171,8 @@ def plan_from_counts(
     "Optimal" means among the policies that keep to the actions tried in each state of the log.
 
     Args:
-        rewards: Shape (S, A) or (S,), if they are known. Otherwise the model's own are taken to
-            be the means of the log's rewards.
+        rewards: Shape (S, A), (S,) or (H, S, A), if they are known. Otherwise the model's own are
+            taken to be the means of the log's rewards.
         reward_range: The lowest and highest possible rewards. By default those of `rewards`, or
             else 0 and 1.
     """
@@ -181,10 +181,16 @@ def plan_from_counts(
     if (_counts_of(model) % 1).any():
         raise InputError("The counts are not whole numbers. Count the log without its weights.")
     model, delta = model.as_counted(), check_share("delta", delta)
+    if model.final_values is not None:
+        raise InputError(
+            "The guarantee allows for states that the log never reached, and their final values "
+            "could be anything. Plan without final values, or without a guarantee: ulterior.solve."
+        )
     if rewards is not None:
         model = model.replace(rewards=rewards)
-    limits = _reward_limits(reward_range, None if rewards is None else model.pair_rewards)
-    return _planned(model, Assumptions(delta, limits, rewards is not None, True), delta)
+    is_known = rewards is not None or model.varies  # A log's means are the same at every step.
+    limits = _reward_limits(reward_range, model.pair_rewards if is_known else None)
+    return _planned(model, Assumptions(delta, limits, is_known, True), delta)
 
 
 def _counts_of(model: MDP) -> Floats:
@@ -223,8 +229,8 @@ def _planned(model: MDP, assumed: Assumptions, delta: float) -> LearnedPlan:
     margin = 1e-9 * max(-lowest, highest)  # A mean of equal rewards can round past them.
     outside = (model.pair_rewards < lowest - margin) | (model.pair_rewards > highest + margin)
     if len(bad := np.flatnonzero(outside & (counts > 0))):
-        fault = reward_fault(model.pair_rewards[bad[0]], (lowest, highest))
-        raise InputError(f"On average in {model.pairs.describe(bad[0])}, {fault}")
+        fault = reward_fault(model.pair_rewards.flat[bad[0]], (lowest, highest))
+        raise InputError(f"On average in {model.pairs.describe(bad[0] % len(counts))}, {fault}")
     solution = policy_iteration(model)
     lower, upper = value_bounds(solution, counts, assumed)
     return LearnedPlan(solution, lower, upper, delta, _notes(model, assumed))

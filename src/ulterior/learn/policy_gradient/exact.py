@@ -59,6 +59,9 @@ class _ExactSurrogate:
         self._cells = pairs.states, np.maximum(columns, 0)
         self._ruled_out = np.full((len(inputs), self._choices.n_outputs), _RULED_OUT)
         self._by_time(self._ruled_out)[:, *self._cells] = 0
+        if mdp.offered is not None:
+            for step, rows in enumerate(self._by_time(self._ruled_out)):
+                rows[self._cells] = mdp.ruling_out(rows[self._cells], step).clip(_RULED_OUT)
         self.logits = self._logits_of(policy)
         self._probabilities = np.exp(self.logits)
         table = self._by_time(self._probabilities)[:, *self._cells]
@@ -68,6 +71,7 @@ class _ExactSurrogate:
             latest_first.append(stage.q - stage.values[pairs.states])
         self.advantages = np.zeros_like(self.logits)
         self._by_time(self.advantages)[::-1, *self._cells] = latest_first
+        self.advantages[self._ruled_out < 0] = 0
         self.value = float(mdp.start_distribution() @ stage.values)
         self.occupancy = pairs.sum_by_state(discounted_by_step(mdp, self.tabular)).ravel()
 
@@ -216,7 +220,7 @@ def train_exactly(
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     parametric = None if observations is None else surrogate.policy
     table = surrogate.tabular
-    if parametric and mdp.horizon:
+    if parametric and mdp.horizon and mdp.offered is None:
         table = replace(table, table=table.table[0])
     return ExactTraining(table, parametric, np.array(curve), surrogate.error_bound, bool(converged))
 

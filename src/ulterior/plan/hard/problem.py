@@ -57,9 +57,10 @@ class Problem(NamedTuple):
         return first_largest(scores, self.offsets).astype(np.int32)
 
 
-def from_mdp(mdp: MDP) -> Problem:
-    """Return views of the arrays of `mdp`."""
-    return from_parts(mdp.pairs.offsets, mdp.pair_transitions, mdp.pair_rewards, mdp)
+def from_mdp(mdp: MDP, step: int = 0) -> Problem:
+    """Return views of the arrays of `mdp` at a step. A pair that is closed then earns −inf."""
+    rewards = mdp.ruling_out(mdp.rewards_at(step), step)
+    return from_parts(mdp.pairs.offsets, mdp.transitions_at(step), rewards, mdp)
 
 
 def from_rows(owners: Ints, matrix: Sparse, rewards: Floats, like: Problem) -> Problem:

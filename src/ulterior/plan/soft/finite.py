@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from ulterior.core.arrays import groups_of, unsigned
 from ulterior.core.native.simd import WIDTH, aligned_zeros
 from ulterior.core.resources import free_memory, require_memory
 from ulterior.core.types import Floats, Ints
+from ulterior.model.features import Features
 from ulterior.model.mdp import MDP
 from ulterior.plan.soft import kernels
 from ulterior.plan.soft.kernels import Cells
@@ -17,12 +20,14 @@ from ulterior.plan.soft.sweeps import Likelihood, Precision, Sweeps, Weighting
 
 SEGMENT_BYTES = 2e8
 _MOST_BYTES_WHOLE = 2e9
+_NUMBERS_IN_CACHE = 1 << 15
 
 
 class FiniteSweeps(Sweeps):
     """Holds one segment of steps at a time, and recomputes another from a checkpoint at its end.
 
-    Usually one segment covers the whole horizon, and nothing is recomputed.
+    Usually one segment covers the whole horizon, and nothing is recomputed. A kernel reads one set
+    of arrays, so where they vary with the step it is called for each run of steps that are alike.
     """
 
     def __init__(self, mdp: MDP, horizon: int) -> None:
@@ -46,12 +51,15 @@ class FiniteSweeps(Sweeps):
         self._masses, self._visits = aligned_zeros(length + 1, width), np.zeros((length, width))
         self._flows, self._total_flows = aligned_zeros(2, n_slots), aligned_zeros(n_slots)
         self._values_after = np.zeros((n_segments, width))
+        self._values_after[-1, : mdp.n_states] = mdp.values_at_end
         self._masses_before = np.zeros((n_segments, width))
         self._held = self._held_masses = -1
         self._sources: Cells | None = None
+        self._new_moves, self._new_offers = _changes(mdp.layers), _changes(mdp.offered)
 
     def _solve(self, pair_rewards: Floats, keys: Ints, precision: Precision) -> Floats | None:
-        self._rewards = self._layout.to_slots(pair_rewards, -np.inf)
+        self._pair_rewards, self._by_step = pair_rewards, pair_rewards.ndim == 2
+        self._rewards = self._layout.to_slots(np.atleast_2d(pair_rewards)[0], -np.inf)
         self._held, self._sources = -1, None
         found = np.empty(len(keys))
         for index in self._visiting("Soft values", backward=True):
@@ -83,24 +91,36 @@ class FiniteSweeps(Sweeps):
         return np.array(self._values[1, : self.mdp.n_states])
 
     def flows(self, sources: Cells, discounted: bool = True) -> Floats:
+        if self._by_step:
+            return self.flows_by_step(sources, discounted)
         self._total_flows.fill(0)
         for _ in self._pushing(sources, self.mdp.discount if discounted else 1.0):
             pass
         return np.asarray(self._total_flows[self._layout.slots])
 
-    def flows_by_step(self, sources: Cells) -> Floats:
-        slots, states = self._layout.slots, self.mdp.pairs.states
-        segments = [
-            policy[:, slots] * masses[:, states]
-            for policy, masses in self._pushing(sources, self.mdp.discount)
-        ]
-        return np.concatenate(segments)
+    def flows_by_step(self, sources: Cells, discounted: bool = True) -> Floats:
+        slots, states = self._layout.slots, self.mdp.pairs.states.astype(np.intp)
+        flows = self._room_by_step()
+        pushed = self._pushing(sources, self.mdp.discount if discounted else 1.0)
+        for (policy, masses), segment in zip(pushed, self._segments, strict=True):
+            own = np.take(policy, slots, 1, flows[segment.start : segment.stop], "clip")
+            for first in range(0, len(own), block := _NUMBERS_IN_CACHE // len(slots) + 1):
+                own[first : first + block] *= masses[first : first + block].take(states, 1)
+        return flows
+
+    def _room_by_step(self) -> Floats:
+        shape = self._segments[-1].stop, len(self.mdp.pairs)
+        job = f"A number for each of {shape[1]:,} pairs at each of {shape[0]:,} steps"
+        require_memory(8.0 * math.prod(shape), job, "Use a shorter horizon, or fewer states.")
+        return np.empty(shape)
 
     def likelihood(self, choices: Cells) -> Likelihood:
-        layout, pairs, discount = self._layout, self.mdp.pairs, self.mdp.discount
+        layout, mdp, pairs = self._layout, self.mdp, self.mdp.pairs
         self._flows.fill(0)
         self._total_flows.fill(0)
         self._sources, self._held_masses = None, -1
+        by_layer = [aligned_zeros(len(layer.entries)) for layer in layout.arrivals]
+        by_step = self._room_by_step() if self._by_step else None
         work = kernels.Surplus(
             choices,
             pairs.offsets,
@@ -109,18 +129,28 @@ class FiniteSweeps(Sweeps):
             self._masses[0],
             self._flows,
             self._total_flows,
-            aligned_zeros(len(layout.arrivals.entries)),
+            by_layer[0],
             np.zeros((len(layout.groups.parts), 2 * WIDTH)),
         )
         for index in self._visiting("Flows", backward=False):
             policy, start = self._policy_in(index), self._segments[index].start
-            arguments = layout.groups, layout.arrivals, discount, start, self._values, policy, work
-            layout.sweep(kernels.surplus, len(policy), *arguments, reverse=False)
-        gradients = np.empty(self.mdp.pair_transitions.nnz + 1)
-        gradients[layout.entry_numbers("arrivals")] = work.gradients
-        return Likelihood(
-            float(work.logs.sum()), -self._total_flows[layout.slots], -discount * gradients[1:]
-        )
+            for steps, layer in self._arriving(index, singly=self._by_step):
+                moves = layout.groups, layout.arrivals[layer], mdp.discount
+                rest = start, self._values, policy, work._replace(gradients=by_layer[layer])
+                layout.sweep(kernels.surplus, steps, *moves, *rest, reverse=False)
+                if by_step is not None:
+                    time = start + steps.start
+                    by_step[time] = -self._flows[time % 2].take(layout.slots)
+        gradients = np.empty(mdp.pair_transitions.nnz + 1)
+        for numbers, found in zip(layout.entry_numbers("arrivals"), by_layer, strict=True):
+            gradients[numbers] = found
+        if mdp.final_values is not None:  # The kernel stops before the last moves arrive.
+            matrix = mdp.transitions_at(last := self._segments[-1][-1])
+            flows = np.repeat(self._flows[last % 2].take(layout.slots), np.diff(matrix.indptr))
+            first = 1 + mdp.pair_transitions.indptr[mdp.layer_at(last) * len(pairs)]
+            gradients[first : first + matrix.nnz] += flows * mdp.final_values[matrix.indices]
+        by_reward = -self._total_flows[layout.slots] if by_step is None else by_step
+        return Likelihood(float(work.logs.sum()), by_reward, -mdp.discount * gradients[1:])
 
     def _pushing(self, sources: Cells, discount: float) -> Iterator[tuple[Floats, Floats]]:
         """Push the sources through every segment in turn, and yield its policy and its masses."""
@@ -131,15 +161,27 @@ class FiniteSweeps(Sweeps):
             yield self._policy_in(index), masses[:-1]
         self._sources = sources if discount == self.mdp.discount else None
 
-    def _sweep_derivative(self, work: kernels.Tangents, cells: Cells, by: Weighting) -> None:
+    def _sweep_derivative(
+        self, features: Features, work: kernels.Tangents, cells: Cells, by: Weighting
+    ) -> None:
+        fixed_parts = features.matrix[:, [*features.by_step]] @ np.eye(len(features.by_step))
+
+        def carry(index: int, policy: Floats, weights: Floats) -> None:
+            start = self._segments[index].start
+            for steps in self._runs(index, self._new_moves, singly=bool(features.by_step))[::-1]:
+                for (at, added), fixed in zip(features.by_step.items(), fixed_parts.T, strict=True):
+                    np.add(fixed, added[start + steps.start], out=work.features[:, at])
+                self._derivative(start, policy, weights, work, steps)
+
         if by != "cells" and self._sources is not cells:
-            self.flows(cells)
+            for _ in self._pushing(cells, self.mdp.discount):
+                pass
         for index in self._visiting("Curvature", backward=True):
-            policy, start = self._policy_in(index), self._segments[index].start
+            policy = self._policy_in(index)
             if by == "cells":
                 within, steps, states = self._locate(cells.keys, index)
                 self._visits[steps, states] = cells.values[within]
-                self._derivative(start, policy, self._visits, work)
+                carry(index, policy, self._visits)
                 self._visits[steps, states] = 0
                 continue
             if self._held_masses != index:
@@ -147,7 +189,7 @@ class FiniteSweeps(Sweeps):
             if by == "positive masses":
                 np.maximum(self._masses, 0, out=self._masses)
                 self._held_masses = -1
-            self._derivative(start, policy, self._masses, work)
+            carry(index, policy, self._masses)
 
     def _policy_in(self, index: int) -> Floats:
         """Return a segment's policy, computing it and its values if they are not the ones held."""
@@ -155,7 +197,10 @@ class FiniteSweeps(Sweeps):
         if self._held != index:
             self._held = -1  # Stays so if the sweep is interrupted.
             self._values[len(policy)] = self._values_after[index]
-            self._backward(self._rewards, self._values, policy)
+            start, changes = self._segments[index].start, self._new_moves + self._new_offers
+            for steps in self._runs(index, changes, singly=self._by_step)[::-1]:
+                rewards = self._rewards_at(start + steps.start)
+                self._backward(rewards, self._values, policy, steps, start)
             self._held = index
         return policy
 
@@ -163,23 +208,46 @@ class FiniteSweeps(Sweeps):
         """Return a segment's masses, followed by those that arrive just after it."""
         policy, layout = self._policy_in(index), self._layout
         self._masses[0] = self._masses_before[index]
-        layout.sweep(
-            kernels.forward,
-            len(policy) + 1,
-            layout.groups,
-            layout.arrivals,
-            discount,
-            self._segments[index].start,
-            self.mdp.n_states,
-            sources,
-            policy,
-            self._masses,
-            self._flows,
-            self._total_flows,
-            reverse=False,
-        )
+        for steps, layer in self._arriving(index, beyond=1):
+            layout.sweep(
+                kernels.forward,
+                steps,
+                layout.groups,
+                layout.arrivals[layer],
+                discount,
+                self._segments[index].start,
+                self.mdp.n_states,
+                sources,
+                policy,
+                self._masses,
+                self._flows,
+                self._total_flows,
+                reverse=False,
+            )
         self._held_masses = index
         return self._masses[: len(policy) + 1]
+
+    def _rewards_at(self, time: int) -> Floats:
+        if self._by_step or self.mdp.offered is not None:
+            rewards = self._pair_rewards[time] if self._by_step else self._pair_rewards
+            self._rewards[self._layout.slots] = self.mdp.ruling_out(rewards, time)
+        return self._rewards
+
+    def _runs(
+        self, index: int, changes: list[int], *, singly: bool = False, beyond: int = 0
+    ) -> list[range]:
+        """Return a segment's steps and some `beyond`, split at the times of `changes`."""
+        segment = self._segments[index]
+        length = len(segment) + beyond
+        cuts = range(length) if singly else {time - segment.start for time in changes}
+        inner = sorted(cut for cut in cuts if 0 < cut < length)
+        return [range(*ends) for ends in pairwise([0, *inner, length])]
+
+    def _arriving(self, index: int, **options: Any) -> Iterator[tuple[range, int]]:
+        """Yield runs of a segment's steps, each with the layer of the moves that lead into them."""
+        start = self._segments[index].start
+        for steps in self._runs(index, [time + 1 for time in self._new_moves], **options):
+            yield steps, self.mdp.layer_at(max(start + steps.start - 1, 0))
 
     def _locate(self, keys: Ints, index: int) -> tuple[slice, Ints, Ints]:
         """Return which of the sorted `keys` fall in a segment, and their steps in it and states."""
@@ -194,3 +262,10 @@ class FiniteSweeps(Sweeps):
             if count > 1:
                 progress.report(task, fraction=done / count)
             yield count - 1 - done if backward else done
+
+
+def _changes(by_step: Any) -> list[int]:
+    """Return the times at which an array differs from what it was a step before."""
+    if by_step is None:
+        return []
+    return [1 + at for at, both in enumerate(pairwise(by_step)) if not np.array_equal(*both)]

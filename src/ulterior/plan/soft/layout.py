@@ -6,7 +6,7 @@ group, so neighbouring states are neighbours in memory under every action. The t
 a sliced ELLPACK matrix, which suits SIMD.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 
 import numpy as np
@@ -39,7 +39,7 @@ class Layout:
     def __init__(self, mdp: MDP) -> None:
         self.mdp, pairs = mdp, mdp.pairs
         self.width = padded(mdp.n_states)
-        self._numbers: dict[str, Ints] = {}
+        self._numbers: dict[str, list[Ints]] = {}
         first_states = np.arange(0, mdp.n_states, WIDTH)
         starts = offsets_of(np.maximum.reduceat(np.diff(pairs.offsets), first_states))
         ranks = np.arange(starts[-1]) - starts[segment_of(starts)]
@@ -51,7 +51,8 @@ class Layout:
         self.n_slots = int(starts[-1]) * WIDTH
 
         pairs_before = pairs.offsets[np.append(first_states, mdp.n_states)]
-        work_before = mdp.pair_transitions.indptr[pairs_before] + 2 * pairs_before
+        entries_before = np.max([layer.indptr[pairs_before] for layer in mdp.by_layer], axis=0)
+        work_before = entries_before + 2 * pairs_before
         self.work = int(work_before[-1])
         # Parts of equal work. Few large ones stay in the cache of the thread that had them last.
         n_parts = 2 ** sum(self.work > least for least in _WORK_TO_DOUBLE_PARTS)
@@ -59,31 +60,36 @@ class Layout:
         self.groups = Groups(starts, unsigned(slices.astype(np.int32)), parts)
 
     @cached_property
-    def transitions(self) -> Sliced:
-        """P, from slots to states."""
-        return _sliced(self.mdp.pair_transitions, self.slots, self.n_slots)
+    def transitions(self) -> list[Sliced]:
+        """Each layer's P, from slots to states."""
+        return _sharing(_sliced(layer, self.slots, self.n_slots) for layer in self.mdp.by_layer)
 
     @cached_property
-    def arrivals(self) -> Sliced:
-        """Pᵀ, from states to slots."""
-        by_state = self.mdp.pair_transitions.tocsc()
-        rows = (by_state.data, self.slots.astype(np.int32)[by_state.indices], by_state.indptr)
-        matrix = sparse.csr_array(rows, shape=(self.mdp.n_states, self.n_slots))
-        return _sliced(matrix, np.arange(self.mdp.n_states), self.width)
+    def arrivals(self) -> list[Sliced]:
+        """Each layer's Pᵀ, from states to slots."""
+        n_states, slots = self.mdp.n_states, self.slots.astype(np.int32)
+
+        def transposed(layer: Sparse) -> Sliced:
+            by_state = layer.tocsc()
+            rows = (by_state.data, slots[by_state.indices], by_state.indptr)
+            matrix = sparse.csr_array(rows, shape=(n_states, self.n_slots))
+            return _sliced(matrix, np.arange(n_states), self.width)
+
+        return _sharing(map(transposed, self.mdp.by_layer))
 
     def move(self, mdp: MDP) -> None:
         """Take the probabilities of an MDP whose transitions have the same entries."""
         probabilities = np.append(0.0, mdp.entries)
         for name in ["transitions", "arrivals"][: 1 if mdp.horizon is None else 2]:
-            entries = getattr(self, name).entries
-            np.take(probabilities, self.entry_numbers(name), out=entries, mode="clip")
+            for layer, numbers in zip(getattr(self, name), self.entry_numbers(name), strict=True):
+                np.take(probabilities, numbers, out=layer.entries, mode="clip")
 
-    def entry_numbers(self, name: str) -> Ints:
+    def entry_numbers(self, name: str) -> list[Ints]:
         """Return which transition, from 1, is in each entry of `transitions` or `arrivals`."""
         if name not in self._numbers:
             numbers = np.arange(1.0, self.mdp.pair_transitions.nnz + 1)
-            numbered = Layout(self.mdp.with_entries(numbers))
-            self._numbers[name] = getattr(numbered, name).entries.astype(np.int64)
+            numbered = getattr(Layout(self.mdp.with_entries(numbers)), name)
+            self._numbers[name] = [layer.entries.astype(np.int64) for layer in numbered]
         return self._numbers[name]
 
     def to_slots(self, pair_values: Floats, empty: float) -> Floats:
@@ -97,20 +103,29 @@ class Layout:
     def sweep(
         self,
         sweep_kernel: Callable[..., None],
-        n_steps: int,
+        steps: range,
         *arguments: object,
         reverse: bool,
         cost: float = 1.0,
     ) -> None:
-        """Run a kernel over `n_steps` on all threads. A step does `cost` times the usual work."""
+        """Run a kernel over `steps` on all threads. A step does `cost` times the usual work."""
         run = max(int(_WORK_OF_A_CALL / (self.work * cost)), 1)
-        for first in range(0, n_steps, run)[:: -1 if reverse else 1]:
-            stop = min(first + run, n_steps)
+        for first in steps[::run][:: -1 if reverse else 1]:
+            stop = min(first + run, steps.stop)
             worth_threads = (stop - first) * self.work * cost > _WORK_WORTH_A_THREAD
             together(
                 partial(sweep_kernel, new_barrier(), first, stop, *arguments),
                 len(self.groups.parts) - 1 if worth_threads else 1,
             )
+
+
+def _sharing(layers: Iterable[Sliced]) -> list[Sliced]:
+    """Return the layers, with one copy of a pattern that neighbours have in common."""
+    found: list[Sliced] = []
+    for layer in layers:
+        is_alike = found and all(map(np.array_equal, layer[:-1], found[-1][:-1]))
+        found.append(found[-1]._replace(entries=layer.entries) if is_alike else layer)
+    return found
 
 
 def _sliced(matrix: Sparse, places: Ints, n_places: int) -> Sliced:

@@ -9,6 +9,7 @@ from ulterior.core.arrays import EPSILON
 from ulterior.core.errors import ConvergenceError, UnboundedError
 from ulterior.core.native.simd import aligned_zeros
 from ulterior.core.types import Floats, Ints
+from ulterior.model.features import Features
 from ulterior.model.mdp import MDP
 from ulterior.plan.chains import ChainSystem
 from ulterior.plan.hard.problem import from_mdp, heading_for_end
@@ -183,7 +184,9 @@ class StationarySweeps(Sweeps):
         masses = self._system.solve(given, transposed=True)
         return masses if by == "masses" else np.maximum(masses, 0)
 
-    def _sweep_derivative(self, work: kernels.Tangents, cells: Cells, by: Weighting) -> None:
+    def _sweep_derivative(
+        self, features: Features, work: kernels.Tangents, cells: Cells, by: Weighting
+    ) -> None:
         # From ∇V = 0, one step gives the expected features; from the true ∇V, all that is wanted.
         weights = self._weights(cells, by)[None]
         self._use(self._policy)

@@ -7,7 +7,8 @@ softmax policy, for signed *sources* m_h(s):
     flows          Σ_h π_h λ_h, where λ_h = m_h + γ Pᵀ(π λ)_{h−1}: the gradient of Σ m·V in r
     differentiate  Σ λ · Cov_π(∇Q): its Hessian in the weights of a linear reward
 
-With no horizon there is one time, 0, and each sweep is a linear system.
+With no horizon there is one time, 0, and each sweep is a linear system. With one, V_H is the MDP's
+final values, and r, P and φ may each vary with h. Gradients in r have the shape that r has.
 
 Where the transitions are fitted too, `likelihood` gives Σ c log π for choices c. Its gradient in r
 is the choices less their flows, x; and in P(s' | s, a) it is γ Σ_h x_h(s, a) V_{h+1}(s').
@@ -145,7 +146,7 @@ class Sweeps(ABC):
 
     @abstractmethod
     def flows(self, sources: Cells) -> Floats:
-        """Return each pair's discounted flow, summed over time."""
+        """Return each pair's discounted flow, summed over time unless the rewards vary."""
 
     @abstractmethod
     def flows_by_step(self, sources: Cells) -> Floats:
@@ -163,7 +164,9 @@ class Sweeps(ABC):
     def likelihood(self, choices: Cells) -> Likelihood:
         """Return the log-likelihood of choices, whose keys are time * pairs + pair."""
 
-    def _sweep_derivative(self, work: kernels.Tangents, cells: Cells, by: Weighting) -> None:
+    def _sweep_derivative(
+        self, features: Features, work: kernels.Tangents, cells: Cells, by: Weighting
+    ) -> None:
         raise NotImplementedError  # An engine writes either this or `differentiate`.
 
     def differentiate(
@@ -177,7 +180,7 @@ class Sweeps(ABC):
             array.fill(0)
         require_memory(16.0 * len(probes) * padded(count), "The scores", "Use Hessian errors.")
         work = work._replace(probes=probes, probed=np.empty((len(probes), 2, padded(count))))
-        self._sweep_derivative(work, cells, by)
+        self._sweep_derivative(features, work, cells, by)
         lower = np.tril(work.covariances.sum(axis=0)[:count, :count])
         return Derivatives(
             lower + np.tril(lower, -1).T,
@@ -195,7 +198,7 @@ class Sweeps(ABC):
             "Use fewer features.",
         )
         table = aligned_zeros(n_rows, width)
-        table[:, : len(features)] = features.dense()
+        table[:, : len(features)] = features.at(0).dense()
         rows = np.arange(n_rows, dtype=np.int32) if features.by_pair else pairs.states
         return kernels.Tangents(
             features=table,
@@ -217,18 +220,34 @@ class Sweeps(ABC):
     def _state_parts(self) -> Ints:
         return np.minimum(self._layout.groups.parts * WIDTH, self.mdp.n_states)
 
-    def _backward(self, rewards: Floats, values: Floats, policy: Floats) -> None:
+    def _backward(
+        self,
+        rewards: Floats,
+        values: Floats,
+        policy: Floats,
+        steps: range = range(1),
+        segment_start: int = 0,
+    ) -> None:
+        """Back up over some `steps` of a segment, which share their transitions and rewards."""
         layout = self._layout
-        arguments = layout.groups, layout.transitions, self.mdp.discount, rewards, values, policy
-        layout.sweep(kernels.backward, len(policy), *arguments, reverse=True)
+        transitions = layout.transitions[self.mdp.layer_at(segment_start + steps.start)]
+        arguments = layout.groups, transitions, self.mdp.discount, rewards, values, policy
+        layout.sweep(kernels.backward, steps, *arguments, reverse=True)
 
     def _derivative(
-        self, segment_start: int, policy: Floats, weights: Floats, work: kernels.Tangents
+        self,
+        segment_start: int,
+        policy: Floats,
+        weights: Floats,
+        work: kernels.Tangents,
+        steps: range = range(1),
     ) -> None:
-        matrix, blocks = self.mdp.pair_transitions, work.features.shape[1] / WIDTH
+        """Carry ∇V over some `steps` of a segment, which share their transitions and features."""
+        matrix = self.mdp.transitions_at(segment_start + steps.start)
+        blocks = work.features.shape[1] / WIDTH
         self._layout.sweep(
             kernels.derivative,
-            len(policy),
+            steps,
             self._state_parts,
             self.mdp.pairs.offsets,
             unsigned(self._layout.slots),
