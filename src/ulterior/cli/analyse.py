@@ -208,10 +208,12 @@ def classes(
 def _new_tables(
     fit: Any, features: Path | None, transitions: Path | None, renames: dict[str, str]
 ) -> dict[str, Any]:
-    mdp, columns = fit.mdp, getattr(fit.step_format, "columns", {}) | renames
+    mdp, form = fit.mdp, fit.step_format
+    reading: dict[str, Any] = {"columns": getattr(form, "columns", {}) | renames}
+    reading["first_step"] = getattr(form, "first_step", None)
     if transitions is not None:
         timing = {"discount": mdp.discount, "horizon": mdp.horizon}
         ends = mdp.states.values[mdp.terminal].tolist()
-        mdp = ul.read_mdp(transitions, **timing, terminal=ends, columns=columns)
-    table = features and ul.read_features(features, mdp, use=fit.features.recipe, columns=columns)
+        mdp = ul.read_mdp(transitions, **timing, terminal=ends, **reading)
+    table = features and ul.read_features(features, mdp, use=fit.features.recipe, **reading)
     return {"transitions": transitions and mdp, "features": table}

@@ -20,9 +20,9 @@ class _Model:
     """The options that make the MDP.
 
     Args:
-        transitions: A table of state, action, next_state, probability. By default they are
-            counted from the log. At discount 0 or horizon 1 none are needed, and the features
-            list the options on offer.
+        transitions: A table of state, action, next_state, probability, and perhaps step. By default
+            they are counted from the log. At discount 0 or horizon 1 none are needed, and the
+            features list the options on offer.
         start: A table of state, probability. Needed to match unordered draws.
         partial: When counting, a transitions table for the pairs that the log lacks.
         unavailable: When counting, a table of the state, action pairs that are not on offer.
@@ -33,6 +33,7 @@ class _Model:
     transitions: Path | None = None
     discount: options.Discount = None
     horizon: options.Horizon = None
+    final_values: options.FinalValues = None
     terminal: options.Terminal = ()
     start: Path | None = None
     partial: Annotated[Path | None, Parameter(name="--partial-transitions")] = None
@@ -86,7 +87,9 @@ class _Fitting(options.Fitting):
 
 
 _DEFAULTS = _Model(), _Reading(), _Fitting()
-_ONLY_FOR_TABLES = "features transitions start partial unavailable unseen_unavailable use fill_zero"
+_ONLY_FOR_TABLES = (
+    "features transitions start final_values partial unavailable unseen_unavailable use fill_zero"
+)
 
 
 @delivering
@@ -107,7 +110,7 @@ def fit(
         steps: The log: state, action, and perhaps episode, step, next_state. Or with --model, a
             raw panel.
         model: A TOML file that says how the panel's columns make states and features.
-        features: Without --model, a table of state, perhaps action, then a column for each feature.
+        features: Without --model, a table of state, perhaps action and step, then the features.
     """
     chosen = vars(mdp) | vars(reading) | fitting.chosen()
     chosen.update(features=features, columns=options.renamed(columns))

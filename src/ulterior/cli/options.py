@@ -22,6 +22,9 @@ Discount: TypeAlias = Annotated[
 Horizon: TypeAlias = Annotated[
     int | None, Parameter(help="The number of decisions in an episode. By default, no limit.")
 ]
+FinalValues: TypeAlias = Annotated[
+    Path | None, Parameter(help="A table of state, value: what each is worth after the horizon.")
+]
 Terminal: TypeAlias = Annotated[
     tuple[str, ...],
     Parameter(help="A state that ends the episode. May be repeated.", allow_leading_hyphen=True),

@@ -4,7 +4,16 @@ import warnings
 from pathlib import Path
 
 import ulterior as ul
-from ulterior.cli.options import Discount, Horizon, Json, Out, Renames, Terminal, renamed
+from ulterior.cli.options import (
+    Discount,
+    FinalValues,
+    Horizon,
+    Json,
+    Out,
+    Renames,
+    Terminal,
+    renamed,
+)
 from ulterior.cli.terminal import check_out, deliver
 from ulterior.core.errors import InputError, UlteriorWarning
 from ulterior.core.formats import format_to_write
@@ -15,6 +24,8 @@ def solve(
     *,
     discount: Discount = None,
     horizon: Horizon = None,
+    final_values: FinalValues = None,
+    first_step: int | None = None,
     terminal: Terminal = (),
     average: bool = False,
     tol: float = 1e-6,
@@ -26,13 +37,15 @@ def solve(
     """Find the optimal values and policy of a known model, with a bound on their error.
 
     Args:
-        transitions: A table with the columns state, action, next_state, probability and reward.
+        transitions: A table with the columns state, action, next_state, probability and reward; and
+            step, if they vary with it.
+        first_step: The step that means time 0.
         average: Maximise the long-run average reward for each step, with no discount or horizon.
         tol: The largest error allowed in any value.
         table: Write each state's action and value, at time 0, to a CSV or Parquet file.
     """
-    check_out(out, transitions)
-    check_out(table, transitions)
+    check_out(out, transitions, final_values)
+    check_out(table, transitions, final_values)
     if table is not None:
         format_to_write(table)
     if out and table and out.resolve() == table.resolve():
@@ -43,10 +56,12 @@ def solve(
         transitions,
         discount=1.0 if average else discount,
         horizon=horizon,
+        final_values=final_values,
+        first_step=first_step,
         terminal=terminal,
         columns=renamed(columns),
     )
-    if not mdp.pair_rewards.any():
+    if not (mdp.pair_rewards.any() or mdp.values_at_end.any()):
         warnings.warn(
             "every reward is 0, so every policy is optimal. If the rewards stand under another "
             "name: --column reward=YOURS.",

@@ -21,6 +21,7 @@ from .steps.logs import read_log as read_log
 from .steps.logs import read_steps as read_steps
 from .steps.logs import write_steps as write_steps
 from .steps.mdp import read_mdp as read_mdp
+from .steps.mdp import write_final_values as write_final_values
 from .steps.mdp import write_transitions as write_transitions
 from .tables.columns import shared_columns as shared_columns
 from .tables.sources import write_table as write_table

@@ -36,6 +36,7 @@ def count_mdp(
     unseen_unavailable: bool = False,
     discount: float | None = None,
     horizon: int | None = None,
+    final_values: Any = None,
     start: Any = None,
     terminal: Any = None,
     states: Iterable[Any] | None = None,
@@ -79,7 +80,7 @@ def count_mdp(
     pair_counts, found = np.zeros(len(mdp.pairs)), mdp.pairs.find(rows.states, rows.actions)
     pair_counts[found[found >= 0]] = counts[found >= 0]
     vars(mdp).update(counts=pair_counts, n_unseen=int(unseen.by_state.sum()))
-    check_stops(log, mdp)
+    check_stops(log, mdp := mdp.replace(final_values=final_values))
     return mdp
 
 

@@ -315,8 +315,8 @@ def _rows(values: Any, pairs: Pairs) -> tuple[Any, bool]:
     if matrix.ndim != 2 or matrix.shape[0] not in (n_states, n_states * n_actions):
         raise InputError(
             f"features has shape {matrix.shape}. Give ({n_states}, d) for features of states, or "
-            f"({n_states}, {n_actions}, d) for features of states and actions. If they vary with the "
-            f"step, give (H, {n_states}, 1, d) or (H, {n_states}, {n_actions}, d)."
+            f"({n_states}, {n_actions}, d) for features of states and actions. If they vary with "
+            f"the step, give (H, {n_states}, 1, d) or (H, {n_states}, {n_actions}, d)."
         )
     if sparse.issparse(matrix):
         matrix = sparse.csr_array(matrix, dtype=np.float64)

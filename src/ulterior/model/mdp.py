@@ -276,12 +276,12 @@ class MDP(Saveable):
         """
         if self.offered is None:
             return None
-        return ~self.offered[step] & self._offers_any(step)[self.pairs.states]
+        return np.asarray(~self.offered[step] & self._offers_any(step)[self.pairs.states])
 
     def _offers_any(self, step: int) -> Bools:
         if self.offered is None:
             return np.ones(self.n_states, np.bool_)
-        return np.asarray(np.logical_or.reduceat(self.offered[step], self.pairs.offsets[:-1]))
+        return self.pairs.any_by_state(self.offered[step])
 
     def ruling_out(self, pair_values: Floats, step: int) -> Floats:
         """Return rewards or Q values with −inf for the pairs that are closed at a step."""

@@ -117,6 +117,10 @@ class Pairs(Saveable):
         """Add up each state's pairs along the last axis."""
         return np.add.reduceat(values, self.offsets[:-1], axis=-1)
 
+    def any_by_state(self, marks: Bools) -> Bools:
+        """Return whether any of each state's pairs is marked, along the last axis."""
+        return np.asarray(np.logical_or.reduceat(marks, self.offsets[:-1], axis=-1))
+
     def to_grid(self, values: Floats, fill: float, *, share: bool = False) -> Floats:
         """Return values (..., pairs) as (..., S, A), with `fill` at unavailable pairs.
 

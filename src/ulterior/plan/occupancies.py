@@ -72,7 +72,8 @@ def policy_in(mdp: MDP, policy: Any) -> TabularPolicy:
     """Return any policy as a table over the MDP's pairs, if it takes only what is available."""
     tabular = as_tabular(policy, mdp.pairs, mdp.horizon)
     for step in range(0 if mdp.offered is None else len(mdp.offered)):
-        if (wrong := (tabular.pair_probabilities(step) > 0) & mdp.closed_at(step)).any():
+        closed = mdp.closed_at(step)
+        if closed is not None and (wrong := closed & (tabular.pair_probabilities(step) > 0)).any():
             raise InputError(
                 f"At step {step}, {mdp.pairs.describe(wrong.argmax())} is unavailable, so its "
                 "probability then must be 0. Give the policy by step, with the shape (H, S, A)."

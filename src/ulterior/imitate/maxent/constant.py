@@ -13,7 +13,7 @@ from scipy import sparse
 from ulterior.core.text import number
 from ulterior.core.types import Floats
 from ulterior.estimate.conditioning import Design
-from ulterior.imitate.maxent.objective import design_of
+from ulterior.imitate.maxent.objective import design_of, sampled_rows
 from ulterior.model.features import Features
 from ulterior.model.mdp import MDP
 from ulterior.model.pairs import END
@@ -47,7 +47,10 @@ def needs_constant(mdp: MDP, features: Features) -> bool:
     """Return whether choices decide how long episodes last, and no mix of features counts steps."""
     if not mdp.can_end or mdp.discount == 0 or mdp.horizon == 1:
         return False
-    return _decides_length(mdp) and not _spans(design_of(features, mdp), _ones(features))
+    if not _decides_length(mdp):
+        return False
+    ones = _ones(features)[sampled_rows(features)[1]]
+    return not _spans(design_of(features, mdp), ones)
 
 
 def with_constant(features: Features) -> Features:
@@ -66,10 +69,11 @@ def _ones(features: Features) -> Floats:
 def _decides_length(mdp: MDP) -> bool:
     """Return whether some state's actions differ in the discounted steps that they leave."""
     pairs, lengths = mdp.pairs, np.zeros(mdp.n_states)
-    for _ in range(min(mdp.horizon or _STEPS_AHEAD, _STEPS_AHEAD)):
-        after = (pairs.actions != END) + mdp.discount * (mdp.pair_transitions @ lengths)
-        lengths = after[pairs.offsets[:-1]]
-        if np.abs(after - lengths[pairs.states]).max() > 1e-9:
+    n_steps = mdp.horizon or _STEPS_AHEAD
+    for step in reversed(range(n_steps if mdp.varies else min(n_steps, _STEPS_AHEAD))):
+        after = (pairs.actions != END) + mdp.discount * (mdp.transitions_at(step) @ lengths)
+        lengths = np.maximum.reduceat(after := mdp.ruling_out(after, step), pairs.offsets[:-1])
+        if (lengths[pairs.states] - after).max(where=after > -np.inf, initial=0) > 1e-9:
             return True
     return False
 

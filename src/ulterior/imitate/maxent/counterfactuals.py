@@ -185,8 +185,7 @@ def _carried_over(old: MDP, new: MDP, order: Ints) -> Callable[[Floats], Floats]
     if old.layers is not None or new.layers is not None:  # A layer is compared where it first is.
         layers = np.zeros(1, np.int64) if new.layers is None else new.layers
         steps = (layers == np.arange(len(new.by_layer))[:, None]).argmax(axis=1)
-        pairs = np.where(pairs < 0, -1, old.rows_at(steps[:, None], np.tile(pairs, (len(steps), 1))))
-        pairs = pairs.ravel()
+        pairs = np.concatenate([np.where(pairs < 0, -1, old.rows_at(h, pairs)) for h in steps])
     rows, width = segment_of(after.indptr), np.int64(old.n_states)
     keys = segment_of(before.indptr) * width + before.indices
     found = positions_in(keys, pairs[rows] * width + states[after.indices])

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ulterior.core.arrays import members, renumber, segment_of, sums_by
+from ulterior.core.arrays import members, offsets_of, renumber, segment_of, sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.text import suggestion
 from ulterior.core.types import Floats, Ints
@@ -157,6 +157,11 @@ class Decisions:
         times = times[segment_of(offsets)]
         first_entry = offsets[:-1] - mdp.pairs.offsets[states]
         taken = first_entry[menu] + self.split(self.keys)[1]
+        if mdp.offered is not None and self.timed:
+            is_open = mdp.offered[times, pairs]
+            before = offsets_of(is_open.view(np.int8))
+            offsets, taken = before[offsets], before[taken]
+            times, pairs = times[is_open], pairs[is_open]
         actions = LabelColumn(mdp.pairs.actions[pairs], mdp.actions)
         places = LabelColumn(mdp.pairs.states[pairs], mdp.states)
         kinds = (actions.codes, pairs, times * len(mdp.pairs) + pairs)[: 3 if mdp.horizon else 2]

@@ -185,20 +185,25 @@ class WeightObjective:
 
 
 def design_of(features: Features, mdp: MDP) -> Design:
-    """Return the features, with any reward that changes no choice: it adds 1 to V.
+    """Return the features, with any reward that changes no choice: it adds 1 to V."""
+    (steps, rows), idle = sampled_rows(features), _idle_reward(features, mdp)
+    matrix = features.of_rows(rows, steps) if features.by_step else features.matrix
+    return Design(matrix, None if idle is None else idle[rows])
 
-    A design only shows how large and how alike they are. So of features that vary with the step,
-    it holds each row at a few steps, and each column at its extremes.
+
+def sampled_rows(features: Features) -> tuple[Ints | int, Ints | slice]:
+    """Return the steps and the rows of features that a design holds.
+
+    It only shows how large and how alike they are. So if they vary with the step, it holds each
+    row at a few steps, and each column at its extremes.
     """
-    idle, n_rows = _idle_reward(features, mdp), features.matrix.shape[0]
     if not (n_steps := features.n_steps):
-        return Design(features.matrix, idle)
-    count = min(_ROWS_OF_A_DESIGN // n_rows + 1, n_steps)
+        return 0, slice(None)
+    count = min(_ROWS_OF_A_DESIGN // (n_rows := features.matrix.shape[0]) + 1, n_steps)
     shifts = np.random.default_rng(0).integers(n_steps, size=n_rows)
     steps = (np.arange(count)[:, None] * n_steps // count + shifts) % n_steps
     extremes = [(each.argmin(), each.argmax()) for each in features.by_step.values()]
-    steps, rows = np.divmod(np.append(steps * n_rows + np.arange(n_rows), extremes), n_rows)
-    return Design(features.of_rows(rows, steps), None if idle is None else idle[rows])
+    return np.divmod(np.append(steps * n_rows + np.arange(n_rows), extremes), n_rows)
 
 
 def _idle_reward(features: Features, mdp: MDP) -> Floats | None:

@@ -109,6 +109,7 @@ def checked_decisions(
     mdp: MDP, features: Features, given: Any
 ) -> tuple[Demonstrations | Occupancy, Decisions]:
     """Return a user's demonstrations and their decisions, if the MDP explains where they stop."""
+    features.within(mdp.horizon)
     if isinstance(given, np.ndarray) and given.dtype.kind == "f":
         given = Occupancy(given)
     if isinstance(given, Occupancy):
@@ -319,15 +320,17 @@ class StepFit(Fit):
         """The gap is that of matching, with no step discounted. A true fit gives it mean 0."""
         mdp, shown, decisions = self.mdp, sample.shown, sample.decisions
         times, pairs = decisions.split(decisions.keys)
-        masses = sums_by(pairs, decisions.weights, len(mdp.pairs))
+        stride, size = len(mdp.pairs) * (mdp.pair_rewards.ndim - 1), mdp.pair_rewards.size
+        masses = sums_by(times * stride + pairs, decisions.weights, size)
         if decisions.timed:
             ahead = decisions.column(shown.next_states)
             ends = (ahead >= 0) & mdp.terminal[ahead] & (times + 1 != mdp.horizon)
-            masses += sums_by(mdp.pairs.offsets[ahead[ends]], sample.weights[ends], len(masses))
+            arrivals = (times[ends] + 1) * stride + mdp.pairs.offsets[ahead[ends]]
+            masses += sums_by(arrivals, sample.weights[ends], size)
             rows = np.arange(shown.n_steps + 1)
             apart = shown.replace(offsets=rows, ordered=True, episode_labels=Labels(shown.n_steps))
             decisions = replace(decisions, shown=apart)
-        features = sample.features
+        features, masses = sample.features, masses.reshape(mdp.pair_rewards.shape)
         found = RewardObjective(decisions, "matching").at(mdp.pair_rewards)
         assert found is not None  # The fit was solved at these rewards.
         return features.totals(masses), features.totals(masses - found.by_reward)
@@ -335,7 +338,7 @@ class StepFit(Fit):
     def is_quick(self, job: Literal["solve", "refit"]) -> bool:
         sweeps = self.mdp.horizon or _SWEEPS_FOR_NO_HORIZON
         sweeps *= len(self.names) if job == "refit" else 1
-        swept = sweeps * (self.mdp.pair_transitions.nnz + _OVERHEAD_OF_A_SWEEP)
+        swept = sweeps * (self.mdp.transitions_at(0).nnz + _OVERHEAD_OF_A_SWEEP)
         return swept <= _MOST_SWEPT and getattr(self.demonstrations, "n_steps", 0) <= _MOST_ROWS
 
     def facts(self) -> dict[str, str]:
@@ -343,6 +346,8 @@ class StepFit(Fit):
         model = [counted(mdp.n_states, "state"), counted(mdp.n_actions, "action")]
         model += [f"discount {number(mdp.discount, 10)}"]
         model += [f"horizon {mdp.horizon:,}" if mdp.horizon else "no horizon"]
+        model += ["varying by step"] * mdp.varies
+        model += ["final values"] * (mdp.final_values is not None)
         if mdp.is_one_shot:
             model = [f"one-shot choices in {counted(mdp.n_states, 'choice set')}", model[1]]
         data = counted(round(self.n_observations), "decision")

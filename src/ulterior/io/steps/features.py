@@ -8,8 +8,9 @@ from ulterior.core.arrays import offsets_of, renumber
 from ulterior.core.database import write_table
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
-from ulterior.core.text import counted
+from ulterior.core.text import counted, name_key
 from ulterior.core.types import Bools, Floats, Ints
+from ulterior.io.steps.timeline import times_in_model
 from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource
 from ulterior.io.tables.table import Table
@@ -28,39 +29,47 @@ def read_features(
     *,
     use: str | Sequence[str] | FeatureRecipe | None = None,
     fill_zero: bool = False,
+    first_step: int | None = None,
     columns: Mapping[str, str] | None = None,
 ) -> Features:
     """Return the features in a table `state`, perhaps `action`, then a column for each feature.
 
     There must be exactly one row for each state, or for each available pair. If the MDP was
-    counted from a log, rows for the states and pairs that it lacks are passed over. With no
-    MDP, the rows are the options of one-shot choices, and `MDP.one_shot` takes their `pairs`.
+    counted from a log, rows for the states and pairs that it lacks are passed over. If any has
+    several rows, a column `step` says when each holds; a blank there stands for the other steps.
+    With no MDP, the rows are the options of one-shot choices; `MDP.one_shot` takes their `pairs`.
 
     Args:
         use: The columns that are features, or expressions of them. By default, all the others.
             Text gives a feature for each category but the commonest. A fit's `features.recipe`
             makes those of its features that depend on the table's columns.
         fill_zero: Read missing rows and blank cells as zero, where they would be errors.
+        first_step: The value of `step` that means time 0.
         columns: Your own names for the columns, as {"state": "zone"}.
     """
     use = [each.strip() for each in split_outside(use)] if isinstance(use, str) else use
     known = [mdp.states, mdp.actions] if mdp else []
     table = Table(source, "features", ["state"] if mdp else ["state", "action"], columns, known)
     keys = ["state", "action"] if table.has("action") else ["state"]
+    by_pair, n_steps = len(keys) == 2, _steps_covered(table, mdp, keys)
+    timed = ["step"] if n_steps else []
     if use is None or isinstance(use, FeatureRecipe):
         table.require_headers()
-    if not (
-        wanted := table.others(*keys) if use is None or isinstance(use, FeatureRecipe) else use
-    ):
+        wanted: Sequence[str] = table.others(*keys, *timed)
+    else:
+        wanted = use
+    if not wanted:
         raise InputError(f"{table.name} has no column of features beside {' and '.join(keys)}.")
     texts = [quoted(table.header(each)) if table.has(each) else each for each in wanted]
     recipe = use if isinstance(use, FeatureRecipe) else None
     recipe = _part_for(table, wanted, recipe) if recipe and mdp else recipe
     used = recipe.uses() if recipe else [name for text in texts for name in parse(text).names]
-    names = [name for name in dict.fromkeys(used) if name not in keys]
+    names = [name for name in dict.fromkeys(used) if name not in keys + timed]
     labels = [name for name in names if table.is_text(name)]
     numbers = [name for name in names if name not in labels]
-    read = table.read([*keys, *labels], numbers, blank_ok=["action", *names * fill_zero])
+    read = table.read(
+        keys + labels, numbers + timed, blank_ok=["action", *timed, *names * fill_zero]
+    )
     for name in labels if use is None and len(names) > 1 else ():
         if len(read.labels[name].labels) == read.n_rows:
             raise read.fault(
@@ -70,7 +79,7 @@ def read_features(
             )
     for name in numbers if fill_zero else ():
         read.numbers[name][np.isnan(read.numbers[name])] = 0
-    by_pair, mdp = len(keys) == 2, mdp or MDP.one_shot(_options(read))
+    mdp = mdp or MDP.one_shot(_options(read))
     states, owners = _owners(read, mdp, by_pair)
     rows = np.flatnonzero(owners >= 0)
     if not len(rows):
@@ -82,20 +91,41 @@ def read_features(
         [(None, [(text, None)]) for text in texts], lambda _: cells
     )
     values = recipe.matrix(cells)
-    row_of = np.full(len(mdp.pairs) if by_pair else mdp.n_states, -1)
-    row_of[owners] = np.arange(read.n_rows)
-    _check_repeats(read, mdp.pairs, values, row_of[owners], states, by_pair)
-    if row_of.min() < 0 and not fill_zero:
-        first, others = row_of.argmin(), int((row_of < 0).sum()) - 1
-        missing = mdp.pairs.describe(first) if by_pair else f"state {mdp.states[first]!r}"
+    slots = 1 + times_in_model(read, n_steps, first_step) if n_steps else 0
+    row_of = np.full((1 + n_steps, len(mdp.pairs) if by_pair else mdp.n_states), -1)
+    row_of[slots, owners] = np.arange(read.n_rows)
+    _check_repeats(read, mdp.pairs, values, row_of[slots, owners], states, by_pair)
+    row_of = np.where(row_of[1:] < 0, row_of[0], row_of[1:]) if n_steps else row_of
+    missing = row_of < 0
+    if mdp.offered is not None:  # What is not on offer needs no row, and takes another step's.
+        needed = mdp.offered if by_pair else mdp.pairs.any_by_state(mdp.offered)
+        missing &= needed if n_steps else needed.any(axis=0)
+        row_of = np.where((row_of < 0) & ~missing, row_of.max(axis=0), row_of)
+    if missing.any() and not fill_zero:
+        (time, first), others = np.argwhere(missing)[0], int(missing.sum()) - 1
+        where = mdp.pairs.describe(first) if by_pair else f"state {mdp.states[first]!r}"
+        where += f" at step {time + (first_step or 0)}" * bool(n_steps)
         more = f" (nor for {counted(others, 'other')})" * (others > 0)
         raise InputError(
-            f"{table.name} has no row for {missing}{more}. Add the rows, or if their features are "
+            f"{table.name} has no row for {where}{more}. Add the rows, or if their features are "
             "all zero, use --fill-zero (fill_zero= in Python)."
         )
-    matrix = values[row_of]
-    matrix[row_of < 0] = 0
-    return Features.checked(mdp.pairs, matrix, recipe.names, by_pair, recipe)
+
+    def matrix_of(rows: Ints) -> Floats:
+        matrix = values[rows]
+        matrix[rows < 0] = 0
+        return matrix
+
+    return Features.of_steps(mdp.pairs, map(matrix_of, row_of), recipe.names, by_pair, recipe)
+
+
+def _steps_covered(table: Table, mdp: MDP | None, keys: list[str]) -> int:
+    """Return the horizon if a column `step` tells rows apart, or 0: it may be a feature's name."""
+    if mdp is None or mdp.horizon is None or not table.has("step"):
+        return 0
+    states, owners = _owners(table.read(keys, blank_ok=["action"]), mdp, len(keys) == 2)
+    owners = owners[(owners >= 0) & ~(mdp.terminal[states] & (len(keys) == 2))]
+    return mdp.horizon if np.bincount(owners).max(initial=0) > 1 else 0
 
 
 def rows_of(read: Records) -> Rows:
@@ -166,7 +196,8 @@ def _check_repeats(
         raise read.fault(
             kept[at],
             f"this repeats {read.place(rows[at])}, for state {pairs.state_labels[states[at]]!r}. "
-            f"Give one row for each {'pair' if by_pair else 'state, or add an action column'}.",
+            f"Give one row for each {'pair' if by_pair else 'state, or add an action column'}. "
+            "Features that vary with the step need a horizon, and a column step.",
         )
     if (differs := (values[rows] != values[kept]).any(axis=1)).any():
         at = differs.argmax()
@@ -180,4 +211,9 @@ def write_features(features: Features, path: FilePath) -> None:
     if features.by_pair:
         actions = pairs.action_labels.values[np.maximum(pairs.actions, 0)]
         keys = {"state": keys["state"][pairs.states], "action": actions}
+    if n_steps := features.n_steps:
+        if "step" in map(name_key, features.names):
+            raise InputError("These features need a column step, so rename the one of that name.")
+        steps = np.repeat(np.arange(n_steps), len(keys["state"]))
+        keys = {"step": steps} | {name: np.tile(labels, n_steps) for name, labels in keys.items()}
     write_table(keys | dict(zip(features.names, features.dense().T, strict=True)), path)

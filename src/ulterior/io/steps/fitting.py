@@ -32,6 +32,7 @@ def fit_tables(
     horizon: int | None = None,
     terminal: Any = None,
     start: Any = None,
+    final_values: Any = None,
     partial: TableSource | None = None,
     unavailable: TableSource | None = None,
     unseen_unavailable: bool = False,
@@ -46,9 +47,9 @@ def fit_tables(
     `read_log`, `read_features` and `StepFormat`; any further `options` go to `maxent_irl`.
     """
     form = StepFormat.taken_from(options)
-    columns = form.columns
+    reading: dict[str, Any] = {"columns": form.columns, "first_step": form.first_step}
     model: dict[str, Any] = {"discount": discount, "horizon": horizon}
-    model |= {"terminal": terminal, "start": start}
+    model |= {"terminal": terminal, "start": start, "final_values": final_values}
     counting: dict[str, Any] = {
         "partial": partial,
         "unavailable": unavailable,
@@ -57,32 +58,32 @@ def fit_tables(
     is_counted = partial is not None or unavailable is not None or unseen_unavailable
 
     def features_of(mdp: MDP | None) -> Features:
-        return read_features(features, mdp, use=use, fill_zero=fill_zero, columns=columns)
+        return read_features(features, mdp, use=use, fill_zero=fill_zero, **reading)
 
     def counted() -> _Tables:
         mdp, shown = read_log(steps, **model, **counting, **vars(form))
         return mdp, features_of(mdp), shown
 
-    with shared_columns(columns):
+    with shared_columns(form.columns):
         if transitions is not None:
             if is_counted:
                 raise InputError(
                     "With a full transitions table, nothing is counted: give one or the other."
                 )
-            table = features_of(mdp := read_mdp(transitions, **model, columns=columns))
+            table = features_of(mdp := read_mdp(transitions, **model, **reading))
             matching = options.get("estimator") == "matching" or options.get("solver") == "gradient"
             shown = StepTable.of(steps, form, horizon, mdp, sequence=matching).against(mdp)
         elif is_counted or np.size(() if terminal is None else terminal) or _looks_ahead(model):
             mdp, table, shown = counted()
         else:
             mdp, table, shown = _myopic(StepTable.of(steps, form, None), features_of, counted)
-            mdp = mdp.replace(start=read_start(start, mdp.states, columns))
+            mdp = mdp.replace(start=read_start(start, mdp.states, form.columns))
     return replace(maxent_irl(mdp, table, shown, **options), step_format=form)
 
 
 def _looks_ahead(model: dict[str, Any]) -> bool:
     discount, horizon = check_timing(model["discount"], model["horizon"])
-    return discount > 0 and horizon != 1
+    return (discount > 0 and horizon != 1) or model["final_values"] is not None
 
 
 def _myopic(

@@ -11,7 +11,7 @@ from ulterior.core.database import write_table
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.types import Bools, Ints
-from ulterior.io.steps.mdp import TransitionTable, read_start
+from ulterior.io.steps.mdp import TransitionTable, read_final_values, read_start
 from ulterior.io.steps.timeline import timeline_of
 from ulterior.io.tables.columns import shared_columns
 from ulterior.io.tables.records import Records
@@ -89,6 +89,7 @@ def read_log(
     horizon: int | None = None,
     terminal: Any = None,
     start: Any = None,
+    final_values: Any = None,
     partial: TableSource | None = None,
     unavailable: TableSource | None = None,
     unseen_unavailable: bool = False,
@@ -111,6 +112,7 @@ def read_log(
         listed = [] if unavailable is None else _listed_pairs(unavailable, form.columns)
         states = steps.states().union(*([given.states] if given else []))
         first = read_start(start, states, form.columns)
+        final = read_final_values(final_values, states, form.columns, strict=False)
     is_terminal = terminal_mask(terminal, states)
     read = steps.choices(states, is_terminal)
     actions = read.labels["action"].labels.union(*([given.actions] if given else []))
@@ -123,6 +125,7 @@ def read_log(
         unseen_unavailable=unseen_unavailable,
         discount=discount,
         horizon=horizon,
+        final_values=final,
         start=first,
         terminal=terminal,
         states=states,

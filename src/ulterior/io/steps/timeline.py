@@ -1,7 +1,7 @@
 """Puts the rows of a table of steps in order, and works out the time of each."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -170,6 +170,17 @@ def _ticks(waits: Floats) -> tuple[Ints, float]:
         if 2 * single.sum() >= moved.sum() and on_time.all():
             return np.round(ticks).astype(np.int64), unit
     return moved.astype(np.int64), 0.0
+
+
+def times_in_model(read: Records, horizon: int, first_step: int | None) -> Ints:
+    """Return the times in the `step` column of a model's table, with −1 for a blank: any time."""
+    origin, blank = first_step or 0, np.isnan(written := read.numbers["step"])
+    filled = replace(read, numbers={"step": np.where(blank, origin, written)})
+    times = filled.whole_numbers("step") - origin
+    Timeline(slice(None), times[:0], times, horizon=horizon, origin=origin).check_horizon(
+        ~blank, read.place
+    )
+    return np.where(blank, -1, times)
 
 
 def _times(read: Records, origin: int) -> Ints:

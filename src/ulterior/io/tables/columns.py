@@ -18,6 +18,7 @@ COLUMNS = (
         "features": "state action",
         "start": "state probability",
         "unavailable": "state action",
+        "final values": "state value",
     },
     {
         "links": "link_id from_node to_node from_node_id to_node_id directed direction dir oneway "
@@ -97,7 +98,8 @@ def check_headers(
     own = columns_in(role) or list(columns)
     unmatched, present = _unmatched.get(), {"", *map(name_key, headers)}
     for ours, theirs in columns.items():
-        if (key := name_key(ours)) not in map(name_key, own):
+        is_optional = (key := name_key(ours)) == "step" and role in ("transitions", "features")
+        if key not in map(name_key, own) and not (is_optional and name_key(theirs) in present):
             continue
         if name_key(theirs) in present:
             (unmatched or {}).pop(key, None)

@@ -85,9 +85,10 @@ def _lists_steps(values: Any) -> bool:
     """Return whether `values` lists, for each step, something that has an axis of next states."""
     if not isinstance(values, list | tuple | np.ndarray) or getattr(values, "ndim", 1) == 0:
         return False
-    first, depth = values[0] if len(values) else None, 0
+    first: Any = values[0] if len(values) else None
     if sparse.issparse(first):  # A square one is that of an action.
         return len(first.shape) == 3 or first.shape[0] > first.shape[-1]
+    depth = 0
     while isinstance(first, list | tuple) and first and not _is_by_action(first):
         first, depth = first[0], depth + 1
     return depth + getattr(first, "ndim", 0) == 3 or _is_by_action(first)

@@ -63,7 +63,7 @@ def check_stops(log: Demonstrations, mdp: MDP) -> None:
     if log.ordered:
         unable = ~mdp.may_end[mdp.rows_at(log.steps, pairs)]
     else:
-        unable = ~mdp.may_end.reshape(-1, len(mdp.pairs)).any(axis=0)[pairs]
+        unable = mdp.may_end.reshape(-1, len(mdp.pairs)).sum(axis=0)[pairs] == 0
     if log.episodes is None:  # But a count would have missed it.
         unable |= mdp.is_counted[pairs]
     if mdp.horizon is not None and log.ordered:

@@ -66,12 +66,12 @@ def assemble_steps(steps: Iterable[Rows], terminal: Any) -> Assembled:
     is_terminal = assembly.terminal_mask(terminal, first.state_labels)
     offered = np.array([np.diff(rows.matrix.indptr) > 0 for rows in distinct])[layers]
     offered &= (rewards > -np.inf) & ~is_terminal[first.states]
-    kept = offered.any(axis=0)
+    kept = np.asarray(offered.any(axis=0))
     # A state that only the last step leads to has no action, but it needs a pair.
     idle = np.flatnonzero(np.bincount(first.states, kept, len(is_terminal)) == 0)
     kept[np.searchsorted(first.states, idle)] = True
     parts = [
-        assembly.assemble(_filled(rows, offered[layers == layer].any(axis=0), kept), is_terminal)
+        assembly.assemble(_filled(rows, offered[layers == layer], kept), is_terminal)
         for layer, rows in enumerate(distinct)
     ]
     pairs, width = parts[0][0], np.int64(len(first.action_labels))
@@ -118,10 +118,10 @@ def _gathered(steps: Iterable[Rows], terminal: Any) -> tuple[list[Rows], Ints, F
     return [rows for _, rows in distinct.values()], np.array(layers), np.array(rewards)
 
 
-def _filled(rows: Rows, used: Bools, kept: Bools) -> Rows:
+def _filled(rows: Rows, offered: Bools, kept: Bools) -> Rows:
     """Return the rows, where a pair that is `kept` only for other steps stays where it is."""
     matrix, count = rows.matrix, len(kept)
-    if (idle := kept & ~used).any():
+    if (idle := kept & ~offered.any(axis=0)).any():
         stays = sparse.csr_array((np.ones(count), rows.states, np.arange(count + 1)), matrix.shape)
         matrix = sparse.vstack([matrix, stays], "csr")[np.arange(count) + count * idle]
     return replace(rows, matrix=matrix, rewards=np.where(kept, 0.0, -np.inf))
@@ -129,7 +129,7 @@ def _filled(rows: Rows, used: Bools, kept: Bools) -> Rows:
 
 def _check_arrivals(rows: Rows, pairs: Pairs, matrices: list[Sparse], offered: Bools) -> list[str]:
     """Raise if a move leads to a state that then has no action. Note any that has none at first."""
-    stuck = ~np.logical_or.reduceat(offered, pairs.offsets[:-1], axis=1)
+    stuck = ~pairs.any_by_state(offered)
     for step in np.flatnonzero(stuck[1:].any(axis=1)):
         if (arriving := offered[step] & (matrices[step] @ stuck[step + 1] > 0)).any():
             ahead = matrices[step][[pair := arriving.argmax()]].indices
