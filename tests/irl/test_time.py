@@ -106,7 +106,9 @@ def test_a_year_and_its_square_are_told_apart():
         for t in (steps, steps + 2000)
     )
     assert far.log_likelihood == pytest.approx(near.log_likelihood, abs=1e-6)
-    assert_allclose([far.weights[2], far.std_errors[2]], [near.weights[2], near.std_errors[2]], 1e-5)
+    assert_allclose(
+        [far.weights[2], far.std_errors[2]], [near.weights[2], near.std_errors[2]], 1e-5
+    )
 
 
 def test_the_step_alone_changes_no_choice():
@@ -122,7 +124,9 @@ def test_every_form_of_features_keeps_only_the_columns_that_vary():
     for given in world.features, world.features.tolist(), named, listed:
         features = ul.Features.of(given, pairs, ["x0", "x1", "x2"])
         assert sorted(features.by_step) == [1, 2]
-        assert_allclose(world.mdp.replace(pair_rewards=features.rewards(WEIGHTS)).rewards, world.rewards)
+        assert_allclose(
+            world.mdp.replace(pair_rewards=features.rewards(WEIGHTS)).rewards, world.rewards
+        )
     by_state = ul.Features.of(world.features[:, :, :1], pairs)
     assert_array_equal(by_state.dense(), world.features[:, :, 0].reshape(H * S, 3))
     for given in listed, by_state:
@@ -174,7 +178,9 @@ def test_what_if():
         ),
         ({"transitions": new}, {"transitions": moved.copied, "features": {"x3": moved.salvage}}),
     ]:
-        found, expected = (ul.analyse.what_if(f, **c).table() for f, c in [(ours, mine), (copied, its)])
+        found, expected = (
+            ul.analyse.what_if(f, **c).table() for f, c in [(ours, mine), (copied, its)]
+        )
         for name in list(found)[1:]:
             assert_allclose(found[name], expected[name][:-1], rtol=1e-4, atol=1e-8)
 
@@ -200,7 +206,7 @@ def test_a_log_is_checked_against_its_own_steps():
 
 
 def with_counted_rises(world):
-    """A move goes up by the layer's own amount and by a counted 0, 1 or 2, which all steps share."""
+    """A move goes up by the step's own drift, and by a counted 0, 1 or 2 that all steps share."""
     drifts = np.array([0, 3, 3, 0, 5])
     step, state, action, rise = np.indices((H, S, A, 3))
     world.moves = np.zeros((H, S, A, S))

@@ -44,7 +44,9 @@ def test_written_tables_give_the_fit_of_the_copied_states(world, tmp_path, cli):
     saved = tmp_path / "fit"
     cli("fit", steps, "--transitions", moves, "--features", table, *options, "--out", saved)
     copies = world.copied, world.copied_features(world.features), world.copied_log(log)
-    assert_allclose(ul.load(saved).weights, ul.maxent_irl(*copies, fixed={"x3": 1}).weights[:3], 1e-5)
+    assert_allclose(
+        ul.load(saved).weights, ul.maxent_irl(*copies, fixed={"x3": 1}).weights[:3], 1e-5
+    )
     cli("what-if", saved, "--transitions", moves, "--features", table, "--out", tmp_path / "same")
     assert_allclose(ul.load(tmp_path / "same")["change"], 0, atol=1e-9)
 
@@ -76,7 +78,9 @@ def test_features_by_step_with_text_and_expressions(write):
     features = ul.read_features(table, mdp, first_step=2020)
     assert features.names == ("price", "kind=b")
     assert_array_equal(features.dense().T, [[2, 1, 2, 1, 5, 1], [0, 0, 0, 0, 1, 0]])
-    full = pd.DataFrame({"state": ["high", "low"] * 3, "step": np.repeat(range(3), 2), "x": [1, 2] * 3})
+    full = pd.DataFrame(
+        {"state": ["high", "low"] * 3, "step": np.repeat(range(3), 2), "x": [1, 2] * 3}
+    )
     features = ul.read_features(full, mdp, use="x,x*step")
     assert_array_equal(features.by_step[1], [[0, 0], [1, 2], [2, 4]])
     assert list(features.by_step) == [1]
@@ -102,7 +106,9 @@ def test_a_step_column_that_tells_no_rows_apart_keeps_its_meaning(write):
 def test_final_values_with_counted_transitions(tmp_path):
     log = ul.simulate(world := WORLDS[-1].mdp, ul.soft_value_iteration(world).policy, 3000, seed=0)
     ul.io.write_steps(log, world, steps := tmp_path / "steps.csv")
-    ul.io.write_features(ul.Features.of(WORLDS[-1].features, world.pairs), table := tmp_path / "f.csv")
+    ul.io.write_features(
+        ul.Features.of(WORLDS[-1].features, world.pairs), table := tmp_path / "f.csv"
+    )
     final = {"state": [*range(S), 99], "value": [*world.final_values, 7]}
     fit = ul.fit_tables(steps, features=table, horizon=H, discount=0.9, final_values=final)
     assert_array_equal(fit.mdp.final_values, world.final_values)

@@ -98,7 +98,7 @@ def _myopic(
     if steps.may_take_every_pair:
         with suppress(InputError), warnings.catch_warnings(action="ignore"):
             found = counted()
-    if found and not found[1].by_pair:
+    if found and (found[1].by_step or not found[1].by_pair):
         return found
     pairs = (table := features_of(None)).pairs
     if found:
