@@ -48,6 +48,7 @@ def _tables(timed: Clock, fit: ul.imitate.MaxEntFit) -> None:
     timed.needed(io.write_steps, shown, mdp, steps)
     timed.needed(io.write_transitions, mdp, moves)
     timed.needed(io.write_features, fit.features, table)
+    timed(io.write_final_values, mdp, timed.folder / "v.csv")
     timing = ["--discount", mdp.discount, *["--horizon", mdp.horizon] * bool(mdp.horizon)]
     timed.command("solve", moves, *timing, "--json")
     tables, saved = ["--transitions", moves, "--features", table], timed.folder / "fit"

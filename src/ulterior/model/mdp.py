@@ -237,12 +237,14 @@ class MDP(Saveable):
         vars(changed).update({name: steps[-count:] for name, steps in self._by_step.items()})
         return changed.replace(horizon=count)
 
-    @cached_property
+    @property
     def by_layer(self) -> list[Sparse]:
         """Each layer of `pair_transitions`, as a matrix (pairs, S) that shares its entries."""
+        return [self.pair_transitions] if self.layers is None else self._sliced
+
+    @cached_property
+    def _sliced(self) -> list[Sparse]:
         whole, n_pairs, found = self.pair_transitions, len(self.pairs), []
-        if self.layers is None:
-            return [whole]
         for first in range(0, whole.shape[0], n_pairs):
             starts = whole.indptr[first : first + n_pairs + 1]
             own = slice(starts[0], starts[-1])
@@ -308,7 +310,7 @@ class MDP(Saveable):
         changed, matrix = copy.copy(self), copy.copy(self.pair_transitions)
         matrix.data = entries
         vars(changed).update(pair_transitions=matrix)
-        for derived in ("ending", "arrivals", "by_layer"):
+        for derived in ("ending", "arrivals", "_sliced"):
             vars(changed).pop(derived, None)
         return changed
 
