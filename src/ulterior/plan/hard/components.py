@@ -59,21 +59,16 @@ def _drop_dead_ends(bounds: Ints, arrivals: Ints, owners: Ints, exits: Ints, kep
 
     Without this, a chain of n states would take n searches to peel.
     """
-    waiting, n_waiting = np.empty(len(exits), np.int64), 0
-    for state in range(len(exits)):
-        waiting[n_waiting] = state
-        n_waiting += exits[state] == 0
-    while n_waiting:
-        n_waiting -= 1
-        state = waiting[n_waiting]
+    waiting = [state for state in range(len(exits)) if exits[state] == 0]
+    while waiting:
+        state = waiting.pop()
         for entry in range(bounds[state], bounds[state + 1]):
             row = arrivals[entry]
             if kept[row] and owners[row] != state:
                 kept[row] = False
                 exits[owners[row]] -= 1
                 if exits[owners[row]] == 0:
-                    waiting[n_waiting] = owners[row]
-                    n_waiting += 1
+                    waiting.append(owners[row])
 
 
 class Quotient:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ulterior.core.arrays import members
-from ulterior.core.native.jit import inner, kernel, scalar
+from ulterior.core.native.jit import kernel, scalar
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.plan.hard.backups import maximising
 from ulterior.plan.hard.problem import Problem, from_parts
@@ -151,57 +151,36 @@ def _roll(work: _Work, tail: int, head: int) -> tuple[int, int]:
     return tail, head
 
 
-@inner
-def _predecessors(problem: Problem) -> tuple[Ints, Ints]:
-    """Return CSR lists of the states that can move to each state."""
+@kernel
+def _search_backward(problem: Problem, seen: Bools) -> tuple[Ints, Ints]:
+    """Search breadth first from the states `seen`; return the order, and where each level starts.
+
+    Those that cannot reach one join the first level, since nothing later bears on their values.
+    """
     offsets, row_starts, successors, _, _, _, _ = problem
-    n_states = len(offsets) - 1
-    bounds = np.zeros(n_states + 2, np.uint32)
+    n_states, n_found, n_levels = len(seen), 0, 0
+    order, starts = np.empty(n_states, np.uint32), np.zeros(n_states + 2, np.int64)
+    # CSR lists of the states that can move to each state. SciPy's would double a small solve.
+    bounds, sources = np.zeros(n_states + 2, np.uint32), np.empty(len(successors), np.uint32)
     for successor in successors:
         bounds[successor + 2] += 1
     for state in range(n_states):
         bounds[state + 2] += bounds[state + 1]
-    sources = np.empty(len(successors), np.uint32)
     for state in range(n_states):
         for entry in range(row_starts[offsets[state]], row_starts[offsets[state + 1]]):
             sources[bounds[successors[entry] + 1]] = state
             bounds[successors[entry] + 1] += 1
-    return bounds, sources
-
-
-@kernel
-def _search_backward(problem: Problem, goals: Bools) -> tuple[Ints, Ints]:
-    """Return the states, nearest to a goal first, and where each level starts.
-
-    Those that cannot reach one join the first level, since nothing later bears on their values.
-    """
-    bounds, sources = _predecessors(problem)
-    n_states = len(goals)
-    order, starts = np.empty(n_states, np.uint32), np.zeros(n_states + 2, np.int64)
-    seen = np.zeros(n_states, np.bool_)
-    n_found = n_levels = 0
-    for state in range(n_states):
-        if goals[state]:
-            seen[state], order[n_found] = True, state
-            n_found += 1
+        order[n_found] = state
+        n_found += seen[state]
     while starts[n_levels] < n_found:
         n_levels += 1
         starts[n_levels] = n_found
         for place in range(starts[n_levels - 1], n_found):
-            state = order[place]
-            for entry in range(bounds[state], bounds[state + 1]):
+            for entry in range(bounds[order[place]], bounds[order[place] + 1]):
                 source = sources[entry]
                 if not seen[source]:
                     seen[source], order[n_found] = True, source
                     n_found += 1
-    n_left = n_states - n_found
-    if n_left:
-        for place in range(n_found - 1, -1, -1):
-            order[place + n_left] = order[place]
-        for level in range(1, n_levels + 1):
-            starts[level] += n_left
-        for state in range(n_states):
-            if not seen[state]:
-                n_left -= 1
-                order[n_left] = state
-    return order, starts[: n_levels + 1]
+    others = np.flatnonzero(~seen)[::-1].astype(np.uint32)
+    starts[1:] += len(others)
+    return np.concatenate((others, order[:n_found])), starts[: n_levels + 1]

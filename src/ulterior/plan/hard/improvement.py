@@ -30,10 +30,7 @@ class Round(NamedTuple):
 
 
 class EndlessGainError(Exception):
-    """With no discount, some policy earns more and more while returning to `state`."""
-
-    def __init__(self, state: int) -> None:
-        self.state = state
+    """With no discount, some policy earns more and more while returning to the state `args[0]`."""
 
 
 class Evaluator:

@@ -13,11 +13,10 @@ remains is to choose the component to settle in, which is a problem of total rew
 
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from ulterior.core.arrays import EPSILON, offsets_of
+from ulterior.core.arrays import EPSILON, grouped
 from ulterior.core.errors import UnboundedError
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.labels import Labels
@@ -88,7 +87,7 @@ class ShortestPath:
         except EndlessGainError as error:
             raise UnboundedError(
                 "The total reward is infinite: a policy can return to "
-                f"{self._describe(error.state)} for ever, and gain each time. {_REMEDY}"
+                f"{self._describe(error.args[0])} for ever, and gain each time. {_REMEDY}"
             ) from None
 
     def prove(self, last: Round, tol: float, method: str) -> Answer:
@@ -171,47 +170,39 @@ def _ceiling(problem: Problem, chosen: Ints, slack: float) -> float:
     return np.inf
 
 
-class _Shared(NamedTuple):
-    """One average for all states, and the relative values that prove it."""
-
-    gain: float
-    relative: Floats
-    chosen: Ints
-    error_bound: float
-    iterations: int
-
-
 def solve_average(problem: Problem, states: Labels, tol: float) -> tuple[Answer, Floats]:
     """Return each state's best average, and relative values. After the end, nothing is earned."""
-    shared = None if problem.can_end else _shared_gain(problem, tol, _ROUNDS_OF_A_TRIAL)
-    if shared is None or shared.error_bound > tol:
-        components = end_components(problem, np.ones(len(problem.rewards), np.bool_))
-        if shared is None or components.size > 1:
-            return _solve_by_components(problem, components, states, tol)
-        shared = _shared_gain(problem, tol)
-    gains, method = np.full(problem.n_states, shared.gain), "vanishing discount"
-    answer = Answer(gains, shared.chosen, shared.error_bound, shared.iterations, method)
-    return answer, shared.relative
+    trial = None if problem.can_end else _shared_gain(problem, tol, _ROUNDS_OF_A_TRIAL)
+    if trial is not None and not trial[0].error_bound > tol:
+        return trial
+    components = end_components(problem, np.ones(len(problem.rewards), np.bool_))
+    if trial is None or components.size > 1:
+        return _solve_by_components(problem, components, states, tol)
+    return _shared_gain(problem, tol)
 
 
-def _shared_gain(problem: Problem, tol: float, most_rounds: float = np.inf) -> _Shared:
-    """Raise the discount until one average is proved for all states, or that stops helping."""
+def _shared_gain(problem: Problem, tol: float, most: float = np.inf) -> tuple[Answer, Floats]:
+    """Raise the discount until one average is proved for all states, or that stops helping.
+
+    Each discount gets at `most` so many rounds. The relative values come second.
+    """
     undiscounted = Bellman(problem)
-    leak, rounds = _FIRST_LEAK, 0
-    best: _Shared | None = None
+    leak, rounds, relative = _FIRST_LEAK, 0, np.zeros(problem.n_states)
+    best: Answer | None = None
     while True:
         discounted = problem._replace(discount=1 - leak)
         search = ModifiedPolicyIteration(discounted, relative=best is not None)
-        start = search.bellman.first if best is None else search.bellman.improve(best.relative)
-        values = search.narrow(start, tol / 2, most_rounds).values
+        start = search.bellman.first if best is None else search.bellman.improve(relative)
+        values = search.narrow(start, tol / 2, most).values
         rounds += search.rounds
-        backup = undiscounted.improve(relative := values - values[0])
+        backup = undiscounted.improve(proposed := values - values[0])
         gain, error = (backup.lowest + backup.highest) / 2, backup.span / 2 + backup.rounding
         if best is not None and not error < best.error_bound / 2:
-            return best._replace(iterations=rounds)
-        best = _Shared(gain, relative, undiscounted.chosen.copy(), error, rounds)
+            return best._replace(iterations=rounds), relative
+        gains, relative = np.full(problem.n_states, gain), proposed
+        best = Answer(gains, undiscounted.chosen.copy(), error, rounds, "vanishing discount")
         if not error > tol:
-            return best
+            return best, relative
         leak = max(leak * tol / error / 4, _LEAST_LEAK)
 
 
@@ -242,9 +233,8 @@ def _solve_each(
     staying = problem.best_pairs(np.where(components.inner, problem.rewards, -np.inf))
     pairs = np.flatnonzero(components.inner)
     owners = problem.owners()[pairs]
-    order = np.argsort(components.of_state[owners], kind="stable")
+    bounds, order = grouped(components.of_state[owners], components.size)
     pairs, owners = pairs[order], owners[order]
-    bounds = offsets_of(np.bincount(components.of_state[owners], minlength=components.size))
     # This is already the answer for a component of one state.
     gains = problem.rewards[staying[owners[bounds[:-1]]]]
     relative, error = np.zeros(problem.n_states), 0.0
@@ -253,7 +243,7 @@ def _solve_each(
         own = slice(*bounds[component : component + 2])
         members, local = np.unique(owners[own], return_inverse=True)
         rows, rewards = matrix[pairs[own]][:, members], problem.rewards[pairs[own]]
-        shared = _shared_gain(from_rows(local, rows, rewards, closed), tol)
-        gains[component], error = shared.gain, max(error, shared.error_bound)
-        relative[members], staying[members] = shared.relative, pairs[own][shared.chosen]
+        shared, relative[members] = _shared_gain(from_rows(local, rows, rewards, closed), tol)
+        gains[component], error = shared.values[0], max(error, shared.error_bound)
+        staying[members] = pairs[own][shared.chosen]
     return gains, relative, staying, error
