@@ -67,6 +67,7 @@ class Factors:
     Attributes:
         weights: exp(reward) for each arc.
         values: Every supernode's factors; see `elimination.factors_of`.
+        derivatives: Those of `values`, added up until `arc_flows` takes them.
     """
 
     def __init__(self, graph: Graph, kind: np.dtype[Any]) -> None:
@@ -79,12 +80,8 @@ class Factors:
         )
         self.weights: Numbers = np.empty(0, kind)
         self.values: Numbers = np.empty(size, kind)
+        self.derivatives: Numbers = np.zeros(size, kind)  # Takes no memory until it is written.
         self._workspace = np.empty(self.plan.workspace, kind)
-
-    @cached_property
-    def derivatives(self) -> Numbers:
-        """Where the derivatives of `values` are added up, until `arc_flows` takes them."""
-        return np.zeros(len(self.values), self.kind)
 
     def update(self, rewards: Floats) -> None:
         """Eliminate the graph with these rewards on its arcs."""

@@ -122,7 +122,7 @@ def _match(level: _Level, turn: float) -> Ints:
         low, high = part_start[part], part_start[part + 1]
         if high - low <= _COARSEST:
             continue
-        mean = _size_of(level, low, high) // (high - low)
+        mean = sizes[low:high].sum() // (high - low)
         first = low + int(turn * (high - low))
         for small in (True, False):  # The small choose first, which keeps the sizes even.
             for at in range(first, first + high - low):
@@ -180,11 +180,10 @@ def _cut_parts(level: _Level, side: Ints, afresh: bool) -> Floats:
         if not afresh:
             scores[part] = _refine(level, low, high, side, costs, log)
             continue
-        size = _size_of(level, low, high)
+        size = level.sizes[low:high].sum()
         tries = min(1 + size // _STATES_FOR_TRY, _MOST_TRIES)
         for attempt in range(tries):
-            for vertex in range(low, high):
-                trial[vertex] = 1
+            trial[low:high].fill(1)
             _grow(level, high - 1 - attempt * (high - low) // tries, size // 2, trial, log)
             score = _refine(level, low, high, trial, costs, log)
             if score < scores[part]:
@@ -192,14 +191,6 @@ def _cut_parts(level: _Level, side: Ints, afresh: bool) -> Floats:
                 for vertex in range(low, high):
                     side[vertex] = trial[vertex]
     return scores
-
-
-@inner
-def _size_of(level: _Level, low: int, high: int) -> int:
-    size = 0
-    for vertex in range(low, high):
-        size += level.sizes[vertex]
-    return size
 
 
 @inner

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulterior.core.arrays import members, offsets_of, segment_of
+from ulterior.core.arrays import members, offsets_of
 from ulterior.core.native.extended import Numbers, as_float, over, plus, times
 from ulterior.core.native.intrinsics import window
 from ulterior.core.native.jit import inner, kernel
@@ -42,8 +42,7 @@ class Paths(NamedTuple):
             links = np.insert(links, start[:-1], journeys.origins[self.journeys])
             start = start + np.arange(len(start))
         real = links != NONE
-        lengths = np.bincount(segment_of(start)[real], minlength=len(start) - 1)
-        return offsets_of(lengths), links[real]
+        return offsets_of(real)[start], links[real]
 
 
 def find_paths(task: str, journeys: Journeys, find: Callable[..., Paths], copies: int = 1) -> Paths:
@@ -150,8 +149,7 @@ def _walk(
             state = arcs.heads[chosen]
             if arcs.passes[chosen] == destinations[trip]:  # Not a first arrival, so draw again.
                 state = starts[trip]
-                while len(taken) > start[-1]:
-                    taken.pop()
+                del taken[start[-1] :]
         else:
             break
     return np.array(start), np.array(taken)
@@ -164,8 +162,7 @@ def _forward(tree: Tree, factors: Numbers, column: _Column, goal: int, supernode
     for other in range(len(column.known)):
         if column.known[other]:
             column.known[other] = False
-            for state in range(tree.state_start[other], tree.state_start[other + 1]):
-                totals[state] = 0
+            totals[tree.state_start[other] : tree.state_start[other + 1]].fill(0)
     totals[goal] = 1
     while top >= 0:
         entries, boundary = factors_of(tree, factors, top)[2], tree.boundary_start[top]

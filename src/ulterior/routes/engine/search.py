@@ -47,13 +47,6 @@ class _Arcs(NamedTuple):
     potentials: Floats
 
 
-class _ShortestPaths(NamedTuple):
-    """For each state, the least cost to the goal that is known, and the arc that begins it."""
-
-    remaining: Floats
-    best_arc: Ints
-
-
 def best_paths(journeys: Journeys, rewards: Floats, k: int) -> Paths:
     """Return each journey's `k` best paths, best first, or as many as there are."""
     graph, costs = journeys.graph, _costs(journeys, rewards)
@@ -86,7 +79,8 @@ def _list_routes(
 ) -> tuple[Ints, Ints, Ints]:
     """Return each route's journey, where its arcs start, and the arcs. Equal goals are adjacent."""
     n_states = len(arcs.start) - 1
-    tree = _ShortestPaths(np.empty(n_states), np.empty(n_states, np.int64))
+    # For each state, the least cost to the goal that is known, and the arc that begins it.
+    tree = remaining, _ = np.empty(n_states), np.empty(n_states, np.int64)
     served, start, taken = [0][:0], [0], [0][:0]
     spent, is_whole = 0, False
     for journey, goal in enumerate(goals):
@@ -105,7 +99,7 @@ def _list_routes(
             if last <= reach:
                 break
             # A better route may lie beyond the tree, but none that is worse than the last.
-            slack = max(last - tree.remaining[origin], 2 * slack) + 1e-9 * last
+            slack = max(last - remaining[origin], 2 * slack) + 1e-9 * last
             while len(start) > len(served) + 1:
                 start.pop()
             while len(taken) > start[-1]:
@@ -118,7 +112,7 @@ def _list_routes(
 @inner
 def _append_routes(
     arcs: _Arcs,
-    tree: _ShortestPaths,
+    tree: tuple[Floats, Ints],
     origin: int,
     goal: int,
     destination: int,
@@ -182,7 +176,7 @@ def _least_cost(potentials: Floats, origin: int, state: int) -> float:
 
 @inner
 def _grow_tree(
-    arcs: _Arcs, tree: _ShortestPaths, goal: int, destination: int, origin: int, slack: float
+    arcs: _Arcs, tree: tuple[Floats, Ints], goal: int, destination: int, origin: int, slack: float
 ) -> tuple[float, int]:
     """Fill in `tree` for every route from `origin` that is within `slack` of the best.
 

@@ -4,7 +4,7 @@ There are two ways to get from the factors to the totals of some pairs. Each has
 in multiplications, and a `run` that returns each pair's log Z and, given counts, the arcs' flows.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -97,20 +97,17 @@ class FullSolves:
     """
 
     def __init__(self, graph: Graph, ends: Ints) -> None:
-        self._graph, self._plan = graph, graph.plan
-        ends = self._plan.rank[ends]
+        tree, rank = graph.plan.tree, graph.plan.rank.astype(np.uint32)
+        self._n_states, ends = graph.n_states, graph.plan.rank[ends]
         distinct = [np.unique(states, return_inverse=True) for states in ends]
         n_origins, n_destinations = (len(states) for states, _ in distinct)
         self._side = ORIGIN if n_origins < n_destinations else DESTINATION
         (self._hubs, self._hub_of), self._others = distinct[self._side], ends[1 - self._side]
         rows = min(_NUMBERS_IN_FULL_ROWS // graph.n_states, -(-len(self._hubs) // 2))
         self._rows = int(np.clip(rows, _FEWEST_ROWS, _MOST_ROWS))
-
-    @property
-    def work(self) -> float:
-        tree = self._plan.tree
-        scattered = 2 * len(tree.boundary) + len(tree.arcs) + 2 * self._graph.n_states
-        return len(self._hubs) * (3.0 * int(tree.factor_start[-1]) + scattered * WORK_FOR_ENTRY)
+        self._arc_ends = rank[graph.tails], rank[graph.heads]
+        scattered = 2 * len(tree.boundary) + len(tree.arcs) + 2 * graph.n_states
+        self.work = len(self._hubs) * (3.0 * tree.factor_start[-1] + scattered * WORK_FOR_ENTRY)
 
     def run(self, factors: Factors, counts: Floats | None) -> tuple[Floats, Floats]:
         logs = np.empty(len(self._others))
@@ -128,7 +125,7 @@ class FullSolves:
         hubs = self._hubs[first : first + self._rows]
         pairs = np.flatnonzero((self._hub_of >= first) & (self._hub_of < first + len(hubs)))
         places = self._hub_of[pairs] - first, self._others[pairs]
-        totals = np.zeros((len(hubs), self._graph.n_states), factors.kind)
+        totals = np.zeros((len(hubs), self._n_states), factors.kind)
         totals[np.arange(len(hubs)), hubs] = 1
         factors.solve(self._side, totals)
         logs[pairs] = found = factors.checked_logs(totals[places])
@@ -145,11 +142,6 @@ class FullSolves:
         flows = np.zeros(len(factors.weights))
         elimination.add_arc_flows(*self._arc_ends, factors.weights, before, after, flows)
         return flows
-
-    @cached_property
-    def _arc_ends(self) -> tuple[Ints, Ints]:
-        rank = self._plan.rank.astype(np.uint32)
-        return rank[self._graph.tails], rank[self._graph.heads]
 
 
 class _Sheet(NamedTuple):
@@ -198,6 +190,15 @@ class TreeSolves:
         self._longest = int(self._end_column.max())
         self._sheet_rows = max(_NUMBERS_IN_A_SHEET // self._longest, _FEWEST_IN_A_SHEET)
         self._memory: Numbers = np.empty(0)
+        shift = tree.depth - tree.state_start[:-1]
+        self._column_of = shift[plan.supernode_of] + np.arange(graph.n_states)
+        self._boundary_column = self._column_of[tree.boundary].astype(np.uint32)
+        most_rows = max(_NUMBERS_IN_A_BATCH // self._longest, 1)
+        self._batches = [
+            self._batch(pairs)
+            for near in _split(np.arange(ends.shape[1]), self._ends[ORIGIN], most_rows)
+            for pairs in _split(near, self._ends[DESTINATION, near], most_rows)
+        ]
 
     @cached_property
     def work(self) -> float:
@@ -213,8 +214,9 @@ class TreeSolves:
         if self._memory.dtype != factors.kind or not self._memory.size:
             self._memory = np.empty(max(batch.size for batch in self._batches), factors.kind)
         logs = np.empty(self._ends.shape[1])
+        each: Any = map if self.work < _LEAST_SHARED_WORK else map_threads
         for batch in self._batches:
-            self._for_each(partial(self._forward, factors), batch.sheets)
+            list(each(partial(self._forward, factors), batch.sheets))
             totals = np.empty(len(batch.pairs), factors.kind)
             elimination.dot_pairs(self._memory, batch.row_at, batch.n_shared, totals)
             logs[batch.pairs] = factors.checked_logs(totals)
@@ -222,8 +224,7 @@ class TreeSolves:
                 seeds = counts[batch.pairs].astype(factors.kind)
                 # Sheets of one side add to the same derivatives, so only the two sides run at once.
                 sides = [[sheet for sheet in batch.sheets if sheet.side == side] for side in _SIDES]
-                backward = partial(self._backward, factors, factors.derivatives, totals, seeds)
-                self._for_each(backward, sides)
+                list(each(partial(self._backward, factors, totals, seeds), sides))
         return logs, np.empty(0) if counts is None else factors.arc_flows()
 
     def _forward(self, factors: Factors, sheet: _Sheet) -> None:
@@ -234,12 +235,7 @@ class TreeSolves:
         elimination.forward_solve(tree, factors.values, sheet.side, sheet.layout, reach, scratch)
 
     def _backward(
-        self,
-        factors: Factors,
-        d_factors: Numbers,
-        totals: Numbers,
-        counts: Numbers,
-        sheets: list[_Sheet],
+        self, factors: Factors, totals: Numbers, counts: Numbers, sheets: list[_Sheet]
     ) -> None:
         tree = self._plan.tree
         scratch = elimination.scratch_for(tree, factors.kind, self._sheet_rows)
@@ -248,24 +244,8 @@ class TreeSolves:
             reach, d_reach = sheet.within(self._memory, sheet.start), sheet.within(room, 0)
             d_reach.fill(0)
             elimination.dot_pairs_adjoint(self._memory, sheet.meetings, totals, counts, d_reach)
-            arrays = reach, scratch, d_reach, d_factors
+            arrays = reach, scratch, d_reach, factors.derivatives
             elimination.backward_solve(tree, factors.values, sheet.side, sheet.layout, *arrays)
-
-    def _for_each(self, run: Callable[[Any], None], parts: Sequence[Any]) -> None:
-        if self.work < _LEAST_SHARED_WORK:
-            for part in parts:
-                run(part)
-        else:
-            map_threads(run, parts)
-
-    @cached_property
-    def _batches(self) -> list[_Batch]:
-        most_rows = max(_NUMBERS_IN_A_BATCH // self._longest, 1)
-        return [
-            self._batch(pairs)
-            for near in _split(np.arange(self._ends.shape[1]), self._ends[ORIGIN], most_rows)
-            for pairs in _split(near, self._ends[DESTINATION, near], most_rows)
-        ]
 
     def _batch(self, pairs: Ints) -> _Batch:
         plan, ends = self._plan, self._ends.take(pairs, axis=1)
@@ -307,15 +287,6 @@ class TreeSolves:
         start, order = grouped(sheet, 0)
         steps, columns = np.split(order, start[1:-1]), (tree.depth, self._boundary_column)
         return [Layout(supernodes[at], rows[0, at], rows[1, at], *columns) for at in steps]
-
-    @cached_property
-    def _column_of(self) -> Ints:
-        plan, tree = self._plan, self._plan.tree
-        return (tree.depth - tree.state_start[:-1])[plan.supernode_of] + np.arange(len(plan.rank))
-
-    @cached_property
-    def _boundary_column(self) -> Ints:
-        return self._column_of[self._plan.tree.boundary].astype(np.uint32)
 
 
 def _split(pairs: Ints, states: Ints, most: int) -> Iterator[Ints]:

@@ -282,6 +282,4 @@ def _place_fronts(parent: Ints, sizes: Ints, part_of: Ints) -> tuple[Ints, int]:
         top[1 - stack] -= children_size[supernode]
         if above >= 0 and part_of[above] == part_of[supernode]:
             children_size[above] += sizes[supernode]
-    for supernode in range(n):
-        front_at[supernode] += stack_of[supernode] * highest[0]
-    return front_at, highest[0] + highest[1]
+    return front_at + stack_of * highest[0], highest[0] + highest[1]
