@@ -21,7 +21,7 @@ def one_against_two(work: str, warm_up: Callable[[], Any], job: Callable[[], Any
     for count in (1, 2, 1, 2):  # In turn, and the best of each, as a machine's speed drifts.
         with cluster(count):
             warm_up()
-            vars(traffic).update(placed=0, sent=0, received=0)
+            traffic.clear()
             spent, results[count] = best_time(job, 1, warm=False)
         times[count].append(spent)
     compare(f"{work}, two workers", min(times[2]), "one worker", min(times[1]), 1.7)
@@ -45,11 +45,12 @@ def routes() -> None:
             lambda: ul.routes.fit(ul.io.open_trips(path, trips.network), features, ray=ADDRESS),
         )
     np.testing.assert_allclose(two.weights, one.weights, rtol=1e-7)
-    moved = traffic.sent + traffic.received
+    moved = traffic["sent"] + traffic["received"]
     once = 2 * two.model.destination_counts.nbytes
     print(
-        f"  {len(trips.links):,} rows; {traffic.placed:,} bytes placed once and {once:,} of counts "
-        f"returned; then {(moved - once) / two.iterations:,.0f} in each of {two.iterations} steps"
+        f"  {len(trips.links):,} rows; {traffic['placed']:,} bytes placed once and {once:,} of "
+        f"counts returned; then {(moved - once) / two.iterations:,.0f} in each of "
+        f"{two.iterations} steps"
     )
 
 
@@ -61,8 +62,8 @@ def bootstrap() -> None:
         lambda: ul.analyse.bootstrap(fit, count, ray=ADDRESS),
     )
     np.testing.assert_allclose(two.draws, one.draws, rtol=1e-7)
-    moved = (traffic.sent + traffic.received) / count
-    print(f"  {traffic.placed:,} bytes placed once; then {moved:,.0f} for each refit")
+    moved = (traffic["sent"] + traffic["received"]) / count
+    print(f"  {traffic['placed']:,} bytes placed once; then {moved:,.0f} for each refit")
 
 
 run_cases([routes, bootstrap])

@@ -62,12 +62,12 @@ def fit_with_mishap(alone, mishap):
 def test_workers_read_their_own_trips_and_only_sums_travel(alone, command, cli, tmp_path):
     from ulterior.core.cluster.workers import traffic
 
-    before = traffic.sent + traffic.received
+    before = traffic["sent"] + traffic["received"]
     assert cli(*command, "--out", tmp_path / "fit").code == 0
     found = ul.load(tmp_path / "fit")
     assert_same(found, alone)
     assert (found.kept_trips, found.n_trips) == (None, 3000)
-    assert traffic.sent + traffic.received - before < alone.trips.links.nbytes / 4
+    assert traffic["sent"] + traffic["received"] - before < alone.trips.links.nbytes / 4
 
 
 def test_a_fault_in_a_shard_is_the_usual_message(alone, tmp_path):

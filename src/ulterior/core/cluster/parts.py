@@ -64,13 +64,11 @@ class PlacedParts(Generic[State]):
         return self._ask(function, arguments)
 
     def add(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Return the sum of what `each` gives: tuples entry by entry, and None if any is None."""
+        """Return the sum of the tuples that `each` gives, entry by entry; None if any is None."""
         answers = self.each(function, *arguments)
         if any(answer is None for answer in answers):
             return None
-        if isinstance(answers[0], tuple):
-            return tuple(map(sum, zip(*answers, strict=True)))
-        return sum(answers)
+        return tuple(map(sum, zip(*answers, strict=True)))
 
 
 @contextmanager

@@ -14,7 +14,6 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -40,6 +39,9 @@ _SECONDS_BETWEEN_CHECKS = 1.0
 _ACTORS_BOOKING = 0.01
 
 _connected_by: set[str] = set()
+
+traffic: Counter[str] = Counter()
+"""The bytes "placed" with workers to keep, and otherwise "sent" or "received", without framing."""
 
 
 def connect(address: str) -> None:
@@ -108,23 +110,6 @@ def _host_and_port(address: str) -> tuple[str, int]:
     raise InputError(f"The Ray address is {address!r}; write it as HOST:PORT, or auto. {_REMEDY}")
 
 
-@dataclass
-class Traffic:
-    """The bytes of work and answers that have passed, without Ray's own framing.
-
-    Attributes:
-        placed: What workers were given to keep.
-        sent, received: Everything else.
-    """
-
-    placed: int = 0
-    sent: int = 0
-    received: int = 0
-
-
-traffic = Traffic()
-
-
 def cores_by_node() -> dict[str, int]:
     """Return the number of cores on each living machine that offers any, by its id."""
     _require_connection()
@@ -140,7 +125,7 @@ def map_tasks(function: Callable[..., Any], shared: Any, parts: Iterable[Any]) -
     task = ray.remote(num_cpus=1, max_retries=_RETRIES, scheduling_strategy="SPREAD")(_run_part)
     # Inside a list, Ray passes the reference and leaves it to the worker to fetch.
     key, job = secrets.token_hex(8), [_place((function, shared))]
-    started = (task.remote(key, job, _send(part)) for part in parts)
+    started = (task.remote(key, job, _pack(part)) for part in parts)
     queue = deque(islice(started, _PARTS_QUEUED_FOR_A_CORE * sum(cores_by_node().values())))
     try:
         while queue:
@@ -171,7 +156,7 @@ def actors(build: Callable[..., Any], shared: Any, parts: Sequence[Any]) -> Iter
 
     def ask(function: Callable[..., Any], arguments: tuple[Any, ...]) -> list[Any]:
         _require_connection()
-        question = _send((function, arguments), copies=len(placed))
+        question = _pack((function, arguments), copies=len(placed))
         calls = [partial(actor.answer.remote, question, placed[actor]) for actor in placed]
         return list(map(_receive_patiently, [call() for call in calls], calls))
 
@@ -191,7 +176,7 @@ def _receive(reference: Any) -> Any:
         packed = ray.get(reference)
     except ray.exceptions.RayError as error:
         raise _explained(error) from error
-    traffic.received += len(packed)
+    traffic["received"] += len(packed)
     answer, cautions = ray.cloudpickle.loads(packed)
     for caution in cautions:
         warnings.warn(caution, stacklevel=2)
@@ -211,26 +196,20 @@ def _receive_patiently(reference: Any, ask_again: Callable[[], Any]) -> Any:
     return _receive(reference)
 
 
-def _pack(value: Any) -> bytes:
+def _pack(value: Any, purpose: str = "sent", copies: int = 1) -> bytes:
     try:
-        return bytes(ray.cloudpickle.dumps(value))
+        packed = bytes(ray.cloudpickle.dumps(value))
     except (TypeError, ray.cloudpickle.pickle.PicklingError) as error:
         raise InputError(
             f"This work cannot be sent to a Ray worker: {error}. Open files, locks and "
             "connections inside the function that uses them."
         ) from error
+    traffic[purpose] += copies * len(packed)
+    return packed
 
 
 def _place(value: Any) -> Any:
-    packed = _pack(value)
-    traffic.placed += len(packed)
-    return ray.put(packed)
-
-
-def _send(value: Any, copies: int = 1) -> bytes:
-    packed = _pack(value)
-    traffic.sent += copies * len(packed)
-    return packed
+    return ray.put(_pack(value, "placed"))
 
 
 def _explained(error: Exception) -> BaseException:
