@@ -296,9 +296,8 @@ class CombinationLock(gym.Env[Any, Any]):
     def __init__(self, length: int = 20, n_actions: int = 4, *, seed: Seed = None) -> None:
         self.length = length = check_count("length", length)
         n_actions = check_count("n_actions", n_actions)
-        self.combination = tuple(
-            np.random.default_rng(seed).integers(n_actions, size=length).tolist()
-        )
+        rng = np.random.default_rng(seed)
+        self.combination = tuple(rng.integers(n_actions, size=length).tolist())
         self.observation_space = gym.spaces.Discrete(length + 1)
         self.action_space = gym.spaces.Discrete(n_actions)
         self.spec = EnvSpec("CombinationLock-v0", max_episode_steps=length)

@@ -51,10 +51,6 @@ class Space:
         """Return whether `item` is one of these, and not a collection of them."""
         return isinstance(item, Hashable) and item in self._indices
 
-    def pick(self, indices: Ints) -> Iterable[Any]:
-        """Return the items at these indices."""
-        return map(self.items.__getitem__, indices.tolist())
-
     def find(self, items: Any) -> Ints:
         """Return the index of each item in a sequence or an array, or −1."""
         if isinstance(items, np.ndarray):
@@ -240,8 +236,8 @@ class GenerativeModel:
     def _call_for_each(
         self, function: Callable[..., Any], states: Ints, actions: Ints
     ) -> list[Any]:
-        given = self.states.pick(states), self.actions.pick(actions)
-        answers = list(map(function, *given))
+        state, action = self.states.items.__getitem__, self.actions.items.__getitem__
+        answers = list(map(function, map(state, states.tolist()), map(action, actions.tolist())))
         if self.reward_range is None:
             return [answers]
         return list(zip(*((*self._checked_parts(one), False) for one in answers), strict=False))
