@@ -145,6 +145,25 @@ def test_a_saved_recipe_is_followed_on_new_rows(tmp_path):
         made.matrix(rows(x=[6, 8], y=[4, 2], mode=["bus", "boat"]))
 
 
+def test_a_spreadsheets_word_for_a_blank_is_the_blank_category():
+    for cells in ["(blank)", "(blank)", "a", "a", "a"], ["", "(blank)", "a", "a", "a"]:
+        made = recipe(table := rows(t=cells), t="t")
+        assert made.names == ("t=(blank)",)
+        assert made.matrix(table).ravel().tolist() == [1, 1, 0, 0, 0]
+    assert recipe(rows(t=["", "", "(blank)", "(blank)", "a", "a", "a"]), t="t").names == ("t=a",)
+
+
+@pytest.mark.parametrize(
+    ("cell", "typed"), [("True", "True"), ("1.0", "1.0"), (" a", "a"), ("e\u0301", "é")]
+)
+def test_a_category_is_matched_as_any_label_is(cell, typed):
+    network = Network.of([0, 1, 2], [1, 2, 0], {"t": [cell, "other", "other"]})
+    features = RouteFeatures.of(network, [f"t={typed}", f"t == '{typed}'"])
+    assert features.matrices(network).links.toarray().tolist() == [[1, 1], [0, 0], [0, 0]]
+    with pytest.raises(ul.InputError, match="Spell them alike"):
+        recipe(rows(t=["1", "1.0", "a"]), t="t")
+
+
 def test_commas_inside_an_expression_do_not_split_a_list():
     assert split_outside("a,min(b,c),t=='x,(',it's,d") == ["a", "min(b,c)", "t=='x,('", "it's", "d"]
 
@@ -177,6 +196,6 @@ def test_a_released_route_model_keeps_its_odd_names_and_categories():
     model = ul.load(Path(__file__).with_name("route_categories.ul"))
     features = model.features
     assert features.names == ("in=(blank)", "in=b", "length `km`*in=a", "n=2")
-    assert features.baselines == (("in", "a"),)
+    assert features.remarks() == ["The weights of in are relative to its commonest category, 'a'."]
     expected = [[0, 0, 1, 0], [0, 0, 2, 1], [0, 1, 0, 1], [1, 0, 0, 0]]
     assert features.matrices(model.network).links.toarray().tolist() == expected

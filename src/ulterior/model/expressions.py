@@ -51,12 +51,9 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "min": np.minimum,
     "max": np.maximum,
 }
-_UNARY: dict[str, Callable[[Any], Any]] = {
-    "not": lambda x: 1 - _truth(x),
-    "-": np.negative,
-    "+": np.positive,
-}
 _FUNCTIONS = {"log": np.log, "exp": np.exp, "sqrt": np.sqrt, "abs": np.abs}
+_SIGNS = {"not": lambda x: 1 - _truth(x), "-": np.negative, "+": np.positive}
+_UNARY: dict[str, Any] = {**_FUNCTIONS, **_SIGNS}
 _ORDERINGS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
 _PRECEDENCE = {
     "or": ("or",),
@@ -165,8 +162,6 @@ class Expression(NamedTuple):
                 return self.parts[0]._evaluate(rows)
             case "comparison", _:
                 return reduce(_both, self._comparisons(rows))
-            case "unary", _:
-                return _UNARY[self.value](next(numbers))
             case "call", "min" | "max":
                 return reduce(_ARITHMETIC[self.value], numbers)
             case "call", "category":
@@ -174,8 +169,8 @@ class Expression(NamedTuple):
                     f"{self.text} gives several features, so it can only be a feature or multiply "
                     "one. To ask for one category, use ==."
                 )
-            case "call", _:
-                return _FUNCTIONS[self.value](next(numbers))
+            case "call" | "unary", _:
+                return _UNARY[self.value](next(numbers))
         result = next(numbers)
         for operator, operand in zip(self.value, numbers, strict=True):
             result = _ARITHMETIC[operator](result, operand)
@@ -220,9 +215,8 @@ class Expression(NamedTuple):
         if not isinstance(values, LabelColumn):
             return values
         labels = values.labels.values
-        return np.append(labels == "true" if labels.dtype.kind == "U" else labels, np.nan)[
-            values[0]
-        ]
+        numbers = labels == "true" if labels.dtype.kind == "U" else labels
+        return np.append(numbers, np.nan)[values.codes]
 
 
 @lru_cache(maxsize=1024)

@@ -16,7 +16,7 @@ from ulterior.core.resources import require_memory
 from ulterior.core.text import counted, listing, suggestion
 from ulterior.core.types import Bools, Floats
 from ulterior.model.expressions import Column, Expression, Rows, as_number, blanks, is_text, parse
-from ulterior.model.labels import BLANK, LabelColumn, Labels
+from ulterior.model.labels import BLANK, LabelColumn, Labels, label_key
 
 Factor: TypeAlias = tuple[str, str | None]
 """An expression, and None for its value or a category for whether it is that one."""
@@ -68,11 +68,6 @@ class FeatureRecipe(Saveable):
         names, terms = zip(*dict.fromkeys(named), strict=True)
         return cls(names, terms, categories)
 
-    @property
-    def baselines(self) -> tuple[tuple[str, str], ...]:
-        """For each expression with categories, the one that the others are compared with."""
-        return tuple((_spelled([(text, None)]), of[0]) for text, of in self.categories.items())
-
     def uses(self, feature: int | None = None) -> list[str]:
         """Return the columns that one feature uses, or that any does."""
         terms = self.terms if feature is None else [self.terms[feature]]
@@ -113,8 +108,8 @@ class FeatureRecipe(Saveable):
     def remarks(self) -> list[str]:
         """Return what a reader of the weights needs to know."""
         return [
-            f"The weights of {name} are relative to its commonest category, {category!r}."
-            for name, category in self.baselines
+            f"The weights of {_shown(text)} are relative to its commonest category, {of[0]!r}."
+            for text, of in self.categories.items()
         ]
 
 
@@ -173,18 +168,19 @@ def _categorical(part: Expression, rows: Rows) -> Expression | None:
 
 
 def _categories(expression: Expression, rows: Rows) -> tuple[str, ...]:
-    name, column = _spelled([(expression.text, None)]), _as_labels(expression.values(rows))
+    name, column = _shown(expression.text), _as_labels(expression.values(rows))
     if expression.kind != "name" and blanks(column).any():
         raise expression.fault(rows, blanks(column))
     check_spellings(name, column, rows)
-    counts = np.bincount(column.codes + 1, minlength=1)
+    codes = np.where(_is(name, column, BLANK_CATEGORY), 0, column.codes + 1)
+    counts = np.bincount(codes, minlength=1)
     found = _category_names(column)[np.flatnonzero(counts)].tolist()
     if not 1 < len(found) <= _MOST_CATEGORIES:
         raise InputError(
             f"{name} has {counted(len(found), 'different value')}, and categories must number from "
             f"2 to {_MOST_CATEGORIES}. Name those that matter: {expression.text} == {found[-1]!r}."
         )
-    sizes = counts if rows.weights is None else np.bincount(column.codes + 1, rows.weights)
+    sizes = counts if rows.weights is None else np.bincount(codes, rows.weights)
     return found.pop(sizes[counts > 0].argmax()), *found
 
 
@@ -207,11 +203,13 @@ def _category_names(column: LabelColumn) -> Any:
 
 
 def _is(name: str, values: Column, category: str) -> Bools:
-    if category == BLANK_CATEGORY:
-        return blanks(values)
-    if isinstance(values, LabelColumn):
-        return np.append(_category_names(values)[1:] == category, False)[values.codes]
-    return np.asarray(values == as_number(name, category))
+    """Return which rows are of a category. A spreadsheet's own "(blank)" counts as a blank."""
+    if not isinstance(values, LabelColumn):
+        return blanks(values) if category == BLANK_CATEGORY else values == as_number(name, category)
+    matches = (names := _category_names(values)) == category
+    if is_text(values) and not matches.any():
+        matches = np.array([*map(label_key, names.tolist())]) == label_key(category)
+    return np.asarray(matches[values.codes + 1])
 
 
 def _check_known(name: str, column: LabelColumn, known: Sequence[str], rows: Rows) -> None:
@@ -241,7 +239,7 @@ def check_spellings(name: str, column: LabelColumn, rows: Rows, wanted: str = ""
 
     def plain(text: str) -> str:
         words = unicodedata.normalize("NFKC", text).casefold().rstrip(".").split()
-        return " ".join(words) if len(text) > 1 else text
+        return label_key(" ".join(words)) if len(text) > 1 else text
 
     seen: dict[str, int] = {}
     for code, text in enumerate(column.labels if is_text(column) else ()):
@@ -254,10 +252,12 @@ def check_spellings(name: str, column: LabelColumn, rows: Rows, wanted: str = ""
             )
 
 
+def _shown(text: str) -> str:
+    return str(parse(text).value) if parse(text).kind == "name" else text
+
+
 def _spelled(term: Sequence[Factor]) -> str:
-    texts = (parse(text).value if parse(text).kind == "name" else text for text, _ in term)
-    levels = ("" if category is None else f"={category}" for _, category in term)
-    return "*".join(map(str.__add__, texts, levels))
+    return "*".join(_shown(text) + f"={of}" * (of is not None) for text, of in term)
 
 
 def _name_of(name: str | None, term: Sequence[Factor]) -> str:
