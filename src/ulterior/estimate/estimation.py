@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from numbers import Real
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -39,6 +40,7 @@ from ulterior.estimate.optimiser import (
 )
 
 _AIM_OF_A_MEAN = 2e-11  # A mean then has about 1e-11 left to gain.
+_CLEARLY_NULL = 1.5
 _TOO_LITTLE, _ROUNDING = 1e-4, 1e-9  # Information on an omitted weight: in all, and as a share.
 
 
@@ -144,7 +146,7 @@ def estimate(
     found, firm = _at_top(restricted, top, travel, names, errors)
     is_tested = omitted and top.converged
     if nuisance is not None and top.converged:
-        tested = _omitted(top.point, restricted.free)[0] if is_tested else None
+        tested = _omitted(top, restricted.free, None)[0] if is_tested else None
         basis = _whitened(restricted, top, firm)
         joint = JointLikelihood(objective, nuisance(found.weights), found.weights, basis, found.l2)
         with one_blas_thread():
@@ -159,28 +161,31 @@ def estimate(
         found = found.with_errors(covariance, units)
         if is_tested and covariance is not None:
             spread = units if errors == "robust" else None
-            found = replace(found, omitted_z=_omitted(top.point, restricted.free, spread)[1])
+            found = replace(found, omitted_z=_omitted(top, restricted.free, spread)[1])
     if not found.converged:
         _warn_unconverged(found.iterations)
     return found.without_last() if omitted else found
 
 
 def _omitted(
-    top: Point, fitted: Bools, scores: Scores | None = None
+    top: Maximum, fitted: Bools, scores: Scores | None
 ) -> tuple[Floats | None, float | None]:
     """Return one standard error's move of the last weight, and the slope along it, which is z.
 
-    The variance is from any `scores`, or else from Fisher's matrix: where the last weight is far
-    from its best, the exact Hessian need not be that of a maximum.
+    With no robust `scores`, the Hessian gives the variance for nothing. But it is noisy, and need
+    not be that of a maximum in this weight, so any z that might reject is taken from the scores.
     """
-    assert top.whole is not None
-    curvature = (top.whole.information if scores else top.whole.curvature)().matrix
-    move = omitted_direction(curvature, fitted)
-    variance = scores.outer_product(move[:, None]).item() if scores else move @ curvature @ move
+    point, informed = top.point.whole, top.informed.whole
+    assert point is not None
+    assert point.scores is not None
+    assert informed is not None
+    move = omitted_direction(curvature := informed.information().matrix, fitted)
+    slope, variance = float(point.gradient @ move), move @ curvature @ move
+    if scores or slope**2 >= _CLEARLY_NULL**2 * variance:
+        variance = (scores or point.scores()).outer_product(move[:, None]).item()
     if variance < _TOO_LITTLE + _ROUNDING * abs(curvature[-1, -1]):
         return None, None
-    move /= math.sqrt(variance)
-    return move, float(top.whole.gradient @ move)
+    return move / math.sqrt(variance), slope / math.sqrt(variance)
 
 
 def estimate_network(
@@ -265,7 +270,7 @@ class Restricted:
     def at(self, weights: Floats) -> Point | None:
         if (point := self.whole.at(self.expand(weights))) is None:
             return None
-        pull = self.penalty * weights
+        pull, point = self.penalty * weights, replace(point, information=cache(point.information))
         return replace(
             point,
             weights=weights,

@@ -50,6 +50,7 @@ class Maximum:
         trace: The value at the start and after each step.
         first: The curvature at the start.
         information: Minus the exact Hessian, unless there are too many weights for a matrix.
+        informed: The point at which that was found: the last, or within a whisker of it.
         was_stopped: Whether the caller's own test ended it.
     """
 
@@ -58,6 +59,7 @@ class Maximum:
     converged: bool
     first: Curvature
     information: Curvature | None
+    informed: Point
     was_stopped: bool
 
 
@@ -169,7 +171,9 @@ class _Search:
         if self._has_matrix and not (self._exact and self._age == 0):
             self._renew(exact=True)
         information, trace = self._curvature if self._has_matrix else None, np.array(self._trace)
-        return Maximum(self._point, trace, converged, self._first, information, stopped)
+        return Maximum(
+            self._point, trace, converged, self._first, information, self._informed, stopped
+        )
 
     def _aim(self) -> float:
         relative = 1e-18 if self._has_matrix else _RELATIVE_AIM_WITHOUT_MATRIX
@@ -186,7 +190,7 @@ class _Search:
 
     def _use(self, curvature: Curvature) -> None:
         """Make `curvature` the preconditioner, leaving out the directions that do not matter."""
-        self._curvature, self._age = curvature, 0
+        self._curvature, self._informed, self._age = curvature, self._point, 0
         self._pairs.clear()
         if not self._has_matrix:
             alive = curvature.matrix > curvature.noise

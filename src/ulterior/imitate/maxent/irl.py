@@ -396,9 +396,9 @@ class _Problem:
     def objective(self) -> WeightObjective:
         decisions, chosen = self.decisions, self.specification
         features = conditioned(self.features, decisions.mdp, self.conditioning)
-        units = (
-            decisions.units(chosen.cluster) if self.errors == "robust" or chosen.cluster else None
-        )
+        matches = chosen.estimator == "matching" and self.errors != "none"
+        by_unit = self.errors == "robust" or chosen.cluster or matches
+        units = decisions.units(chosen.cluster) if by_unit else None
         return WeightObjective(RewardObjective(decisions, chosen.estimator), features, units)
 
     def feasible_start(self, initial: ArrayLike | None) -> Floats:
@@ -431,15 +431,10 @@ class _Problem:
 
     def fit(self, start: Floats, checkpoint: FilePath | None = None) -> MaxEntFit:
         chosen, objective, mdp = self.specification, self.objective, self.decisions.mdp
-        may_test = chosen.constant is None and len(self.features) < MOST_WEIGHTS_FOR_MATRIX
-        if (
-            is_tested := may_test
-            and self.errors != "none"
-            and needs_constant(mdp, objective.features)
-        ):
-            # As one more column of the same sweeps, it costs little.
-            wider = with_constant(objective.features)
-            objective = WeightObjective(objective.rewards, wider, objective.units)
+        may_test = chosen.constant is None and self.errors != "none"
+        may_test &= len(self.features) < MOST_WEIGHTS_FOR_MATRIX
+        if is_tested := may_test and needs_constant(mdp, objective.features):
+            objective = objective.widened(with_constant(objective.features))
         moves = CountedMoves(mdp) if has_counted_moves(mdp) else None
         # Where features can be matched, the maximum is minus an entropy, and never above zero.
         capped = chosen.estimator == "matching" and chosen.is_free(self.features.names).all()

@@ -3,9 +3,10 @@
 Its gradient in the weights is `plan.equations`' gap in feature counts, from the compiled sweeps.
 """
 
+import copy
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -100,7 +101,15 @@ class WeightObjective:
             # A shift of every reward changes nothing here, but a large one would cost precision.
             usual = features.of_pairs(np.array([rewards.totals.argmax()]))
             features = replace(features, matrix=features.matrix - usual)
-        self.features = features
+        self.features = self._steering = features
+
+    def widened(self, features: Features) -> Self:
+        """Return it with more features after its own, whose weights are to be held fixed."""
+        wider = copy.copy(self)
+        wider.features = features
+        if padded(len(features)) == padded(len(self.features)):  # They fill idle SIMD lanes.
+            wider._steering = features
+        return wider
 
     def at(self, weights: Floats) -> Point | None:
         if (found := self.rewards.at(*self._split(weights))) is None:
@@ -144,7 +153,7 @@ class WeightObjective:
 
     @property
     def _curvature_cost(self) -> float:
-        blocks = padded(len(self.features)) / WIDTH
+        blocks = padded(len(self._steering)) / WIDTH
         if self.rewards.mdp.horizon is None:
             return 0.5 + blocks / 4 + blocks**2 / 50
         # Outer products are taken in every state for matching, but only where visited otherwise.
@@ -158,8 +167,12 @@ class WeightObjective:
         return self._covariance(solved, self.rewards.sources, "positive masses")
 
     def _covariance(self, solved: SoftValues, cells: Cells, by: Weighting) -> Curvature:
-        found = solved.sweeps.differentiate(self.features, cells, by)
-        return Curvature(found.covariance, _SQUARED_ROUNDING * found.sizes)
+        features = self.features if by == "masses" else self._steering
+        found = solved.sweeps.differentiate(features, cells, by)
+        matrix, noise = found.covariance, _SQUARED_ROUNDING * found.sizes
+        if lacking := len(self.features) - len(features):
+            matrix, noise = np.pad(matrix, (0, lacking)), np.pad(noise, (0, lacking))
+        return Curvature(matrix, noise)
 
     def _scores(self, solved: SoftValues) -> Scores:
         (decisions, units), contrast = self.scored(), self.rewards.contrast
