@@ -137,9 +137,11 @@ def _choices(read: Records) -> LabelColumn:
     choices, people = read.labels["state"], read.labels.get("episode")
     if people is None:
         return choices
-    examples, states = combined([choices.codes, people.codes], read.n_rows)
-    if len(examples) == len(choices.labels):
+    owners = np.empty(len(choices.labels), np.int32)
+    owners[choices.codes] = people.codes
+    if (owners.take(choices.codes) == people.codes).all():
         return choices
+    examples, states = combined([choices.codes, people.codes], read.n_rows)
     whose, which = (
         labels.values.astype(str)[codes[examples]] for codes, labels in (people, choices)
     )

@@ -59,7 +59,7 @@ class Contrast:
         totals = np.bincount(pairs, q.weights, n_pairs).astype(np.float64)
         totals += np.bincount(decisions.split(self.rewards.keys)[1], self.rewards.weights, n_pairs)
         keys, weights = [decisions.cells(self.values.keys)], [self.values.weights]
-        if len(pairs):
+        if len(pairs) and mdp.discount:
             shape = n_times, mdp.pair_transitions.shape[0]
             taken = sparse.csr_array((q.weights, (times, mdp.rows_at(times, pairs))), shape=shape)
             arrived = taken @ mdp.pair_transitions

@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
+from ulterior.core.arrays import sums_by
 from ulterior.core.resources import require_memory
 from ulterior.core.types import Floats, Ints
 from ulterior.model.features import Features
@@ -52,8 +53,8 @@ class MyopicSweeps(Sweeps):
         return np.asarray(self._values)
 
     def flows(self, sources: Cells) -> Floats:
-        masses = np.bincount(*sources, self.mdp.n_states)
-        return np.asarray(self._policy * masses.take(self._states))
+        flows: Floats = sums_by(*sources, self.mdp.n_states).take(self._states)
+        return np.multiply(flows, self._policy, out=flows)
 
     def flows_by_step(self, sources: Cells) -> Floats:
         return self.flows(sources)[None]
@@ -63,7 +64,7 @@ class MyopicSweeps(Sweeps):
         expected = self.flows(Cells(self.mdp.pairs.states[taken], counts))
         return Likelihood(
             float(counts @ np.log(np.maximum(self._policy[taken], 1e-300))),
-            np.bincount(taken, counts, len(expected)) - expected,
+            sums_by(taken, counts, len(expected)) - expected,
             np.zeros(len(self.mdp.entries)),
         )
 
@@ -72,7 +73,7 @@ class MyopicSweeps(Sweeps):
     ) -> Derivatives:
         pairs, count = self.mdp.pairs, len(features)
         require_memory(16.0 * len(probes) * count, "The scores", "Use Hessian errors.")
-        weights = np.bincount(*cells, pairs.n_states)
+        weights = sums_by(*cells, pairs.n_states)
         weights = np.maximum(weights, 0) if by == "positive masses" else weights
         found = Derivatives(
             np.zeros((count, count)), np.zeros(count), *np.empty((2, len(probes), count))
