@@ -121,6 +121,11 @@ def test_every_analysis_answers(tmp_path):
     shares = np.exp(survey.logs(fit.weights * [2, 1])).mean(axis=0)
     found = dict(zip(changed["quantity"], changed["after"], strict=True))
     np.testing.assert_allclose([found[f"share of {mode}"] for mode in MODES], shares)
+    survey.available[:, 2] = False
+    closed = ul.MDP.one_shot(survey.available, actions=MODES)
+    shares = np.exp(survey.logs(fit.weights)).mean(axis=0)
+    changed = analyse.what_if(fit, transitions=closed)
+    np.testing.assert_allclose(changed["after"][list(found).index("share of bus")], shares[0])
     simpler = fit.refit(fixed={"comfort": 0})
     for result in (
         analyse.check(fit),
@@ -148,6 +153,8 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
     for command in (
         "fit old.csv --features old_options.csv --horizon 1 --out a.fit",
         f"report a.fit --out a.html --held-out {held_out}",
+        "what-if a.fit --features old_options.csv",
+        f"counts a.fit {held_out}",
         f"check a.fit {held_out} --json",
     ):
         capsys.readouterr()

@@ -143,3 +143,21 @@ def test_episodes_and_steps_in_an_index_are_used(shop):
     steps = pd.read_csv(shop.path("steps")).set_index(["episode", "step"]).iloc[::-1]
     fit = ul.fit_tables(steps, **tables, horizon=6)
     assert fit.as_json()["weights"] == shop.weights("--horizon", 6)
+
+
+@pytest.mark.parametrize("make", [dict, pd.DataFrame, pl.DataFrame])
+@pytest.mark.parametrize("first", [1.5, np.nan])
+@pytest.mark.parametrize(
+    "x",
+    [[3, -1, 3], [LONG, 0, 1], [-(2**63), 0, 1], [True, False, True], [0.1, np.nan, 2], "u1", "f4"],
+    ids=str,
+)
+def test_numbers_in_memory_are_read_as_duckdb_reads_them(make, first, x, monkeypatch):
+    x = np.array([0.1, 200, 3]).astype(x) if isinstance(x, str) else np.array(x)
+    source, found = make({"w": np.array([0, first, 2]), "x": x.copy()}), []
+    for _ in range(2):
+        found.append((labels(source), numbers(source).copy()))
+        numbers(source)[:] = 7  # What is read is the reader's own.
+        monkeypatch.setattr("ulterior.io.tables.table.held_numbers", lambda _: None)
+    np.testing.assert_equal(*found)
+    np.testing.assert_array_equal(source["x"], x)
