@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from timed_worlds import WORLDS
 
 import ulterior as ul
 from ulterior.plan import equations
@@ -60,6 +61,22 @@ def test_the_gradient_solver_takes_the_steps_of_the_equations():
     with pytest.warns(ul.ConvergenceWarning):
         fit = ul.maxent_irl(mdp, by_pair, visits.sum(axis=0), **options)
     np.testing.assert_allclose(fit.iterates[:5], [weights for weights, _ in steps], atol=1e-12)
+
+
+@pytest.mark.parametrize("world", WORLDS, ids=lambda world: "+".join(world.parts))
+def test_a_model_that_varies_with_the_step(world):
+    features = world.features[:, :, :1]
+    mdp = world.mdp.replace(rewards=np.where(world.closed, -np.inf, features @ TRUE))
+    visits = ul.occupancy(mdp, ul.soft_value_iteration(mdp).policy, "per-step").sum(axis=2)
+    np.testing.assert_allclose(ul.maxent_irl(mdp, features, visits).weights, TRUE, atol=1e-5)
+    if "features" not in world.parts:
+        fit = ul.maxent_irl(mdp, features[0, :, 0], summed(mdp, visits))
+        np.testing.assert_allclose(fit.weights, TRUE, atol=1e-5)
+        return
+    with pytest.raises(ul.InputError, match="at each step"):
+        ul.maxent_irl(mdp, features, summed(mdp, visits))
+    with pytest.raises(ul.InputError, match="'x0' depends on the action"):
+        ul.maxent_irl(mdp, world.features[..., 1:], visits)
 
 
 def test_labels_are_matched_and_the_fit_is_saved(tmp_path):

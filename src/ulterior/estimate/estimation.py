@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from numbers import Real
 from functools import cache
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -180,7 +180,7 @@ def _omitted(
     assert point.scores is not None
     assert informed is not None
     move = omitted_direction(curvature := informed.information().matrix, fitted)
-    slope, variance = float(point.gradient @ move), move @ curvature @ move
+    slope, variance = float(point.gradient @ move), float(move @ curvature @ move)
     if scores or slope**2 >= _CLEARLY_NULL**2 * variance:
         variance = (scores or point.scores()).outer_product(move[:, None]).item()
     if variance < _TOO_LITTLE + _ROUNDING * abs(curvature[-1, -1]):

@@ -77,7 +77,7 @@ class Contrast:
 
     def totals_by_step(self) -> Cells:
         """Return the coefficients of r where it varies, keyed by time * pairs + pair."""
-        if not self.decisions.timed:
+        if not self.decisions.has_times:
             raise InputError(
                 "The features vary with the step, so they cannot be added up over decisions whose "
                 "times are unknown. Give each its step, or give the occupancy at each step."

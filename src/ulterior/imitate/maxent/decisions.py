@@ -26,7 +26,7 @@ class Decisions:
     """Weighted (time, pair) choices. A step in a terminal state is no choice, and is left out.
 
     Attributes:
-        keys: time * pairs + pair. The time is 0 if the MDP has no horizon or `timed` is false.
+        keys: time * pairs + pair. The time is 0 if the MDP has no horizon, or if it is unknown.
         timed: False if the MDP has a horizon, but the times of the decisions are unknown; and
             for visits to `states_only`, which are shared evenly among each state's pairs.
         shown: The demonstrations that they come from, and `rows` which of their rows.
@@ -79,14 +79,14 @@ class Decisions:
 
     @classmethod
     def _of_visits(cls, mdp: MDP, visits: Floats) -> Self:
-        states, n_episodes = mdp.pairs.states, None
+        firsts, n_episodes = mdp.pairs.offsets[states := mdp.pairs.states], None
         masses = (visits / np.diff(mdp.pairs.offsets))[..., states]
         if visits.ndim == 2:
             if not (n_episodes := visits[0].sum()):
                 raise InputError("The occupancy has no visits at step 0, where episodes start.")
             mdp = mdp.replace(start=visits[0] / n_episodes)
-            masses = mdp.discount ** np.arange(len(masses)) @ masses
-        elif np.allclose(mdp.ending, mdp.ending[mdp.pairs.offsets[states]]) or not mdp.discount:
+            masses *= mdp.discount ** np.arange(len(masses))[:, None]
+        elif mdp.horizon or np.allclose(mdp.discount * (mdp.ending - mdp.ending[firsts]), 0):
             n_episodes = _episodes_in(masses, mdp)
         total, ended = visits.sum(), visits[..., mdp.terminal].sum()
         if not n_episodes and (total < 1 + 1e-6 or max(ended, total / _longest(mdp)) > 1 + 1e-6):
@@ -96,7 +96,7 @@ class Decisions:
                 "divide the discounted counts by the number of episodes."
             )
         keys = np.flatnonzero(masses)
-        return cls(mdp, keys, masses[keys] / (n_episodes or 1), False, states_only=True)
+        return cls(mdp, keys, masses.ravel()[keys] / (n_episodes or 1), False, states_only=True)
 
     def units(self, cluster: str | None = None) -> Units:
         """Return the independent units: the episodes, or the labels of the group `cluster`."""
@@ -115,6 +115,11 @@ class Decisions:
             )
         column, sampled = LabelColumn(self.column(codes), labels), shown.weight_kind == "sampling"
         return Units.of(name, column, self.weights, clustered=clustered, sampled=sampled)
+
+    @property
+    def has_times(self) -> bool:
+        """Whether the keys give the times, as those of visits to states by step do too."""
+        return self.timed or bool(self.keys.max() >= len(self.mdp.pairs))
 
     def split(self, keys: Ints) -> tuple[Ints, Ints]:
         """Return the times and the pairs of `keys`."""

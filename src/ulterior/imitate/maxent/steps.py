@@ -123,15 +123,20 @@ def checked_decisions(
     if isinstance(given, Demonstrations):
         check_stops(given, decisions.mdp)
     if decisions.states_only and features.by_pair:
-        firsts = mdp.pairs.offsets[mdp.pairs.states]
-        pairs, columns = (features.matrix != features.matrix[firsts]).nonzero()
-        if len(pairs):
-            raise InputError(
-                f"Feature {features.names[columns[0]]!r} depends on the action, as in "
-                f"{mdp.pairs.describe(pairs[0])}, so visits to states alone do not give its total. "
-                f"Give an occupancy of shape {(mdp.n_states, mdp.n_actions)}, or leave it out."
-            )
+        for step in range(features.n_steps or 1):
+            _require_same_for_each_action(features.at(step))
     return given, decisions
+
+
+def _require_same_for_each_action(features: Features) -> None:
+    pairs, matrix = features.pairs, features.matrix
+    rows, columns = (matrix != matrix[pairs.offsets[pairs.states]]).nonzero()
+    if len(rows):
+        raise InputError(
+            f"Feature {features.names[columns[0]]!r} depends on the action, as in "
+            f"{pairs.describe(rows[0])}, so visits to states alone do not give its total. Give an "
+            "occupancy of states and actions, or leave that feature out."
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -83,7 +83,7 @@ def fit_tables(
 
 def _looks_ahead(model: dict[str, Any]) -> bool:
     discount, horizon = check_timing(model["discount"], model["horizon"])
-    return (discount > 0 and horizon != 1) or model["final_values"] is not None
+    return discount > 0 and (horizon != 1 or model["final_values"] is not None)
 
 
 def _myopic(

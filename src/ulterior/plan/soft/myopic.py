@@ -54,7 +54,8 @@ class MyopicSweeps(Sweeps):
 
     def flows(self, sources: Cells) -> Floats:
         flows: Floats = sums_by(*sources, self.mdp.n_states).take(self._states)
-        return np.multiply(flows, self._policy, out=flows)
+        flows *= self._policy
+        return flows
 
     def flows_by_step(self, sources: Cells) -> Floats:
         return self.flows(sources)[None]
