@@ -32,7 +32,7 @@ REFERENCES = {
 }
 
 
-@pytest.mark.parametrize("name", ["swissmetro", "electricity"])
+@pytest.mark.parametrize("name", REFERENCES)
 def test_a_fit_equals_its_reference(name, real_data):
     table, log_likelihood, weights, errors = REFERENCES[name]
     fit = ul.fit_panel(real_data / table, MODELS / f"{name}.toml")

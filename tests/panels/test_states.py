@@ -1,5 +1,6 @@
 """State variables and their moves, against tables counted by hand and simulated deciders."""
 
+import functools
 import itertools
 import math
 
@@ -134,6 +135,54 @@ def test_doubling_a_column_is_doubling_the_weight_of_its_feature(cli, tmp_path):
     assert cli("what-if", tmp_path / "fit", "--change", "size * 2").code == 0
     said = cli("what-if", tmp_path / "fit", "--change", "prise * 2").err
     assert "no column 'prise'. Did you mean 'price'" in said
+
+
+def test_features_moves_and_options_may_vary_with_the_step_and_end_in_given_values():
+    """Savings x earn a bonus after step 2, on which a coin has a say; one cannot save at step 1."""
+    rng, rows = np.random.default_rng(0), []
+    for person in range(400):
+        x, coin = 0, rng.integers(2)
+        for step in range(4):
+            rows.append((person, 20 + step, coin, save := int(step != 1 and rng.random() < 0.6)))
+            x, coin = x + save * (1 + (step >= 2)), int(rng.random() < (0.2, 0.7)[step >= 2])
+    table = pd.DataFrame(rows, columns=["episode", "age", "coin", "action"])
+    states = {
+        "x": {"initial": 0, "next": "x + action * (1 + (age >= 22))"},
+        "coin": {"given": "step >= 2"},
+    }
+    model = {"horizon": 4, "discount": 0.9, "first_step": 20, "columns": {"step": "age"}}
+    model |= {"states": states, "available": {"1": "step != 1"}, "final_value": "sqrt(x) * coin"}
+    fit = ul.fit_panel(
+        table, model | {"features": {"save": "action", "late": {"0": "x", "1": "step"}}}
+    )
+    assert fit.mdp.n_states <= 12
+    heads = fit.mdp.factors.probabilities[1::2]
+
+    @functools.cache
+    def q(step, x, action):
+        if step == 1 and action:
+            return -np.inf
+        x_next, chance = x + action * (1 + (step >= 2)), heads[int(step >= 2)]
+        ahead = (
+            math.sqrt(x_next) * chance
+            if step == 3
+            else logsumexp([q(step + 1, x_next, a) for a in (0, 1)])
+        )
+        return fit.weights @ [action, step if action else x] + 0.9 * ahead
+
+    saved = (table.action * (1 + (table.age >= 22))).groupby(table.episode).cumsum()
+    before = saved.groupby(table.episode).shift(fill_value=0)
+    expected = [
+        q(t, x, a) - logsumexp([q(t, x, 0), q(t, x, 1)])
+        for t, x, a in zip(table.age - 20, before, table.action, strict=True)
+    ]
+    assert fit.log_likelihood_of(fit.demonstrations) == pytest.approx(sum(expected))
+    assert fit.log_likelihood_of(ul.io.read_like(fit, table[:40])) == pytest.approx(
+        sum(expected[:40])
+    )
+    assert ul.panels.predict(fit, table[:4])["row"].tolist() == [0, 0, 1, 2, 2, 3, 3]
+    with pytest.raises(ul.InputError, match=r"row 2: action 1 is chosen, but available\.1"):
+        ul.io.read_like(fit, table[:4].assign(action=1))
 
 
 def stays(n_stays, seed=0):

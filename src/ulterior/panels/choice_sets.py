@@ -127,7 +127,7 @@ def read_choices(
     chosen.labels["state"] = LabelColumn(np.arange(chosen.n_rows), numbered)
     log, _ = StepTable(chosen, form, None).under(chosen, numbered, actions, pairs.terminal)
     log = log.replace(next_states=np.full_like(log.states, UNKNOWN))
-    counts = times_taken(model, pairs, log, lambda row: chosen.place(log.states[row]))
+    counts = times_taken(model, found.mdp, log, lambda row: chosen.place(log.states[row]))
     rows = found.rows if model.is_long else replace(found.rows, weights=counts)
     return found._replace(rows=rows, log=log)
 

@@ -90,15 +90,24 @@ class Dynamics:
             found = [holds(each, self.rows(codes)) for each in self.model.terminal]
         return reduce(np.logical_or, found, np.zeros(len(codes), np.bool_))
 
-    def pairs(self, codes: Ints) -> tuple[Ints, Ints]:
-        """Return the state and the action of each available pair; `END` in a terminal state."""
+    def options(
+        self, codes: Ints, steps: Sequence[int], is_reached: bool = True
+    ) -> tuple[Ints, Ints, Bools]:
+        """Return the state and the action of each pair, and whether it is on offer at each step.
+
+        A terminal state has one pair, whose action is `END`.
+        """
         is_listed = np.ones((len(codes), len(self.actions) + 1), np.bool_)
         is_listed[:, 0] = self.terminal(codes)
         is_listed[is_listed[:, 0], 1:] = False
         states, actions = is_listed.nonzero()
-        actions = (actions - 1).astype(np.int32)
-        kept = offered(self.model, self.actions, self.rows(codes[states], actions), states, actions)
-        return states[kept], actions[kept]
+        actions, codes = (actions - 1).astype(np.int32), codes[states]
+        rows = (self.rows(codes, actions, step) for step in steps)
+        is_open = np.array(
+            [offered(self.model, self.actions, each, states, actions, is_reached) for each in rows]
+        )
+        kept = is_open.any(axis=0)
+        return states[kept], actions[kept], is_open[:, kept]
 
     def given(self, key: str, codes: Ints, actions: Ints, step: Any) -> list[Floats]:
         """Return what the distribution `key` depends on, for these pairs."""

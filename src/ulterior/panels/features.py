@@ -1,6 +1,6 @@
 """A model's features and availability, on the options that its states offer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple, Self
@@ -15,12 +15,12 @@ from ulterior.core.types import Bools, Floats, Ints
 from ulterior.io.tables.records import Records
 from ulterior.model.demonstrations import Demonstrations
 from ulterior.model.expressions import Column, Expression, Rows
+from ulterior.model.features import Features
 from ulterior.model.labels import Labels, label_array
 from ulterior.model.mdp import MDP
-from ulterior.model.pairs import Pairs
 from ulterior.model.recipe import FeatureRecipe
-from ulterior.panels.model_file import ModelFile, at_key, feature_key
-from ulterior.panels.reading import holds, some
+from ulterior.panels.model_file import TIMES, ModelFile, at_key, feature_key
+from ulterior.panels.reading import holds, rows_for, some
 
 _ANY_ACTION, _EVERYWHERE = -1, -2
 
@@ -80,30 +80,43 @@ def _action_codes(model: ModelFile, actions: Labels) -> Mapping[str | None, int]
 
 
 def times_taken(
-    model: ModelFile, pairs: Pairs, log: Demonstrations, place: Callable[[Any], str]
+    model: ModelFile, mdp: MDP, log: Demonstrations, place: Callable[[Any], str]
 ) -> Floats:
     """Return how often each pair was taken, or name a choice that was not on offer."""
-    if (taken := pairs.find(log.states, log.actions)).min() < 0:
-        codes = _action_codes(model, pairs.action_labels)
+    taken = mdp.pairs.find(log.states, log.actions)
+    if mdp.offered is not None:
+        taken[~mdp.offered[log.steps.clip(max=len(mdp.offered) - 1), taken]] = -1
+    if taken.min() < 0:
+        codes = _action_codes(model, mdp.actions)
         action = next(key for key in model.available if codes[key] == log.actions[taken.argmin()])
         raise InputError(
             f"{place(taken.argmin())}: action {action} is chosen, but available.{action} is "
             f"{model.available[action].text!r}, which is false there. Correct one or the other."
         )
-    return np.bincount(taken, minlength=len(pairs)).astype(np.float64)
+    return np.bincount(taken, minlength=len(mdp.pairs)).astype(np.float64)
 
 
-def offered(model: ModelFile, labels: Labels, rows: Rows, states: Ints, actions: Ints) -> Bools:
-    """Return which options are available. `rows` has a row for each."""
+def offered(
+    model: ModelFile,
+    labels: Labels,
+    rows: Rows,
+    states: Ints,
+    actions: Ints,
+    is_reached: bool = True,
+) -> Bools:
+    """Return which options are available. `rows` has a row for each.
+
+    A state with none is an error; unless it need not be reached, when it is given them all.
+    """
     kept, codes = np.ones(rows.count, np.bool_), _action_codes(model, labels)
     for action, condition in model.available.items():
         with at_key(f"available.{action}"):
             at = np.flatnonzero(actions == codes[action])
             kept[at] = holds(condition, some(rows, at))
-    if (stuck := (np.bincount(states, kept) == 0)[states]).any():
+    if (stuck := (np.bincount(states, kept) == 0)[states]).any() and is_reached:
         where = rows.place(stuck.argmax()).partition(", action ")[0]
         raise InputError(f"available: no action is on offer {where}. Leave at least one.")
-    return kept
+    return np.asarray(kept | stuck)
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,13 +134,14 @@ class PanelFeatures(Saveable):
     def found(cls, model: ModelFile, labels: Labels, rows: Rows, actions: Ints) -> Self:
         """Return the recipes, with the categories found among these pairs."""
         codes, parts = _action_codes(model, labels), []
-        rows_at = cache(lambda scope: some(rows, _pairs_in(scope, actions)))
+        rows_at = _scopes(model, rows, actions)
 
         def part(name: str, action: str | None, known: dict[str, tuple[str, ...]]) -> FeatureRecipe:
             expression = model.features[name][action]
             with at_key(feature_key(name, action)):
                 product = [(name, [(expression.text, None)])]
-                return FeatureRecipe.found(product, lambda _: rows_at(scope(name, action)), known)
+                own = rows_at(scope(name, action), expression.names)[1]
+                return FeatureRecipe.found(product, lambda _: own, known)
 
         def scope(name: str, action: str | None) -> int:
             uses = map(model.meaning, model.features[name][action].names)
@@ -156,19 +170,33 @@ class PanelFeatures(Saveable):
         """Return what a reader of the weights needs to know."""
         return list(dict.fromkeys(said for *_, recipe in self.parts for said in recipe.remarks()))
 
-    def matrix(self, rows: Rows, actions: Ints) -> Floats:
-        """Return a row of features for each pair."""
-        job = f"A table of {len(self.names):,} features for {rows.count:,} pairs"
-        require_memory(8.0 * rows.count * len(self.names), job, "Use fewer categories.")
-        matrix = np.zeros((rows.count, len(self.names)))
-        pairs_in = cache(lambda scope: _pairs_in(scope, actions))
-        rows_at = cache(lambda scope: some(rows, pairs_in(scope)))
-        position = {name: at for at, name in enumerate(self.names)}
+    def of(self, model: ModelFile, found: Reading) -> Features:
+        """Return the features of the pairs that a panel gave."""
+        pairs, position = found.mdp.pairs, {name: at for at, name in enumerate(self.names)}
+        timed = {
+            position[name]
+            for *_, recipe in self.parts
+            if _is_timed(model, recipe.uses())
+            for name in recipe.names
+        }
+        size = 8.0 * len(pairs) * (len(position) + len(timed) * (model.horizon or 0))
+        require_memory(
+            size,
+            f"A table of {len(position):,} features for {len(pairs):,} pairs",
+            "Use fewer categories.",
+        )
+        matrix, rows_at = (
+            np.zeros((len(pairs), len(position))),
+            _scopes(model, found.rows, pairs.actions),
+        )
+        by_step = {column: np.zeros((model.horizon or 0, len(pairs))) for column in sorted(timed)}
         for key, scope, recipe in self.parts:
+            at, rows = rows_at(scope, recipe.uses())
             with at_key(key):
-                for name, values in zip(recipe.names, recipe.columns(rows_at(scope)), strict=True):
-                    matrix[pairs_in(scope), position[name]] = values
-        return matrix
+                for name, values in zip(recipe.names, recipe.columns(rows), strict=True):
+                    column = by_step.get(position[name], matrix.T[None, position[name]])
+                    column[:, at] = values.reshape(-1, len(at)) if len(at) else 0
+        return Features.checked(pairs, matrix, self.names, True, None, by_step)
 
     def with_constant(self) -> Self:
         """Return these features and a 1 for each decision."""
@@ -176,8 +204,28 @@ class PanelFeatures(Saveable):
         return replace(self, parts=(*self.parts, ("features.constant", _ANY_ACTION, one)))
 
 
-def _pairs_in(scope: int, actions: Ints) -> Ints:
-    return np.flatnonzero(actions == scope if scope >= 0 else actions > scope)
+def _is_timed(model: ModelFile, names: Sequence[str]) -> bool:
+    return bool(model.variables) and any(model.meaning(name) in TIMES for name in names)
+
+
+def _scopes(model: ModelFile, rows: Rows, actions: Ints) -> Callable[..., tuple[Ints, Rows]]:
+    """Return what gives a scope's pairs and their rows: once for each step, if `names` use that."""
+
+    @cache
+    def scoped(scope: int, is_timed: bool) -> tuple[Ints, Rows]:
+        at = np.flatnonzero(actions == scope if scope >= 0 else actions > scope)
+        if not is_timed:
+            return at, some(rows, at)
+        horizon = model.horizon or 0
+        pairs, steps = some(rows, np.tile(at, horizon)), np.repeat(np.arange(horizon), len(at))
+
+        def place(row: Any) -> str:
+            return f"{pairs.place(row)}, at step {steps[row]}"
+
+        timed = rows_for(model, pairs.count, pairs.column, pairs.column("action"), steps, place)
+        return at, replace(timed, weights=pairs.weights)
+
+    return lambda scope, names: scoped(scope, _is_timed(model, names))
 
 
 def changed(rows: Rows, changes: Mapping[str, Expression]) -> Rows:

@@ -65,14 +65,14 @@ def fit_panel(panel: TableSource, model: FilePath | Mapping[str, Any], **options
     found = (read_states if checked.variables else read_choices)(read, checked, form)
     del read  # A long panel has no memory to spare.
     recipes = PanelFeatures.found(checked, found.mdp.actions, found.rows, found.mdp.pairs.actions)
-    record = Panel(contents=contents, form=form, texts=texts, space=found.space, features=recipes)
-    features, notes = record.features_of(found), recipes.remarks()
+    features, notes = recipes.of(checked, found), recipes.remarks()
     if options.get("constant") is None and not checked.may_add_constant:
         options["constant"] = False
     may_add = options.get("constant") is not False and "constant" not in recipes.names
     if may_add and needs_constant(found.mdp, features):
-        record = replace(record, features=recipes.with_constant())
-        features, notes = record.features_of(found), [*notes, _CONSTANT]
+        recipes, notes = recipes.with_constant(), [*notes, _CONSTANT]
+        features = recipes.of(checked, found)
+    record = Panel(contents=contents, form=form, texts=texts, space=found.space, features=recipes)
     fit = maxent_irl(found.mdp, features, found.log, **options)
     return replace(fit, step_format=record, notes=(*fit.notes, *notes))
 
@@ -95,7 +95,7 @@ def predict(
     )
     with shared_columns(columns):  # The model's own entries may name columns that are not needed.
         found = record.read(fit, rows, form, False)
-    rewards = record.features_of(found).rewards(fit.weights)
+    rewards = record.features.of(record.model, found).rewards(fit.weights)
     policy = soft_value_iteration(
         found.mdp.replace(discount=fit.mdp.discount, pair_rewards=rewards)
     ).policy

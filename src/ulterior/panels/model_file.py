@@ -23,6 +23,8 @@ from ulterior.model.expressions import Expression, parse, quoted
 from ulterior.model.labels import label_key
 
 MOST_BINS = 1_000_000
+TIMES = ("step", "written step")
+"""What the time from 0 means, and the step's column under its own name; see `meaning`."""
 
 _SETTINGS = "discount horizon first_step where episodes ends_given terminal final_value"
 _SECTIONS = "columns states features available"
@@ -178,8 +180,8 @@ class ModelFile:
 
     @cached_property
     def moves_vary(self) -> bool:
-        """Whether the transitions vary with the step."""
-        return self.uses_step(*(expression for _, expression in self.of_moves()))
+        """Whether the transitions, or the actions on offer, vary with the step."""
+        return self.uses_step(*(each for _, each in self.of_moves()), *self.available.values())
 
     def meaning(self, name: str) -> str:
         """Return a name's state variable; or action, step or "written step"; or else the name."""
@@ -194,7 +196,7 @@ class ModelFile:
     def uses_step(self, *expressions: Expression | None) -> bool:
         """Return whether any of these depends on the time."""
         used = {self.meaning(name) for each in expressions if each for name in each.names}
-        return bool(used & {"step", "written step"})
+        return bool(used & {*TIMES})
 
     def of_choices(self) -> Iterator[tuple[str, Expression]]:
         """Yield the expressions of the features and of availability, each with its key."""
@@ -254,7 +256,7 @@ class ModelFile:
         ):
             of_state = key in ("terminal", "final_value")
             known = declared + ["action"] * (not of_state)
-            known += ["step", "written step"] * (not of_state and not key.startswith("available"))
+            known += [*TIMES] * (not of_state)
             for name in expression.names:
                 if self.meaning(name) not in known:
                     raise InputError(

@@ -17,9 +17,9 @@ from ulterior.io.tables.table import Table
 from ulterior.model.expressions import Column, Expression, Rows, blanks, take
 from ulterior.model.labels import LabelColumn, Labels
 from ulterior.model.recipe import check_spellings, check_texts
-from ulterior.panels.model_file import ModelFile, at_key
+from ulterior.panels.model_file import TIMES, ModelFile, at_key
 
-_BUILT_IN = ("action", "step", "written step")
+_BUILT_IN = ("action", *TIMES)
 
 
 def read_panel(

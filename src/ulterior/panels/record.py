@@ -20,7 +20,7 @@ from ulterior.model.features import Features
 from ulterior.model.mdp import MDP
 from ulterior.panels.choice_sets import ChoiceSets, read_choices
 from ulterior.panels.features import PanelFeatures, Reading
-from ulterior.panels.model_file import ModelFile
+from ulterior.panels.model_file import TIMES, ModelFile
 from ulterior.panels.reading import read_panel
 from ulterior.panels.states import StateSpace, read_states
 
@@ -52,11 +52,6 @@ class Panel(Saveable):
         """
         return self.space.variables(self.model)
 
-    def features_of(self, found: Reading) -> Features:
-        """Return the features of the pairs that a panel gave."""
-        matrix = self.features.matrix(found.rows, found.mdp.pairs.actions)
-        return Features.checked(found.mdp.pairs, matrix, self.features.names, True)
-
     @property
     def columns(self) -> dict[str, str]:
         """The user's names for columns."""
@@ -67,7 +62,7 @@ class Panel(Saveable):
     ) -> Demonstrations:
         """Return the decisions in new rows; see `read_like`."""
         found = self.read(fit, source, self.form.with_changes(columns, changes), True)
-        mdp, features = found.mdp, self.features_of(found)
+        mdp, features = found.mdp, self.features.of(self.model, found)
         log: Demonstrations = found.log
         if isinstance(self.space, ChoiceSets):
             return StepsInNewStates.after(fit.features, log, features)
@@ -105,9 +100,7 @@ class Panel(Saveable):
         used = [
             self.model.meaning(name) for _, each in self.model.of_choices() for name in each.names
         ]
-        used = [
-            name for name in dict.fromkeys(used) if name not in ("action", "step", "written step")
-        ]
+        used = [name for name in dict.fromkeys(used) if name not in ("action", *TIMES)]
         changes = _changes(columns)
         for name, expression in changes.items():
             for each in [name, *expression.names] if self.model.variables else [name]:
@@ -118,7 +111,7 @@ class Panel(Saveable):
                         f"{suggestion(each, known)} They use {listing(used, 12)}."
                     )
         found = self.space.after(self.model, mdp, changes)
-        return found.mdp, self.features_of(found)
+        return found.mdp, self.features.of(self.model, found)
 
     def __repr__(self) -> str:
         return f"Panel({listing(each.name for each in self.model.variables) or 'one-shot choices'})"

@@ -1,14 +1,14 @@
 """Finds the states that can be reached from those that were seen, and the moves among them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ulterior.core.arrays import groups_of, offsets_of, positions_in
 from ulterior.core.errors import TooLargeError
-from ulterior.core.types import Ints
+from ulterior.core.types import Bools, Ints
 from ulterior.model.pairs import END, Pairs
 from ulterior.panels.dynamics import Dynamics
 from ulterior.panels.reading import combined
@@ -23,6 +23,22 @@ class Moves(NamedTuple):
     pairs: Ints
     ahead: Ints
     outcomes: Ints
+
+
+class Found(NamedTuple):
+    """Reachable states.
+
+    Attributes:
+        seeds: Where the seeds stand among them.
+        moves: For each step, or one set for all; or none, if choices are one-shot.
+        offered: Whether each pair is on offer at each step, if that varies.
+    """
+
+    codes: Ints
+    seeds: Ints
+    pairs: Pairs
+    moves: Iterable[Moves]
+    offered: Bools | None
 
 
 class Search:
@@ -48,9 +64,8 @@ class Search:
         """Variables that move at random and independently reach all of their combinations."""
         n_states, n_terms = float(len(self._kinds)), float(len(self._dynamics.actions))
         for at, domain in enumerate(self._dynamics.domains):
-            if (moves := self._dynamics.counted.get(domain.variable.key)) and np.diff(
-                moves.starts
-            ).max(initial=0) > 1:
+            moves = self._dynamics.counted.get(domain.variable.key)
+            if moves and len(moves.outcomes) > len(moves.cells):
                 reach = math.inf
                 if horizon := self._dynamics.model.horizon:
                     reach = len(np.unique(seeds[:, at])) + horizon * np.ptp(moves.outcomes)
@@ -91,7 +106,7 @@ class Search:
 
     def _step(self, keys: Ints, step: int) -> tuple[Ints, Ints, Ints, Ints, Ints]:
         """Return the pairs of these states, and each term's pair, next key and outcomes."""
-        states, actions = self._dynamics.pairs(codes := self._codes(keys))
+        states, actions, _ = self._dynamics.options(codes := self._codes(keys), [step])
         states, actions = states[actions != END], actions[actions != END]
         owners, ahead, picked = self._dynamics.moves(codes[states], actions, step)
         kinds = (keys // math.prod(self._sizes))[states][owners]
@@ -108,17 +123,15 @@ class Search:
             new = frontier[positions_in(known, frontier) < 0]
             known = np.insert(known, np.searchsorted(known, new), new)
             self._dynamics.require_room(0, len(known))
+            if model.moves_vary and last <= step < (model.horizon or 0):
+                self._dynamics.options(self._codes(frontier), [step])  # Each must offer something.
             moving[step] = _NONE if step >= last else frontier if model.moves_vary else new
             frontier = self._step(moving[step], step)[3] if len(moving[step]) else _NONE
             step = step + 1 if len(frontier) else min(arriving, default=0)
         return known, moving
 
-    def run(self, n_first: int = 0) -> tuple[Ints, Ints, Pairs, list[Moves]]:
-        """Return the states' codes, the seeds' places among them, the pairs, and the moves.
-
-        There are moves for each step, or one set for all; or none, if choices are one-shot. The
-        first `n_first` seeds come first, and the other states in order of their values.
-        """
+    def run(self, n_first: int = 0) -> Found:
+        """Return the first `n_first` seeds, and then the other states in order of their values."""
         dynamics, model, (known, moving) = self._dynamics, self._dynamics.model, self._explore()
         codes, seeds = self._codes(known), np.searchsorted(known, self._seeds)
         ranks = np.full(len(known), n_first)
@@ -129,7 +142,9 @@ class Search:
         ]
         order = np.lexsort([ranks, *by_value][::-1])
         places, codes = order.argsort().astype(np.int32), codes[order]
-        states, actions = dynamics.pairs(codes)
+        varies = model.uses_step(*model.available.values())
+        steps = range(model.horizon or 0) if model.moves_vary else [0]
+        states, actions, is_open = dynamics.options(codes, steps if varies else [0], not varies)
         labels = dynamics.labels(codes), dynamics.actions
         pairs = Pairs(offsets_of(np.bincount(states)), actions, *labels)
 
@@ -144,8 +159,7 @@ class Search:
                 np.pad(picked, [(0, len(idle)), (0, 0)], constant_values=-1),
             )
 
-        layers = [np.concatenate([*moving.values()])]
-        if model.moves_vary:
-            layers = [moving.get(step, _NONE) for step in range(model.horizon or 0)]
-        found = [] if model.is_one_shot else [moves(keys, at) for at, keys in enumerate(layers)]
-        return codes, places[seeds], pairs, found
+        if not model.moves_vary:
+            moving = {0: np.concatenate([*moving.values()])}
+        found = (moves(moving.get(at, _NONE), at) for at in steps if not model.is_one_shot)
+        return Found(codes, places[seeds], pairs, found, is_open if varies else None)

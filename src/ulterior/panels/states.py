@@ -1,6 +1,6 @@
 """From a panel's rows to an MDP whose states are made of variables, and the decisions in it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -106,13 +106,17 @@ def read_states(
         (seen[states[examples]], times[examples]),
     ]
     search = Search(dynamics, *map(np.concatenate, zip(*seeds, strict=True)))
-    codes, places, pairs, moves = search.run(len(fitted[0].codes) if fitted else 0)
+    codes, places, pairs, moves, offered = search.run(len(fitted[0].codes) if fitted else 0)
     renamed = np.full(len(seen) + 1, UNKNOWN, np.int32)
     renamed[states[examples]] = places[-len(examples) :]
+    with at_key("final_value"):
+        final_values = model.final_value and np.array(
+            model.final_value.numbers(dynamics.rows(codes))
+        )
     values = tuple(each.values for each in dynamics.domains)
     found = Reading(
         StateSpace(values, codes, dynamics.counted, dynamics.is_sure),
-        mdp_of(model, pairs, moves, factors),
+        mdp_of(model, pairs, moves, factors, offered=offered, final_values=final_values),
         dynamics.rows(codes[pairs.states], pairs.actions),
     )
     if log is None:
@@ -120,10 +124,13 @@ def read_states(
         rows = rows[~terminal[states[rows]]]
         offsets, options = members(pairs.offsets, renamed[states[rows]])
         rows = rows[segment_of(offsets)]
+        if offered is not None:
+            is_open = offered[times[rows], options]
+            rows, options = rows[is_open], options[is_open]
         return found._replace(asked=(read.records(order[rows]), options, times[rows]))
     ahead = np.full_like(log.states, UNKNOWN) if model.is_one_shot else renamed[log.next_states]
     log = log.replace(states=renamed[log.states], next_states=ahead)
-    taken = times_taken(model, pairs, log, lambda row: read.place(order[row]))
+    taken = times_taken(model, found.mdp, log, lambda row: read.place(order[row]))
     return found._replace(rows=replace(found.rows, weights=taken), log=log)
 
 
@@ -172,21 +179,35 @@ def _seeds_of(model: ModelFile, fitted: tuple[StateSpace, MDP, Demonstrations]) 
 
 
 def mdp_of(
-    model: ModelFile, pairs: Pairs, moves: Sequence[Moves] = (), factors: Factors | None = None
+    model: ModelFile,
+    pairs: Pairs,
+    moves: Iterable[Moves] = (),
+    factors: Factors | None = None,
+    **timed: Any,
 ) -> MDP:
-    """Return the MDP with these moves. Where a pair has none, the episode ends."""
-    terms = moves[0] if moves else Moves(*np.zeros((3, 0), np.int32))
+    """Return the MDP with these moves for each step, or for all. With none, every choice ends."""
+    layers: list[Moves] = []
+    layer_at, size = [], len(pairs) * np.int64(pairs.n_states)
+    for terms in moves:
+        if not (layers and all(map(np.array_equal, terms, layers[-1]))):
+            layers.append(terms)
+        layer_at.append(len(layers) - 1)
+    by_layer = [
+        at * size + each.pairs * np.int64(pairs.n_states) + each.ahead
+        for at, each in enumerate(layers)
+    ]
     keys, entries = np.unique(
-        terms.pairs * np.int64(pairs.n_states) + terms.ahead, return_inverse=True
+        np.concatenate([np.zeros(0, np.int64), *by_layer]), return_inverse=True
     )
     chances = np.ones(len(keys))
     if factors is not None:
-        factors = replace(factors, entries=entries.astype(np.int32), outcomes=terms.outcomes)
+        outcomes = np.concatenate([each.outcomes for each in layers])
+        factors = replace(factors, entries=entries.astype(np.int32), outcomes=outcomes)
         chances = factors.products(len(keys))
     owners, ahead = np.divmod(keys, pairs.n_states)
-    starts = offsets_of(np.bincount(owners, minlength=len(pairs)))
-    matrix = sparse.csr_array(
-        (chances, ahead.astype(np.int32), starts.astype(np.int32)), (len(pairs), pairs.n_states)
-    )
-    horizon = model.horizon if model.variables else None
-    return MDP.of_pairs(pairs, matrix, model.discount * (not model.is_one_shot), horizon, factors)
+    shape = max(len(layers), 1) * len(pairs), pairs.n_states
+    starts = offsets_of(np.bincount(owners, minlength=shape[0]))
+    matrix = sparse.csr_array((chances, ahead.astype(np.int32), starts.astype(np.int32)), shape)
+    timing = model.discount * (not model.is_one_shot), model.horizon if model.variables else None
+    timed["layers"] = np.array(layer_at) if len(layers) > 1 else None
+    return MDP.of_pairs(pairs, matrix, *timing, factors, **timed)
