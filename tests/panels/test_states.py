@@ -121,6 +121,7 @@ def test_a_saved_fit_predicts_for_fixed_values_that_it_never_saw(tmp_path):
     log_likelihood = np.log(taken.probability).sum()
     assert ul.analyse.check(fit, held_out).log_likelihood == pytest.approx(log_likelihood)
     assert fit.log_likelihood_of(held_out) == pytest.approx(log_likelihood)
+    assert set(fit.covering(held_out).variables["size"]) == {0, 0.5, 1}
     assert ul.analyse.feature_counts(fit, held_out)["observed"][0] == (people.action == "new").sum()
 
 

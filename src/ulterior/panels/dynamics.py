@@ -33,7 +33,7 @@ MOST_STATES = 5_000_000
 ENDING = "ends_given"
 """The key of the counted chance of ending, among those of the variables."""
 
-_BYTES_FOR_A_TERM = 70
+BYTES_FOR_A_TERM = 70
 
 
 @dataclass(frozen=True)
@@ -173,9 +173,9 @@ class Dynamics:
             ahead = [*(each[terms] for each in ahead), own]
             picked = [*(each[terms] for each in picked), outcome]
         firsts = offsets_of(np.array([len(each.outcomes) for each in self.counted.values()]))
-        outcomes = np.array(picked, np.int32).reshape(len(picked), len(owners)).T + firsts[
-            :-1
-        ].astype(np.int32)
+        outcomes = np.empty((len(owners), len(picked)), np.int32)
+        for at, each in enumerate(picked):
+            outcomes[:, at] = firsts[at] + each
         return going_on[owners], ahead, outcomes
 
     def _outcomes(
@@ -213,7 +213,7 @@ class Dynamics:
                 + remedy
             )
         job = f"A model of {about} {n_states:,.0f} states and {n_terms:,.0f} transitions"
-        require_memory(_BYTES_FOR_A_TERM * float(n_terms), job, remedy)
+        require_memory(BYTES_FOR_A_TERM * float(n_terms), job, remedy)
 
 
 def count_moves(

@@ -180,15 +180,10 @@ class PanelFeatures(Saveable):
             for name in recipe.names
         }
         size = 8.0 * len(pairs) * (len(position) + len(timed) * (model.horizon or 0))
-        require_memory(
-            size,
-            f"A table of {len(position):,} features for {len(pairs):,} pairs",
-            "Use fewer categories.",
-        )
-        matrix, rows_at = (
-            np.zeros((len(pairs), len(position))),
-            _scopes(model, found.rows, pairs.actions),
-        )
+        job = f"A table of {len(position):,} features for {len(pairs):,} pairs"
+        require_memory(size, job, "Use fewer categories.")
+        rows_at = _scopes(model, found.rows, pairs.actions)
+        matrix = np.zeros((len(pairs), len(position)))
         by_step = {column: np.zeros((model.horizon or 0, len(pairs))) for column in sorted(timed)}
         for key, scope, recipe in self.parts:
             at, rows = rows_at(scope, recipe.uses())

@@ -1,7 +1,7 @@
 """What a fit keeps of its model file, by which it reads new rows and answers what-ifs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -68,15 +68,14 @@ class Panel(Saveable):
             return StepsInNewStates.after(fit.features, log, features)
         if mdp.n_states == fit.mdp.n_states and mdp.horizon is None:
             return log
-        return StepsInNewStates.of(log, mdp, features)
+        return StepsInNewStates.of(log, mdp, features, replace(self, space=found.space))
 
     def read(
         self, fit: MaxEntFit, source: TableSource, form: StepFormat, with_choices: bool
     ) -> Reading:
         """Return new rows, in the fit's bins and with its moves."""
-        if list(fit.names) != self.features.names or bool(
-            getattr(self.space, "counted", None)
-        ) != bool(fit.mdp.factors):
+        is_counted = isinstance(self.space, StateSpace) and bool(self.space.counted)
+        if list(fit.names) != self.features.names or is_counted != bool(fit.mdp.factors):
             raise InputError(
                 "This fit has other features or moves than its model's, so it cannot read rows."
             )

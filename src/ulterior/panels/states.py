@@ -11,6 +11,7 @@ from scipy import sparse
 from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import members, offsets_of, segment_of
 from ulterior.core.errors import InputError
+from ulterior.core.resources import require_memory
 from ulterior.core.types import Bools, Ints
 from ulterior.io.steps.logs import StepFormat, StepTable
 from ulterior.io.steps.timeline import Timeline
@@ -21,7 +22,7 @@ from ulterior.model.factors import Factors
 from ulterior.model.labels import LabelColumn, Labels
 from ulterior.model.mdp import MDP
 from ulterior.model.pairs import Pairs
-from ulterior.panels.dynamics import Dynamics, count_moves
+from ulterior.panels.dynamics import BYTES_FOR_A_TERM, Dynamics, count_moves
 from ulterior.panels.features import Reading, actions_in, changed, times_taken
 from ulterior.panels.model_file import ModelFile, at_key
 from ulterior.panels.reading import columns_of, combined, table_rows
@@ -110,13 +111,11 @@ def read_states(
     renamed = np.full(len(seen) + 1, UNKNOWN, np.int32)
     renamed[states[examples]] = places[-len(examples) :]
     with at_key("final_value"):
-        final_values = model.final_value and np.array(
-            model.final_value.numbers(dynamics.rows(codes))
-        )
+        final = model.final_value and model.final_value.numbers(dynamics.rows(codes)).copy()
     values = tuple(each.values for each in dynamics.domains)
     found = Reading(
         StateSpace(values, codes, dynamics.counted, dynamics.is_sure),
-        mdp_of(model, pairs, moves, factors, offered=offered, final_values=final_values),
+        mdp_of(model, pairs, moves, factors, offered=offered, final_values=final),
         dynamics.rows(codes[pairs.states], pairs.actions),
     )
     if log is None:
@@ -191,6 +190,10 @@ def mdp_of(
     for terms in moves:
         if not (layers and all(map(np.array_equal, terms, layers[-1]))):
             layers.append(terms)
+            needed = BYTES_FOR_A_TERM * float(sum(len(each.pairs) for each in layers))
+            require_memory(
+                needed, "A table of each step's transitions", "Give the variables fewer bins."
+            )
         layer_at.append(len(layers) - 1)
     by_layer = [
         at * size + each.pairs * np.int64(pairs.n_states) + each.ahead

@@ -195,8 +195,8 @@ class MaxEntFit(StepFit, LinearFit):
         rewards = data.features.rewards(self.weights)
         discount = 0 if data.mdp.is_one_shot else self.mdp.discount
         mdp = data.mdp.replace(discount=discount, pair_rewards=rewards)
-        policy = soft_value_iteration(mdp).policy
-        return replace(self, mdp=mdp, features=data.features, policy=policy)
+        policy, record = soft_value_iteration(mdp).policy, data.step_format or self.step_format
+        return replace(self, mdp=mdp, features=data.features, policy=policy, step_format=record)
 
     def sample_of(self, data: Any = None, by: str | None = None) -> StepSample:
         return replace(super().sample_of(data, by), conditioner=self.conditioning)

@@ -68,15 +68,17 @@ class StepsInNewStates(Demonstrations):
 
     Attributes:
         mdp, features: For the fit's states, in their order, and then the new ones.
+        step_format: A model file's record for those states, if it has changed.
     """
 
     mdp: MDP
     features: Features
+    step_format: Saveable | None
 
     @classmethod
-    def of(cls, log: Demonstrations, mdp: MDP, features: Features) -> Self:
+    def of(cls, log: Demonstrations, mdp: MDP, features: Features, step_format: Any = None) -> Self:
         made = cls.from_rows(**log.saved_fields())
-        vars(made).update(mdp=mdp, features=features)
+        vars(made).update(mdp=mdp, features=features, step_format=step_format)
         return made
 
     @classmethod
@@ -99,10 +101,10 @@ class StepsInNewStates(Demonstrations):
         return cls.of(log, MDP.one_shot(pairs), replace(features, pairs=pairs, matrix=matrix))
 
     def select(self, episodes: Any) -> Self:
-        return self.of(super().select(episodes), self.mdp, self.features)
+        return self.of(super().select(episodes), self.mdp, self.features, self.step_format)
 
     def replace(self, **changes: Any) -> Self:
-        return self.of(super().replace(**changes), self.mdp, self.features)
+        return self.of(super().replace(**changes), self.mdp, self.features, self.step_format)
 
 
 def checked_decisions(
