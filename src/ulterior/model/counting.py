@@ -44,8 +44,8 @@ def count_mdp(
 ) -> MDP:
     """Return the MDP whose transitions are the shares seen in `log`, with its `counts`.
 
-    Only steps whose next state is known are counted. No dynamics are invented: a pair with no
-    such step is an error, unless `partial` gives it, or it is unavailable or terminal.
+    P̂(s' | s, a) = N(s, a, s') / N(s, a), over the steps whose next state is known. No dynamics are
+    invented: a pair with no such step is an error, unless given, unavailable or terminal.
 
     Args:
         rewards: The reward on each row of the log. A pair earns their mean.

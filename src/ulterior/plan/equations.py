@@ -125,7 +125,10 @@ def visits_by_step(mdp: ArrayMDP, policies: Array) -> Array:
 
 
 def occupancy(mdp: ArrayMDP, policies: Array) -> Array:
-    """d^π(s, a) = Σ_h γ^h P_h(s, a), so that the expected return is Σ d^π r."""
+    """d^π(s, a) = Σ_h γ^h P_h(s, a), whose sum over a is d^π(s). The expected return is Σ d^π r.
+
+    At γ = 1 it is often divided by H, to sum to 1, and the expected return is then H · E_d r.
+    """
     return sum(mdp.discount**h * visits for h, visits in enumerate(visits_by_step(mdp, policies)))
 
 
@@ -141,8 +144,11 @@ def with_linear_reward(mdp: ArrayMDP, features: Array, weights: Array) -> ArrayM
 def feature_matching_gradient(features: Array, expert: Array, learner: Array) -> Array:
     """Σ_{s, a} (d^expert − d^π)(s, a) φ(s, a), given the two occupancies.
 
-    Where π is soft-optimal for w, this is the gradient of w · Σ d^expert φ − E_μ V_0. That is the
-    dual of the problem: find the policy of most entropy that has the expert's features.
+    The policy of most entropy that has the expert's features solves min_π max_w of the Lagrangian
+
+        L(π, w) = Σ d^π log π + w · (Σ d^expert φ − Σ d^π φ).
+
+    Soft value iteration minimises it, which leaves w · Σ d^expert φ − E_μ V_0, with this gradient.
     """
     return ((expert - learner)[..., None] * features).sum(axis=(0, 1))
 
@@ -153,7 +159,8 @@ def maxent_irl(
     """Yield each w_t and its policies, from w_0 = 0, given the `expert`'s occupancy.
 
     π_t is the soft-optimal policy for w_t, and w_{t+1} = w_t + η (E_expert φ − E_{π_t} φ), where E
-    is the mean over steps. The answer is the mixture that draws one π_t for a whole episode.
+    is the mean over steps. The answer is uniform(π_0, …, π_{T−1}), with one π_t drawn for a whole
+    episode. Its features are then the mean of theirs, which a mean of the π_t(a|s) would not give.
     """
     weights = features.__array_namespace__().zeros(features.shape[-1])
     for _ in range(iterations):
