@@ -1,5 +1,6 @@
 """The test for a missing constant, on simulated stays in a ward."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from scipy import sparse
 import ulterior as ul
 from benchmarks.coverage import constant
 from benchmarks.coverage.constant import NAMES, TRUE, fitted, ward
+from ulterior.cli.app import main
 
 
 def test_a_missing_constant_is_told_everywhere_and_the_remedy_works(tmp_path):
@@ -73,3 +75,18 @@ def test_sparse_and_duplicate_features_give_the_same_statistic():
     matrix = sparse.csr_array(fit.features.matrix[:, [0, 1, 2, 2]])
     twice = fit.refit(features=replace(fit.features, matrix=matrix, names=(*NAMES, "again")))
     assert twice.constant_test.statistic == pytest.approx(fit.constant_test.statistic, rel=1e-4)
+
+
+def test_the_command_adds_or_removes_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    fit = fitted(np.random.default_rng(0), -1.5)
+    ul.io.write_steps(fit.demonstrations, fit.mdp, "steps.csv")
+    ul.io.write_features(fit.features, "features.csv")
+    ul.io.write_transitions(fit.mdp, "moves.csv")
+    command = "fit steps.csv --features features.csv --transitions moves.csv --discount 0.97"
+    found = []
+    for option in "", "--constant", "--no-constant":
+        assert not main(f"{command} --terminal 8 --terminal 9 --json {option}".split())
+        printed = json.loads(capsys.readouterr().out)
+        found.append(("constant_test" in printed, "constant" in printed["weights"]))
+    assert found == [(True, False), (False, True), (False, False)]
