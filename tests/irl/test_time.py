@@ -165,8 +165,7 @@ def test_the_analyses(tmp_path):
 def test_what_if():
     (ours, copied), world, other = fits(), WORLDS[0], TimedWorld(seed=1)
     moved = TimedWorld()
-    moved.moves, moved.closed = other.moves, np.zeros_like(world.closed)
-    moved.rewards = np.where(world.closed, -np.inf, 0)
+    moved.moves = other.moves
     new = np.where(world.closed[..., None], 0, other.moves)
     flat = other.features[..., 0].reshape(H * S, A)
     for mine, its in [
@@ -183,6 +182,21 @@ def test_what_if():
         )
         for name in list(found)[1:]:
             assert_allclose(found[name], expected[name][:-1], rtol=1e-4, atol=1e-8)
+
+
+def test_a_what_if_that_opens_an_action_needs_its_features_at_that_step():
+    fit, world = fits()[0], WORLDS[0]
+    with pytest.raises(InputError, match="is new at step 0"):
+        ul.analyse.what_if(fit, transitions=world.moves)
+    found = ul.analyse.what_if(fit, transitions=world.moves, features=world.features)
+    assert found["change"][0] > 0  # More options are worth more.
+
+
+def test_fits_with_other_options_at_some_steps_are_not_compared():
+    ours, world = fits()[0], TimedWorld(("transitions", "features", "final values", "terminal"))
+    wider = ul.maxent_irl(world.mdp, world.features, ours.demonstrations, fixed={"x0": 0})
+    with pytest.raises(InputError, match=r"choices|options"):
+        ul.analyse.likelihood_ratio(wider, ours)
 
 
 def test_a_log_is_checked_against_its_own_steps():

@@ -110,7 +110,8 @@ def test_final_values_with_counted_transitions(tmp_path):
         ul.Features.of(WORLDS[-1].features, world.pairs), table := tmp_path / "f.csv"
     )
     final = {"state": [*range(S), 99], "value": [*world.final_values, 7]}
-    fit = ul.fit_tables(steps, features=table, horizon=H, discount=0.9, final_values=final)
+    with pytest.warns(ul.UlteriorWarning, match="state 99 is not in the log"):
+        fit = ul.fit_tables(steps, features=table, horizon=H, discount=0.9, final_values=final)
     assert_array_equal(fit.mdp.final_values, world.final_values)
     assert (np.abs(fit.weights - [0.7, -0.5, 0.4]) < 3 * fit.std_errors).all()
 

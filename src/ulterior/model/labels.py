@@ -82,6 +82,8 @@ class Labels(Saveable):
         """Return a user's labels for `count` things called `what`, checked."""
         if labels is None:
             return cls(count)
+        if isinstance(labels, cls) and len(labels) == count:
+            return labels
         made = cls(count, label_array(labels).copy())
         if len(made.values) != count:
             raise InputError(f"There are {count:,} {what}s but {len(made.values):,} labels.")

@@ -101,9 +101,11 @@ class MDP(Saveable):
     ) -> None:
         discount, horizon = assembly.check_timing(discount, horizon)
         rows, notes = matrices.rows_over_time(transitions, rewards, states, actions, horizon)
-        mdp = self.from_rows(rows, discount=discount, horizon=horizon, terminal=terminal)
-        mdp = mdp.replace(start=start, final_values=final_values)
-        vars(self).update(vars(mdp), notes=notes + mdp.notes)
+        mdp = self.from_rows(
+            rows, discount=discount, horizon=horizon, start=start, terminal=terminal
+        )
+        final = timing.check_final_values(final_values, mdp.states, horizon)
+        vars(self).update(vars(mdp), final_values=final, notes=notes + mdp.notes)
 
     @classmethod
     def from_rows(
@@ -123,7 +125,9 @@ class MDP(Saveable):
             parts = timing.assemble_steps(rows, terminal)
         can_end = getattr(rows, "ending", None) is not None or bool(parts.pairs.terminal.any())
         given = {"can_end": can_end, "discount": discount, "horizon": horizon, "n_unseen": 0}
-        return cls.from_saved_fields(parts._asdict() | given).replace(start=start)
+        mdp = cls.from_saved_fields(parts._asdict() | given)
+        vars(mdp).update(start=mdp._checked_start(start))
+        return mdp
 
     @classmethod
     def of_pairs(

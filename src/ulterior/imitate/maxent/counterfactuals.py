@@ -53,7 +53,7 @@ def counterfactual(
     over: Over = "long-run" if endless else "episode"
     both = old.actions.union(new.actions), over, (old.can_end or new.can_end) and not endless
     before = _World(old, features, np.arange(old.n_states), *both)
-    changed = _changed_features(features, new, order.argsort(), new_features).within(new.horizon)
+    changed = _changed_features(features, old.offered, new, order.argsort(), new_features)
     carried = None if transitions is None else _carried_over(old, new, order)
     after, places = _World(new, changed, order, *both, carried), {"state": old.states.values}
     return Counterfactual(before.outcome, after.outcome, over, weights, places, after.behaviour)
@@ -217,12 +217,14 @@ def _changed_mdp(old: MDP, transitions: Any) -> MDP:
     return MDP(transitions, **timing, terminal=old.terminal, states=old.states, actions=old.actions)
 
 
-def _changed_features(old: Features, mdp: MDP, old_states: Ints, given: Any) -> Features:
+def _changed_features(
+    old: Features, was_offered: Bools | None, mdp: MDP, old_states: Ints, given: Any
+) -> Features:
     """Return the fitted features on the new MDP's pairs, with those that are `given` replaced."""
-    if given is None and old.pairs.same_as(mdp.pairs):
-        return old
+    if given is None and old.pairs.same_as(mdp.pairs) and was_offered is mdp.offered:
+        return old.within(mdp.horizon)
     pairs, parts = mdp.pairs, list[Callable[[int], Any]]()
-    n_steps = old.n_steps
+    n_steps = old.within(mdp.horizon).n_steps
     replaced: tuple[str, ...] = ()
     if given is not None:
         unnamed = not isinstance(given, Features) and not is_labelled(given)
@@ -239,8 +241,16 @@ def _changed_features(old: Features, mdp: MDP, old_states: Ints, given: Any) -> 
             rows = np.where(unknown_action, -1, old.pairs.find(rows, np.maximum(actions, 0)))
         if (rows < 0).any():
             raise InputError(f"{pairs.describe(rows.argmin())} is new, so give all its features.")
+        if was_offered is not None and {*old.by_step} & {*kept}:
+            known = was_offered if old.by_pair else old.pairs.any_by_state(was_offered)
+            opened = ~known[:, rows] & (True if mdp.offered is None else mdp.offered)
+            if opened.any():
+                step, pair = np.argwhere(opened)[0]
+                raise InputError(
+                    f"{pairs.describe(pair)} is new at step {step}, so give the features that "
+                    "vary with the step."
+                )
         parts.append(lambda step: old.of_rows(rows, step)[:, kept])
-        old.within(mdp.horizon)
     position = {name: at for at, name in enumerate([*replaced, *(old.names[at] for at in kept)])}
 
     def matrix_at(step: int) -> Any:

@@ -311,6 +311,11 @@ class StepFit(Fit):
         seen, pairs = Decisions.of(self.mdp, self.demonstrations).tallied, self.mdp.pairs
         taken = sums_by(seen.split(seen.keys)[1], seen.weights, len(pairs))
         offered = pairs.sum_by_state(taken)[pairs.states]
+        if self.mdp.offered is not None and seen.timed:
+            choices, _, entries = seen.menus
+            offered = sums_by(
+                entries, choices.menu_totals(choices.counts(seen.weights)), len(pairs)
+            )
         if by_state:
             return taken, offered
         return sums_by(pairs.actions + 1, taken), sums_by(pairs.actions + 1, offered)

@@ -167,6 +167,12 @@ def read_final_values(
     read.distinct_order(codes, "state")
     if (named := states.find(labels.values)[codes]).max() < 0 or strict:
         named = read.indices("state", states, "the transitions")
+    if named.min() < 0:
+        row = named.argmin()
+        table.say(
+            f"{read.place(row)}: state {(label := labels[codes[row]])!r} is not in the log, so its "
+            f"final value is left out, like that of any other such.{states.suggest(label)}"
+        )
     return np.bincount(named + 1, read.numbers["value"], len(states) + 1)[1:]
 
 

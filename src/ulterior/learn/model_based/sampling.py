@@ -77,8 +77,11 @@ def outline_of(
     offered = np.ones(shape) if available is None else as_floats("available", available) != 0
     if offered.shape != shape:
         raise InputError(f"available has shape {offered.shape}; give {shape}.")
-    if np.ndim(rewards) > 2:
-        raise InputError("Rewards that depend on the next state must come from the sampler.")
+    if np.ndim(rewards) > 2 or (isinstance(rewards, list) and any(map(sparse.issparse, rewards))):
+        raise InputError(
+            "Rewards that depend on the next state must come from the sampler. It is not told the "
+            "step, so for any that depend on that, make the step part of the state."
+        )
     stays = 1.0 * offered.ravel(), np.arange(n_pairs) // shape[1], np.arange(n_pairs + 1)
     outline = MDP(
         sparse.csr_array(stays, shape=(n_pairs, shape[0])),

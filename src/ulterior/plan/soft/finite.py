@@ -164,13 +164,13 @@ class FiniteSweeps(Sweeps):
     def _sweep_derivative(
         self, features: Features, work: kernels.Tangents, cells: Cells, by: Weighting
     ) -> None:
-        fixed_parts = features.matrix[:, [*features.by_step]] @ np.eye(len(features.by_step))
+        fixed_parts = {at: features.matrix[:, [at]] @ np.ones(1) for at in features.by_step}
 
         def carry(index: int, policy: Floats, weights: Floats) -> None:
             start = self._segments[index].start
             for steps in self._runs(index, self._new_moves, singly=bool(features.by_step))[::-1]:
-                for (at, added), fixed in zip(features.by_step.items(), fixed_parts.T, strict=True):
-                    np.add(fixed, added[start + steps.start], out=work.features[:, at])
+                for at, added in features.by_step.items():
+                    np.add(fixed_parts[at], added[start + steps.start], out=work.features[:, at])
                 self._derivative(start, policy, weights, work, steps)
 
         if by != "cells" and self._sources is not cells:
@@ -239,6 +239,8 @@ class FiniteSweeps(Sweeps):
         """Return a segment's steps and some `beyond`, split at the times of `changes`."""
         segment = self._segments[index]
         length = len(segment) + beyond
+        if not (singly or changes):
+            return [range(length)]
         cuts = range(length) if singly else {time - segment.start for time in changes}
         inner = sorted(cut for cut in cuts if 0 < cut < length)
         return [range(*ends) for ends in pairwise([0, *inner, length])]
