@@ -61,3 +61,11 @@ def cli(capsys):
         return Outcome(code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(params=["whole", "in segments"])
+def segments(request, monkeypatch):
+    """Sweep a horizon whole, and then a step or two at a time, from checkpoints."""
+    if request.param != "whole":
+        monkeypatch.setattr("ulterior.plan.soft.finite.SEGMENT_BYTES", 1600)
+        monkeypatch.setattr("ulterior.plan.soft.finite._MOST_BYTES_WHOLE", 0)

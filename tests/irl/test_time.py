@@ -14,17 +14,9 @@ from ulterior.core.errors import InputError
 from ulterior.imitate.maxent import objective
 from ulterior.imitate.maxent.decisions import Decisions
 from ulterior.model.factors import Factors
-from ulterior.plan.soft import finite
 
 SALVAGE = {"fixed": {"x3": 1.0}}
 each_world = pytest.mark.parametrize("world", WORLDS, ids=lambda world: "+".join(world.parts))
-
-
-@pytest.fixture(params=["whole", "in segments"])
-def segments(request, monkeypatch):
-    if request.param != "whole":
-        monkeypatch.setattr(finite, "SEGMENT_BYTES", 1600)
-        monkeypatch.setattr(finite, "_MOST_BYTES_WHOLE", 0)
 
 
 def log_of(world, episodes=300):

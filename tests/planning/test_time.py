@@ -9,16 +9,8 @@ from timed_worlds import WORLDS, A, H, S, TimedWorld, on_time
 import ulterior as ul
 from ulterior.core.errors import InputError
 from ulterior.plan import equations
-from ulterior.plan.soft import finite
 
 each_world = pytest.mark.parametrize("world", WORLDS, ids=lambda world: "+".join(world.parts))
-
-
-@pytest.fixture(params=["whole", "in segments"])
-def segments(request, monkeypatch):
-    if request.param != "whole":
-        monkeypatch.setattr(finite, "SEGMENT_BYTES", 1600)
-        monkeypatch.setattr(finite, "_MOST_BYTES_WHOLE", 0)
 
 
 @each_world
@@ -30,6 +22,14 @@ def test_values_and_policies(world, solver, segments):
     assert_allclose(ours.values, copied.values[:S], atol=1e-12)
     assert_allclose(ours.q, copied.q[:S], atol=1e-12)
     assert_allclose(ours.policy.probabilities(), on_time(copied.policy.probabilities()), atol=1e-12)
+
+
+@pytest.mark.parametrize("what", ["reward", "value"])
+def test_a_grid_is_drawn_at_time_0(what):
+    world = TimedWorld()
+    ours = ul.report.plot_grid(ul.solve(world.mdp), what, shape=(1, S))
+    copied = ul.report.plot_grid(ul.solve(world.copied), what, shape=(H, S))
+    assert_allclose(ours.images[0].get_array()[0], copied.images[0].get_array()[0])
 
 
 def test_the_history_holds_the_last_steps():
