@@ -154,8 +154,9 @@ def estimate(
     elif nuisance is None and firm is not None and top.information and errors != "none":
         units = None
         if errors != "hessian":
-            assert top.point.scores, "These errors need an objective that gives its scores."
-            units = top.point.scores()
+            # Where the Hessian is from, since some objectives find both in one pass.
+            assert top.informed.scores, "These errors need an objective that gives its scores."
+            units = top.informed.scores()
         information = restricted.embed(restricted.embed(top.information.matrix).T)
         covariance = covariance_of(errors, information, restricted.embed(firm), units)
         found = found.with_errors(covariance, units)
@@ -259,7 +260,9 @@ class Restricted:
         return cls(whole, chosen.with_fixed(start, names), free, chosen.penalties(names)[free])
 
     def expand(self, weights: Floats) -> Floats:
-        return np.where(self.free, self.embed(weights), self.fixed_values)
+        expanded = self.fixed_values.copy()
+        expanded[self.free] = weights
+        return expanded
 
     def embed(self, rows: Any) -> Any:
         """Return `rows` with one of zeros for each fixed weight."""
@@ -270,9 +273,8 @@ class Restricted:
     def at(self, weights: Floats) -> Point | None:
         if (point := self.whole.at(self.expand(weights))) is None:
             return None
-        pull, point = self.penalty * weights, replace(point, information=cache(point.information))
-        return replace(
-            point,
+        pull, point = self.penalty * weights, point._replace(information=cache(point.information))
+        return point._replace(
             weights=weights,
             value=point.value - 0.5 * float(pull @ weights),
             gradient=point.gradient[self.free] - pull,

@@ -87,7 +87,7 @@ class JointLikelihood:
         if (point := self._objective.at(np.concatenate([weights, parameters]))) is None:
             return None
         pull = self._penalty * weights
-        by_weight, by_parameter = np.split(point.gradient, [len(weights)])
+        by_weight, by_parameter = point.gradient[: len(weights)], point.gradient[len(weights) :]
         parts = [(by_weight - pull) @ self.basis, self._nuisance.gradient(parameters, by_parameter)]
         value = point.value + own - 0.5 * float(pull @ weights)
         return Point.plain(steps, value, np.concatenate(parts))

@@ -1,7 +1,6 @@
 """What a model must offer so that its weights can be fitted and their errors found."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -72,8 +71,7 @@ class Scores(NamedTuple):
         return total
 
 
-@dataclass(frozen=True)
-class Point:
+class Point(NamedTuple):
     """An objective at some weights. What is dear to compute is a function, to call at any time.
 
     Attributes:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -174,7 +174,7 @@ class MDP(Saveable):
     @classmethod
     def from_saved_fields(cls, saved: dict[str, Any]) -> Self:
         mdp = cls.__new__(cls)
-        vars(mdp).update({field.name: saved.get(field.name) for field in fields(cls)})
+        vars(mdp).update({name: saved.get(name) for name in cls.__dataclass_fields__})
         vars(mdp).update(pair_rewards=frozen(saved["pair_rewards"]))
         return mdp
 

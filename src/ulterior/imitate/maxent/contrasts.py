@@ -7,6 +7,7 @@ like is compared with like.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from ulterior.imitate.maxent.decisions import Decisions, tally
 from ulterior.model.demonstrations import UNKNOWN, Demonstrations
 from ulterior.model.features import Features
 from ulterior.plan.soft.kernels import Cells
-from ulterior.plan.soft.sweeps import NO_CELLS, SoftValues
+from ulterior.plan.soft.sweeps import Derivatives
 
 
 class Terms(NamedTuple):
@@ -95,18 +96,29 @@ class Contrast:
         expected = mdp.transitions_at(-1) @ mdp.final_values
         return mdp.discount * float(np.sum(self.q.weights[last] * expected[pairs[last]]))
 
-    def gradients(self, units: Units, features: Features, solved: SoftValues) -> Floats:
-        """Return the gradient of each unit's terms in the weights, shape (units, d)."""
-        require_memory(24.0 * len(units) * len(features), "The scores", "Use fewer clusters.")
-        mdp, rewards, q, values = self.decisions.mdp, self.rewards, self.q, self.values
+    @property
+    def probes(self) -> Ints:
+        """The keys at which `gradients` needs those of Q and V."""
+        return self._probed[0]
+
+    @cached_property
+    def _probed(self) -> tuple[Ints, list[Ints], Floats]:
+        """The probes; where among them Q's terms, the starts and V's terms are; and the starts."""
+        mdp, q, values = self.decisions.mdp, self.q, self.values
         start = np.zeros(mdp.n_states)
         if self.start_shares is not None:
             start = _opening_distribution(self.decisions)
         start_keys = mdp.pairs.offsets[:-1][start > 0]
         asked = [q.keys, start_keys] if values is q else [q.keys, start_keys, values.keys]
         probes, index = renumber(np.concatenate(asked), (mdp.horizon or 1) * len(mdp.pairs))
-        of_q, of_starts, of_values = np.split(index, np.cumsum([len(q.keys), len(start_keys)]))
-        *_, grad_q, grad_v = solved.sweeps.differentiate(features, NO_CELLS, "cells", probes)
+        return probes, np.split(index, np.cumsum([len(q.keys), len(start_keys)])), start
+
+    def gradients(self, units: Units, features: Features, found: Derivatives) -> Floats:
+        """Return the gradient of each unit's terms in the weights, shape (units, d)."""
+        require_memory(24.0 * len(units) * len(features), "The scores", "Use fewer clusters.")
+        mdp, rewards, q, values = self.decisions.mdp, self.rewards, self.q, self.values
+        probes, (of_q, of_starts, of_values), start = self._probed
+        grad_q, grad_v = found.q_gradients, found.value_gradients
 
         def by_unit(terms: Terms, columns: Ints, n_columns: int = len(probes)) -> Sparse:
             places = units.codes[terms.owners], columns

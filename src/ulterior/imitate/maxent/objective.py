@@ -4,8 +4,9 @@ Its gradient in the weights is `plan.equations`' gap in feature counts, from the
 """
 
 import copy
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -21,7 +22,7 @@ from ulterior.imitate.maxent.decisions import Decisions, tally
 from ulterior.model.features import Features
 from ulterior.model.mdp import MDP
 from ulterior.plan.soft.kernels import Cells
-from ulterior.plan.soft.sweeps import NO_KEYS, Precision, SoftValues, Weighting
+from ulterior.plan.soft.sweeps import NO_KEYS, Derivatives, Precision, SoftValues
 from ulterior.plan.soft_values import solve_or_raise, sweeps_for
 
 Estimator: TypeAlias = Literal["likelihood", "matching"]
@@ -114,13 +115,15 @@ class WeightObjective:
     def at(self, weights: Floats) -> Point | None:
         if (found := self.rewards.at(*self._split(weights))) is None:
             return None
+        exact: Callable[[bool], Derivatives] = partial(self._differentiated, found.solved)
+        exact = cache(exact) if self.units else exact  # One sweep then serves both of its uses.
         return Point(
             weights,
             found.value,
-            np.append(self.features.totals(found.by_reward), found.by_transition),
+            np.concatenate([self.features.totals(found.by_reward), found.by_transition]),
             curvature=partial(self._curvature, found.solved),
-            information=partial(self._covariance, found.solved, self.rewards.sources, "masses"),
-            scores=partial(self._scores, found.solved),
+            information=lambda: self._padded(exact(bool(self.units))),
+            scores=lambda: self._scores(exact(True)),
             curvature_cost=self._curvature_cost,
         )
 
@@ -148,7 +151,7 @@ class WeightObjective:
         return decisions, self.units
 
     def _split(self, weights: Floats) -> tuple[Floats, Floats | None]:
-        own, probabilities = np.split(weights, [len(self.features)])
+        own, probabilities = weights[: len(self.features)], weights[len(self.features) :]
         return self.features.rewards(own), probabilities if len(probabilities) else None
 
     @property
@@ -162,23 +165,30 @@ class WeightObjective:
     def _curvature(self, solved: SoftValues) -> Curvature:
         if not self._has_matrix:
             return self._rough_diagonal
+        differentiate = partial(solved.sweeps.differentiate, self._steering)
         if self.rewards.estimator == "likelihood":
-            return self._covariance(solved, self._visits, "cells")  # The Fisher matrix.
-        return self._covariance(solved, self.rewards.sources, "positive masses")
+            return self._padded(differentiate(self._visits, "cells"))  # The Fisher matrix.
+        return self._padded(differentiate(self.rewards.sources, "positive masses"))
 
-    def _covariance(self, solved: SoftValues, cells: Cells, by: Weighting) -> Curvature:
-        features = self.features if by == "masses" else self._steering
-        found = solved.sweeps.differentiate(features, cells, by)
+    def _differentiated(self, solved: SoftValues, with_scores: bool) -> Derivatives:
+        probes = self._split_contrast.probes if with_scores else NO_KEYS
+        return solved.sweeps.differentiate(self.features, self.rewards.sources, "masses", probes)
+
+    def _padded(self, found: Derivatives) -> Curvature:
         matrix, noise = found.covariance, _SQUARED_ROUNDING * found.sizes
-        if lacking := len(self.features) - len(features):
+        if lacking := len(self.features) - len(noise):
             matrix, noise = np.pad(matrix, (0, lacking)), np.pad(noise, (0, lacking))
         return Curvature(matrix, noise)
 
-    def _scores(self, solved: SoftValues) -> Scores:
-        (decisions, units), contrast = self.scored(), self.rewards.contrast
-        if self.rewards.estimator == "likelihood":
-            contrast = contrasts.likelihood(decisions)
-        return units.scores(contrast.gradients(units, self.features, solved))
+    def _scores(self, found: Derivatives) -> Scores:
+        units = self.scored()[1]
+        return units.scores(self._split_contrast.gradients(units, self.features, found))
+
+    @cached_property
+    def _split_contrast(self) -> contrasts.Contrast:
+        """The objective in terms that each belong to one unit."""
+        is_likelihood = self.rewards.estimator == "likelihood"
+        return contrasts.likelihood(self.scored()[0]) if is_likelihood else self.rewards.contrast
 
     @cached_property
     def _visits(self) -> Cells:

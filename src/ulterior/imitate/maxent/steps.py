@@ -33,6 +33,7 @@ from ulterior.model.labels import LabelColumn, Labels
 from ulterior.model.mdp import MDP
 from ulterior.model.pairs import Pairs
 from ulterior.model.policies.tabular import TabularPolicy
+from ulterior.plan.soft.sweeps import NO_CELLS
 from ulterior.plan.soft_values import solve_or_raise, sweeps_for
 
 # Sizes beyond which a job takes more than some seconds.
@@ -162,7 +163,9 @@ class StepSample(Sample):
 
     def gradients(self, at: Floats, weights: Floats) -> Floats:
         contrast = contrasts.likelihood(replace(self.decisions, weights=weights))
-        return contrast.gradients(self.units, self._whole.features, self._whole.solved(at))
+        features, sweeps = self._whole.features, self._whole.solved(at).sweeps
+        found = sweeps.differentiate(features, NO_CELLS, "cells", contrast.probes)
+        return contrast.gradients(self.units, features, found)
 
     def repeated(self, counts: Floats) -> Demonstrations:
         shown, name = self.shown, self.units.name

@@ -118,7 +118,8 @@ def assemble(rows: Rows, terminal: Any) -> tuple[Pairs, Sparse, Floats, tuple[st
 
 def check_finite_rewards(rows: Rows) -> None:
     """Raise if a reward is NaN or +inf."""
-    if len(bad := np.flatnonzero(~(rows.rewards < np.inf))):
+    if not rows.rewards.max(initial=0) < np.inf:
+        bad = np.flatnonzero(~(rows.rewards < np.inf))
         raise InputError(
             f"{rows.source}: the reward of {rows.describe(bad[0])} is {rows.rewards[bad[0]]}. "
             "Give a finite number, or -inf for an unavailable action."
