@@ -149,8 +149,8 @@ class Decisions:
         """Return Σ weight × log π(a|s), or NaN if the decisions' times are unknown."""
         if not self.timed:
             return math.nan
-        chances = policy.probabilities_of(*self.split(self.tallied.keys))
-        return float(np.sum(self.tallied.weights * np.log(np.maximum(chances, _TINY))))
+        chances = policy.probabilities_of(*self.split(self.keys))
+        return float(np.sum(self.weights * np.log(np.maximum(chances, _TINY))))
 
     @cached_property
     def menus(self) -> tuple[Choices, Ints, Ints]:

@@ -48,7 +48,7 @@ class StationarySweeps(Sweeps):
 
     def _solve(self, pair_rewards: Floats, keys: Ints, precision: Precision) -> Floats | None:
         is_near = precision != "exact" and self._follow(pair_rewards, precision == "close")
-        return self._values[1, keys] if is_near or self._newton(pair_rewards) else None
+        return self._values[1].take(keys) if is_near or self._newton(pair_rewards) else None
 
     def _newton(self, pair_rewards: Floats) -> bool:
         """Soft policy iteration, which is Newton's method (Rust, 1987). Say whether V is finite."""
