@@ -158,6 +158,6 @@ def test_numbers_in_memory_are_read_as_duckdb_reads_them(make, first, x, monkeyp
     for _ in range(2):
         found.append((labels(source), numbers(source).copy()))
         numbers(source)[:] = 7  # What is read is the reader's own.
-        monkeypatch.setattr("ulterior.io.tables.table.held_numbers", lambda _: None)
+        monkeypatch.setattr("ulterior.io.tables.table.held_columns", lambda _: None)
     np.testing.assert_equal(*found)
     np.testing.assert_array_equal(source["x"], x)

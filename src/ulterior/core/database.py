@@ -1,7 +1,9 @@
 """A private DuckDB database, and the one writer of tables."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +25,33 @@ _FORMULA = re.compile(r"[=+@\t\r]|-(?![0-9.,]+$)")
 
 def connect() -> duckdb.DuckDBPyConnection:
     """Return a private in-memory database that downloads nothing and leaves no files."""
+    return _start(threads=thread_count(), memory_limit=f"{max(int(free_memory()), 2**26)}B")
+
+
+def connect_shared() -> duckdb.DuckDBPyConnection:
+    """Return a connection for a small table, which takes less time to read than `connect` does.
+
+    All share one database, so create only TEMP objects, which go when the connection does.
+    """
+    connection = _shared(os.getpid()).cursor()
+    return connection.execute("SET enable_progress_bar = false")
+
+
+@cache
+def _shared(process: int) -> duckdb.DuckDBPyConnection:
+    """It starts no threads and remembers no files. A forked child starts one of its own."""
+    return _start(threads=1, enable_external_file_cache=False, disable_database_invalidation=True)
+
+
+def _start(**settings: Any) -> duckdb.DuckDBPyConnection:
     connection = duckdb.connect(
         config={
             "autoinstall_known_extensions": False,
             "temp_directory": "",
-            "memory_limit": f"{max(int(free_memory()), 2**26)}B",
-            "threads": thread_count(),
             # A second pool, sized by the machine. Local files are read no faster with it, and under
             # `ulimit -v` one of its threads that finds no room aborts the process.
             "async_threads": 0,
+            **settings,
         }
     )
     connection.execute("SET enable_progress_bar = false")

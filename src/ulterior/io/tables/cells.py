@@ -52,18 +52,18 @@ class WholeNumbers:
 
 
 class Lexicon:
-    """The distinct texts of one column, each with a code, and the labels that they stand for."""
+    """The distinct texts of one column, and the labels that they stand for.
 
-    def __init__(self, connection: duckdb.DuckDBPyConnection, survey: str, position: int) -> None:
-        self._choose_codes(connection, survey, position)
+    `texts` has them in its column `raw`. A text's code is its position there.
+    """
+
+    def __init__(self, texts: duckdb.DuckDBPyRelation) -> None:
         guard = FORMULA_GUARD.replace("'", "''")
-        self._texts = connection.sql(
-            f"""SELECT regexp_replace(trim(nfc_normalize(raw), '{_SPACES}'), '{guard}', '\\1')
-                           AS text,
-                       CASE WHEN text IN {TRUTHS} THEN lower(text)
-                       ELSE regexp_replace(text, '{PADDED}', '\\1\\2') END AS key,
-                       coalesce(TRY_CAST(key AS BIGINT), 0) AS whole
-                FROM (SELECT unnest(texts{position}) AS raw FROM {survey})"""
+        self._texts = texts.project(
+            f"""regexp_replace(trim(nfc_normalize(raw), '{_SPACES}'), '{guard}', '\\1') AS text,
+            CASE WHEN text IN {TRUTHS} THEN lower(text)
+            ELSE regexp_replace(text, '{PADDED}', '\\1\\2') END AS key,
+            coalesce(TRY_CAST(key AS BIGINT), 0) AS whole"""
         )
         facts = self._texts.project(
             f"""text = '', regexp_full_match(text, '{_MISSING}'), whole::VARCHAR = key, whole,
@@ -73,20 +73,8 @@ class Lexicon:
         arrays = map(np.asarray, facts.values())
         self._blank, self._missing, self._is_whole, self._whole, *self._spellings = arrays
 
-    def _choose_codes(self, connection: duckdb.DuckDBPyConnection, survey: str, at: int) -> None:
-        """A text's code is its position in the list; or its hash, since a long ENUM is slow."""
-        cell, texts = f"coalesce(c{at}::VARCHAR, '')", f"SELECT unnest(texts{at}) FROM {survey}"
-        hashes = connection.sql(texts).project("hash(#1)").fetchnumpy().popitem()[1]
-        self._order = np.argsort(hashes)
-        self._codes = np.asarray(hashes)[self._order]
-        self.code_sql = f"hash({cell})"
-        if len(hashes) <= MOST_LISTED or not np.diff(self._codes).all():
-            connection.execute(f"CREATE TYPE {survey}_{at} AS ENUM ({texts})")
-            self._order = self._codes = np.arange(len(hashes))
-            self.code_sql = f"enum_code({cell}::{survey}_{at})"
-
     def _positions(self, used: Ints) -> Ints:
-        return self._order[np.searchsorted(self._codes, used)]
+        return used
 
     def doubts(self, used: Ints) -> dict[str, Bools]:
         """Return what may be wrong with a label, and of which of the codes `used` that is so."""
@@ -134,12 +122,32 @@ class Lexicon:
         return text[order][is_first], index
 
 
+class Surveyed(Lexicon):
+    """A lexicon by which DuckDB codes cells: by position; or by hash, as a long ENUM is slow."""
+
+    def __init__(self, connection: duckdb.DuckDBPyConnection, survey: str, at: int) -> None:
+        cell = f"coalesce(c{at}::VARCHAR, '')"
+        texts = f"SELECT unnest(texts{at}) AS raw FROM {survey}"
+        hashes = connection.sql(texts).project("hash(raw)").fetchnumpy().popitem()[1]
+        self._order = np.argsort(hashes)
+        self._codes = np.asarray(hashes)[self._order]
+        self.code_sql = f"hash({cell})"
+        if len(hashes) <= MOST_LISTED or not np.diff(self._codes).all():
+            connection.execute(f"CREATE TEMP TYPE {survey}_{at} AS ENUM ({texts})")
+            self._order = self._codes = np.arange(len(hashes))
+            self.code_sql = f"enum_code({cell}::{survey}_{at})"
+        super().__init__(connection.sql(texts))
+
+    def _positions(self, used: Ints) -> Ints:
+        return self._order[np.searchsorted(self._codes, used)]
+
+
 Coder: TypeAlias = Lexicon | WholeNumbers
 
 
 def survey(
     connection: duckdb.DuckDBPyConnection, rows: duckdb.DuckDBPyRelation, positions: Collection[int]
-) -> dict[int, Lexicon]:
+) -> dict[int, Surveyed]:
     """Scan the rows once, to gather the texts of each column of labels."""
     if not positions:
         return {}
@@ -148,5 +156,5 @@ def survey(
         for at in positions
     ]
     name = f"survey_{uuid.uuid4().hex}"
-    rows.aggregate(", ".join(lists)).create(name)
-    return {position: Lexicon(connection, name, position) for position in positions}
+    rows.query("cells", f"CREATE TEMP TABLE {name} AS SELECT {', '.join(lists)} FROM cells")
+    return {position: Surveyed(connection, name, position) for position in positions}

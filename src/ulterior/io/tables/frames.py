@@ -8,21 +8,28 @@ import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import duckdb
 import numpy as np
+from numpy.typing import NDArray
 
 from ulterior.core.database import from_columns
 from ulterior.core.errors import InputError
 from ulterior.core.formats import ARROW_STREAM, Format
 from ulterior.core.frames import columns_of, columns_with_index, headers_of, is_pandas, plain_array
 from ulterior.core.text import listing, name_key
+from ulterior.core.types import Ints
 from ulterior.io.tables.columns import family_of
 
 # What DuckDB cannot take from Polars or Arrow, by the start of the type's name.
 _FOREIGN = ("Object", "Int128", "UInt128", "Float16", "halffloat", "decimal256", "extension")
 _NUMBERS = re.compile("bool|u?int(8|16|32)|int64|float(32|64)", re.IGNORECASE)
+_TEXTS = re.compile("str|object|categor|enum|<U", re.IGNORECASE)
+_FEW_TEXTS = 1000
+
+FEW_ROWS = 100_000
+"""Below this, DuckDB reads a frame on one thread."""
 
 
 @dataclass(frozen=True)
@@ -60,11 +67,8 @@ def open_frame(connection: duckdb.DuckDBPyConnection, frame: Any, name: str) -> 
     return Opened(connection.table("frame"), stream.columns)
 
 
-def held_numbers(source: Any) -> list[tuple[str, Any]] | None:
-    """Return the headers of a pandas or Polars frame or a mapping, each with its array of numbers.
-
-    The array is None for any other kind of column, and the result for any other kind of source.
-    """
+def held_columns(source: Any) -> list[tuple[str, Any]] | None:
+    """Return the headers and columns of a pandas or Polars frame, or of a mapping to arrays."""
     is_held = isinstance(source, Mapping) or hasattr(type(source), "get_columns")
     if not (is_held or (is_pandas(source) and source.ndim == 2)):
         return None
@@ -73,15 +77,44 @@ def held_numbers(source: Any) -> list[tuple[str, Any]] | None:
         return None
     if len(lengths := {len(values) for _, values in columns}) != 1 or 0 in lengths:
         return None
+    return columns
 
-    def numbers(values: Any) -> Any:
-        if not _NUMBERS.fullmatch(str(values.dtype)):
-            return None
+
+class Texts(NamedTuple):
+    """A column of text, as each cell's position among its `distinct` texts. A blank is ""."""
+
+    codes: Ints
+    distinct: list[str]
+
+
+PlainColumn: TypeAlias = NDArray[Any] | Texts | None
+
+
+def holds_numbers(values: Any) -> bool:
+    """Return whether the type of one of the `held_columns` is a common one of numbers."""
+    return bool(_NUMBERS.fullmatch(str(values.dtype)))
+
+
+def plain_column(values: Any) -> PlainColumn:
+    """Return one of the `held_columns` if it is all numbers, or short and of a few texts."""
+    if holds_numbers(values):
         is_plain = is_pandas(values) and isinstance(values.dtype, np.dtype)  # Its blanks are NaN.
         array = values.to_numpy() if is_plain else plain_array(values)
         return array if array.dtype.kind in "biuf" else None
-
-    return [(header, numbers(values)) for header, values in columns]
+    if len(values) >= FEW_ROWS or not _TEXTS.match(str(values.dtype)):
+        return None
+    if is_pandas(values) and str(values.dtype) in ("str", "string"):
+        codes, found = values.array.fillna("").factorize()
+        texts = found.tolist()
+    else:
+        cells = values.to_list() if hasattr(values, "null_count") else plain_array(values).tolist()
+        if not {*map(type, cells)} <= {str, type(None)}:
+            return None
+        position = {cell: at for at, cell in enumerate(dict.fromkeys(cells))}
+        codes = np.fromiter(map(position.__getitem__, cells), np.int64, len(cells))
+        texts = [cell or "" for cell in position]
+    is_plain = len(texts) <= _FEW_TEXTS and "".join(texts).isprintable()
+    return Texts(codes, texts) if is_plain else None
 
 
 def _from_pandas(connection: duckdb.DuckDBPyConnection, frame: Any) -> Opened:

@@ -5,18 +5,20 @@ import glob
 import itertools
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import duckdb
 
+from ulterior.core.database import connect, connect_shared
 from ulterior.core.database import write_table as write_table
 from ulterior.core.errors import InputError
 from ulterior.core.formats import COMPRESSED, Format, format_of
 from ulterior.core.resources import ran_out
 from ulterior.io.tables.frames import (
+    FEW_ROWS,
     Opened,
     open_feather,
     open_frame,
@@ -30,6 +32,7 @@ TableSource: TypeAlias = Any
 frame, or a {column: values} mapping."""
 
 _TOP = 100
+_FEW_BYTES = 2_000_000
 _SEPARATORS = ",;\t|"
 _OTHER_BYTES = bytes(set(range(256)) - set(b'"\n\r'))  # All but quotes and line breaks.
 
@@ -46,6 +49,18 @@ def stored_format(source: TableSource) -> Format | None:
     """Return the format of a file or a folder, and None for anything else."""
     is_stored = is_path(source) and (Path(source).is_file() or Path(source).is_dir())
     return format_of(Path(source)) if is_stored else None
+
+
+def connection_for(source: TableSource) -> duckdb.DuckDBPyConnection:
+    """Return a database of the source's own, unless it is too small for DuckDB to use threads."""
+    if is_path(source):
+        is_plain = stored_format(source) == "csv" and Path(source).suffix not in COMPRESSED
+        is_small = is_plain and Path(source).stat().st_size < _FEW_BYTES
+    else:
+        column = next(iter(source.values()), ()) if isinstance(source, Mapping) else source
+        shape = (len(column),) if isinstance(column, list) else getattr(column, "shape", ())
+        is_small = len(shape) > 0 and shape[0] < FEW_ROWS
+    return connect_shared() if is_small else connect()
 
 
 def open_source(

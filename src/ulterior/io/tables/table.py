@@ -16,14 +16,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ulterior.core import progress
-from ulterior.core.database import FORMULA_GUARD, connect
+from ulterior.core.database import FORMULA_GUARD
 from ulterior.core.errors import InputError, UlteriorWarning
 from ulterior.core.frames import index_of, is_row_number, may_number_rows
 from ulterior.core.text import name_key
 from ulterior.core.types import Floats, Ints
-from ulterior.io.tables import cells, numerals, records, sources
+from ulterior.io.tables import cells, frames, numerals, records, sources
 from ulterior.io.tables.columns import Header, check_headers, check_keys, columns_in
-from ulterior.io.tables.frames import ROWS_SEARCHED_FOR_HEADER, Opened, held_numbers
+from ulterior.io.tables.frames import ROWS_SEARCHED_FOR_HEADER, Opened, held_columns
 from ulterior.io.tables.parquet import RowRange
 from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource, is_path, open_source, reading, stored_format
@@ -34,7 +34,7 @@ _NUMERIC = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|BOOLEAN|DECIMAL\(.*\)
 _TOTAL = r"(?i) *((grand|sub)[ -]?)?(totals?|totale|sum|summe|gesamt) *:? *"
 _ROUNDING_OF_TOTALS = 0.005
 
-_Scan: TypeAlias = tuple[dict[int, cells.Coder], Ints, list[Any]]
+_Scan: TypeAlias = tuple[Mapping[int, cells.Coder], Ints, list[Any]]
 
 
 class Table(Header):
@@ -68,9 +68,9 @@ class Table(Header):
         self._source, self._role, self._wanted, self._known = source, role, wanted, known
         self._said: set[str] = set()
         self._skipped, self._points_in_doubt = 0, False
-        # Starting DuckDB takes longer than a small fit, so numbers in memory are read without it.
-        held = held_numbers(source) or []
-        self._held = {at: array for at, (_, array) in enumerate(held) if array is not None}
+        # Queries take longer than a small fit, so plain columns in memory are read without them.
+        held = held_columns(source) or []
+        self._held = [values for _, values in held]
         with reading(self.name):
             self._path = Path(source) if stored_format(source) == "csv" else None
             if (written := [header for header, _ in held] or self._opened.headers) is None:
@@ -93,7 +93,7 @@ class Table(Header):
 
     @cached_property
     def _connection(self) -> Any:
-        return connect()
+        return sources.connection_for(self._source)
 
     @cached_property
     def _opened(self) -> Opened:
@@ -154,10 +154,12 @@ class Table(Header):
         With `units`, a quantity such as "5 km" counts as a number.
         """
         at = self._position(name)
-        if at in self._held:
+        if self._held and frames.holds_numbers(self._held[at]):
             return False
         if at in self._opened.value_labels or not self._is_text[at]:
             return at in self._opened.value_labels
+        if self._begins_with_numbers[at]:
+            return False
         with reading(self.name):
             below = self._rows.limit(2**62, self._skipped).project(f"trim(c{at}) AS cell")
             first = below.filter("cell <> ''").limit(_ROWS_JUDGED)
@@ -168,6 +170,16 @@ class Table(Header):
             seen = self._connection.register("seen", {"cell": texts}).table("seen")
             read = numerals.careful(seen, "cell", hashed=False)
         return numerals.are_words(texts.tolist(), read, units=units)
+
+    @cached_property
+    def _begins_with_numbers(self) -> tuple[bool, ...]:
+        """Whether all the cells by which each column is judged are plain numbers, in one query."""
+        cell = "COLUMNS(*)::VARCHAR"
+        plain = f"count(CASE WHEN NOT contains({cell}, '_') THEN TRY_CAST({cell} AS DOUBLE) END)"
+        wanted = f"CASE WHEN count(*) < {_ROWS_JUDGED} THEN count({cell}) ELSE count(*) END"
+        with reading(self.name):
+            first = self._rows.limit(_ROWS_JUDGED, self._skipped)
+            return tuple(first.aggregate(f"{plain} = {wanted}").fetchall()[0])
 
     def texts(self, name: str, most: int | None = None) -> list[str]:
         """Return a column's first `most` cells as written, one for each record; "" for a blank."""
@@ -227,14 +239,27 @@ class Table(Header):
         return read
 
     def _from_memory(self, label_at: Sequence[int], number_at: Sequence[int]) -> _Scan | None:
-        """Return what `_scan` would, if all is held as numbers and every row begins with one."""
-        held, coders = self._held, {at: cells.WholeNumbers(at) for at in label_at}
-        if not {0, *label_at, *number_at} <= held.keys() or not all(self._written):
+        """Return what `_scan` would, if the columns are plain and every row is plainly data."""
+        if not (self._held and all(self._written)):
             return None
-        if np.isnan(held[0]).any() or not all(coders[at].can_take(held[at]) for at in label_at):
+        held = {at: frames.plain_column(self._held[at]) for at in {0, *label_at, *number_at}}
+        if not all(isinstance(held[at], np.ndarray) for at in number_at):
             return None
-        arrays = [held[at] for at in label_at] + [held[at].astype(np.float64) for at in number_at]
-        return dict(coders), np.full(len(held[0]), Shape.DATA, np.int8), arrays
+        if not _begins_data(held[0], self._header_cells[0]):
+            return None
+        coders: dict[int, cells.Coder] = {}
+        arrays: list[Any] = []
+        for at in label_at:
+            if isinstance(column := held[at], frames.Texts):
+                listed = self._connection.sql("SELECT unnest(?) AS raw", params=[column.distinct])
+                coders[at], column = cells.Lexicon(listed), column.codes
+            elif column is not None and (whole := cells.WholeNumbers(at)).can_take(column):
+                coders[at] = whole
+            else:
+                return None
+            arrays.append(column)
+        arrays += [np.array(held[at], np.float64) for at in number_at]
+        return coders, np.full(len(self._held[0]), Shape.DATA, np.int8), arrays
 
     def _columns_of_integers(self, positions: Sequence[int]) -> dict[int, cells.WholeNumbers]:
         """Return a reader for each column whose first rows hold nothing but integers."""
@@ -258,7 +283,7 @@ class Table(Header):
         The label columns `plain` are taken to hold only integers, unless they turn out not to.
         """
         self._connection.execute("SET VARIABLE written = ?::VARCHAR[]", [self._header_cells])
-        coders: dict[int, cells.Coder] = dict(plain)
+        coders: dict[int, cells.WholeNumbers | cells.Surveyed] = dict(plain)
         coders |= cells.survey(self._connection, self._rows, {*label_at} - {*plain})
         doubt, codes = self._points_in_doubt, [coders[at].code_sql for at in label_at]
         numbers = [numerals.quick_sql(f"c{at}", self._is_text[at], doubt) for at in number_at]
@@ -339,6 +364,16 @@ class Shape(IntEnum):
     DATA = 1
     TOTAL = 2
     TOO_LONG = 3
+
+
+def _begins_data(first: frames.PlainColumn, header: str) -> bool:
+    """Return whether the first column alone shows that every row's `Shape` is `DATA`."""
+    if isinstance(first, frames.Texts):
+        odd = (
+            text < "!" or text == header or re.fullmatch(_TOTAL, text) for text in first.distinct
+        )
+        return not any(odd)
+    return first is not None and not np.isnan(first).any()
 
 
 def _shape_sql(headers: Sequence[str], is_text: Sequence[bool]) -> str:
