@@ -120,13 +120,18 @@ def test_threads_read_their_own_tables():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_child_forked_while_threads_read_can_read():
-    with ThreadPoolExecutor(2) as threads:
-        busy = threads.map(own_labels, range(10))
-        assert next(busy)
-        with multiprocessing.get_context("fork").Pool(1) as pool:
-            assert pool.apply_async(own_labels, [99]).get(60)
-        assert all(busy)
+def test_a_forked_child_reads_new_tables_and_those_that_were_open():
+    table = Table({"x": ["bus", "car"]}, "test")
+
+    def read():
+        assert own_labels(1)
+        assert list(table.read(["x"]).labels["x"].labels) == ["bus", "car"]
+
+    read()
+    (child := multiprocessing.get_context("fork").Process(target=read, daemon=True)).start()
+    child.join(60)
+    assert child.exitcode == 0
+    read()
 
 
 def test_nothing_of_a_table_is_left_in_the_shared_database(tmp_path):
