@@ -90,3 +90,10 @@ def test_the_command_adds_or_removes_it(tmp_path, monkeypatch, capsys):
         printed = json.loads(capsys.readouterr().out)
         found.append(("constant_test" in printed, "constant" in printed["weights"]))
     assert found == [(True, False), (False, True), (False, False)]
+
+
+def test_a_refit_adds_it_beside_a_penalty_by_name_and_holds_it_again():
+    fit = fitted(np.random.default_rng(0), -1.5).refit(l2={NAMES[0]: 2.0})
+    free = fit.refit(constant=True)
+    assert free.l2.tolist() == [2, 0, 0, 0]
+    np.testing.assert_allclose(free.refit(constant=False).weights, [*fit.weights, 0], atol=1e-5)

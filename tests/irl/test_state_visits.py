@@ -101,3 +101,50 @@ def test_what_visits_cannot_show_is_refused():
     ):
         with pytest.raises(ul.InputError, match=message):
             ul.maxent_irl(*arguments, **options)
+
+
+def test_visits_that_were_counted_in_another_way_are_refused():
+    mdp, features, visits = expert(0.9, 8, ["f"])
+    absorbed, unended = visits.copy(), visits * ~mdp.terminal
+    absorbed[:, -1] = visits[:, -1].cumsum()
+    discounted = visits * 0.9 ** np.arange(8)[:, None]
+    for wrong in absorbed, unended, discounted, visits / visits.sum(axis=1, keepdims=True):
+        with pytest.raises(ul.InputError, match="which no policy gives"):
+            ul.maxent_irl(mdp, features, wrong)
+    for horizon in 8, None:
+        mdp, features, visits = expert(0.9, horizon, ["f"])
+        with pytest.raises(ul.InputError, match="no visits to a terminal state"):
+            ul.maxent_irl(mdp, features, summed(mdp, visits) * ~mdp.terminal)
+    mdp, features, visits = expert(0.9, 8)
+    for wrong in visits.sum(axis=0), (500 * visits).round().sum(axis=0):
+        with pytest.raises(ul.InputError, match="plain counts"):
+            ul.maxent_irl(mdp, features, wrong)
+
+
+def test_sampled_and_rounded_visits_by_step_are_taken():
+    mdp, features, visits = expert(0.9, 8, ["f"])
+    log, counts = ul.simulate(mdp, ul.soft_value_iteration(mdp).policy, 200_000, seed=0), 0 * visits
+    deciding = ~mdp.terminal[log.states]
+    np.add.at(counts, (log.steps[deciding], log.states[deciding]), 1)
+    counts[1:, -1] = counts.sum(axis=1)[:-1] - counts.sum(axis=1)[1:]
+    for given in counts, visits.round(3):
+        np.testing.assert_allclose(ul.maxent_irl(mdp, features, given).weights, TRUE, atol=0.25)
+
+
+def test_a_square_of_visits_by_step_is_not_taken_for_states_and_actions():
+    rng = np.random.default_rng(0)
+    features, moves = rng.normal(size=(3, 2)), rng.dirichlet(np.ones(3), (3, 3))
+    mdp = ul.MDP(moves, features @ TRUE[:2], horizon=3, start=[0.6, 0.3, 0.1])
+    whole = ul.occupancy(mdp, ul.soft_value_iteration(mdp).policy, "per-step")
+    with pytest.raises(ul.InputError, match=r"Give the visits as \(3, 3, 1\)"):
+        ul.maxent_irl(mdp, features, whole.sum(axis=2))
+    for given in whole.sum(axis=2, keepdims=True), whole.sum(axis=0):
+        np.testing.assert_allclose(ul.maxent_irl(mdp, features, given).weights, TRUE[:2], atol=1e-5)
+
+
+def test_a_terminal_state_that_is_reached_only_at_the_horizon_needs_no_visits():
+    moves = np.zeros((4, 2, 4))
+    moves[0, [0, 1], [1, 2]] = moves[1:, :, 3] = 1
+    mdp = ul.MDP(moves, horizon=2, terminal=[3], start=[1, 0, 0, 0])
+    fit = ul.maxent_irl(mdp, {"left": [0, 1, 0, 0]}, ul.Occupancy([1, 0.75, 0.25, 0]))
+    np.testing.assert_allclose(fit.weights, np.log(3), atol=1e-6)

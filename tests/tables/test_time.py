@@ -130,3 +130,21 @@ def test_final_values_with_counted_transitions(tmp_path):
 def test_refusals(write, text, options, message):
     with pytest.raises(InputError, match=message):
         ul.read_mdp(write(text), **options)
+
+
+def test_steps_that_cannot_be_used_get_their_own_remedy(write):
+    with pytest.raises(InputError, match="such as 'year' is the step"):
+        ul.read_mdp(write(MOVES.replace("step", "year")), horizon=3)
+    log = {"step": [0, 1], "state": ["low", "high"], "action": ["grow", "wait"]}
+    with pytest.raises(InputError, match="Beside counted transitions, they cannot vary"):
+        ul.io.read_log(log, horizon=3, partial=write(MOVES))
+
+
+def test_one_shot_choices_get_their_own_remedies():
+    options = {"state": [1, 1, 2, 2], "action": list("abab"), "cost": [1, 2, 3, 1]}
+    chosen = {"state": [1, 1, 2], "action": list("abb")}
+    with pytest.raises(InputError, match="needs a state of its own"):
+        ul.fit_tables(chosen, features=options | {"state": [1] * 4}, discount=0)
+    fit = ul.fit_tables(chosen, features=options, discount=0)
+    with pytest.raises(InputError, match="new choice sets, give their options: --features"):
+        ul.io.read_like(fit, {"state": [3], "action": ["a"]})

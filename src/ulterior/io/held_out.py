@@ -12,9 +12,11 @@ from ulterior.io.steps.features import read_features
 from ulterior.io.steps.logs import StepFormat, read_steps
 from ulterior.io.tables.columns import shared_columns
 from ulterior.io.tables.sources import TableSource
+from ulterior.model.checking.binding import listed_in
 from ulterior.model.mdp import MDP
 from ulterior.routes.fitting import RouteFit
 
+_OWN_OPTIONS = "If these are new choice sets, give their options: --features (features= in Python)."
 _NO_FEATURES = (
     "Held-out data bring a table of features only if the fit is of one-shot choices, from such a "
     "table. Leave it out."
@@ -43,7 +45,12 @@ def read_for(fit: Any, source: TableSource, columns: dict[str, str], changes: An
 def _steps(fit: StepFit, source: TableSource, columns: dict[str, str], changes: Any) -> Any:
     form: Any = fit.step_format or StepFormat()  # A model file's record reads steps too.
     if (table := changes.pop("features", None)) is None:
-        return form.steps_for(fit, source, columns, changes)
+        try:
+            return form.steps_for(fit, source, columns, changes)
+        except InputError as error:
+            if not (fit.mdp.is_one_shot and listed_in(fit.mdp) in str(error)):
+                raise
+            raise InputError(f"{error} {_OWN_OPTIONS}") from None
     is_myopic = fit.mdp.discount == 0 or fit.mdp.horizon == 1
     if not (is_myopic and isinstance(fit, MaxEntFit) and isinstance(form, StepFormat)):
         raise InputError(_NO_FEATURES)

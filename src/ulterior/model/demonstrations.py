@@ -254,7 +254,7 @@ class Occupancy(Saveable):
 
     Attributes:
         masses: The discounted occupancy (S, A), or that of each step (H, S, A). Or visits to
-            states alone, (S,) or (H, S), if no feature depends on the action. Any scale will
+            states alone, (S,), (H, S) or (H, S, 1), if no feature uses the action. Any scale will
             do, except that a sum over time must count expected visits in one episode if the MDP
             has both a horizon and a way to end, or if the unseen actions decide whether it ends.
             A frame, a Series or a mapping is matched by its labels.

@@ -4,6 +4,7 @@ Elsewhere a constant changes no choice, so it is natural to leave it out. Here t
 and the other weights then have to explain the episodes' lengths as well.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -59,6 +60,11 @@ def with_constant(features: Features) -> Features:
     parts = [features.matrix, _ones(features)[:, None]]
     matrix = sparse.hstack(parts, "csr") if sparse.issparse(parts[0]) else np.hstack(parts)
     return replace(features, matrix=matrix, names=(*features.names, name))
+
+
+def constant_in(names: Sequence[str]) -> str | None:
+    """Return the name that `with_constant` gave, if it is among these."""
+    return next((name for name in ("step constant", "constant") if name in names), None)
 
 
 def _ones(features: Features) -> Floats:

@@ -19,6 +19,8 @@ from ulterior.model.mdp import MDP
 from ulterior.model.policies.tabular import TabularPolicy
 
 _TINY = float(np.finfo(float).tiny)
+_ROUNDING = 0.01  # As a share of the episodes.
+_FEW_ENDINGS = 0.05
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,15 @@ class Decisions:
     @classmethod
     def _of_occupancy(cls, mdp: MDP, grid: Floats) -> Self:
         shape = (mdp.n_states, mdp.n_actions)
+        if grid.shape == shape == (mdp.horizon, mdp.n_states) and _may_be_by_step(grid, mdp):
+            raise InputError(
+                f"The occupancy has shape {shape}, so it could be by state and action, or visits "
+                f"by step and state. Give the visits as {(*shape, 1)}, or the occupancy of each "
+                f"step as {(mdp.horizon, *shape)}."
+            )
         if grid.shape != shape and grid.shape != (mdp.horizon, *shape):
-            if grid.shape in (shape[:1], (mdp.horizon, mdp.n_states)):
-                return cls._of_visits(mdp, grid)
+            if grid.shape in (shape[:1], (mdp.horizon, shape[0]), (mdp.horizon, shape[0], 1)):
+                return cls._of_visits(mdp, grid.reshape(grid.shape[:2]))
             by_step = f" For each step, put an axis of {mdp.horizon} first." * bool(mdp.horizon)
             raise InputError(
                 f"The occupancy has shape {grid.shape}; give {shape}, or {shape[:1]} for visits "
@@ -84,10 +92,13 @@ class Decisions:
         if visits.ndim == 2:
             if not (n_episodes := visits[0].sum()):
                 raise InputError("The occupancy has no visits at step 0, where episodes start.")
+            _check_episodes_go_on(visits / n_episodes, mdp)
             mdp = mdp.replace(start=visits[0] / n_episodes)
             masses *= mdp.discount ** np.arange(len(masses))[:, None]
         elif mdp.horizon or np.allclose(mdp.discount * (mdp.ending - mdp.ending[firsts]), 0):
             n_episodes = _episodes_in(masses, mdp)
+        if visits.ndim == 1:
+            _check_discounted(visits, mdp)
         total, ended = visits.sum(), visits[..., mdp.terminal].sum()
         if not n_episodes and (total < 1 + 1e-6 or max(ended, total / _longest(mdp)) > 1 + 1e-6):
             raise InputError(
@@ -95,6 +106,8 @@ class Decisions:
                 "not those of one episode. In this MDP they do not show how long an episode lasts: "
                 "divide the discounted counts by the number of episodes."
             )
+        if visits.ndim == 1 and not ended:
+            _check_none_need_end(visits / (n_episodes or 1), mdp)
         keys = np.flatnonzero(masses)
         return cls(mdp, keys, masses.ravel()[keys] / (n_episodes or 1), False, states_only=True)
 
@@ -177,6 +190,62 @@ class Decisions:
         choices, chances = self.menus[0], policy.probabilities_of(*self.menus[1:])
         best = np.maximum.reduceat(chances, choices.offsets[:-1])[choices.menu_of]
         return np.asarray((chances / best)[choices.taken])
+
+
+def _may_be_by_step(grid: Floats, mdp: MDP) -> bool:
+    """Return whether a square occupancy starts and adds up as visits by step and state would."""
+    if len(grid) == 1 or not grid[0].any():
+        return False
+    visits = grid / grid[0].sum()
+    starts_so = mdp.start is None or np.allclose(visits[0], mdp.start, atol=0.1)
+    return starts_so and _unexplained(visits, mdp) is None
+
+
+def _unexplained(visits: Floats, mdp: MDP) -> int | None:
+    """Return the first step with more or fewer episodes than the step before can have left."""
+    for step in range(1, len(visits)):
+        onward, before = mdp.transitions_at(step - 1).sum(axis=1), visits[step - 1]
+        most = before @ mdp.pairs.any_by_state(onward > 0)
+        least = before @ ~mdp.pairs.any_by_state(onward < 1 - _ROUNDING)
+        if not least - _ROUNDING <= visits[step].sum() <= most + _ROUNDING:
+            return step
+    return None
+
+
+def _check_episodes_go_on(visits: Floats, mdp: MDP) -> None:
+    if step := _unexplained(visits, mdp):
+        raise InputError(
+            f"For each episode, the visits add up to {visits[step - 1].sum():.3g} at step "
+            f"{step - 1} and {visits[step].sum():.3g} at step {step}, which no policy gives. Count "
+            "each episode once at every step until it ends, with no discount, and once in the "
+            "terminal state that it reaches."
+        )
+
+
+def _check_discounted(visits: Floats, mdp: MDP) -> None:
+    """Raise if a sum over time is plainly of whole counts, or of each step's whole chance."""
+    if mdp.discount in (0, 1) or mdp.horizon == 1 or np.isclose(visits.sum(), _longest(mdp)):
+        return
+    if not (visits % 1).any() or np.isclose(visits.sum(), mdp.horizon or np.nan):
+        raise InputError(
+            f"These visits, which add up to {visits.sum():g}, look like plain counts. At a "
+            f"discount of {mdp.discount:g}, one at step h must count as {mdp.discount:g}^h"
+            f"{'; or give the visits at each step' * bool(mdp.horizon)}. If they are weighted so "
+            "already, give those of an average episode."
+        )
+
+
+def _check_none_need_end(visits: Floats, mdp: MDP) -> None:
+    """Raise if many episodes must have reached a terminal state, though none was visited."""
+    if mdp.varies or not mdp.terminal.any():
+        return
+    least = np.minimum.reduceat(mdp.pair_transitions @ (1.0 * mdp.terminal), mdp.pairs.offsets[:-1])
+    too_late = mdp.discount ** (mdp.horizon - 1) * least.max() if mdp.horizon else 0
+    if mdp.discount * (visits @ least - too_late) > _FEW_ENDINGS:
+        raise InputError(
+            "The occupancy has no visits to a terminal state, though episodes from these states "
+            "reach one whatever is chosen. Count each episode once in the state where it ends."
+        )
 
 
 def _episodes_in(masses: Floats, mdp: MDP) -> float | None:

@@ -26,7 +26,12 @@ from ulterior.estimate.inference import ErrorKind
 from ulterior.estimate.linear_fit import LinearFit
 from ulterior.estimate.objective import MOST_WEIGHTS_FOR_MATRIX, finite_at
 from ulterior.estimate.optimiser import MAX_ITERATIONS
-from ulterior.imitate.maxent.constant import ConstantTest, needs_constant, with_constant
+from ulterior.imitate.maxent.constant import (
+    ConstantTest,
+    constant_in,
+    needs_constant,
+    with_constant,
+)
 from ulterior.imitate.maxent.counted_moves import (
     CountedMoves,
     check_countable,
@@ -218,6 +223,10 @@ class MaxEntFit(StepFit, LinearFit):
             # Weights that ran off would be a start with no curvature left to steer by.
             afresh = self.unbounded or options.get("constant")
             features, same["initial"] = self.features, None if afresh else self.weights
+            if np.ndim(same["l2"]):  # By name, since a constant may join them.
+                same["l2"] = dict(zip(self.names, same["l2"], strict=True))
+            if options.get("constant") is False and (name := constant_in(self.names)):
+                options["fixed"] = {**(options.get("fixed", same["fixed"]) or {}), name: 0.0}
         else:
             same |= {"fixed": None, "l2": 0.0}
         shown = self.demonstrations if demonstrations is None else demonstrations

@@ -94,7 +94,7 @@ def read_features(
     slots = 1 + times_in_model(read, n_steps, first_step) if n_steps else 0
     row_of = np.full((1 + n_steps, len(mdp.pairs) if by_pair else mdp.n_states), -1)
     row_of[slots, owners] = np.arange(read.n_rows)
-    _check_repeats(read, mdp.pairs, values, row_of[slots, owners], states, by_pair)
+    _check_repeats(read, mdp, values, row_of[slots, owners], states, by_pair)
     row_of = np.where(row_of[1:] < 0, row_of[0], row_of[1:]) if n_steps else row_of
     missing = row_of < 0
     if mdp.offered is not None:  # What is not on offer needs no row, and takes another step's.
@@ -185,19 +185,23 @@ def _owners(read: Records, mdp: MDP, by_pair: bool) -> tuple[Ints, Ints]:
 
 
 def _check_repeats(
-    read: Records, pairs: Pairs, values: Floats, kept: Ints, states: Ints, by_pair: bool
+    read: Records, mdp: MDP, values: Floats, kept: Ints, states: Ints, by_pair: bool
 ) -> None:
     """Raise if another row was `kept` in any's place, unless a like row of a terminal state."""
+    pairs = mdp.pairs
     rows = np.flatnonzero(kept != np.arange(len(kept)))
     kept, states = kept[rows], states[rows]
     excused: Bools = pairs.terminal[states] & by_pair
     if not excused.all():
         at = excused.argmin()
+        by_step = "Features that vary with the step need a horizon, and a column step."
+        if mdp.is_one_shot:
+            by_step = "Each set of options on offer needs a state of its own."
         raise read.fault(
             kept[at],
             f"this repeats {read.place(rows[at])}, for state {pairs.state_labels[states[at]]!r}. "
             f"Give one row for each {'pair' if by_pair else 'state, or add an action column'}. "
-            "Features that vary with the step need a horizon, and a column step.",
+            + by_step,
         )
     if (differs := (values[rows] != values[kept]).any(axis=1)).any():
         at = differs.argmax()

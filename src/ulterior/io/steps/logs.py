@@ -120,7 +120,7 @@ def read_log(
     mdp = count_mdp(
         log,
         rewards=None if rewards is None else read.numbers[rewards][rows],
-        partial=given and given.rows(states, actions),
+        partial=given and given.rows(states, actions, terminal),
         unavailable=listed,
         unseen_unavailable=unseen_unavailable,
         discount=discount,

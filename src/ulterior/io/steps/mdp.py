@@ -76,19 +76,32 @@ class TransitionTable:
         self.states = read.labels["state"].labels.union(read.labels["next_state"].labels)
         self.actions = read.labels["action"].labels
 
-    def rows(self, states: Labels, actions: Labels) -> Rows:
-        """Return its rows, under labels that include its own."""
-        return self._rows(self._entries(states, actions), states, actions)
+    def rows(self, states: Labels, actions: Labels, terminal: Any) -> Rows:
+        """Return its rows, under labels that include its own, to go beside counted ones."""
+        rows = self._rows(self._entries(states, actions), states, actions)
+        if self._table.has("step") and (repeated := _repeated(rows, terminal)):
+            raise InputError(
+                f"{self._table.name}: {repeated}. Beside counted transitions, they cannot vary "
+                "with the step: give one step's, or a full transitions table."
+            )
+        return rows
 
     def over_time(
         self, horizon: int | None, first_step: int | None, terminal: Any
     ) -> Rows | Iterator[Rows]:
         """Return its rows; or each step's, if a pair has probabilities for more than one."""
-        table, rows = self._table, self.rows(self.states, self.actions)
+        table, labels = self._table, (self.states, self.actions)
+        rows = self._rows(self._entries(*labels), *labels)
         if not table.has("step"):
+            spare = table.others(*_LABELS, "probability", "reward") if horizon else []
+            if spare and (repeated := _repeated(rows, terminal)):
+                raise InputError(
+                    f"{table.name}: {repeated}. List every next state once; or if a column such as "
+                    f"{spare[0]!r} is the step, call it step, or use --column step=YOURS "
+                    "(columns= in Python)."
+                )
             return rows
-        counted = ~terminal_mask(terminal, self.states)[rows.states] & (rows.rewards > -np.inf)
-        if not (repeated := counted & (rows.matrix.sum(axis=1) > 1 + SUM_TOLERANCE)).any():
+        if not (repeated := _repeated(rows, terminal)):
             if horizon is not None:
                 table.say(
                     f"{table.name}: no pair is listed for two steps, so the column "
@@ -97,8 +110,7 @@ class TransitionTable:
             return rows
         if horizon is None:
             raise InputError(
-                f"{table.name}: the probabilities of {rows.describe(repeated.argmax())} sum to "
-                "more than 1. If they vary with the step, give a horizon."
+                f"{table.name}: {repeated}. If they vary with the step, give a horizon."
             )
         read = table.read(numbers=["step"], blank_ok=["step"])
         return self._by_step(times_in_model(read, horizon, first_step), horizon, first_step or 0)
@@ -132,6 +144,14 @@ class TransitionTable:
         codes, labels = self._read.labels["next_state"]
         found = labels.find([state])[0]
         return self._read.place((codes == found).argmax()) if found >= 0 else None
+
+
+def _repeated(rows: Rows, terminal: Any) -> str:
+    """Return which pair has more than one step's probabilities, for a message; or ""."""
+    counted = ~terminal_mask(terminal, rows.state_labels)[rows.states] & (rows.rewards > -np.inf)
+    if not (over := counted & (rows.matrix.sum(axis=1) > 1 + SUM_TOLERANCE)).any():
+        return ""
+    return f"the probabilities of {rows.describe(over.argmax())} sum to more than 1"
 
 
 def is_table(start: Any) -> bool:
