@@ -69,6 +69,11 @@ def xlogit():
         for name, kind, target in ("electricity", "long", 2), ("swissmetro", "swissmetro", None):
             model = MODELS / f"{name}.toml"
             side_by_side(name, data / PANELS[name], model, f"xlogit_{kind}", 20, target)
+        with tempfile.TemporaryDirectory() as folder:
+            table, path = pd.read_csv(data / PANELS["electricity"]), Path(folder, "named.csv")
+            table.assign(alt="supplier " + table.alt.astype(str)).to_csv(path, index=False)
+            model = tomllib.loads((MODELS / "electricity.toml").read_text())
+            side_by_side("electricity, with text labels", path, model, "xlogit_long", 20)
 
 
 def million_choices():

@@ -67,7 +67,7 @@ class Decisions:
             )
         if grid.shape != shape and grid.shape != (mdp.horizon, *shape):
             if grid.shape in (shape[:1], (mdp.horizon, shape[0]), (mdp.horizon, shape[0], 1)):
-                return cls._of_visits(mdp, grid.reshape(grid.shape[:2]))
+                return cls._of_visits(mdp, grid[..., 0] if grid.ndim == 3 else grid)
             by_step = f" For each step, put an axis of {mdp.horizon} first." * bool(mdp.horizon)
             raise InputError(
                 f"The occupancy has shape {grid.shape}; give {shape}, or {shape[:1]} for visits "

@@ -58,7 +58,7 @@ def connection_for(source: TableSource) -> duckdb.DuckDBPyConnection:
         is_small = is_plain and Path(source).stat().st_size < _FEW_BYTES
     else:
         column = next(iter(source.values()), ()) if isinstance(source, Mapping) else source
-        shape = (len(column),) if isinstance(column, list) else getattr(column, "shape", ())
+        shape: Any = (len(column),) if isinstance(column, list) else getattr(column, "shape", ())
         is_small = len(shape) > 0 and shape[0] < FEW_ROWS
     return connect_shared() if is_small else connect()
 

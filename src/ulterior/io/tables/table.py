@@ -158,7 +158,7 @@ class Table(Header):
             return False
         if at in self._opened.value_labels or not self._is_text[at]:
             return at in self._opened.value_labels
-        if self._begins_with_numbers[at]:
+        if all(self._is_text) and self._begins_with_numbers[at]:
             return False
         with reading(self.name):
             below = self._rows.limit(2**62, self._skipped).project(f"trim(c{at}) AS cell")
@@ -174,7 +174,7 @@ class Table(Header):
     @cached_property
     def _begins_with_numbers(self) -> tuple[bool, ...]:
         """Whether all the cells by which each column is judged are plain numbers, in one query."""
-        cell = "COLUMNS(*)::VARCHAR"
+        cell = "COLUMNS(*)"
         plain = f"count(CASE WHEN NOT contains({cell}, '_') THEN TRY_CAST({cell} AS DOUBLE) END)"
         wanted = f"CASE WHEN count(*) < {_ROWS_JUDGED} THEN count({cell}) ELSE count(*) END"
         with reading(self.name):
