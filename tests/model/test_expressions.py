@@ -9,6 +9,7 @@ import pytest
 
 import ulterior as ul
 from ulterior.model.expressions import Rows, parse, split_outside, text_column
+from ulterior.model.labels import LabelColumn
 from ulterior.model.recipe import FeatureRecipe
 from ulterior.routes import Network, RouteFeatures, RouteModel
 
@@ -160,6 +161,8 @@ def test_a_category_is_matched_as_any_label_is(cell, typed):
     network = Network.of([0, 1, 2], [1, 2, 0], {"t": [cell, "other", "other"]})
     features = RouteFeatures.of(network, [f"t={typed}", f"t == '{typed}'"])
     assert features.matrices(network).links.toarray().tolist() == [[1, 1], [0, 0], [0, 0]]
+    with pytest.raises(ul.InputError, match="no category follows the ="):
+        RouteFeatures.of(network, "t=")
     with pytest.raises(ul.InputError, match="Spell them alike"):
         recipe(rows(t=["1", "1.0", "a"]), t="t")
 
@@ -199,3 +202,20 @@ def test_a_released_route_model_keeps_its_odd_names_and_categories():
     assert features.remarks() == ["The weights of in are relative to its commonest category, 'a'."]
     expected = [[0, 0, 1, 0], [0, 0, 2, 1], [0, 1, 0, 1], [1, 0, 0, 0]]
     assert features.matrices(model.network).links.toarray().tolist() == expected
+
+
+def test_long_whole_numbers_are_matched_exactly_or_refused():
+    ids = [2**53, 2**53 + 1]
+    for column in LabelColumn.of(np.array(ids)), text_column(np.array(ids, str)):
+        table = Rows(2, lambda _, column=column: column, str)
+        for text in f"id == {ids[1]}", f"{ids[1]} == id", f"id in (1, {ids[1]})":
+            assert parse(text).numbers(table).tolist() == [0, 1]
+    with pytest.raises(ul.InputError, match="only about 15 digits"):
+        parse(f"id == {ids[1]}").numbers(rows(id=ids))
+    assert parse(f"{10**30} / x").numbers(rows(x=[1e30])).tolist() == [1]
+
+
+def test_text_may_stand_in_brackets_and_has_no_order():
+    assert parse("t == ('bus')").numbers(rows(t=MODE)).tolist() == [1, 0, 1, 0]
+    with pytest.raises(ul.InputError, match="In t < 'b', < is given text, which has no order"):
+        parse("t < 'b'").numbers(rows(t=MODE))

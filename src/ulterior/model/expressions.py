@@ -24,6 +24,7 @@ Column: TypeAlias = Floats | LabelColumn
 
 MOST_CHARACTERS, MOST_DEPTH = 4000, 30
 
+_EXACT = 2**53  # Below this, a float holds every whole number.
 _WORD = r"[^\W\d]\w*"
 _QUOTED = "|".join(f"{mark}(?:[^{mark}]|{mark}{mark})*{mark}" for mark in "\"'`")
 _NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
@@ -120,7 +121,9 @@ class Expression(NamedTuple):
         if isinstance(found, str):
             codes, labels = text_column(np.array([found]))
             return LabelColumn(np.broadcast_to(codes, rows.count), labels)
-        return found if isinstance(found, LabelColumn) else np.broadcast_to(found, rows.count)
+        if isinstance(found, LabelColumn):
+            return found
+        return np.broadcast_to(self._as_numbers(found), rows.count)
 
     def numbers(self, rows: Rows) -> Floats:
         """Return each row's number, or name a row where it is blank or not finite."""
@@ -180,9 +183,14 @@ class Expression(NamedTuple):
         b = self.parts[0]._evaluate(rows)
         for operator, left, right in zip(self.value, self.parts, self.parts[1:], strict=False):
             a, b = b, right._evaluate(rows)
-            if right.kind in ("list", "constant") and operator not in _ORDERINGS:
+            if operator in _ORDERINGS and (isinstance(a, str) or isinstance(b, str)):
+                raise InputError(
+                    f"In {self.text}, {operator} is given text, which has no order. Compare "
+                    'numbers, without quotes; or list the categories, as in type in ("a", "b").'
+                )
+            if operator not in _ORDERINGS and (right.kind == "list" or not right.names):
                 found = left._among(a, b if right.kind == "list" else [b])
-            elif operator not in _ORDERINGS and isinstance(a, str):
+            elif operator not in _ORDERINGS and isinstance(a, str | int):
                 found = right._among(b, [a])
             elif operator not in _ORDERINGS and is_text(a) and is_text(b):
                 same = np.append(a.labels.find(b.labels.values), BLANK)[b.codes] == a.codes
@@ -199,9 +207,15 @@ class Expression(NamedTuple):
         if isinstance(values, str):
             return np.float64(label_key(values) in keys)
         if_blank = 1.0 if "" in keys else 0.0 if not keys - {""} else np.nan
-        if is_text(values):
+        is_long = any(key.isdecimal() and float(key) >= _EXACT for key in keys)
+        if is_text(values) or (is_long and isinstance(values, LabelColumn)):
             found = [label_key(label) in keys for label in values.labels]
             return np.append(found, if_blank)[values.codes]
+        if is_long:
+            raise InputError(
+                f"{self.text} is read as numbers, which hold only about 15 digits, so it cannot be "
+                f"matched with {max(keys, key=len)}. Give such labels a letter, or shorten them."
+            )
         numbers = self._as_numbers(values)
         wanted = [as_number(self.text, key) for key in keys - {""}]
         return np.where(np.isnan(numbers), if_blank, np.isin(numbers, wanted))
@@ -213,7 +227,7 @@ class Expression(NamedTuple):
                 '"bus". A column\'s name takes `back-quotes`, or none.'
             )
         if not isinstance(values, LabelColumn):
-            return values
+            return np.float64(values) if isinstance(values, int) else values
         labels = values.labels.values
         numbers = labels == "true" if labels.dtype.kind == "U" else labels
         return np.append(numbers, np.nan)[values.codes]
@@ -303,6 +317,8 @@ class _Parser:
             inside = self._arguments()
             if len(inside) > 1:
                 raise self._fault("a list can only follow `in`. For a decimal mark, use a point.")
+            if inside[0].kind == "constant":
+                return self._node("constant", first, inside[0].value)
             return self._node("()", first, None, *inside)
         is_word = re.fullmatch(_WORD, token) and token not in _KEYWORDS
         if not (is_word or re.fullmatch(f"{_NUMBER}|{_QUOTED}", token)):
@@ -312,7 +328,8 @@ class _Parser:
             kind = "name" if token[0] == "`" else "constant"
             return self._node(kind, first, token[1:-1].replace(token[0] * 2, token[0]))
         if not is_word:
-            return self._node("constant", first, np.float64(token))
+            is_long = token.isdecimal() and _EXACT <= float(token) < np.inf  # It may be a label.
+            return self._node("constant", first, int(token) if is_long else np.float64(token))
         if self._token != "(":
             return self._node("name", first, token)
         if token not in (known := [*_FUNCTIONS, "min", "max", "category"]):

@@ -136,6 +136,8 @@ def _factors(network: Network, text: str) -> list[Factor]:
             name = quoted(attribute_name(network, name.strip()))
         elif parse(name).kind in ("or", "and", "comparison", "sum") or parse(name).value == "not":
             return [(text, None)]
+        if category and not "=".join(category).strip():
+            raise InputError(f"In {text!r}, no category follows the =. Give one, or drop the =.")
         factors.append((name.strip(), label_key("=".join(category)) or None))
     return factors
 
