@@ -287,6 +287,7 @@ X = {"x": {"given": []}}
         ({"features": {"f": {"2": "x"}}}, "features.f.2: there is no action '2'"),
         ({"available": {"1": "x == 0"}}, "row 2: action 1 is chosen, but available.1 is 'x == 0'"),
         ({"available": {"0": "x", "1": "x"}}, "available: no action is on offer in the state x=0"),
+        ({"terminal": "x >= 0"}, "terminal is 'x >= 0', which holds in every row"),
         ({"where": "x > 5"}, "where: x > 5 holds for no row"),
         ({"where": "cost > 0"}, "where: cost is blank at .*row 3"),
     ],

@@ -232,7 +232,7 @@ def _loose_levels(
         return np.zeros(here.shape[1], np.bool_)
     # A small entry of a column is judged against the column's largest.
     edges = np.cumsum([0, *[1] * len(like.totals), *map(len, like.places.values())])
-    largest = np.maximum.reduceat(np.abs(here).max(axis=0), edges[:-1])
+    largest = np.fmax.reduceat(np.abs(here).max(axis=0), edges[:-1])
     tolerance = NUDGE * unseen.precision * np.repeat(largest + 1e-2, np.diff(edges))
     at = worlds.parameters.copy()
     at[: len(unseen.direction)] += NUDGE * unseen.direction

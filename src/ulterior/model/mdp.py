@@ -58,6 +58,7 @@ class MDP(Saveable):
         pair_rewards: Each pair's expected reward; shape (H, pairs) if they vary.
         layers: Each step's layer, if the transitions vary.
         offered: Whether each pair is available at each step, shape (H, pairs), if that varies.
+        built_from: If only what can happen within the horizon was built, each state's first step.
         can_end: Whether any row sums to less than 1.
         counts: If the transitions were counted from a log, the steps behind each pair's row.
         factors: In place of `counts`, the counted distributions whose products the transitions are.
@@ -85,6 +86,7 @@ class MDP(Saveable):
     final_values: Floats | None = None
     layers: Ints | None = None
     offered: Bools | None = None
+    built_from: Ints | None = None
 
     def __init__(
         self,
@@ -186,6 +188,8 @@ class MDP(Saveable):
         discount, horizon = assembly.check_timing(
             changes.pop("discount", self.discount), changes.pop("horizon", self.horizon)
         )
+        if self.built_from is not None:
+            self._check_built(discount, horizon, changes.get("final_values"))
         changed = copy.copy(self)
         vars(changed).update(discount=discount, horizon=horizon)
         if horizon is None:
@@ -204,6 +208,21 @@ class MDP(Saveable):
         for name, steps in changed._by_step.items():
             timing.check_length(_CALLED[name], len(steps), horizon)
         return changed
+
+    def _check_built(self, discount: float, horizon: int | None, final_values: Any) -> None:
+        """Raise if these would look further ahead than the moves were built."""
+
+        def n_moves(horizon: int | None, final_values: Any) -> float:
+            return (horizon or np.inf) - (final_values is None)
+
+        built = n_moves(self.horizon, self.final_values) if self.pair_transitions.nnz else 0
+        final_values = self.final_values if final_values is None else final_values
+        if discount > 0 and n_moves(horizon, final_values) > built:
+            raise InputError(
+                "This MDP holds only the states and moves that its model file needed, so it cannot "
+                "look further ahead. Fit the panel again, with the horizon, discount or "
+                "final_value that you want."
+            )
 
     def _with(self, **attributes: Any) -> Self:
         return self.from_saved_fields(self.saved_fields() | attributes)

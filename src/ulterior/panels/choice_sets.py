@@ -21,7 +21,7 @@ from ulterior.model.mdp import MDP
 from ulterior.model.pairs import Pairs
 from ulterior.panels.features import Reading, actions_in, changed, offered, times_taken
 from ulterior.panels.model_file import ModelFile
-from ulterior.panels.reading import columns_of, combined, is_every_row, rows_for, some
+from ulterior.panels.reading import PanelRows, columns_of, combined, is_every_row, rows_for, some
 from ulterior.panels.states import mdp_of
 
 
@@ -93,13 +93,14 @@ class ChoiceSets(Saveable):
 
 
 def read_choices(
-    read: Records,
+    panel: PanelRows,
     model: ModelFile,
     form: StepFormat,
     actions: Labels | None = None,
     with_choices: bool = True,
 ) -> Reading:
     """Return the choices in a table, and their options. For new rows, `actions` are the fit's."""
+    read = panel.read
     if with_choices and (blank := read.labels["action"].codes == BLANK).any():
         remedy = "To leave such rows out, give where = 'action != \"\"'."
         raise read.fault(blank.argmax(), f"{read.table.header('action')} is blank. {remedy}")

@@ -112,16 +112,17 @@ class Dynamics:
     def given(self, key: str, codes: Ints, actions: Ints, step: Any) -> list[Floats]:
         """Return what the distribution `key` depends on, for these pairs."""
         rows = self.rows(codes, actions, step)
-        values = [each.values(rows) for each in self._given(key)]
+        values = [each.values(rows) for each in self.given_to(key)]
         found = [
             value.codes.astype(np.float64) if isinstance(value, LabelColumn) else each.numbers(rows)
-            for each, value in zip(self._given(key), values, strict=True)
+            for each, value in zip(self.given_to(key), values, strict=True)
         ]
         if key == ENDING and self.is_sure is not None:
             found[1:] = [np.where(self.is_sure[actions], 0, each) for each in found[1:]]
         return found
 
-    def _given(self, key: str) -> Sequence[Expression]:
+    def given_to(self, key: str) -> Sequence[Expression]:
+        """Return the expressions on which the distribution `key` depends."""
         variables = self.model.variables
         if key != ENDING:
             return next(variable.given for variable in variables if variable.key == key)
@@ -185,11 +186,11 @@ class Dynamics:
         cells = self.counted[key].find(self.given(key, codes, actions, step), len(codes))
         if (cells < 0).any():
             rows = self.rows(codes, actions)
-            names = listing(dict.fromkeys(each.text for each in self._given(key))) or "nothing"
+            names = listing(dict.fromkeys(each.text for each in self.given_to(key))) or "nothing"
             remedy = "Give it fewer things to depend on" + (
                 ', use wider bins or moves = "increments", or give a rule' * (key != ENDING)
             )
-            when = f", at step {step}" * self.model.uses_step(*self._given(key))
+            when = f", at step {step}" * self.model.uses_step(*self.given_to(key))
             raise InputError(
                 f"given {names}, the panel never shows what follows {rows.places(cells < 0)}"
                 f"{when}, and nothing is invented. {remedy}. If an action is not on offer there, "
@@ -217,21 +218,29 @@ class Dynamics:
 
 
 def count_moves(
-    dynamics: Dynamics, seen: Ints, log: Demonstrations, place: Callable[[Any], str]
+    dynamics: Dynamics,
+    seen: Ints,
+    log: Demonstrations,
+    going_on: Bools,
+    place: Callable[[Any], str],
 ) -> tuple[Dynamics, Factors | None]:
     """Return the dynamics with their distributions, and the counts of those, as yet with no terms.
 
     `seen` holds the codes of the log's states. Rules and fixed variables are checked instead.
+    After the steps in `going_on`, the episode did not end, though its next row is left out.
     """
     model, terminal = dynamics.model, dynamics.terminal(seen)
-    check_ends_countable(log, terminal)
+    if log.episodes == "ended":
+        known = np.where(going_on, log.states, log.next_states)
+        check_ends_countable(log.replace(next_states=known), terminal)
     ahead, weights = outcomes(log, model.horizon, terminal), log.counted_weights(slice(None))
-    rows = np.flatnonzero((ahead != UNKNOWN) & ~terminal[log.states] & (weights > 0))
+    rows = np.flatnonzero(((ahead != UNKNOWN) | going_on) & ~terminal[log.states] & (weights > 0))
     # Expressions are evaluated once for each distinct case, and not for each row.
     keys = [log.states, log.actions] + [log.steps] * model.moves_vary
     examples, cases = combined([key[rows] for key in keys], len(rows))
     states, actions, steps = (of[rows[examples]] for of in (log.states, log.actions, log.steps))
-    codes, ends = seen[states], ahead[rows] == ENDED
+    codes, unseen = seen[states], going_on[rows]
+    ends = (ahead[rows] == ENDED) & ~unseen
     dynamics = replace(dynamics, counted={})
     starts, picked = [0], []
 
@@ -250,23 +259,32 @@ def count_moves(
         dynamics = replace(dynamics, is_sure=~(shown[0] & shown[1]))
         with at_key(ENDING):
             count(ENDING, dynamics.given(ENDING, codes, actions, steps), ends.astype(np.int32))
-        rows, (going_on, cases) = rows[~ends], distinct(cases[~ends])
-        codes, actions, steps = codes[going_on], actions[going_on], steps[going_on]
+    if (unseen := unseen | ends).any():
+        rows, (moved, cases) = rows[~unseen], distinct(cases[~unseen])
+        codes, actions, steps = codes[moved], actions[moved], steps[moved]
+    arrives = terminal[ahead[rows]]
     for at, domain in enumerate(dynamics.domains):
         variable, after = domain.variable, seen[:, at][ahead[rows]]
+        # A terminal row's other values are often fillers, which say nothing of how they move.
+        fillers = arrives & (variable.name in model.beside_terminal)
         with at_key(variable.key):
             if variable.is_counted:
                 begun = dynamics.after_reset(at, codes, actions, steps)
                 given = dynamics.given(variable.key, begun, actions, steps)
-                if variable.moves == "counted":
-                    count(variable.key, given, after)
-                else:
-                    cells, before = combined(given, len(codes))[1][cases], begun[:, at][cases]
-                    kept = uncensored(cells, before, after, len(domain))
-                    count(variable.key, given, after - before, kept)
+                cells, kept = combined(given, len(codes))[1][cases], ~fillers
+                if fillers.any():  # Unless the distribution has nothing else.
+                    kept |= np.bincount(cells, kept)[cells] == 0
+                if variable.moves == "increments":
+                    before = begun[:, at][cases]
+                    kept[kept] = uncensored(cells[kept], before[kept], after[kept], len(domain))
+                    after = after - before
+                if variable.reset and not variable.is_binned:
+                    resets = holds(variable.reset, dynamics.rows(codes, actions, steps))[cases]
+                    domain.check_reset(cells[kept], after[kept], resets[kept])
+                count(variable.key, given, after, slice(None) if kept.all() else kept)
                 continue
             due = dynamics.by_rule(at, codes, actions, steps)[cases]
-            if (wrong := due != after).any():
+            if (wrong := (due != after) & ~fillers).any():
                 row = wrong.argmax()
                 said, was = texts_of(domain.values[[due[row], after[row]]])
                 raise InputError(

@@ -18,7 +18,7 @@ from ulterior.model.expressions import Column, Expression, Rows
 from ulterior.model.features import Features
 from ulterior.model.labels import Labels, label_array
 from ulterior.model.mdp import MDP
-from ulterior.model.recipe import FeatureRecipe
+from ulterior.model.recipe import FeatureRecipe, check_texts
 from ulterior.panels.model_file import TIMES, ModelFile, at_key, feature_key
 from ulterior.panels.reading import holds, rows_for, some
 
@@ -33,6 +33,7 @@ class Reading(NamedTuple):
         rows: The MDP's pairs, for expressions.
         log: The decisions, if they were read.
         asked: Otherwise, for each option in each row, the row's record, the pair and the step.
+        blank_at_end: The variables that terminal rows leave blank.
     """
 
     space: Any
@@ -40,6 +41,7 @@ class Reading(NamedTuple):
     rows: Rows
     log: Any = None
     asked: Any = None
+    blank_at_end: frozenset[str] = frozenset()
 
 
 def actions_in(read: Records, model: ModelFile) -> Labels:
@@ -125,16 +127,19 @@ class PanelFeatures(Saveable):
 
     Attributes:
         parts: Each recipe, after its key and the action that it is for. A feature that depends on
-            the action is 0 in a terminal state, where there is none.
+            the action is 0 in a terminal state, as is one of a variable that is blank there.
     """
 
     parts: tuple[tuple[str, int, FeatureRecipe], ...]
 
     @classmethod
-    def found(cls, model: ModelFile, labels: Labels, rows: Rows, actions: Ints) -> Self:
-        """Return the recipes, with the categories found among these pairs."""
-        codes, parts = _action_codes(model, labels), []
-        rows_at = _scopes(model, rows, actions)
+    def found(cls, model: ModelFile, reading: Reading) -> Self:
+        """Return the recipes, with the categories found among a panel's pairs."""
+        codes, parts = _action_codes(model, reading.mdp.actions), []
+        rows_at = _scopes(model, reading.rows, reading.mdp.pairs.actions)
+        for key, condition in [*model.of_states(), *model.of_offers()]:
+            with at_key(key):
+                check_texts(condition, reading.rows)
 
         def part(name: str, action: str | None, known: dict[str, tuple[str, ...]]) -> FeatureRecipe:
             expression = model.features[name][action]
@@ -145,7 +150,8 @@ class PanelFeatures(Saveable):
 
         def scope(name: str, action: str | None) -> int:
             uses = map(model.meaning, model.features[name][action].names)
-            return codes[action] if action else _ANY_ACTION if "action" in uses else _EVERYWHERE
+            unknown_at_end = {"action", *reading.blank_at_end}.intersection(uses)
+            return codes[action] if action else _ANY_ACTION if unknown_at_end else _EVERYWHERE
 
         for name, by_action in model.features.items():
             recipes = {action: part(name, action, {}) for action in by_action}

@@ -20,7 +20,7 @@ from ulterior.model.expressions import is_text
 from ulterior.panels.choice_sets import read_choices
 from ulterior.panels.features import PanelFeatures
 from ulterior.panels.model_file import ModelFile, contents_of
-from ulterior.panels.reading import read_panel
+from ulterior.panels.reading import columns_of, read_panel
 from ulterior.panels.record import Panel
 from ulterior.panels.states import read_states
 from ulterior.plan.soft_values import soft_value_iteration
@@ -58,13 +58,11 @@ def fit_panel(panel: TableSource, model: FilePath | Mapping[str, Any], **options
     checked = ModelFile.of(contents)
     options |= {key: getattr(checked, key) for key in ("columns", "first_step", "episodes")}
     form = StepFormat.taken_from(options)
-    read = read_panel(panel, checked, form)
-    texts = tuple(
-        name for name, each in read.labels.items() if is_text(each) and name not in read.numbers
-    )
-    found = (read_states if checked.variables else read_choices)(read, checked, form)
-    del read  # A long panel has no memory to spare.
-    recipes = PanelFeatures.found(checked, found.mdp.actions, found.rows, found.mdp.pairs.actions)
+    rows = read_panel(panel, checked, form)
+    texts = tuple(name for name, each in columns_of(rows.read).items() if is_text(each))
+    found = (read_states if checked.variables else read_choices)(rows, checked, form)
+    del rows  # A long panel has no memory to spare.
+    recipes = PanelFeatures.found(checked, found)
     features, notes = recipes.of(checked, found), recipes.remarks()
     if options.get("constant") is None and not checked.may_add_constant:
         options["constant"] = False

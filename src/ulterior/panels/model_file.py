@@ -183,6 +183,12 @@ class ModelFile:
         """Whether the transitions, or the actions on offer, vary with the step."""
         return self.uses_step(*(each for _, each in self.of_moves()), *self.available.values())
 
+    @cached_property
+    def beside_terminal(self) -> set[str]:
+        """If there are terminal states, the variables that have no say in which they are."""
+        deciding = {self.meaning(name) for each in self.terminal for name in each.names}
+        return {each.name for each in self.variables if self.terminal} - deciding
+
     def meaning(self, name: str) -> str:
         """Return a name's state variable; or action, step or "written step"; or else the name."""
         declared = [variable.name for variable in self.variables]
@@ -203,6 +209,10 @@ class ModelFile:
         for name, by_action in self.features.items():
             for action, expression in by_action.items():
                 yield feature_key(name, action), expression
+        yield from self.of_offers()
+
+    def of_offers(self) -> Iterator[tuple[str, Expression]]:
+        """Yield the conditions of availability, each with its key."""
         yield from ((f"available.{action}", each) for action, each in self.available.items())
 
     def of_moves(self) -> Iterator[tuple[str, Expression]]:

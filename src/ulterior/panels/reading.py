@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ulterior.core.arrays import distinct, renumber
 from ulterior.core.errors import InputError
 from ulterior.core.text import listing, suggestion
-from ulterior.core.types import Bools, Ints
+from ulterior.core.types import Bools, Floats, Ints
 from ulterior.io.steps.logs import StepFormat, ordering_columns
 from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource
@@ -22,6 +22,14 @@ from ulterior.panels.model_file import TIMES, ModelFile, at_key
 _BUILT_IN = ("action", *TIMES)
 
 
+class PanelRows(NamedTuple):
+    """The rows that `where` keeps, all the rows, and where the first are among the second."""
+
+    read: Records
+    whole: Records
+    kept: Ints
+
+
 def read_panel(
     source: TableSource,
     model: ModelFile,
@@ -29,8 +37,8 @@ def read_panel(
     texts: Collection[str] | None = None,
     *,
     with_choices: bool = True,
-) -> Records:
-    """Return the rows that `where` keeps.
+) -> PanelRows:
+    """Return a table's rows, in the columns that the model uses.
 
     Args:
         texts: For new rows, the columns that held text when the model was fitted.
@@ -54,7 +62,7 @@ def read_panel(
     words = [name for name in names if name in (texts or ()) or table.is_text(name)]
     numbers = [name for name in names if name not in words] + weights
     numbers += ["chosen"] * (model.is_long and table.has("chosen"))
-    read = table.read(
+    read = whole = table.read(
         list(dict.fromkeys([*labels, *words, *form.groups])),
         list(dict.fromkeys(numbers)),
         times=["step"] * ("step" in order),
@@ -62,13 +70,24 @@ def read_panel(
         blank_ok=[*labels, *words, *form.groups, *numbers, "step"],
         infinite_ok=names,
     )
+    read.numbers.update({n: _as_written(read.numbers[n]) for n in names if n not in words})
+    of_rows = [*conditions, *(each for _, each in model.of_choices() if not model.variables)]
+    if "step" in read.dated and model.uses_step(*of_rows):
+        raise InputError(
+            f"{next(each.text for each in of_rows if model.uses_step(each))}: "
+            f"{table.header('step')} holds dates or times, which are no numbers. Number the "
+            "steps, or put what is needed, such as the year, in a column of its own."
+        )
+    at: Ints = np.zeros(0, np.int64)
     with at_key("where"):
         for condition in conditions:
             if texts is None:
                 check_texts(condition, table_rows(model, read))
             if not (kept := holds(condition, table_rows(model, read))).any():
                 raise InputError(f"{condition.text} holds for no row of {table.name}.")
-            read = read if kept.all() else read.select(np.flatnonzero(kept))
+            if not kept.all():
+                at = np.flatnonzero(kept) if read is whole else at[kept]
+                read = whole.select(at)
     columns = columns_of(read)
     for name in {*keys, *order, *weights, *form.groups, "chosen"} & columns.keys():
         if (blank := blanks(columns[name])).any():
@@ -76,7 +95,24 @@ def read_panel(
     if texts is None and not model.is_long:  # A slip would become an action or a state.
         for name in {"action", *(each.name for each in model.variables)} & read.labels.keys():
             check_spellings(table.header(name), read.labels[name], table_rows(model, read))
-    return read
+    return PanelRows(read, whole, at)
+
+
+def _as_written(numbers: Floats) -> Floats:
+    """Return the decimals that single precision stood for: its 0.7 is below a bin's edge at 0.7."""
+    with np.errstate(all="ignore"):
+        for part in numbers[:: len(numbers) // 1000 + 1], numbers:
+            # A half or a quarter is exact as it is.
+            if (part.astype(np.float32) - part).any(where=np.isfinite(part)) or not (
+                part % 2**-10
+            ).any(where=np.isfinite(part)):
+                return numbers
+        found, sizes = numbers, np.floor(np.log10(np.abs(numbers)))
+        for digits in 7, 6:
+            scale = 10 ** np.maximum(digits - 1 - sizes, 0)
+            rounded = np.rint(numbers * scale) / scale
+            found = np.where(rounded.astype(np.float32) == numbers, rounded, found)
+    return found
 
 
 def _conditions(model: ModelFile, unknown: str | None) -> list[Expression]:

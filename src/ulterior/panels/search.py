@@ -32,6 +32,7 @@ class Found(NamedTuple):
         seeds: Where the seeds stand among them.
         moves: For each step, or one set for all; or none, if choices are one-shot.
         offered: Whether each pair is on offer at each step, if that varies.
+        built_from: See `MDP`.
     """
 
     codes: Ints
@@ -39,6 +40,7 @@ class Found(NamedTuple):
     pairs: Pairs
     moves: Iterable[Moves]
     offered: Bools | None
+    built_from: Ints | None
 
 
 class Search:
@@ -68,7 +70,7 @@ class Search:
             if moves and len(moves.outcomes) > len(moves.cells):
                 reach = math.inf
                 if horizon := self._dynamics.model.horizon:
-                    reach = len(np.unique(seeds[:, at])) + horizon * np.ptp(moves.outcomes)
+                    reach = len(np.unique(seeds[:, at])) + horizon * int(np.ptp(moves.outcomes))
                 n_states *= min(len(domain), reach)
                 n_terms *= len(moves.outcomes) / len(moves.cells)
         self._dynamics.require_room(n_states * n_terms, n_states, "about")
@@ -112,15 +114,16 @@ class Search:
         kinds = (keys // math.prod(self._sizes))[states][owners]
         return states, actions, owners, self._keys(kinds, ahead), picked
 
-    def _explore(self) -> tuple[Ints, dict[int, Ints]]:
-        """Return every state's key in order; and by step, the states whose moves matter then."""
+    def _explore(self) -> tuple[Ints, dict[int, Ints], dict[int, Ints]]:
+        """Return every state's key in order; and by step, those that move then, and the new."""
         model = self._dynamics.model
         last = 0 if model.is_one_shot else (model.horizon or math.inf) - (not model.final_value)
         arriving = {time: self._seeds[rows] for time, rows in groups_of(self._times)}
         known, frontier, step, moving = _NONE, _NONE, 0, {}
+        found = {}
         while len(frontier) or arriving:
             frontier = np.unique(np.append(frontier, arriving.pop(step, _NONE)))
-            new = frontier[positions_in(known, frontier) < 0]
+            new = found[step] = frontier[positions_in(known, frontier) < 0]
             known = np.insert(known, np.searchsorted(known, new), new)
             self._dynamics.require_room(0, len(known))
             if model.moves_vary and last <= step < (model.horizon or 0):
@@ -128,11 +131,12 @@ class Search:
             moving[step] = _NONE if step >= last else frontier if model.moves_vary else new
             frontier = self._step(moving[step], step)[3] if len(moving[step]) else _NONE
             step = step + 1 if len(frontier) else min(arriving, default=0)
-        return known, moving
+        return known, moving, found
 
     def run(self, n_first: int = 0) -> Found:
         """Return the first `n_first` seeds, and then the other states in order of their values."""
-        dynamics, model, (known, moving) = self._dynamics, self._dynamics.model, self._explore()
+        dynamics, model = self._dynamics, self._dynamics.model
+        known, moving, new = self._explore()
         codes, seeds = self._codes(known), np.searchsorted(known, self._seeds)
         ranks = np.full(len(known), n_first)
         ranks[seeds[:n_first]] = np.arange(n_first)
@@ -161,5 +165,11 @@ class Search:
 
         if not model.moves_vary:
             moving = {0: np.concatenate([*moving.values()])}
+        built_from = np.zeros(len(known), np.int32)
+        for step, keys in new.items():
+            built_from[places[np.searchsorted(known, keys)]] = step
+        idle = self._codes(np.setdiff1d(known, moving.get(0, _NONE), assume_unique=True))
+        is_whole = not model.moves_vary and dynamics.terminal(idle).all()
         found = (moves(moving.get(at, _NONE), at) for at in steps if not model.is_one_shot)
-        return Found(codes, places[seeds], pairs, found, is_open if varies else None)
+        offered = is_open if varies else None
+        return Found(codes, places[seeds], pairs, found, offered, None if is_whole else built_from)

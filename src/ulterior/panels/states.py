@@ -14,18 +14,17 @@ from ulterior.core.errors import InputError
 from ulterior.core.resources import require_memory
 from ulterior.core.types import Bools, Ints
 from ulterior.io.steps.logs import StepFormat, StepTable
-from ulterior.io.steps.timeline import Timeline
-from ulterior.io.tables.records import Records
 from ulterior.model.demonstrations import UNKNOWN, Demonstrations
-from ulterior.model.expressions import Expression, parse, quoted
+from ulterior.model.expressions import Expression
 from ulterior.model.factors import Factors
 from ulterior.model.labels import LabelColumn, Labels
 from ulterior.model.mdp import MDP
 from ulterior.model.pairs import Pairs
-from ulterior.panels.dynamics import BYTES_FOR_A_TERM, Dynamics, count_moves
+from ulterior.panels.dynamics import BYTES_FOR_A_TERM, ENDING, Dynamics, count_moves
+from ulterior.panels.episodes import History, observed
 from ulterior.panels.features import Reading, actions_in, changed, times_taken
 from ulterior.panels.model_file import ModelFile, at_key
-from ulterior.panels.reading import columns_of, combined, table_rows
+from ulterior.panels.reading import PanelRows, combined
 from ulterior.panels.search import Moves, Search
 from ulterior.panels.variables import Counted, Domain
 
@@ -55,21 +54,26 @@ class StateSpace(Saveable):
 
     def after(self, model: ModelFile, mdp: MDP, changes: Mapping[str, Expression]) -> Reading:
         """Return the same MDP, whose features see other values of some variables."""
-        available = [(key, each) for key, each in model.of_choices() if key.startswith("available")]
-        for key, expression in [*model.of_moves(), *model.of_states(), *available]:
+        dynamics, pairs = self.dynamics(model, mdp.actions), mdp.pairs
+        ending = dynamics.given_to(ENDING) if ENDING in self.counted else []
+        for key, expression in [
+            *((ENDING, each) for each in ending),
+            *model.of_moves(),
+            *model.of_states(),
+            *model.of_offers(),
+        ]:
             for name in {*map(model.meaning, expression.names)} & {*map(model.meaning, changes)}:
                 if not key.startswith(f"states.{name}."):
                     raise InputError(
                         f"{key} depends on {name}, so a change to it would lead to other states. "
                         "Predict on a table that holds the new values instead."
                     )
-        dynamics, pairs = self.dynamics(model, mdp.actions), mdp.pairs
         rows = dynamics.rows(self.codes[pairs.states], pairs.actions)
         return Reading(self, mdp, changed(rows, changes))
 
 
 def read_states(
-    read: Records,
+    panel: PanelRows,
     model: ModelFile,
     form: StepFormat,
     fitted: tuple[StateSpace, MDP, Demonstrations] | None = None,
@@ -82,13 +86,23 @@ def read_states(
             hold, and its states come first, in their own order.
     """
     follows = (with_choices and not model.is_one_shot) or any(v.initial for v in model.variables)
+    read, history = panel.read, None
+    if read is not panel.whole and (follows or "step" in read.numbers):
+        history, origin = History.of(panel, model), model.first_step or 0
+        read.numbers["step"] = history.of_fitted(history.time.steps) + float(origin)
+        read, form = replace(read, dated=set()), replace(form, first_step=origin)
     steps = StepTable(read, form, model.horizon, follows)
     dynamics = Dynamics(model, Labels(0), list(map(Domain, model.variables)))
     dynamics = fitted[0].dynamics(model, fitted[1].actions) if fitted else dynamics
     factors = fitted[1].factors if fitted else None
     order, times = np.arange(read.n_rows)[steps.time.order], steps.time.steps * bool(model.horizon)
-    seen, states = _observed(dynamics, read, steps.time, order)
+    seen, states, blank_at_end = observed(dynamics, read, steps.time, history)
     terminal, numbered, log = dynamics.terminal(seen), Labels(len(seen)), None
+    if terminal.all() and not fitted:
+        raise InputError(
+            f"terminal is {' or '.join(repr(each.text) for each in model.terminal)}, which holds "
+            "in every row. Give a condition that holds only where episodes end."
+        )
     if with_choices:
         read.labels["state"] = LabelColumn(np.empty_like(states), numbered)
         read.labels["state"].codes[order] = states
@@ -97,7 +111,13 @@ def read_states(
         log, kept = steps.under(chosen, numbered, dynamics.actions, terminal)
         order = np.arange(read.n_rows)[kept]
         if not (fitted or model.is_one_shot):
-            dynamics, factors = count_moves(dynamics, seen, log, lambda row: read.place(order[row]))
+            going_on = np.zeros(log.n_steps, np.bool_)
+            if history and log.episodes == "ended":
+                going_on = history.going_on()[order]
+            dynamics, factors = count_moves(
+                dynamics, seen, log, going_on, lambda row: read.place(order[row])
+            )
+            log = log.replace(episodes="cut") if going_on.any() else log  # Now that it is counted.
     else:
         steps.time.check_horizon(~terminal[states], lambda row: read.place(order[row]))
 
@@ -107,7 +127,9 @@ def read_states(
         (seen[states[examples]], times[examples]),
     ]
     search = Search(dynamics, *map(np.concatenate, zip(*seeds, strict=True)))
-    codes, places, pairs, moves, offered = search.run(len(fitted[0].codes) if fitted else 0)
+    codes, places, pairs, moves, offered, built_from = search.run(
+        len(fitted[0].codes) if fitted else 0
+    )
     renamed = np.full(len(seen) + 1, UNKNOWN, np.int32)
     renamed[states[examples]] = places[-len(examples) :]
     with at_key("final_value"):
@@ -115,8 +137,11 @@ def read_states(
     values = tuple(each.values for each in dynamics.domains)
     found = Reading(
         StateSpace(values, codes, dynamics.counted, dynamics.is_sure),
-        mdp_of(model, pairs, moves, factors, offered=offered, final_values=final),
+        mdp_of(
+            model, pairs, moves, factors, offered=offered, final_values=final, built_from=built_from
+        ),
         dynamics.rows(codes[pairs.states], pairs.actions),
+        blank_at_end=blank_at_end,
     )
     if log is None:
         rows = order.argsort()
@@ -131,39 +156,6 @@ def read_states(
     log = log.replace(states=renamed[log.states], next_states=ahead)
     taken = times_taken(model, found.mdp, log, lambda row: read.place(order[row]))
     return found._replace(rows=replace(found.rows, weights=taken), log=log)
-
-
-def _observed(dynamics: Dynamics, read: Records, time: Timeline, order: Ints) -> tuple[Ints, Ints]:
-    """Return the distinct states of a panel's rows, and each row's, in the order of `time`."""
-    model, firsts = dynamics.model, time.offsets[:-1]
-    codes = np.zeros((read.n_rows, len(model.variables)), np.int32, order="F")
-    for at, domain in enumerate(dynamics.domains):
-        with at_key(domain.variable.key):
-            if (source := domain.variable.initial) is None:
-                source = parse(quoted(domain.variable.name))
-                codes[:, at] = domain.codes(source, table_rows(model, read, time.order))
-                continue
-            if source.kind == "name" and model.meaning(source.value) not in columns_of(read):
-                source = source._replace(kind="constant")  # A word that names no column is text.
-            rows = table_rows(model, read, order[firsts], time.steps[firsts])
-            codes[firsts, at] = domain.codes(source, rows)
-    if built := [at for at, variable in enumerate(model.variables) if variable.initial]:
-        if len(gaps := np.setdiff1d(np.flatnonzero(~time.continues), time.offsets[1:] - 1)):
-            raise read.fault(
-                order[gaps[0]],
-                f"the next step is missing, so {model.variables[built[0]].key} cannot be built "
-                "along this episode. Give it a column in place of initial, or end the episode.",
-            )
-        actions, labels = read.labels["action"]
-        as_read, now = replace(dynamics, actions=labels), firsts
-        while len(now := now[time.continues[now]]):  # One step of every episode at a time.
-            before = codes[now], actions[order[now]], time.steps[now]
-            now = now + 1
-            for at in built:
-                with at_key(f"{model.variables[at].key}.next"):
-                    codes[now, at] = as_read.by_rule(at, *before)
-    examples, states = combined(list(codes.T), len(codes))
-    return np.ascontiguousarray(codes[examples]), states
 
 
 def _seeds_of(model: ModelFile, fitted: tuple[StateSpace, MDP, Demonstrations]) -> list[Any]:

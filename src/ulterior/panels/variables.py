@@ -1,11 +1,12 @@
 """The values of state variables, and the counted distributions by which they move."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import chdtrc
 
 from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import distinct, offsets_of, positions_in
@@ -40,8 +41,10 @@ class Domain:
             return LabelColumn(codes, Labels(len(self), self.values))
         return self.values[codes]
 
-    def codes(self, source: Expression, rows: Rows) -> Ints:
-        """Return the code of an expression's value on each row."""
+    def codes(
+        self, source: Expression, rows: Rows, say: Callable[[str], None] | None = None
+    ) -> Ints:
+        """Return the code of an expression's value on each row. `say` takes any remark."""
         values = None if self.is_binned else source.values(rows)
         if isinstance(values, LabelColumn) and is_text(values):
             if blanks(values).any():
@@ -59,7 +62,42 @@ class Domain:
                 f"{source.text} is {numbers[codes.argmin()]:g} {rows.places(codes < 0)}, below the "
                 f"first bin, which begins at {self.values[0]:g}. Give a width and a smaller low."
             )
+        if say and not self.variable.bins:
+            last = self.values[-1]
+            if (beyond := numbers >= last + (self.variable.width or 1)).any():
+                say(
+                    f"{source.text} is {numbers[beyond.argmax()]:g} {rows.places(beyond)}, above "
+                    f"all that was fitted, and is taken as {last:g}. To reach it, fit again with "
+                    f"a width and more bins under [{self.variable.key}]."
+                )
         return np.maximum(codes, 0)
+
+    def extend(self, source: Expression, rows: Rows) -> None:
+        """Add the bins that new rows need, if the model sets no limit to them."""
+        if self.is_set and self.variable.width and not self.variable.bins:
+            self.values = self._edges(np.append(source.numbers(rows), self.values[-1]), rows)
+
+    def check_reset(self, cells: Ints, outcomes: Ints, resets: Bools) -> None:
+        """Raise if moves after a reset differ from the others, as when it starts elsewhere.
+
+        Without bins, the first value is merely the smallest in the panel. This is a G-test.
+        """
+        if self.values[0] == 0:
+            return
+
+        def tally(*keys: Any) -> tuple[float, int]:
+            counts = np.bincount(combined(keys, len(cells))[1])
+            return float(counts @ np.log(counts)), len(counts)
+
+        whole, apart = tally(cells, outcomes), tally(cells, resets, outcomes)
+        sizes, sizes_apart = tally(cells), tally(cells, resets)
+        gain = (apart[0] - sizes_apart[0]) - (whole[0] - sizes[0])
+        if chdtrc(max(whole[1] - sizes[1], 1), 2 * max(gain, 0)) < 1e-4:
+            raise InputError(
+                f"reset starts from the first value, {texts_of(self.values[:1])[0]}, but in the "
+                "panel the moves after it are unlike the others. Say where it starts, as in "
+                'width = 1 and low = 0; or drop it, and add "action" to given.'
+            )
 
     def _added(self, seen: NDArray[Any], codes: Ints, labels: Labels | None = None) -> Ints:
         if labels is None and self.values.dtype.kind != "U":

@@ -14,7 +14,7 @@ _TABLE = """
 labels ulterior.model.labels.Labels count names
 pairs ulterior.model.pairs.Pairs offsets actions state_labels action_labels
 mdp ulterior.model.mdp.MDP pairs pair_transitions pair_rewards can_end discount horizon start
-    counts factors counted_shares n_unseen notes final_values layers offered
+    counts factors counted_shares n_unseen notes final_values layers offered built_from
 factors ulterior.model.factors.Factors starts counts probabilities entries outcomes seen
 demonstrations ulterior.model.demonstrations.Demonstrations states actions next_states steps
     offsets ordered weights weight_kind groups episode_labels episodes

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -38,24 +38,34 @@ _UNSETTLED = (
 )
 
 
+class Start(NamedTuple):
+    """The step at which episodes begin, and each state's chance then."""
+
+    step: int
+    chances: Floats
+
+
 def counterfactual(
-    old: MDP, features: Features, weights: Floats, new_features: Any, transitions: Any
+    old: MDP, features: Features, weights: Floats, new_features: Any, transitions: Any, start: Start
 ) -> Counterfactual:
     """Return the fitted world, and that with some features or the transitions replaced."""
     new = _changed_mdp(old, transitions)
     order = np.arange(old.n_states) if new is old else new.states.find(old.states.values)
     if new.n_states != old.n_states or (order < 0).any():
         raise InputError("The new transitions must have the same states as the fitted ones.")
-    new = new.replace(start=old.start_distribution()[order.argsort()])
+    new_start = start._replace(chances=start.chances[order.argsort()])
+    if not start.step:  # Which also checks that each such state offers something.
+        new = new.replace(start=new_start.chances)
     if new.final_values is None and old.final_values is not None:
         new = new.replace(final_values=old.final_values[order.argsort()])
-    endless = any(_never_ends(mdp, can_finish(mdp)) for mdp in (old, new))
+    endless = _never_ends(start, can_finish(old)) or _never_ends(new_start, can_finish(new))
     over: Over = "long-run" if endless else "episode"
     both = old.actions.union(new.actions), over, (old.can_end or new.can_end) and not endless
-    before = _World(old, features, np.arange(old.n_states), *both)
+    before = _World(old, features, start, np.arange(old.n_states), *both)
     changed = _changed_features(features, old.offered, new, order.argsort(), new_features)
     carried = None if transitions is None else _carried_over(old, new, order)
-    after, places = _World(new, changed, order, *both, carried), {"state": old.states.values}
+    after = _World(new, changed, new_start, order, *both, carried)
+    places = {"state": old.states.values}
     return Counterfactual(before.outcome, after.outcome, over, weights, places, after.behaviour)
 
 
@@ -69,6 +79,7 @@ class _World:
 
     mdp: MDP
     features: Features
+    start: Start
     order: Ints
     actions: Labels
     over: Over
@@ -77,7 +88,7 @@ class _World:
     _long_run: LongRun = field(default_factory=LongRun)
 
     def outcome(self, parameters: Floats) -> Outcome:
-        mdp, start, solved = self.mdp, self.mdp.start_distribution(), self._solved(parameters)
+        mdp, start, solved = self.mdp, self.start.chances, self._solved(parameters)
         masses, caveats = self._visits(solved.sweeps, start)
         deciding = mdp.pairs.actions >= 0
         if self.over == "long-run":
@@ -90,6 +101,8 @@ class _World:
         totals |= named("share of", self.actions, uses / (uses.sum() or 1))
         totals |= named("total", self.features.names, feature_totals)
         places = {"occupancy": mdp.pairs.sum_by_state(masses), "value": solved.values}
+        if mdp.built_from is not None:  # A state that comes only later has no value as a start.
+            places["value"] = np.where(mdp.built_from > self.start.step, np.nan, solved.values)
         return Outcome(totals, {k: v[self.order] for k, v in places.items()}, caveats)
 
     def behaviour(self, parameters: Floats) -> dict[str, Any]:
@@ -101,16 +114,21 @@ class _World:
         (weights, fitted), probabilities = np.split(parameters, [len(self.features)]), None
         if len(fitted):
             probabilities = self.carried(fitted) if self.carried else fitted
-        states = np.arange(self.mdp.n_states)
-        return solve_or_raise(self._sweeps, self.features.rewards(weights), states, probabilities)
+        return solve_or_raise(
+            self._sweeps, self.features.rewards(weights), self._cells, probabilities
+        )
+
+    @property
+    def _cells(self) -> Ints:
+        return np.arange(self.mdp.n_states) + self.start.step * self.mdp.n_states
 
     def _visits(self, sweeps: Sweeps, start: Floats) -> tuple[Floats, tuple[str, ...]]:
         """Return each pair's visits, of which none is discounted, and what limits their meaning."""
         mdp, finishing = sweeps.mdp, self._can_finish
         if isinstance(sweeps, FiniteSweeps):
-            flows = sweeps.flows(Cells(np.arange(len(start)), start), discounted=False)
+            flows = sweeps.flows(Cells(self._cells, start), discounted=False)
             return np.maximum(flows, 0), ()
-        if _never_ends(mdp, finishing):
+        if _never_ends(self.start, finishing):
             shares = self._long_run.shares(mdp, sweeps.policy_at(0), start)
             return shares, () if self._long_run.is_settled else (_UNSETTLED,)
         masses = whole_episode(mdp, sweeps.policy_at(0) * finishing[mdp.pairs.states], start)
@@ -169,8 +187,8 @@ def nudged_with_transitions(
     yield from (nudged(widening * move) for move in alone)
 
 
-def _never_ends(mdp: MDP, finishing: Bools) -> bool:
-    return not finishing[mdp.start_distribution() > 0].any()
+def _never_ends(start: Start, finishing: Bools) -> bool:
+    return not finishing[start.chances > 0].any()
 
 
 def _carried_over(old: MDP, new: MDP, order: Ints) -> Callable[[Floats], Floats] | None:
@@ -195,17 +213,24 @@ def _carried_over(old: MDP, new: MDP, order: Ints) -> Callable[[Floats], Floats]
     return lambda fitted: np.where(kept, old.with_probabilities(fitted).entries[found], after.data)
 
 
-def start_of(mdp: MDP, shown: Demonstrations | Occupancy) -> Floats:
-    """Return the MDP's own start distribution, or else that of the observed episodes."""
-    if mdp.start is not None or not isinstance(shown, Demonstrations):
-        return mdp.start_distribution()
-    first = shown.offsets[:-1][np.diff(shown.offsets) > 0]
+def start_of(mdp: MDP, shown: Demonstrations | Occupancy, given: Any = None) -> Start:
+    """Return the start that is given, or the MDP's own, or else that of the earliest episodes."""
+    if given is not None or mdp.start is not None or not isinstance(shown, Demonstrations):
+        chances = mdp.start_distribution(given)
+        if mdp.built_from is not None and (late := (chances > 0) & (mdp.built_from > 0)).any():
+            raise InputError(
+                f"start: state {mdp.states[late.argmax()]!r} comes only later in the panel, so "
+                "its future from the first step was not built. Start where some episode does."
+            )
+        return Start(0, chances)
+    first, step = shown.offsets[:-1][np.diff(shown.offsets) > 0], 0
     if mdp.is_one_shot:
         first = np.arange(shown.n_steps)
     if mdp.horizon is not None:
-        first = first[shown.steps[first] == shown.steps[first].min()]
+        step = int(shown.steps[first].min())
+        first = first[shown.steps[first] == step]
     weights = np.ones(len(first)) if shown.weights is None else shown.weights[first]
-    return np.asarray(sums_by(shown.states[first], weights, mdp.n_states) / weights.sum())
+    return Start(step, sums_by(shown.states[first], weights, mdp.n_states) / weights.sum())
 
 
 def _changed_mdp(old: MDP, transitions: Any) -> MDP:

@@ -266,9 +266,8 @@ class MaxEntFit(StepFit, LinearFit):
                 )
             changed, features = record.changed(self.mdp, columns)
             transitions = None if changed.pairs.same_as(self.mdp.pairs) else changed
-        start = start_of(self.mdp, self.demonstrations) if start is None else start
-        mdp = self.mdp.replace(start=start)
-        found = counterfactual(mdp, self.features, self.weights, features, transitions)
+        mdp, start = self.mdp, start_of(self.mdp, self.demonstrations, start)
+        found = counterfactual(mdp, self.features, self.weights, features, transitions, start)
         found = found._replace(places={**self.variables, **found.places})
         if not has_uncertain_paths(mdp):
             return found
