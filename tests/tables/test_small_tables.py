@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 
 import ulterior as ul
@@ -155,3 +156,17 @@ def test_a_column_is_judged_by_its_first_filled_cells(n_blank, tmp_path):
     (path := tmp_path / "table.csv").write_text("x,y,z\n" + "1,,\n" * n_blank + "1,bus,2\n" * 3)
     table = Table(path, "test")
     assert [table.is_text(name) for name in "xyz"] == [False, True, False]
+
+
+class Stream:
+    """A table that can be read only as Arrow's stream, and that knows its shape."""
+
+    shape = (1, 1)
+
+    def __init__(self, word):
+        self.__arrow_c_stream__ = pa.table({"x": [word]}).__arrow_c_stream__
+
+
+def test_small_streams_are_kept_apart():
+    tables = [Table(Stream(word), "test") for word in ("bus", "car")]
+    assert [table.read(["x"]).labels["x"].labels[0] for table in tables] == ["bus", "car"]

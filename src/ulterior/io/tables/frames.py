@@ -63,7 +63,8 @@ def open_frame(connection: duckdb.DuckDBPyConnection, frame: Any, name: str) -> 
     if not hasattr(frame, "__arrow_c_stream__"):
         raise InputError(f"{name} is a {type(frame).__name__}; give a file or a data frame.")
     # A stream can be read only once.
-    (stream := connection.register("stream", frame).table("stream")).create("frame")
+    stream = connection.register("stream", frame).table("stream")
+    connection.execute("CREATE TEMP TABLE frame AS FROM stream")
     return Opened(connection.table("frame"), stream.columns)
 
 
