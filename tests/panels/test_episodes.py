@@ -171,3 +171,13 @@ def test_a_what_if_starts_when_the_panel_does():
     assert found["before"][0] == pytest.approx(values[1])
     assert found.places["occupancy_before"].sum() == pytest.approx(6)
     assert np.isnan(found.places["value_before"]).tolist() == [False] + [True] * 5
+
+
+def test_held_out_one_shot_choices_bring_their_variables():
+    table = machines().assign(site=lambda t: np.array(["b", "a", "c"])[t.episode % 3])
+    features = {"age": {"1": "age"}, "site": {"1": "site"}}
+    fit = ul.fit_panel(table[:360], {"discount": 0, "features": features})
+    new = table[360:].query("site != 'a'")
+    variables = fit.covering(ul.io.read_like(fit, new)).variables
+    for name in "age", "site":
+        assert variables[name].tolist() == [*table[name][:360], *new[name]]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +44,22 @@ class ChoiceSets(Saveable):
             for name, each in self.columns.items()
             if self.options is None
         }
+
+    def followed_by(self, later: Self, labels: Labels) -> Self:
+        """Return a wide table's choices and then more, with these labels; a long one as it is."""
+        if self.options is not None:
+            return self
+
+        def joined(name: str) -> Column:
+            ours, theirs = self._column(name), later._column(name)
+            if not (isinstance(ours, LabelColumn) and isinstance(theirs, LabelColumn)):
+                return np.append(ours, theirs)
+            known = ours.labels.followed_by(theirs.labels)
+            codes = np.append(known.find(theirs.labels.values), BLANK)[theirs.codes]
+            return LabelColumn(np.append(ours.codes, codes), known)
+
+        shared = [name for name in self.columns if name in later.columns]
+        return replace(self, columns={name: joined(name) for name in shared}, labels=labels)
 
     def _column(self, name: str) -> Column:
         alike = (each for each in self.columns if name_key(each) == name_key(name))

@@ -65,7 +65,9 @@ class Panel(Saveable):
         mdp, features = found.mdp, self.features.of(self.model, found)
         log: Demonstrations = found.log
         if isinstance(self.space, ChoiceSets):
-            return StepsInNewStates.after(fit.features, log, features)
+            both = StepsInNewStates.after(fit.features, log, features)
+            record = replace(self, space=self.space.followed_by(found.space, both.mdp.states))
+            return StepsInNewStates.of(both, both.mdp, both.features, record)
         if mdp.n_states == fit.mdp.n_states and mdp.horizon is None:
             return log
         return StepsInNewStates.of(log, mdp, features, replace(self, space=found.space))
