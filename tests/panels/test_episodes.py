@@ -139,6 +139,9 @@ def test_new_rows_above_the_fitted_bins_gain_bins_or_a_warning():
     fit = fit_of(table, {}, states=states, features={"f": "size * action / 100", "g": "action"})
     found = ul.panels.predict(fit, {"age": [1], "size": [95]})["probability"]
     np.testing.assert_allclose(found, softmax([0, fit.weights @ [0.9, 1]]))
+    new = table.assign(size=40)
+    again = fit.refit(ul.io.read_like(fit, new), fixed={"f": 0})
+    assert again.weights[1] == pytest.approx(np.log(new.action.mean() / (1 - new.action.mean())))
     with pytest.warns(UserWarning, match="age is 50 .* above all that was fitted"):
         ul.panels.predict(fit, {"age": [50], "size": [0]})
 
@@ -181,3 +184,25 @@ def test_held_out_one_shot_choices_bring_their_variables():
     variables = fit.covering(ul.io.read_like(fit, new)).variables
     for name in "age", "site":
         assert variables[name].tolist() == [*table[name][:360], *new[name]]
+
+
+def test_new_rows_are_on_the_fit_s_clock_whenever_they_begin():
+    fit = fit_of(table := machines(), RULE, horizon=12)
+    found = ul.panels.predict(fit, {"step": [11], "age": [3]})["probability"]
+    np.testing.assert_allclose(found, softmax(-fit.weights * [3, 1]))
+    parts = (ul.io.read_like(fit, table.query(each)) for each in ("step < 5", "step >= 5"))
+    assert sum(map(fit.log_likelihood_of, parts)) == pytest.approx(fit.log_likelihood)
+    with pytest.raises(ul.InputError, match="no column 'step', and with a horizon"):
+        ul.panels.predict(fit, {"episode": [0], "age": [3]})
+
+
+@pytest.mark.parametrize("states", [{}, {"site": {"moves": "fixed"}}])
+def test_a_category_in_another_spelling_is_not_a_new_one(states):
+    table = machines().assign(site=lambda t: np.where(t.episode % 2, "north", "south"))
+    features = {"f": "action * (site == 'north')"}
+    fit = ul.fit_panel(table, {"discount": 0, "states": states, "features": features})
+    assert ul.panels.predict(fit, {"site": ["east"]})["probability"].tolist() == [0.5, 0.5]
+    with pytest.raises(ul.InputError, match=r"site is 'North' at .*row 2, but the fit has 'north'"):
+        ul.panels.predict(fit, {"site": ["south", "North"]})
+    with pytest.raises(ul.InputError, match=r"never has that value\. Did you mean 'north'"):
+        ul.analyse.what_if(fit, columns="site = 'nort'")

@@ -215,7 +215,8 @@ class MDP(Saveable):
         def n_moves(horizon: int | None, final_values: Any) -> float:
             return (horizon or np.inf) - (final_values is None)
 
-        built = n_moves(self.horizon, self.final_values) if self.pair_transitions.nnz else 0
+        has_moves = self.discount or self.pair_transitions.nnz
+        built = n_moves(self.horizon, self.final_values) if has_moves else 0
         final_values = self.final_values if final_values is None else final_values
         if discount > 0 and n_moves(horizon, final_values) > built:
             raise InputError(

@@ -232,24 +232,34 @@ def _check_category(name: str, values: Column, category: str, rows: Rows) -> Non
 
 
 def check_spellings(name: str, column: LabelColumn, rows: Rows, wanted: str = "") -> None:
-    """Raise if a category, or the one that is wanted, is written in two ways.
-
-    Single letters are codes, in which case may matter.
-    """
-
-    def plain(text: str) -> str:
-        words = unicodedata.normalize("NFKC", text).casefold().rstrip(".").split()
-        return label_key(" ".join(words)) if len(text) > 1 else text
-
+    """Raise if a category, or the one that is wanted, is written in two ways."""
     seen: dict[str, int] = {}
     for code, text in enumerate(column.labels if is_text(column) else ()):
-        other = seen.setdefault(key := plain(text), code)
-        if other != code and (not wanted or key == plain(wanted)):
+        other = seen.setdefault(key := _plain(text), code)
+        if other != code and (not wanted or key == _plain(wanted)):
             raise InputError(
                 f"{name} is {column.labels[other]!a} {rows.places(column.codes == other)}, but "
                 f"{text!a} {rows.places(column.codes == code)}. Spell them alike; or if they are "
                 "two categories, rename one."
             )
+
+
+def check_spelled_as(name: str, column: LabelColumn, fitted: Labels, rows: Rows) -> None:
+    """Raise if new rows write a category in another way than those that were fitted."""
+    if len(new := np.flatnonzero(fitted.find(column.labels.values) < 0)):
+        known = {_plain(str(text)): text for text in fitted}
+        for code in new:
+            if (meant := known.get(_plain(text := str(column.labels[code])))) is not None:
+                raise InputError(
+                    f"{name} is {text!a} {rows.places(column.codes == code)}, but the fit has "
+                    f"{meant!a}. Spell them alike; or if they are two categories, rename one."
+                )
+
+
+def _plain(text: str) -> str:
+    """Single letters are codes, in which case may matter."""
+    words = unicodedata.normalize("NFKC", text).casefold().rstrip(".").split()
+    return label_key(" ".join(words)) if len(text) > 1 else text
 
 
 def _shown(text: str) -> str:

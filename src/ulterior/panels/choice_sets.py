@@ -45,6 +45,10 @@ class ChoiceSets(Saveable):
             if self.options is None
         }
 
+    def categories(self, model: ModelFile) -> dict[str, Labels]:
+        """Return the values of the columns that hold text."""
+        return {name: each[1] for name, each in self.columns.items() if isinstance(each, tuple)}
+
     def followed_by(self, later: Self, labels: Labels) -> Self:
         """Return a wide table's choices and then more, with these labels; a long one as it is."""
         if self.options is not None:
@@ -53,7 +57,7 @@ class ChoiceSets(Saveable):
         def joined(name: str) -> Column:
             ours, theirs = self._column(name), later._column(name)
             if not (isinstance(ours, LabelColumn) and isinstance(theirs, LabelColumn)):
-                return np.append(ours, theirs)
+                return np.append(np.asarray(ours), np.asarray(theirs))
             known = ours.labels.followed_by(theirs.labels)
             codes = np.append(known.find(theirs.labels.values), BLANK)[theirs.codes]
             return LabelColumn(np.append(ours.codes, codes), known)

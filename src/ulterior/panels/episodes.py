@@ -21,6 +21,7 @@ from ulterior.panels.dynamics import Dynamics
 from ulterior.panels.model_file import ModelFile, at_key
 from ulterior.panels.reading import PanelRows, columns_of, combined, table_rows
 
+_LAST_PLAIN_STEP = 100_000  # A greater number may be a date, as 202601.
 _FEW_EPISODES = 16  # For fewer, looking each move up is quicker than evaluating a rule on arrays.
 
 
@@ -40,8 +41,16 @@ class History(NamedTuple):
     is_single: Bools
 
     @classmethod
-    def of(cls, rows: PanelRows, model: ModelFile) -> Self:
-        """Return the fitted rows, and those left out that have a place in their episodes."""
+    def of(cls, rows: PanelRows, model: ModelFile, first_step: int | None) -> Self | None:
+        """Return the fitted rows and those left out among them; or None if they add nothing."""
+        steps = rows.read.numbers.get("step")
+        if rows.read is rows.whole or (
+            steps is not None
+            and not (rows.read.dated or (steps % 1).any() or steps.max() > _LAST_PLAIN_STEP)
+            and not (model.horizon and first_step is None and steps.min() > 0)
+            and not (model.episodes == "ended" or any(each.initial for each in model.variables))
+        ):
+            return None
         whole, columns = rows.whole, columns_of(rows.whole)
         fitted = np.full(whole.n_rows, -1)
         fitted[rows.kept] = np.arange(len(rows.kept))
@@ -58,7 +67,7 @@ class History(NamedTuple):
             usable[usable] = np.bincount(spare, minlength=len(alike)) > 0
         at = np.flatnonzero(usable | (fitted >= 0))
         read = whole.select(at)
-        time = timeline_of(read, model.horizon, model.first_step, False, True)
+        time = timeline_of(read, model.horizon, first_step, False, True)
         order = np.arange(read.n_rows)[time.order]
         return cls(read, time, order, fitted[at][order], is_single[at][order])
 

@@ -60,7 +60,10 @@ def fit_panel(panel: TableSource, model: FilePath | Mapping[str, Any], **options
     form = StepFormat.taken_from(options)
     rows = read_panel(panel, checked, form)
     texts = tuple(name for name, each in columns_of(rows.read).items() if is_text(each))
+    is_timed = bool(checked.horizon and checked.variables and "step" in rows.read.numbers)
     found = (read_states if checked.variables else read_choices)(rows, checked, form)
+    if is_timed and not rows.read.dated:  # New rows are on the same clock, whenever they begin.
+        form = replace(form, first_step=form.first_step or 0)
     del rows  # A long panel has no memory to spare.
     recipes = PanelFeatures.found(checked, found)
     features, notes = recipes.of(checked, found), recipes.remarks()

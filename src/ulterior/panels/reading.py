@@ -58,6 +58,12 @@ def read_panel(
         is_timed = model.horizon if model.variables else None
         order = ["episode"] * table.has("episode")
         order += ["step"] * bool(model.uses_step(*everything) or (is_timed and table.has("step")))
+    had_steps = texts is not None and model.horizon and model.variables
+    if had_steps and form.first_step is not None and "step" not in order:
+        raise InputError(
+            f"{table.name} has no column {form.columns.get('step', 'step')!r}, and with a horizon "
+            "the time of each row matters. Add it."
+        )
     labels = [*keys, *["action"] * (table.has("action") or is_built), *order[: "episode" in order]]
     words = [name for name in names if name in (texts or ()) or table.is_text(name)]
     numbers = [name for name in names if name not in words] + weights

@@ -15,13 +15,14 @@ from ulterior.imitate.maxent.steps import StepsInNewStates
 from ulterior.io.steps.logs import StepFormat
 from ulterior.io.tables.sources import TableSource
 from ulterior.model.demonstrations import Demonstrations
-from ulterior.model.expressions import Expression, parse, split_outside
+from ulterior.model.expressions import Expression, is_text, parse, split_outside
 from ulterior.model.features import Features
 from ulterior.model.mdp import MDP
+from ulterior.model.recipe import check_spelled_as
 from ulterior.panels.choice_sets import ChoiceSets, read_choices
 from ulterior.panels.features import PanelFeatures, Reading
 from ulterior.panels.model_file import TIMES, ModelFile
-from ulterior.panels.reading import read_panel
+from ulterior.panels.reading import read_panel, table_rows
 from ulterior.panels.states import StateSpace, read_states
 
 
@@ -81,12 +82,17 @@ class Panel(Saveable):
             raise InputError(
                 "This fit has other features or moves than its model's, so it cannot read rows."
             )
-        read = read_panel(source, self.model, form, self.texts, with_choices=with_choices)
+        panel = read_panel(source, self.model, form, self.texts, with_choices=with_choices)
+        fitted_labels = self.space.categories(self.model) | {"action": fit.mdp.actions}
+        for name, column in panel.read.labels.items():
+            if name in fitted_labels and is_text(column):
+                header, rows = panel.read.table.header(name), table_rows(self.model, panel.read)
+                check_spelled_as(header, column, fitted_labels[name], rows)
         if isinstance(self.space, ChoiceSets):
-            return read_choices(read, self.model, form, fit.mdp.actions, with_choices)
+            return read_choices(panel, self.model, form, fit.mdp.actions, with_choices)
         assert isinstance(fit.demonstrations, Demonstrations)
         fitted = self.space, fit.mdp, fit.demonstrations
-        return read_states(read, self.model, form, fitted, with_choices)
+        return read_states(panel, self.model, form, fitted, with_choices)
 
     def changed(
         self, mdp: MDP, columns: Mapping[str, Any] | Sequence[str] | str
@@ -111,6 +117,13 @@ class Panel(Saveable):
                         f"{name} = {expression.text}: the features use no column {each!r}."
                         f"{suggestion(each, known)} They use {listing(used, 12)}."
                     )
+            texts = {name_key(n): of for n, of in self.space.categories(self.model).items()}
+            labels = texts.get(name_key(name)) if isinstance(expression.value, str) else None
+            if labels and expression.kind == "constant" and labels.find([expression.value])[0] < 0:
+                raise InputError(
+                    f"{name} = {expression.text}: it never has that value."
+                    f"{labels.suggest(expression.value)} It has {listing(map(repr, labels), 8)}."
+                )
         found = self.space.after(self.model, mdp, changes)
         return found.mdp, self.features.of(self.model, found)
 

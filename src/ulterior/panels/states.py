@@ -52,6 +52,11 @@ class StateSpace(Saveable):
         named = zip(model.variables, self.values, self.codes.T, strict=True)
         return {variable.name: values[codes] for variable, values, codes in named}
 
+    def categories(self, model: ModelFile) -> dict[str, Labels]:
+        """Return the values of the variables that hold text."""
+        named = zip(model.variables, self.values, strict=True)
+        return {each.name: Labels(len(of), of) for each, of in named if of.dtype.kind == "U"}
+
     def after(self, model: ModelFile, mdp: MDP, changes: Mapping[str, Expression]) -> Reading:
         """Return the same MDP, whose features see other values of some variables."""
         dynamics, pairs = self.dynamics(model, mdp.actions), mdp.pairs
@@ -86,9 +91,15 @@ def read_states(
             hold, and its states come first, in their own order.
     """
     follows = (with_choices and not model.is_one_shot) or any(v.initial for v in model.variables)
-    read, history = panel.read, None
-    if read is not panel.whole and (follows or "step" in read.numbers):
-        history, origin = History.of(panel, model), model.first_step or 0
+    read, history, origin = panel.read, None, form.first_step or 0
+    if model.horizon and not ("step" in read.numbers or "episode" in read.labels):
+        raise InputError(
+            f"horizon is {model.horizon}, so the time of each row matters, but {read.table.name} "
+            "has no step column. Add one, and name it under [columns]."
+        )
+    if follows or "step" in read.numbers:
+        history = History.of(panel, model, form.first_step)
+    if history:
         read.numbers["step"] = history.of_fitted(history.time.steps) + float(origin)
         read, form = replace(read, dated=set()), replace(form, first_step=origin)
     steps = StepTable(read, form, model.horizon, follows)

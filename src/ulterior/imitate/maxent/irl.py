@@ -215,6 +215,9 @@ class MaxEntFit(StepFit, LinearFit):
         **options: Any,
     ) -> "MaxEntFit":
         """Fit again with other data, dynamics, features or options of `maxent_irl`."""
+        if isinstance(demonstrations, StepsInNewStates) and mdp is None and features is None:
+            wider = self.covering(demonstrations)
+            return wider.refit(demonstrations, mdp=wider.mdp, **options)
         search: dict[str, Any] = {"solver": "newton", "step_size": None, "max_iterations": None}
         same = vars(self.specification) | search
         if "errors" in options:
