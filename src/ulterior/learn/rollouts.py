@@ -26,8 +26,13 @@ from ulterior.core.text import counted, number, paragraphs
 from ulterior.core.types import Bools, Floats, Ints, Seed
 from ulterior.learn.simulator import STEP_LIMIT, Environment, Simulator, simulating
 from ulterior.model.policies.adapters import PolicyLike, actions_of
-from ulterior.model.policies.distributions import Categorical
+from ulterior.model.policies.distributions import (
+    MOST_COMBINATIONS,
+    Categorical,
+    distribution_for_space,
+)
 from ulterior.model.policies.encoding import SavesBatches, as_batch
+from ulterior.model.policies.masks import Masks, joined_masks, masks_at
 from ulterior.model.policies.parametric import BatchedPolicy
 
 _STEPS_AHEAD = 64
@@ -45,6 +50,8 @@ class Episodes(SavesBatches, Exportable):
         draws: The actions as the policy drew them, before any relabelling or clipping.
         lengths, last_observations: One entry for each episode.
         terminated: Whether each episode reached an end, and was not merely cut by a time limit.
+        masks: Whether the environment allowed each action at each step, if it said. The columns
+            are the policy's actions, or else the action space's, and `draws` are their positions.
     """
 
     observations: NDArray[Any]
@@ -54,10 +61,14 @@ class Episodes(SavesBatches, Exportable):
     lengths: Ints
     last_observations: NDArray[Any]
     terminated: Bools
+    masks: Bools | None = None
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
+        names = [field.name for field in fields(cls) if field.name != "masks"]
+        columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
+        masks = joined_masks([part.masks for part in parts], [len(part.rewards) for part in parts])
+        return cls(**columns, masks=masks)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -120,6 +131,8 @@ def collect_episodes(
     """Run `policy` for a number of whole episodes, each from a fresh reset.
 
     The result depends on the arguments alone, and never on what the environment did before.
+    Our own policies keep to an action mask, given as `info["action_mask"]` or by a method
+    `action_masks()`. A plain function's action is passed on as it is.
 
     Args:
         env: A Gymnasium id, an environment, a vector environment, or a function that makes one.
@@ -128,7 +141,16 @@ def collect_episodes(
         ray: The address of a Ray cluster, whose cores then share the episodes.
     """
     with simulating(env, ray) as simulator:
-        return Episodes.joined(list(roll_out(simulator, policy, episodes, seed, greedy)))
+        found = Episodes.joined(list(roll_out(simulator, policy, episodes, seed, greedy)))
+    if found.masks is None or simulator.mask_layout is None:
+        return found
+    masks = Masks(simulator.mask_layout, found.masks)
+    if isinstance(policy, BatchedPolicy):
+        return replace(found, masks=policy.allowed(masks))
+    if len(sizes := masks.layout.sizes.tolist()) > 1 and math.prod(sizes) > MOST_COMBINATIONS:
+        return replace(found, masks=None)
+    choices: Any = distribution_for_space(simulator.action_space)
+    return replace(found, draws=choices.to_draws(found.actions), masks=masks.over(choices.actions))
 
 
 def seed_number(seed: Seed) -> int:
@@ -141,7 +163,10 @@ def seed_number(seed: Seed) -> int:
 def roll_out(
     simulator: Simulator, policy: PolicyLike, episodes: int, seed: Seed, greedy: bool = False
 ) -> Iterator[Episodes]:
-    """Yield the episodes in batches that ran side by side, here or on the simulator's workers."""
+    """Yield the episodes in batches that ran side by side, here or on the simulator's workers.
+
+    Their `masks` are still the environment's own flags.
+    """
     episodes = check_count("episodes", episodes)
     if isinstance(policy, BatchedPolicy):  # Whatever it could draw is checked once, beforehand.
         distribution, n = policy.distribution, policy.distribution.n_outputs
@@ -186,13 +211,18 @@ def _batch(simulator: Simulator, seeds: Ints, policy: Any, greedy: bool) -> Epis
     observations = simulator.reset((seeds % (2**31 - 2**16)).tolist())
     last, terminated = observations.copy(), np.zeros(len(seeds), np.bool_)
     streams, running, log = _RandomStreams(seeds), np.arange(len(seeds)), []
+    flags: list[Bools | None] = []
     for step in range(simulator.step_limit):
+        masks = simulator.masks(running)
+        flags.append(masks.flags if masks else None)
         if isinstance(policy, BatchedPolicy):
-            draws: Any = policy.draw(observations, None if greedy else streams.of(running, step))
+            noise = None if greedy else streams.of(running, step)
+            draws: Any = policy.draw(observations, noise, policy.allowed(masks))
             actions = policy.distribution.to_actions(draws)
         else:
             rngs = (streams.generators[episode] for episode in running)
-            given = actions_of(policy, observations, rngs, itertools.repeat(step), greedy=greedy)
+            times = itertools.repeat(step)
+            given = actions_of(policy, observations, rngs, times, greedy=greedy, masks=masks)
             actions = draws = as_batch(list(given))
             _check_actions(actions, simulator.action_space)
         outcome = simulator.step(running, actions)
@@ -210,7 +240,8 @@ def _batch(simulator: Simulator, seeds: Ints, policy: Any, greedy: bool) -> Epis
     seen, taken, drawn, rewards = (column[order] for column in columns)
     if not np.isfinite(rewards).all():
         raise InputError(f"The environment gave the reward {rewards[~np.isfinite(rewards)][0]}.")
-    return Episodes(seen, taken, drawn, rewards, np.bincount(owners), last, terminated)
+    allowed = masks_at(joined_masks(flags, [len(entry[0]) for entry in log]), order)
+    return Episodes(seen, taken, drawn, rewards, np.bincount(owners), last, terminated, allowed)
 
 
 def _check_actions(actions: NDArray[Any], space: Any) -> None:

@@ -2,9 +2,10 @@
 
 import copy
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from numbers import Integral
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
@@ -22,6 +23,7 @@ from ulterior.core.cluster.parts import RayAddress, machines, place_parts
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.policies.encoding import as_batch
+from ulterior.model.policies.masks import MaskLayout, Masks
 
 T = TypeVar("T")
 
@@ -168,6 +170,7 @@ class Simulator:
 
     Attributes:
         recipe: How to make it again, if it was given by its id.
+        mask_layout: How to read its action masks; None unless its actions are discrete.
     """
 
     def __init__(self, env: "Environment | None", ray: RayAddress = None) -> None:
@@ -189,6 +192,9 @@ class Simulator:
         else:
             self.width = _COPIES if self._make else 1
             self.observation_space, self.action_space = first.observation_space, first.action_space
+        self.mask_layout = MaskLayout.for_space(self.action_space)
+        self._mask_methods = [_mask_method(first)]
+        self._infos: dict[int, Any] = {}
         limit = time_limit(first)
         self.has_limit, self.step_limit = bool(limit), limit or STEP_LIMIT
         self._nested = isinstance(self.observation_space, gym.spaces.Dict | gym.spaces.Tuple)
@@ -221,7 +227,23 @@ class Simulator:
             if (made := self._make()).unwrapped is self._copies[0].unwrapped:
                 raise InputError("The function must make a new environment each time it is called.")
             self._copies.append(made)
-        return self._stacked([self._copies[at].reset(seed=s)[0] for at, s in enumerate(seeds)])
+            self._mask_methods.append(_mask_method(made))
+        starts = [self._copies[at].reset(seed=seed) for at, seed in enumerate(seeds)]
+        self._infos = {at: start[1] for at, start in enumerate(starts)}
+        return self._stacked([start[0] for start in starts])
+
+    def masks(self, running: Ints) -> Masks | None:
+        """Return what the episodes `running` may do next, or None if none of them says.
+
+        A mask comes from a method `action_masks()`, or else from `info["action_mask"]`.
+        """
+        if self.mask_layout is None:
+            return None
+        if self._vector:
+            given = self._vector.masks(running.tolist())
+        else:
+            given = [_mask(self._mask_methods[at], self._infos[at]) for at in running.tolist()]
+        return None if all(mask is None for mask in given) else self.mask_layout.read(given)
 
     def step(self, running: Ints, actions: NDArray[Any]) -> Outcome:
         """Take an action in each of the episodes `running`."""
@@ -231,6 +253,7 @@ class Simulator:
         else:
             rows = [self._copies[at].step(a) for at, a in zip(running.tolist(), each, strict=True)]
             columns = list(zip(*rows, strict=True))
+            self._infos = dict(zip(running.tolist(), columns[4], strict=True))
         return Outcome(
             self._stacked(columns[0]),
             np.array(columns[1], np.float64).reshape(len(running)),
@@ -247,6 +270,15 @@ class Simulator:
         for made in self._copies if self._make else []:
             made.close()
         self._cleanup.close()
+
+
+def _mask_method(env: Any) -> Callable[[], Any] | None:
+    methods = (getattr(layer, "action_masks", None) for layer in layers(env))
+    return next(filter(callable, methods), None)
+
+
+def _mask(method: Callable[[], Any] | None, info: Any) -> Any:
+    return method() if method else info.get("action_mask") if info else None
 
 
 class _Worker:
@@ -279,10 +311,42 @@ class _Vector:
         self._envs = envs
         self._mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._actions: list[Any] = []
+        self._layout = MaskLayout.for_space(envs.single_action_space)
+        self._ask_masks = _mask_method(envs)
+        self._methods: list[Any] = [None] * envs.num_envs
+        self._stated: list[Any] = [None] * envs.num_envs
+        self._restarting: list[int] = []  # These copies ignore their next action.
+        if self._layout and not self._ask_masks:
+            if isinstance(inner := envs.unwrapped, gym.vector.SyncVectorEnv):
+                self._methods = [_mask_method(env) for env in inner.envs]
+            elif isinstance(inner, gym.vector.AsyncVectorEnv):
+                has_method = all(inner.call("has_wrapper_attr", "action_masks"))
+                self._ask_masks = partial(inner.call, "action_masks") if has_method else None
+
+    def masks(self, copies: list[int]) -> list[Any]:
+        """Return the mask of each of these copies as it was given, or None."""
+        stated = self._ask_masks() if self._ask_masks else self._stated
+        return [method() if (method := self._methods[at]) else stated[at] for at in copies]
+
+    def _note_masks(self, info: dict[str, Any], copies: Iterable[int]) -> None:
+        masks, present = info.get("action_mask"), info.get("_action_mask")
+        for at in copies:
+            has_one = masks is not None and (present is None or present[at])
+            self._stated[at] = masks[at] if has_one else None  # type: ignore[index]
+
+    def _keep_idle_copies_within_masks(self, running: Ints) -> None:
+        """Their steps are dropped, but an environment may still refuse a forbidden action."""
+        idle = sorted({*range(self._envs.num_envs)} - {*running.tolist(), *self._restarting})
+        if self._layout and idle:
+            shape = self._envs.single_action_space.shape or ()
+            for at, mask in zip(idle, self.masks(idle), strict=True):
+                if mask is not None:
+                    self._actions[at] = self._layout.any_allowed(mask).reshape(shape)
 
     def reset(self, seeds: list[int]) -> list[Any]:
-        observations, _ = self._envs.reset(seed=seeds[0])
-        self._actions = []
+        observations, info = self._envs.reset(seed=seeds[0])
+        self._actions, self._restarting = [], []
+        self._note_masks(info, range(self._envs.num_envs))
         return list(iterate(self._envs.observation_space, observations))[: len(seeds)]
 
     def step(self, running: Ints, actions: Any) -> list[Any]:
@@ -290,16 +354,21 @@ class _Vector:
         self._actions = self._actions or [actions[0]] * envs.num_envs
         for at, action in zip(running, actions, strict=True):
             self._actions[at] = action
+        self._keep_idle_copies_within_masks(running)
         empty: Any = create_empty_array(space, envs.num_envs)
         batch = concatenate(space, self._actions, empty)
         observations, rewards, terminated, truncated, info = envs.step(batch)
         following = list(iterate(envs.observation_space, observations))
         ended = np.logical_or(terminated, truncated)
-        if self._mode == AutoresetMode.SAME_STEP:
+        self._note_masks(info, range(envs.num_envs))
+        if self._mode == AutoresetMode.NEXT_STEP:
+            self._restarting = np.flatnonzero(ended).tolist()
+        elif self._mode == AutoresetMode.SAME_STEP:
             for at in np.flatnonzero(ended):
                 following[at] = info["final_obs"][at]
         elif self._mode == AutoresetMode.DISABLED and ended.any():
             following = copy.deepcopy(following)
-            envs.reset(options={"reset_mask": ended})
+            _, info = envs.reset(options={"reset_mask": ended.copy()})
+            self._note_masks(info, np.flatnonzero(ended).tolist())
         kept = [following[at] for at in running]
         return [kept, rewards[running], terminated[running], truncated[running]]

@@ -95,7 +95,7 @@ model_error ulterior.learn.model_based.model_error.ModelError difference identit
 
 environment ulterior.learn.simulator.Recipe id options wrappers
 episodes ulterior.learn.rollouts.Episodes observations actions draws rewards lengths
-    last_observations terminated
+    last_observations terminated masks
 evaluation ulterior.learn.rollouts.Evaluation returns lengths level n_cut stalled
 training ulterior.learn.policy_gradient.training.Training policy learner critic settings seed
     recipe budget target_return confirmation adam batches n_tests
@@ -113,6 +113,7 @@ cloning ulterior.imitate.cloning.behaviour.Cloning policy n_decisions n_held_out
 dagger ulterior.imitate.cloning.dagger.Aggregation policy demonstrations seed recipe rounds
     n_learned
 dagger_round ulterior.imitate.cloning.dagger.Round observations steps actions mean_return error
+    masks
 
 bandit - reward_range arms=_labels statistics=_table settings=_settings random_stream=_stream
     n_decisions=_n_decisions n_features=_n_features feature_names=_names waiting=_waiting

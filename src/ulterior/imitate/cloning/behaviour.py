@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,7 @@ from ulterior.model.policies.distributions import (
     distribution_for_space,
 )
 from ulterior.model.policies.encoding import Encoder
+from ulterior.model.policies.masks import masked, masks_at
 from ulterior.model.policies.parametric import HIDDEN, BatchedPolicy, ParametricPolicy, make_policy
 
 if TYPE_CHECKING:
@@ -55,27 +56,53 @@ _RUNS = 100
 _MOST_RESTARTS_IF_SORTED = 10
 
 
-def most_likely(policy: ParametricPolicy, inputs: NDArray[Any], draws: Any) -> ParametricPolicy:
+def most_likely(
+    policy: ParametricPolicy, inputs: NDArray[Any], draws: Any, masks: Bools | None = None
+) -> ParametricPolicy:
     """Return the policy that minimises −Σ ln π(a|s), starting from the one given.
 
     A table gets each state's frequencies, and any other policy is fitted by L-BFGS. A network
     could learn its rows by heart, so it stops when a tenth of them, kept aside, no longer gains.
+
+    Args:
+        masks: The actions among which each of `draws` was chosen.
     """
-    if policy.family == "tabular" and isinstance(policy.distribution, Categorical):
+    rows = _Rows(inputs, draws, masks)
+    is_table = policy.family == "tabular" and isinstance(policy.distribution, Categorical)
+    if is_table and (masks is None or _follows_from(inputs, masks)):
         cells = inputs * policy.distribution.n_outputs + draws
         counts = np.bincount(cells, minlength=len(policy.parameters))
         return policy.with_parameters(np.log(counts + LEAST_COUNT))
     if len(draws) > _ROWS_WORTH_A_TRIAL:  # Most of the way can be gone on a few of the rows.
-        few = _evenly(len(draws), 1 / 6, math.sqrt(2))
-        policy = most_likely(policy, inputs[few], draws[few])
+        policy = most_likely(policy, *rows.at(_evenly(len(draws), 1 / 6, math.sqrt(2))))
     patience = EarlyStopping(_GAIN_THAT_COUNTS) if policy.family == "neural" else None
     if patience and len(draws) >= _FEWEST_ROWS_TO_CHECK:
         aside = _evenly(len(draws), _CHECKED_SHARE, (1 + math.sqrt(5)) / 2)
-        watch = partial(_mean_log_likelihood, policy, inputs[aside], draws[aside])
+        watch = partial(_mean_log_likelihood, policy, rows.at(aside))
         patience = EarlyStopping(_GAIN_THAT_COUNTS, _LOSS_THAT_COUNTS, watch)
-        inputs, draws = inputs[~aside], draws[~aside]
-    objective = _MeanLogPosterior(policy, inputs, draws)
+        rows = rows.at(~aside)
+    objective = _MeanLogPosterior(policy, rows)
     return policy.with_parameters(estimate_network(objective, policy.parameters, patience)[0])
+
+
+class _Rows(NamedTuple):
+    inputs: NDArray[Any]
+    draws: Any
+    masks: Bools | None
+
+    def at(self, rows: Bools) -> "_Rows":
+        return _Rows(self.inputs[rows], self.draws[rows], masks_at(self.masks, rows))
+
+
+def _follows_from(states: NDArray[Any], masks: Bools) -> bool:
+    """Return whether each state always has the same mask. Only then are frequencies the answer."""
+    _, first, inverse = np.unique(states, return_index=True, return_inverse=True)
+    return bool((masks[first][inverse] == masks).all())
+
+
+def allowing(masks: Bools | None, draws: Any) -> Bools | None:
+    """Return masks that also allow what the expert did, whose loss would otherwise be infinite."""
+    return None if masks is None else masks | np.equal.outer(draws, np.arange(masks.shape[1]))
 
 
 def _evenly(count: int, share: float, irrational: float) -> NDArray[np.bool_]:
@@ -83,10 +110,8 @@ def _evenly(count: int, share: float, irrational: float) -> NDArray[np.bool_]:
     return np.arange(count) * irrational % 1 < share
 
 
-def _mean_log_likelihood(
-    policy: ParametricPolicy, inputs: Any, draws: Any, parameters: Floats
-) -> float:
-    return float(policy.with_parameters(parameters).log_likelihood_for(inputs, draws).mean())
+def _mean_log_likelihood(policy: ParametricPolicy, rows: _Rows, parameters: Floats) -> float:
+    return float(policy.with_parameters(parameters).log_likelihood_for(*rows).mean())
 
 
 @dataclass(frozen=True)
@@ -94,14 +119,14 @@ class _MeanLogPosterior:
     """Σ ln π(a|s) less the prior's term, for each row, as an `Objective` in the parameters."""
 
     policy: ParametricPolicy
-    inputs: NDArray[Any]
-    draws: Any
+    rows: _Rows
 
     def at(self, weights: Floats) -> Point:
-        moved, n_rows = self.policy.with_parameters(weights), len(self.draws)
-        logs, score = moved.distribution.log_likelihood(moved.outputs(self.inputs), self.draws)
+        inputs, draws, masks = self.rows
+        moved, n_rows = self.policy.with_parameters(weights), len(draws)
+        logs, score = moved.distribution.log_likelihood(moved.outputs(inputs, masks), draws)
         value = logs.sum(dtype=np.float64) - PRIOR * (weights @ weights) / 2
-        gradient = moved.jacobian(self.inputs).pull(score) - PRIOR * weights
+        gradient = moved.jacobian(inputs).pull(score) - PRIOR * weights
         return Point.plain(weights, float(value) / n_rows, gradient / n_rows)
 
 
@@ -135,29 +160,32 @@ class EstimatorPolicy(BatchedPolicy):
         estimator.fit(inputs, draws.ravel() if draws.size == len(draws) else draws)
         return replace(self, fitted=estimator)
 
-    def draw_for(self, inputs: Floats, rng: Noise | None) -> NDArray[Any]:
+    def draw_for(
+        self, inputs: Floats, rng: Noise | None, masks: Bools | None = None
+    ) -> NDArray[Any]:
         if isinstance(choices := self.distribution, Categorical):
-            return choices.draw(np.log(np.maximum(self._chances(inputs, choices), 1e-300)), rng)
+            logits = np.log(np.maximum(self._chances(inputs), 1e-300))
+            return choices.draw(masked(logits, masks), rng)
         if self.fitted is None:
             return choices.draw(np.zeros((len(inputs), 2 * choices.n_outputs)), rng)
         return np.reshape(self.fitted.predict(inputs), (len(inputs), -1))
 
-    def log_likelihood_for(self, inputs: Floats, draws: Any) -> Floats | None:
+    def log_likelihood_for(
+        self, inputs: Floats, draws: Any, masks: Bools | None = None
+    ) -> Floats | None:
         """Return ln π(a|s) for each input and its draw; None for a regressor, which has none."""
         if not isinstance(choices := self.distribution, Categorical):
             return None
-        return np.asarray(self._smoothed_logs(inputs, choices)[np.arange(len(draws)), draws])
+        logs = choices.log_probabilities(masked(self._logits(inputs), masks))
+        return np.asarray(logs[np.arange(len(draws)), draws])
 
-    def _log_probabilities(self, observations: Any, choices: Categorical) -> Floats:
-        return self._smoothed_logs(self.inputs(observations), choices)
+    def _logits(self, inputs: Floats) -> Floats:
+        return np.log(self._chances(inputs) + LEAST_COUNT)
 
-    def _smoothed_logs(self, inputs: Floats, choices: Categorical) -> Floats:
-        return choices.log_probabilities(np.log(self._chances(inputs, choices) + LEAST_COUNT))
-
-    def _chances(self, inputs: Floats, choices: Categorical) -> Floats:
-        chances = np.zeros((len(inputs), choices.n_outputs))
+    def _chances(self, inputs: Floats) -> Floats:
+        chances = np.zeros((len(inputs), self.distribution.n_outputs))
         if self.fitted is None:
-            chances[:] = 1 / choices.n_outputs
+            chances[:] = 1 / self.distribution.n_outputs
         elif hasattr(self.fitted, "predict_proba"):
             chances[:, self.fitted.classes_] = self.fitted.predict_proba(inputs)
         else:
@@ -207,11 +235,13 @@ def untrained(
     return EstimatorPolicy(encoder, distribution, seeded_clone(choice, int(rng.integers(2**31))))
 
 
-def fitted(learner: Learner, inputs: NDArray[Any], draws: Any) -> Learner:
-    """Return the learner fitted to these rows."""
+def fitted(
+    learner: Learner, inputs: NDArray[Any], draws: Any, masks: Bools | None = None
+) -> Learner:
+    """Return the learner fitted to these rows. An estimator cannot learn under their masks."""
     if isinstance(learner, EstimatorPolicy):
         return learner.fitted_to(inputs, draws)
-    return most_likely(learner, inputs, draws)
+    return most_likely(learner, inputs, draws, masks)
 
 
 def error_of(distribution: Distribution, guesses: Any, draws: Any) -> float:
@@ -298,7 +328,7 @@ def behavior_cloning(
     Args:
         observations: A row for each decision: an array, a list or a data frame. Text is a label,
             and so is an observation that is one integer. With no `actions`, this is `Examples`,
-            `Episodes` or `Demonstrations`.
+            `Episodes` or `Demonstrations`. The action masks of `Episodes` are learned under.
         policy, hidden: A family, as for `make_policy`, which minimises the negative log-likelihood;
             or any scikit-learn classifier or regressor.
         episodes: Each row's episode, so that whole episodes can be held out.
@@ -324,18 +354,31 @@ def behavior_cloning(
     encoder = data.encoder or Encoder.for_data(data.observations)
     learner = untrained(policy, encoder, distribution, hidden, rng).having_seen(data.observations)
     inputs, draws = learner.inputs(data.observations), distribution.to_draws(data.actions)
+    rows = _Rows(inputs, draws, _masks_in(observations, distribution, draws))
     watched = inputs[:, : encoder.n_numbers] if encoder.n_numbers else inputs
     held, by_episode = _held_out(data, watched, holdout, rng)
     held_out, baseline = (np.nan, np.nan), np.nan
     if held.any():
-        learner = fitted(learner, inputs[~held], draws[~held])
-        held_out = _score(learner, inputs[held], draws[held])
+        learner = fitted(learner, *rows.at(~held))
+        held_out = _score(learner, rows.at(held))
         baseline = error_of(distribution, _usual(draws[~held]), draws[held])
-    learner = fitted(learner, inputs, draws)
-    sizes, training = (len(data), int(held.sum())), _score(learner, inputs, draws)
+    learner = fitted(learner, *rows)
+    sizes, training = (len(data), int(held.sum())), _score(learner, rows)
     return Cloning(
         learner, *sizes, by_episode, *training, *held_out, baseline, data.env_id, data.recipe
     )
+
+
+def _masks_in(source: Any, distribution: Distribution, draws: Any) -> Bools | None:
+    """Return the masks of `Episodes`, with a column for each of the clone's own actions."""
+    masks = source.masks if hasattr(source, "last_observations") else None
+    if masks is None or not isinstance(distribution, Categorical):
+        return None
+    if masks.shape[1] != distribution.n_outputs or (draws != source.draws).any():
+        columns = np.full(distribution.n_outputs, -1)
+        columns[draws] = source.draws
+        masks = masks[:, columns] | (columns < 0)
+    return allowing(masks, draws)
 
 
 def _in_spaces(data: Examples, env: Any) -> Examples:
@@ -379,8 +422,10 @@ def _usual(draws: Any) -> Any:
     return np.bincount(draws).argmax() if draws.ndim == 1 else draws.mean(axis=0, keepdims=True)
 
 
-def _score(learner: Learner, inputs: Any, draws: Any) -> tuple[float, float]:
+def _score(learner: Learner, rows: _Rows) -> tuple[float, float]:
     """Return the loss and the error, as in `Cloning`."""
-    error = error_of(learner.distribution, learner.draw_for(inputs, None), draws)
-    logs = learner.log_likelihood_for(inputs, draws)
+    error = error_of(
+        learner.distribution, learner.draw_for(rows.inputs, None, rows.masks), rows.draws
+    )
+    logs = learner.log_likelihood_for(*rows)
     return error**2 if logs is None else -float(logs.mean()), error

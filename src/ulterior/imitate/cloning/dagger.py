@@ -19,14 +19,22 @@ from ulterior.core.exports import Columns, Exportable
 from ulterior.core.files import FilePath, locked
 from ulterior.core.frames import BY_POSITION, is_frame, is_pandas
 from ulterior.core.text import counted
-from ulterior.core.types import Ints, Seed
-from ulterior.imitate.cloning.behaviour import EstimatorPolicy, Learner, error_of, fitted, untrained
+from ulterior.core.types import Bools, Ints, Seed
+from ulterior.imitate.cloning.behaviour import (
+    EstimatorPolicy,
+    Learner,
+    allowing,
+    error_of,
+    fitted,
+    untrained,
+)
 from ulterior.imitate.cloning.examples import Examples
 from ulterior.learn.rollouts import Episodes, collect_episodes, seed_number
 from ulterior.learn.simulator import Environment, Recipe, Simulator, simulating
 from ulterior.model.policies.adapters import PolicyLike, actions_of
-from ulterior.model.policies.distributions import distribution_for_space
+from ulterior.model.policies.distributions import Categorical, distribution_for_space
 from ulterior.model.policies.encoding import Encoder, SavesBatches, as_column
+from ulterior.model.policies.masks import Masks, joined_masks, masks_at
 from ulterior.model.policies.parametric import HIDDEN
 
 _FEWEST_EPISODES = 2
@@ -81,14 +89,23 @@ def dagger(
             states = session.ask(min(math.ceil(labels / rounds), labels - done))  # s ~ d^π_t
             rngs = itertools.repeat(np.random.default_rng([session.result.seed, 2, done]))
             times, answers = session.steps.tolist(), []
+            masks = _as_given(session, simulator)
             try:
                 for action in actions_of(
-                    expert, states, rngs, times, greedy=greedy, batched=batched
+                    expert, states, rngs, times, greedy=greedy, batched=batched, masks=masks
                 ):
                     answers.append(action)  # a* = π*(s)
             finally:
                 session.tell(answers)  # D ← D + D_t, and π_{t+1} = SL(D)
     return session.result
+
+
+def _as_given(session: "DAgger", simulator: Simulator) -> Masks | None:
+    """Return the waiting states' masks as the environment's own flags, which any expert can use."""
+    choices, layout = session.policy.distribution, simulator.mask_layout
+    if (masks := session.masks) is None or layout is None or not isinstance(choices, Categorical):
+        return None
+    return layout.from_allowed(masks, choices.actions)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,6 +116,7 @@ class Round(SavesBatches):
         steps: Each state's time within its episode.
         mean_return: That of the learner's episodes in this round.
         error: The learner's error on these states before it learned from them, as in `Cloning`.
+        masks: The actions that each state allowed, as in `Episodes`.
     """
 
     observations: NDArray[Any]
@@ -106,6 +124,7 @@ class Round(SavesBatches):
     actions: NDArray[Any]
     mean_return: float
     error: float = math.nan
+    masks: Bools | None = None
 
     @property
     def n_waiting(self) -> int:
@@ -154,7 +173,7 @@ class Aggregation(Exportable):
         *earlier, last = self.rounds
         if len(last.actions):
             distribution = self.policy.distribution
-            guesses = self.policy.draw(last.observations, None)
+            guesses = self.policy.draw(last.observations, None, last.masks)
             error = error_of(distribution, guesses, distribution.to_draws(last.actions))
             last = replace(last, error=error)
         record = replace(self, rounds=(*earlier, last), n_learned=len(self.rounds))
@@ -176,7 +195,9 @@ class Aggregation(Exportable):
                 policy = policy.having_seen(part.observations)
         inputs = np.concatenate([policy.inputs(part.observations) for part in labelled])
         draws = np.concatenate([policy.distribution.to_draws(part.actions) for part in labelled])
-        return replace(self, policy=fitted(policy, inputs, draws))
+        each = [part.masks if isinstance(part, Round) else None for part in labelled]
+        masks = allowing(joined_masks(each, [len(part.actions) for part in labelled]), draws)
+        return replace(self, policy=fitted(policy, inputs, draws, masks))
 
     def table(self) -> Columns:
         return {
@@ -261,6 +282,13 @@ class DAgger:
             return np.zeros(0, np.int64)
         return self.result.rounds[-1].steps[len(self.result.rounds[-1].actions) :].copy()
 
+    @property
+    def masks(self) -> Bools | None:
+        """The actions that each waiting state allows, if the environment says."""
+        if not self.result.rounds or (last := self.result.rounds[-1]).masks is None:
+            return None
+        return last.masks[len(last.actions) :].copy()
+
     def ask(self, count: int = 100) -> NDArray[Any]:
         """Return the observations that wait for a label; if none does, `count` new ones."""
         count, record = check_count("count", count), self.result.caught_up()
@@ -342,7 +370,8 @@ def _visit(simulator: Simulator, record: Aggregation, count: int) -> Round:
     episodes = Episodes.joined(parts)
     rows = np.sort(rng.choice(n_steps, count, replace=False))
     no_actions, mean_return = episodes.actions[:0], float(episodes.returns.mean())
-    return Round(episodes.observations[rows], episodes.times[rows], no_actions, mean_return)
+    seen, times = episodes.observations[rows], episodes.times[rows]
+    return Round(seen, times, no_actions, mean_return, masks=masks_at(episodes.masks, rows))
 
 
 def _as_asked(actions: Any) -> Any:
@@ -367,5 +396,6 @@ def _labelled(round_: Round, actions: Any, policy: Learner) -> Round:
         given = as_column("actions", [action for action in actions if action is not None])
         draws: Any = policy.distribution.to_draws(given)
         taken = np.concatenate([taken, policy.distribution.to_actions(draws)])
-    seen, times = (np.delete(rows, passed, axis=0) for rows in (round_.observations, round_.steps))
-    return replace(round_, observations=seen, steps=times, actions=taken)
+    kept = np.delete(np.arange(len(round_.steps)), passed)
+    seen, times, masks = round_.observations[kept], round_.steps[kept], masks_at(round_.masks, kept)
+    return replace(round_, observations=seen, steps=times, actions=taken, masks=masks)

@@ -26,6 +26,7 @@ from ulterior.model.checking.alignment import by_header, by_label, is_labelled
 from ulterior.model.checking.assembly import SUM_TOLERANCE
 from ulterior.model.labels import Labels, label_array
 from ulterior.model.pairs import END, Pairs
+from ulterior.model.policies.masks import Masks
 from ulterior.model.policies.parametric import BatchedPolicy
 from ulterior.model.policies.tabular import (
     DeterministicPolicy,
@@ -46,19 +47,27 @@ def actions_of(
     *,
     greedy: bool = False,
     batched: bool = False,
+    masks: Masks | None = None,
 ) -> Iterator[Any]:
     """Yield an action for each observation, as it comes, so that none is lost if a later one fails.
 
     Args:
         rngs, times: Each observation's generator, and its time within its episode.
         batched: A plain function takes all the observations at once.
+        masks: What each observation allows. Our own policies keep to them.
     """
     each = observations.tolist() if observations.ndim == 1 else observations.copy()
     if isinstance(policy, BatchedPolicy):
-        yield from policy.act_batch(observations, greedy=greedy, seed=next(rngs))
+        rng = None if greedy else np.random.default_rng(next(rngs))
+        allowed = policy.allowed(masks)
+        yield from policy.distribution.to_actions(policy.draw(observations, rng, allowed))
     elif callable(act := getattr(policy, "act", None)):
         times = times if _takes_step(act) else None
+        whens: Iterable[dict[str, Any]]
         whens = itertools.repeat({}) if times is None else ({"step": time} for time in times)
+        if masks and isinstance(policy, TabularPolicy):
+            rows = masks.over(policy.pairs.action_labels.values)
+            whens = ({**when, "mask": row} for when, row in zip(whens, rows, strict=False))
         for seen, when, rng in zip(each, whens, rngs, strict=False):
             yield act(seen, **when, greedy=greedy, seed=rng)
     elif not callable(policy):

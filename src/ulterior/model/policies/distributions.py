@@ -21,7 +21,7 @@ from ulterior.core.types import Floats, Ints
 from ulterior.model.labels import Labels, label_key
 from ulterior.model.policies.encoding import counting_from, positions_among
 
-_MOST_COMBINATIONS = 4096
+MOST_COMBINATIONS = 4096
 _LEAST_DEVIATION = 0.01
 
 
@@ -49,9 +49,13 @@ class Categorical(Saveable):
     def n_outputs(self) -> int:
         return len(self.labels)
 
+    @property
+    def actions(self) -> NDArray[Any]:
+        """The action for each draw."""
+        return self.labels.values if self.vectors is None else self.vectors
+
     def to_actions(self, draws: Ints) -> NDArray[Any]:
-        actions = self.labels.values if self.vectors is None else self.vectors
-        return actions[draws]
+        return self.actions[draws]
 
     def to_draws(self, actions: NDArray[Any]) -> Ints:
         if self.vectors is not None:
@@ -63,7 +67,7 @@ class Categorical(Saveable):
         else:
             draws = np.full(len(actions), -1)
         if draws[row := draws.argmin()] < 0:
-            choices = listing(self.to_actions(np.arange(self.n_outputs)).tolist(), 8)
+            choices = listing(self.actions.tolist(), 8)
             raise InputError(f"Action {row} is {label_key(actions[row])}; choose from {choices}.")
         return draws
 
@@ -217,9 +221,9 @@ def distribution_for_data(actions: NDArray[Any], continuous: bool | None = None)
 
 
 def _combinations(space: Any, starts: Ints, sizes: Ints) -> Categorical:
-    if (count := math.prod(sizes.ravel().tolist())) > _MOST_COMBINATIONS:
+    if (count := math.prod(sizes.ravel().tolist())) > MOST_COMBINATIONS:
         raise InputError(
-            f"{space} has {count:,} different actions, and the limit is {_MOST_COMBINATIONS:,}."
+            f"{space} has {count:,} different actions, and the limit is {MOST_COMBINATIONS:,}."
         )
     offsets = np.reshape(list(itertools.product(*map(range, sizes.flat))), (count, *sizes.shape))
     return Categorical(Labels(count), (starts + offsets).astype(space.dtype))

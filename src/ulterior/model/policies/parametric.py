@@ -15,7 +15,7 @@ from ulterior.core.arrays import distinct
 from ulterior.core.checks import check_choice, check_count
 from ulterior.core.errors import InputError, UlteriorWarning
 from ulterior.core.resources import require_memory
-from ulterior.core.types import Floats, Ints, Seed
+from ulterior.core.types import Bools, Floats, Ints, Seed
 from ulterior.model.labels import Labels
 from ulterior.model.pairs import END, Pairs
 from ulterior.model.policies.approximators import (
@@ -34,6 +34,7 @@ from ulterior.model.policies.distributions import (
     distribution_for_space,
 )
 from ulterior.model.policies.encoding import Encoder, as_column
+from ulterior.model.policies.masks import Masks, allowed_by, masked, masks_at
 from ulterior.model.policies.tabular import StochasticPolicy
 
 FAMILIES = ("auto", "tabular", "linear", "neural")
@@ -56,35 +57,72 @@ class BatchedPolicy(Saveable, ABC):
         """Return observations as the policy's function takes them."""
 
     @abstractmethod
-    def draw_for(self, inputs: NDArray[Any], rng: Noise | None) -> NDArray[Any]:
-        """Return a draw from `distribution` for each input, or without `rng` the mode."""
+    def draw_for(
+        self, inputs: NDArray[Any], rng: Noise | None, masks: Bools | None = None
+    ) -> NDArray[Any]:
+        """Return a draw from `distribution` for each input, or without `rng` the mode.
 
-    def draw(self, observations: Any, rng: Noise | None) -> NDArray[Any]:
+        Args:
+            masks: Which draws are allowed, with a row for each input.
+        """
+
+    def draw(
+        self, observations: Any, rng: Noise | None, masks: Bools | None = None
+    ) -> NDArray[Any]:
         """Like `draw_for`, given observations."""
-        return self.draw_for(self.inputs(observations), rng)
+        return self.draw_for(self.inputs(observations), rng, masks)
 
     @abstractmethod
-    def _log_probabilities(self, observations: Any, choices: Categorical) -> Floats: ...
+    def _logits(self, inputs: NDArray[Any]) -> Floats: ...
 
     def action_labels(self) -> Labels:
         """Return the labels of its actions, or raise if those are continuous."""
         return self._choices().labels
 
     def act(
-        self, observation: Any, *, step: int | None = None, greedy: bool = False, seed: Seed = None
+        self,
+        observation: Any,
+        *,
+        step: int | None = None,
+        greedy: bool = False,
+        seed: Seed = None,
+        mask: Any = None,
     ) -> Any:
-        """Return an action that `env.step` accepts; see `Policy.act`."""
-        actions = self.act_batch([observation], greedy=greedy, seed=seed)
+        """Return an action that `env.step` accepts; see `Policy.act`.
+
+        Args:
+            mask: Which actions are allowed: a flag for each of `action_labels`. For actions with
+                several components, it may also be in Gymnasium's form or in sb3-contrib's.
+        """
+        masks = None if mask is None else [mask]
+        actions = self.act_batch([observation], greedy=greedy, seed=seed, masks=masks)
         return actions.item() if actions.ndim == 1 else actions[0]
 
-    def act_batch(self, observations: Any, *, greedy: bool = False, seed: Seed = None) -> Any:
-        """Return an array with an action for each of `observations`."""
-        rng = None if greedy else np.random.default_rng(seed)
-        return self.distribution.to_actions(self.draw(observations, rng))
+    def act_batch(
+        self, observations: Any, *, greedy: bool = False, seed: Seed = None, masks: Any = None
+    ) -> Any:
+        """Return an array with an action for each of `observations`, within any `masks`."""
+        rng, inputs = None if greedy else np.random.default_rng(seed), self.inputs(observations)
+        return self.distribution.to_actions(self.draw_for(inputs, rng, self._read(masks, inputs)))
 
-    def action_probabilities(self, observations: Any) -> Floats:
+    def action_probabilities(self, observations: Any, *, masks: Any = None) -> Floats:
         """Return π(a|s) with a row for each observation, in the order of `action_labels`."""
-        return np.exp(self._log_probabilities(observations, self._choices()))
+        return np.exp(self._log_probabilities(observations, masks))
+
+    def _log_probabilities(self, observations: Any, masks: Any = None) -> Floats:
+        choices, inputs = self._choices(), self.inputs(observations)
+        return choices.log_probabilities(masked(self._logits(inputs), self._read(masks, inputs)))
+
+    def allowed(self, masks: Masks | None) -> Bools | None:
+        """Return which draws an environment's masks allow. A clone may lack some of its actions."""
+        return None if masks is None else masks.over(self._choices().actions)
+
+    def _read(self, masks: Any, inputs: NDArray[Any]) -> Bools | None:
+        if masks is None:
+            return None
+        if not isinstance(choices := self.distribution, Categorical):
+            raise InputError("This policy's actions are continuous, so they take no mask.")
+        return allowed_by(masks, len(inputs), choices.n_outputs, choices.vectors)
 
     def over_pairs(self, pairs: Pairs, observations: Any = None) -> StochasticPolicy:
         """Return this policy on an MDP: matched by label, and confined to available actions.
@@ -93,7 +131,7 @@ class BatchedPolicy(Saveable, ABC):
             observations: What the policy sees in each state. By default the state's label.
         """
         seen = pairs.state_labels.values if observations is None else observations
-        logs, taken = self._log_probabilities(seen, self._choices()), self.columns_of(pairs)
+        logs, taken = self._log_probabilities(seen), self.columns_of(pairs)
         logs = np.where(taken < 0, -np.inf, logs[pairs.states, taken])
         # A state where it would take none of the available actions gets them all equally.
         logs = np.maximum(logs, np.finfo(float).min)
@@ -149,9 +187,13 @@ class ParametricPolicy(BatchedPolicy):
             return self.encoder.states(observations)
         return self.encoder.features(observations)
 
-    def outputs(self, inputs: NDArray[Any]) -> Floats:
-        """Return the distribution's arguments, with a row for each input."""
-        return self._widened(self._evaluate(inputs), self.parameters)
+    def outputs(self, inputs: NDArray[Any], masks: Bools | None = None) -> Floats:
+        """Return the distribution's arguments, with a row for each input.
+
+        Args:
+            masks: Which actions each row allows, as in `Episodes`. The others get probability 0.
+        """
+        return masked(self._widened(self._evaluate(inputs), self.parameters), masks)
 
     def jacobian(self, inputs: NDArray[Any]) -> Jacobian:
         """Return the derivative of `outputs` by the parameters."""
@@ -162,33 +204,39 @@ class ParametricPolicy(BatchedPolicy):
             lambda weights: np.append(pull(weights[:, :n_outputs]), weights[:, n_outputs:].sum(0)),
         )
 
-    def draw_for(self, inputs: NDArray[Any], rng: Noise | None) -> NDArray[Any]:
-        if rng is None and isinstance(self.function, Lookup):
+    def draw_for(
+        self, inputs: NDArray[Any], rng: Noise | None, masks: Bools | None = None
+    ) -> NDArray[Any]:
+        if rng is None and masks is None and isinstance(self.function, Lookup):
             states, rows = distinct(inputs)  # There may be thousands of actions, and few states.
             return self.distribution.draw(self.outputs(states), None)[rows]
         block = max(_OUTPUTS_AT_ONCE // self.distribution.n_outputs, 1)
         # Only a plain generator gives the same draws in blocks as in one call.
         if len(inputs) <= block or not isinstance(rng, np.random.Generator | None):
-            return self.distribution.draw(self.outputs(inputs), rng)
-        blocks = np.array_split(inputs, range(block, len(inputs), block))
-        return np.concatenate([self.draw_for(rows, rng) for rows in blocks])
+            return self.distribution.draw(self.outputs(inputs, masks), rng)
+        blocks = [slice(first, first + block) for first in range(0, len(inputs), block)]
+        return np.concatenate(
+            [self.draw_for(inputs[rows], rng, masks_at(masks, rows)) for rows in blocks]
+        )
 
-    def log_likelihood(self, observations: Any, actions: Any) -> Floats:
-        """Return ln π(a|s) for each observation and its action."""
+    def log_likelihood(self, observations: Any, actions: Any, *, masks: Any = None) -> Floats:
+        """Return ln π(a|s) for each observation and its action, within any `masks`."""
         draws = self.distribution.to_draws(as_column("actions", actions))
-        return self.log_likelihood_for(self.inputs(observations), draws)
+        inputs = self.inputs(observations)
+        return self.log_likelihood_for(inputs, draws, self._read(masks, inputs))
 
-    def log_likelihood_for(self, inputs: NDArray[Any], draws: Any) -> Floats:
+    def log_likelihood_for(
+        self, inputs: NDArray[Any], draws: Any, masks: Bools | None = None
+    ) -> Floats:
         """Like `log_likelihood`, given inputs and draws."""
-        if isinstance(self.function, Lookup) and isinstance(self.distribution, Categorical):
+        choices = self.distribution
+        if masks is None and isinstance(self.function, Lookup) and isinstance(choices, Categorical):
             states, rows = distinct(inputs)
-            return np.asarray(
-                self.distribution.log_probabilities(self.outputs(states))[rows, draws]
-            )
-        return self.distribution.log_likelihood(self.outputs(inputs), draws)[0]
+            return np.asarray(choices.log_probabilities(self.outputs(states))[rows, draws])
+        return choices.log_likelihood(self.outputs(inputs, masks), draws)[0]
 
-    def _log_probabilities(self, observations: Any, choices: Categorical) -> Floats:
-        return choices.log_probabilities(self.outputs(self.inputs(observations)))
+    def _logits(self, inputs: NDArray[Any]) -> Floats:
+        return self.outputs(inputs)
 
     @cached_property
     def _n_own(self) -> int:

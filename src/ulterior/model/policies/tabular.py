@@ -12,6 +12,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.resources import require_memory
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.model.pairs import END, Pairs
+from ulterior.model.policies.masks import allowed_by
 
 
 @runtime_checkable
@@ -82,11 +83,24 @@ class TabularPolicy(Saveable, ABC):
         return self.pairs.actions[first_largest(self.pair_probabilities(step), self.pairs.offsets)]
 
     def act(
-        self, observation: Any, *, step: int | None = None, greedy: bool = False, seed: Seed = None
+        self,
+        observation: Any,
+        *,
+        step: int | None = None,
+        greedy: bool = False,
+        seed: Seed = None,
+        mask: Any = None,
     ) -> Any:
-        """Return an action's label for the state labelled `observation`; see `Policy.act`."""
+        """Return an action's label for the state labelled `observation`; see `Policy.act`.
+
+        Args:
+            mask: Whether each of the MDP's actions is allowed. If the policy would take none of
+                those, it takes them equally often.
+        """
         state = self.pairs.state_labels.index(observation, "state")
         choices = self._choices(state, self._checked(step))
+        if mask is not None:
+            choices = self._within(mask, state, choices)
         choice = choices.argmax()
         if not greedy and choices[choice] < 1:
             running = choices.cumsum()
@@ -94,6 +108,15 @@ class TabularPolicy(Saveable, ABC):
             choice = running.searchsorted(draw, side="right")
         action = self.pairs.actions[self.pairs.offsets[state] + choice]
         return self.pairs.action_labels[0 if action == END else action]
+
+    def _within(self, mask: Any, state: int, choices: Floats) -> Floats:
+        actions = self.pairs.actions[slice(*self.pairs.offsets[state : state + 2])]
+        allowed = allowed_by([mask], 1, self.pairs.n_actions)[0, actions] | (actions == END)
+        if not allowed.any():
+            label = self.pairs.state_labels[state]
+            raise InputError(f"The action mask allows no action that state {label!r} has.")
+        kept = choices * allowed if choices[allowed].any() else allowed
+        return np.asarray(kept / kept.sum())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Floats:
         return np.array(self.probabilities(), dtype)
