@@ -10,3 +10,4 @@ from .maxent.irl import MaxEntFit as MaxEntFit
 from .maxent.irl import maxent_irl as maxent_irl
 from .maxent.neural import NeuralReward as NeuralReward
 from .maxent.neural import neural_irl as neural_irl
+from .sampled.trajectories import Trajectories as Trajectories

@@ -2,16 +2,17 @@
 
 import fnmatch
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core import progress
 from ulterior.core.errors import InputError, UlteriorError
 from ulterior.core.text import listing, name_key
 from ulterior.imitate.cloning.examples import Examples
+from ulterior.imitate.sampled.trajectories import from_minari
 from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource
 from ulterior.io.tables.table import Table
@@ -137,40 +138,15 @@ def _actions(read: Records, names: Sequence[str], continuous: bool | None) -> ND
 
 def read_minari(dataset: Any) -> Examples:
     """Read a Minari data set: one that is open, its folder, or the id of one on this machine."""
-    from ulterior.learn.simulator import Recipe  # Tables need no Gymnasium.
-
     if isinstance(dataset, str | Path):
-        dataset = _opened(dataset)
-    observations, actions = [], []
-    for episode in dataset.iterate_episodes():
-        observations.append(_rows(episode.observations)[:-1])  # Nothing follows the last one.
-        actions.append(episode.actions)
-        progress.report("Reading episodes", "", len(actions) / len(dataset))
+        dataset = open_minari(dataset)
     distribution = distribution_for_space(dataset.action_space)
-    if not actions:
-        raise InputError("The Minari data set holds no episodes.")
-    recipe = Recipe.from_spec(dataset.env_spec) if dataset.env_spec else None
-    return Examples(
-        np.concatenate(observations),
-        np.concatenate(actions),
-        np.repeat(np.arange(len(actions)), list(map(len, actions))),
-        Encoder.for_space(dataset.observation_space),
-        distribution,
-        recipe.id if recipe else None,
-        recipe,
-    )
+    encoder = Encoder.for_space(dataset.observation_space)
+    return replace(Examples.of(from_minari(dataset)), encoder=encoder, distribution=distribution)
 
 
-def _rows(observations: Any) -> NDArray[Any]:
-    """Return Minari's dict or tuple of arrays as one array with named fields."""
-    if isinstance(observations, tuple):
-        observations = dict(enumerate(observations))
-    if isinstance(observations, Mapping):
-        return as_batch({key: _rows(part) for key, part in observations.items()})
-    return np.asarray(observations)
-
-
-def _opened(name: str | Path) -> Any:
+def open_minari(name: str | Path) -> Any:
+    """Return the Minari data set in a folder, or with an id. Nothing is downloaded."""
     try:
         import minari
         from minari.dataset.minari_storage import MinariStorage

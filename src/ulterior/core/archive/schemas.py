@@ -108,6 +108,8 @@ exact_training ulterior.learn.policy_gradient.exact.ExactTraining policy paramet
 
 examples ulterior.imitate.cloning.examples.Examples observations actions episodes encoder
     distribution env_id recipe
+trajectories ulterior.imitate.sampled.trajectories.Trajectories observations last_observations
+    lengths actions terminated names recipe
 cloning ulterior.imitate.cloning.behaviour.Cloning policy n_decisions n_held_out by_episode
     training_loss training_error held_out_loss held_out_error baseline_error env_id recipe
 dagger ulterior.imitate.cloning.dagger.Aggregation policy demonstrations seed recipe rounds

@@ -37,7 +37,7 @@ class Examples(SavesBatches):
 
     @classmethod
     def of(cls, observations: Any, actions: Any = None, episodes: Any = None) -> Self:
-        """Return checked decisions: from arrays, or from `Episodes` or `Demonstrations` alone."""
+        """Return checked decisions of arrays, `Episodes`, `Trajectories` or `Demonstrations`."""
         given = {"observations": observations, "actions": actions, "episodes": episodes}
         observations, actions, episodes = same_rows(given)
         if actions is None:
@@ -61,7 +61,11 @@ class Examples(SavesBatches):
     @classmethod
     def _gathered(cls, source: Any) -> Self:
         if hasattr(source, "last_observations"):
-            return cls(source.observations, source.actions, source.episodes)
+            if source.actions is None:
+                raise InputError("These trajectories have no actions, and cloning needs them.")
+            recipe = getattr(source, "recipe", None)
+            made = cls(source.observations, source.actions, source.episodes, recipe=recipe)
+            return replace(made, env_id=recipe.id if recipe else None)
         if hasattr(source, "episode_of"):
             if source.weights is not None:
                 raise InputError("Cloning takes no weights. Repeat the episodes with `select`.")

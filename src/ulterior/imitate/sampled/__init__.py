@@ -1,0 +1,1 @@
+"""Maximum Entropy inverse RL from a simulator alone."""
