@@ -32,6 +32,25 @@ def test_a_missing_constant_is_told_everywhere_and_the_remedy_works(tmp_path):
     assert mended.refit().names == mended.names
 
 
+def test_each_answer_that_rests_on_the_weights_repeats_the_warning():
+    fit = fitted(np.random.default_rng(0), -1.5, 1000)
+    shown, analyse = fit.demonstrations, ul.analyse
+    fit = fit.refit(shown.replace(groups={"half": (shown.episode_of % 2, ul.model.Labels(2))}))
+    simpler, warning = fit.refit(fixed={NAMES[0]: 0}), fit.constant_test.warning()
+    for answer in (
+        analyse.ratios(fit, NAMES[0]),
+        analyse.what_if(fit, scale={NAMES[0]: 2}),
+        analyse.bootstrap(fit, 2),
+        analyse.by_group(fit, "half"),
+        analyse.latent_classes(fit, vary=NAMES[0], starts=1),
+        analyse.compare([simpler, fit]),
+        analyse.likelihood_ratio(simpler, fit),
+        analyse.profile_discount(fit),
+    ):
+        assert warning in " ".join(answer.caveats()), answer.title()
+    assert warning not in analyse.ratios(fit.refit(constant=True), NAMES[0]).caveats()
+
+
 @pytest.mark.parametrize("setting", constant.SETTINGS)
 def test_it_changes_no_weight_and_agrees_with_a_fitted_constant(setting):
     """Near the null, the score test and Wald's are the same test."""

@@ -58,11 +58,13 @@ def compare(fits: Mapping[str, Fit] | Sequence[Fit]) -> Analysis:
         raise InputError("The fits' names clash with other headers of the table; rename them.")
     faults = {name: fit.likelihood_fault() for name, fit in named.items()}
     ranked = {name: fit for name, fit in named.items() if not faults[name]}
+    notes = [f"{name} has no AIC or BIC, as {why}." for name, why in faults.items() if why]
+    notes += [f"{name}: {said}" for name, fit in named.items() for said in fit.misfits()]
     return Analysis(
         heading="Which model?",
         statement=_preference(ranked),
         columns=columns,
-        notes=tuple(f"{name} has no AIC or BIC, as {why}." for name, why in faults.items() if why),
+        notes=tuple(notes),
     )
 
 
@@ -122,7 +124,7 @@ def likelihood_ratio(first: Fit, second: Fit) -> LikelihoodRatio:
             "log_likelihood": [simple.log_likelihood, full.log_likelihood],
         },
         about=effect.facts(),
-        notes=tuple(notes),
+        notes=(*notes, *full.misfits()),
         statistic=statistic,
         degrees_of_freedom=freedom,
         p_value=p_value,
@@ -281,6 +283,7 @@ def profile_discount(fit: Fit, level: float = 0.95) -> DiscountProfile:
             "A discount is told from a reward only by the form that the features give the reward. "
             "Other features may favour another discount.",
             *[f"The refits did not converge at: {listing(unfinished)}."] * bool(unfinished),
+            *fit.misfits(),
         ),
         discount=best if is_fixed else math.nan,
         interval=interval,

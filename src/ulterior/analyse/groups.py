@@ -175,6 +175,12 @@ class StackedFit(LinearFit):
         weights = self.weights[self.index[self.labels.index(label, "group")]]
         return dict(zip(self.pooled.names, weights.tolist(), strict=True))
 
+    def misfits(self) -> list[str]:
+        return [f"Of the pooled fit: {said}" for said in self.pooled.misfits()]
+
+    def caveats(self) -> list[str]:
+        return [*self.misfits(), *super().caveats()]
+
     def fault(self) -> str | None:
         stale = self.nuisance is None and self.converged and self.pooled.converged
         return (stale and self.pooled.fault()) or super().fault()

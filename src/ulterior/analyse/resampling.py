@@ -97,7 +97,7 @@ def bootstrap(
         columns={"feature": fit.names, "weight": fit.weights, "std_error": errors}
         | interval_columns(low, high, level)
         | {"std_error_of_fit": fit.std_errors},
-        notes=_notes(np.array(fit.names)[~settled], draws),
+        notes=(*_notes(np.array(fit.names)[~settled], draws), *fit.caveats()),
         draws=draws,
     )
 

@@ -51,5 +51,5 @@ def ratios(fit: Fit, per: str, level: float = 0.95) -> Analysis:
         statement=f"One unit of each feature counts as this much {per}: {listing(worth)}.",
         columns={"feature": names, "ratio": ratio, "std_error": errors}
         | interval_columns(low, high, level),
-        notes=tuple(notes),
+        notes=(*notes, *fit.caveats()),
     )

@@ -173,6 +173,10 @@ class LinearFit(Estimate, Fit):
             return "sandwich, over the choices and the counted transitions"
         return "inverse Hessian" if self.errors == "hessian" else "outer product of the scores"
 
+    def misfits(self) -> list[str]:
+        """Return the caveats that doubt the model's form, which its refits therefore share."""
+        return []
+
     def caveats(self) -> list[str]:
         said = []
         if not self.converged:

@@ -108,4 +108,5 @@ def predict(
         heading="Choice probabilities",
         statement=f"The expected shares of these rows' choices are {listing(largest, 8)}.",
         columns={"row": records, "action": labels.values[actions], "probability": chances},
+        notes=tuple(fit.caveats()),
     )

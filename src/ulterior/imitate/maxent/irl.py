@@ -341,8 +341,18 @@ class MaxEntFit(StepFit, LinearFit):
         above = {name: facts[name] for name in ("Model", "Data", "Transitions")}
         return above | {"Fitted to the choices": f"the counts' log-likelihood {fall}"} | facts
 
+    def misfits(self) -> list[str]:
+        said = self._on_constant()
+        if (test := self.transition_test) and test.p_value < 0.05:
+            said.append(
+                "The transitions had to move further from their counts than chance explains (p < "
+                f"{number(max(test.p_value, 0.001), 2)}). The reward lacks a feature, or the "
+                "discount is wrong, or the decider expects other moves than those that happen."
+            )
+        return said
+
     def caveats(self) -> list[str]:
-        said = [*self._on_constant(), *super().caveats()]
+        said = [*self.misfits(), *super().caveats()]
         if self.reproduces_expert:
             said.insert(
                 0,
@@ -361,12 +371,6 @@ class MaxEntFit(StepFit, LinearFit):
             )
         if self._took_counts_as_exact:
             said.append(f"These weights are too small, and so are their errors: {self.fault()}.")
-        if (test := self.transition_test) and test.p_value < 0.05:
-            said.append(
-                "The transitions had to move further from their counts than chance explains (p < "
-                f"{number(max(test.p_value, 0.001), 2)}). The reward lacks a feature, or the "
-                "discount is wrong, or the decider expects other moves than those that happen."
-            )
         remarks = self.features.recipe.remarks() if self.features.recipe else []
         return [*said, *remarks, *self.mdp.notes]
 
