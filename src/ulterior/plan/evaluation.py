@@ -1,6 +1,5 @@
 """Policy evaluation: the exact value function of any policy."""
 
-from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -37,18 +36,30 @@ def evaluate_policy(mdp: MDP, policy: Any, temperature: float = 0.0) -> Solution
     """
     temperature = check_positive("temperature", temperature, or_zero=True)
     tabular = policy_in(mdp, policy)
-    [first] = deque(evaluation_stages(mdp, tabular, temperature), maxlen=1)
-    bound, iterations = float(first.error_bound), mdp.horizon or 1
-    return Solution(mdp, first.values, first.ahead, tabular, bound, iterations, "policy evaluation")
+    # The rounding of one backup, for each unit of the largest value.
+    terms = np.diff(mdp.pair_transitions.indptr).max() + np.diff(mdp.pairs.offsets).max()
+    rounding, bound = EPSILON * (terms + 2), 0.0
+    largest_reward = np.abs(mdp.pair_rewards).max() + np.abs(mdp.values_at_end).max()
+    for stage in evaluation_stages(mdp, tabular, temperature):
+        error = stage.residual + rounding * (largest_reward + np.abs(stage.values).max())
+        bound = float(mdp.discount * bound + stage.duration * error)
+    iterations = mdp.horizon or 1
+    return Solution(mdp, stage.values, stage.ahead, tabular, bound, iterations, "policy evaluation")
 
 
 class Stage(NamedTuple):
-    """V one step on, each pair's Q and V, and the most by which that V can be wrong."""
+    """V one step on, and each pair's Q and V.
+
+    Attributes:
+        residual: With no horizon, the most by which one more backup would move V.
+        duration: For how many discounted steps an error in one backup adds up.
+    """
 
     ahead: Floats
     q: Floats
     values: Floats
-    error_bound: float
+    residual: float = 0.0
+    duration: float = 1.0
 
 
 def evaluation_stages(mdp: MDP, policy: TabularPolicy, temperature: float = 0.0) -> Iterator[Stage]:
@@ -56,9 +67,6 @@ def evaluation_stages(mdp: MDP, policy: TabularPolicy, temperature: float = 0.0)
 
     This is `equations.expectation_backup`, on the available pairs alone.
     """
-    # The rounding of one backup, for each unit of the largest value.
-    terms = np.diff(mdp.pair_transitions.indptr).max() + np.diff(mdp.pairs.offsets).max()
-    rounding, largest_reward = EPSILON * (terms + 2), np.abs(mdp.pair_rewards).max()
 
     def back_up(step: int, ahead: Floats) -> tuple[Floats, Floats]:
         probabilities = policy.pair_probabilities(step)
@@ -67,17 +75,14 @@ def evaluation_stages(mdp: MDP, policy: TabularPolicy, temperature: float = 0.0)
             earned = q - temperature * np.log(np.maximum(probabilities, 1e-300))
         return q, mdp.pairs.sum_by_state(probabilities * earned)
 
-    ahead, bound = mdp.values_at_end, 0.0
-    largest_reward += np.abs(ahead).max()
+    ahead = mdp.values_at_end
     if mdp.horizon is None:
         values, duration = _solve(mdp, policy.pair_probabilities(), back_up(0, ahead)[1])
         q, again = back_up(0, values)
-        error = np.abs(again - values).max() + rounding * (largest_reward + np.abs(values).max())
-        yield Stage(values, q, values, duration * error)
+        yield Stage(values, q, values, np.abs(again - values).max(), duration)
     for step in reversed(range(mdp.horizon or 0)):
         q, values = back_up(step, ahead)
-        bound = mdp.discount * bound + rounding * (largest_reward + np.abs(values).max())
-        yield Stage(ahead, q, values, bound)
+        yield Stage(ahead, q, values)
         ahead = values
 
 
