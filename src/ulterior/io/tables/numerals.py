@@ -70,7 +70,7 @@ class Numerals(NamedTuple):
 def may_group_by_points(cells: Iterable[str | None], semicolons: bool) -> bool:
     """Return whether a table's first cells leave it open that 1.234 is over a thousand."""
     texts = [cell.strip().lstrip("-") for cell in cells if cell]
-    points = [text for text in texts if re.fullmatch(_PATTERNS[Marks.POINT], text)]
+    points = (text for text in texts if re.fullmatch(_PATTERNS[Marks.POINT], text))
     if not all(re.fullmatch(_PATTERNS[Marks.POINT_OR_THOUSANDS], text) for text in points):
         return False
     return semicolons or any(re.fullmatch("[0-9]+,[0-9]{1,2}", text) for text in texts)

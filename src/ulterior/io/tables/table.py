@@ -158,7 +158,7 @@ class Table(Header):
             return False
         if at in self._opened.value_labels or not self._is_text[at]:
             return at in self._opened.value_labels
-        if all(self._is_text) and self._begins_with_numbers[at]:
+        if all(self._is_text) and at in self._plain_numbers:
             return False
         with reading(self.name):
             below = self._rows.limit(2**62, self._skipped).project(f"trim(c{at}) AS cell")
@@ -172,14 +172,16 @@ class Table(Header):
         return numerals.are_words(texts.tolist(), read, units=units)
 
     @cached_property
-    def _begins_with_numbers(self) -> tuple[bool, ...]:
-        """Whether all the cells by which each column is judged are plain numbers, in one query."""
-        cell = "COLUMNS(*)"
-        plain = f"count(CASE WHEN NOT contains({cell}, '_') THEN TRY_CAST({cell} AS DOUBLE) END)"
-        wanted = f"CASE WHEN count(*) < {_ROWS_JUDGED} THEN count({cell}) ELSE count(*) END"
+    def _plain_numbers(self) -> set[int]:
+        """The columns in which all the cells that are judged are plain numbers, by one query."""
+        # The columns are stacked, since an expression for each of hundreds takes long to plan.
+        stacked = f"unnest([*COLUMNS(*)]) AS cell, unnest(range({len(self._is_text)})) AS place"
+        plain = "count(CASE WHEN NOT contains(cell, '_') THEN TRY_CAST(cell AS DOUBLE) END)"
+        wanted = f"CASE WHEN count(*) < {_ROWS_JUDGED} THEN count(cell) ELSE count(*) END"
         with reading(self.name):
-            first = self._rows.limit(_ROWS_JUDGED, self._skipped)
-            return tuple(first.aggregate(f"{plain} = {wanted}").fetchall()[0])
+            first = self._rows.limit(_ROWS_JUDGED, self._skipped).project(stacked)
+            found = first.aggregate(f"place, {plain} = {wanted}", "place").fetchall()
+        return {place for place, is_plain in found if is_plain}
 
     def texts(self, name: str, most: int | None = None) -> list[str]:
         """Return a column's first `most` cells as written, one for each record; "" for a blank."""
