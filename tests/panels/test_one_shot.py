@@ -102,6 +102,17 @@ def test_new_rows_may_offer_a_new_option_but_not_a_new_category():
         ul.panels.predict(fit, new | {"brand": ["red", "green"]})
 
 
+@pytest.mark.parametrize("words", [("yes", "no"), ("Y", "N"), ("TRUE", "FALSE")])
+def test_words_may_mark_the_option_that_was_chosen(words, tmp_path):
+    table, path = Survey(200, 0).long(), tmp_path / "survey.csv"
+    (worded := table.assign(took=np.where(table.took, *words))).to_csv(path, index=False)
+    expected = ul.fit_panel(table, LONG)
+    for source in worded, path:
+        np.testing.assert_allclose(ul.fit_panel(source, LONG).weights, expected.weights)
+        held_out = ul.io.read_like(expected, source)
+        assert expected.log_likelihood_of(held_out) == pytest.approx(expected.log_likelihood)
+
+
 def test_where_need_not_hold_of_choices_that_are_not_yet_made():
     table = Survey(300, 0).wide()
     table.loc[:9, "mode"] = None
@@ -119,6 +130,8 @@ def test_where_need_not_hold_of_choices_that_are_not_yet_made():
         ([1, 1], ["bus", "walk"], "row 1: trip 7 has 2 options with took = 1"),
         ([0, 0], ["bus", "walk"], "trip 7 has 0 options"),
         ([2, 0], ["bus", "walk"], "took is 2; give 1 or 0"),
+        (["yes", "maybe"], ["bus", "walk"], "row 2: took is maybe; give 1 or 0, or yes or no"),
+        (["yes", None], ["bus", "walk"], "row 2: took is blank"),
         ([1, None], ["bus", "walk"], "row 2: took is blank"),
         ([1, 0], ["walk", "walk"], "row 2: this option of a choice is also at"),
     ],

@@ -170,9 +170,10 @@ def _choices(read: Records) -> LabelColumn:
 
 
 def _is_chosen(read: Records, model: ModelFile, states: Ints) -> Bools:
-    marks, header = read.numbers["chosen"], read.table.header("chosen")
+    marks, header = read.flags("chosen"), read.table.header("chosen")
     if (odd := (marks != 0) & (marks != 1)).any():
-        raise read.fault(odd.argmax(), f"{header} is {marks[odd.argmax()]:g}; give 1 or 0.")
+        cell = read.cell(row := odd.argmax(), "chosen")
+        raise read.fault(row, f"{header} is {cell}; give 1 or 0, or yes or no.")
     if (wrong := (totals := np.bincount(states, marks)[states]) != 1).any():
         raise read.fault(
             row := wrong.argmax(),

@@ -67,7 +67,8 @@ def read_panel(
     labels = [*keys, *["action"] * (table.has("action") or is_built), *order[: "episode" in order]]
     words = [name for name in names if name in (texts or ()) or table.is_text(name)]
     numbers = [name for name in names if name not in words] + weights
-    numbers += ["chosen"] * (model.is_long and table.has("chosen"))
+    if model.is_long and table.has("chosen"):
+        (labels if table.is_text("chosen") else numbers).append("chosen")
     read = whole = table.read(
         list(dict.fromkeys([*labels, *words, *form.groups])),
         list(dict.fromkeys(numbers)),

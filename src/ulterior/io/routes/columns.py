@@ -13,8 +13,6 @@ from ulterior.model.labels import Labels, label_key
 from ulterior.routes.network import Attribute, Network
 
 GEOMETRY = "geometry", "wkt", "geom"
-_TRUTHS = dict.fromkeys(["true", "yes", "t", "y", "1"], 1) | {"-1": -1}
-_TRUTHS |= dict.fromkeys(["false", "no", "f", "n", "0"], 0)
 _SIGNED = re.compile(
     r"(?i)(grade|gradient|slope|incline|climb|rise|bearing)(_(pct|percent|deg|m|ft))?"
 )
@@ -69,11 +67,7 @@ def read_column(table: Table, name: str) -> Records:
 def as_flags(read: Records, blank: float = 0, *, signed: bool = False) -> Ints:
     """Return a `read_column` of 1 and 0, or true and false; or also of −1, if `signed`."""
     (name,) = *read.labels, *read.numbers
-    if read.labels:
-        codes, words = read.labels[name]
-        flags = np.array([*(_TRUTHS.get(str(w).lower(), np.inf) for w in words), blank])[codes]
-    else:
-        flags = np.where(np.isnan(read.numbers[name]), blank, read.numbers[name])
+    flags = read.flags(name, blank)
     if (wrong := ~np.isin(flags, [1, 0, -1 * signed])).any():
         row, choices = wrong.argmax(), "1, 0 or -1" if signed else "1 or 0"
         text = repr(str(texts_of(read, name)[row]) if read.labels else read.cell(row, name))

@@ -15,6 +15,9 @@ from ulterior.io.tables import cells, numerals
 from ulterior.io.tables.numerals import NOT_A_NUMBER, Numerals
 from ulterior.model.labels import BLANK, LabelColumn, Labels
 
+_TRUTHS = dict.fromkeys(["true", "yes", "t", "y", "1"], 1) | {"-1": -1}
+_TRUTHS |= dict.fromkeys(["false", "no", "f", "n", "0"], 0)
+
 
 class Source(Protocol):
     """As much of a `Table` as a message needs."""
@@ -88,6 +91,13 @@ class Records:
                 row, f"{self.table.header(name)} {label!r} is not in {where}{others}.{hint}"
             )
         return np.append(found, BLANK).astype(np.int32)[codes]
+
+    def flags(self, name: str, blank: float = np.nan) -> Floats:
+        """Return a column as numbers, with 1 for yes, 0 for no, and infinity for other words."""
+        if name in self.numbers:
+            return np.where(np.isnan(self.numbers[name]), blank, self.numbers[name])
+        codes, words = self.labels[name]
+        return np.array([*(_TRUTHS.get(str(w).lower(), np.inf) for w in words), blank])[codes]
 
     def whole_numbers(self, name: str) -> Ints:
         """Return a column of numbers as integers, or name a row that holds a fraction."""
