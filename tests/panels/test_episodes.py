@@ -163,6 +163,38 @@ def test_a_model_looks_no_further_ahead_than_it_was_built_to(tmp_path):
     assert_alike(longer, fit_of(machines(), RULE, horizon=20))
 
 
+def test_a_what_if_takes_in_those_who_enter_later():
+    """Two machines begin at step 0 and the other 58 at step 4, all at age 1."""
+    table = machines(length=6).eval("step = step + 4 * (episode > 1)")
+    fit = fit_of(table, {"next": "action + (1 - action) * (age + 1)"}, horizon=10)
+    found = ul.analyse.what_if(fit, scale={"new": 2})
+    for when, (upkeep, new) in {"before": fit.weights, "after": fit.weights * [1, 2]}.items():
+        values, renewals, ages, by_length = np.zeros(13), np.zeros(13), np.arange(13), {}
+        for length in range(1, 11):
+            q = [-upkeep * ages + 0.9 * np.roll(values, -1), np.full(13, -new + 0.9 * values[1])]
+            values, (kept, renewed) = logsumexp(q, axis=0), softmax(q, axis=0)
+            renewals = kept * np.roll(renewals, -1) + renewed * (1 + renewals[1])
+            by_length[length] = np.array([values[1], -renewals[1]])
+        np.testing.assert_allclose(found[when][[0, -1]], (by_length[10] + 29 * by_length[6]) / 30)
+    assert "at times 0 to 4" in found.caveats()[0]
+
+
+@pytest.mark.parametrize("timing", [{}, {"horizon": 12}])
+def test_at_discount_zero_a_what_if_is_over_every_row(timing):
+    table = machines()
+    found = ul.analyse.what_if(fit_of(table, RULE, discount=0, **timing), scale={"new": 2})
+    assert found["before"][-1] == pytest.approx(-table.action.mean())
+
+
+@pytest.mark.parametrize("features", [FEATURES, {"late": "action * step"}])
+def test_an_endless_horizon_is_refused_at_once(features):
+    with pytest.raises(ul.InputError, match="horizon is 1,000,000,000; give at most 1,000,000"):
+        fit_of(machines(), RULE, horizon=1e9, features=features)
+    fit = fit_of(machines(), RULE, horizon=12)
+    with pytest.raises(ul.TooLargeError, match="A horizon of 1,000,000,000,000"):
+        fit.refit(mdp=fit.mdp.replace(horizon=10**12))
+
+
 def test_a_what_if_starts_when_the_panel_does():
     age = {"next": "action + (1 - action) * (age + 1)"}
     fit = fit_of(machines(length=6).eval("step = step + 4"), age, horizon=10, first_step=0)

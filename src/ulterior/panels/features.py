@@ -218,6 +218,8 @@ def _scopes(model: ModelFile, rows: Rows, actions: Ints) -> Callable[..., tuple[
         if not is_timed:
             return at, some(rows, at)
         horizon = model.horizon or 0
+        job = f"A feature of {len(at):,} pairs at each of {horizon:,} steps"
+        require_memory(40.0 * len(at) * horizon, job, "Use a shorter horizon, or fewer bins.")
         pairs, steps = some(rows, np.tile(at, horizon)), np.repeat(np.arange(horizon), len(at))
 
         def place(row: Any) -> str:

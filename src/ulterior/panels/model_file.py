@@ -22,7 +22,7 @@ from ulterior.model.demonstrations import Stopping
 from ulterior.model.expressions import Expression, parse, quoted
 from ulterior.model.labels import label_key
 
-MOST_BINS = 1_000_000
+MOST_BINS = _LONGEST_HORIZON = 1_000_000
 TIMES = ("step", "written step")
 """What the time from 0 means, and the step's column under its own name; see `meaning`."""
 
@@ -229,6 +229,11 @@ class ModelFile:
         yield from [("final_value", self.final_value)] if self.final_value else []
 
     def _check_kind(self, found: Mapping[str, Any]) -> None:
+        if self.horizon and self.horizon > _LONGEST_HORIZON:
+            raise InputError(
+                f"horizon is {self.horizon:,}; give at most {_LONGEST_HORIZON:,}. If there is no "
+                "end in sight, leave it out and give a discount."
+            )
         if not (self.variables or self.is_one_shot):
             raise InputError(
                 f"discount is {self.discount:g}, but the model has no [states]. Give a section "

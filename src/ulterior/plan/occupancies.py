@@ -121,6 +121,8 @@ def whole_episode(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
 
     A state whose `probabilities` are all 0 ends it too.
     """
+    if not mdp.pair_transitions.nnz:  # The first choice is the whole episode.
+        return np.asarray(probabilities * start[mdp.pairs.states])
     return _visits(mdp.replace(discount=1), probabilities, start)
 
 

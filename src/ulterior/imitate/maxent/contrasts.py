@@ -61,6 +61,7 @@ class Contrast:
         totals += np.bincount(decisions.split(self.rewards.keys)[1], self.rewards.weights, n_pairs)
         keys, weights = [decisions.cells(self.values.keys)], [self.values.weights]
         if len(pairs) and mdp.discount:
+            require_memory(40.0 * n_times, f"A horizon of {n_times:,}", "Use a shorter one.")
             shape = n_times, mdp.pair_transitions.shape[0]
             taken = sparse.csr_array((q.weights, (times, mdp.rows_at(times, pairs))), shape=shape)
             arrived = taken @ mdp.pair_transitions

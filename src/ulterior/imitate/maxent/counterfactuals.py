@@ -17,6 +17,7 @@ from ulterior.estimate.fit import Counterfactual, Outcome, Over, named
 from ulterior.estimate.joint import JointLikelihood
 from ulterior.estimate.linear_fit import LinearFit
 from ulterior.imitate.maxent.counted_moves import CountedMoves
+from ulterior.imitate.maxent.decisions import tally
 from ulterior.imitate.maxent.objective import WeightObjective
 from ulterior.model.checking.alignment import is_labelled
 from ulterior.model.demonstrations import Demonstrations, Occupancy
@@ -39,9 +40,10 @@ _UNSETTLED = (
 
 
 class Start(NamedTuple):
-    """The step at which episodes begin, and each state's chance then."""
+    """The steps and the states at which episodes begin, and the chance of each such beginning."""
 
-    step: int
+    steps: Ints
+    states: Ints
     chances: Floats
 
 
@@ -53,9 +55,10 @@ def counterfactual(
     order = np.arange(old.n_states) if new is old else new.states.find(old.states.values)
     if new.n_states != old.n_states or (order < 0).any():
         raise InputError("The new transitions must have the same states as the fitted ones.")
-    new_start = start._replace(chances=start.chances[order.argsort()])
-    if not start.step:  # Which also checks that each such state offers something.
-        new = new.replace(start=new_start.chances)
+    new_start = start._replace(states=order[start.states])
+    if (at_first := start.chances * (start.steps == 0)).any():
+        # This also checks that each such state offers something.
+        new = new.replace(start=sums_by(new_start.states, at_first, new.n_states) / at_first.sum())
     if new.final_values is None and old.final_values is not None:
         new = new.replace(final_values=old.final_values[order.argsort()])
     endless = _never_ends(start, can_finish(old)) or _never_ends(new_start, can_finish(new))
@@ -88,21 +91,25 @@ class _World:
     _long_run: LongRun = field(default_factory=LongRun)
 
     def outcome(self, parameters: Floats) -> Outcome:
-        mdp, start, solved = self.mdp, self.start.chances, self._solved(parameters)
-        masses, caveats = self._visits(solved.sweeps, start)
+        mdp, solved, (keys, chances) = self.mdp, self._solved(parameters), self._sources
+        masses, caveats = self._visits(solved.sweeps)
         deciding = mdp.pairs.actions >= 0
         if self.over == "long-run":
             masses = masses / masses[deciding].sum()
         feature_totals, masses = self.features.totals(masses), np.atleast_2d(masses).sum(axis=0)
         actions = self.actions.find(mdp.actions.values)[mdp.pairs.actions[deciding]]
         uses = sums_by(actions, masses[deciding], len(self.actions))
-        totals = {"value": float(start @ solved.values)}
+        totals = {"value": float(chances @ solved.values[np.searchsorted(self._cells, keys)])}
         totals |= {"decisions": float(uses.sum())} if self.can_end else {}
         totals |= named("share of", self.actions, uses / (uses.sum() or 1))
         totals |= named("total", self.features.names, feature_totals)
-        places = {"occupancy": mdp.pairs.sum_by_state(masses), "value": solved.values}
+        places = {
+            "occupancy": mdp.pairs.sum_by_state(masses),
+            "value": solved.values[: mdp.n_states],
+        }
         if mdp.built_from is not None:  # A state that comes only later has no value as a start.
-            places["value"] = np.where(mdp.built_from > self.start.step, np.nan, solved.values)
+            is_late = mdp.built_from > self.start.steps.min()
+            places["value"] = np.where(is_late, np.nan, places["value"])
         return Outcome(totals, {k: v[self.order] for k, v in places.items()}, caveats)
 
     def behaviour(self, parameters: Floats) -> dict[str, Any]:
@@ -118,16 +125,31 @@ class _World:
             self._sweeps, self.features.rewards(weights), self._cells, probabilities
         )
 
-    @property
-    def _cells(self) -> Ints:
-        return np.arange(self.mdp.n_states) + self.start.step * self.mdp.n_states
+    @cached_property
+    def _sources(self) -> Cells:
+        (steps, states, chances), width = self.start, np.int64(self.mdp.n_states)
+        return Cells(*tally(steps * width + states, chances, (steps.max() + 1) * width))
 
-    def _visits(self, sweeps: Sweeps, start: Floats) -> tuple[Floats, tuple[str, ...]]:
+    @cached_property
+    def _cells(self) -> Ints:
+        """Every state at the earliest start, and then the later starts."""
+        width, keys = np.int64(self.mdp.n_states), self._sources.keys
+        earliest = np.arange(width) + self.start.steps.min() * width
+        return np.append(earliest, keys[keys > earliest[-1]])
+
+    def _visits(self, sweeps: Sweeps) -> tuple[Floats, tuple[str, ...]]:
         """Return each pair's visits, of which none is discounted, and what limits their meaning."""
-        mdp, finishing = sweeps.mdp, self._can_finish
+        mdp, finishing, steps = sweeps.mdp, self._can_finish, self.start.steps
         if isinstance(sweeps, FiniteSweeps):
-            flows = sweeps.flows(Cells(self._cells, start), discounted=False)
-            return np.maximum(flows, 0), ()
+            staggered = (
+                f"Episodes begin as those in the data do, at times {steps.min():,} to "
+                f"{steps.max():,}, and run to the horizon. Each counts from its own beginning."
+            )
+            flows = sweeps.flows(self._sources, discounted=False)
+            return np.maximum(flows, 0), (staggered,) * bool(
+                np.ptp(steps) and mdp.pair_transitions.nnz
+            )
+        start = sums_by(self.start.states, self.start.chances, mdp.n_states)
         if _never_ends(self.start, finishing):
             shares = self._long_run.shares(mdp, sweeps.policy_at(0), start)
             return shares, () if self._long_run.is_settled else (_UNSETTLED,)
@@ -188,7 +210,7 @@ def nudged_with_transitions(
 
 
 def _never_ends(start: Start, finishing: Bools) -> bool:
-    return not finishing[start.chances > 0].any()
+    return not finishing[start.states].any()
 
 
 def _carried_over(old: MDP, new: MDP, order: Ints) -> Callable[[Floats], Floats] | None:
@@ -214,7 +236,7 @@ def _carried_over(old: MDP, new: MDP, order: Ints) -> Callable[[Floats], Floats]
 
 
 def start_of(mdp: MDP, shown: Demonstrations | Occupancy, given: Any = None) -> Start:
-    """Return the start that is given, or the MDP's own, or else that of the earliest episodes."""
+    """Return the start that is given, or the MDP's own, or else those of the episodes."""
     if given is not None or mdp.start is not None or not isinstance(shown, Demonstrations):
         chances = mdp.start_distribution(given)
         if mdp.built_from is not None and (late := (chances > 0) & (mdp.built_from > 0)).any():
@@ -222,15 +244,17 @@ def start_of(mdp: MDP, shown: Demonstrations | Occupancy, given: Any = None) -> 
                 f"start: state {mdp.states[late.argmax()]!r} comes only later in the panel, so "
                 "its future from the first step was not built. Start where some episode does."
             )
-        return Start(0, chances)
-    first, step = shown.offsets[:-1][np.diff(shown.offsets) > 0], 0
-    if mdp.is_one_shot:
-        first = np.arange(shown.n_steps)
-    if mdp.horizon is not None:
-        step = int(shown.steps[first].min())
-        first = first[shown.steps[first] == step]
+        states = np.flatnonzero(chances)
+        return Start(0 * states, states, chances[states])
+    first: Ints = np.arange(shown.n_steps)
+    if goes_on := bool(mdp.pair_transitions.nnz):  # Otherwise each choice stands alone.
+        first = shown.offsets[:-1][np.diff(shown.offsets) > 0]
     weights = np.ones(len(first)) if shown.weights is None else shown.weights[first]
-    return Start(step, sums_by(shown.states[first], weights, mdp.n_states) / weights.sum())
+    steps = shown.steps[first] * bool(mdp.horizon)
+    kept = (weights > 0) & (steps < (mdp.horizon or 1))
+    if goes_on and len(first) == shown.n_steps:  # Single draws: the later ones are no beginnings.
+        kept &= steps == steps[kept].min()
+    return Start(steps[kept], shown.states[first[kept]], weights[kept] / weights[kept].sum())
 
 
 def _changed_mdp(old: MDP, transitions: Any) -> MDP:
