@@ -55,6 +55,8 @@ def environments(timed: Clock, size: float) -> None:
     timed(ul.behavior_cloning, played, seed=0, note="neural")
     timed(ul.dagger, "CartPole-v1", training.policy, steps // 5, seed=0)
     timed(io.read_minari, _as_minari(played.lengths[: episodes // 5], env, folder))
+    table = dict(zip("abcd", played.observations.T, strict=True)) | {"action": played.actions}
+    timed(io.read_trajectories, table | {"episode": played.episodes, "step": played.times})
     timed.command("train", "CartPole-v1", "--steps", steps, "--out", folder / "run", needed=True)
     timed.command("evaluate", folder / "run", "--episodes", max(steps // 500, 2))
 

@@ -25,3 +25,4 @@ from .steps.mdp import write_final_values as write_final_values
 from .steps.mdp import write_transitions as write_transitions
 from .tables.columns import shared_columns as shared_columns
 from .tables.sources import write_table as write_table
+from .trajectories import read_trajectories as read_trajectories

@@ -42,7 +42,7 @@ def read_examples(
         continuous: Whether actions are quantities. By default, they are if any has a fraction.
         columns: Your own names for `state`, `action` and `episode`.
     """
-    seen, taken = _as_list(observations), _as_list(actions)
+    seen, taken = as_list(observations), as_list(actions)
     plain = [name for name in (*seen, *taken) if "*" not in name and name != "state"]
     table = Table(source, "decisions", plain, columns)
     if seen == ["state"] and not table.has("state"):
@@ -50,8 +50,8 @@ def read_examples(
             f"{table.name} has no column 'state'. Name those that describe each situation, with "
             f"--observations (observations= in Python), among {listing(table.headers, 12)}."
         )
-    taken, coded = _expanded(table, taken), _expanded(table, _as_list(categorical))
-    seen = _expanded(table, seen, but=taken)
+    taken, coded = expanded(table, taken), expanded(table, as_list(categorical))
+    seen = expanded(table, seen, but=taken)
     if leaked := [name for name in seen if name in taken]:
         raise InputError(f"{leaked[0]!r} is the action, so it cannot be an observation as well.")
     if unused := [name for name in coded if name not in seen]:
@@ -97,11 +97,12 @@ def _without_arrivals(read: Records, taken: Sequence[str]) -> Records:
     return read.select(np.flatnonzero(~blanks.any(axis=0)))
 
 
-def _as_list(names: Collection[str]) -> list[str]:
+def as_list(names: Collection[str]) -> list[str]:
+    """Return one name, or several, as a list."""
     return [names] if isinstance(names, str) else list(names)
 
 
-def _expanded(table: Table, patterns: Sequence[str], but: Sequence[str] = ()) -> list[str]:
+def expanded(table: Table, patterns: Sequence[str], but: Sequence[str] = ()) -> list[str]:
     """Return the headers that these names or patterns stand for, once each."""
     found: list[str] = []
     for pattern in patterns:
@@ -143,6 +144,14 @@ def read_minari(dataset: Any) -> Examples:
     distribution = distribution_for_space(dataset.action_space)
     encoder = Encoder.for_space(dataset.observation_space)
     return replace(Examples.of(from_minari(dataset)), encoder=encoder, distribution=distribution)
+
+
+def is_minari(path: Path) -> bool:
+    """Return whether this is a Minari data set's folder, or no file and like the id of one."""
+    if path.is_dir():
+        return any((folder / "metadata.json").exists() for folder in (path, path / "data"))
+    # Every Minari id ends in a version, such as -v0.
+    return not path.exists() and path.name.rpartition("-v")[2].isdecimal()
 
 
 def open_minari(name: str | Path) -> Any:

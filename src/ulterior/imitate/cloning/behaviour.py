@@ -328,7 +328,8 @@ def behavior_cloning(
     Args:
         observations: A row for each decision: an array, a list or a data frame. Text is a label,
             and so is an observation that is one integer. With no `actions`, this is `Examples`,
-            `Episodes` or `Demonstrations`. The action masks of `Episodes` are learned under.
+            `Episodes`, `Trajectories` or `Demonstrations`. The action masks of `Episodes` are
+            learned under.
         policy, hidden: A family, as for `make_policy`, which minimises the negative log-likelihood;
             or any scikit-learn classifier or regressor.
         episodes: Each row's episode, so that whole episodes can be held out.

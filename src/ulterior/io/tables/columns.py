@@ -36,6 +36,7 @@ COLUMNS = (
     {"log": "arm reward propensity"},
     {"problem": "arm mean reward best_arm"},
     {"decisions": "state action episode"},
+    {"trajectories": "episode step action reward terminated truncated"},
 )
 
 # In `shared_columns`: each entry that no table has matched yet, with the tables that lacked it.
