@@ -1,7 +1,6 @@
 """Episodes come back from tables and from other tools' files as the environment gave them."""
 
 import pickle
-import warnings
 from pathlib import Path
 
 import gymnasium as gym
@@ -160,6 +159,7 @@ def as_dict(env):
     return gym.wrappers.TransformObservation(env, lambda x: {"pole": x[2:], "cart": x[:2]}, space)
 
 
+@pytest.mark.filterwarnings("ignore:.*(is set to None|not serializable|env_spec)")
 @pytest.mark.parametrize(
     ("name", "wrap"), [("CartPole-v1", None), ("Blackjack-v1", None), ("CartPole-v1", as_dict)]
 )
@@ -179,8 +179,7 @@ def test_a_data_set_that_minari_wrote_is_read(name, wrap, tmp_path, monkeypatch)
             seen.append(observation)
         pairs.append((seen, taken))
         ends.append(ended[0])
-    with warnings.catch_warnings(action="ignore"):
-        dataset = env.create_dataset("made/random-v0")
+    dataset = env.create_dataset("made/random-v0")
     expected = Trajectories.of(pairs, *spaces_of(env))
     read = map(read_trajectories, ["made/random-v0", tmp_path / "made/random-v0", dataset])
     for source in (*read, dataset, list(dataset), dataset.iterate_episodes()):

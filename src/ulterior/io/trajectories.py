@@ -296,7 +296,7 @@ def _last_rows(read: Records, offsets: Ints, over: Bools, blank: Bools | None) -
     before_arrival = over & np.append((is_last if blank is None else blank)[1:], False)
     if "episode" not in read.labels:
         is_last[1:] |= before_arrival[:-1]
-        return is_last | (over & ~before_arrival)
+        return np.asarray(is_last | (over & ~before_arrival))
     if (early := over & ~is_last & ~before_arrival).any():
         raise read.fault(early.argmax(), "the episode ends here, but has more rows. Relabel those.")
     return is_last

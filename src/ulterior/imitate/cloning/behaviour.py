@@ -372,7 +372,7 @@ def behavior_cloning(
 
 def _masks_in(source: Any, distribution: Distribution, draws: Any) -> Bools | None:
     """Return the masks of `Episodes`, with a column for each of the clone's own actions."""
-    masks = source.masks if hasattr(source, "last_observations") else None
+    masks = getattr(source, "masks", None) if hasattr(source, "last_observations") else None
     if masks is None or not isinstance(distribution, Categorical):
         return None
     if masks.shape[1] != distribution.n_outputs or (draws != source.draws).any():
