@@ -81,6 +81,15 @@ def test_a_tables_whole_actions_are_cloned_as_discrete():
     assert clone.policy.act([0.0], greedy=True) == 0
 
 
+def test_remarks_and_an_empty_column_of_endings_say_nothing():
+    found = read_trajectories(ACTED | {"Remarks": ["fine"] * 5, "terminated": [np.nan] * 5})
+    assert (found.names, found.terminated) == (("x",), None)
+
+
+def test_the_step_may_be_observed_too():
+    assert read_trajectories(LOG, ["step", "x"]).last_observations.tolist() == [[2, 2], [1, 4]]
+
+
 def test_actions_are_optional():
     assert read_trajectories(LOG).actions is None
     found = read_trajectories(LOG | {"action_0": [None] * 5}, columns={"action": ""})

@@ -77,6 +77,7 @@ def of_policies():
     yield ul.dagger(
         "CartPole-v1", lambda seen: int(seen[2] > 0), 10, rounds=2, policy="linear", seed=0
     )
+    yield ul.io.read_trajectories({"x": [0.5, 1.5], "action": [1, 0], "terminated": [0, 1]})
     yield learn.ucbvi(learn.CombinationLock(2, seed=0), 10, seed=0)
 
 

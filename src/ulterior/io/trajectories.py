@@ -5,6 +5,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from ulterior.io.tables.table import Table
 
 # Headers in the form of `name_key`.
 _ACTION = re.compile(r"action.*|acts?\W?\d*\W?")
-_REWARD = re.compile(r"rew(ard)?s?|returns?")
+_UNREAD = re.compile(r"(rew|reward|return|info|remark|note|comment)s?")
 _ENDING = re.compile(
     r"(is)?(terminated|truncated|(termination|truncation|terminal|timeout|done)s?)"
 )
@@ -183,7 +184,9 @@ def _from_table(table: Table, seen: list[str], taken: list[str]) -> Trajectories
         within="episode" if labels else None,
         blank_ok=[*taken, *endings, *ahead],
     )
-    time = timeline_of(read, None, None, unordered=False, sequence=True)
+    # The timeline uses up the steps that it is given, and they may be observed as well.
+    steps = replace(read, numbers={name: read.numbers[name] for name in times})
+    time = timeline_of(steps, None, None, unordered=False, sequence=True)
     if not labels and len(time.offsets) > 2:
         raise InputError(
             f"{table.name} has several rows with one step, and no column 'episode'. Add one."
@@ -214,9 +217,9 @@ def _from_table(table: Table, seen: list[str], taken: list[str]) -> Trajectories
         )
         for first, stop, onward in zip(firsts, lasts + 1, arrives[lasts], strict=True)
     )
-    terminated = None
-    if table.has("terminated"):
-        terminated = np.logical_or.reduceat(_flagged(read, [table.header("terminated")]), firsts)
+    terminated, flags = None, [table.header("terminated")] if table.has("terminated") else []
+    if not np.isnan(_stacked(read, flags)).all():  # A column of blanks says nothing.
+        terminated = np.logical_or.reduceat(_flagged(read, flags), firsts)
     return Trajectories.from_episodes(pairs, terminated=terminated, names=tuple(seen))
 
 
@@ -247,7 +250,7 @@ def _chosen_columns(table: Table, seen: list[str], taken: list[str]) -> tuple[li
         return by_key.get(f"next{name_key(name)}") or by_key.get(f"{name_key(name)}next")
 
     if not seen:
-        used = {*endings, *acted, *like(_REWARD, "reward"), *map(next_of, spare)}
+        used = {*endings, *acted, *like(_UNREAD, "reward"), *map(next_of, spare)}
         if not (seen := _by_number([name for name in spare if name not in used])):
             raise InputError(f"{table.name} has no observations, only {listing(table.headers)}.")
     if words := [name for name in (*seen, *taken) if table.is_text(name)]:
