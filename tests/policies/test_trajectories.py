@@ -38,7 +38,7 @@ def test_every_layout_gives_the_same_rows(spaces, lengths, tmp_path):
     seen = [drawn(spaces[0], length + 1) for length in lengths]
     taken = [drawn(spaces[1], length) for length in lengths]
     pairs = list(zip(seen, taken, strict=True))
-    acted = [pairs, tuple(pairs), iter(pairs), [[*pair] for pair in pairs]]
+    acted = [pairs, (seen, taken), tuple(pairs), iter(pairs), [[*pair] for pair in pairs]]
     acted += [[(rows, actions + actions[:1]) for rows, actions in pairs]]
     acted += [[SimpleNamespace(obs=rows, acts=actions, terminal=True) for rows, actions in pairs]]
     watched = [seen]
@@ -158,6 +158,8 @@ def test_a_fault_is_named(source, said):
         (([0, 1, 2], [0, 2]), Discrete(3), "row 1: the action is 2, which is not in"),
         (([0, 1, 2], [0.5, 1]), Discrete(3), "row 0: the action is 0.5"),
         ([0, 1, 3], Discrete(3), "row 2: the observation is 3"),
+        (np.eye(3), Discrete(3), "one-hot"),
+        (([[0, 1], [1, 0]], [[0]]), Discrete(3), "the same episodes"),
         (np.zeros((5, 4)), LINE, "has shape"),
         ([(0, 1, 1), (1, 1, 0)], Tuple([Discrete(2)] * 2), "has shape"),
         ([{"a": 0}, {"a": 1}], Dict(b=Discrete(2)), "lacks the part"),

@@ -202,6 +202,10 @@ def _gathered(source: Any, observation_space: Any, action_space: Any) -> Traject
     _refuse_tables(source, observation_space)
     if isinstance(source, Iterable) and not isinstance(source, list | tuple | Mapping):
         source = np.asarray(source) if hasattr(source, "__array__") else list(source)
+    if _is_two_lists(source, observation_space):
+        if len(source[0]) != len(source[1]):
+            raise InputError("Give the observations and the actions of the same episodes.")
+        source = list(zip(*source, strict=True))
     episodes = [source] if _is_one_episode(source, observation_space) else source
     if len(episodes) and all(hasattr(episode, "terminations") for episode in episodes):
         return _from_minari_episodes(episodes)
@@ -238,11 +242,21 @@ def _is_pair(values: Any, space: Any) -> bool:
     return _depth(values[0]) > _depth(space)
 
 
+def _is_two_lists(source: Any, space: Any) -> bool:
+    """Return whether this is (each episode's observations, each episode's actions)."""
+    if not (isinstance(source, tuple) and _is_pair(source, space)):
+        return False
+    return isinstance(source[0], list | np.ndarray) and _depth(source[0]) > _depth(space) + 1
+
+
 def _is_one_episode(source: Any, space: Any) -> bool:
     if not isinstance(source, list | tuple | np.ndarray) or not getattr(source, "ndim", 1):
         return True
     if isinstance(source, np.ndarray) and source.dtype != object and space.shape:
         return source.ndim <= len(space.shape) + 1
+    is_wide = isinstance(source, np.ndarray) and source.shape[1:] == (getattr(space, "n", 0),)
+    if is_wide and np.isin(source, (0, 1)).all() and (np.sum(source, axis=1) == 1).all():
+        raise InputError(f"The observations are one-hot. For {space}, give .argmax(axis=1).")
     if not len(source) or not isinstance(source[0], Iterable | np.generic | Real):
         return False
     if isinstance(source, tuple) and _is_pair(source, space):
