@@ -1,7 +1,7 @@
 """Latent classes: weights that differ between kinds of decider that no column names."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -125,6 +125,7 @@ class _Mixture:
     sample: Sample
     stack: Stack
     known: Curvature | None = None
+    _latest: dict[bytes, Point | None] = field(default_factory=dict, init=False)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -166,20 +167,29 @@ class _Mixture:
         parts = [self.sample.objective(units.weights * p[units.codes]) for p in posterior.T]
         return StackedObjective(self.stack, parts)
 
+    def _completed(self, at: Floats, posterior: Floats) -> Point | None:
+        """Return `complete` at a point. Only the latest is kept: it holds all the work space."""
+        if (key := at.tobytes()) not in self._latest:
+            self._latest.clear()
+            odds = slice(len(self.stack.names), len(self.names))
+            self._latest[key] = self.complete(posterior).at(np.delete(at, odds))
+        return self._latest[key]
+
     def at(self, weights: Floats) -> Point | None:
         if (joint := self.joint_logs(weights)) is None:
             return None
         posterior = np.maximum(softmax(joint, axis=1), _LEAST_SHARE)
-        odds, units = slice(len(self.stack.names), len(self.names)), self.sample.units
+        units = self.sample.units
         # Fisher's identity: the gradient is that of the objective which the posterior weights.
-        if (weighted := self.complete(posterior).at(np.delete(weights, odds))) is None:
+        if (weighted := self._completed(weights, posterior)) is None:
             return None
         surplus = units.factors @ (posterior - np.exp(self.log_shares(weights)))
         unit_scores = cache(partial(self._unit_scores, weights, posterior))
 
         def complete() -> Point:
-            """That again. Kept, it would hold each class's work space in each point of a search."""
-            return finite_at(self.complete(posterior), np.delete(weights, odds))
+            point = self._completed(weights, posterior)
+            assert point is not None  # It was finite above.
+            return point
 
         def information() -> Curvature:  # By Louis's formula.
             known = self.with_odds(complete().information(), weights)
@@ -197,7 +207,7 @@ class _Mixture:
         return Point(
             weights,
             float(units.factors @ logsumexp(joint, axis=1)),
-            np.insert(weighted.gradient, odds.start, surplus[1:]),
+            np.insert(weighted.gradient, len(self.stack.names), surplus[1:]),
             curvature,
             information,
             scores=lambda: units.scores(units.factors[:, None] * unit_scores()[0]),

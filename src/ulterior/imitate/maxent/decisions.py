@@ -269,6 +269,9 @@ def _longest(mdp: MDP) -> float:
 
 def tally(keys: Ints, weights: Floats, n_possible: int) -> tuple[Ints, Floats]:
     """Return the distinct keys in order and their total weights, without any that total zero."""
+    if len(keys) <= n_possible and (keys[1:] > keys[:-1]).all():
+        kept = np.flatnonzero(weights)
+        return keys[kept].astype(np.int64, copy=False), weights[kept].astype(np.float64, copy=False)
     if n_possible <= 4 * len(keys) + 1024:
         totals = sums_by(keys, weights)
         distinct = np.flatnonzero(totals)

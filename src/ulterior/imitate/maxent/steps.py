@@ -152,8 +152,9 @@ class StepSample(Sample):
     features: Features
 
     def objective(self, weights: Floats | None = None) -> WeightObjective:
-        mdp, weights = self.decisions.mdp, self.weights if weights is None else weights
-        decisions = replace(self.timed, mdp=mdp.as_counted(), weights=weights)
+        keys, index = self._distinct  # A mixture asks often, and they need sorting only once.
+        totals = sums_by(index, self.weights if weights is None else weights, len(keys))
+        decisions = Decisions(self.timed.mdp.as_counted(), keys, totals)
         return WeightObjective(RewardObjective(decisions), self._conditioned)
 
     def log_probabilities(self, at: Floats) -> Floats | None:
