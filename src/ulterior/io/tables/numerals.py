@@ -19,6 +19,8 @@ NOT_A_NUMBER = -sys.float_info.max
 """What stands for text that is no number. A blank gives NaN."""
 
 _CELLS_JUDGED = 10_000
+_WORDS_AS_NUMBERS = {"true": "1", "false": "0"}
+_WORDS_AS_NUMBERS |= dict.fromkeys(["", "na", "n/a", "#n/a", "<na>", "null"], "nan")
 _HALFWAY = 1000**0.5  # Between a number and its thousandfold, as a ratio.
 _CURRENCY = "[€$£¥]"
 _UNITS = (
@@ -98,10 +100,10 @@ def quick_sql(column: str, is_text: bool, points_in_doubt: bool = False) -> str:
     text = f"lower(trim({column}, ' \t\u00a0'))"
     # The cast alone would read the code 1_2 as twelve.
     cast = f"CASE WHEN NOT contains({column}, '_') THEN TRY_CAST({column} AS DOUBLE) END"
-    return f"""coalesce({cast}, CASE coalesce({text}, '')
-        WHEN 'true' THEN 1 WHEN 'false' THEN 0 ELSE CASE
-        WHEN coalesce({text}, '') IN ('', 'na', 'n/a', '#n/a', '<na>', 'null') THEN 'nan'::DOUBLE
-        ELSE {NOT_A_NUMBER!r} END END)"""
+    # A look-up is quicker to plan than a CASE, which tells with hundreds of columns.
+    place = f"list_position({[*_WORDS_AS_NUMBERS]}, coalesce({text}, ''))"
+    word = f"({[*_WORDS_AS_NUMBERS.values()]}::DOUBLE[])[{place}]"
+    return f"coalesce({cast}, {word}, {NOT_A_NUMBER!r})"
 
 
 def careful(rows: duckdb.DuckDBPyRelation, column: str, *, hashed: bool = True) -> Numerals:

@@ -123,7 +123,8 @@ class Table(Header):
         semicolons = path is not None and sources.has_semicolons(self._connection, path)
         self._points_in_doubt = numerals.may_group_by_points(itertools.chain(*top), semicolons)
         wanted = {name_key(name) for name in names if name}
-        found = [len(wanted & {name_key(cell or "") for cell in row}) for row in top]
+        keyed = (name_key("\0".join(filter(None, row))).split("\0") for row in top)  # For speed.
+        found = [len(wanted.intersection(keys)) for keys in keyed]
         if not any(found):  # With nothing to go by, a title is a row with only a first cell.
             found = [any(row[1:]) for row in top]
         best = found.index(max(found))
