@@ -6,6 +6,7 @@ import pytest
 from scipy.special import logsumexp, softmax
 
 import ulterior as ul
+from ulterior.panels.variables import action_apart
 
 FEATURES = {"upkeep": "-age * (action == 0)", "new": "-action"}
 RULE = {"next": "action + (1 - action) * min(age + 1, 9)"}
@@ -54,6 +55,36 @@ def test_a_built_variable_remembers_the_rows_that_are_left_out(kept, shape):
     assert_alike(built, expected := fit_of(table, RULE, where=kept))
     chances = (ul.panels.predict(each, table)["probability"] for each in (built, expected))
     np.testing.assert_allclose(*chances, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("age", "message"),
+    [
+        ({"reset": None}, "after action . are quite unlike the others, but the model pools"),
+        ({"reset": "action == 0"}, "the model pools them"),
+        ({"moves": "counted", "given": "age", "reset": None}, "the model pools them"),
+        ({"reset": "action == 2"}, "states.age.reset: there is no action '2'"),
+        ({"reset": "action in (1, 2)"}, "there is no action '2'"),
+        ({"width": None}, "increments need bins of one width"),
+    ],
+)
+def test_moves_that_the_panel_plainly_contradicts_are_refused(age, message):
+    with pytest.raises(ul.InputError, match=message):
+        fit_of(machines(), INCREMENTS | {"width": 1, "bins": 10} | age)
+
+
+def test_moves_that_the_action_does_not_affect_are_never_refused():
+    """Among these are tables so sparse that every move happens once."""
+    rng = np.random.default_rng(0)
+    for _ in range(500):
+        count, share = int(10 ** rng.uniform(0.5, 3)), rng.uniform(0.02, 0.5)
+        cells, outcomes = (rng.integers(int(10 ** rng.uniform(0, n)), size=count) for n in (1, 4))
+        assert action_apart(cells, 1 * (rng.random(count) < share), outcomes) is None
+
+
+def test_steps_that_never_follow_one_another_are_named_as_the_cause():
+    with pytest.raises(ul.InputError, match="let the steps rise by 1"):
+        fit_of(machines().eval("step = 12 * step"), INCREMENTS)
 
 
 def test_dates_are_not_taken_for_numbers_of_steps():

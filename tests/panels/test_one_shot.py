@@ -113,6 +113,26 @@ def test_words_may_mark_the_option_that_was_chosen(words, tmp_path):
         assert expected.log_likelihood_of(held_out) == pytest.approx(expected.log_likelihood)
 
 
+@pytest.mark.parametrize("option", ["frequency_weights", "sampling_weights", "groups"])
+def test_a_weight_or_a_group_belongs_to_the_whole_choice(option):
+    table = Survey(200, 0).long().eval("w = 1 + person % 2")
+    given = {option: ["w"] if option == "groups" else "w"}
+    long = ul.fit_panel(table, LONG, **given)
+    wide = ul.fit_panel(Survey(200, 0).wide().eval("w = 1 + person % 2"), WIDE, **given)
+    np.testing.assert_allclose(long.weights, wide.weights, rtol=1e-6)
+    with pytest.raises(ul.InputError, match="w differs among the options of trip"):
+        ul.fit_panel(table.assign(w=1 + table.took), LONG, **given)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [(["cost * 2", "Cost + 1"], "changes Cost a second time"), (["cost == 3"], "does not say")],
+)
+def test_a_change_that_would_be_lost_or_misread_is_refused(changes, message):
+    with pytest.raises(ul.InputError, match=message):
+        ul.analyse.what_if(ul.fit_panel(Survey(200, 0).long(), LONG), columns=changes)
+
+
 def test_where_need_not_hold_of_choices_that_are_not_yet_made():
     table = Survey(300, 0).wide()
     table.loc[:9, "mode"] = None

@@ -1,5 +1,6 @@
 """Published tables and the model files in examples/models, against independent fits."""
 
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,14 @@ def test_a_fit_equals_its_reference(name, real_data):
         np.testing.assert_allclose(fit.std_errors, errors, atol=1e-5)
     again = ul.analyse.check(fit, ul.io.read_like(fit, real_data / table))
     assert again.log_likelihood == pytest.approx(log_likelihood, abs=1e-3)
+
+
+def test_the_buses_are_refused_without_their_reset(real_data):
+    """Pooled, the falls at replacements would pass for wear, and give the myopic weights."""
+    model = tomllib.loads((MODELS / "buses.toml").read_text())
+    del model["states"]["miles"]["reset"]
+    with pytest.raises(ul.InputError, match="after action 1 are quite unlike the others"):
+        ul.fit_panel(real_data / "rust_bus/panel.csv", model)
 
 
 def test_rusts_buses_from_their_odometers(real_data, cli, tmp_path):

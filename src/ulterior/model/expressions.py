@@ -114,6 +114,16 @@ class Expression(NamedTuple):
         """The columns that it uses."""
         return list(dict.fromkeys(part.value for part in self.walk() if part.kind == "name"))
 
+    def matches(self) -> Iterator[tuple["Expression", Any]]:
+        """Yield each column that is tested for being a constant, with that constant."""
+        for node in self.walk():
+            for at, operator in enumerate(node.value if node.kind == "comparison" else ()):
+                pair = node.parts[at : at + 2]
+                for column, other in (pair, pair[::-1]) if operator not in _ORDERINGS else ():
+                    if column.kind == "name" and other.kind in ("constant", "list"):
+                        values = other.value if other.kind == "list" else [other.value]
+                        yield from ((column, value) for value in values)
+
     def values(self, rows: Rows) -> Column:
         """Return each row's number or text, blanks and all."""
         with np.errstate(all="ignore"):

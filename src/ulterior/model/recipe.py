@@ -115,13 +115,9 @@ class FeatureRecipe(Saveable):
 
 def check_texts(expression: Expression, rows: Rows) -> None:
     """Raise if a column is compared with text that it never holds, as a slip would be."""
-    for node in expression.walk():
-        for pair in itertools.pairwise(node.parts if node.kind == "comparison" else ()):
-            for column, other in itertools.permutations(pair):
-                if column.kind == "name" and other.kind in ("constant", "list"):
-                    for text in other.value if other.kind == "list" else [other.value]:
-                        if isinstance(text, str) and text:
-                            _check_category(column.text, column.values(rows), text, rows)
+    for column, text in expression.matches():
+        if isinstance(text, str) and text:
+            _check_category(column.text, column.values(rows), text, rows)
 
 
 def _options(

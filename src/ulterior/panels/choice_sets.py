@@ -137,6 +137,8 @@ def read_choices(
         if not is_every_row(order, read.n_rows):
             columns = {name: take(each, order) for name, each in columns.items()}
         sets = ChoiceSets(columns, labels, np.array([states[order], taken[order]]))
+        if with_choices:
+            _check_alike_within(read, form, states)
         chosen = (
             read.select(order[_is_chosen(read, model, states)[order]]) if with_choices else read
         )
@@ -167,6 +169,23 @@ def _choices(read: Records) -> LabelColumn:
         labels.values.astype(str)[codes[examples]] for codes, labels in (people, choices)
     )
     return LabelColumn(states, Labels(len(examples), whose + ":" + which))
+
+
+def _check_alike_within(read: Records, form: StepFormat, states: Ints) -> None:
+    """A weight or a group that went with the option taken would select on the outcome."""
+    columns: dict[str, Any] = {name: read.labels[name].codes for name in form.groups}
+    for name in filter(None, (form.frequency_weights, form.sampling_weights)):
+        columns[name] = read.numbers[name]
+    for name, values in columns.items():
+        of_choice = np.empty(states.max() + 1, values.dtype)
+        of_choice[states] = values
+        if (differs := of_choice[states] != values).any():
+            raise read.fault(
+                row := differs.argmax(),
+                f"{read.table.header(name)} differs among the options of "
+                f"{read.table.header('state')} {read.cell(row, 'state')}. A weight or a group "
+                "belongs to the whole choice, so give each of its rows the same one.",
+            )
 
 
 def _is_chosen(read: Records, model: ModelFile, states: Ints) -> Bools:

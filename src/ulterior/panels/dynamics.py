@@ -27,7 +27,7 @@ from ulterior.model.recipe import check_texts
 from ulterior.panels.features import offered
 from ulterior.panels.model_file import ModelFile, at_key
 from ulterior.panels.reading import combined, holds, rows_for
-from ulterior.panels.variables import Counted, Domain, texts_of, uncensored
+from ulterior.panels.variables import Counted, Domain, action_apart, texts_of, uncensored
 
 MOST_STATES = 5_000_000
 ENDING = "ends_given"
@@ -235,6 +235,11 @@ def count_moves(
         check_ends_countable(log.replace(next_states=known), terminal)
     ahead, weights = outcomes(log, model.horizon, terminal), log.counted_weights(slice(None))
     rows = np.flatnonzero(((ahead != UNKNOWN) | going_on) & ~terminal[log.states] & (weights > 0))
+    if not len(rows) and any(variable.is_counted for variable in model.variables):
+        raise InputError(
+            "No row of the panel is followed by the next step of its episode, so no move can be "
+            "counted. Name the episode and the step under [columns], and let the steps rise by 1."
+        )
     # Expressions are evaluated once for each distinct case, and not for each row.
     keys = [log.states, log.actions] + [log.steps] * model.moves_vary
     examples, cases = combined([key[rows] for key in keys], len(rows))
@@ -274,10 +279,16 @@ def count_moves(
                 cells, kept = combined(given, len(codes))[1][cases], ~fillers
                 if fillers.any():  # Unless the distribution has nothing else.
                     kept |= np.bincount(cells, kept)[cells] == 0
+                taken = actions[cases]
                 if variable.moves == "increments":
                     before = begun[:, at][cases]
+                    # An end bin holds a variable back, whatever the action.
+                    free = kept & ((after != before) | ((after > 0) & (after < len(domain) - 1)))
+                    _check_pooling(dynamics, cells[free], taken[free], (after - before)[free])
                     kept[kept] = uncensored(cells[kept], before[kept], after[kept], len(domain))
                     after = after - before
+                else:
+                    _check_pooling(dynamics, cells[kept], taken[kept], after[kept])
                 if variable.reset and not variable.is_binned:
                     resets = holds(variable.reset, dynamics.rows(codes, actions, steps))[cases]
                     domain.check_reset(cells[kept], after[kept], resets[kept])
@@ -297,3 +308,12 @@ def count_moves(
     return dynamics, Factors(np.array(starts), ones, ones, none, none, np.array(picked)).recounted(
         weights
     )
+
+
+def _check_pooling(dynamics: Dynamics, cells: Ints, actions: Ints, moves: Ints) -> None:
+    if (apart := action_apart(cells, actions, moves)) is not None:
+        raise InputError(
+            f"in the panel its moves after action {dynamics.actions[apart]!r} are quite unlike the "
+            'others, but the model pools them. Add "action" to given; or if an action starts it '
+            "afresh, say which by reset."
+        )

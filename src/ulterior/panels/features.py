@@ -16,7 +16,7 @@ from ulterior.io.tables.records import Records
 from ulterior.model.demonstrations import Demonstrations
 from ulterior.model.expressions import Column, Expression, Rows
 from ulterior.model.features import Features
-from ulterior.model.labels import Labels, label_array
+from ulterior.model.labels import Labels, label_array, label_key
 from ulterior.model.mdp import MDP
 from ulterior.model.recipe import FeatureRecipe, check_texts
 from ulterior.panels.model_file import TIMES, ModelFile, at_key, feature_key
@@ -57,7 +57,21 @@ def actions_in(read: Records, model: ModelFile) -> Labels:
     for action in named:
         read.table.say(f"available.{action}: that action is never chosen.{seen.suggest(action)}")
     whole = [int(action) if action.lstrip("-").isdecimal() else action for action in named]
-    return seen.union(Labels(len(named), label_array(whole)))
+    actions = seen.union(Labels(len(named), label_array(whole)))
+    for key, expression in [*model.of_choices(), *model.of_moves()]:
+        for column, value in expression.matches() if actions.values.dtype.kind == "i" else ():
+            is_number = model.meaning(column.value) == "action" and not isinstance(value, str)
+            if is_number and value not in actions.values:
+                raise _no_such_action(key, label_key(value), actions)
+    return actions
+
+
+def _no_such_action(key: str, action: str, actions: Labels) -> InputError:
+    return InputError(
+        f"{key}: there is no action {action!r}.{actions.suggest(action)} The actions are "
+        f"{listing(map(repr, actions), 12)}. If it was on offer and never chosen, list it under "
+        "[available]."
+    )
 
 
 def _find(actions: Labels, keys: list[str]) -> Ints:
@@ -73,11 +87,7 @@ def _action_codes(model: ModelFile, actions: Labels) -> Mapping[str | None, int]
     found = _find(actions, [action for _, action in named])
     for (key, action), code in zip(named, found, strict=True):
         if code < 0:
-            raise InputError(
-                f"{key}: there is no action {action!r}.{actions.suggest(action)} The actions are "
-                f"{listing(map(repr, actions), 12)}. If it was on offer and never chosen, list it "
-                "under [available]."
-            )
+            raise _no_such_action(key, action, actions)
     return {action: int(code) for (_, action), code in zip(named, found, strict=True)}
 
 

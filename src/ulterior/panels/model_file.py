@@ -86,6 +86,11 @@ class Variable:
         bins = check_count(f"{key}.bins", found["bins"], 2) if "bins" in found else None
         if bins and bins > MOST_BINS:
             raise InputError(f"{key}.bins is {bins:,}; give at most {MOST_BINS:,}.")
+        if moves == "increments" and bins and "width" not in found:
+            raise InputError(
+                f"{key}.bins is {bins}, of equal counts, but increments need bins of one width. "
+                'Give a width, or let moves = "counted".'
+            )
         if "initial" in found and ("width" in found) != ("bins" in found):
             raise InputError(f"{key} has no column to find bins in. Give both width and bins.")
         usual = [quoted(name), "action"] if kind == 'moves = "counted"' else []

@@ -134,12 +134,16 @@ class Panel(Saveable):
 def _changes(given: Mapping[str, Any] | Sequence[str] | str) -> dict[str, Expression]:
     if isinstance(given, Mapping):
         return {name: parse(str(value)) for name, value in given.items()}
-    changes = {}
+    changes: dict[str, Expression] = {}
     for text in [given] if isinstance(given, str) else given:
-        *names, value = split_outside(text, r"(?<![<>=!])=(?!=)")
-        if len(names := [name.strip().strip("`") for name in names] or parse(value).names) != 1:
+        *written, value = split_outside(text, r"(?<![<>=!])=(?!=)")
+        expression = parse(value.strip())
+        names = [name.strip().strip("`") for name in written] or expression.names
+        if len(names) != 1 or (not written and expression.kind == "comparison"):
             raise InputError(
                 f"{text!r} does not say which column changes. Write cost = cost * 1.1."
             )
-        changes[names[0]] = parse(value.strip())
+        if name_key(names[0]) in map(name_key, changes):
+            raise InputError(f"{text!r} changes {names[0]} a second time. Join the two in one.")
+        changes[names[0]] = expression
     return changes

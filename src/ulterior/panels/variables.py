@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy.special import chdtrc
 
 from ulterior.core.archive.file import Saveable
-from ulterior.core.arrays import distinct, offsets_of, positions_in
+from ulterior.core.arrays import distinct, offsets_of, positions_in, sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.expressions import Column, Expression, Rows, blanks, is_text
@@ -189,6 +189,30 @@ def _cells(levels: Sequence[Floats], given: Sequence[Floats], count: Any) -> Int
         found = positions_in(seen, values)
         cells = np.where((found < 0) | (cells < 0), -1, cells * len(seen) + found)
     return cells
+
+
+def action_apart(cells: Ints, actions: Ints, outcomes: Ints) -> int | None:
+    """Return an action that its moves all but give away, though they are pooled with others'.
+
+    A G-test alone would also reject the slight differences that pooling is meant to pass over.
+    """
+    examples, alike = combined([cells, actions, outcomes], len(cells))
+    counts, (cells, actions, outcomes) = (
+        np.bincount(alike),
+        (each[examples] for each in (cells, actions, outcomes)),
+    )
+
+    def totals(*keys: Ints) -> tuple[Floats, int]:
+        found, codes = combined(keys, len(counts))
+        return sums_by(codes, counts.astype(np.float64))[codes], len(found)
+
+    (of_cell, n_cells), (of_outcome, n_outcomes) = totals(cells), totals(cells, outcomes)
+    # How hard each action is to guess, in nats: before its move is seen, and after.
+    before = np.bincount(actions, counts * np.log(of_cell / totals(cells, actions)[0]))
+    after = np.bincount(actions, counts * np.log(of_outcome / counts))
+    gains = np.where(after < 0.1 * before, before - after, 0)
+    is_plain = chdtrc(max(n_outcomes - n_cells, 1), 2 * gains.max(initial=0)) < 1e-6
+    return int(gains.argmax()) if is_plain else None
 
 
 def uncensored(cells: Ints, before: Ints, after: Ints, n_bins: int) -> Bools:
