@@ -6,10 +6,11 @@ the same whichever others run beside it, on whichever machine.
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
-from typing import Any, Self
+from functools import cached_property, partial
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from gymnasium.spaces import Discrete
@@ -23,6 +24,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, Exportable
 from ulterior.core.intervals import mean_interval
 from ulterior.core.text import counted, number, paragraphs
+from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Bools, Floats, Ints, Seed
 from ulterior.learn.simulator import STEP_LIMIT, Environment, Simulator, simulating
 from ulterior.model.policies.adapters import PolicyLike, actions_of
@@ -33,7 +35,7 @@ from ulterior.model.policies.distributions import (
 )
 from ulterior.model.policies.encoding import SavesBatches, as_batch
 from ulterior.model.policies.masks import Masks, joined_masks, masks_at
-from ulterior.model.policies.parametric import BatchedPolicy
+from ulterior.model.policies.parametric import BatchedPolicy, ParametricPolicy
 
 _STEPS_AHEAD = 64
 _TRIAL_EPISODES = 20
@@ -131,6 +133,7 @@ def collect_episodes(
     """Run `policy` for a number of whole episodes, each from a fresh reset.
 
     The result depends on the arguments alone, and never on what the environment did before.
+    An environment given by its id runs on all cores, once that is seen to save time.
     Our own policies keep to an action mask, given as `info["action_mask"]` or by a method
     `action_masks()`. A plain function's action is passed on as it is.
 
@@ -173,75 +176,99 @@ def roll_out(
         draws: Any = np.arange(n) if isinstance(distribution, Categorical) else np.zeros((1, n))
         _check_actions(distribution.to_actions(draws), simulator.action_space)
     seeds = np.random.default_rng(seed_number(seed)).integers(2**63, size=episodes)
-    return simulator.shared_out(_batches, seeds, policy, greedy)
+    play = partial(_batch, policy=policy, greedy=greedy)
+    return simulator.shared_out(play, seeds, portable=type(policy) is ParametricPolicy)
 
 
 class _RandomStreams:
-    """The generators of some episodes that run side by side, as the `Noise` of their policy."""
+    """The generators of the episodes that are still running, as the `Noise` of their policy.
+
+    Each step takes one draw.
+    """
 
     def __init__(self, seeds: Ints) -> None:
         self.generators = [np.random.default_rng(seed) for seed in seeds.tolist()]
+        self._ahead: Floats = np.empty((0, len(seeds)))
+        self._used = 0
 
-    def of(self, running: Ints, step: int) -> Self:
-        """Return the noise for these episodes. Steps must come in order, each with one draw."""
-        self._running, self._step = running, step % _STEPS_AHEAD
-        return self
+    def keep(self, going: Bools) -> None:
+        self.generators = list(itertools.compress(self.generators, going))
+        self._ahead, self._used = self._ahead[self._used :, going], 0
 
     def gumbel(self, *, size: tuple[int, ...]) -> Floats:
-        return self._next("gumbel", size[1:])
+        return self._next("gumbel", size)
 
     def standard_normal(self, size: tuple[int, ...]) -> Floats:
-        return self._next("standard_normal", size[1:])
+        return self._next("standard_normal", size)
 
-    def _next(self, kind: str, shape: tuple[int, ...]) -> Floats:
-        if self._step == 0:  # A call for each episode at each step would cost more than the policy.
-            self._ahead: Floats = np.empty((_STEPS_AHEAD, len(self.generators), *shape))
-            for episode in self._running.tolist():
-                draw = getattr(self.generators[episode], kind)
-                self._ahead[:, episode] = draw(size=(_STEPS_AHEAD, *shape))
-        return np.asarray(self._ahead[self._step, self._running])
+    def _next(self, kind: str, size: tuple[int, ...]) -> Floats:
+        # A call for each episode at each step would cost more than the policy.
+        if self._used == len(self._ahead):
+            each = [getattr(rng, kind)(size=(_STEPS_AHEAD, *size[1:])) for rng in self.generators]
+            self._ahead, self._used = np.stack(each, axis=1), 0
+        self._used += 1
+        noise: Floats = self._ahead[self._used - 1]
+        return noise
 
 
-def _batches(simulator: Simulator, seeds: Ints, policy: Any, greedy: bool) -> Iterator[Episodes]:
-    for first in range(0, len(seeds), simulator.width):
-        yield _batch(simulator, seeds[first : first + simulator.width], policy, greedy)
+_Decide: TypeAlias = Callable[[NDArray[Any], int, Masks | None], tuple[Any, Any]]
+"""From the running episodes' observations, their time and their masks, to actions and draws."""
+
+
+def _deciding(policy: Any, streams: _RandomStreams, greedy: bool, space: Any) -> _Decide:
+    if isinstance(policy, BatchedPolicy):
+        draw, noise = policy.drawing(), None if greedy else streams
+        to_actions = policy.distribution.to_actions
+
+        def drawn(observations: NDArray[Any], _: int, masks: Masks | None) -> tuple[Any, Any]:
+            draws: Any = draw(observations, noise, policy.allowed(masks) if masks else None)
+            return to_actions(draws), draws
+
+        return drawn
+
+    def asked(observations: NDArray[Any], time: int, masks: Masks | None) -> tuple[Any, Any]:
+        rngs, times = iter(streams.generators), itertools.repeat(time)
+        given = actions_of(policy, observations, rngs, times, greedy=greedy, masks=masks)
+        _check_actions(actions := as_batch(list(given)), space)
+        return actions, actions
+
+    return asked
 
 
 def _batch(simulator: Simulator, seeds: Ints, policy: Any, greedy: bool) -> Episodes:
-    observations = simulator.reset((seeds % (2**31 - 2**16)).tolist())
-    last, terminated = observations.copy(), np.zeros(len(seeds), np.bool_)
-    streams, running, log = _RandomStreams(seeds), np.arange(len(seeds)), []
-    flags: list[Bools | None] = []
-    for step in range(simulator.step_limit):
-        masks = simulator.masks(running)
-        flags.append(masks.flags if masks else None)
-        if isinstance(policy, BatchedPolicy):
-            noise = None if greedy else streams.of(running, step)
-            draws: Any = policy.draw(observations, noise, policy.allowed(masks))
-            actions = policy.distribution.to_actions(draws)
-        else:
-            rngs = (streams.generators[episode] for episode in running)
-            times = itertools.repeat(step)
-            given = actions_of(policy, observations, rngs, times, greedy=greedy, masks=masks)
-            actions = draws = as_batch(list(given))
-            _check_actions(actions, simulator.action_space)
-        outcome = simulator.step(running, actions)
-        log.append((running, observations, actions, draws, outcome.rewards))
-        observations = outcome.observations
-        ended = outcome.terminated | outcome.truncated
-        if ended.any() or step + 1 == simulator.step_limit:
-            last = last.astype(np.result_type(last, observations), copy=False)
-            last[running], terminated[running] = observations, outcome.terminated
-            running, observations = running[~ended], observations[~ended]
-            if not len(running):
-                break
-    owners, *columns = map(np.concatenate, zip(*log, strict=True))
+    """Run an episode for each seed, side by side."""
+    streams, running, log = _RandomStreams(seeds), list(range(len(seeds))), []
+    decide = _deciding(policy, streams, greedy, simulator.action_space)
+    with one_blas_thread() if isinstance(policy, ParametricPolicy) else nullcontext():
+        observations = simulator.reset((seeds % (2**31 - 2**16)).tolist())
+        last, terminated = observations.copy(), np.zeros(len(seeds), np.bool_)
+        for step in range(simulator.step_limit):
+            masks = simulator.masks(running)
+            actions, draws = decide(observations, step, masks)
+            following, rewards, ends, cuts = simulator.step(running, actions)
+            log.append((running, masks and masks.flags, observations, actions, draws, rewards))
+            observations = following
+            if any(ends) or any(cuts) or step + 1 == simulator.step_limit:
+                last = last.astype(np.result_type(last, observations), copy=False)
+                last[running], terminated[running] = observations, ends
+                going = ~np.logical_or(ends, cuts)
+                running, observations = list(itertools.compress(running, going)), following[going]
+                streams.keep(going)
+                if not running:
+                    break
+    return _by_episode(log, last, terminated)
+
+
+def _by_episode(log: list[Any], last: NDArray[Any], terminated: Bools) -> Episodes:
+    """Return the episodes in a log that has an entry for each time."""
+    running, flags, *columns = zip(*log, strict=True)
+    owners = np.fromiter(itertools.chain.from_iterable(running), np.int64)
     order = np.argsort(owners, kind="stable")
-    seen, taken, drawn, rewards = (column[order] for column in columns)
+    seen, taken, drawn, rewards = (np.concatenate(column)[order] for column in columns)
     if not np.isfinite(rewards).all():
         raise InputError(f"The environment gave the reward {rewards[~np.isfinite(rewards)][0]}.")
-    allowed = masks_at(joined_masks(flags, [len(entry[0]) for entry in log]), order)
-    return Episodes(seen, taken, drawn, rewards, np.bincount(owners), last, terminated, allowed)
+    masks = masks_at(joined_masks(flags, list(map(len, running))), order)
+    return Episodes(seen, taken, drawn, rewards, np.bincount(owners), last, terminated, masks)
 
 
 def _check_actions(actions: NDArray[Any], space: Any) -> None:
@@ -356,16 +383,20 @@ def evaluate(
     check_share("level", level)
     returns: list[float] = []
     lengths: list[int] = []
-    n_cut, stalled = 0, 0.0
+    n_cut, usual = 0, 0.0
+    rewards: list[Floats] = []
     with simulating(env, ray) as simulator:
         for batch in roll_out(simulator, policy, episodes, seed, greedy):
             returns.extend(batch.returns)
             lengths.extend(batch.lengths)
-            if simulator.has_limit:
-                stalled = min(stalled, float(np.median(batch.rewards)) * simulator.step_limit)
-            else:
-                n_cut += int(np.sum(~batch.terminated & (batch.lengths == STEP_LIMIT)))
+            n_cut += int(np.sum(~batch.terminated & (batch.lengths == STEP_LIMIT)))
+            # Medians of groups of one size, so that it is no matter how the episodes were shared.
+            rewards += np.split(batch.rewards, batch.offsets[1:-1])
+            while len(rewards) >= (1 if len(returns) == episodes else simulator.width):
+                usual = min(usual, float(np.median(np.concatenate(rewards[: simulator.width]))))
+                del rewards[: simulator.width]
             progress.report("Evaluating", f"mean {np.mean(returns):.5g}", len(returns) / episodes)
+    n_cut, stalled = (0, usual * simulator.step_limit) if simulator.has_limit else (n_cut, 0.0)
     return Evaluation(np.array(returns), np.array(lengths), level, n_cut, stalled)
 
 

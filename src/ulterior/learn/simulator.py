@@ -2,7 +2,8 @@
 
 import copy
 import json
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 from gymnasium.wrappers import TimeLimit
@@ -21,7 +22,8 @@ from numpy.typing import NDArray
 from ulterior.core.archive.file import Saveable
 from ulterior.core.cluster.parts import RayAddress, machines, place_parts
 from ulterior.core.errors import InputError
-from ulterior.core.types import Bools, Floats, Ints
+from ulterior.core.types import Floats, Ints
+from ulterior.learn.sharing import Sharing, Usage
 from ulterior.model.policies.encoding import as_batch
 from ulterior.model.policies.masks import MaskLayout, Masks
 
@@ -80,8 +82,8 @@ class Outcome(NamedTuple):
 
     observations: NDArray[Any]
     rewards: Floats
-    terminated: Bools
-    truncated: Bools
+    terminated: Sequence[bool]
+    truncated: Sequence[bool]
 
 
 @dataclass(frozen=True)
@@ -170,6 +172,7 @@ class Simulator:
 
     Attributes:
         recipe: How to make it again, if it was given by its id.
+        usage: What it has run in this process.
         mask_layout: How to read its action masks; None unless its actions are discrete.
     """
 
@@ -193,8 +196,8 @@ class Simulator:
             self.width = _COPIES if self._make else 1
             self.observation_space, self.action_space = first.observation_space, first.action_space
         self.mask_layout = MaskLayout.for_space(self.action_space)
-        self._mask_methods = [_mask_method(first)]
-        self._infos: dict[int, Any] = {}
+        self._mask_methods: list[Any] = [_mask_method(first)]
+        self._infos: tuple[list[int], Sequence[Any]] = [], []  # The latest copies, and theirs.
         limit = time_limit(first)
         self.has_limit, self.step_limit = bool(limit), limit or STEP_LIMIT
         self._nested = isinstance(self.observation_space, gym.spaces.Dict | gym.spaces.Tuple)
@@ -210,17 +213,32 @@ class Simulator:
             self._workers = self._cleanup.enter_context(
                 place_parts(_Worker, self._make, shares, ray)
             )
+        self.usage = Usage()
+        self._sharing: Sharing | None = None
+        is_watched = first.render_mode or any(type(x).__name__ in RECORDERS for x in layers(first))
+        if self.recipe and not is_watched and (spec := first.unwrapped.spec):
+            self._sharing = Sharing(_Remake(self.recipe, spec.id))
+            self._cleanup.callback(self._sharing.close)
 
-    def shared_out(
-        self, play: Callable[..., Iterator[T]], seeds: Ints, *arguments: Any
-    ) -> Iterator[T]:
-        """Yield from `play(simulator, seeds, *arguments)`, with the seeds split among workers."""
-        if self._workers is None:
-            return play(self, seeds, *arguments)
-        return chain.from_iterable(self._workers.each(_Worker.play, play, seeds, *arguments))
+    def shared_out(self, play: Callable[..., T], seeds: Ints, portable: bool) -> Iterator[T]:
+        """Yield `play(simulator, seeds)` for parts of the seeds, each of at most `width`, in order.
+
+        Args:
+            portable: Whether `play` has no side effects, and gives each episode the same result
+                beside any others. If the environment was given by its id, this machine's other
+                cores then take some parts, where that saves time.
+        """
+        if self._workers:
+            return chain.from_iterable(self._workers.each(_Worker.play, play, seeds))
+        if self._sharing and portable:
+            return self._sharing.run(self, play, seeds)
+        return (play(self, seeds[at : at + self.width]) for at in range(0, len(seeds), self.width))
 
     def reset(self, seeds: list[int]) -> NDArray[Any]:
         """Start an episode for each seed, and return the first observations."""
+        self.usage.episodes += len(seeds)
+        if self._sharing and self.recipe and _has_box2d_world(self._copies[0]):
+            self._renew(len(seeds), self.recipe)
         if self._vector:
             return self._stacked(self._vector.reset(seeds))
         while len(self._copies) < len(seeds) and self._make:
@@ -229,10 +247,16 @@ class Simulator:
             self._copies.append(made)
             self._mask_methods.append(_mask_method(made))
         starts = [self._copies[at].reset(seed=seed) for at, seed in enumerate(seeds)]
-        self._infos = {at: start[1] for at, start in enumerate(starts)}
+        self._infos = list(range(len(seeds))), [start[1] for start in starts]
         return self._stacked([start[0] for start in starts])
 
-    def masks(self, running: Ints) -> Masks | None:
+    def _renew(self, count: int, recipe: Recipe) -> None:
+        for at, used in enumerate(self._copies[:count]):
+            used.close()
+            self._copies[at] = recipe()
+            self._mask_methods[at] = _mask_method(self._copies[at])
+
+    def masks(self, running: list[int]) -> Masks | None:
         """Return what the episodes `running` may do next, or None if none of them says.
 
         A mask comes from a method `action_masks()`, or else from `info["action_mask"]`.
@@ -240,26 +264,30 @@ class Simulator:
         if self.mask_layout is None:
             return None
         if self._vector:
-            given = self._vector.masks(running.tolist())
+            given = self._vector.masks(running)
+        elif self._mask_methods[0]:
+            given = [self._mask_methods[at]() for at in running]
+        elif any(self._infos[1]):
+            infos = dict(zip(*self._infos, strict=True))
+            given = [(infos[at] or {}).get("action_mask") for at in running]
         else:
-            given = [_mask(self._mask_methods[at], self._infos[at]) for at in running.tolist()]
+            return None
         return None if all(mask is None for mask in given) else self.mask_layout.read(given)
 
-    def step(self, running: Ints, actions: NDArray[Any]) -> Outcome:
+    def step(self, running: list[int], actions: NDArray[Any]) -> Outcome:
         """Take an action in each of the episodes `running`."""
         each = actions.tolist() if actions.ndim == 1 else actions
         if self._vector:
-            columns = self._vector.step(running, each)
+            observations, rewards, terminated, truncated = self._vector.step(running, each)
         else:
-            rows = [self._copies[at].step(a) for at, a in zip(running.tolist(), each, strict=True)]
-            columns = list(zip(*rows, strict=True))
-            self._infos = dict(zip(running.tolist(), columns[4], strict=True))
-        return Outcome(
-            self._stacked(columns[0]),
-            np.array(columns[1], np.float64).reshape(len(running)),
-            np.array(columns[2], np.bool_),
-            np.array(columns[3], np.bool_),
-        )
+            usage, copies, began = self.usage, self._copies, time.perf_counter()
+            rows = [copies[at].step(each[row]) for row, at in enumerate(running)]
+            usage.seconds += time.perf_counter() - began
+            usage.steps += len(rows)
+            observations, rewards, terminated, truncated, infos = zip(*rows, strict=True)
+            self._infos = running, infos
+        rewards = np.array(rewards, np.float64).reshape(len(running))
+        return Outcome(self._stacked(observations), rewards, terminated, truncated)
 
     def _stacked(self, observations: Any) -> NDArray[Any]:
         # Always a copy: many environments write each observation over the last.
@@ -272,22 +300,45 @@ class Simulator:
         self._cleanup.close()
 
 
+def _has_box2d_world(env: Any) -> bool:
+    """A world orders its contacts by its past, so BipedalWalker's seed is not all that counts."""
+    return type(getattr(env.unwrapped, "world", None)).__name__ == "b2World"
+
+
 def _mask_method(env: Any) -> Callable[[], Any] | None:
     methods = (getattr(layer, "action_masks", None) for layer in layers(env))
     return next(filter(callable, methods), None)
 
 
-def _mask(method: Callable[[], Any] | None, info: Any) -> Any:
-    return method() if method else info.get("action_mask") if info else None
+@dataclass(frozen=True)
+class _Remake:
+    """Makes a recipe's simulator in a process where its id may never have been registered."""
+
+    recipe: Recipe
+    id: str
+
+    def __call__(self) -> Simulator:
+        return Simulator(replace(self.recipe, id=self.id))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        spec: Any = copy.copy(gym.spec(self.id))
+        if isinstance(spec.entry_point, str):  # It may name the user's script, which stays here.
+            spec.entry_point = load_env_creator(spec.entry_point)
+        return _registered, (self.recipe, spec)
+
+
+def _registered(recipe: Recipe, spec: EnvSpec) -> _Remake:
+    gym.registry[spec.id] = spec
+    return _Remake(recipe, spec.id)
 
 
 class _Worker:
     def __init__(self, make: Callable[[], Any], share: tuple[int, int]) -> None:
         self._simulator, (self._number, self._n_workers) = Simulator(make), share
 
-    def play(self, play: Callable[..., Iterator[T]], seeds: Ints, *arguments: Any) -> list[T]:
+    def play(self, play: Callable[..., T], seeds: Ints) -> list[T]:
         own = np.array_split(seeds, self._n_workers)[self._number]
-        return list(play(self._simulator, own, *arguments))
+        return list(self._simulator.shared_out(play, own, portable=False))
 
 
 Environment: TypeAlias = str | gym.Env[Any, Any] | VectorEnv | Callable[[], Any] | Simulator
@@ -334,9 +385,9 @@ class _Vector:
             has_one = masks is not None and (present is None or present[at])
             self._stated[at] = masks[at] if has_one else None  # type: ignore[index]
 
-    def _keep_idle_copies_within_masks(self, running: Ints) -> None:
+    def _keep_idle_copies_within_masks(self, running: list[int]) -> None:
         """Their steps are dropped, but an environment may still refuse a forbidden action."""
-        idle = sorted({*range(self._envs.num_envs)} - {*running.tolist(), *self._restarting})
+        idle = sorted({*range(self._envs.num_envs)} - {*running, *self._restarting})
         if self._layout and idle:
             shape = self._envs.single_action_space.shape or ()
             for at, mask in zip(idle, self.masks(idle), strict=True):
@@ -349,7 +400,7 @@ class _Vector:
         self._note_masks(info, range(self._envs.num_envs))
         return list(iterate(self._envs.observation_space, observations))[: len(seeds)]
 
-    def step(self, running: Ints, actions: Any) -> list[Any]:
+    def step(self, running: list[int], actions: Any) -> list[Any]:
         envs, space = self._envs, self._envs.single_action_space
         self._actions = self._actions or [actions[0]] * envs.num_envs
         for at, action in zip(running, actions, strict=True):
@@ -364,7 +415,7 @@ class _Vector:
         if self._mode == AutoresetMode.NEXT_STEP:
             self._restarting = np.flatnonzero(ended).tolist()
         elif self._mode == AutoresetMode.SAME_STEP:
-            for at in np.flatnonzero(ended):
+            for at in np.flatnonzero(ended).tolist():
                 following[at] = info["final_obs"][at]
         elif self._mode == AutoresetMode.DISABLED and ended.any():
             following = copy.deepcopy(following)

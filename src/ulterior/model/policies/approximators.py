@@ -41,7 +41,7 @@ class Lookup(Saveable):
         """Return parameters at which every output is zero."""
         return np.zeros(self.n_states * self.n_outputs)
 
-    def at(self, parameters: Floats) -> Callable[[Ints], Floats]:
+    def at(self, parameters: Floats, row_by_row: bool = False) -> Callable[[Ints], Floats]:
         """Return the function from inputs to outputs."""
         return parameters.reshape(self.n_states, self.n_outputs).__getitem__
 
@@ -68,10 +68,9 @@ class Linear(Saveable):
         """Return parameters at which every output is zero."""
         return np.zeros((self.n_inputs + 1) * self.n_outputs)
 
-    def at(self, parameters: Floats) -> Callable[[Floats], Floats]:
-        """Return the function from inputs to outputs."""
-        layers = _layers(self.sizes, parameters)
-        return lambda features: _forward(layers, features, np.tanh)
+    def at(self, parameters: Floats, row_by_row: bool = False) -> Callable[[Floats], Floats]:
+        """Return the function from inputs to outputs; see `MLP.at`."""
+        return _in_numpy(self.sizes, parameters, row_by_row)
 
     def jacobian(self, parameters: Floats, features: Floats) -> Jacobian:
         return Jacobian(
@@ -100,10 +99,14 @@ class MLP(Saveable):
             biases[:] = rng.normal(0, 0.5, biases.shape)
         return parameters
 
-    def at(self, parameters: Floats) -> Callable[[Floats], Floats]:
-        """Return the function from inputs to outputs."""
-        layers = _layers(self.sizes, parameters.astype(np.float32))
-        return lambda features: _forward(layers, features.astype(np.float32), np.tanh)
+    def at(self, parameters: Floats, row_by_row: bool = False) -> Callable[[Floats], Floats]:
+        """Return the function from inputs to outputs.
+
+        Args:
+            row_by_row: Multiply each row alone. A matrix product is quicker for many rows, but
+                rounds each according to how many there are.
+        """
+        return _in_numpy(self.sizes, parameters.astype(np.float32), row_by_row)
 
     def jacobian(self, parameters: Floats, features: Floats) -> Jacobian:
         jvp, vjp = _jax_products(self.sizes)
@@ -138,6 +141,14 @@ def _forward(layers: list[tuple[Any, Any]], values: Any, tanh: Callable[[Any], A
         values = tanh(values @ weights + biases)
     weights, biases = layers[-1]
     return values @ weights + biases
+
+
+def _in_numpy(sizes: tuple[int, ...], parameters: Any, row_by_row: bool) -> Callable[[Any], Any]:
+    layers, kind = _layers(sizes, parameters), parameters.dtype
+    if not row_by_row:
+        return lambda features: _forward(layers, features.astype(kind, copy=False), np.tanh)
+    layers = [(weights, biases[None, None]) for weights, biases in layers]
+    return lambda features: _forward(layers, features.astype(kind)[:, None], np.tanh)[:, 0]
 
 
 @cache

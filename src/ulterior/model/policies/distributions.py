@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
@@ -74,7 +75,11 @@ class Categorical(Saveable):
     def draw(self, outputs: Floats, rng: Noise | None) -> Ints:
         """Return a draw for each row, or without `rng` the mode."""
         noisy = outputs if rng is None else outputs + rng.gumbel(size=outputs.shape)
-        return np.asarray(noisy.argmax(axis=1))
+        return np.asarray(noisy.argmax(1))
+
+    def drawing(self, shared: Floats) -> Callable[[Floats, Noise | None], Ints]:
+        """See `Gaussian.drawing`."""
+        return self.draw
 
     def log_probabilities(self, outputs: Floats) -> Floats:
         # NumPy reduces a short last axis slowly, so the actions go first.
@@ -124,10 +129,18 @@ class Gaussian(Saveable):
         return self.low.size
 
     def to_actions(self, draws: Floats) -> NDArray[Any]:
-        actions = (self.centre + self.scale * draws).reshape(len(draws), *self.low.shape)
-        if self.low.dtype.kind != "f":
-            actions = actions.round()
-        return np.asarray(np.minimum(np.maximum(actions, self.low), self.high), self.low.dtype)
+        centre, scale, low, high = self._rows
+        actions, kind = centre + scale * draws, self.low.dtype
+        actions = np.minimum(
+            np.maximum(actions if kind.kind == "f" else actions.round(), low), high
+        )
+        return actions.astype(kind).reshape(len(draws), *self.low.shape)
+
+    @cached_property
+    def _rows(self) -> list[Floats]:
+        """NumPy is twice as quick on a single draw if it need neither broadcast nor convert."""
+        fields = self.centre, self.scale, self.low, self.high
+        return [np.asarray(field, np.float64).reshape(1, -1) for field in fields]
 
     def to_draws(self, actions: NDArray[Any]) -> Floats:
         numbers = as_floats("actions", actions)
@@ -144,7 +157,11 @@ class Gaussian(Saveable):
     def draw(self, outputs: Floats, rng: Noise | None) -> Floats:
         """Return a draw for each row, or without `rng` the mode."""
         mean, deviation = self._moments(outputs)
-        return mean if rng is None else mean + deviation * rng.standard_normal(mean.shape)
+        return _normal(deviation, mean, rng)
+
+    def drawing(self, shared: Floats) -> Callable[[Floats, Noise | None], Floats]:
+        """Return `draw` as a function of the outputs that are not `shared`."""
+        return partial(_normal, self._moments(np.tile(shared, (1, 2)))[1])
 
     def log_likelihood(self, outputs: Floats, draws: Floats) -> tuple[Floats, Floats]:
         """Return each draw's log-density, in the actions' own units, and its derivative."""
@@ -165,6 +182,11 @@ class Gaussian(Saveable):
         (mean, deviation), (new_mean, new_deviation) = self._moments(old), self._moments(new)
         spread = (deviation**2 + (mean - new_mean) ** 2) / new_deviation**2
         return np.asarray((np.log(new_deviation / deviation) + (spread - 1) / 2).sum(axis=1))
+
+
+def _normal(deviation: Floats, mean: Floats, rng: Noise | None) -> Floats:
+    mean = mean.astype(np.float64, copy=False)
+    return mean if rng is None else mean + deviation * rng.standard_normal(mean.shape)
 
 
 Distribution: TypeAlias = Categorical | Gaussian

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
 from numbers import Real
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -239,8 +239,29 @@ class Encoder(Saveable):
         deviation = np.sqrt(self.variance)
         return np.where(deviation > _ROUNDING * np.abs(self.mean), deviation, 1.0)
 
+    @cached_property
+    def _plain(self) -> tuple[str, tuple[int, ...]] | None:
+        """The kind and shape of an observation, if it is one vector or one index from 0."""
+        if self.names or len(self.parts) != 1 or (part := self.parts[0]).path:
+            return None
+        if part.labels is None:
+            return ("f", part.shape) if len(part.shape) == 1 else None
+        return ("i", ()) if part.complete and part.labels.names is None else None
+
+    def _is_plain(self, batch: Any, kind: str) -> TypeGuard[NDArray[Any]]:
+        """Most environments' observations can skip the general way, which is slower than a step."""
+        is_array = type(batch) is np.ndarray and batch.ndim > 0 and batch.dtype.kind == kind
+        return is_array and (kind, batch.shape[1:]) == self._plain
+
+    @cached_property
+    def _rows(self) -> tuple[Floats, Floats]:
+        return np.atleast_2d(self.mean), np.atleast_2d(self.scale)
+
     def features(self, observations: Any) -> Floats:
         """Return a row of `width` numbers for each observation."""
+        if self._is_plain(observations, "f") and math.isfinite(np.vdot(observations, observations)):
+            mean, scale = self._rows
+            return (observations.astype(np.float64, copy=False) - mean) / scale
         batch = self._batch(observations)
         blocks = [(self._numbers(batch) - self.mean) / self.scale] if self._numeric else []
         for part, size in self._labelled:
@@ -254,6 +275,10 @@ class Encoder(Saveable):
 
     def states(self, observations: Any) -> Ints:
         """Return each observation's index, from 0 to `n_states` − 1."""
+        if self._is_plain(observations, "i") and 0 < len(observations) <= _FEW:
+            listed = observations.tolist()
+            if min(listed) >= 0 and max(listed) < self._labelled[0][1]:
+                return observations.astype(np.int64)
         batch = self._batch(observations)
         codes, sizes = zip(*[(p.codes(batch), size) for p, size in self._labelled], strict=True)
         return np.asarray(np.ravel_multi_index(codes, sizes))

@@ -5,6 +5,7 @@ value of each: in a tuple as in Gymnasium, or end to end as in sb3-contrib.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -43,7 +44,7 @@ class MaskLayout:
 
     starts: Ints
     sizes: Ints
-    _latest: list[Any] = field(default_factory=lambda: [None, None], repr=False)
+    _latest: list[Any] = field(default_factory=list, repr=False)
 
     @classmethod
     def for_space(cls, space: Any) -> Self | None:
@@ -77,7 +78,8 @@ class MaskLayout:
     def read(self, masks: Sequence[Any]) -> "Masks":
         """Return the masks of some states, checked. None stands for one that allows everything."""
         flags = self._flags(masks)
-        if not (open_ := np.logical_or.reduceat(flags, self.offsets, axis=1)).all():
+        open_ = np.logical_or.reduceat(flags, self.offsets, axis=1)
+        if np.count_nonzero(open_) < open_.size:
             mask = masks[int(open_.all(axis=1).argmin())]
             raise InputError(
                 f"The action mask {mask} allows no action. Allow one, or end the episode there."
@@ -85,12 +87,13 @@ class MaskLayout:
         return Masks(self, flags)
 
     def _flags(self, masks: Sequence[Any]) -> Bools:
-        if (
-            isinstance(masks, np.ndarray)
-            and masks.dtype == bool
-            and masks.shape[1:] == (self.width,)
-        ):
-            return masks
+        if isinstance(masks, np.ndarray) or all(type(mask) is np.ndarray for mask in masks):
+            with suppress(ValueError):  # Their shapes differ.
+                rows = np.asarray(masks)
+                if rows.shape[1:] == (self.width,) and rows.dtype.kind in "biu":
+                    flags = rows.astype(bool)
+                    if not np.count_nonzero(flags != rows):
+                        return flags
         flags = np.ones((len(masks), self.width), bool)
         for row, mask in enumerate(masks):
             if mask is not None:
@@ -113,8 +116,15 @@ class MaskLayout:
             )
         return flat
 
-    def columns(self, actions: NDArray[Any]) -> Ints:
-        """Return the flags that each action needs, of shape (actions, components)."""
+    def columns(self, actions: NDArray[Any]) -> tuple[Ints, bool]:
+        """Return the flags that each action needs, and whether that is simply each flag in turn."""
+        if not self._latest or self._latest[0] is not actions:  # A policy asks at every step.
+            columns = self._columns(actions)
+            is_whole = np.array_equal(columns, np.arange(self.width)[:, None])
+            self._latest[:] = actions, columns, is_whole
+        return self._latest[1], self._latest[2]
+
+    def _columns(self, actions: NDArray[Any]) -> Ints:
         rows = actions.reshape(len(actions), -1)
         if rows.dtype.kind in "biuf" and rows.shape[1] == len(self.sizes):
             positions = rows.astype(int) - self.starts
@@ -124,16 +134,10 @@ class MaskLayout:
             f"The policy's actions, {listing(actions.tolist(), 8)}, are not all the environment's."
         )
 
-    def columns_kept(self, actions: NDArray[Any]) -> Ints:
-        """Like `columns`, but found only once for the array that a policy gives at every step."""
-        if self._latest[0] is not actions:
-            self._latest[:] = actions, self.columns(actions)
-        return np.asarray(self._latest[1])
-
     def from_allowed(self, allowed: Bools, actions: NDArray[Any]) -> "Masks":
         """Undo `Masks.over`, given every action of the space."""
         needs = np.zeros((len(actions), self.width), bool)
-        np.put_along_axis(needs, self.columns(actions), True, axis=1)
+        np.put_along_axis(needs, self._columns(actions), True, axis=1)
         return Masks(self, allowed @ needs)
 
     def any_allowed(self, mask: Any) -> Ints:
@@ -159,7 +163,10 @@ class Masks(NamedTuple):
 
     def over(self, actions: NDArray[Any]) -> Bools:
         """Return whether each state allows each of a policy's `actions`, which must leave one."""
-        allowed = np.asarray(self.flags[:, self.layout.columns_kept(actions)].all(axis=2))
+        columns, is_whole = self.layout.columns(actions)
+        if is_whole:
+            return self.flags
+        allowed = np.asarray(self.flags[:, columns].all(axis=2))
         if not (open_ := allowed.any(axis=1)).all():
             raise InputError(
                 f"The action mask {self.flags[open_.argmin()].astype(int)} allows none of the "

@@ -72,6 +72,10 @@ class BatchedPolicy(Saveable, ABC):
         """Like `draw_for`, given observations."""
         return self.draw_for(self.inputs(observations), rng, masks)
 
+    def drawing(self) -> Callable[[Any, Noise | None, Bools | None], NDArray[Any]]:
+        """Return `draw` for use at every step of some episodes that run side by side."""
+        return self.draw
+
     @abstractmethod
     def _logits(self, inputs: NDArray[Any]) -> Floats: ...
 
@@ -218,6 +222,14 @@ class ParametricPolicy(BatchedPolicy):
         return np.concatenate(
             [self.draw_for(inputs[rows], rng, masks_at(masks, rows)) for rows in blocks]
         )
+
+    def drawing(self) -> Callable[[Any, Noise | None, Bools | None], NDArray[Any]]:
+        """Return a quick `draw` for a few rows, none of whose bits depend on the other rows."""
+        own, shared = np.split(self.parameters, [self._n_own])
+        evaluate: Callable[[Any], Floats] = self.function.at(own, row_by_row=True)
+        draw = self.distribution.drawing(shared)
+        read = self.encoder.states if isinstance(self.function, Lookup) else self.encoder.features
+        return lambda seen, rng, masks: draw(masked(evaluate(read(seen)), masks), rng)
 
     def log_likelihood(self, observations: Any, actions: Any, *, masks: Any = None) -> Floats:
         """Return ln π(a|s) for each observation and its action, within any `masks`."""
