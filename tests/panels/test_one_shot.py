@@ -133,6 +133,15 @@ def test_a_change_that_would_be_lost_or_misread_is_refused(changes, message):
         ul.analyse.what_if(ul.fit_panel(Survey(200, 0).long(), LONG), columns=changes)
 
 
+def test_where_may_not_select_on_the_choice():
+    table = Survey(300, 0).wide()
+    with pytest.raises(ul.InputError, match="would not had the action been 'walk'"):
+        ul.fit_panel(table, WIDE | {"where": "age > 0.1 and (mode != 'walk' or age > 0.5)"})
+    slips = table.query("not has_car").head(9).assign(mode="car")
+    fit = ul.fit_panel(pd.concat([table, slips]), WIDE | {"where": "mode != 'car' or has_car"})
+    np.testing.assert_allclose(fit.weights, ul.fit_panel(table, WIDE).weights)
+
+
 def test_where_need_not_hold_of_choices_that_are_not_yet_made():
     table = Survey(300, 0).wide()
     table.loc[:9, "mode"] = None

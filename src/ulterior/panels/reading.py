@@ -1,6 +1,7 @@
 """Reads the rows and columns of a panel that a model uses, and offers them to its expressions."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource
 from ulterior.io.tables.table import Table
 from ulterior.model.expressions import Column, Expression, Rows, blanks, take
-from ulterior.model.labels import LabelColumn, Labels
+from ulterior.model.labels import BLANK, LabelColumn, Labels, label_key
 from ulterior.model.recipe import check_spellings, check_texts
 from ulterior.panels.model_file import TIMES, ModelFile, at_key
 
@@ -95,6 +96,8 @@ def read_panel(
             if not kept.all():
                 at = np.flatnonzero(kept) if read is whole else at[kept]
                 read = whole.select(at)
+                if texts is None and not model.is_long:
+                    _check_blind_to_choices(condition, model, read)
     columns = columns_of(read)
     for name in {*keys, *order, *weights, *form.groups, "chosen"} & columns.keys():
         if (blank := blanks(columns[name])).any():
@@ -103,6 +106,28 @@ def read_panel(
         for name in {"action", *(each.name for each in model.variables)} & read.labels.keys():
             check_spellings(table.header(name), read.labels[name], table_rows(model, read))
     return PanelRows(read, whole, at)
+
+
+def _check_blind_to_choices(where: Expression, model: ModelFile, read: Records) -> None:
+    """Raise if a row that was kept would have been left out after another choice.
+
+    That selects on the outcome. Leaving out every row of an action does not, and an action under
+    [available] may be left out only where it was not on offer.
+    """
+    codes, actions = read.labels["action"]
+    for part in where.parts if where.kind == "and" else [where]:
+        uses = {*map(model.meaning, part.names)}
+        for code, action in enumerate(actions if "action" in uses and len(uses) > 1 else ()):
+            if label_key(action) in model.available:
+                continue
+            otherwise = LabelColumn(np.where(codes == BLANK, BLANK, code), actions)
+            rows = table_rows(model, replace(read, labels=read.labels | {"action": otherwise}))
+            if not (kept := holds(part, rows)).all():
+                raise InputError(
+                    f"{part.text} keeps {read.place(kept.argmin())}, but would not had the action "
+                    f"been {action!r}, and that would bias the weights. Choose rows whatever their "
+                    "action; or if it was not on offer there, say so under [available]."
+                )
 
 
 def _as_written(numbers: Floats) -> Floats:
