@@ -28,6 +28,7 @@ from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Bools, Floats, Ints, Seed
 from ulterior.learn.simulator import STEP_LIMIT, Environment, Simulator, simulating
 from ulterior.model.policies.adapters import PolicyLike, actions_of
+from ulterior.model.policies.baselines import BaselinesModel
 from ulterior.model.policies.distributions import (
     MOST_COMBINATIONS,
     Categorical,
@@ -139,7 +140,7 @@ def collect_episodes(
 
     Args:
         env: A Gymnasium id, an environment, a vector environment, or a function that makes one.
-        policy: A policy, or a plain function from an observation to an action.
+        policy: A policy, a Stable-Baselines3 model, or a function from an observation to an action.
         greedy: Take the policy's most probable action, and do not draw one.
         ray: The address of a Ray cluster, whose cores then share the episodes.
     """
@@ -211,8 +212,8 @@ class _RandomStreams:
         return noise
 
 
-_Decide: TypeAlias = Callable[[NDArray[Any], int, Masks | None], tuple[Any, Any]]
-"""From the running episodes' observations, their time and their masks, to actions and draws."""
+_Decide: TypeAlias = Callable[[list[int], NDArray[Any], int, Masks | None], tuple[Any, Any]]
+"""From the running episodes, their observations, time and masks, to actions and draws."""
 
 
 def _deciding(policy: Any, streams: _RandomStreams, greedy: bool, space: Any) -> _Decide:
@@ -220,16 +221,22 @@ def _deciding(policy: Any, streams: _RandomStreams, greedy: bool, space: Any) ->
         draw, noise = policy.drawing(), None if greedy else streams
         to_actions = policy.distribution.to_actions
 
-        def drawn(observations: NDArray[Any], _: int, masks: Masks | None) -> tuple[Any, Any]:
+        def drawn(running: Any, observations: Any, time: int, masks: Masks | None) -> Any:
             draws: Any = draw(observations, noise, policy.allowed(masks) if masks else None)
             return to_actions(draws), draws
 
         return drawn
 
-    def asked(observations: NDArray[Any], time: int, masks: Masks | None) -> tuple[Any, Any]:
-        rngs, times = iter(streams.generators), itertools.repeat(time)
-        given = actions_of(policy, observations, rngs, times, greedy=greedy, masks=masks)
-        _check_actions(actions := as_batch(list(given)), space)
+    model = BaselinesModel.of(policy)
+
+    def asked(running: Any, observations: Any, time: int, masks: Masks | None) -> Any:
+        if model:
+            actions = model.actions(observations, streams.generators[0], greedy, masks, running)
+        else:
+            rngs, times = iter(streams.generators), itertools.repeat(time)
+            given = actions_of(policy, observations, rngs, times, greedy=greedy, masks=masks)
+            actions = as_batch(list(given))
+        _check_actions(actions, space)
         return actions, actions
 
     return asked
@@ -244,7 +251,7 @@ def _batch(simulator: Simulator, seeds: Ints, policy: Any, greedy: bool) -> Epis
         last, terminated = observations.copy(), np.zeros(len(seeds), np.bool_)
         for step in range(simulator.step_limit):
             masks = simulator.masks(running)
-            actions, draws = decide(observations, step, masks)
+            actions, draws = decide(running, observations, step, masks)
             following, rewards, ends, cuts = simulator.step(running, actions)
             log.append((running, masks and masks.flags, observations, actions, draws, rewards))
             observations = following

@@ -63,7 +63,7 @@ def dagger(
 
     Args:
         env: A Gymnasium id, an environment, a vector environment, or a function that makes one.
-        expert: A policy, or a plain function from an observation to an action.
+        expert: A policy, a Stable-Baselines3 model, or a function from an observation to an action.
         labels: How many times the expert is asked, over all the `rounds`.
         demonstrations: Decisions to start from: (observations, actions), or whatever
             `behavior_cloning` takes alone. With none, the first round acts at random.

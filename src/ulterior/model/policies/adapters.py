@@ -1,9 +1,9 @@
 """The one way in for whatever a user gives as a policy or an expert.
 
-A policy may state its probabilities, may only `act`, may be a plain function, or may be data.
-Rollouts and DAgger ask it for `actions_of` some observations, off-policy estimates for its
-`probabilities_of` each arm, and exact planning for the whole of it, `as_tabular`. Actions are
-matched by label wherever they have one.
+A policy may state its probabilities, may only `act`, may be a plain function, a Stable-Baselines3
+model, or data. Rollouts and DAgger ask it for `actions_of` some observations, off-policy estimates
+for its `probabilities_of` each arm, and exact planning for the whole of it, `as_tabular`. Actions
+are matched by label wherever they have one.
 """
 
 import functools
@@ -26,6 +26,7 @@ from ulterior.model.checking.alignment import by_header, by_label, is_labelled
 from ulterior.model.checking.assembly import SUM_TOLERANCE
 from ulterior.model.labels import Labels, label_array
 from ulterior.model.pairs import END, Pairs
+from ulterior.model.policies.baselines import BaselinesModel, Predicts
 from ulterior.model.policies.masks import Masks
 from ulterior.model.policies.parametric import BatchedPolicy
 from ulterior.model.policies.tabular import (
@@ -35,8 +36,8 @@ from ulterior.model.policies.tabular import (
     TabularPolicy,
 )
 
-PolicyLike: TypeAlias = Policy | Callable[[Any], Any]
-"""A policy, or a plain function from an observation to an action."""
+PolicyLike: TypeAlias = Policy | Predicts | Callable[[Any], Any]
+"""A policy, a Stable-Baselines3 model, or a plain function from an observation to an action."""
 
 
 def actions_of(
@@ -54,7 +55,7 @@ def actions_of(
     Args:
         rngs, times: Each observation's generator, and its time within its episode.
         batched: A plain function takes all the observations at once.
-        masks: What each observation allows. Our own policies keep to them.
+        masks: What each observation allows. Our own policies keep to them, and MaskablePPO.
     """
     each = observations.tolist() if observations.ndim == 1 else observations.copy()
     if isinstance(policy, BatchedPolicy):
@@ -70,6 +71,9 @@ def actions_of(
             whens = ({**when, "mask": row} for when, row in zip(whens, rows, strict=False))
         for seen, when, rng in zip(each, whens, rngs, strict=False):
             yield act(seen, **when, greedy=greedy, seed=rng)
+    elif model := BaselinesModel.of(policy):
+        actions = model.actions(observations, next(rngs), greedy, masks)
+        yield from actions.tolist() if actions.ndim == 1 else actions
     elif not callable(policy):
         remedy = " Use its .policy." if hasattr(policy, "policy") else ""
         raise InputError(f"A {type(policy).__name__} is not a policy, nor a function.{remedy}")
@@ -143,6 +147,9 @@ def _for_each_context(policy: Any, contexts: Floats, arms: Labels) -> Floats:
     require_table(len(contexts), len(arms))
     if hasattr(policy, "action_probabilities"):
         return _stated(policy, contexts, "arm", arms)
+    if model := BaselinesModel.of(policy):
+        table = model.probabilities(contexts)
+        return _aligned(table, list(range(table.shape[1])), arms)
     if isinstance(policy, Policy) or callable(policy):
         # One draw for each context keeps the estimates unbiased, from a stream unlike the logger's.
         rng = np.random.default_rng([zlib.crc32(contexts.tobytes()), len(contexts), len(arms)])
@@ -207,8 +214,8 @@ def as_tabular(policy: Any, pairs: Pairs, horizon: int | None) -> TabularPolicy:
     """Return any policy as a table over `pairs`, checked for use with `horizon`.
 
     Accepts a `TabularPolicy`; probabilities (S, A) or (H, S, A); action indices (S,); a function
-    or mapping from state label to action label; probabilities in a frame, by label; or a policy
-    with `action_probabilities(observations)`.
+    or mapping from state label to action label; probabilities in a frame, by label; a policy
+    with `action_probabilities(observations)`; or a Stable-Baselines3 model.
     """
     tabular = _tabulated(policy, pairs)
     if tabular.horizon is not None and tabular.horizon != horizon:
@@ -230,6 +237,8 @@ def _tabulated(policy: Any, pairs: Pairs) -> TabularPolicy:
         return _from_labelled(policy, pairs)
     if hasattr(policy, "action_probabilities"):
         return _from_probabilities(_stated(policy, states, "action", actions), pairs)
+    if model := BaselinesModel.of(policy):
+        return _from_model(model, pairs)
     if callable(policy):  # Not its `act`, if it has one too: that may draw at random.
         taken = actions_of(policy.__call__, states[~pairs.terminal], itertools.repeat(None))
         return _from_decisions([actions.index(action, "action") for action in taken], pairs)
@@ -242,6 +251,19 @@ def _tabulated(policy: Any, pairs: Pairs) -> TabularPolicy:
     if table.shape == (pairs.n_states,) and not (table % 1).any():
         return _from_actions(table.astype(np.int64), pairs)
     return _from_probabilities(table, pairs)
+
+
+def _from_model(model: BaselinesModel, pairs: Pairs) -> StochasticPolicy:
+    """Return the policy of a model that observes the states' labels, and names actions' labels."""
+    deciding, actions = ~pairs.terminal, pairs.action_labels
+    table = model.probabilities(pairs.state_labels.values[deciding])
+    grid = np.zeros((pairs.n_states, pairs.n_actions))
+    if model.takes_masks:
+        columns = actions.find(np.arange(table.shape[1]))
+        available = pairs.to_grid(np.ones(len(pairs)), 0.0)[deciding][:, columns] * (columns >= 0)
+        table = model.probabilities(pairs.state_labels.values[deciding], available > 0)
+    grid[deciding] = _aligned(table, list(range(table.shape[1])), actions)
+    return _from_probabilities(grid, pairs)
 
 
 def _from_labelled(policy: Any, pairs: Pairs) -> TabularPolicy:
