@@ -74,7 +74,9 @@ class Sharing:
             else:
                 parts = [play(simulator, now)]
             pace = (time.perf_counter() - began) / sum(len(part.rewards) for part in parts)
-            self._pace[count > 1] = (pace + self._pace.get(count > 1, pace)) / 2
+            # Workers that are still starting slow this process, which would flatter them later.
+            if count > 1 or self._processes is None or True in self._pace:
+                self._pace[count > 1] = (pace + self._pace.get(count > 1, pace)) / 2
             self._latest = simulator.usage if simulator.usage.episodes else self._latest
             if (wanted := self._count_worthwhile(n_seeds)) > 1:
                 self._seconds_worth_sharing += simulator.usage.seconds
