@@ -16,6 +16,7 @@ _COMMANDS = {
     "Find a reward": {
         "demo": ("demo:demo", "Simulate three experts, and recover their rewards."),
         "fit": ("fit:fit", "Find the reward behind a log of decisions."),
+        "irl": ("policies:irl", "Find the reward behind demonstrations, given a simulator."),
         "routes": ("routes:app", "Fit route choice to trips; predict routes and flows."),
     },
     "Question a fit": {

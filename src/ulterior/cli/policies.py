@@ -1,8 +1,8 @@
-"""`ulterior train`, `clone` and `evaluate`: learn a policy, and measure it in an environment."""
+"""`ulterior irl`, `train`, `clone` and `evaluate`: the commands that act in an environment."""
 
 import json
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
@@ -33,6 +33,103 @@ EnvOptions: TypeAlias = Annotated[
 ]
 
 
+def irl(
+    demonstrations: Path | None = None,
+    *,
+    env: str | None = None,
+    features: tuple[str, ...] = (),
+    network: bool = False,
+    observations: tuple[str, ...] = (),
+    actions: tuple[str, ...] = (),
+    columns: Renames = (),
+    first: int | None = None,
+    episodes: Literal["ended", "cut"] | None = None,
+    constant: Annotated[bool | None, Parameter(negative="--no-constant")] = None,
+    discount: float | None = None,
+    policy: Family = None,
+    hidden: Hidden = None,
+    steps: int | None = None,
+    test: Annotated[bool, Parameter(negative="--no-test")] = True,
+    options: EnvOptions = (),
+    resume: Path | None = None,
+    seed: int | None = None,
+    ray: Ray = None,
+    json: Json = False,
+    out: Path | None = None,
+) -> None:
+    """Find the reward behind an expert's episodes, given only a simulator.
+
+    Args:
+        demonstrations: A table with a row for each step, a Minari data set, or imitation's .npz.
+        env: The Gymnasium id. A Minari data set knows its own.
+        features: Expressions: "x0,abs(next_x2),action**2". By default, each number of the next
+            observation and its square.
+        network: Let a neural network add features of its own.
+        observations: A table's columns, in the environment's order. By default all that are left.
+        actions: The action's columns. By default those that begin with action, if any.
+        first: Use only so many episodes.
+        episodes: Why some demonstrations stop before the time limit.
+        constant: Whether the reward has a constant, which sets what an ending is worth.
+        discount: By default 0.99.
+        steps: Take just this many. By default it stops by itself.
+        test: Then train a fresh policy on the reward, and a clone, which takes as long again.
+        resume: Go on exactly where this file stopped, and keep it up to date unless --out is given.
+        seed: Fixes the random draws. By default 0.
+        out: Keep the result here: every few seconds, at the end, and on Ctrl-C.
+    """
+    from ulterior.model.expressions import split_outside
+
+    check_out(out := out or resume, demonstrations)
+    texts = [text.strip() for each in features for text in split_outside(each)]
+    if texts and network:
+        raise InputError("Give --features or --network, not both.")
+    chosen = {"features": texts or ("neural" if network else None), "episodes": episodes}
+    given = chosen | {"constant": constant, "discount": discount, "seed": seed}
+    settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    settings |= _policy_arguments(policy, hidden)
+    limits: dict[str, Any] = {"steps": steps, "checkpoint": out, "ray": ray}
+    with _resumable("irl", out, is_new=resume is None):
+        if resume is not None:
+            if not isinstance(saved := ul.load(resume), ul.imitate.SampledFit):
+                raise InputError(f"{resume} was not written by `ulterior irl`.")
+            if settings or demonstrations or observations or actions or columns or first:
+                raise InputError("--resume goes on exactly, so give it no data and no settings.")
+            recipe = _same_environment(saved, env, _env_options(options))
+            fit = saved.resume(recipe, **limits)
+        elif demonstrations is None:
+            raise InputError("Give the demonstrations, or --resume FILE.")
+        else:
+            named = listed(observations), listed(actions)
+            shown = ul.io.read_trajectories(demonstrations, *named, columns=renamed(columns))
+            if not (env := env or (shown.recipe.id if shown.recipe else None)):
+                raise InputError("Name the simulator: --env Pendulum-v1, say.")
+            recipe = _recipe_for(env, shown.recipe, options)
+            shown = shown if first is None else shown.select(first)
+            fit = ul.imitate.sampled_irl(recipe, shown, **{"seed": 0, **settings}, **limits)
+    deliver(fit.tested(recipe, ray=ray) if test else fit, json, out)
+
+
+@contextmanager
+def _resumable(command: str, out: Path | None, is_new: bool) -> Iterator[None]:
+    """Keep new work from overwriting interrupted work, and say how to go on after Ctrl-C."""
+    if is_new and _is_unfinished(out):
+        raise InputError(
+            f"{out} holds an interrupted training. Go on with --resume {out}, or delete it."
+        )
+    try:
+        yield
+    except KeyboardInterrupt:
+        if _is_unfinished(out):
+            print_error(f"To go on from here: ulterior {command} --resume {out}")
+        raise
+
+
+def _recipe_for(env_id: str, known: Any, options: Sequence[str]) -> Any:
+    """Return the recipe for an id, with any arguments that are known of it, and then the user's."""
+    recipe = known.for_id(env_id) if known else ul.learn.Recipe(env_id)
+    return replace(recipe, options=recipe.options | _env_options(options))
+
+
 def train(
     env_id: str | None = None,
     *,
@@ -41,10 +138,13 @@ def train(
     hidden: Hidden = None,
     steps: int | None = None,
     target_return: float | None = None,
+    reward: Path | None = None,
     discount: float | None = None,
     kl_radius: float | None = None,
     learning_rate: float | None = None,
     batch_steps: int | None = None,
+    batch_episodes: int | None = None,
+    entropy: float | None = None,
     whole_return: bool = False,
     options: EnvOptions = (),
     start_from: Path | None = None,
@@ -61,43 +161,42 @@ def train(
         algorithm: By default npg, the natural policy gradient.
         steps: How many to learn from. By default 100,000, or 1,000,000 with a target.
         target_return: Stop once fresh episodes confirm this mean return.
-        discount: By default 0.99.
+        reward: A file from `ulterior irl`, whose reward replaces the environment's.
+        discount: By default 0.99, or that of --reward.
         kl_radius: For npg, how far one step may move the policy. By default 0.05.
         learning_rate: For the other algorithms.
         batch_steps: About how many steps each update learns from.
+        batch_episodes: The fewest episodes in a batch, and so the most cores. By default 2.
+        entropy: The weight of the policy's entropy. By default 0, or 1 with --reward.
         whole_return: For reinforce, weight each action by its episode's whole return.
         start_from: A saved result, such as a clone, whose policy is the starting point.
         resume: Go on exactly where this file stopped, and keep it up to date unless --out is given.
         seed: Fixes the random draws. By default 0.
         out: Keep the result here: every few seconds, at the end, and on Ctrl-C.
     """
-    check_out(out := out or resume, start_from)
+    check_out(out := out or resume, start_from, reward)
     chosen = {"algorithm": algorithm, "discount": discount, "kl_radius": kl_radius, "seed": seed}
     chosen |= {"learning_rate": learning_rate, "batch_steps": batch_steps}
+    chosen |= {"batch_episodes": batch_episodes, "entropy": entropy}
     settings: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
     settings |= {"reward_to_go": False} if whole_return else {}
     settings |= _policy_arguments(policy, hidden)
     arguments = _env_options(options)
     limits: dict[str, Any] = {"steps": steps, "target_return": target_return, "checkpoint": out}
     limits["ray"] = ray
-    try:
+    with _resumable("train", out, is_new=resume is None):
         if resume is not None:
+            if reward is not None:
+                raise InputError("--resume goes on with the same reward, so leave out --reward.")
             saved = _earlier(resume, settings)
             result = saved.resume(_same_environment(saved, env_id, arguments), **limits)
         elif env_id is None:
             raise InputError("Name an environment, such as CartPole-v1, or give --resume FILE.")
-        elif _is_unfinished(out):
-            raise InputError(
-                f"{out} holds an interrupted training. Go on with --resume {out}, or delete it."
-            )
         else:
             settings |= _start(start_from, settings) if start_from else {}
+            settings |= {"reward": _reward_in(reward)} if reward else {}
             recipe = ul.learn.Recipe(env_id, arguments)
             result = ul.learn.train(recipe, **{"seed": 0, **settings}, **limits)
-    except KeyboardInterrupt:
-        if _is_unfinished(out):
-            print_error(f"To go on from here: ulterior train --resume {out}")
-        raise
     deliver(result, json, None)
 
 
@@ -116,7 +215,7 @@ def _earlier(path: Path, settings: dict[str, Any]) -> "Training":
     return saved
 
 
-def _same_environment(saved: "Training", env_id: str | None, arguments: dict[str, Any]) -> Any:
+def _same_environment(saved: Any, env_id: str | None, arguments: dict[str, Any]) -> Any:
     """Return the environment to resume in. Its id is needed again if it names a module."""
     if saved.recipe:
         if saved.recipe.options | arguments != saved.recipe.options:
@@ -133,9 +232,16 @@ def _start(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
     return {"policy": policy}
 
 
+def _reward_in(path: Path) -> Any:
+    saved = ul.load(path)
+    if not isinstance(reward := getattr(saved, "reward", saved), ul.imitate.LearnedReward):
+        raise InputError(f"{path} holds no reward for a simulator. `ulterior irl` finds one.")
+    return reward
+
+
 def _is_unfinished(path: Path | None) -> bool:
     with suppress(InputError):
-        if path and isinstance(saved := ul.load(path), ul.learn.Training):
+        if path and hasattr(saved := ul.load(path), "finished"):
             return not saved.finished
     return False
 
@@ -158,7 +264,7 @@ def clone(
     """Learn the policy that predicts an expert's actions, by behaviour cloning.
 
     Args:
-        source: A table with a row for each decision; or a Minari data set's id or folder.
+        source: A table with a row for each decision; a Minari data set; or imitation's .npz.
         observations: The columns known before each decision: speed,angle. By default state.
         actions: The action's column or columns. By default action.
         categorical: Observation columns whose numbers are codes for categories.
@@ -166,8 +272,12 @@ def clone(
         env: The Gymnasium id of the environment, whose observations the columns give in order.
         holdout: The share of the decisions on which the held-out loss is measured.
     """
+    from ulterior.io.examples import is_minari
+    from ulterior.io.trajectories import is_table
+
     settings = _policy_arguments(policy, hidden)
-    if _is_table(source):
+    examples: Any
+    if is_table(source):
         examples = ul.io.read_examples(
             source,
             listed(observations) or ["state"],
@@ -177,17 +287,11 @@ def clone(
             columns=renamed(columns),
         )
     else:
-        examples = ul.io.read_minari(source.as_posix())
+        read = ul.io.read_minari if is_minari(source) else ul.io.read_trajectories
+        examples = read(source.as_posix())
         if observations or actions or categorical or continuous or columns:
-            raise InputError("A Minari data set has no columns to choose; leave those options out.")
+            raise InputError("Only a table has columns to choose; leave those options out.")
     return ul.behavior_cloning(examples, holdout=holdout, env=env, seed=seed, **settings)
-
-
-def _is_table(path: Path) -> bool:
-    if path.is_dir():
-        return not any((folder / "metadata.json").exists() for folder in (path, path / "data"))
-    # Every Minari id ends in a version, such as -v0.
-    return path.exists() or not path.name.rpartition("-v")[2].isdecimal()
 
 
 @delivering
@@ -216,8 +320,7 @@ def evaluate(
     known: Any = getattr(saved, "recipe", None)
     if not (env_id := env_id or (known.id if known else getattr(saved, "env_id", None))):
         raise InputError(f"{file} does not say where its policy acts. Name the environment.")
-    recipe = known.for_id(env_id) if known else ul.learn.Recipe(env_id)
-    recipe = replace(recipe, options=recipe.options | _env_options(options))
+    recipe = _recipe_for(env_id, known, options)
     return ul.learn.evaluate(
         recipe, policy, episodes, greedy=greedy, level=level, seed=seed, ray=ray
     )

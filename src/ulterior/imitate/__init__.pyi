@@ -10,4 +10,8 @@ from .maxent.irl import MaxEntFit as MaxEntFit
 from .maxent.irl import maxent_irl as maxent_irl
 from .maxent.neural import NeuralReward as NeuralReward
 from .maxent.neural import neural_irl as neural_irl
+from .sampled.irl import SampledFit as SampledFit
+from .sampled.irl import sampled_irl as sampled_irl
+from .sampled.rewards import LearnedReward as LearnedReward
 from .sampled.trajectories import Trajectories as Trajectories
+from .sampled.trial import RewardTrial as RewardTrial

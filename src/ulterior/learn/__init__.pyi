@@ -1,3 +1,5 @@
+from .adam import Adam as Adam
+from .episodes import Episodes as Episodes
 from .model_based.exploration import CombinationLock as CombinationLock
 from .model_based.exploration import Exploration as Exploration
 from .model_based.exploration import ucbvi as ucbvi
@@ -7,17 +9,15 @@ from .model_based.model_error import simulation_lemma as simulation_lemma
 from .model_based.planning import LearnedPlan as LearnedPlan
 from .model_based.planning import model_based_rl as model_based_rl
 from .model_based.planning import plan_from_counts as plan_from_counts
-from .policy_gradient.algorithms import Adam as Adam
-from .policy_gradient.algorithms import Critic as Critic
 from .policy_gradient.algorithms import fisher_product as fisher_product
 from .policy_gradient.algorithms import sampled_gradient as sampled_gradient
+from .policy_gradient.critics import Critic as Critic
 from .policy_gradient.exact import ExactTraining as ExactTraining
 from .policy_gradient.exact import exact_gradient as exact_gradient
 from .policy_gradient.exact import train_exactly as train_exactly
 from .policy_gradient.training import Settings as Settings
 from .policy_gradient.training import Training as Training
 from .policy_gradient.training import train as train
-from .rollouts import Episodes as Episodes
 from .rollouts import Evaluation as Evaluation
 from .rollouts import collect_episodes as collect_episodes
 from .rollouts import evaluate as evaluate

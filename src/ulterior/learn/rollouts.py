@@ -6,18 +6,17 @@ the same whichever others run beside it, on whichever machine.
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, fields, replace
-from functools import cached_property, partial
-from typing import Any, Self, TypeAlias
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium.spaces import Discrete
 from numpy.typing import NDArray
 
 from ulterior.core import progress
-from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.checks import check_count, check_share
 from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.errors import InputError
@@ -26,6 +25,7 @@ from ulterior.core.intervals import mean_interval
 from ulterior.core.text import counted, number, paragraphs
 from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Bools, Floats, Ints, Seed
+from ulterior.learn.episodes import Episodes, OfSteps
 from ulterior.learn.simulator import STEP_LIMIT, Environment, Simulator, simulating
 from ulterior.model.policies.adapters import PolicyLike, actions_of
 from ulterior.model.policies.baselines import BaselinesModel
@@ -34,7 +34,7 @@ from ulterior.model.policies.distributions import (
     Categorical,
     distribution_for_space,
 )
-from ulterior.model.policies.encoding import SavesBatches, as_batch
+from ulterior.model.policies.encoding import as_batch
 from ulterior.model.policies.masks import Masks, joined_masks, masks_at
 from ulterior.model.policies.parametric import BatchedPolicy, ParametricPolicy
 
@@ -45,83 +45,6 @@ _UNBROKEN_EPISODES = 320
 _RISK_OF_CONFIRMING = 0.05
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Episodes(SavesBatches, Exportable):
-    """Episodes laid end to end: T observations, actions and rewards, and a last observation.
-
-    Attributes:
-        draws: The actions as the policy drew them, before any relabelling or clipping.
-        lengths, last_observations: One entry for each episode.
-        terminated: Whether each episode reached an end, and was not merely cut by a time limit.
-        masks: Whether the environment allowed each action at each step, if it said. The columns
-            are the policy's actions, or else the action space's, and `draws` are their positions.
-    """
-
-    observations: NDArray[Any]
-    actions: NDArray[Any]
-    draws: NDArray[Any]
-    rewards: Floats
-    lengths: Ints
-    last_observations: NDArray[Any]
-    terminated: Bools
-    masks: Bools | None = None
-
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        names = [field.name for field in fields(cls) if field.name != "masks"]
-        columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
-        masks = joined_masks([part.masks for part in parts], [len(part.rewards) for part in parts])
-        return cls(**columns, masks=masks)
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    @cached_property
-    def offsets(self) -> Ints:
-        """Episode e holds the rows `offsets[e]` to `offsets[e + 1]` − 1."""
-        return offsets_of(self.lengths)
-
-    @cached_property
-    def episodes(self) -> Ints:
-        """Each row's episode."""
-        return segment_of(self.offsets)
-
-    @cached_property
-    def times(self) -> Ints:
-        """Each row's step within its episode, from 0."""
-        return np.arange(len(self.rewards)) - self.offsets[self.episodes]
-
-    @property
-    def returns(self) -> Floats:
-        """Each episode's total reward, undiscounted."""
-        return np.add.reduceat(self.rewards, self.offsets[:-1])
-
-    def sum_ahead(self, values: Floats, decay: float) -> Floats:
-        """Return Σ_k decay^k values[t + k] for each row t, up to the end of its episode."""
-        sums, carried = values.astype(np.float64), np.full(len(values), float(decay))
-        carried[self.offsets[1:] - 1] = 0
-        reach = 1
-        while reach < self.lengths.max():  # Each pass doubles the number of terms in every sum.
-            sums[:-reach] += carried[:-reach] * sums[reach:]
-            carried[:-reach] *= carried[reach:]
-            reach *= 2
-        return sums
-
-    def table(self) -> Columns:
-        """Return a row for each episode."""
-        columns = {"episode": np.arange(1, len(self) + 1), "return": self.returns}
-        return columns | {"length": self.lengths, "terminated": self.terminated}
-
-    def title(self) -> str:
-        return "A policy's episodes"
-
-    def finding(self) -> str:
-        return f"Mean return {number(self.returns.mean(), 5)} over {counted(len(self), 'episode')}."
-
-    def __repr__(self) -> str:
-        return f"Episodes({len(self):,} episodes, {len(self.rewards):,} steps)"
-
-
 def collect_episodes(
     env: Environment,
     policy: PolicyLike,
@@ -129,6 +52,7 @@ def collect_episodes(
     *,
     seed: Seed = None,
     greedy: bool = False,
+    reward: OfSteps | None = None,
     ray: RayAddress = None,
 ) -> Episodes:
     """Run `policy` for a number of whole episodes, each from a fresh reset.
@@ -142,10 +66,12 @@ def collect_episodes(
         env: A Gymnasium id, an environment, a vector environment, or a function that makes one.
         policy: A policy, a Stable-Baselines3 model, or a function from an observation to an action.
         greedy: Take the policy's most probable action, and do not draw one.
+        reward: In place of the environment's: one that `sampled_irl` learned, or a function of
+            arrays of observations, actions and next observations.
         ray: The address of a Ray cluster, whose cores then share the episodes.
     """
     with simulating(env, ray) as simulator:
-        found = Episodes.joined(list(roll_out(simulator, policy, episodes, seed, greedy)))
+        found = Episodes.joined(list(roll_out(simulator, policy, episodes, seed, greedy, reward)))
     if found.masks is None or simulator.mask_layout is None:
         return found
     masks = Masks(simulator.mask_layout, found.masks)
@@ -165,7 +91,12 @@ def seed_number(seed: Seed) -> int:
 
 
 def roll_out(
-    simulator: Simulator, policy: PolicyLike, episodes: int, seed: Seed, greedy: bool = False
+    simulator: Simulator,
+    policy: PolicyLike,
+    episodes: int,
+    seed: Seed,
+    greedy: bool,
+    reward: OfSteps | None,
 ) -> Iterator[Episodes]:
     """Yield the episodes in batches that ran side by side, here or on the simulator's workers.
 
@@ -178,7 +109,12 @@ def roll_out(
         _check_actions(distribution.to_actions(draws), simulator.action_space)
     seeds = np.random.default_rng(seed_number(seed)).integers(2**63, size=episodes)
     play = partial(_batch, policy=policy, greedy=greedy)
-    return simulator.shared_out(play, seeds, portable=type(policy) is ParametricPolicy)
+    for played in simulator.shared_out(play, seeds, portable=type(policy) is ParametricPolicy):
+        batch = played if reward is None else played.rewarded_by(reward)
+        if len(faulty := batch.rewards[~np.isfinite(batch.rewards)]):
+            source = "environment" if reward is None else "function"
+            raise InputError(f"The {source} gave the reward {faulty[0]}.")
+        yield batch
 
 
 class _RandomStreams:
@@ -272,8 +208,6 @@ def _by_episode(log: list[Any], last: NDArray[Any], terminated: Bools) -> Episod
     owners = np.fromiter(itertools.chain.from_iterable(running), np.int64)
     order = np.argsort(owners, kind="stable")
     seen, taken, drawn, rewards = (np.concatenate(column)[order] for column in columns)
-    if not np.isfinite(rewards).all():
-        raise InputError(f"The environment gave the reward {rewards[~np.isfinite(rewards)][0]}.")
     masks = masks_at(joined_masks(flags, list(map(len, running))), order)
     return Episodes(seen, taken, drawn, rewards, np.bincount(owners), last, terminated, masks)
 
@@ -378,6 +312,7 @@ def evaluate(
     episodes: int = 100,
     *,
     greedy: bool = False,
+    reward: OfSteps | None = None,
     level: float = 0.95,
     seed: Seed = None,
     ray: RayAddress = None,
@@ -393,7 +328,7 @@ def evaluate(
     n_cut, usual = 0, 0.0
     rewards: list[Floats] = []
     with simulating(env, ray) as simulator:
-        for batch in roll_out(simulator, policy, episodes, seed, greedy):
+        for batch in roll_out(simulator, policy, episodes, seed, greedy, reward):
             returns.extend(batch.returns)
             lengths.extend(batch.lengths)
             n_cut += int(np.sum(~batch.terminated & (batch.lengths == STEP_LIMIT)))
@@ -408,7 +343,12 @@ def evaluate(
 
 
 def confirm(
-    simulator: Simulator, policy: PolicyLike, target: float, n_tests: int, rng: np.random.Generator
+    simulator: Simulator,
+    policy: PolicyLike,
+    target: float,
+    n_tests: int,
+    rng: np.random.Generator,
+    reward: OfSteps | None = None,
 ) -> tuple[Evaluation | None, int]:
     """Return fresh episodes that confirm `target`, or None; and the number of tests so far.
 
@@ -417,12 +357,15 @@ def confirm(
     it will pass.
     """
     with progress.watching(None):
-        seen = evaluate(simulator, policy, _TRIAL_EPISODES, seed=rng)
+        seen = evaluate(simulator, policy, _TRIAL_EPISODES, reward=reward, seed=rng)
         for size in _CONFIRMATION_SIZES:
             level = 1 - 2 * _RISK_OF_CONFIRMING / ((n_tests + 1) * (n_tests + 2))
             expected = replace(seen, returns=np.resize(seen.returns - seen.std_error, size))
             if _reaches(expected, target, level):
-                seen, n_tests = evaluate(simulator, policy, size, seed=rng), n_tests + 1
+                seen, n_tests = (
+                    evaluate(simulator, policy, size, reward=reward, seed=rng),
+                    n_tests + 1,
+                )
                 if _reaches(seen, target, level):
                     return seen, n_tests
     return None, n_tests

@@ -3,6 +3,7 @@ from .page import write_page as write_page
 from .plots import plot_choice_rates as plot_choice_rates
 from .plots import plot_convergence as plot_convergence
 from .plots import plot_discount as plot_discount
+from .plots import plot_feature_gap as plot_feature_gap
 from .plots import plot_flows as plot_flows
 from .plots import plot_grid as plot_grid
 from .plots import plot_learning as plot_learning

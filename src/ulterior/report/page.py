@@ -31,6 +31,7 @@ from ulterior.core.text import listing, printable
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit
 from ulterior.estimate.samples import UnansweredError
+from ulterior.imitate.sampled.irl import SampledFit
 from ulterior.model.mdp import MDP
 from ulterior.report import plots
 from ulterior.routes.fitting import RouteFit
@@ -93,6 +94,9 @@ def plots_of(result: Any, shape: tuple[int, int] | None = None, **of_rates: Any)
     if type(result).__name__ in plots.LEARNING_CURVES:
         caption = "The return while learning. Any dashed line is the target."
         add("learning", caption, plots.plot_learning)
+    if isinstance(result, SampledFit):
+        caption = "How far the policy's features were from the expert's."
+        add("learning", caption, plots.plot_feature_gap)
     if isinstance(result, Simulation):
         add("regret", "Mean regret over the seeds, with its band.", plots.plot_regret)
     if isinstance(result, DiscountProfile):
@@ -139,14 +143,24 @@ def write_page(
     """Write an HTML report that needs no other file and runs no script.
 
     A fit is checked on `held_out` steps or trips, or else by cross-validation unless it is large.
+    A reward from a simulator is `tested`, if it has not been.
 
     Args:
         shape: (rows, columns), to draw states that form a grid; see `plot_grid`.
     """
+    untested = []
+    if isinstance(result, SampledFit) and not result.trial and held_out is None:
+        try:
+            result = result.tested()
+        except InputError as error:
+            advice = f"This could not be tried: report fit.tested(env) instead. {error}"
+            untested = [_Section("Does the reward teach the behaviour?", advice)]
     pictures = plots_of(result, shape)
     leading = [pictures.pop(kind) for kind in list(pictures)[:1]]
-    parts = [getattr(result, name, None) for name in ("membership", "places", "evaluation")]
-    sections = [_section(part) for part in parts if isinstance(part, Exportable)]
+    parts = [
+        getattr(result, name, None) for name in ("membership", "places", "evaluation", "trial")
+    ]
+    sections = [_section(part) for part in parts if isinstance(part, Exportable)] + untested
     if isinstance(result, Fit):
         sections += _sections_of_fit(result, held_out, pictures)
     elif held_out is not None:

@@ -23,6 +23,7 @@ from ulterior.core.types import Floats, Ints
 from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit
+from ulterior.imitate.sampled.irl import SampledFit
 from ulterior.model.labels import Labels
 from ulterior.model.mdp import MDP
 from ulterior.plan.soft_values import soft_value_iteration
@@ -226,6 +227,19 @@ def plot_learning(result: Any, label: str | None = None, ax: Axes | None = None)
         ax.axhline(target, color=GREY, linestyle="--", linewidth=1)
     if label:
         ax.legend([*named, line], [str(each.get_gid()) for each in [*named, line]], frameon=False)
+    _count_along(ax)
+    return ax
+
+
+def plot_feature_gap(fit: SampledFit, ax: Axes | None = None) -> Axes:
+    """Draw the feature gap of each batch, and where the fit was tested, that of other policies."""
+    ax, curve = axes(ax, "steps", "feature gap"), fit.curve()
+    ax.plot(curve["steps"], curve["feature_gap"], color=BLUE, linewidth=1, label="while fitting")
+    if fit.trial:
+        for name, gap, colour in zip(fit.trial.policies, fit.trial.gaps, COLOURS, strict=False):
+            ax.axhline(gap, color=colour, linestyle="--", linewidth=1, label=name)
+        ax.legend(frameon=False)
+    ax.set_ylim(bottom=0)
     _count_along(ax)
     return ax
 

@@ -132,6 +132,11 @@ def _share_specification(fit: Fields) -> None:
     fit["specification"] = fit["pooled"].fields["specification"]
 
 
+def _state_how_it_learned(settings: Fields) -> None:
+    """These were not yet choices. With them, a training goes on exactly."""
+    settings.update(batch_episodes=4, exploration=0.0, weighting="discounted", bold_updates=None)
+
+
 def _name_bandit_fields(particular: str, bandit: Fields) -> None:
     """Version 1 held a bandit's attributes as they were: scratch space, a user's own and all."""
     names = {"_labels": "arms", "_table": "statistics", "_stream": "random_stream"}
@@ -164,6 +169,7 @@ MIGRATIONS: dict[int, dict[str, Callable[[Fields], None]]] = {
         "group_fit": _share_specification,
         "class_fit": _share_specification,
         "route_specification": _unset_default_errors,
+        "training_settings": _state_how_it_learned,
         **{tag: partial(_name_bandit_fields, names) for tag, names in _BANDITS.items()},
     },
 }

@@ -94,15 +94,19 @@ model_error ulterior.learn.model_based.model_error.ModelError difference identit
     tight_bound terms
 
 environment ulterior.learn.simulator.Recipe id options wrappers
-episodes ulterior.learn.rollouts.Episodes observations actions draws rewards lengths
+episodes ulterior.learn.episodes.Episodes observations actions draws rewards lengths
     last_observations terminated masks
 evaluation ulterior.learn.rollouts.Evaluation returns lengths level n_cut stalled
 training ulterior.learn.policy_gradient.training.Training policy learner critic settings seed
-    recipe budget target_return confirmation adam batches n_tests
+    recipe budget target_return confirmation adam batches n_tests reward
 training_settings ulterior.learn.policy_gradient.training.Settings algorithm discount trace
-    kl_radius learning_rate batch_steps reward_to_go
-critic ulterior.learn.policy_gradient.algorithms.Critic encoder frequencies weights level
-adam ulterior.learn.policy_gradient.algorithms.Adam mean square count
+    kl_radius learning_rate batch_steps reward_to_go batch_episodes entropy exploration weighting
+    bold_updates
+critic ulterior.learn.policy_gradient.critics.Critic encoder frequencies weights level
+neural_critic ulterior.learn.policy_gradient.critics.NeuralCritic encoder parameters adam level
+    spread
+user_function ulterior.learn.episodes.UserFunction remedy function
+adam ulterior.learn.adam.Adam mean square count
 exact_training ulterior.learn.policy_gradient.exact.ExactTraining policy parametric curve
     error_bound converged
 
@@ -116,6 +120,19 @@ dagger ulterior.imitate.cloning.dagger.Aggregation policy demonstrations seed re
     n_learned
 dagger_round ulterior.imitate.cloning.dagger.Round observations steps actions mean_return error
     masks
+
+sampled_fit ulterior.imitate.sampled.irl.SampledFit policy iteration at_random budget stops_early
+    shortfall trial
+sampled_iteration ulterior.imitate.sampled.iteration.Iteration matching training averaged closest
+    iterates gaps gradient_squares
+sampled_matching ulterior.imitate.sampled.matching.Matching expert features expert_features scale
+    has_constant step_limit said can_end
+reward_trial ulterior.imitate.sampled.trial.RewardTrial policies gaps lengths fresh
+learned_reward ulterior.imitate.sampled.rewards.LearnedReward features weights constant discount
+expert_units ulterior.imitate.sampled.rewards.ExpertUnits names encoder
+network_features ulterior.imitate.sampled.rewards.NetworkFeatures inputs network parameters adam
+expression_features ulterior.imitate.sampled.rewards.ExpressionFeatures recipe encoder variables
+function_features ulterior.imitate.sampled.rewards.FunctionFeatures names function
 
 bandit - reward_range arms=_labels statistics=_table settings=_settings random_stream=_stream
     n_decisions=_n_decisions n_features=_n_features feature_names=_names waiting=_waiting

@@ -29,7 +29,8 @@ from ulterior.imitate.cloning.behaviour import (
     untrained,
 )
 from ulterior.imitate.cloning.examples import Examples
-from ulterior.learn.rollouts import Episodes, collect_episodes, seed_number
+from ulterior.learn.episodes import Episodes
+from ulterior.learn.rollouts import collect_episodes, seed_number
 from ulterior.learn.simulator import Environment, Recipe, Simulator, simulating
 from ulterior.model.policies.adapters import PolicyLike, actions_of
 from ulterior.model.policies.distributions import Categorical, distribution_for_space

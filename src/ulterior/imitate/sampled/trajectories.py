@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,15 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core import progress
-from ulterior.core.arrays import as_floats, grouped, members, offsets_of, segment_of
+from ulterior.core.arrays import as_floats, grouped, members
 from ulterior.core.checks import check_count
 from ulterior.core.errors import InputError
 from ulterior.core.frames import is_frame
 from ulterior.core.text import counted, listing, name_key
 from ulterior.core.types import Bools, Ints
 from ulterior.imitate.cloning.examples import Examples
+from ulterior.learn.episodes import EndToEnd
 from ulterior.model.demonstrations import ENDED, Demonstrations
-from ulterior.model.policies.encoding import ObservationPart, SavesBatches, as_batch
+from ulterior.model.policies.encoding import ObservationPart, as_batch
 
 if TYPE_CHECKING:
     from ulterior.learn.simulator import Recipe
@@ -30,7 +30,7 @@ _ROUNDING = 1e-4  # An action that was written to a few digits may lie this far 
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Trajectories(SavesBatches):
+class Trajectories(EndToEnd):
     """An expert's episodes, laid end to end as `learn.Episodes` are, and without any reward.
 
     Attributes:
@@ -142,24 +142,6 @@ class Trajectories(SavesBatches):
             actions=None if self.actions is None else self.actions[rows],
             terminated=None if self.terminated is None else self.terminated[picked],
         )
-
-    @cached_property
-    def offsets(self) -> Ints:
-        """Episode e holds the rows `offsets[e]` to `offsets[e + 1]` − 1."""
-        return offsets_of(self.lengths)
-
-    @cached_property
-    def episodes(self) -> Ints:
-        """Each row's episode."""
-        return segment_of(self.offsets)
-
-    @cached_property
-    def times(self) -> Ints:
-        """Each row's step within its episode, from 0."""
-        return np.arange(len(self.observations)) - self.offsets[self.episodes]
-
-    def __len__(self) -> int:
-        return len(self.lengths)
 
     def __repr__(self) -> str:
         sizes = f"{counted(len(self), 'episode')}, {counted(len(self.observations), 'step')}"

@@ -2,38 +2,34 @@
 
 J(θ) is the expected discounted return of the policy π_θ. `reinforce` and `actor_critic` estimate ∇J
 from episodes, and `exact` computes it on a known MDP. Each gives a `Surrogate`, along which
-`natural_policy_gradient` or `Adam` then takes a step.
+`natural_policy_gradient` or `adam_step` then takes a step.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator, cg
 
-from ulterior.core.archive.file import Saveable
 from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
-from ulterior.core.types import Floats, Ints
-from ulterior.learn.rollouts import Episodes
-from ulterior.model.policies.encoding import Encoder
+from ulterior.core.types import Bools, Floats, Ints
+from ulterior.learn.adam import Adam
+from ulterior.learn.episodes import Episodes
+from ulterior.learn.policy_gradient.critics import ValueFunction
+from ulterior.model.policies.masks import masks_at
 from ulterior.model.policies.parametric import ParametricPolicy
 
 ALGORITHMS = ("npg", "actor-critic", "reinforce")
 KL_RADIUS = 0.05
 _ROUNDING = 1e-10
 _FISHER_ROWS = 1024
+_STAKES_DECAY, _LEAST_STAKES = 0.8, 0.02
 _CG_ITERATIONS, _DAMPING, _BACKTRACKS = 10, 0.01, 30
-
-# The critic's.
-_N_FREQUENCIES = 128
-_REFITS = 6
-_RIDGE = 1.0
-_BANDWIDTH = 2.0
 
 
 def reinforce(
@@ -58,7 +54,11 @@ def reinforce(
 
 
 def actor_critic(
-    policy: ParametricPolicy, episodes: Episodes, critic: "Critic", discount: float, trace: float
+    policy: ParametricPolicy,
+    episodes: Episodes,
+    critic: ValueFunction,
+    discount: float,
+    trace: float,
 ) -> "SampledSurrogate":
     """The policy gradient's Q-version (Sutton and others, 2000), with the critic's V as baseline:
 
@@ -72,18 +72,38 @@ def actor_critic(
     return SampledSurrogate.of(policy, episodes, weights, _without_rounding(advantages, to_go))
 
 
+def entropy_terms(policy: ParametricPolicy, episodes: Episodes) -> Floats:
+    """Return −ln π(a|s) for each decision, whose expected sum is the policy's causal entropy.
+
+    A continuous action's density is taken relative to a normal that is as wide as its bounds. Its
+    plain entropy could be raised without end by draws that are then clipped.
+    """
+    inputs, distribution = policy.inputs(episodes.observations), policy.distribution
+    logs = policy.log_likelihood_for(inputs, episodes.draws, episodes.masks)
+    if not distribution.n_shared:
+        return -logs
+    wide = np.zeros((len(logs), 2 * distribution.n_outputs))
+    return distribution.log_likelihood(wide, episodes.draws)[0] - logs
+
+
 def natural_policy_gradient(
-    surrogate: "Surrogate", fisher: Callable[[Floats], Floats], kl_radius: float
+    surrogate: "Surrogate",
+    fisher: Callable[[Floats], Floats],
+    kl_radius: float,
+    most: float = math.inf,
 ) -> ParametricPolicy:
     """Return the policy after one step of NPG (Kakade, 2001): θ ← θ + η F⁻¹ ∇J.
 
-    F⁻¹ ∇J comes from conjugate gradients on `fisher`, v ↦ F v, and η from `line_search`.
+    F⁻¹ ∇J comes from conjugate gradients on `fisher`, v ↦ F v, and η ≤ `most` from `line_search`.
     """
-    gradient = ascent_direction(surrogate)
+    if not (size := np.abs(gradient := surrogate.gradient()).max()):
+        return surrogate.policy
     shape = len(gradient), len(gradient)
     damped = LinearOperator(shape, lambda v: fisher(v) + _DAMPING * v, dtype=np.float64)
-    natural_gradient, _ = cg(damped, gradient, rtol=1e-10, maxiter=_CG_ITERATIONS)
-    return line_search(surrogate, natural_gradient, fisher, kl_radius)
+    direction, _ = cg(damped, gradient / size, rtol=1e-10, maxiter=_CG_ITERATIONS)
+    if most < math.inf:
+        kl_radius = min(kl_radius, (most * size) ** 2 * float(direction @ fisher(direction)) / 2)
+    return line_search(surrogate, direction, fisher, kl_radius)
 
 
 def fisher_product(
@@ -129,26 +149,17 @@ def line_search(
     return policy
 
 
-@dataclass(frozen=True, eq=False)
-class Adam(Saveable):
-    """Running means of the gradient and of its square (Kingma and Ba, 2015)."""
-
-    mean: Floats | float = 0.0
-    square: Floats | float = 0.0
-    count: int = 0
-
-    def step(self, surrogate: "SampledSurrogate", rate: float) -> tuple[ParametricPolicy, Self]:
-        """Return the policy after one step, and the new running means."""
-        policy, weights = surrogate.policy, surrogate.weights
-        # Dividing by the size of the advantages keeps the step the same as returns grow.
-        size = math.sqrt(np.average(surrogate.advantages**2, weights=weights)) * weights.sum()
-        if size == 0:
-            return policy, self
-        gradient, count = surrogate.gradient() / size, self.count + 1
-        mean, square = 0.9 * self.mean + 0.1 * gradient, 0.999 * self.square + 0.001 * gradient**2
-        change = mean / (1 - 0.9**count) / (np.sqrt(square / (1 - 0.999**count)) + 1e-8)
-        moved = policy.with_parameters(policy.parameters + rate * change)
-        return moved, type(self)(mean, square, count)
+def adam_step(
+    surrogate: "SampledSurrogate", adam: Adam, rate: float
+) -> tuple[ParametricPolicy, Adam]:
+    """Return the policy after one step of Adam along ∇J, and the new running means."""
+    policy, weights = surrogate.policy, surrogate.weights
+    # Dividing by the size of the advantages keeps the step the same as returns grow.
+    size = math.sqrt(np.average(surrogate.advantages**2, weights=weights)) * weights.sum()
+    if size == 0:
+        return policy, adam
+    change, adam = adam.following(surrogate.gradient() / size)
+    return policy.with_parameters(policy.parameters + rate * change), adam
 
 
 class Surrogate(Protocol):
@@ -171,6 +182,7 @@ class SampledSurrogate:
     draws: Any
     weights: Floats
     advantages: Floats
+    masks: Bools | None = None
 
     @classmethod
     def of(
@@ -178,7 +190,9 @@ class SampledSurrogate:
     ) -> Self:
         """Return the mean over `episodes`, which `policy` drew."""
         inputs = policy.inputs(episodes.observations)
-        return cls(policy, inputs, episodes.draws, weights / len(episodes), advantages)
+        return cls(
+            policy, inputs, episodes.draws, weights / len(episodes), advantages, episodes.masks
+        )
 
     def centred(self, times: Ints) -> Self:
         """Return this with each advantage less the mean of those at the same time."""
@@ -186,9 +200,28 @@ class SampledSurrogate:
         centred = _without_rounding(self.advantages - means[times], self.advantages)
         return replace(self, advantages=centred)
 
+    def with_bonus(self, bonus: Floats) -> Self:
+        """Return this with `bonus` added to the advantages, in units of their deviation."""
+        extra = self.advantages.std() * (bonus - bonus.mean())
+        return replace(self, advantages=self.advantages + extra)
+
+    def by_stakes(self, episodes: Episodes) -> Self:
+        """Return this with every decision equal in the gradient, however late it comes.
+
+        In the KL divergence, each counts by its stakes: the mean square of the advantages just
+        ahead. Where only a few decisions matter, they would otherwise take the whole radius, and
+        the policy would harden there long before it is right.
+        """
+        advantages = _without_rounding(self.advantages - self.advantages.mean(), self.advantages)
+        if not (size := advantages.std()):
+            return replace(self, advantages=advantages)
+        ahead = partial(episodes.sum_ahead, decay=_STAKES_DECAY)
+        stakes = ahead((advantages / size) ** 2) / ahead(np.ones(len(advantages))) + _LEAST_STAKES
+        return replace(self, weights=stakes / len(episodes), advantages=advantages / stakes)
+
     @cached_property
     def _outputs(self) -> Floats:
-        return self.policy.outputs(self.inputs)
+        return self.policy.outputs(self.inputs, self.masks)
 
     @cached_property
     def _likelihood(self) -> tuple[Floats, Floats]:
@@ -204,14 +237,16 @@ class SampledSurrogate:
         """Return v ↦ F v. Curvature needs fewer rows than the gradient, so a sample serves."""
         inputs, weights = self.inputs, self.weights / self.weights.sum()
         n_rows = _FISHER_ROWS * (1 + len(inputs) // (4 * _FISHER_ROWS))
+        masks = self.masks
         if len(inputs) > n_rows:
-            inputs = inputs[rng.choice(len(inputs), n_rows, p=weights)]
+            rows = rng.choice(len(inputs), n_rows, p=weights)
+            inputs, masks = inputs[rows], masks_at(masks, rows)
             weights = np.full(n_rows, 1 / n_rows)
-        return fisher_product(self.policy, inputs, weights)
+        return fisher_product(self.policy, inputs, weights, self.policy.outputs(inputs, masks))
 
     def gain_and_divergence(self, other: ParametricPolicy) -> tuple[float, float]:
         """Return what `other` would gain, by importance weighting, and its mean KL divergence."""
-        distribution, outputs = self.policy.distribution, other.outputs(self.inputs)
+        distribution, outputs = self.policy.distribution, other.outputs(self.inputs, self.masks)
         log_ratios = distribution.log_likelihood(outputs, self.draws)[0] - self._likelihood[0]
         gain = self.weights @ (self.advantages * np.expm1(np.minimum(log_ratios, 100)))
         divergences = distribution.divergence(self._outputs, outputs)
@@ -223,87 +258,13 @@ def _without_rounding(differences: Floats, terms: Floats) -> Floats:
     return np.where(np.abs(differences) <= _ROUNDING * np.abs(terms).max(), 0.0, differences)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Critic(Saveable):
-    """The learned baseline V(s): each state's discounted value, by least squares on λ-returns.
-
-    It is a table where observations are discrete, and otherwise linear in random Fourier features
-    (Rahimi and Recht, 2007). A fit is then one small linear system: it has no learning rate,
-    ignores the scale of the rewards, and uses a batch fully where gradient steps would need many.
-
-    Attributes:
-        frequencies: A column for each pair of Fourier features; None for a table.
-        level: The part of the value that all states share.
-    """
-
-    encoder: Encoder
-    frequencies: Floats | None
-    weights: Floats
-    level: float = 0.0
-
-    @classmethod
-    def untrained(cls, encoder: Encoder, rng: np.random.Generator) -> Self:
-        if encoder.suits_table:
-            return cls(encoder, None, np.zeros(encoder.n_states or 0))
-        # A mix of low and high frequencies, since nothing says how smooth the values are.
-        scales = rng.uniform(0, _BANDWIDTH, _N_FREQUENCIES) / np.sqrt(encoder.width)
-        frequencies = rng.standard_normal((encoder.width, _N_FREQUENCIES)) * scales
-        return cls(encoder, frequencies, np.zeros(2 * _N_FREQUENCIES))
-
-    def values(self, observations: Any) -> Floats:
-        """Return V for each observation."""
-        return self._read(self._design(observations), self.weights) + self.level
-
-    def advantages(self, episodes: Episodes, discount: float, trace: float) -> Floats:
-        """Return generalised advantage estimates (Schulman and others, 2016), with λ = `trace`."""
-        values, last = map(self.values, (episodes.observations, episodes.last_observations))
-        return _gae(episodes, values, last, discount, trace)
-
-    def refitted(self, episodes: Episodes, discount: float, trace: float) -> Self:
-        """Return the critic moved toward the λ-returns of `episodes`, several times over."""
-        design, last = map(self._design, (episodes.observations, episodes.last_observations))
-        regress = self._regression(design)
-        weights, level = self.weights, self.level
-        for _ in range(_REFITS):
-            values = [self._read(rows, weights) + level for rows in (design, last)]
-            errors = _gae(episodes, values[0], values[1], discount, trace)
-            shift = float(errors.mean())
-            weights, level = weights + regress(errors - shift), level + shift
-        return replace(self, weights=weights, level=level)
-
-    def _design(self, observations: Any) -> Any:
-        if self.frequencies is None:
-            return self.encoder.states(observations)
-        angles = (self.encoder.features(observations) @ self.frequencies).astype(np.float32)
-        return np.concatenate([np.sin(angles), np.cos(angles)], axis=1, dtype=np.float64)
-
-    def _read(self, design: Any, weights: Floats) -> Floats:
-        return np.asarray(weights[design] if self.frequencies is None else design @ weights)
-
-    def _regression(self, design: Any) -> Callable[[Floats], Floats]:
-        """Return errors ↦ the change of weights that best removes them, small on thin data."""
-        if self.frequencies is None:
-            visits = np.bincount(design, minlength=len(self.weights)) + _RIDGE
-            return lambda errors: np.bincount(design, errors, len(visits)) / visits
-        inverse = np.linalg.inv(design.T @ design + _RIDGE * np.eye(len(self.weights)))
-        return lambda errors: inverse @ (errors @ design)
-
-
-def _gae(episodes: Episodes, values: Floats, last: Floats, discount: float, trace: float) -> Floats:
-    """Return A_t = Σ_k (γλ)^k δ_{t+k}, for the TD errors δ_t = r_t + γ V(s_{t+1}) − V(s_t)."""
-    following = np.roll(values, -1)
-    # An episode cut by a time limit would have gone on, so its last state keeps its value.
-    following[episodes.offsets[1:] - 1] = np.where(episodes.terminated, 0.0, last)
-    return episodes.sum_ahead(episodes.rewards + discount * following - values, discount * trace)
-
-
 def sampled_gradient(
     policy: ParametricPolicy,
     episodes: Episodes,
     estimator: str = "reward-to-go",
     *,
     discount: float = 1.0,
-    critic: Critic | None = None,
+    critic: ValueFunction | None = None,
     trace: float = 1.0,
 ) -> Floats:
     """Return an estimate of the gradient of the discounted return, from `policy`'s own episodes.

@@ -1,41 +1,43 @@
 """Training by policy gradients in an environment: REINFORCE, actor-critic and natural gradient."""
 
 import math
-import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
-from ulterior.core import progress
 from ulterior.core.archive.file import Saveable
 from ulterior.core.checks import check_choice, check_count, check_positive, check_share
 from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.errors import ConvergenceWarning, InputError
 from ulterior.core.exports import Columns, Exportable
-from ulterior.core.files import FilePath, check_writable
+from ulterior.core.files import FilePath
 from ulterior.core.text import counted, number
-from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats, Ints, Seed
+from ulterior.learn.adam import Adam
+from ulterior.learn.episodes import Episodes, OfSteps, UserFunction
 from ulterior.learn.policy_gradient.algorithms import (
     ALGORITHMS,
     KL_RADIUS,
-    Adam,
-    Critic,
     actor_critic,
+    adam_step,
+    entropy_terms,
     natural_policy_gradient,
     reinforce,
 )
-from ulterior.learn.rollouts import Episodes, Evaluation, collect_episodes, confirm, seed_number
+from ulterior.learn.policy_gradient.critics import Critic, NeuralCritic, ValueFunction
+from ulterior.learn.rollouts import Evaluation, collect_episodes, confirm, seed_number
+from ulterior.learn.runs import reopened, run_until_finished
 from ulterior.learn.simulator import Environment, Recipe, Simulator, simulating
 from ulterior.model.policies.parametric import HIDDEN, ParametricPolicy, make_policy
 
 _LEARNING_RATES = {"tabular": 0.2, "linear": 0.1, "neural": 0.01}
 _DEFAULT_STEPS, _DEFAULT_STEPS_WITH_TARGET = 100_000, 1_000_000
-_SECONDS_BETWEEN_CHECKPOINTS = 10.0
-_FEWEST_EPISODES = 4
+_FIRST_EPISODES = 4
+_SOFT_STEP = 0.5
+_EXPLORATION_HALF_LIFE = 20
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,17 @@ class Settings(Saveable):
         trace: The critic's λ, from 0 (trust the critic) to 1 (trust the sampled rewards).
         kl_radius: For NPG, the most that a step may change the policy, as a mean KL divergence.
         learning_rate: Adam's, for the other methods. By default one that suits the family.
-        batch_steps: About how many steps each update learns from, in at least 4 whole episodes.
+        batch_steps: About how many steps each update learns from, in whole episodes.
             By default 1,000 at first, and later 10 times the root of the steps so far.
         reward_to_go: For REINFORCE, weight an action by later rewards, not the whole return.
+        batch_episodes: The fewest episodes in a batch. No more cores than episodes can be used.
+        entropy: The weight of −ln π(a|s), which is added to each reward: the temperature.
+        exploration: A further bonus for entropy, as a share of the advantages' deviation. It
+            halves every 20 updates.
+        weighting: "even" counts every decision alike. "discounted" counts the one at time t by
+            γ^t, as the gradient of the discounted return does, and so neglects late ones.
+        bold_updates: After so many, NPG's radius shrinks in proportion, down to a tenth. With
+            None it never does.
     """
 
     algorithm: str = "npg"
@@ -59,18 +69,28 @@ class Settings(Saveable):
     learning_rate: float | None = None
     batch_steps: int | None = None
     reward_to_go: bool = True
+    batch_episodes: int = 2
+    entropy: float = 0.0
+    exploration: float = 0.05
+    weighting: str = "even"
+    bold_updates: int | None = 80
 
     def __post_init__(self) -> None:
         check_choice("algorithm", self.algorithm, ALGORITHMS)
         for name in ("discount", "trace"):
             check_share(name, getattr(self, name), ends=True)
         check_positive("kl_radius", self.kl_radius)
+        check_count("batch_episodes", self.batch_episodes, 2)
+        for name in ("entropy", "exploration"):
+            check_positive(name, getattr(self, name), or_zero=True)
+        check_choice("weighting", self.weighting, ("even", "discounted"))
         if self.learning_rate is not None:
             check_positive("learning_rate", self.learning_rate)
             if self.algorithm == "npg":
                 raise InputError("NPG has no learning rate: kl_radius sets the size of its steps.")
-        if self.batch_steps is not None:
-            check_count("batch_steps", self.batch_steps)
+        for name in ("batch_steps", "bold_updates"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
         if not self.reward_to_go and self.algorithm != "reinforce":
             raise InputError("Only REINFORCE can weight actions by the whole return.")
 
@@ -97,11 +117,12 @@ class Training(Exportable):
         recipe: How to make the environment again, if it was given by its id.
         batches: For each update, its steps, episodes, mean return and the returns' spread.
         n_tests: How many times fresh episodes have been tested against the target.
+        reward: What it earns in place of the environment's reward, if anything.
     """
 
     policy: ParametricPolicy
     learner: ParametricPolicy
-    critic: Critic | None
+    critic: ValueFunction | None
     settings: Settings
     seed: int
     recipe: Recipe | None
@@ -111,6 +132,26 @@ class Training(Exportable):
     adam: Adam = field(default_factory=Adam)
     batches: Floats = field(default_factory=lambda: np.zeros((0, 4)))
     n_tests: int = 0
+    reward: OfSteps | None = None
+
+    @classmethod
+    def begun(
+        cls,
+        simulator: Simulator,
+        policy: str | ParametricPolicy,
+        hidden: Sequence[int],
+        settings: Settings,
+        seed: Seed,
+    ) -> Self:
+        """Return a training that has not yet taken a step."""
+        rng = np.random.default_rng([root := seed_number(seed), 0])
+        if not isinstance(policy, ParametricPolicy):
+            spaces = simulator.observation_space, simulator.action_space
+            policy = make_policy(*spaces, policy, hidden=hidden, seed=rng)
+        critic = (
+            None if settings.algorithm == "reinforce" else Critic.untrained(policy.encoder, rng)
+        )
+        return cls(policy, policy, critic, settings, root, simulator.recipe)
 
     @property
     def curve(self) -> LearningCurve:
@@ -138,6 +179,7 @@ class Training(Exportable):
         *,
         steps: int | None = None,
         target_return: float | None = None,
+        reward: OfSteps | None = None,
         checkpoint: FilePath | None = None,
         ray: RayAddress = None,
     ) -> Self:
@@ -147,21 +189,24 @@ class Training(Exportable):
             env: Needed only if the environment was not given by its id.
             steps: How many more. By default, what is left of the earlier budget.
             target_return: A new target. An earlier one holds until it has been reached.
+            reward: Needed only if it was a function, and this training was saved since.
         """
-        if env is None and self.recipe is None:
-            raise InputError("This training's environment was not given by an id; give it again.")
+        if reward is not None and self.reward is None:
+            raise InputError(
+                "This training is on the environment's own reward. To go on with another, give "
+                "train its policy=."
+            )
         if target_return is None and not self.reached:
             target_return = self.target_return
         if target_return is not None and not math.isfinite(target_return):
             raise InputError(f"target_return is {target_return}; give a finite number.")
         budget = self._budget_after(steps, target_return)
         start = replace(self, budget=budget, target_return=target_return, confirmation=None)
+        start = replace(start, reward=_held(reward) or self.reward)
         if target_return != self.target_return:
             start = replace(start, n_tests=0)
-        with simulating(self.recipe if env is None else env, ray) as simulator, one_blas_thread():
-            if self.recipe and simulator.recipe:
-                self.recipe.require_same(simulator.recipe)
-            trained = start._run(simulator, checkpoint)
+        with reopened(self.recipe, env, ray) as simulator:
+            trained = run_until_finished(start, simulator, checkpoint)
         if target_return is not None and not trained.reached:
             warnings.warn(trained._verdict(), ConvergenceWarning, stacklevel=2)
         return trained
@@ -173,79 +218,94 @@ class Training(Exportable):
             steps = _DEFAULT_STEPS if target_return is None else _DEFAULT_STEPS_WITH_TARGET
         return min(self.budget, self.steps) + check_count("steps", steps)
 
-    def _run(self, simulator: Simulator, checkpoint: FilePath | None) -> Self:
-        if checkpoint is not None:
-            check_writable(checkpoint)
-        state, due = self, time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
-        try:
-            while not state.finished:
-                state = state._updated(simulator)
-                detail = f"{state.steps:,} steps, return {state.curve.returns[-1]:.5g}"
-                progress.report("Training", detail, min(state.steps / state.budget, 1))
-                if checkpoint is not None and time.monotonic() >= due:
-                    state.save(checkpoint)
-                    due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
-        finally:  # Also on Ctrl-C: `state` is only ever replaced whole.
-            if checkpoint is not None and state.steps:
-                state.save(checkpoint)
+    def updated(self, simulator: Simulator) -> Self:
+        """Return the state after one more batch of episodes, and any test of the target."""
+        episodes, rng = self.next_batch(simulator, self.reward)
+        state, target = self.learned_from(episodes, rng), self.target_return
+        if target is not None and episodes.returns.mean() >= target:
+            seen, n_tests = confirm(
+                simulator, state.learner, target, self.n_tests, rng, self.reward
+            )
+            kept = state.learner if seen else state.policy
+            state = replace(state, policy=kept, confirmation=seen, n_tests=n_tests)
         return state
 
-    def _updated(self, simulator: Simulator) -> Self:
-        """Return the state after one batch of episodes, whose seed depends on its number alone."""
+    def progress(self) -> tuple[str, str, float]:
+        detail = f"{self.steps:,} steps, return {self.curve.returns[-1]:.5g}"
+        return "Training", detail, min(self.steps / self.budget, 1)
+
+    def next_batch(
+        self, simulator: Simulator, reward: OfSteps | None
+    ) -> tuple[Episodes, np.random.Generator]:
+        """Return the learner's next episodes, and a generator that is fixed by their number."""
         rng = np.random.default_rng([self.seed, 1, len(self.batches)])
-        episodes = collect_episodes(simulator, self.learner, self._n_episodes(), seed=rng)
-        learner, critic, adam = self._learned_from(episodes, rng)
-        returns, confirmation, n_tests = episodes.returns, None, self.n_tests
-        if self.target_return is not None and returns.mean() >= self.target_return:
-            confirmation, n_tests = confirm(simulator, learner, self.target_return, n_tests, rng)
+        count = self._n_episodes()
+        return collect_episodes(simulator, self.learner, count, reward=reward, seed=rng), rng
+
+    def learned_from(self, episodes: Episodes, rng: np.random.Generator) -> Self:
+        """Return the state after one update on the rewards in the learner's `episodes`."""
+        learner, critic, adam = self._improved(episodes, rng)
+        returns = episodes.returns
         batch = [len(episodes.rewards), len(episodes), returns.mean(), returns.std(ddof=1)]
         batches = np.vstack([self.batches, batch])
         kept = self.learner if _is_near_best(batches) else self.policy
         return replace(
-            self,
-            policy=learner if confirmation else kept,
-            learner=learner,
-            critic=critic,
-            adam=adam,
-            batches=batches,
-            confirmation=confirmation,
-            n_tests=n_tests,
+            self, policy=kept, learner=learner, critic=critic, adam=adam, batches=batches
         )
 
-    def _learned_from(
-        self, episodes: Episodes, rng: np.random.Generator
-    ) -> tuple[ParametricPolicy, Critic | None, Adam]:
-        """Return the policy, the critic and Adam after one update on the rewards in `episodes`."""
-        settings, critic, discount = self.settings, self.critic, self.settings.discount
-        policy = self.learner.having_seen(episodes.observations)
+    def _improved(
+        self, earned: Episodes, rng: np.random.Generator
+    ) -> tuple[ParametricPolicy, ValueFunction | None, Adam]:
+        settings, discount = self.settings, self.settings.discount
+        policy, critic = self.learner.having_seen(earned.observations), self.critic
+        entropies = entropy_terms(policy, earned)
+        episodes = replace(earned, rewards=earned.rewards + settings.entropy * entropies)
+        is_flat = not np.ptp(episodes.sum_ahead(episodes.rewards, discount)[episodes.offsets[:-1]])
         if critic is None:
             surrogate = reinforce(policy, episodes, discount, settings.reward_to_go)
         else:
-            critic = replace(critic, encoder=policy.encoder)
-            critic = critic.refitted(episodes, discount, settings.trace)
+            # A network fits better. But where nothing is earned at first, least squares explores.
+            needs_network = policy.family == "neural" and not policy.encoder.suits_table
+            if needs_network and not (self.steps or is_flat):
+                critic = NeuralCritic.untrained(policy.encoder, rng)
+            critic = critic.reading_by(policy.encoder).refitted(episodes, discount, settings.trace)
             surrogate = actor_critic(policy, episodes, critic, discount, settings.trace)
         # When every episode earns the same, a step can follow only the critic's errors. After a
         # gain that would undo what was learned. Before any, it explores: where steps cost, states
         # that were seldom seen look better than they are.
-        if not np.ptp(episodes.sum_ahead(episodes.rewards, discount)[episodes.offsets[:-1]]):
-            if (self.curve.returns < episodes.returns.min()).any():
+        if is_flat:
+            if (self.curve.returns < earned.returns.min()).any():
                 return policy, critic, self.adam
             # An error that all states share leads nowhere, and would only make it drift.
             surrogate = surrogate.centred(episodes.times)
+        if settings.exploration:
+            share = settings.exploration * 0.5 ** (len(self.batches) / _EXPLORATION_HALF_LIFE)
+            surrogate = surrogate.with_bonus(share * entropies)
+        if settings.weighting == "even":
+            surrogate = surrogate.by_stakes(episodes)
         if settings.algorithm == "npg":
-            policy = natural_policy_gradient(surrogate, surrogate.fisher(rng), settings.kl_radius)
+            # With entropy, η = 1 / temperature is a whole step of soft policy iteration (Cen and
+            # others, 2022), and a longer one overshoots.
+            scale = float(settings.entropy * surrogate.weights.sum())
+            most = _SOFT_STEP / scale if scale else math.inf
+            fisher = surrogate.fisher(rng)
+            policy = natural_policy_gradient(surrogate, fisher, self._kl_radius(), most)
             return policy, critic, self.adam
         rate = settings.learning_rate or _LEARNING_RATES[policy.family]
-        policy, adam = self.adam.step(surrogate, rate)
+        policy, adam = adam_step(surrogate, self.adam, rate)
         return policy, critic, adam
+
+    def _kl_radius(self) -> float:
+        bold = self.settings.bold_updates or math.inf
+        return self.settings.kl_radius * min(max(bold / (len(self.batches) + 1), 0.1), 1)
 
     def _n_episodes(self) -> int:
         if not len(self.batches):
-            return _FEWEST_EPISODES
+            return max(_FIRST_EPISODES, self.settings.batch_episodes)
         steps, episodes = self.batches[-1, :2]
         # Small batches learn quickly at first, and larger ones settle the policy later.
         wanted = self.settings.batch_steps or max(1000, 10 * math.sqrt(self.steps))
-        return max(round(float(wanted * episodes / steps)), _FEWEST_EPISODES)
+        return max(round(float(wanted * episodes / steps)), self.settings.batch_episodes)
 
     def _verdict(self) -> str:
         if self.confirmation is None:
@@ -274,7 +334,8 @@ class Training(Exportable):
 
     def facts(self) -> dict[str, str]:
         episodes = f"{self.curve.episodes.sum():,}, in {len(self.batches):,} batches"
-        return {"Policy": self.policy.family, "Episodes": episodes, "Seed": str(self.seed)}
+        facts = {"Policy": self.policy.family, "Episodes": episodes, "Seed": str(self.seed)}
+        return facts | ({} if self.reward is None else {"Reward": "given, not the environment's"})
 
     def caveats(self) -> list[str]:
         said = ["Training was interrupted, and can be resumed."] * (not self.finished)
@@ -310,6 +371,16 @@ def _is_near_best(batches: Floats) -> bool:
     return bool(means[-1] >= means[best] - chance)
 
 
+def _held(reward: Any) -> OfSteps | None:
+    """Return a reward in a form that can be saved with its training."""
+    if not (reward is None or callable(reward)):
+        remedy = " Use its .reward." * callable(getattr(reward, "reward", None))
+        raise InputError(f"A {type(reward).__name__} is not a reward, nor a function.{remedy}")
+    if isinstance(reward, Saveable) or reward is None:
+        return cast(OfSteps | None, reward)
+    return UserFunction("Give it again: resume(reward=).", reward)
+
+
 def train(
     env: Environment,
     algorithm: str = "npg",
@@ -318,6 +389,7 @@ def train(
     hidden: Sequence[int] = HIDDEN,
     steps: int | None = None,
     target_return: float | None = None,
+    reward: OfSteps | None = None,
     checkpoint: FilePath | None = None,
     seed: Seed = None,
     ray: RayAddress = None,
@@ -331,6 +403,9 @@ def train(
         policy, hidden: A family, as for `make_policy`; or a policy to start from, such as a clone.
         steps: Stop after this many. By default 100,000, or 1,000,000 if there is a target.
         target_return: Stop once fresh episodes confirm this mean return, with 95% confidence.
+        reward: In place of the environment's: one that `sampled_irl` learned, which brings its own
+            `discount` and `entropy`; or a function of arrays of observations, actions and next
+            observations. All returns are then in its terms.
         checkpoint: A file that is kept up to date, also on Ctrl-C; see `Training.resume`.
         ray: The address of a Ray cluster, whose cores then share the episodes.
         settings: The other fields of `Settings`, such as `discount`.
@@ -339,13 +414,11 @@ def train(
         >>> train("CartPole-v1", policy="linear", target_return=475, seed=0).reached
         True
     """
-    chosen, root = Settings(algorithm, **settings), seed_number(seed)
-    rng = np.random.default_rng([root, 0])
+    chosen = Settings(algorithm, **getattr(reward, "training_settings", {}) | settings)
     with simulating(env, ray) as simulator:
-        if not isinstance(policy, ParametricPolicy):
-            spaces = simulator.observation_space, simulator.action_space
-            policy = make_policy(*spaces, policy, hidden=hidden, seed=rng)
-        critic = None if algorithm == "reinforce" else Critic.untrained(policy.encoder, rng)
-        return Training(policy, policy, critic, chosen, root, simulator.recipe).resume(
+        begun = replace(
+            Training.begun(simulator, policy, hidden, chosen, seed), reward=_held(reward)
+        )
+        return begun.resume(
             simulator, steps=steps, target_return=target_return, checkpoint=checkpoint
         )

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple, TypeAlias
 
@@ -91,9 +92,9 @@ class MLP(Saveable):
 
     def initial(self, rng: np.random.Generator) -> Floats:
         """Return random hidden layers under a last layer of zeros, so every output is zero."""
-        _require_jax()
+        require_jax()
         parameters = np.zeros(sum((n + 1) * m for n, m in itertools.pairwise(self.sizes)))
-        for weights, biases in _layers(self.sizes, parameters)[:-1]:
+        for weights, biases in layers_of(self.sizes, parameters)[:-1]:
             weights[:] = rng.normal(0, 1 / math.sqrt(len(weights)), weights.shape)
             # With no biases the network is an odd function, and has no gradient toward an even one.
             biases[:] = rng.normal(0, 0.5, biases.shape)
@@ -126,7 +127,7 @@ class MLP(Saveable):
 Approximator: TypeAlias = Lookup | Linear | MLP
 
 
-def _layers(sizes: tuple[int, ...], parameters: Any) -> list[tuple[Any, Any]]:
+def layers_of(sizes: tuple[int, ...], parameters: Any) -> list[tuple[Any, Any]]:
     """Return each layer's weights and biases, as views of a NumPy or JAX vector."""
     layers, first = [], 0
     for n_in, n_out in itertools.pairwise(sizes):
@@ -135,30 +136,29 @@ def _layers(sizes: tuple[int, ...], parameters: Any) -> list[tuple[Any, Any]]:
     return layers
 
 
-def _forward(layers: list[tuple[Any, Any]], values: Any, tanh: Callable[[Any], Any]) -> Any:
-    """Return the last layer's outputs, in NumPy or JAX according to `tanh`."""
+def forward(layers: list[tuple[Any, Any]], values: Any, activation: Callable[[Any], Any]) -> Any:
+    """Return the last layer's outputs, in NumPy or JAX according to `activation`."""
     for weights, biases in layers[:-1]:
-        values = tanh(values @ weights + biases)
+        values = activation(values @ weights + biases)
     weights, biases = layers[-1]
     return values @ weights + biases
 
 
 def _in_numpy(sizes: tuple[int, ...], parameters: Any, row_by_row: bool) -> Callable[[Any], Any]:
-    layers, kind = _layers(sizes, parameters), parameters.dtype
+    layers, kind = layers_of(sizes, parameters), parameters.dtype
     if not row_by_row:
-        return lambda features: _forward(layers, features.astype(kind, copy=False), np.tanh)
+        return lambda features: forward(layers, features.astype(kind, copy=False), np.tanh)
     layers = [(weights, biases[None, None]) for weights, biases in layers]
-    return lambda features: _forward(layers, features.astype(kind)[:, None], np.tanh)[:, 0]
+    return lambda features: forward(layers, features.astype(kind)[:, None], np.tanh)[:, 0]
 
 
 @cache
 def _jax_products(sizes: tuple[int, ...]) -> tuple[Any, Any]:
     """Return an MLP's compiled JVP and VJP, as functions of (parameters, features, vector)."""
-    _require_jax()
-    import jax
+    jax = require_jax()
 
     def outputs(features: Any, parameters: Any) -> Any:
-        return _forward(_layers(sizes, parameters), features, jax.numpy.tanh)
+        return forward(layers_of(sizes, parameters), features, jax.numpy.tanh)
 
     def jvp(parameters: Any, features: Any, change: Any) -> Any:
         return jax.jvp(partial(outputs, features), (parameters,), (change,))[1]
@@ -178,7 +178,7 @@ def _blocks(rows: Floats) -> Any:
 def rescaled(function: Linear | MLP, parameters: Floats, shift: Floats, scale: Floats) -> Floats:
     """Return parameters with the same outputs once the first inputs are (x − shift) / scale."""
     changed = parameters.copy()
-    layers = _layers(function.sizes, changed)
+    layers = layers_of(function.sizes, changed)
     # Under a last layer of zeros any first layer will do, and its random start suits the new units.
     if layers[-1][0].any():
         weights, biases = layers[0]
@@ -191,6 +191,7 @@ def has_jax() -> bool:
     return find_spec("jax") is not None
 
 
-def _require_jax() -> None:
+def require_jax() -> Any:
     if not has_jax():
         raise UlteriorError('Neural networks are trained with JAX: pip install "ulterior[neural]"')
+    return import_module("jax")

@@ -1,0 +1,1 @@
+"""Inverse RL from a simulator, beside GAIL; and `train` on harder tasks."""

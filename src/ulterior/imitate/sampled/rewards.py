@@ -1,0 +1,275 @@
+"""A reward r = w·φ(s, a, s') that holds in any simulator with the same observations."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from ulterior.core.archive.file import Saveable
+from ulterior.core.arrays import as_floats
+from ulterior.core.errors import InputError
+from ulterior.core.exports import Columns, Exportable
+from ulterior.core.frames import columns_of, is_frame
+from ulterior.core.text import counted, listing, number, suggestion
+from ulterior.core.types import Floats
+from ulterior.imitate.sampled.trajectories import Trajectories
+from ulterior.learn.adam import Adam
+from ulterior.learn.episodes import EndToEnd, OfSteps, UserFunction
+from ulterior.model.expressions import Column, Rows, quoted
+from ulterior.model.policies.approximators import MLP
+from ulterior.model.policies.encoding import Encoder, as_batch
+from ulterior.model.recipe import FeatureRecipe
+
+_NETWORK_WIDTH = 32
+_NETWORK_RATE = 0.02
+_GIVE_AGAIN = "Give it again: reward.with_features(function), or resume(features=function)."
+
+
+class StepFeatures(Protocol):
+    """φ, as a function of arrays with a row for each step. The actions may be None."""
+
+    @property
+    def names(self) -> tuple[str, ...]: ...
+
+    def __call__(self, observations: Any, actions: Any, next_observations: Any) -> Floats: ...
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertUnits(Saveable):
+    """The default features, of the next observation alone, so that they suit other actions.
+
+    Each number x gives z = 2 asinh((x − mean) / 3 deviations), by the expert's mean and deviation,
+    and also z². The asinh keeps states far from the expert's from swamping the rest. Each label
+    gives an indicator.
+    """
+
+    names: tuple[str, ...]
+    encoder: Encoder
+
+    @classmethod
+    def of(cls, expert: EndToEnd, encoder: Encoder, names: Sequence[str]) -> Self:
+        numbers, labels = [], []
+        for name, part, _ in _variables(encoder, names):
+            if part.labels is None:
+                numbers.append(name)
+            else:
+                labels += [f"{name}={label}" for label in part.labels]
+        named = *numbers, *labels, *(f"{name}**2" for name in numbers)
+        return cls(named, encoder.having_seen(expert.next_observations))
+
+    def __call__(self, observations: Any, actions: Any, next_observations: Any) -> Floats:
+        encoded, n_numbers = self.encoder.features(next_observations), self.encoder.n_numbers
+        squashed = 2 * np.arcsinh(encoded[:, :n_numbers] / 3)
+        return np.hstack([squashed, encoded[:, n_numbers:], squashed**2])
+
+
+@dataclass(frozen=True, eq=False)
+class NetworkFeatures(Saveable):
+    """The default features, and beside them the last hidden layer of a network that reads them."""
+
+    inputs: ExpertUnits
+    network: MLP
+    parameters: Floats
+    adam: Adam
+
+    @classmethod
+    def untrained(cls, inputs: ExpertUnits, rng: np.random.Generator) -> Self:
+        sizes = inputs.encoder.width, _NETWORK_WIDTH, _NETWORK_WIDTH
+        parameters = MLP((*sizes, 1)).initial(rng)[: -(_NETWORK_WIDTH + 1)]  # w is the last layer.
+        return cls(inputs, MLP(sizes), parameters, Adam())
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return *self.inputs.names, *(f"unit {at + 1}" for at in range(_NETWORK_WIDTH))
+
+    def __call__(self, observations: Any, actions: Any, next_observations: Any) -> Floats:
+        fixed = self.inputs(observations, actions, next_observations)
+        units = self.network.at(self.parameters)(fixed[:, : self.network.sizes[0]])
+        return np.hstack([fixed, np.tanh(units)])
+
+    def ascended(self, features: Floats, shares: Floats, weights: Floats) -> Self:
+        """Return this after a step of Adam up Σ share × w·φ, over the rows of `features`."""
+        units, inputs = features[:, -_NETWORK_WIDTH:], features[:, : self.network.sizes[0]]
+        last_layer = weights[-_NETWORK_WIDTH:] / (np.linalg.norm(weights) or 1)
+        pull = self.network.jacobian(self.parameters, inputs).pull
+        change, adam = self.adam.following(pull(shares[:, None] * (1 - units**2) * last_layer))
+        # The rate falls so that the weights, which are averaged, keep their meaning.
+        moved = self.parameters + _NETWORK_RATE / adam.count**0.5 * change
+        return replace(self, parameters=moved, adam=adam)
+
+
+@dataclass(frozen=True, eq=False)
+class ExpressionFeatures(Saveable):
+    """The user's expressions, in the names of the observation, `next_` each, and `action`."""
+
+    recipe: FeatureRecipe
+    encoder: Encoder
+    variables: tuple[str, ...]
+
+    @classmethod
+    def found(
+        cls, given: Any, expert: Trajectories, encoder: Encoder, names: Sequence[str]
+    ) -> Self:
+        texts: Iterable[tuple[str | None, Any]] = (
+            given.items() if isinstance(given, Mapping) else [(None, text) for text in given]
+        )
+        products = [(name, [(text, None)]) for name, text in texts]
+        if not products or not all(isinstance(text, str) for _, [(text, _)] in products):
+            raise InputError(
+                'Give features as expressions, such as {"effort": "action**2"}; as one function of '
+                'observations, actions and next observations; or as "neural".'
+            )
+        steps = expert.observations, expert.actions, expert.next_observations
+        rows = _rows(encoder, names, *steps)
+        return cls(FeatureRecipe.found(products, lambda _: rows), encoder, tuple(names))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.recipe.names
+
+    def __call__(self, observations: Any, actions: Any, next_observations: Any) -> Floats:
+        rows = _rows(self.encoder, self.variables, observations, actions, next_observations)
+        return self.recipe.matrix(rows)
+
+
+@dataclass(frozen=True, eq=False)
+class FunctionFeatures(Saveable):
+    """The user's function, which returns {name: column}, or an array with a column for each."""
+
+    names: tuple[str, ...]
+    function: UserFunction
+
+    @classmethod
+    def found(cls, function: OfSteps, expert: Trajectories) -> Self:
+        held = UserFunction(_GIVE_AGAIN, function)
+        steps = expert.observations, expert.actions, expert.next_observations
+        return cls(tuple(_named_columns(held(*steps))), held)
+
+    def __call__(self, observations: Any, actions: Any, next_observations: Any) -> Floats:
+        columns = _named_columns(self.function(observations, actions, next_observations))
+        if set(columns) != set(self.names):
+            raise InputError(
+                f"The function gives the features {listing(columns)}, not {listing(self.names)}."
+            )
+        for name, column in columns.items():
+            if column.size != len(observations) or not np.isfinite(column).all():
+                raise InputError(
+                    f"For {counted(len(observations), 'step')}, the feature {name!r} has shape "
+                    f"{column.shape} and begins {column.ravel()[:3]}. It takes arrays with a row "
+                    "for each step, and must give a finite number for each."
+                )
+        return np.column_stack([columns[name].ravel() for name in self.names])
+
+
+def _named_columns(given: Any) -> dict[str, Floats]:
+    if isinstance(given, Mapping) or is_frame(given):
+        return {str(name): as_floats(str(name), column) for name, column in columns_of(given)}
+    table = np.atleast_1d(as_floats("features", given))
+    return {f"x{at}": column for at, column in enumerate(table.reshape(len(table), -1).T)}
+
+
+def features_for(
+    given: Any,
+    expert: Trajectories,
+    encoder: Encoder,
+    names: Sequence[str],
+    rng: np.random.Generator,
+) -> StepFeatures:
+    """Return the features that `sampled_irl` was asked for."""
+    if given is None:
+        return ExpertUnits.of(expert, encoder, names)
+    if isinstance(given, str) and given == "neural":
+        return NetworkFeatures.untrained(ExpertUnits.of(expert, encoder, names), rng)
+    if callable(given):
+        return FunctionFeatures.found(given, expert)
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return ExpressionFeatures.found(listed, expert, encoder, names)
+
+
+def _variables(encoder: Encoder, names: Sequence[str]) -> list[tuple[str, Any, int]]:
+    """Return the name, part and position there of each number or label in an observation."""
+    places = [(part, at) for part in encoder.parts for at in range(int(np.prod(part.shape)))]
+    if not names:
+        names = ["_".join(map(str, [*part.path, *[at] * bool(part.shape)])) for part, at in places]
+        names = ["x" + name if name[:1].isdigit() else name or "state" for name in names]
+    if not len(names) == len(set(names)) == len(places):
+        raise InputError(
+            f"An observation has {counted(len(places), 'number')}. Give each a name of its own, "
+            f"in place of {listing(map(repr, names), 12)}."
+        )
+    return [(name, *place) for name, place in zip(names, places, strict=True)]
+
+
+def _rows(encoder: Encoder, names: Sequence[str], seen: Any, taken: Any, following: Any) -> Rows:
+    sources: dict[str, tuple[Any, ...]] = {}
+    for prefix, batch in (("next_", following), ("", seen)):
+        sources |= {prefix + name: (batch, *place) for name, *place in _variables(encoder, names)}
+    actions = {}
+    if taken is not None:
+        table = as_floats("actions", taken).reshape(len(seen), -1)
+        actions = {f"action_{at}": column for at, column in enumerate(table.T)}
+        actions |= {"action": table[:, 0]} if table.shape[1] == 1 else {}
+
+    def column(name: str) -> Column:
+        if name in sources:
+            batch, part, at = sources[name]
+            return np.asarray(part.numbers(batch)[:, at])
+        if name in actions:
+            return np.asarray(actions[name])
+        if name.startswith("action") and taken is None:
+            raise InputError(f"A feature uses {name}, but the demonstrations have no actions.")
+        known = [*(name for name, *_ in _variables(encoder, names)), *actions]
+        raise InputError(
+            f"A feature uses {name!r}.{suggestion(name, [*sources, *actions])} Choose from "
+            f"{listing(map(quoted, known), 12)}; or next_ and an observation's name."
+        )
+
+    return Rows(len(seen), column, lambda row: f"at the observation {seen[row]}")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LearnedReward(Exportable):
+    """r(s, a, s') = `weights` · φ(s, a, s') + `constant`, for `train(env, reward=)`.
+
+    Call it with arrays of observations, actions and next observations, a row for each step.
+
+    Attributes:
+        constant: Earned at each step, and so no longer once an episode has ended.
+        discount: That under which it explains the expert, with an entropy weight of 1.
+    """
+
+    features: StepFeatures
+    weights: Floats
+    constant: float
+    discount: float
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.features.names
+
+    @property
+    def training_settings(self) -> dict[str, float]:
+        """What `train` takes by default along with this reward."""
+        return {"discount": self.discount, "entropy": 1.0}
+
+    def __call__(self, observations: Any, actions: Any, next_observations: Any) -> Floats:
+        taken = None if actions is None else as_batch(actions)
+        features = self.features(as_batch(observations), taken, as_batch(next_observations))
+        return features @ self.weights + self.constant
+
+    def with_features(self, function: OfSteps) -> Self:
+        """Return a loaded reward with the function that its features came from."""
+        if not isinstance(self.features, FunctionFeatures):
+            raise InputError("This reward keeps its own features, so give it no function.")
+        features = replace(self.features, function=UserFunction(_GIVE_AGAIN, function))
+        return replace(self, features=features)
+
+    def table(self) -> Columns:
+        return {"feature": self.names, "weight": self.weights}
+
+    def title(self) -> str:
+        return "A learned reward"
+
+    def facts(self) -> dict[str, str]:
+        return {"Constant": number(self.constant, 4), "Discount": number(self.discount)}
