@@ -1,6 +1,7 @@
 """Training on Gymnasium's own environments, and the commands around it."""
 
 import dataclasses
+import itertools
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import ulterior as ul
+from benchmarks.simulators.tasks import ENDLESS
 from ulterior import learn
 
 
@@ -41,6 +43,61 @@ def test_the_defaults_reach_the_target(algorithm, env_id, target):
 def test_training_past_success_does_not_return_a_worse_policy(seed):
     found = learn.train("CartPole-v1", seed=seed)
     assert learn.evaluate("CartPole-v1", found.policy, 30, seed=0).mean > 450
+
+
+def test_the_defaults_balance_a_pole_whose_episodes_never_end_early():
+    found = learn.train(ENDLESS, seed=0)
+    assert learn.evaluate(ENDLESS, found.policy, 20, seed=0).mean >= 475
+
+
+def test_the_defaults_deliver_from_every_start_of_taxi_within_its_masks():
+    taxi = next(name for name in gym.registry if name.startswith("Taxi"))
+
+    class Checked(gym.Wrapper):
+        def step(self, action):
+            assert self.unwrapped.action_mask(self.unwrapped.s)[action]
+            return self.env.step(action)
+
+    policy, env = learn.train(lambda: Checked(gym.make(taxi)), seed=0).policy, gym.make(taxi)
+    rng, inner, checked = np.random.default_rng(0), env.unwrapped, Checked(env)
+    starts = np.flatnonzero(inner.initial_state_distrib).tolist()
+    assert len(starts) == 300
+    for start, greedy in itertools.product(starts, [True, False]):
+        checked.reset(seed=0)
+        inner.s, delivered, cut = start, False, False
+        while not (delivered or cut):
+            action = policy.act(inner.s, greedy=greedy, seed=rng, mask=inner.action_mask(inner.s))
+            _, _, delivered, cut, _ = checked.step(action)
+        assert delivered, start
+
+
+class LateCue(gym.Env):
+    """In the last 100 of 1,000 steps, repeating the cue pays 1. Before, the reward is noise."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (5,)), gym.spaces.Discrete(4)
+
+    def observe(self):
+        self.lateness, self.cue = max(self.time - 899, 0) / 101, int(4 * self.np_random.random())
+        return np.array([self.lateness, *np.eye(4)[self.cue]], np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        reward = float(action == self.cue) if self.lateness else self.np_random.normal(0, 0.05)
+        self.time += 1
+        return self.observe(), reward, self.time == 1000, False, {}
+
+
+def test_a_reward_late_in_a_long_episode_is_learned_unless_decisions_are_discounted():
+    def earned(**settings):
+        policy = learn.train(LateCue, seed=0, **settings).policy
+        return learn.evaluate(LateCue, policy, 10, seed=0).mean
+
+    assert earned() > 90  # Guessing earns 25.
+    assert earned(weighting="discounted") < 50
 
 
 @pytest.mark.parametrize("algorithm", ["reinforce", "actor-critic", "npg"])
