@@ -60,6 +60,27 @@ def of_tables():
     yield ul.io.read_examples({"state": rng.random(5), "action": [0, 1, 0, 1, 1]})
 
 
+def of_panels():
+    """Yield a name's suffix and a fit: one with state variables, and one of one-shot choices."""
+    rng = np.random.default_rng(0)
+    renews, prices = rng.random((8, 10)) < 0.3, rng.integers(1, 3, (8, 10))
+    wear = np.zeros((8, 10), int)
+    for step in range(9):
+        wear[:, step + 1] = wear[:, step] * ~renews[:, step] + rng.integers(2, size=8)
+    rows = {"episode": np.arange(80) // 10, "step": np.arange(80) % 10, "wear": wear.ravel()}
+    rows |= {"price": prices.ravel(), "action": np.where(renews.ravel(), "renew", "keep")}
+    states = {
+        "wear": {"width": 1, "bins": 3, "moves": "increments", "reset": "action == 'renew'"},
+        "price": {"given": "price"},
+    }
+    features = {"upkeep": {"keep": "wear"}, "cost": "price * (action == 'renew')"}
+    model = {"discount": 0.5, "states": states, "features": features, "episodes": "cut"}
+    yield "-from-a-panel", [ul.fit_panel(rows, model)]
+    rows["brand"] = rng.choice(["red", "blue"], 80)
+    model = {"discount": 0, "features": features | {"brand": {"renew": "brand"}}}
+    yield "-one-shot", [ul.fit_panel(rows, model)]
+
+
 def of_trips():
     city = ul.routes.generate_city(3, kept=1.0, seed=0)
     model = ul.routes.RouteModel.of(city, {"length_km": -15.0})
@@ -79,6 +100,23 @@ def of_policies():
     )
     yield ul.io.read_trajectories({"x": [0.5, 1.5], "action": [1, 0], "terminated": [0, 1]})
     yield learn.ucbvi(learn.CombinationLock(2, seed=0), 10, seed=0)
+
+
+def of_simulators():
+    """Yield a name's suffix and its results, with a reward for each kind of features."""
+    env = learn.Recipe("CartPole-v1", {"max_episode_steps": 60})
+    shown = learn.collect_episodes(env, lambda seen: int(3 * seen[2] + seen[3] > 0), 2, seed=0)
+
+    def fitted(features=None):
+        return imitate.sampled_irl(env, shown, features, hidden=(2,), steps=200, seed=0)
+
+    fit = fitted()
+    yield "", [shown, fit, fit.reward]
+    yield "-tabular", [learn.train("FrozenLake-v1", steps=1, seed=0)]
+    yield "-tested", [fit.tested(steps=1)]
+    yield "-of-expressions", [fitted({"tilt": "next_x2**2", "push": "action"}).reward]
+    yield "-of-a-function", [fitted(lambda seen, *_: {"tilt": seen[:, 2] ** 2}).reward]
+    yield "-of-a-network", [fitted("neural").reward]
 
 
 def of_bandits():
@@ -102,7 +140,7 @@ def write(folder, groups):
     folder.mkdir(exist_ok=True)
     index = folder / "contents.json"
     known = json.loads(index.read_text()) if index.exists() else {}
-    for suffix, results in groups.items():
+    for suffix, results in groups:
         for result in results:
             if (name := type(result).__name__ + suffix) not in known:
                 result.save(folder / f"{name}.ul")
@@ -115,4 +153,5 @@ def write(folder, groups):
 
 if __name__ == "__main__":
     plain = *of_steps(), *of_trips(), *of_policies(), *of_bandits()
-    write(Path(sys.argv[1]), {"": plain, "-from-tables": of_tables()})
+    groups = ("", plain), ("-from-tables", of_tables()), *of_panels(), *of_simulators()
+    write(Path(sys.argv[1]), groups)
