@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 import ulterior as ul
 from benchmarks.shapes.clock import Clock
-from ulterior import bandits, io, learn, report
+from ulterior import bandits, imitate, io, learn, report
 
 
 def arms(timed: Clock, size: float) -> None:
@@ -59,6 +59,11 @@ def environments(timed: Clock, size: float) -> None:
     timed(io.read_trajectories, table | {"episode": played.episodes, "step": played.times})
     timed.command("train", "CartPole-v1", "--steps", steps, "--out", folder / "run", needed=True)
     timed.command("evaluate", folder / "run", "--episodes", max(steps // 500, 2))
+    shown = learn.collect_episodes("CartPole-v1", training.policy, 2, seed=0)
+    fit = timed.needed(imitate.sampled_irl, "CartPole-v1", shown, steps=steps, seed=0)
+    timed(report.plot_feature_gap, fit, ax=Figure().add_subplot())
+    shown.save(folder / "shown")
+    timed.command("irl", folder / "shown", "--env", "CartPole-v1", "--steps", steps)
 
     lock = learn.CombinationLock(n_states, seed=0)
     mdp = timed.needed(ul.from_gymnasium, lock, discount=0.9)
