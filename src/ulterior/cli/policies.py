@@ -1,6 +1,7 @@
 """`ulterior irl`, `train`, `clone` and `evaluate`: the commands that act in an environment."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -12,6 +13,7 @@ from cyclopts import Parameter
 import ulterior as ul
 from ulterior.cli.options import Json, Level, Ray, Renames, Seed, assignments, listed, renamed
 from ulterior.cli.terminal import check_out, deliver, delivering, print_error
+from ulterior.core.checks import check_count
 from ulterior.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -62,7 +64,7 @@ def irl(
     Args:
         demonstrations: A table with a row for each step, a Minari data set, or imitation's .npz.
         env: The Gymnasium id. A Minari data set knows its own.
-        features: Expressions: "x0,abs(next_x2),action**2". By default, each number of the next
+        features: Expressions: "x0,tilt=abs(next_x2),action**2". By default, each number of the next
             observation and its square.
         network: Let a neural network add features of its own.
         observations: A table's columns, in the environment's order. By default all that are left.
@@ -77,11 +79,8 @@ def irl(
         seed: Fixes the random draws. By default 0.
         out: Keep the result here: every few seconds, at the end, and on Ctrl-C.
     """
-    from ulterior.model.expressions import split_outside
-
     check_out(out := out or resume, demonstrations)
-    texts = [text.strip() for each in features for text in split_outside(each)]
-    if texts and network:
+    if (texts := _named_features(features)) and network:
         raise InputError("Give --features or --network, not both.")
     chosen = {"features": texts or ("neural" if network else None), "episodes": episodes}
     given = chosen | {"constant": constant, "discount": discount, "seed": seed}
@@ -95,7 +94,8 @@ def irl(
             if settings or demonstrations or observations or actions or columns or first:
                 raise InputError("--resume goes on exactly, so give it no data and no settings.")
             recipe = _same_environment(saved, env, _env_options(options))
-            fit = saved.resume(recipe, **limits)
+            lacks_only_test = saved.shortfall is not None and test and not (saved.trial or steps)
+            fit = saved if lacks_only_test else saved.resume(recipe, **limits)
         elif demonstrations is None:
             raise InputError("Give the demonstrations, or --resume FILE.")
         else:
@@ -104,9 +104,33 @@ def irl(
             if not (env := env or (shown.recipe.id if shown.recipe else None)):
                 raise InputError("Name the simulator: --env Pendulum-v1, say.")
             recipe = _recipe_for(env, shown.recipe, options)
-            shown = shown if first is None else shown.select(first)
+            shown = shown if first is None else shown.select(check_count("--first", first))
             fit = ul.imitate.sampled_irl(recipe, shown, **{"seed": 0, **settings}, **limits)
-    deliver(fit.tested(recipe, ray=ray) if test else fit, json, out)
+    try:
+        fit = fit.tested(recipe, ray=ray) if test else fit
+    except KeyboardInterrupt:
+        if out is not None and out.exists():
+            print_error(f"The fit is saved. To test it: ulterior irl --resume {out}")
+        raise
+    deliver(fit, json, out)
+
+
+def _named_features(given: Sequence[str]) -> dict[str, str] | list[str]:
+    """Return the expressions of --features; by name, if any is written as name=expression."""
+    from ulterior.model.expressions import split_outside
+
+    texts = [text.strip() for each in given for text in split_outside(each)]
+    if "neural" in texts:
+        raise InputError("For neural features, give --network in place of --features.")
+    if not any(found := [re.fullmatch(r"(\w+) *=(?!=)(.*)", text) for text in texts]):
+        return texts
+    pairs = [
+        (match[1], match[2].strip()) if match else (text, text)
+        for text, match in zip(texts, found, strict=True)
+    ]
+    if len(dict(pairs)) < len(pairs):
+        raise InputError("Two of --features have the same name. Rename one.")
+    return dict(pairs)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.archive.file import load
-from ulterior.core.errors import InputError
+from ulterior.core.errors import InputError, UlteriorWarning
 from ulterior.core.text import listing, name_key
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.imitate.sampled.trajectories import Trajectories, from_minari, from_rollouts
@@ -220,6 +221,14 @@ def _from_table(table: Table, seen: list[str], taken: list[str]) -> Trajectories
     terminated, flags = None, [table.header("terminated")] if table.has("terminated") else []
     if not np.isnan(_stacked(read, flags)).all():  # A column of blanks says nothing.
         terminated = np.logical_or.reduceat(_flagged(read, flags), firsts)
+        if taken and (terminated & ~blank[lasts] & ~arrives[lasts]).any():
+            warnings.warn(
+                f"{table.name} lacks the observation in which an episode ended, so the step into "
+                "it is left out. If a goal lies there, add a last row with no action, or columns "
+                f"such as 'next_{seen[0]}'.",
+                UlteriorWarning,
+                stacklevel=3,
+            )
     return Trajectories.from_episodes(pairs, terminated=terminated, names=tuple(seen))
 
 

@@ -1,5 +1,6 @@
 """Episodes laid end to end, and rewards that stand in for an environment's own."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -38,10 +39,42 @@ class UserFunction(Saveable):
         return {"remedy": self.remedy, "function": None}
 
 
+class WholeReward(Saveable, ABC):
+    """A reward that is more than a function of each step, as one that was learned is."""
+
+    weights: Floats
+
+    @abstractmethod
+    def __call__(self, observations: Any, actions: Any, next_observations: Any) -> Floats: ...
+
+    @abstractmethod
+    def at_endings(self, last_observations: Any) -> Floats:
+        """Return what an episode earns by ending in each of these, beside its last step."""
+
+    @abstractmethod
+    def check_space(self, observation_space: Any) -> None:
+        """Raise unless the reward is for such observations."""
+
+    @property
+    @abstractmethod
+    def training_settings(self) -> dict[str, Any]:
+        """What `train` takes by default along with this reward."""
+
+
+def check_reward(reward: Any, observation_space: Any) -> None:
+    """Raise unless `reward` is None, or can stand in for that of an environment."""
+    if not (reward is None or callable(reward)):
+        remedy = " Use its .reward." if callable(getattr(reward, "reward", None)) else ""
+        raise InputError(f"A {type(reward).__name__} is not a reward, nor a function.{remedy}")
+    if isinstance(reward, WholeReward):
+        reward.check_space(observation_space)
+
+
 class EndToEnd(SavesBatches):
     """Episodes with T rows of `observations` for T steps, and each one's last observation apart."""
 
     observations: NDArray[Any]
+    actions: NDArray[Any] | None
     last_observations: NDArray[Any]
     lengths: Ints
 
@@ -52,6 +85,11 @@ class EndToEnd(SavesBatches):
     def offsets(self) -> Ints:
         """Episode e holds the rows `offsets[e]` to `offsets[e + 1]` − 1."""
         return offsets_of(self.lengths)
+
+    @property
+    def last_rows(self) -> Ints:
+        """The row of each episode's last step."""
+        return self.offsets[1:] - 1
 
     @cached_property
     def episodes(self) -> Ints:
@@ -68,8 +106,13 @@ class EndToEnd(SavesBatches):
         """The observation that followed each row's."""
         kind = np.result_type(self.observations, self.last_observations)
         following = np.roll(self.observations, -1, axis=0).astype(kind, copy=False)
-        following[self.offsets[1:] - 1] = self.last_observations
+        following[self.last_rows] = self.last_observations
         return following
+
+    @property
+    def transitions(self) -> tuple[Any, Any, Any]:
+        """The arguments of a function of steps: observations, actions and next observations."""
+        return self.observations, self.actions, self.next_observations
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -108,7 +151,7 @@ class Episodes(EndToEnd, Exportable):
     def sum_ahead(self, values: Floats, decay: float) -> Floats:
         """Return Σ_k decay^k values[t + k] for each row t, up to the end of its episode."""
         sums, carried = values.astype(np.float64), np.full(len(values), float(decay))
-        carried[self.offsets[1:] - 1] = 0
+        carried[self.last_rows] = 0
         reach = 1
         while reach < self.lengths.max():  # Each pass doubles the number of terms in every sum.
             sums[:-reach] += carried[:-reach] * sums[reach:]
@@ -118,13 +161,16 @@ class Episodes(EndToEnd, Exportable):
 
     def rewarded_by(self, reward: OfSteps) -> Self:
         """Return these episodes with `reward` in place of the environment's."""
-        given = as_floats("reward", reward(self.observations, self.actions, self.next_observations))
+        given = as_floats("reward", reward(*self.transitions))
         if given.size != len(self.rewards):
             raise InputError(
                 f"For {counted(len(self.rewards), 'step')}, the reward gave shape {given.shape}. "
                 "It takes arrays with a row for each step, and gives a number for each."
             )
-        return replace(self, rewards=given.ravel())
+        rewards = given.flatten()
+        if isinstance(reward, WholeReward) and (ended := self.terminated).any():
+            rewards[self.last_rows[ended]] += reward.at_endings(self.last_observations[ended])
+        return replace(self, rewards=rewards)
 
     def table(self) -> Columns:
         """Return a row for each episode."""

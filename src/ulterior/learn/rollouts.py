@@ -25,7 +25,7 @@ from ulterior.core.intervals import mean_interval
 from ulterior.core.text import counted, number, paragraphs
 from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Bools, Floats, Ints, Seed
-from ulterior.learn.episodes import Episodes, OfSteps
+from ulterior.learn.episodes import Episodes, OfSteps, check_reward
 from ulterior.learn.simulator import STEP_LIMIT, Environment, Simulator, simulating
 from ulterior.model.policies.adapters import PolicyLike, actions_of
 from ulterior.model.policies.baselines import BaselinesModel
@@ -103,12 +103,13 @@ def roll_out(
     Their `masks` are still the environment's own flags.
     """
     episodes = check_count("episodes", episodes)
+    check_reward(reward, simulator.observation_space)
     if isinstance(policy, BatchedPolicy):  # Whatever it could draw is checked once, beforehand.
         distribution, n = policy.distribution, policy.distribution.n_outputs
         draws: Any = np.arange(n) if isinstance(distribution, Categorical) else np.zeros((1, n))
         _check_actions(distribution.to_actions(draws), simulator.action_space)
     seeds = np.random.default_rng(seed_number(seed)).integers(2**63, size=episodes)
-    play = partial(_batch, policy=policy, greedy=greedy)
+    play = partial(_batch, policy=policy, greedy=greedy, limit=simulator.step_limit)
     for played in simulator.shared_out(play, seeds, portable=type(policy) is ParametricPolicy):
         batch = played if reward is None else played.rewarded_by(reward)
         if len(faulty := batch.rewards[~np.isfinite(batch.rewards)]):
@@ -178,20 +179,20 @@ def _deciding(policy: Any, streams: _RandomStreams, greedy: bool, space: Any) ->
     return asked
 
 
-def _batch(simulator: Simulator, seeds: Ints, policy: Any, greedy: bool) -> Episodes:
+def _batch(simulator: Simulator, seeds: Ints, policy: Any, greedy: bool, limit: int) -> Episodes:
     """Run an episode for each seed, side by side."""
     streams, running, log = _RandomStreams(seeds), list(range(len(seeds))), []
     decide = _deciding(policy, streams, greedy, simulator.action_space)
     with one_blas_thread() if isinstance(policy, ParametricPolicy) else nullcontext():
         observations = simulator.reset((seeds % (2**31 - 2**16)).tolist())
         last, terminated = observations.copy(), np.zeros(len(seeds), np.bool_)
-        for step in range(simulator.step_limit):
+        for step in range(limit):
             masks = simulator.masks(running)
             actions, draws = decide(running, observations, step, masks)
             following, rewards, ends, cuts = simulator.step(running, actions)
             log.append((running, masks and masks.flags, observations, actions, draws, rewards))
             observations = following
-            if any(ends) or any(cuts) or step + 1 == simulator.step_limit:
+            if any(ends) or any(cuts) or step + 1 == limit:
                 last = last.astype(np.result_type(last, observations), copy=False)
                 last[running], terminated[running] = observations, ends
                 going = ~np.logical_or(ends, cuts)

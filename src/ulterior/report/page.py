@@ -23,7 +23,7 @@ from ulterior.analyse.prediction import ChoiceRates
 from ulterior.analyse.scenarios import WhatIf
 from ulterior.bandits.online.simulation import Simulation
 from ulterior.core.checks import check_choice
-from ulterior.core.errors import InputError
+from ulterior.core.errors import InputError, UlteriorError
 from ulterior.core.exports import Columns, Exportable, html_table
 from ulterior.core.files import FilePath, replacing
 from ulterior.core.progress import report
@@ -152,7 +152,7 @@ def write_page(
     if isinstance(result, SampledFit) and not result.trial and held_out is None:
         try:
             result = result.tested()
-        except InputError as error:
+        except UlteriorError as error:
             advice = f"This could not be tried: report fit.tested(env) instead. {error}"
             untested = [_Section("Does the reward teach the behaviour?", advice)]
     pictures = plots_of(result, shape)

@@ -124,11 +124,13 @@ dagger_round ulterior.imitate.cloning.dagger.Round observations steps actions me
 sampled_fit ulterior.imitate.sampled.irl.SampledFit policy iteration at_random budget stops_early
     shortfall trial
 sampled_iteration ulterior.imitate.sampled.iteration.Iteration matching training averaged closest
-    iterates gaps gradient_squares
+    iterates gaps by_chance gradient_squares
 sampled_matching ulterior.imitate.sampled.matching.Matching expert features expert_features scale
-    has_constant step_limit said can_end
-reward_trial ulterior.imitate.sampled.trial.RewardTrial policies gaps lengths fresh
+    has_constant step_limit said can_end endings
+reward_trial ulterior.imitate.sampled.trial.RewardTrial policies gaps lengths expert_length fresh
 learned_reward ulterior.imitate.sampled.rewards.LearnedReward features weights constant discount
+    endings ending_weight
+endings ulterior.imitate.sampled.rewards.Endings units shown
 expert_units ulterior.imitate.sampled.rewards.ExpertUnits names encoder
 network_features ulterior.imitate.sampled.rewards.NetworkFeatures inputs network parameters adam
 expression_features ulterior.imitate.sampled.rewards.ExpressionFeatures recipe encoder variables

@@ -1,7 +1,8 @@
 """MaxEnt IRL from a simulator alone: the call, and its result."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -17,8 +18,8 @@ from ulterior.core.text import counted, listing, number
 from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats, Seed
 from ulterior.imitate.sampled.iteration import Iteration, no_reward
-from ulterior.imitate.sampled.matching import Matching
-from ulterior.imitate.sampled.rewards import ExpertUnits, LearnedReward, features_for
+from ulterior.imitate.sampled.matching import ENDING, Matching
+from ulterior.imitate.sampled.rewards import LearnedReward, default_units, features_for
 from ulterior.imitate.sampled.trajectories import Trajectories
 from ulterior.imitate.sampled.trial import RewardTrial, played, try_reward
 from ulterior.learn.episodes import OfSteps
@@ -31,6 +32,7 @@ from ulterior.model.policies.parametric import HIDDEN, ParametricPolicy
 
 _MOST_STEPS = 3_000_000
 _AIMLESS_EPISODES = 8
+_LEAST_LIMIT, _LIMIT_IN_DEMONSTRATIONS = 100, 4  # For an environment that has no time limit.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,13 +58,15 @@ class SampledFit(Exportable):
     def reward(self) -> LearnedReward:
         """The average of the weights so far, as a reward that can be saved and trained on."""
         matching = self.iteration.matching
-        weights, constant = matching.in_own_units(self.iteration.average)
-        if matching.has_constant and not matching.ended.any():
+        weights, constant, ending = matching.in_own_units(self.iteration.average)
+        if matching.shuns_ending:
             # An expert who never ends shows only that ending is bad. It is made at least as bad
             # as acting at random, or a new policy would end its episodes to escape the cost.
             constant = max(constant, -float(self.at_random @ weights))
         discount = self.iteration.training.settings.discount
-        return LearnedReward(matching.features, weights, constant, discount)
+        return LearnedReward(
+            matching.features, weights, constant, discount, matching.endings, ending
+        )
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -77,7 +81,7 @@ class SampledFit(Exportable):
     def gap(self) -> float:
         """The root mean square of the expert's features less the policy's, in standard units."""
         if self.shortfall is None:
-            return float(self.iteration.gaps[-1, 0])
+            return float(self.iteration.gaps[-1])
         return self.iteration.matching.size(self.shortfall)
 
     @property
@@ -123,7 +127,7 @@ class SampledFit(Exportable):
             start = replace(start, budget=budget, stops_early=False)
         elif self.finished and self.shortfall is not None:
             start = replace(start, budget=self.steps + _MOST_STEPS, stops_early=True)
-        with reopened(self.recipe, env, ray) as simulator:
+        with self._reopened(env, ray) as simulator:
             fit = run_until_finished(start, simulator, checkpoint)._concluded(simulator)
         if checkpoint is not None:
             fit.save(checkpoint)
@@ -148,9 +152,15 @@ class SampledFit(Exportable):
         """
         fit, steps = self._with_features(features), self.steps if steps is None else steps
         rng = np.random.default_rng([self.iteration.training.seed, 4] if seed is None else seed)
-        with reopened(self.recipe, env, ray) as simulator:
+        with self._reopened(env, ray) as simulator:
             trial = try_reward(fit.iteration, fit.reward, fit.policy, simulator, steps, rng)
         return replace(fit, trial=trial)
+
+    @contextmanager
+    def _reopened(self, env: Environment | None, ray: RayAddress) -> Iterator[Simulator]:
+        with reopened(self.recipe, env, ray) as simulator:
+            simulator.step_limit = min(simulator.step_limit, self.iteration.matching.step_limit)
+            yield simulator
 
     def _with_features(self, function: OfSteps | None) -> Self:
         if function is None:
@@ -192,12 +202,12 @@ class SampledFit(Exportable):
         """Return the steps so far and the feature gap, for each batch."""
         return {
             "steps": self.iteration.training.curve.steps,
-            "feature_gap": self.iteration.gaps[:, 0],
+            "feature_gap": self.iteration.gaps,
         }
 
     def table(self) -> Columns:
         """Return each weight, and the expert's total less the policy's in standard units."""
-        gaps = np.nan * self.weights if self.shortfall is None else self.shortfall[:-1]
+        gaps = np.nan * self.weights if self.shortfall is None else self.shortfall[:ENDING]
         return {"feature": self.names, "weight": self.weights, "gap": gaps}
 
     def title(self) -> str:
@@ -206,11 +216,12 @@ class SampledFit(Exportable):
     def finding(self) -> str:
         matching = self.iteration.matching
         pulls = (self.weights * matching.scale)[: matching.n_named]
-        order = np.argsort(-np.abs(pulls), kind="stable")[:3]
+        order = np.argsort(-np.abs(pulls), kind="stable")[: min(3, np.count_nonzero(pulls))]
         most = listing(f"{'high' if pulls[at] > 0 else 'low'} {self.names[at]}" for at in order)
+        seeks = f"Above all, the expert seeks {most}." if most else "No feature has any weight."
         return (
-            f"Above all, the expert seeks {most}. In {counted(self.steps, 'step')}, the feature "
-            f"gap went from {number(self.iteration.gaps[0, 0], 2)} to {number(self.gap, 2)}."
+            f"{seeks} In {counted(self.steps, 'step')}, the feature "
+            f"gap went from {number(self.iteration.gaps[0], 2)} to {number(self.gap, 2)}."
         )
 
     def facts(self) -> dict[str, str]:
@@ -226,12 +237,17 @@ class SampledFit(Exportable):
         elif not self.converged:
             said += [self._doubt()]
         if matching.guesses_ends:
-            taken = "have ended" if matching.can_end else "be cut, as no episode was seen to end"
+            taken = "have ended" if matching.ended.any() else "have been cut"
             said += [
                 f"Demonstrations that stop before the time limit are taken to {taken}. If that is "
                 "wrong, say so by --episodes (episodes= in Python)."
             ]
-        if isinstance(getattr(matching.features, "inputs", matching.features), ExpertUnits):
+        if (longest := matching.expert.lengths.max()) > matching.step_limit:
+            said += [
+                f"A demonstration has {longest:,} steps, and only the {matching.step_limit:,} "
+                "within the time limit are used. If it is several episodes, number them."
+            ]
+        if (units := default_units(matching.features)) and units.encoder.n_numbers:
             said += ["The features are of the next observation, in the expert's own deviations."]
         return [
             *said,
@@ -305,11 +321,14 @@ def sampled_irl(
         expert = Trajectories.of(demonstrations, space, simulator.action_space)
         training = Training.begun(simulator, policy, hidden, chosen, seed)
         rng, start = np.random.default_rng([training.seed, 3]), training.policy
-        phi = features_for(features, expert, Encoder.for_space(space), names or expert.names, rng)
+        if not simulator.has_limit:
+            ample = max(_LEAST_LIMIT, _LIMIT_IN_DEMONSTRATIONS * int(expert.lengths.max()))
+            simulator.step_limit = min(ample, simulator.step_limit)
         aimless = collect_episodes(simulator, start, _AIMLESS_EPISODES, reward=no_reward, seed=rng)
-        limit = simulator.step_limit
-        matching = Matching.of(expert, phi, has_constant=constant, step_limit=limit, said=episodes)
-        iteration = Iteration.begun(matching.in_units_for(aimless).having_seen(aimless), training)
-        at_random = matching.features_of(aimless).mean(axis=0)
+        named = names or expert.names
+        phi = features_for(features, expert, aimless, Encoder.for_space(space), named, rng)
+        rules = {"has_constant": constant, "step_limit": simulator.step_limit, "said": episodes}
+        iteration = Iteration.begun(Matching.of(expert, aimless, phi, **rules), training)
+        at_random = phi(*aimless.transitions).mean(axis=0)
         begun = SampledFit(start, iteration, at_random, budget, stops_early=steps is None)
         return begun.resume(simulator, checkpoint=checkpoint)

@@ -13,18 +13,20 @@ import numpy as np
 
 from ulterior.core.archive.file import Saveable
 from ulterior.core.types import Floats
-from ulterior.imitate.sampled.matching import Matching
+from ulterior.imitate.sampled.matching import LENGTH, Matching
 from ulterior.learn.episodes import Episodes
 from ulterior.learn.policy_gradient.training import Training
 from ulterior.learn.simulator import Simulator
 from ulterior.model.policies.parametric import ParametricPolicy
 
-_STEP_SHARE, _LEAST_REACH, _MOST_REACH = 0.5, 2.0, 50.0
-_OPTIMISM = 3.0
+_STEP_SHARE = 0.5  # The first step of w, as a share of its reach.
+_LEAST_REACH, _MOST_REACH = 2.0, 50.0
+_OPTIMISM = 3.0  # How many steps of w the policy is shown ahead.
 _AVERAGED_UPDATES = 5
 
 _FEWEST_UPDATES, _PATIENT_UPDATES = 45, 600
-_PROGRESS, _TOLERANCE = 0.9, 0.25
+_PROGRESS = 0.9  # A gap is shrinking if it is below this share of the one before.
+_TOLERANCE = 0.25  # It is small if it is below this share of the first.
 
 
 def no_reward(observations: Any, actions: Any, next_observations: Any) -> Floats:
@@ -41,7 +43,7 @@ class Iteration(Saveable):
         averaged: Its policy's parameters, averaged over the last few steps.
         closest: That average, when the gap was the smallest so far.
         iterates: The standardised weights at the start and after each batch.
-        gaps: For each batch, the size of the feature gap, and the size that chance would give it.
+        gaps, by_chance: For each batch, the feature gap's size, and that which chance would give.
         gradient_squares: The sum of the squares of w's gradients so far.
     """
 
@@ -51,43 +53,46 @@ class Iteration(Saveable):
     closest: ParametricPolicy
     iterates: Floats
     gaps: Floats
+    by_chance: Floats
     gradient_squares: float = 0.0
 
     @classmethod
     def begun(cls, matching: Matching, training: Training) -> Self:
         zero, policy = np.zeros((1, len(matching.target))), training.policy
-        return cls(matching, training, policy, policy, zero, np.zeros((0, 2)))
+        return cls(matching, training, policy, policy, zero, np.zeros(0), np.zeros(0))
 
     def updated(self, simulator: Simulator) -> Self:
         """Return the state after one batch of episodes, one step of w, and one of π."""
         episodes, rng = self.training.next_batch(simulator, no_reward)
         matching = self.matching.having_seen(episodes)
-        features = matching.features_of(episodes)
-        totals = matching.totals(episodes, features)
+        features = matching.features(*episodes.transitions)
+        rows = matching.standardised(episodes, features)
+        totals = matching.totals(episodes, rows)
 
         # A gap that the expert's own luck could explain is not chased (Dudík and others, 2007).
-        gap, spread = matching.target - totals.mean(axis=0), totals.std(axis=0, ddof=1)
-        luck = spread / np.sqrt(len(matching.expert))
-        luck[-1] *= matching.ended.any()  # But lasting to the end is not put down to luck.
+        gap, luck = matching.target - totals.mean(axis=0), _luck(matching, totals)
         gradient = gap - np.clip(gap, -luck, luck)
         gradient_squares = self.gradient_squares + float(gradient @ gradient)
         change = self._step_size(gradient_squares) * gradient
         weights = self.iterates[-1] + change
 
         # The policy lags w, so it is shown where w is heading. Otherwise the two go in circles.
-        rewards = matching.standardised(features) @ (weights + _OPTIMISM * change)
+        rewards = rows @ (weights + _OPTIMISM * change)
+        if matching.can_end and matching.shuns_ending:
+            rewards -= min(rewards.mean(), 0)  # Or it would first learn to end the cost by falling.
         training = self.training.learned_from(replace(episodes, rewards=rewards), rng)
 
-        chance = np.hypot(luck, spread / np.sqrt(len(totals)))
-        gaps = np.vstack([self.gaps, [matching.size(gap), matching.size(chance)]])
+        errors = np.hypot(luck, totals.std(axis=0, ddof=1) / np.sqrt(len(totals)))
+        gaps = np.append(self.gaps, matching.size(gap))
         return replace(
             self,
             matching=matching.with_network_ascended(episodes, features, weights),
             training=training,
             averaged=_averaged_with(self.averaged, training.learner, episodes),
-            closest=self.averaged if _is_closest(gaps[:, 0]) else self.closest,
+            closest=self.averaged if _is_closest(gaps) else self.closest,
             iterates=np.vstack([self.iterates, weights]),
             gaps=gaps,
+            by_chance=np.append(self.by_chance, matching.size_by_chance(gap, errors)),
             gradient_squares=gradient_squares,
         )
 
@@ -112,17 +117,29 @@ class Iteration(Saveable):
     @property
     def is_close(self) -> bool:
         """Whether the last quarter of the gaps are small, or little more than chance would give."""
-        lately, chance = self.gaps[3 * len(self.gaps) // 4 :].mean(axis=0)
-        return bool(lately <= np.hypot(1.5 * chance, _TOLERANCE * min(self.gaps[0, 0], 1)))
+        lately, chance = (each[3 * len(each) // 4 :].mean() for each in (self.gaps, self.by_chance))
+        return bool(lately <= np.hypot(1.5 * chance, _TOLERANCE * min(self.gaps[0], 1)))
 
     @property
     def settled(self) -> bool:
         """Whether the gap has stopped shrinking. A gap that is still wide is given much longer."""
         if len(self.gaps) < _FEWEST_UPDATES:
             return False
-        *_, before, lately = (quarter.mean() for quarter in np.array_split(self.gaps[:, 0], 4))
+        *_, before, lately = (quarter.mean() for quarter in np.array_split(self.gaps, 4))
         has_stalled = bool(lately >= _PROGRESS * before)
         return has_stalled and (self.is_close or len(self.gaps) >= _PATIENT_UPDATES)
+
+
+def _luck(matching: Matching, totals: Floats) -> Floats:
+    """Return the standard error of the expert's mean totals, by the spread of the policy's.
+
+    The spread is by the median, so as not to excuse what the policy only sometimes gets wrong.
+    """
+    deviations = np.abs(totals - np.median(totals, axis=0))
+    spread = np.minimum(1.48 * np.median(deviations, axis=0), totals.std(axis=0, ddof=1))
+    if not matching.ended.any():
+        spread[LENGTH] = 0  # Lasting to the end is never put down to luck.
+    return np.asarray(spread / np.sqrt(len(matching.expert)))
 
 
 def _averaged_with(

@@ -8,12 +8,15 @@ import numpy as np
 
 from ulterior.core.archive.file import Saveable
 from ulterior.core.errors import InputError
+from ulterior.core.text import counted
 from ulterior.core.types import Bools, Floats
-from ulterior.imitate.sampled.rewards import ExpertUnits, NetworkFeatures, StepFeatures
+from ulterior.imitate.sampled.rewards import Endings, NetworkFeatures, StepFeatures, default_units
 from ulterior.imitate.sampled.trajectories import Trajectories
-from ulterior.learn.episodes import EndToEnd, Episodes
+from ulterior.learn.episodes import Episodes
 
+_SHORT_LIMIT = 10
 _CONSTANT = 1.5  # Lasting as long as the expert counts for a little more than any one feature.
+ENDING, LENGTH = -2, -1  # The two columns that follow φ's, in a gap and in the weights.
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +31,7 @@ class Matching(Saveable):
         has_constant: Whether a last feature counts the steps.
         said: "ended" or "cut", if the user said why demonstrations stop before `step_limit`.
         can_end: Whether the simulator has been seen to end an episode before that.
+        endings: With the default features, the last observations of those that may have ended.
     """
 
     expert: Trajectories
@@ -38,46 +42,69 @@ class Matching(Saveable):
     step_limit: int
     said: str | None = None
     can_end: bool = False
+    endings: Endings | None = None
 
     @classmethod
-    def of(cls, expert: Trajectories, features: StepFeatures, **rest: Any) -> Self:
-        shown = features(expert.observations, expert.actions, expert.next_observations)
-        return cls(expert, features, shown, np.ones(len(features.names)), **rest)
-
-    def in_units_for(self, aimless: Episodes) -> Self:
-        """Return this in the expert's deviations, with a tenth of an aimless policy's distance."""
-        if isinstance(self.features, ExpertUnits | NetworkFeatures):
-            return self
-        shown = self.expert_features
-        distances = (self.features_of(aimless) - shown.mean(axis=0)) ** 2
-        scale = np.sqrt(shown.var(axis=0) + 0.01 * distances.mean(axis=0))
-        return replace(self, scale=np.where(scale > 1e-9 * np.abs(shown).max(axis=0), scale, 1.0))
+    def of(
+        cls, expert: Trajectories, aimless: Episodes, features: StepFeatures, **rest: Any
+    ) -> Self:
+        """The user's features go into the expert's deviations, with a tenth of `aimless`'s."""
+        shown = features(*expert.transitions)
+        plain = cls(expert, features, shown, np.ones(len(features.names)), **rest)
+        if aimless.terminated.any() and plain.guesses_ends and plain._looks_cut:
+            raise InputError(
+                f"Every demonstration has {counted(expert.lengths[0], 'step')}, so they may have "
+                "been cut there, and the simulator also ends episodes. Say which: --episodes cut "
+                "or ended (episodes= in Python)."
+            )
+        matching = plain.having_seen(aimless)
+        if (units := default_units(features)) is None:
+            distances = (features(*aimless.transitions) - shown.mean(axis=0)) ** 2
+            scale = np.sqrt(shown.var(axis=0) + 0.01 * distances.mean(axis=0))
+            varies = scale > 1e-9 * np.abs(shown).max(axis=0)
+            return replace(matching, scale=np.where(varies, scale, 1.0))
+        if not (may_end := replace(matching, can_end=True).ended).any():
+            return matching
+        last = np.unique(units.encoded(expert.last_observations[may_end]), axis=0)
+        return replace(matching, endings=Endings(units, last))
 
     def having_seen(self, episodes: Episodes) -> Self:
-        return replace(self, can_end=True) if episodes.terminated.any() > self.can_end else self
+        is_news = not self.can_end and episodes.terminated.any()
+        return replace(self, can_end=True) if is_news else self
+
+    @property
+    def _is_short(self) -> Bools:
+        # A log with a row for each decision lacks the last observation, and so one step.
+        return self.expert.lengths + (self.step_limit > _SHORT_LIMIT) < self.step_limit
+
+    @property
+    def _looks_cut(self) -> bool:
+        """Whether several demonstrations stop at the same time, but not in the same place."""
+        lengths, last = self.expert.lengths, self.expert.last_observations
+        return len(lengths) > 2 and not np.ptp(lengths) and len(set(map(str, last))) > 1
 
     @property
     def guesses_ends(self) -> bool:
         """Whether some demonstrations are short, and nothing says why."""
-        is_unsaid = self.said is None and self.expert.terminated is None
-        return is_unsaid and bool((self.expert.lengths < self.step_limit).any())
+        return self.said is None and self.expert.terminated is None and bool(self._is_short.any())
 
     @cached_property
     def ended(self) -> Bools:
-        """Which demonstrations reached an end, where the others were only cut."""
-        lengths, last = self.expert.lengths, self.expert.last_observations
+        """Which demonstrations reached an end within the time limit, where the others were cut."""
         if self.said is not None:
-            return (lengths < self.step_limit) & (self.said == "ended")
+            return self._is_short & (self.said == "ended")
         if self.expert.terminated is not None:
-            return self.expert.terminated
-        ended = (lengths < self.step_limit) & self.can_end
-        if ended.sum() > 2 and not np.ptp(lengths) and len(set(map(str, last))) > 1:
-            raise InputError(
-                f"Every demonstration has {lengths[0]:,} steps, so they may have been cut there, "
-                "and the simulator also ends episodes. Say which: --episodes cut or ended "
-                "(episodes= in Python)."
-            )
-        return ended
+            return self.expert.terminated & (self.expert.lengths <= self.step_limit)
+        return self._is_short & (self.can_end and not self._looks_cut)
+
+    @property
+    def shuns_ending(self) -> bool:
+        """Whether the expert never ends, and the reward has a constant by which to say so."""
+        return self.has_constant and not self.ended.any()
+
+    @property
+    def mean_length(self) -> float:
+        return float(np.minimum(self.expert.lengths, self.step_limit).mean())
 
     @cached_property
     def _watched(self) -> Floats:
@@ -87,53 +114,73 @@ class Matching(Saveable):
         going_on = np.maximum(len(lengths) - np.cumsum(cut + done) + cut, 1)
         return np.append(np.cumprod(1 - cut / going_on)[:-1], 0)
 
-    def shares(self, episodes: EndToEnd) -> Floats:
+    def _shares(self, episodes: Episodes) -> Floats:
         """Return what each step counts for. A policy is watched only as long as the expert was."""
-        window = self._watched[np.minimum(episodes.times, self.step_limit)]
-        counted = window > 0 if episodes is self.expert else window
-        return np.asarray(counted / np.minimum(self.expert.lengths, self.step_limit).mean())
+        return self._watched[np.minimum(episodes.times, self.step_limit)] / self.mean_length
 
-    def features_of(self, episodes: Episodes | Trajectories) -> Floats:
-        return self.features(episodes.observations, episodes.actions, episodes.next_observations)
+    @cached_property
+    def _expert_shares(self) -> Floats:
+        return np.asarray((self.expert.times < self.step_limit) / self.mean_length)
 
     @cached_property
     def _centre(self) -> Floats:
         # Uncentred, every feature would stand in for the constant while episodes end too soon.
-        mean = np.average(self.expert_features, axis=0, weights=self.shares(self.expert))
+        mean = np.average(self.expert_features, axis=0, weights=self._expert_shares)
         return np.asarray(mean * self.has_constant)
 
-    def standardised(self, features: Floats) -> Floats:
-        """Return φ in the units of the comparison, with the constant last."""
-        constant = np.full((len(features), 1), _CONSTANT * self.has_constant)
-        return np.hstack([(features - self._centre) / self.scale, constant])
+    def _with_columns(self, features: Floats) -> Floats:
+        last_two = np.tile([0, _CONSTANT * self.has_constant], (len(features), 1))
+        return np.hstack([(features - self._centre) / self.scale, last_two])
 
-    def in_own_units(self, weights: Floats) -> tuple[Floats, float]:
-        """Return the weights of φ itself, and the constant, for weights of the standardised φ."""
-        own = weights[:-1] / self.scale
-        return own, float(_CONSTANT * weights[-1] - own @ self._centre)
+    def standardised(self, episodes: Episodes, features: Floats) -> Floats:
+        """Return a policy's φ in the units of the comparison, and then `ENDING` and `LENGTH`."""
+        rows = self._with_columns(features)
+        if self.endings and (ended := episodes.terminated).any():
+            unlikeness = self.endings.unlikeness(episodes.last_observations[ended])
+            # An ending counts for as much as all the steps before it.
+            rows[episodes.last_rows[ended], ENDING] = unlikeness * self.mean_length
+        return rows
 
-    def totals(self, episodes: EndToEnd, features: Floats) -> Floats:
-        """Return a row of standardised totals for each episode."""
-        counted = self.standardised(features) * self.shares(episodes)[:, None]
-        return np.add.reduceat(counted, episodes.offsets[:-1])
+    def in_own_units(self, weights: Floats) -> tuple[Floats, float, float]:
+        """Return the weights of φ itself, the constant, and the weight of an unlike ending."""
+        own = weights[:ENDING] / self.scale
+        constant = _CONSTANT * weights[LENGTH] - own @ self._centre
+        return own, float(constant), float(weights[ENDING] * self.mean_length)
+
+    def totals(self, episodes: Episodes, standardised: Floats) -> Floats:
+        """Return a row of totals for each episode."""
+        watched = standardised * self._shares(episodes)[:, None]
+        return np.add.reduceat(watched, episodes.offsets[:-1])
 
     def mean_totals(self, episodes: Episodes) -> Floats:
-        return np.asarray(self.totals(episodes, self.features_of(episodes)).mean(axis=0))
+        rows = self.standardised(episodes, self.features(*episodes.transitions))
+        return np.asarray(self.totals(episodes, rows).mean(axis=0))
 
     @cached_property
     def target(self) -> Floats:
         """The expert's mean totals."""
-        return np.asarray(self.totals(self.expert, self.expert_features).mean(axis=0))
+        return self._expert_shares @ self._with_columns(self.expert_features) / len(self.expert)
 
     @property
     def n_named(self) -> int:
         """How many features keep their meaning: all but a network's units."""
-        features = self.features
-        return len((features.inputs if isinstance(features, NetworkFeatures) else features).names)
+        return len((default_units(self.features) or self.features).names)
 
     def size(self, gap: Floats) -> float:
-        """Return a gap's root mean square, over the constant and the features that have names."""
-        return float(np.sqrt(np.mean(np.append(gap[: self.n_named], gap[-1]) ** 2)))
+        """Return how unlike the expert a policy is: in its average step, and in how long it lasts.
+
+        Totals alone would flatter a policy that ends at once, and so has no features to differ in.
+        """
+        lasts = 1 - gap[LENGTH] / _CONSTANT
+        return float(np.hypot(self._typical(gap) / lasts, np.log(lasts)))
+
+    def size_by_chance(self, gap: Floats, errors: Floats) -> float:
+        """Return the size that such standard errors would give, to a policy with this gap."""
+        lasts = 1 - gap[LENGTH] / _CONSTANT
+        return float(np.hypot(self._typical(errors), errors[LENGTH] / _CONSTANT) / lasts)
+
+    def _typical(self, gap: Floats) -> float:
+        return float(np.linalg.norm([*gap[: self.n_named], gap[ENDING]]) / np.sqrt(self.n_named))
 
     def with_network_ascended(self, episodes: Episodes, features: Floats, weights: Floats) -> Self:
         """Return this with any network's hidden layers moved to widen the gap in reward."""
@@ -141,7 +188,7 @@ class Matching(Saveable):
             return self
         expert, rows = self.expert, np.vstack([self.expert_features, features])
         shares = np.append(
-            self.shares(expert) / len(expert), -self.shares(episodes) / len(episodes)
+            self._expert_shares / len(expert), -self._shares(episodes) / len(episodes)
         )
-        moved = replace(self, features=self.features.ascended(rows, shares, weights[:-1]))
-        return replace(moved, expert_features=moved.features_of(expert))
+        moved = replace(self, features=self.features.ascended(rows, shares, weights[:ENDING]))
+        return replace(moved, expert_features=moved.features(*expert.transitions))

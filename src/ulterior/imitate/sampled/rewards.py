@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self
+from functools import cached_property
+from typing import Any, Protocol, Self, cast
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import as_floats
@@ -15,7 +17,7 @@ from ulterior.core.text import counted, listing, number, suggestion
 from ulterior.core.types import Floats
 from ulterior.imitate.sampled.trajectories import Trajectories
 from ulterior.learn.adam import Adam
-from ulterior.learn.episodes import EndToEnd, OfSteps, UserFunction
+from ulterior.learn.episodes import Episodes, OfSteps, UserFunction, WholeReward
 from ulterior.model.expressions import Column, Rows, quoted
 from ulterior.model.policies.approximators import MLP
 from ulterior.model.policies.encoding import Encoder, as_batch
@@ -23,7 +25,8 @@ from ulterior.model.recipe import FeatureRecipe
 
 _NETWORK_WIDTH = 32
 _NETWORK_RATE = 0.02
-_GIVE_AGAIN = "Give it again: reward.with_features(function), or resume(features=function)."
+_GIVE_AGAIN = "Give it again: to a fit as features=, or to a reward by with_features."
+_LEAST_DEVIATION = 0.1  # As a share of an aimless policy's distance from the expert.
 
 
 class StepFeatures(Protocol):
@@ -48,7 +51,9 @@ class ExpertUnits(Saveable):
     encoder: Encoder
 
     @classmethod
-    def of(cls, expert: EndToEnd, encoder: Encoder, names: Sequence[str]) -> Self:
+    def of(
+        cls, expert: Trajectories, aimless: Episodes, encoder: Encoder, names: Sequence[str]
+    ) -> Self:
         numbers, labels = [], []
         for name, part, _ in _variables(encoder, names):
             if part.labels is None:
@@ -56,12 +61,36 @@ class ExpertUnits(Saveable):
             else:
                 labels += [f"{name}={label}" for label in part.labels]
         named = *numbers, *labels, *(f"{name}**2" for name in numbers)
-        return cls(named, encoder.having_seen(expert.next_observations))
+        shown, other = (encoder.having_seen(each.next_observations) for each in (expert, aimless))
+        # A number that the expert holds still has only rounding for a deviation.
+        least = _LEAST_DEVIATION**2 * (other.variance + (other.mean - shown.mean) ** 2)
+        return cls(named, replace(shown, variance=np.maximum(shown.variance, least)))
+
+    def encoded(self, observations: Any) -> Floats:
+        """Return each z, and then the indicators."""
+        plain, n_numbers = self.encoder.features(observations), self.encoder.n_numbers
+        return np.hstack([2 * np.arcsinh(plain[:, :n_numbers] / 3), plain[:, n_numbers:]])
 
     def __call__(self, observations: Any, actions: Any, next_observations: Any) -> Floats:
-        encoded, n_numbers = self.encoder.features(next_observations), self.encoder.n_numbers
-        squashed = 2 * np.arcsinh(encoded[:, :n_numbers] / 3)
-        return np.hstack([squashed, encoded[:, n_numbers:], squashed**2])
+        encoded = self.encoded(next_observations)
+        return np.hstack([encoded, encoded[:, : self.encoder.n_numbers] ** 2])
+
+
+@dataclass(frozen=True, eq=False)
+class Endings(Saveable):
+    """Where the expert's episodes end. It tells a goal from a pit, as their one step could not."""
+
+    units: ExpertUnits
+    shown: Floats
+
+    @cached_property
+    def _tree(self) -> KDTree:
+        return KDTree(self.shown)
+
+    def unlikeness(self, last_observations: Any) -> Floats:
+        """Return ln(1 + d²), where d is the distance to the nearest, in the expert's units."""
+        distances, _ = self._tree.query(self.units.encoded(last_observations))
+        return np.asarray(np.log1p(distances**2))
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +138,12 @@ class ExpressionFeatures(Saveable):
 
     @classmethod
     def found(
-        cls, given: Any, expert: Trajectories, encoder: Encoder, names: Sequence[str]
+        cls,
+        given: Any,
+        expert: Trajectories,
+        aimless: Episodes,
+        encoder: Encoder,
+        names: Sequence[str],
     ) -> Self:
         texts: Iterable[tuple[str | None, Any]] = (
             given.items() if isinstance(given, Mapping) else [(None, text) for text in given]
@@ -120,9 +154,12 @@ class ExpressionFeatures(Saveable):
                 'Give features as expressions, such as {"effort": "action**2"}; as one function of '
                 'observations, actions and next observations; or as "neural".'
             )
-        steps = expert.observations, expert.actions, expert.next_observations
-        rows = _rows(encoder, names, *steps)
-        return cls(FeatureRecipe.found(products, lambda _: rows), encoder, tuple(names))
+        both = zip(expert.transitions, aimless.transitions, strict=True)
+        rows = _rows(encoder, names, *(a if a is None else np.concatenate([a, b]) for a, b in both))
+        # A policy may meet new categories. So each known one has a feature, and the new have none.
+        known = FeatureRecipe.found(products, lambda _: rows).categories
+        recipe = FeatureRecipe.found(products, lambda _: rows, {k: ("", *known[k]) for k in known})
+        return cls(replace(recipe, categories={}), encoder, tuple(names))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -143,8 +180,9 @@ class FunctionFeatures(Saveable):
     @classmethod
     def found(cls, function: OfSteps, expert: Trajectories) -> Self:
         held = UserFunction(_GIVE_AGAIN, function)
-        steps = expert.observations, expert.actions, expert.next_observations
-        return cls(tuple(_named_columns(held(*steps))), held)
+        if not (names := tuple(_named_columns(held(*expert.transitions)))):
+            raise InputError("The function gives no features. Return {name: column}.")
+        return cls(names, held)
 
     def __call__(self, observations: Any, actions: Any, next_observations: Any) -> Floats:
         columns = _named_columns(self.function(observations, actions, next_observations))
@@ -172,19 +210,26 @@ def _named_columns(given: Any) -> dict[str, Floats]:
 def features_for(
     given: Any,
     expert: Trajectories,
+    aimless: Episodes,
     encoder: Encoder,
     names: Sequence[str],
     rng: np.random.Generator,
 ) -> StepFeatures:
     """Return the features that `sampled_irl` was asked for."""
     if given is None:
-        return ExpertUnits.of(expert, encoder, names)
+        return ExpertUnits.of(expert, aimless, encoder, names)
     if isinstance(given, str) and given == "neural":
-        return NetworkFeatures.untrained(ExpertUnits.of(expert, encoder, names), rng)
+        return NetworkFeatures.untrained(ExpertUnits.of(expert, aimless, encoder, names), rng)
     if callable(given):
         return FunctionFeatures.found(given, expert)
     listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    return ExpressionFeatures.found(listed, expert, encoder, names)
+    return ExpressionFeatures.found(listed, expert, aimless, encoder, names)
+
+
+def default_units(features: StepFeatures) -> ExpertUnits | None:
+    """Return the default features among `features`, unless they are the user's own."""
+    inputs = features.inputs if isinstance(features, NetworkFeatures) else features
+    return inputs if isinstance(inputs, ExpertUnits) else None
 
 
 def _variables(encoder: Encoder, names: Sequence[str]) -> list[tuple[str, Any, int]]:
@@ -212,6 +257,8 @@ def _rows(encoder: Encoder, names: Sequence[str], seen: Any, taken: Any, followi
         actions |= {"action": table[:, 0]} if table.shape[1] == 1 else {}
 
     def column(name: str) -> Column:
+        if name in sources and name in actions:
+            raise InputError(f"{name!r} is the action, so give the observation another name.")
         if name in sources:
             batch, part, at = sources[name]
             return np.asarray(part.numbers(batch)[:, at])
@@ -229,7 +276,7 @@ def _rows(encoder: Encoder, names: Sequence[str], seen: Any, taken: Any, followi
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LearnedReward(Exportable):
+class LearnedReward(Exportable, WholeReward):
     """r(s, a, s') = `weights` · φ(s, a, s') + `constant`, for `train(env, reward=)`.
 
     Call it with arrays of observations, actions and next observations, a row for each step.
@@ -237,26 +284,44 @@ class LearnedReward(Exportable):
     Attributes:
         constant: Earned at each step, and so no longer once an episode has ended.
         discount: That under which it explains the expert, with an entropy weight of 1.
+        ending_weight: An episode that ends earns this times its unlikeness to the expert's
+            `endings`. Only the default and neural features have these.
     """
 
     features: StepFeatures
     weights: Floats
     constant: float
     discount: float
+    endings: Endings | None = None
+    ending_weight: float = 0.0
 
     @property
     def names(self) -> tuple[str, ...]:
         return self.features.names
 
     @property
-    def training_settings(self) -> dict[str, float]:
-        """What `train` takes by default along with this reward."""
+    def training_settings(self) -> dict[str, Any]:
         return {"discount": self.discount, "entropy": 1.0}
 
     def __call__(self, observations: Any, actions: Any, next_observations: Any) -> Floats:
         taken = None if actions is None else as_batch(actions)
         features = self.features(as_batch(observations), taken, as_batch(next_observations))
         return features @ self.weights + self.constant
+
+    def at_endings(self, last_observations: Any) -> Floats:
+        if self.endings is None:
+            return np.zeros(len(last_observations))
+        return self.ending_weight * self.endings.unlikeness(last_observations)
+
+    def check_space(self, observation_space: Any) -> None:
+        if isinstance(reader := default_units(self.features) or self.features, FunctionFeatures):
+            return
+        own = _layout(cast(ExpertUnits | ExpressionFeatures, reader).encoder)
+        if own != (given := _layout(Encoder.for_space(observation_space))):
+            raise InputError(
+                f"The reward is for observations of {listing(own)}, and this environment's have "
+                f"{listing(given)}. Wrap it so that they are the same."
+            )
 
     def with_features(self, function: OfSteps) -> Self:
         """Return a loaded reward with the function that its features came from."""
@@ -272,4 +337,14 @@ class LearnedReward(Exportable):
         return "A learned reward"
 
     def facts(self) -> dict[str, str]:
-        return {"Constant": number(self.constant, 4), "Discount": number(self.discount)}
+        facts = {"Constant": number(self.constant, 4), "Discount": number(self.discount)}
+        unlike = {"Ending unlike the expert": number(self.ending_weight, 4)}
+        return facts | (unlike if self.ending_weight else {})
+
+
+def _layout(encoder: Encoder) -> list[str]:
+    return [
+        (f"shape {part.shape}" if part.labels is None else counted(len(part.labels), "state"))
+        + (f" under {list(part.path)}" if part.path else "")
+        for part in encoder.parts
+    ]

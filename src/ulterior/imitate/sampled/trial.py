@@ -34,6 +34,7 @@ class RewardTrial(Exportable):
     policies: tuple[str, ...]
     gaps: Floats
     lengths: Floats
+    expert_length: float
     fresh: Training
 
     @property
@@ -63,6 +64,9 @@ class RewardTrial(Exportable):
             f"policy's feature gap is {gap[_FRESH]}. The fitted policy's is {gap[_FITTED]}{clone}, "
             f"and a random one's {gap[_RANDOM]}."
         )
+
+    def facts(self) -> dict[str, str]:
+        return {"The expert's mean length": number(self.expert_length, 4)}
 
     def caveats(self) -> list[str]:
         said = ["The demonstrations have no actions, so there is no clone to compare with."]
@@ -103,4 +107,6 @@ def try_reward(
     runs = [played(iteration, simulator, policy, 1) for policy in policies.values()]
     gaps = [matching.size(matching.target - matching.mean_totals(run)) for run in runs]
     lengths = [run.lengths.mean() for run in runs]
-    return RewardTrial(tuple(policies), np.array(gaps), np.array(lengths), fresh)
+    return RewardTrial(
+        tuple(policies), np.array(gaps), np.array(lengths), matching.mean_length, fresh
+    )

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from ulterior.core.files import FilePath
 from ulterior.core.text import counted, number
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.learn.adam import Adam
-from ulterior.learn.episodes import Episodes, OfSteps, UserFunction
+from ulterior.learn.episodes import Episodes, OfSteps, UserFunction, WholeReward, check_reward
 from ulterior.learn.policy_gradient.algorithms import (
     ALGORITHMS,
     KL_RADIUS,
@@ -189,12 +189,12 @@ class Training(Exportable):
             env: Needed only if the environment was not given by its id.
             steps: How many more. By default, what is left of the earlier budget.
             target_return: A new target. An earlier one holds until it has been reached.
-            reward: Needed only if it was a function, and this training was saved since.
+            reward: Needed only if it held a function, and this training was saved since.
         """
-        if reward is not None and self.reward is None:
+        if reward is not None and not _could_be(self.reward, reward):
             raise InputError(
-                "This training is on the environment's own reward. To go on with another, give "
-                "train its policy=."
+                "This training began on another reward. To go on with this one, give train its "
+                "policy=."
             )
         if target_return is None and not self.reached:
             target_return = self.target_return
@@ -371,14 +371,18 @@ def _is_near_best(batches: Floats) -> bool:
     return bool(means[-1] >= means[best] - chance)
 
 
-def _held(reward: Any) -> OfSteps | None:
+def _held(reward: OfSteps | None) -> OfSteps | None:
     """Return a reward in a form that can be saved with its training."""
-    if not (reward is None or callable(reward)):
-        remedy = " Use its .reward." * callable(getattr(reward, "reward", None))
-        raise InputError(f"A {type(reward).__name__} is not a reward, nor a function.{remedy}")
-    if isinstance(reward, Saveable) or reward is None:
-        return cast(OfSteps | None, reward)
+    if reward is None or isinstance(reward, WholeReward | UserFunction):
+        return reward
     return UserFunction("Give it again: resume(reward=).", reward)
+
+
+def _could_be(earlier: OfSteps | None, given: OfSteps) -> bool:
+    """Return whether a reward may be the one that a training began with. Functions cannot tell."""
+    if isinstance(earlier, WholeReward):
+        return isinstance(given, WholeReward) and np.array_equal(earlier.weights, given.weights)
+    return earlier is not None and callable(given) and not isinstance(given, WholeReward)
 
 
 def train(
@@ -414,8 +418,10 @@ def train(
         >>> train("CartPole-v1", policy="linear", target_return=475, seed=0).reached
         True
     """
-    chosen = Settings(algorithm, **getattr(reward, "training_settings", {}) | settings)
+    suited = reward.training_settings if isinstance(reward, WholeReward) else {}
+    chosen = Settings(algorithm, **suited | settings)
     with simulating(env, ray) as simulator:
+        check_reward(reward, simulator.observation_space)
         begun = replace(
             Training.begun(simulator, policy, hidden, chosen, seed), reward=_held(reward)
         )
