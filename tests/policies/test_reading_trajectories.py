@@ -100,7 +100,8 @@ def test_columns_are_chosen_and_renamed():
     log = {"run": ["a"] * 3, "t": [0.1, 0.05, 0.15], "who": ["me"] * 3, "fell": [0, 0, 1]}
     log |= {"q10": [1, 2, 3], "q2": [4, 5, 6], "v": [7, 8, 9], "u1": [1, 2, 3], "u0": [0, 0, 0]}
     columns = {"episode": "run", "step": "t", "terminated": "fell"}
-    found = read_trajectories(log, ["v", "q*"], "u*", columns=columns)
+    with pytest.warns(ul.UlteriorWarning, match="lacks the observation"):
+        found = read_trajectories(log, ["v", "q*"], "u*", columns=columns)
     assert (found.names, found.terminated.tolist()) == (("v", "q2", "q10"), [True])
     assert found.observations.tolist() == [[8, 5, 2], [7, 4, 1]]
     assert found.actions.tolist() == [[0, 2], [0, 1]]

@@ -172,7 +172,7 @@ def test_a_reward_from_endless_episodes_does_not_make_ending_tempting(pendulum):
 
         return Exit(gym.make("Pendulum-v1"))
 
-    fresh = learn.train(with_an_exit, reward=pendulum.reward, steps=60_000, seed=0)
+    fresh = learn.train(with_an_exit, reward=pendulum.reward, seed=0)
     assert learn.evaluate(with_an_exit, fresh.policy, 30, seed=0).lengths.mean() > 170
 
 
@@ -180,6 +180,95 @@ def test_equal_short_demonstrations_must_say_why_they_stop():
     shown = by_episode(learn.collect_episodes("CartPole-v1", balance, 3, seed=0))
     with pytest.raises(ul.InputError, match=r"has 49 steps.*--episodes cut or ended"):
         sampled_irl("CartPole-v1", [episode[:50] for episode in shown], seed=0)
+
+
+def lake(size=4):
+    return lambda: gym.make("FrozenLake-v1", is_slippery=False, map_name=f"{size}x{size}")
+
+
+ACROSS = [([0, 4, 8, 9, 13, 14, 15], [1, 1, 2, 1, 2, 2])]
+
+
+def test_a_goal_is_told_from_a_hole_by_the_policy_and_by_the_reward(tmp_path):
+    fit = sampled_irl(lake(), ACROSS, seed=0)
+    fit.reward.save(tmp_path / "reward")
+    reward = ul.load(tmp_path / "reward")
+    goal, hole = reward.at_endings(np.array([15, 5]))
+    assert (goal, hole) == (0, pytest.approx(reward.ending_weight * np.log(3)))
+    fresh = learn.train(lake(), reward=reward, steps=40_000, seed=0)
+    for policy in (fit.policy, fresh.policy):
+        assert learn.evaluate(lake(), policy, 100, seed=0).mean > 0.95
+
+
+def test_a_policy_that_falls_at_once_is_further_from_the_expert_than_one_that_lasts():
+    shown = learn.collect_episodes("CartPole-v1", balance, 1, seed=0)
+    fit = sampled_irl("CartPole-v1", shown, steps=30_000, seed=0)
+    assert learn.evaluate("CartPole-v1", fit.policy, 10, seed=0).mean > 475
+    matching = fit.iteration.matching
+    runs = [learn.collect_episodes("CartPole-v1", p, 5, seed=1) for p in (balance, lambda _: 0)]
+    lasting, falling = (matching.size(matching.target - matching.mean_totals(r)) for r in runs)
+    assert falling > np.log(500 / runs[1].lengths.mean()) > 3 * lasting
+
+
+def test_a_reward_on_which_fresh_policies_stall_is_corrected(pendulum):
+    # Moving costs so much that a new policy learns to hang still.
+    stalling = np.array([2.0, 0, 0, -1.0, -2.5, -4.0, 0, 0])
+    iterates = np.tile(stalling, (len(pendulum.iteration.iterates), 1))
+    iteration = dataclasses.replace(pendulum.iteration, iterates=iterates)
+    plain = dataclasses.replace(pendulum, iteration=iteration, correction=0.0, shortfall=None)
+    before, after = (
+        score(
+            "Pendulum-v1",
+            learn.train("Pendulum-v1", reward=fit.reward, steps=50_000, seed=0).policy,
+            swing_up,
+        )
+        for fit in (plain, plain.resume())
+    )
+    assert before < 0 < 0.9 < after
+
+
+def test_a_log_without_its_last_observation_has_not_ended():
+    whole = by_episode(learn.collect_episodes("CartPole-v1", balance, 3, seed=0))
+    fit = sampled_irl("CartPole-v1", [episode[:-1] for episode in whole], steps=1, seed=0)
+    assert not fit.iteration.matching.ended.any()
+    longer = sampled_irl("CartPole-v1", [np.vstack(whole)], steps=1, seed=0)
+    assert "1,502 steps, and only the 500 within" in " ".join(longer.caveats())
+
+
+def test_a_table_that_lacks_its_goal_says_so():
+    table = {"state": ACROSS[0][0][:-1], "action": ACROSS[0][1], "terminated": [0] * 5 + [1]}
+    with pytest.warns(ul.UlteriorWarning, match="in which an episode ended.*'next_state'"):
+        ul.io.read_trajectories(table)
+
+
+def test_categories_that_the_expert_never_met_have_lower_rewards():
+    fit = sampled_irl(lake(), ACROSS, {"cell": "category(next_state)"}, steps=5000, seed=0)
+    rewards = fit.reward(np.zeros(16, int), np.zeros(16, int), np.arange(16))
+    assert rewards[[13, 14, 15]].min() > rewards[[1, 3, 5, 7]].max()
+
+
+def test_rounding_in_a_number_that_the_expert_holds_still_changes_nothing():
+    still = np.tile([1.0, 0.0, 0.0], (201, 1))
+    noisy = still + 1e-7 * np.random.default_rng(0).normal(size=still.shape)
+    fits = [sampled_irl("Pendulum-v1", [each], steps=1, seed=0) for each in (still, noisy)]
+    np.testing.assert_allclose(fits[1].weights, fits[0].weights, atol=1e-3)
+
+
+def test_without_a_time_limit_episodes_are_cut_at_a_few_times_the_experts():
+    fit = sampled_irl("CliffWalking-v1", [[36, *range(24, 36), 47]], steps=2000, seed=0)
+    assert fit.steps < 4000
+
+
+def test_a_reward_is_refused_where_it_does_not_belong(pendulum):
+    fit = sampled_irl(lake(), ACROSS, steps=1, seed=0)
+    with pytest.raises(ul.InputError, match=r"reward is for observations of 16 states.* 64 states"):
+        learn.train(lake(8), reward=fit.reward)
+    with pytest.raises(ul.InputError, match=r"Use its \.reward"):
+        learn.evaluate(lake(), fit.policy, reward=fit)
+    training = learn.train("Pendulum-v1", reward=pendulum.reward, steps=1, seed=0)
+    for other in (dataclasses.replace(pendulum.reward, weights=-pendulum.weights), looked_up):
+        with pytest.raises(ul.InputError, match="began on another reward"):
+            training.resume(reward=other)
 
 
 @pytest.mark.parametrize("features", [None, "neural", ["x0", "next_x2**2"]])
@@ -253,6 +342,7 @@ def test_a_function_is_not_saved_and_can_be_given_again(tmp_path):
         ({"features": ["action**2"]}, "have no actions"),
         ({"features": [1, 2]}, "as expressions"),
         ({"features": lambda seen, *_: {"mean": seen.mean()}}, "feature 'mean' has shape"),
+        ({"features": lambda *_: {}}, "gives no features"),
         ({"names": ["a", "b"]}, "has 3 numbers"),
         ({"episodes": "short"}, "ended"),
         ({"entropy": 2}, "fixes the reward's units"),
@@ -273,7 +363,11 @@ def test_an_expert_who_cannot_be_matched_gets_no_confident_answer():
 def test_the_trial_tells_a_reward_that_teaches_from_one_that_does_not(pendulum):
     assert pendulum.tested().trial.teaches
     iteration = dataclasses.replace(pendulum.iteration, iterates=-pendulum.iteration.iterates)
-    assert not dataclasses.replace(pendulum, iteration=iteration).tested(steps=20_000).trial.teaches
+    assert (
+        not dataclasses.replace(pendulum, iteration=iteration, correction=0.0)
+        .tested(steps=20_000)
+        .trial.teaches
+    )
 
 
 def test_the_commands_from_a_table_to_a_page(cli, tmp_path):
@@ -281,13 +375,16 @@ def test_the_commands_from_a_table_to_a_page(cli, tmp_path):
     table = np.column_stack([shown.episodes, shown.observations, shown.actions])
     log, out = tmp_path / "log.csv", tmp_path / "fit"
     np.savetxt(log, table, "%g", ",", header="episode,x,v,angle,spin,action", comments="")
-    options = "--env", "CartPole-v1", "--features", "angle**2,abs(x)", "--episodes", "cut"
+    options = "--env", "CartPole-v1", "--features", "angle**2,drift=abs(x)", "--episodes", "cut"
     found = cli("irl", log, *options, "--steps", 30_000, "--out", out, "--json").json
-    assert found["feature"] == ["angle**2", "abs(x)"]
+    assert found["feature"] == ["angle**2", "drift"]
     assert found["weight"][0] < 0
     assert found["trial"]["policy"] == ["fitted", "fresh, on the reward", "clone", "random"]
     assert cli("evaluate", out, "--episodes", 10, "--json").json["mean_return"] > 400
     assert cli("irl", "--resume", out, "--steps", 1000, "--no-test", "--json").json["trial"] is None
+    assert (
+        cli("irl", "--resume", out, "--json").json["steps"] < found["steps"] + 5000
+    )  # Only tests.
     assert cli("report", out, "--out", tmp_path / "page.html").code == 0
     assert "Does the reward teach the behaviour?" in (tmp_path / "page.html").read_text()
     run = tmp_path / "run"

@@ -229,7 +229,7 @@ def _earlier(path: Path, settings: dict[str, Any]) -> "Training":
     if not isinstance(saved := ul.load(path), ul.learn.Training):
         raise InputError(f"{path} holds no training. To begin with its policy, use --start-from.")
     began = vars(saved.settings) | {"seed": saved.seed, "policy": saved.policy.family}
-    began["hidden"] = list(getattr(saved.policy.function, "sizes", ())[1:-1])
+    began["hidden"] = list(saved.policy.hidden)
     for name, value in settings.items():
         if began[name] != value:
             raise InputError(

@@ -122,7 +122,7 @@ dagger_round ulterior.imitate.cloning.dagger.Round observations steps actions me
     masks
 
 sampled_fit ulterior.imitate.sampled.irl.SampledFit policy iteration at_random budget stops_early
-    shortfall trial
+    shortfall trial correction
 sampled_iteration ulterior.imitate.sampled.iteration.Iteration matching training averaged closest
     iterates gaps by_chance gradient_squares
 sampled_matching ulterior.imitate.sampled.matching.Matching expert features expert_features scale

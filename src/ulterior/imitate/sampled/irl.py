@@ -21,9 +21,9 @@ from ulterior.imitate.sampled.iteration import Iteration, no_reward
 from ulterior.imitate.sampled.matching import ENDING, Matching
 from ulterior.imitate.sampled.rewards import LearnedReward, default_units, features_for
 from ulterior.imitate.sampled.trajectories import Trajectories
-from ulterior.imitate.sampled.trial import RewardTrial, played, try_reward
+from ulterior.imitate.sampled.trial import RewardTrial, played, teaches, try_reward
 from ulterior.learn.episodes import OfSteps
-from ulterior.learn.policy_gradient.training import Settings, Training
+from ulterior.learn.policy_gradient.training import Settings, Training, train
 from ulterior.learn.rollouts import collect_episodes
 from ulterior.learn.runs import reopened, run_until_finished
 from ulterior.learn.simulator import Environment, Recipe, Simulator, simulating
@@ -32,6 +32,8 @@ from ulterior.model.policies.parametric import HIDDEN, ParametricPolicy
 
 _MOST_STEPS = 3_000_000
 _AIMLESS_EPISODES = 8
+_MOST_STEPS_TO_REHEARSE, _REHEARSALS, _IN_A_ROW = 300_000, 9, 3
+_CORRECTION = 0.5  # Its length, as a share of the weights'.
 _LEAST_LIMIT, _LIMIT_IN_DEMONSTRATIONS = 100, 4  # For an environment that has no time limit.
 
 
@@ -43,6 +45,7 @@ class SampledFit(Exportable):
         at_random: The mean of each feature over an untrained policy's steps.
         budget: The most steps to take. If it `stops_early`, it takes fewer once it has settled.
         shortfall: The expert's standardised totals less those of `policy`; None if interrupted.
+        correction: What was added to the standardised weights, so that a fresh policy learns.
         trial: What `tested` found, if that was called.
     """
 
@@ -53,12 +56,13 @@ class SampledFit(Exportable):
     stops_early: bool
     shortfall: Floats | None = None
     trial: RewardTrial | None = None
+    correction: Floats | float = 0.0
 
     @cached_property
     def reward(self) -> LearnedReward:
         """The average of the weights so far, as a reward that can be saved and trained on."""
         matching = self.iteration.matching
-        weights, constant, ending = matching.in_own_units(self.iteration.average)
+        weights, constant, ending = matching.in_own_units(self.iteration.average + self.correction)
         if matching.shuns_ending:
             # An expert who never ends shows only that ending is bad. It is made at least as bad
             # as acting at random, or a new policy would end its episodes to escape the cost.
@@ -129,6 +133,8 @@ class SampledFit(Exportable):
             start = replace(start, budget=self.steps + _MOST_STEPS, stops_early=True)
         with self._reopened(env, ray) as simulator:
             fit = run_until_finished(start, simulator, checkpoint)._concluded(simulator)
+            if fit.stops_early and fit.converged and fit.steps <= _MOST_STEPS_TO_REHEARSE:
+                fit = fit._rehearsed(simulator)
         if checkpoint is not None:
             fit.save(checkpoint)
         if fit.stops_early and not fit.converged:
@@ -172,7 +178,12 @@ class SampledFit(Exportable):
     def updated(self, simulator: Simulator) -> Self:
         iteration = self.iteration.updated(simulator)
         return replace(
-            self, policy=iteration.closest, iteration=iteration, shortfall=None, trial=None
+            self,
+            policy=iteration.closest,
+            iteration=iteration,
+            shortfall=None,
+            trial=None,
+            correction=0.0,
         )
 
     def progress(self) -> tuple[str, str, float]:
@@ -188,6 +199,29 @@ class SampledFit(Exportable):
         return replace(
             self, policy=policies[best], shortfall=iteration.matching.target - totals[best]
         )
+
+    def _rehearsed(self, simulator: Simulator) -> Self:
+        """Correct the reward against fresh policies that it misleads (Abbeel and Ng, 2004).
+
+        The learner was led by weights that moved, past local optima in which a fresh one can stall.
+        """
+        iteration, matching = self.iteration, self.iteration.matching
+        fit, n_taught = self, 0
+        # With no bonus for exploring they stall more readily, so a reward that passes has a margin.
+        form: dict[str, Any] = {"policy": self.policy.family, "hidden": self.policy.hidden}
+        form |= {"steps": self.steps // 2, "exploration": 0}
+        for attempt in range(_REHEARSALS):
+            rng = np.random.default_rng([iteration.training.seed, 5, attempt])
+            fresh = train(simulator, reward=fit.reward, seed=rng, **form)
+            gap = matching.target - matching.mean_totals(
+                played(iteration, simulator, fresh.policy, 0)
+            )
+            if not teaches(matching.size(gap), self.gap, iteration.gaps[0]):
+                step = _CORRECTION * np.linalg.norm(iteration.average) / np.linalg.norm(gap)
+                fit, n_taught = replace(fit, correction=fit.correction + step * gap), 0
+            elif (n_taught := n_taught + 1) == _IN_A_ROW:
+                return fit
+        return self
 
     def _doubt(self) -> str:
         if self.iteration.is_close:
@@ -228,6 +262,8 @@ class SampledFit(Exportable):
         expert = self.iteration.matching.expert
         shown = f"{counted(len(expert), 'episode')}, {counted(len(expert.observations), 'step')}"
         facts = {"Demonstrations": shown, **self.reward.facts(), "Policy": self.policy.family}
+        if np.any(self.correction):
+            facts["Weights"] = "corrected, as fresh policies stalled on the plain average"
         return facts | {"Seed": str(self.iteration.training.seed)}
 
     def caveats(self) -> list[str]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ulterior.core.archive.file import Saveable
 from ulterior.core.types import Floats
-from ulterior.imitate.sampled.matching import LENGTH, Matching
+from ulterior.imitate.sampled.matching import ENDING, LENGTH, Matching
 from ulterior.learn.episodes import Episodes
 from ulterior.learn.policy_gradient.training import Training
 from ulterior.learn.simulator import Simulator
@@ -70,7 +70,8 @@ class Iteration(Saveable):
         totals = matching.totals(episodes, rows)
 
         # A gap that the expert's own luck could explain is not chased (Dudík and others, 2007).
-        gap, luck = matching.target - totals.mean(axis=0), _luck(matching, totals)
+        gap, spread = matching.target - totals.mean(axis=0), totals.std(axis=0, ddof=1)
+        luck = _luck(matching, spread)
         gradient = gap - np.clip(gap, -luck, luck)
         gradient_squares = self.gradient_squares + float(gradient @ gradient)
         change = self._step_size(gradient_squares) * gradient
@@ -82,7 +83,7 @@ class Iteration(Saveable):
             rewards -= min(rewards.mean(), 0)  # Or it would first learn to end the cost by falling.
         training = self.training.learned_from(replace(episodes, rewards=rewards), rng)
 
-        errors = np.hypot(luck, totals.std(axis=0, ddof=1) / np.sqrt(len(totals)))
+        errors = np.hypot(luck, spread / np.sqrt(len(totals)))
         gaps = np.append(self.gaps, matching.size(gap))
         return replace(
             self,
@@ -130,16 +131,13 @@ class Iteration(Saveable):
         return has_stalled and (self.is_close or len(self.gaps) >= _PATIENT_UPDATES)
 
 
-def _luck(matching: Matching, totals: Floats) -> Floats:
-    """Return the standard error of the expert's mean totals, by the spread of the policy's.
-
-    The spread is by the median, so as not to excuse what the policy only sometimes gets wrong.
-    """
-    deviations = np.abs(totals - np.median(totals, axis=0))
-    spread = np.minimum(1.48 * np.median(deviations, axis=0), totals.std(axis=0, ddof=1))
+def _luck(matching: Matching, spread: Floats) -> Floats:
+    """Return the standard error of the expert's mean totals, by the `spread` of the policy's."""
+    luck = spread / np.sqrt(len(matching.expert))
+    luck[ENDING] = 0  # Neither a goal nor lasting to the end is put down to luck.
     if not matching.ended.any():
-        spread[LENGTH] = 0  # Lasting to the end is never put down to luck.
-    return np.asarray(spread / np.sqrt(len(matching.expert)))
+        luck[LENGTH] = 0
+    return np.asarray(luck)
 
 
 def _averaged_with(

@@ -46,7 +46,8 @@ class RewardTrial(Exportable):
     @property
     def teaches(self) -> bool:
         """Whether the fresh policy closes most of the gap, and nearly as much as the fitted one."""
-        return self.closed[_FRESH] >= max(self.closed[_FITTED] - _SHORTFALL, 0.5)
+        gap = dict(zip(self.policies, self.gaps, strict=True))
+        return teaches(gap[_FRESH], gap[_FITTED], gap[_RANDOM])
 
     def table(self) -> Columns:
         columns = {"policy": self.policies, "feature_gap": self.gaps}
@@ -79,6 +80,11 @@ class RewardTrial(Exportable):
         return super().as_json() | {"teaches": self.teaches, "steps": self.fresh.steps}
 
 
+def teaches(fresh: float, fitted: float, random: float) -> bool:
+    """Return whether a fresh policy's feature gap is small, beside those of two others."""
+    return bool(fresh <= min(fitted + _SHORTFALL * random, 0.5 * random))
+
+
 def played(iteration: Iteration, simulator: Simulator, policy: Any, round: int) -> Episodes:
     """Return fresh episodes. In one `round`, they begin alike for every policy."""
     seed = np.random.default_rng([iteration.training.seed, 2, round])
@@ -95,7 +101,7 @@ def try_reward(
 ) -> RewardTrial:
     """Train a fresh policy on `reward`, and set it beside the fitted one, a clone and chance."""
     matching, expert = iteration.matching, iteration.matching.expert
-    form: dict[str, Any] = {"hidden": getattr(fitted.function, "sizes", ())[1:-1], "seed": rng}
+    form: dict[str, Any] = {"hidden": fitted.hidden, "seed": rng}
     fresh = train(simulator, policy=fitted.family, reward=reward, steps=steps, **form)
     policies: dict[str, Any] = {_FITTED: fitted, _FRESH: fresh.policy}
     if expert.actions is not None:

@@ -172,6 +172,11 @@ class ParametricPolicy(BatchedPolicy):
     parameters: Floats
 
     @property
+    def hidden(self) -> tuple[int, ...]:
+        """The width of each hidden layer."""
+        return tuple(getattr(self.function, "sizes", ())[1:-1])
+
+    @property
     def family(self) -> str:
         return {Lookup: "tabular", Linear: "linear", MLP: "neural"}[type(self.function)]
 
