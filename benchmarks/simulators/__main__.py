@@ -110,7 +110,7 @@ def held_out() -> None:
 def training() -> None:
     """The defaults of `train`, judged by fresh episodes of the policy as it draws."""
     budgets = {ENDLESS: 100_000, "LunarLander-v3": 300_000, "HalfCheetah-v5": 390_000}
-    for env_id, steps in (budgets | {"Hopper-v5": 1_500_000, "Taxi-v4": 100_000}).items():
+    for env_id, steps in (budgets | {"Taxi-v4": 100_000}).items():
         runs = [timed(partial(ul.learn.train, env_id, steps=steps, seed=seed)) for seed in SEEDS]
         count = 5000 if env_id == "Taxi-v4" else 30
         seen = [ul.learn.evaluate(env_id, run.policy, count, seed=10**6) for run, _ in runs]
@@ -121,4 +121,13 @@ def training() -> None:
             show("undelivered, of 5,000", ((each.lengths == 200).sum() for each in seen), "d")
 
 
-run_cases([pendulum, cartpole, cheetah, hopper, held_out, training])
+def training_hopper() -> None:
+    """The time until `train` confirms 2,500, within about five minutes' steps."""
+    for seed in SEEDS:
+        limits = {"steps": 5_500_000, "target_return": 2500, "seed": seed}
+        run, seconds = timed(partial(ul.learn.train, "Hopper-v5", **limits))
+        seen = ul.learn.evaluate("Hopper-v5", run.policy, 30, seed=10**6).mean
+        print(f"train, Hopper-v5: {seen:.0f} in {run.steps:,} steps, {seconds:.0f} s", flush=True)
+
+
+run_cases([pendulum, cartpole, cheetah, hopper, held_out, training, training_hopper])
