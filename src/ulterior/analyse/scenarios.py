@@ -15,8 +15,9 @@ from ulterior.core.exports import Columns, interval_columns
 from ulterior.core.progress import report
 from ulterior.core.text import listing, number
 from ulterior.core.types import Bools, Floats
-from ulterior.estimate.fit import Counterfactual, Fit, Outcome, Over
+from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import NUDGE, LinearFit
+from ulterior.estimate.outcomes import Counterfactual, Outcome, Over
 from ulterior.routes.model import RouteModel
 
 _Numbers: TypeAlias = Callable[[Floats], Floats]

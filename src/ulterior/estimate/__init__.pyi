@@ -1,15 +1,15 @@
 from .estimates import Estimate as Estimate
 from .estimation import FitSpecification as FitSpecification
 from .estimation import estimate as estimate
-from .fit import Counterfactual as Counterfactual
 from .fit import Fit as Fit
-from .fit import Outcome as Outcome
 from .linear_fit import LinearFit as LinearFit
 from .objective import Curvature as Curvature
 from .objective import Objective as Objective
 from .objective import Point as Point
 from .objective import Scores as Scores
 from .optimiser import Checkpoint as Checkpoint
+from .outcomes import Counterfactual as Counterfactual
+from .outcomes import Outcome as Outcome
 from .samples import Choices as Choices
 from .samples import Sample as Sample
 from .samples import Units as Units

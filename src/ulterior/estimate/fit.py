@@ -3,9 +3,9 @@
 A kind of fit answers the questions that it can. The others are refused here, with its reason.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -15,13 +15,11 @@ from ulterior.core.exports import Exportable
 from ulterior.core.text import counted, number
 from ulterior.core.types import Floats
 from ulterior.estimate.estimation import FitSpecification
+from ulterior.estimate.outcomes import Counterfactual, Member
 from ulterior.estimate.samples import Predictions, Sample, UnansweredError
 from ulterior.model.labels import Labels
 
 OTHER_DATA, OTHER_CHOICES = "were fitted to different data", "have different choices on offer"
-
-Over: TypeAlias = Literal["long-run", "episode", "demand", "discounted"]
-"""What shares and totals are taken over."""
 
 
 class Uses(NamedTuple):
@@ -33,44 +31,10 @@ class Uses(NamedTuple):
     expected: Floats
 
 
-class Outcome(NamedTuple):
-    """Named totals, the first of which is "value"; and columns for each state or link."""
-
-    totals: dict[str, float]
-    places: dict[str, Floats]
-    caveats: tuple[str, ...] = ()
-
-
-def named(prefix: str, names: Iterable[Any], values: Floats) -> dict[str, float]:
-    """Return totals for an `Outcome`: "share of" each action, or the "total" of each feature."""
-    return {f"{prefix} {name}": value for name, value in zip(names, values.tolist(), strict=True)}
-
-
 def totals_agree(ours: Any, theirs: Any) -> bool:
     """Return whether two fits' counts agree, in whatever order their labels were."""
     ours, theirs = np.sort(ours[ours > 0]), np.sort(theirs[theirs > 0])
     return bool(ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=1e-9))
-
-
-class Counterfactual(NamedTuple):
-    """The world as it was fitted and after a change, each as a function of the `parameters`.
-
-    Attributes:
-        parameters: The fitted weights, followed by whatever was fitted with them.
-        places: The header and the labels of the states or links, if outcomes have any.
-        behaviour: Gives the `policy`, or the route `model`, after the change.
-        nudged: If more than the weights are `uncertain`, yields the parameters after a step of a
-            given length along each axis of their covariance.
-    """
-
-    before: Callable[[Floats], Outcome]
-    after: Callable[[Floats], Outcome]
-    over: Over
-    parameters: Floats
-    places: Mapping[str, Any] = {}
-    behaviour: Callable[[Floats], dict[str, Any]] = lambda _: {}
-    nudged: Callable[[float], Iterable[Floats]] | None = None
-    uncertain: str = "the weights"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -189,6 +153,13 @@ class Fit(Exportable):
     def counterfactual(self, **changes: Any) -> Counterfactual:
         """Return the world before and after `changes`, which are its keyword arguments."""
         raise self.refusal("answer a what-if")
+
+    def members(self, parameters: Floats, observed: bool = False) -> Iterable[Member]:
+        """Return the kinds of decider that make up the population. By default all are alike.
+
+        If `observed`, shares are given what each was seen to do, and not only who they are.
+        """
+        return [Member(parameters, 1.0)]
 
     # Reporting.
 

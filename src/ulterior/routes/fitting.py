@@ -18,19 +18,21 @@ from ulterior.core.types import Bools, Floats
 from ulterior.estimate.conditioning import AS_GIVEN, Conditioning, Design
 from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.estimation import FitSpecification, estimate
-from ulterior.estimate.fit import OTHER_CHOICES, OTHER_DATA, Counterfactual, Fit, Uses, totals_agree
+from ulterior.estimate.fit import OTHER_CHOICES, OTHER_DATA, Fit, Uses, totals_agree
 from ulterior.estimate.inference import ErrorKind
 from ulterior.estimate.linear_fit import NUDGE, LinearFit, Unseen, largest_sizes
 from ulterior.estimate.objective import Objective
 from ulterior.estimate.optimiser import MAX_ITERATIONS
+from ulterior.estimate.outcomes import Counterfactual
 from ulterior.estimate.samples import Predictions, Sample, Units
 from ulterior.model.labels import LabelColumn, Labels
+from ulterior.routes.counterfactuals import counterfactual, quiet_flows
 from ulterior.routes.features import Offsets, RouteFeatures
 from ulterior.routes.likelihood import RouteLikelihood, design_of, feasible_start
 from ulterior.routes.model import RouteModel
 from ulterior.routes.network import Network, Place
 from ulterior.routes.results import Demand, Flows
-from ulterior.routes.samples import TripSample, counterfactual, quiet_flows
+from ulterior.routes.samples import TripSample
 from ulterior.routes.shards import StoredTrips, Tally, fingerprint, fingerprints_match, sharded
 from ulterior.routes.trips import Ends, Trips, reads_sampling_weights
 

@@ -13,9 +13,9 @@ from ulterior.core.arrays import positions_in, segment_of, sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.estimate.conditioning import Conditioning
-from ulterior.estimate.fit import Counterfactual, Outcome, Over, named
 from ulterior.estimate.joint import JointLikelihood
 from ulterior.estimate.linear_fit import LinearFit
+from ulterior.estimate.outcomes import Counterfactual, Outcome, Over, named
 from ulterior.imitate.maxent.counted_moves import CountedMoves
 from ulterior.imitate.maxent.decisions import tally
 from ulterior.imitate.maxent.objective import WeightObjective

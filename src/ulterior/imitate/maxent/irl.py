@@ -21,11 +21,11 @@ from ulterior.core.types import Floats
 from ulterior.estimate.conditioning import AS_GIVEN, Conditioning, Design
 from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.estimation import NoMaximumError, estimate, quietly
-from ulterior.estimate.fit import Counterfactual
 from ulterior.estimate.inference import ErrorKind
 from ulterior.estimate.linear_fit import LinearFit
 from ulterior.estimate.objective import MOST_WEIGHTS_FOR_MATRIX, finite_at
 from ulterior.estimate.optimiser import MAX_ITERATIONS
+from ulterior.estimate.outcomes import Counterfactual
 from ulterior.imitate.maxent.constant import (
     ConstantTest,
     constant_in,
