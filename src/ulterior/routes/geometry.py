@@ -85,7 +85,7 @@ def turn_sides(network: Network, need: str) -> Ints:
         raise InputError(f"{need} needs the links' shapes. {fault}")
     lines = link_lines(network, need)
     sides = _sides(network, lines, bool(network.degrees))
-    in_doubt = network.degrees is None and _might_be_degrees(lines)
+    in_doubt = network.degrees is None and might_be_degrees(lines)
     if in_doubt and (n_changed := np.sum(sides != _sides(network, lines, True))):
         warnings.warn(
             "The coordinates are taken as planar, since nothing says that they are degrees. If "
@@ -97,7 +97,7 @@ def turn_sides(network: Network, need: str) -> Ints:
     return sides
 
 
-def _might_be_degrees(lines: Lines) -> bool:
+def might_be_degrees(lines: Lines) -> bool:
     spans = np.abs(np.diff(lines.tips(), axis=1)).sum(axis=2)
     in_range = (np.abs(lines.points) <= [180, 90]).all()
     return bool(in_range and np.median(spans) < _LONG_LINK_IN_DEGREES)

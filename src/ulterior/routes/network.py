@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -55,6 +55,8 @@ class Network(Saveable):
         unreadable: For each column that could not be read, why. It is an error only if used.
         coordinates: Each node's longitude and latitude, or x and y; NaN if unknown.
         degrees: Whether those are longitude and latitude; None, which counts as not, if unstated.
+        crs: Their coordinate system, as a code or as well-known text. None for WGS 84's longitude
+            and latitude, and for a plane whose place on Earth is unknown.
         bend_start, bends: The points between each link's two nodes, if it is not straight.
         tips: Where each link's own line begins and ends, beside its nodes; NaN if it has none.
         centroids: Which nodes stand for zones. `given_turns` lets no route pass through them.
@@ -74,6 +76,7 @@ class Network(Saveable):
     bends: Floats | None = None
     tips: Floats | None = None
     degrees: bool | None = None
+    crs: ClassVar[str | None] = None
     centroids: Bools | None = None
     zones: Attribute | None = None
 
