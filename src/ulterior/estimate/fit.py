@@ -154,6 +154,14 @@ class Fit(Exportable):
         """Return the world before and after `changes`, which are its keyword arguments."""
         raise self.refusal("answer a what-if")
 
+    @property
+    def usual_over(self) -> str | None:
+        """What a what-if is taken over by default, if the model alone does not settle that."""
+        return None
+
+    def require_over(self, over: str) -> None:
+        """Raise if a what-if cannot be taken over this, for those who make up the population."""
+
     def members(self, parameters: Floats, observed: bool = False) -> Iterable[Member]:
         """Return the kinds of decider that make up the population. By default all are alike.
 

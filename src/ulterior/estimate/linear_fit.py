@@ -57,6 +57,14 @@ class LinearFit(Estimate, Fit):
         """Fit again from scratch, with another discount."""
         raise self.refusal("change its discount")
 
+    def with_parameters(self, parameters: Floats) -> Self:
+        """Return it with other weights, and then any other nuisance, only to predict with."""
+        weights, nuisance = np.split(parameters, [len(self.names)])
+        return replace(self, weights=weights, nuisance=nuisance if len(nuisance) else None)
+
+    def require_divisor(self, name: str) -> None:
+        """Raise if a ratio to this weight of the `base` has no mean over the population."""
+
     def log_probabilities(self, sample: Sample) -> Floats:
         """Return each observation's, in a sample of the `base`."""
         return sample.log_probabilities_of(self.weights, self.nuisance)
