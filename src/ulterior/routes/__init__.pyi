@@ -10,5 +10,7 @@ from .network import Network as Network
 from .results import Demand as Demand
 from .results import Flows as Flows
 from .results import Score as Score
+from .traces.simulation import simulate_traces as simulate_traces
+from .traces.traces import Traces as Traces
 from .trips import Ends as Ends
 from .trips import Trips as Trips
