@@ -23,11 +23,8 @@ def straight_road(n_links, metres=100.0):
 def test_near_links_are_those_that_a_fine_sampling_of_every_line_finds(radius):
     generator = np.random.default_rng(0)
     points = generator.uniform(-300, 300, (30, 1, 2)) + generator.normal(0, 60, (30, 4, 2))
-    points[0, 1:], points[1, :, 1], points[2, :, 0] = (
-        points[0, 0],
-        40,
-        -80,
-    )  # A dot; due east; north.
+    points[0, 1:] = points[0, 0]  # A link of no length.
+    points[1, :, 1], points[2, :, 0] = 40, -80  # Due east, and due north.
     lines = Lines(np.arange(0, 121, 4), points.reshape(-1, 2))
     fixes = generator.uniform(-400, 400, (150, 2))
     found = near_links(grid_of(lines, radius), fixes)

@@ -69,7 +69,8 @@ def near_links(grid: Grid, points: Floats) -> Candidates:
         start = np.zeros(len(part) + 1, np.int64)
         found = Candidates(start, np.empty(room, np.int32), np.empty(room), np.empty(room))
         _find_candidates(grid, part, found)
-        return Candidates(start, *(values[: start[-1]] for values in found[1:]))
+        count = start[-1]
+        return Candidates(start, found.links[:count], found.along[:count], found.distances[:count])
 
     points = np.ascontiguousarray(points)
     if len(points) <= _FIXES_IN_A_PART:

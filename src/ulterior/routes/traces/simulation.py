@@ -37,10 +37,8 @@ def simulate_traces(
             With "node", it runs from the first node to the last.
     """
     check_choice("ends", ends, ("link", "node"))
-    spacing, noise = (
-        check_positive("spacing", spacing),
-        check_positive("noise", noise, or_zero=True),
-    )
+    spacing = check_positive("spacing", spacing)
+    noise = check_positive("noise", noise, or_zero=True)
     unevenness = check_positive("unevenness", unevenness, or_zero=True)
     if check_share("correlation", correlation, ends=True) == 1:
         raise InputError("correlation is 1; give a number from 0 to below 1.")
@@ -48,14 +46,8 @@ def simulate_traces(
     lengths = lengths_of(lines)[trips.links]
     reached = np.append(0, np.cumsum(lengths))  # Along all the trips, put end to end.
     first, last = trips.start[:-1], trips.start[1:] - 1
-    shares = generator.random((2, len(trips))) * (ends == "link")
-    low, high = np.sort(
-        [
-            reached[first] + shares[0] * lengths[first],
-            reached[last + 1] - shares[1] * lengths[last],
-        ],
-        axis=0,
-    )
+    unseen = generator.random((2, len(trips))) * lengths[[first, last]] * (ends == "link")
+    low, high = np.sort([reached[first] + unseen[0], reached[last + 1] - unseen[1]], axis=0)
     start, gone = _distances(high - low, spacing, unevenness, generator)
     trip = segment_of(start)
     step = (np.searchsorted(reached, low[trip] + gone) - 1).clip(first[trip], last[trip])

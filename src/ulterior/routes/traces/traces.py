@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from ulterior.core.arrays import as_floats, members, offsets_of, segment_of
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Exportable
-from ulterior.core.frames import plain_array, same_rows
+from ulterior.core.frames import same_rows
 from ulterior.core.text import counted
 from ulterior.core.types import ArrayColumns, Floats, Ints
 from ulterior.model.demonstrations import WeightKind
@@ -64,10 +64,10 @@ class Traces(Exportable):
         """
         trip_ids, times, x, y = same_rows({"trip_ids": trip_ids, "times": times, "x": x, "y": y})
         labels, seconds = labels_of_rows("trip_ids", trip_ids), _seconds(times)
-        given = [as_floats("x", x), as_floats("y", y), *[seconds] * (seconds is not None)]
+        given = [as_floats("x", x), as_floats("y", y)] + ([] if seconds is None else [seconds])
         if any(np.shape(values) != labels.shape for values in given):
             raise InputError(f"Give a time, an x and a y for each of the {len(labels):,} fixes.")
-        table = np.column_stack(given)  # type: ignore[arg-type]
+        table = np.column_stack(given)
         if not len(rows := np.flatnonzero(np.isfinite(table).all(axis=1))):
             raise InputError("Give at least one fix that is not blank.")
         if (degrees or network.degrees) and (wild := np.abs(table[rows, 1]) > 90).any():
@@ -138,9 +138,8 @@ def counted_fixes(count: int) -> str:
 def _seconds(times: Any) -> Floats | None:
     if times is None:
         return None
-    array = plain_array(times)
-    if getattr(getattr(times, "dtype", None), "tz", None):  # As objects, unless it is asked.
-        array = np.asarray(times, "datetime64[ns]")
-    if array.dtype.kind == "M":
-        array = array - np.datetime64("1970-01-01")
-    return array / np.timedelta64(1, "s") if array.dtype.kind == "m" else as_floats("times", array)
+    kind = getattr(getattr(times, "dtype", None), "kind", None) or np.asarray(times).dtype.kind
+    if kind not in "mM":
+        return as_floats("times", times)
+    nanoseconds = np.asarray(times, f"{kind}8[ns]").view("m8[ns]")
+    return np.asarray(nanoseconds / np.timedelta64(1, "s"))
