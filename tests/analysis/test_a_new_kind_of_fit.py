@@ -17,10 +17,10 @@ from ulterior.estimate import (
     Curvature,
     FitSpecification,
     LinearFit,
-    Outcome,
     Point,
     Sample,
     Units,
+    World,
     estimate,
 )
 from ulterior.model.labels import LabelColumn, Labels
@@ -97,14 +97,18 @@ class LogitFit(LinearFit):
         return expit(np.outer(sample.rows["x"] @ self.weights, [-1, 1])).ravel()
 
     def counterfactual(self, x=None):
-        def outcome(x, weights):
-            value, share = np.logaddexp(0, x @ weights).mean(), expit(x @ weights).mean()
-            return Outcome({"value": value, "share of yes": share}, {})
-
         old = self.rows["x"]
-        new = old if x is None else x
-        worlds = (lambda at: outcome(old, at)), (lambda at: outcome(new, at))
-        return Counterfactual(*worlds, "episode", self.weights)
+        return Counterfactual(Doses(old), Doses(old if x is None else x), "episode", self.weights)
+
+
+@dataclass
+class Doses(World):
+    x: np.ndarray
+
+    def amounts(self, member):
+        odds = self.x @ member.parameters
+        means = {"value": np.logaddexp(0, odds).mean(), "share of yes": expit(odds).mean()}
+        return {name: member.share * mean for name, mean in means.items()}
 
 
 def logit(rows, specification):

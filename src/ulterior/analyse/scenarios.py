@@ -1,60 +1,71 @@
 """What if the weights, the features or the dynamics were different?"""
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from scipy.special import expit, logit
 
+from ulterior.analyse.forecasts import Forecast, Numbers, Reweighting, within_bounds
 from ulterior.analyse.results import Analysis
-from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError
-from ulterior.core.exports import Columns, interval_columns
-from ulterior.core.progress import report
-from ulterior.core.text import listing, number
-from ulterior.core.types import Bools, Floats
+from ulterior.core.exports import Columns, interval_columns, n_rows
+from ulterior.core.text import listing, number, suggestion
+from ulterior.core.types import Floats, Ints
 from ulterior.estimate.fit import Fit
-from ulterior.estimate.linear_fit import NUDGE, LinearFit
-from ulterior.estimate.outcomes import Counterfactual, Outcome, Over
+from ulterior.estimate.outcomes import Outcome, Over
 from ulterior.routes.model import RouteModel
+from ulterior.routes.network import Network
 
-_Numbers: TypeAlias = Callable[[Floats], Floats]
-
-_MOST_WEIGHTS_FOR_INTERVALS = 200
-_STEP_IN_ERRORS = 1e-3
-_WHEN = {"long-run": "in the long run", "episode": "in an episode", "demand": "over all trips"}
+_POINTS_SHOWN = 25
+_WHEN = {
+    "long-run": "in the long run",
+    "episode": "in an episode",
+    "observed": "in the observed situations",
+    "demand": "over all trips",
+}
 _MEANINGS = {
-    "long-run": "long-run rates for each decision, since episodes never end",
-    "episode": "expected in one whole episode, with no step discounted",
+    "long-run": "long-run rates for each decision",
+    "episode": "expected in one whole episode or trip, with no step discounted",
+    "step": "expected at each step; shares and means are among those who decide then",
+    "observed": "for each observed decision in its own state, or over the observed trips",
     "demand": "over all the demand",
 }
+_OF_WORTH = ("value", "welfare")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class WhatIf(Analysis):
-    """Totals before and after a change, and the difference, each with its interval.
-
-    The value is the soft value at the start, or a trip's mean expected utility.
+class Comparison(Analysis):
+    """Quantities before and after a change, and the difference, each with its interval.
 
     Attributes:
-        over: What the shares, totals and occupancies are taken over: the "long-run", as rates for
-            each decision; one "episode"; or the "demand". Only an older file has "discounted".
-        places: The same for each state's occupancy and value, or for each link's flow.
-        policy: After the change, for a fit of steps; and `model`, for one of trips.
+        over: What the shares, totals and occupancies are taken over; see `what_if`. Only an older
+            file has "discounted".
+        along: If each quantity has many rows, the column that tells them apart; and `leading`, the
+            quantities that a summary or a plot shows.
     """
 
-    places: Analysis
-    policy: Any = None
-    model: RouteModel | None = None
     over: Over = "discounted"
+    along: str | None = None
+    leading: tuple[str, ...] = ()
+
+    def curve(self, quantity: str) -> dict[str, Any]:
+        """Return the table's rows for "value", "welfare", "share of ACTION", "total FEATURE"…"""
+        rows = rows_of(self["quantity"], [quantity])
+        return {header: self[header][rows] for header in self.columns}
 
     def shown_rows(self, table: Columns) -> Columns:
         """Each interval stands in one column, beside its figure."""
-        rows = super().shown_rows(table)
+        rows = table
+        if self.along is not None:
+            curves = [rows_of(table["quantity"], [name]) for name in self.leading]
+            strides = (each[:: -(-len(each) // _POINTS_SHOWN)] for each in curves)
+            kept = np.concatenate([*strides])
+            rows = {header: np.asarray(values)[kept] for header, values in table.items()}
+        else:
+            rows = super().shown_rows(table)
         sure = next(header for header in rows if header.startswith("low_")).removeprefix("low_")
-        shown = {"quantity": rows["quantity"]}
+        shown = {header: rows[header] for header in ("quantity", self.along) if header}
         for figure, prefix in (("before", "before_"), ("after", "after_"), ("change", "")):
             shown[figure] = [number(value, 4) for value in rows[figure]]
             if f"{prefix}low_{sure}" in rows:
@@ -65,12 +76,36 @@ class WhatIf(Analysis):
                 ]
         return shown
 
-    def change(self, quantity: str) -> float:
-        """Return the change in a row of the table: "value", "share of ACTION", "total FEATURE"."""
-        return float(self["change"][list(self.columns["quantity"]).index(quantity)])
+    def as_json(self) -> dict[str, Any]:
+        return super().as_json() | {"over": self.over}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class WhatIf(Comparison):
+    """The result of `what_if`.
+
+    The value is the value function at the start, or a trip's logsum, as a mean over deciders.
+
+    Attributes:
+        places: The same for each state's occupancy and value, or for each link's flow.
+        policy: After the change, for a fit of steps; and `model`, for one of trips.
+        members: In their place, the policy or model of each of a few groups or classes; and for
+            any population of travellers, its `network`.
+    """
+
+    places: Analysis
+    policy: Any = None
+    model: RouteModel | None = None
+    members: tuple[Any, ...] = ()
+    network: Network | None = None
+
+    def change(self, quantity: str) -> Any:
+        """Return the change in a quantity, as `curve` names it: a number, or one for each step."""
+        changes = self.curve(quantity)["change"]
+        return changes if self.along and quantity not in _OF_WORTH else float(changes[0])
 
     def as_json(self) -> dict[str, Any]:
-        return super().as_json() | {"over": self.over, "places": self.places.table()}
+        return super().as_json() | {"places": self.places.table()}
 
 
 def what_if(
@@ -78,78 +113,159 @@ def what_if(
     *,
     weights: Mapping[str, float] | None = None,
     scale: Mapping[str, float] | None = None,
+    shift: Mapping[str, float] | None = None,
+    per: str | None = None,
+    show: str | Sequence[str] | None = None,
     level: float = 0.95,
     **changes: Any,
 ) -> WhatIf:
     """Solve the model again after a change, and say how behaviour and value move.
 
-    Shares and totals are long-run rates where episodes never end, and otherwise for one episode.
+    In a population of groups, classes or random weights, each member is changed and solved for.
     Intervals carry the error in the weights and in any counted transitions, by the delta method. A
     question whose answer depends on weights that the data did not fix is refused.
 
     Args:
         weights: New values for some weights, by name.
         scale: Factors on some weights: {"price": 2} doubles a price.
-        columns: For a model file: new values of columns, as "cost * 1.1" or {"cost": "cost + 2"}.
+        shift: Amounts to add to some weights, as a subsidy does.
+        per: A feature, such as a price, in whose units to give the change in "welfare": each
+            member's change in value, over the size of its own weight. A gain is above 0.
+        show: The quantities to keep in the table, by default all.
+        over: What shares and totals are taken over: the "long-run", an "episode", each "step", or
+            the "observed" states. By default the long run where episodes never end, or else an
+            episode, or all the "demand".
+        steps: How many steps to count: from the start, or in the long run.
+        columns: New values of a model file's columns, of features or of links' attributes, as
+            "cost * 1.1" or {"cost": "cost + 2"}.
         features: For steps: new values of some features by name, or of all as an array.
         transitions: For steps: an `MDP` with the same states, or an array laid out likewise.
         start: For steps: the start distribution, if not the MDP's or the episodes'.
         close, attributes: For trips: as for `RouteModel.changed`.
         demand: For trips: who travels where, if not the fitted trips.
     """
-    fit = LinearFit.checked(fit)
-    fit.require_sound()
-    worlds = fit.counterfactual(**_checked_changes(fit, changes))
-    weights, scale = ({} if each is None else dict(each.items()) for each in (weights, scale))
-    changed = _reweighting(fit, weights, scale)
+    forecast = Forecast.of(fit, changes, per)
+    worlds, changed = forecast.worlds, Reweighting.of(fit, weights, scale, shift)
 
-    def outcomes(at: Floats) -> tuple[Outcome, Outcome]:
-        return worlds.before(at), worlds.after(changed(at))
+    def outcomes(at: Floats) -> list[Outcome]:
+        return [forecast.outcome(worlds.before, at), forecast.outcome(worlds.after, at, changed)]
 
     def numbers(at: Floats) -> Floats:
-        return _numbers(*outcomes(at))
+        return np.array([each.numbers() for each in outcomes(at)])
 
-    like, afterwards = outcomes(worlds.parameters)
-    here = _numbers(like, afterwards)
-    is_loose = _loose_levels(fit, worlds, numbers, here, like)
-    reach = fit.critical_value(level) * _errors(fit, worlds, numbers, here)
-    names, levels = list(like.totals), np.where(is_loose, np.nan, here[:2])
-    columns = {"before": levels[0], "after": levels[1], "change": here[2]}
-    columns |= interval_columns(here[2] - reach[2], here[2] + reach[2], level)
-    for when, values, its_reach in zip(("before", "after"), levels, reach, strict=False):
-        ends = interval_columns(*_within_bounds(values, its_reach, like), level)
-        columns |= {f"{when}_{header}": end for header, end in ends.items()}
-
-    notes = list(dict.fromkeys(like.caveats + afterwards.caveats))
-    notes += ["Where a level is blank, the data fix only its change."] * bool(is_loose.any())
-    if fit.covariance is None or len(fit.names) > _MOST_WEIGHTS_FOR_INTERVALS:
-        notes += [f"Intervals need a covariance, of at most {_MOST_WEIGHTS_FOR_INTERVALS} weights."]
-    notes += [f"The intervals allow for error in {worlds.uncertain}, not in the model's form."]
-    by_place = {header: values[len(names) :] for header, values in columns.items()}
+    like, afterwards = outcomes(forecast.parameters)
+    along, names = next(iter(worlds.steps), None), [*like.totals]
+    table: dict[str, Any] = {"quantity": names}
+    if along:  # The value is that at the first step.
+        steps = worlds.steps[along]
+        table["quantity"] = names + [name for name in like.curves for _ in steps]
+        table[along] = np.append([steps[0]] * len(names), np.tile(steps, len(like.curves)))
+    kept, count = rows_of(table["quantity"], show), n_rows(table)
+    here = np.array([like.numbers(), afterwards.numbers()])
+    columns, notes = compared(forecast, numbers, here, like.sizes(), level)
+    by_place = {header: values[count:] for header, values in columns.items()}
+    table |= {header: values[:count] for header, values in columns.items()}
+    statement = _statement(table, kept, worlds.over, along, per, level)
+    table = {header: np.asarray(values)[kept] for header, values in table.items()}
     return WhatIf(
         heading="What if?",
-        statement=_statement(names, here[0], here[2], reach[2], worlds.over),
-        about={"Shares and totals": _MEANINGS[worlds.over]},
-        columns={"quantity": names} | {k: v[: len(names)] for k, v in columns.items()},
-        notes=(*notes, *fit.caveats()),
+        statement=statement,
+        about=meaning_of(worlds.over, changes.get("steps")),
+        columns=table,
+        notes=(*dict.fromkeys(like.caveats + afterwards.caveats), *notes),
         over=worlds.over,
+        along=along,
+        leading=leading_in(table, show) if along else (),
         places=_by_place(worlds.places, list(like.places), by_place),
-        **worlds.behaviour(changed(worlds.parameters)),
+        **forecast.behaviour(changed),
     )
 
 
-def _checked_changes(fit: Fit, changes: dict[str, Any]) -> dict[str, Any]:
-    """Return the changes that were given, or raise if the fit does not take one."""
-    given = {
-        k: v for k, v in changes.items() if v is not None and not (k == "close" and not np.size(v))
+def compared(
+    forecast: Forecast, numbers: Numbers, here: Floats, sizes: list[tuple[str, int]], level: float
+) -> tuple[dict[str, Floats], list[str]]:
+    """Return the columns of a `Comparison`, and its caveats.
+
+    Args:
+        numbers: Gives a row before the change and a row after it, which are `here` at the fit.
+        sizes: The name and the length of each run in those rows.
+    """
+
+    def with_change(rows: Floats) -> Floats:
+        return np.array([*rows, rows[1] - rows[0]])
+
+    def all_three(at: Floats) -> Floats:
+        return with_change(numbers(at))
+
+    here, (names, lengths) = with_change(here), zip(*sizes, strict=True)
+    # A small entry of a column is judged against the column's largest.
+    largest = np.fmax.reduceat(np.abs(here).max(axis=0), np.cumsum([0, *lengths[:-1]]))
+    is_loose = forecast.loose(all_three, here, np.repeat(largest, lengths))
+    forecast.require_fixed(is_loose[2])
+    is_welfare = np.repeat([name == "welfare" for name in names], lengths)
+    levels = np.where(is_loose[0] | is_welfare, np.nan, here[:2])
+    errors, sure = forecast.errors(all_three, here), forecast.critical_value(level)
+    reach, notes = sure * errors.own, []
+    ends = here[2] + np.outer([-1, 1], reach[2])
+    if (firmness := 1 - (sure * errors.of_divisor) ** 2) > 0:
+        # Fieller's interval for a ratio, which leans toward what a smaller divisor would give.
+        lean = sure**2 * errors.with_divisor[2, is_welfare]
+        width = np.sqrt(lean**2 + firmness * reach[2, is_welfare] ** 2)
+        ends[:, is_welfare] = here[2, is_welfare] + (np.outer([-1, 1], width) - lean) / firmness
+    elif firmness <= 0:
+        ends[:, is_welfare] = [[-np.inf], [np.inf]]
+        notes += [f"The weight of {forecast.per} might be zero, so welfare has no finite interval."]
+    columns = {"before": levels[0], "after": levels[1], "change": here[2]}
+    columns |= interval_columns(ends[0], ends[1], level)
+    for when, values, its_reach in zip(("before", "after"), levels, reach, strict=False):
+        low, high = within_bounds(values, its_reach, sizes)
+        columns |= {f"{when}_{key}": end for key, end in interval_columns(low, high, level).items()}
+    notes += ["Where a level is blank, the data fix only its change."] * bool(is_loose[0].any())
+    return columns, [*notes, *forecast.caveats()]
+
+
+def meaning_of(over: Over, steps: int | None) -> dict[str, str]:
+    """Return the fact that says what a table's rows are taken over."""
+    limited = {
+        "long-run": f"long-run rates, with totals and counts for {steps} decisions",
+        "episode": f"expected in the first {steps} steps, with none discounted",
     }
-    taken = inspect.signature(fit.counterfactual).parameters
-    if (unknown := [name for name in given if name not in taken]) and "changes" not in taken:
+    return {"Shares and totals": (limited if steps else {}).get(over, _MEANINGS[over])}
+
+
+def rows_of(quantities: Any, wanted: str | Sequence[str] | None) -> Ints:
+    """Return the rows that hold the wanted quantities, by default all."""
+    if not wanted:
+        return np.arange(len(quantities))
+    wanted, known = (
+        [wanted] if isinstance(wanted, str) else wanted,
+        [*map(str, dict.fromkeys(quantities))],
+    )
+    if unknown := [name for name in wanted if name not in known]:
         raise InputError(
-            f"A what-if on this fit cannot change {unknown[0]!r}. It takes "
-            f"{listing(['weights', 'scale', *taken], 10)}."
+            f"There is no quantity {unknown[0]!r}.{suggestion(unknown[0], known)} They are "
+            f"{listing(map(repr, known), 12)}."
         )
-    return given
+    return np.flatnonzero(np.isin(quantities, wanted))
+
+
+def leading_in(table: Columns, show: str | Sequence[str] | None) -> tuple[str, ...]:
+    """Return the quantities that were asked for, or else the share or total that moves most."""
+    if show:
+        return (show,) if isinstance(show, str) else tuple(show)
+    return (str(table["quantity"][_most_moved(table, by_curve=True)]),)
+
+
+def _most_moved(table: Columns, by_curve: bool) -> int:
+    """Return the row that moves most for its size; or of curves, the share that moves furthest."""
+    names, before, change = (np.asarray(table[key]) for key in ("quantity", "before", "change"))
+    sizes = np.maximum(np.abs(before), np.abs(before + change)).clip(1e-300)
+    # Rounding, in what is all but 0, must not lead.
+    moves = np.nan_to_num(np.where(np.abs(change) < 1e-12, 0, np.abs(change) / sizes))
+    if by_curve and (is_share := np.char.startswith(names, "share of")).any():
+        # Of two that move alike, as when there are only two, the rarer says more.
+        moves = np.where(is_share, np.nan_to_num(np.abs(change)) * (1 + 1e-6 * moves), -0.5)
+    return int(np.where(np.isin(names, _OF_WORTH), -1, moves).argmax())
 
 
 def _by_place(labels: Mapping[str, Any], kinds: list[str], columns: dict[str, Floats]) -> Analysis:
@@ -170,93 +286,30 @@ def _by_place(labels: Mapping[str, Any], kinds: list[str], columns: dict[str, Fl
     )
 
 
-def _reweighting(
-    fit: LinearFit, weights: Mapping[str, float], scale: Mapping[str, float]
-) -> Callable[[Floats], Floats]:
-    if both := sorted({*weights} & {*scale}):
-        raise InputError(f"Give {both[0]!r} a new weight or a factor, not both.")
-    factors, shifts = np.ones(len(fit.names)), np.zeros(len(fit.names))
-    given = [fit.position(name) for name in weights]
-    factors[given], shifts[given] = 0, as_floats("weights", list(weights.values()))
-    factors[[fit.position(name) for name in scale]] = as_floats("scale", list(scale.values()))
-    if not np.isfinite(factors + shifts).all():
-        raise InputError("New weights and factors must be finite numbers.")
-    return lambda at: np.append(factors * at[: len(factors)] + shifts, at[len(factors) :])
+def _statement(
+    table: Columns, kept: Ints, over: Over, along: str | None, per: str | None, level: float
+) -> str:
+    names, before, change = table["quantity"], table["before"], table["change"]
+    low, high = (table[header] for header in interval_columns(0, 0, level))
 
-
-def _numbers(before: Outcome, after: Outcome) -> Floats:
-    """Return every number before the change, after it, and their difference."""
-    old, new = (
-        np.concatenate([[*each.totals.values()], *each.places.values()]) for each in (before, after)
-    )
-    return np.array([old, new, new - old])
-
-
-def _errors(fit: LinearFit, worlds: Counterfactual, numbers: _Numbers, here: Floats) -> Floats:
-    """Return each number's standard error, from its change along each axis of the covariance."""
-    if fit.covariance is None or len(fit.names) > _MOST_WEIGHTS_FOR_INTERVALS:
-        return np.full(here.shape, np.nan)
-    nudged: Iterable[Floats] = fit.weights + _STEP_IN_ERRORS * fit.error_axes().T
-    if worlds.nudged:
-        nudged = worlds.nudged(_STEP_IN_ERRORS)
-    variances = np.zeros(here.shape)
-    for done, at in enumerate(nudged):
-        report("Finding intervals", f"direction {done + 1}")
-        variances += ((numbers(at) - here) / _STEP_IN_ERRORS) ** 2
-    return np.sqrt(variances)
-
-
-def _within_bounds(values: Floats, reach: Floats, like: Outcome) -> tuple[Floats, Floats]:
-    """Return intervals that keep a share between 0 and 1, and a count above 0.
-
-    Those are symmetric in the log odds and in the log, where the delta method is also truer.
-    """
-    names = [*like.totals, *like.places]
-    lengths = [1] * len(like.totals) + [len(column) for column in like.places.values()]
-    is_share = np.repeat([name.startswith("share of") for name in names], lengths)
-    is_count = np.repeat([name in ("decisions", "occupancy", "flow") for name in names], lengths)
-    is_share, is_count = is_share & (values > 0) & (values < 1), is_count & (values > 0)
-    ends = values + np.outer([-1, 1], reach)
-    counts, shares = values[is_count], values[is_share]
-    with np.errstate(over="ignore"):
-        ends[:, is_count] = counts * np.exp(np.outer([-1, 1], reach[is_count] / counts))
-    widths = np.outer([-1, 1], reach[is_share] / (shares * (1 - shares)))
-    ends[:, is_share] = expit(logit(shares) + widths)
-    return ends[0], ends[1]
-
-
-def _loose_levels(
-    fit: LinearFit, worlds: Counterfactual, numbers: _Numbers, here: Floats, like: Outcome
-) -> Bools:
-    """Return which numbers the data do not fix, and raise if any change is among them."""
-    if (unseen := fit.unseen_direction()) is None:
-        return np.zeros(here.shape[1], np.bool_)
-    # A small entry of a column is judged against the column's largest.
-    edges = np.cumsum([0, *[1] * len(like.totals), *map(len, like.places.values())])
-    largest = np.fmax.reduceat(np.abs(here).max(axis=0), edges[:-1])
-    tolerance = NUDGE * unseen.precision * np.repeat(largest + 1e-2, np.diff(edges))
-    at = worlds.parameters.copy()
-    at[: len(unseen.direction)] += NUDGE * unseen.direction
-    moved = np.abs(numbers(at) - here) > tolerance
-    if moved[2].any():
-        raise unseen.refusal(fit)
-    return np.asarray(moved[0])
-
-
-def _statement(names: list[str], before: Floats, change: Floats, reach: Floats, over: Over) -> str:
     def movement(at: int) -> str:
-        within = f" ± {number(reach[at], 2)}" * bool(reach[at] > 0)
+        if abs(change[at]) <= max(1e-9 * np.nan_to_num(abs(before[at])), 1e-12):
+            return ""
+        reach = (high[at] - low[at]) / 2 * (names[at] != "welfare")
+        within = f" ± {number(reach, 2)}" * bool(reach > 0)
         return f"{'rises' if change[at] > 0 else 'falls'} by {number(abs(change[at]), 4)}{within}"
 
-    relative = np.abs(change / np.maximum(np.abs(before), np.abs(before + change)).clip(1e-300))
-    relative[np.abs(change) < 1e-12] = 0  # Else rounding, in what is all but 0, would lead.
-    moved = np.nan_to_num(relative[: len(names)]) > 1e-9
-    if not moved.any():
+    shown = {key: np.asarray(table[key])[kept] for key in ("quantity", "before", "change")}
+    most = int(kept[_most_moved(shown, by_curve=bool(along))])
+    moved = "" if names[most] in _OF_WORTH else movement(most)
+    if not (moved or movement(0)):
         return "Nothing changes."
-    said = f"The value {movement(0)}." if moved[0] else "The value stays the same."
-    if moved[1:].any():
-        most = 1 + int(np.nanargmax(relative[1 : len(names)]))
-        was = number(before[most], 4)
+    said = f"The value {movement(0) or 'stays the same'}."
+    if per is not None and movement(0):
+        within = f" ({number(low[1], 3)} to {number(high[1], 3)})" * bool(high[1] > low[1])
+        said += f" In units of {per}, welfare {movement(1)}{within}."
+    if moved and along:
+        said += f" The {names[most]} moves most at {along} {table[along][most]}:"
+    elif moved:
         said += f" For its size, the {names[most]} {_WHEN[over]} moves most:"
-        said += f" from {was} it {movement(most)}."
-    return said
+    return said + f" from {number(before[most], 4)} it {moved}." * bool(moved)

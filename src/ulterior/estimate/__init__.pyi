@@ -9,7 +9,9 @@ from .objective import Point as Point
 from .objective import Scores as Scores
 from .optimiser import Checkpoint as Checkpoint
 from .outcomes import Counterfactual as Counterfactual
+from .outcomes import Member as Member
 from .outcomes import Outcome as Outcome
+from .outcomes import World as World
 from .samples import Choices as Choices
 from .samples import Sample as Sample
 from .samples import Units as Units

@@ -1,12 +1,18 @@
 """What a counterfactual is made of: two worlds, their outcomes, and those who live in them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
 from ulterior.core.types import Floats
 
-Over: TypeAlias = Literal["long-run", "episode", "demand", "discounted"]
+Over: TypeAlias = Literal["long-run", "episode", "step", "observed", "demand", "discounted"]
 """What shares and totals are taken over."""
+
+Amounts: TypeAlias = dict[str, Any]
+"""Numbers and arrays that add up over a population. One of them is the "value"."""
 
 
 class Member(NamedTuple):
@@ -22,34 +28,64 @@ class Member(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """Named totals, the first of which is "value"; and columns for each state or link."""
+    """Named totals, the first of which is "value"; and columns for each state or link, or step."""
 
     totals: dict[str, float]
-    places: dict[str, Floats]
+    places: Mapping[str, Floats] = {}
     caveats: tuple[str, ...] = ()
+    curves: Mapping[str, Floats] = {}
+
+    def sizes(self) -> list[tuple[str, int]]:
+        """Return the name and the length of each part of `numbers`."""
+        columns = [*self.curves.items(), *self.places.items()]
+        return [(name, 1) for name in self.totals] + [(name, len(of)) for name, of in columns]
+
+    def numbers(self) -> Floats:
+        """Return the totals, the curves and the places, end to end."""
+        totals = [*self.totals.values()]
+        return np.concatenate([totals, *self.curves.values(), *self.places.values()])
 
 
-def named(prefix: str, names: Iterable[Any], values: Floats) -> dict[str, float]:
-    """Return totals for an `Outcome`: "share of" each action, or the "total" of each feature."""
-    return {f"{prefix} {name}": value for name, value in zip(names, values.tolist(), strict=True)}
+def named(prefix: str, names: Iterable[Any], values: Floats) -> dict[str, Any]:
+    """Return parts of an `Outcome`: "share of" each action, or the "total" of each feature."""
+    return {f"{prefix} {name}": value for name, value in zip(names, values, strict=True)}
+
+
+class World(ABC):
+    """A model in which deciders with any parameters can be put."""
+
+    @abstractmethod
+    def amounts(self, member: Member) -> Amounts:
+        """Return what this member adds to the population's sums, in proportion to its share."""
+
+    def outcome(self, amounts: Amounts) -> Outcome:
+        """Return what follows from those sums, such as ratios. By default they are the totals."""
+        return Outcome(amounts)
+
+    def behaviour(self, parameters: Floats) -> dict[str, Any]:
+        """Return a member's `policy`, or its route `model`."""
+        return {}
 
 
 class Counterfactual(NamedTuple):
-    """The world as it was fitted and after a change, each as a function of the `parameters`.
+    """The world as it was fitted, and after a change.
 
     Attributes:
         parameters: The fitted weights, followed by whatever was fitted with them.
         places: The header and the labels of the states or links, if outcomes have any.
-        behaviour: Gives the `policy`, or the route `model`, after the change.
+        steps: Likewise for the steps of their curves.
+        by_observation: Whether the worlds take a share for each observation. If not, they are
+            given its mean.
         nudged: If more than the weights are `uncertain`, yields the parameters after a step of a
-            given length along each axis of their covariance.
+            given length along each axis of their covariance: first along the weights' own.
     """
 
-    before: Callable[[Floats], Outcome]
-    after: Callable[[Floats], Outcome]
+    before: World
+    after: World
     over: Over
     parameters: Floats
     places: Mapping[str, Any] = {}
-    behaviour: Callable[[Floats], dict[str, Any]] = lambda _: {}
+    steps: Mapping[str, Any] = {}
+    by_observation: bool = False
     nudged: Callable[[float], Iterable[Floats]] | None = None
     uncertain: str = "the weights"

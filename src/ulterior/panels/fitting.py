@@ -96,7 +96,7 @@ def predict(
     )
     with shared_columns(columns):  # The model's own entries may name columns that are not needed.
         found = record.read(fit, rows, form, False)
-    rewards = record.features.of(record.model, found).rewards(fit.weights)
+    rewards = fit.extended(record.features.of(record.model, found)).rewards(fit.weights)
     policy = soft_value_iteration(
         found.mdp.replace(discount=fit.mdp.discount, pair_rewards=rewards)
     ).policy

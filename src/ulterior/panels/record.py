@@ -1,6 +1,6 @@
 """What a fit keeps of its model file, by which it reads new rows and answers what-ifs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from ulterior.imitate.maxent.steps import StepsInNewStates
 from ulterior.io.steps.logs import StepFormat
 from ulterior.io.tables.sources import TableSource
 from ulterior.model.demonstrations import Demonstrations
-from ulterior.model.expressions import Expression, is_text, parse, split_outside
+from ulterior.model.expressions import Expression, is_text
 from ulterior.model.features import Features
 from ulterior.model.mdp import MDP
 from ulterior.model.recipe import check_spelled_as
@@ -94,21 +94,20 @@ class Panel(Saveable):
         fitted = self.space, fit.mdp, fit.demonstrations
         return read_states(panel, self.model, form, fitted, with_choices)
 
-    def changed(
-        self, mdp: MDP, columns: Mapping[str, Any] | Sequence[str] | str
-    ) -> tuple[MDP, Features]:
+    @cached_property
+    def changeable(self) -> list[str]:
+        """The columns that the features or the options on offer depend on."""
+        used = (
+            self.model.meaning(name) for _, each in self.model.of_choices() for name in each.names
+        )
+        return [name for name in dict.fromkeys(used) if name not in ("action", *TIMES)]
+
+    def changed(self, mdp: MDP, changes: Mapping[str, Expression]) -> tuple[MDP, Features]:
         """Return a fit's `mdp` and its features after a change to some columns.
 
         The states stay the same. In one-shot choices, options may come and go.
-
-        Args:
-            columns: As {"cost": "cost * 1.1"}, "cost = cost * 1.1", or just "cost * 1.1".
         """
-        used = [
-            self.model.meaning(name) for _, each in self.model.of_choices() for name in each.names
-        ]
-        used = [name for name in dict.fromkeys(used) if name not in ("action", *TIMES)]
-        changes = _changes(columns)
+        used = self.changeable
         for name, expression in changes.items():
             for each in [name, *expression.names] if self.model.variables else [name]:
                 known = used if each is name else [*self.variables, "action"]
@@ -129,21 +128,3 @@ class Panel(Saveable):
 
     def __repr__(self) -> str:
         return f"Panel({listing(each.name for each in self.model.variables) or 'one-shot choices'})"
-
-
-def _changes(given: Mapping[str, Any] | Sequence[str] | str) -> dict[str, Expression]:
-    if isinstance(given, Mapping):
-        return {name: parse(str(value)) for name, value in given.items()}
-    changes: dict[str, Expression] = {}
-    for text in [given] if isinstance(given, str) else given:
-        *written, value = split_outside(text, r"(?<![<>=!])=(?!=)")
-        expression = parse(value.strip())
-        names = [name.strip().strip("`") for name in written] or expression.names
-        if len(names) != 1 or (not written and expression.kind == "comparison"):
-            raise InputError(
-                f"{text!r} does not say which column changes. Write cost = cost * 1.1."
-            )
-        if name_key(names[0]) in map(name_key, changes):
-            raise InputError(f"{text!r} changes {names[0]} a second time. Join the two in one.")
-        changes[names[0]] = expression
-    return changes

@@ -1,47 +1,90 @@
 """Counterfactuals on a network: a demand, loaded before and after a change."""
 
 import warnings
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
-from ulterior.core.types import Floats
-from ulterior.estimate.outcomes import Counterfactual, Outcome, named
+from ulterior.core.types import Bools, Floats
+from ulterior.estimate.outcomes import Amounts, Counterfactual, Member, Outcome, Over, World, named
+from ulterior.estimate.samples import UnansweredError
 from ulterior.routes.model import RouteModel
 from ulterior.routes.results import Demand, Flows
 
+_NO_MEANING = {
+    "long-run": "Every trip ends at its destination, so there is no long run. Ask for the demand.",
+    "step": "A traveller chooses a whole route by its sum of rewards, with no clock, so trips have "
+    "no steps in common to be added up. Ask for the demand, whose flows are by link.",
+}
 
-def counterfactual(fitted: RouteModel, changed: RouteModel, demand: Demand) -> Counterfactual:
-    """Return the traffic under both models. Values are averaged over the pairs that both serve."""
+
+def counterfactual(
+    fitted: RouteModel,
+    changed: RouteModel,
+    demand: Demand,
+    *,
+    is_observed: bool = True,
+    over: Over | None = None,
+) -> Counterfactual:
+    """Return the traffic under both models. Values are averaged over the pairs that both serve.
+
+    `is_observed` says whether the demand is that of the fitted trips, in their order.
+    """
+    if (over := over or "demand") in _NO_MEANING:
+        raise UnansweredError(_NO_MEANING[over])
+    check_choice("over", over, ("demand", "episode", "observed"))
+    if over == "observed" and not is_observed:
+        raise InputError("The observed trips leave no demand to choose.")
     before, after = (quiet_flows(model, demand).pairs for model in (fitted, changed))
     served = np.isfinite(before["expected_utility"] + after["expected_utility"])
     if not before["demand"][served].any():
         raise InputError("After this change, no route serves any of the demand.")
-    unserved = float(before["demand"][~served].sum())
-    lost = (
-        f"No route serves a demand of {unserved:,.10g}. It makes no flow, and is not in the value."
-    )
-
-    def at(model: RouteModel, weights: Floats) -> RouteModel:
-        return replace(model, weights=np.append(weights, model.weights[len(weights) :]))
-
-    def outcome(model: RouteModel, weights: Floats) -> Outcome:
-        flows = quiet_flows(at(model, weights), demand)
-        value = np.average(flows.pairs["expected_utility"][served], 0, before["demand"][served])
-        totals = named("total", flows.features, np.array(list(flows.features.values())))
-        places = {"flow": flows.links["flow"]}
-        return Outcome({"value": float(value)} | totals, places, (lost,) * bool(unserved))
-
+    demand = replace(demand, demands=before["demand"])
+    unit = demand.demands.sum() if over == "episode" else 1.0
     return Counterfactual(
-        before=partial(outcome, fitted),
-        after=partial(outcome, changed),
-        over="demand",
-        parameters=fitted.weights,
+        _Traffic(fitted, demand, served, unit),
+        _Traffic(changed, demand, served, unit),
+        over,
+        fitted.weights,
         places={"link_id": fitted.network.links.values},
-        behaviour=lambda weights: {"model": at(changed, weights)},
+        by_observation=is_observed,
     )
+
+
+@dataclass(frozen=True)
+class _Traffic(World):
+    """A demand on a network. Totals and flows are for each `unit` of it."""
+
+    model: RouteModel
+    demand: Demand
+    served: Bools
+    unit: float
+
+    def amounts(self, member: Member) -> Amounts:
+        demand, served = self.demand, self.served
+        own = replace(demand, demands=member.share * demand.demands)
+        flows = quiet_flows(self.behaviour(member.parameters)["model"], own)
+        value = flows.pairs["expected_utility"][served] @ own.demands[served]
+        return {
+            "value": value / demand.demands[served].sum(),
+            "totals": np.array(list(flows.features.values())),
+            "flow": flows.links["flow"],
+        }
+
+    def outcome(self, amounts: Amounts) -> Outcome:
+        unserved = float(self.demand.demands[~self.served].sum())
+        lost = f"No route serves a demand of {unserved:,.10g}."
+        lost += " It makes no flow, and is not in the value."
+        totals = named("total", self.model.features.names, amounts["totals"] / self.unit)
+        places = {"flow": amounts["flow"] / self.unit}
+        return Outcome({"value": amounts["value"]} | totals, places, (lost,) * bool(unserved))
+
+    def behaviour(self, parameters: Floats) -> dict[str, Any]:
+        weights = np.append(parameters, self.model.weights[len(parameters) :])
+        return {"model": replace(self.model, weights=weights)}
 
 
 def quiet_flows(model: RouteModel, demand: Demand) -> Flows:

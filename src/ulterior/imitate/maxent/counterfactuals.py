@@ -1,184 +1,194 @@
-"""Counterfactuals in an MDP: what follows from some weights, before and after a change."""
+"""Counterfactuals in an MDP: the fitted world, that after a change, and the errors of both."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 from scipy import sparse
 
 from ulterior.core.arrays import positions_in, segment_of, sums_by
+from ulterior.core.checks import check_choice, check_count
 from ulterior.core.errors import InputError
+from ulterior.core.text import listing, name_key, suggestion
 from ulterior.core.types import Bools, Floats, Ints
-from ulterior.estimate.conditioning import Conditioning
 from ulterior.estimate.joint import JointLikelihood
 from ulterior.estimate.linear_fit import LinearFit
-from ulterior.estimate.outcomes import Counterfactual, Outcome, Over, named
+from ulterior.estimate.outcomes import Counterfactual, Over
+from ulterior.estimate.samples import UnansweredError
 from ulterior.imitate.maxent.counted_moves import CountedMoves
-from ulterior.imitate.maxent.decisions import tally
 from ulterior.imitate.maxent.objective import WeightObjective
+from ulterior.imitate.maxent.steps import StepFit
+from ulterior.imitate.maxent.worlds import Start, StepWorld, observed_states, start_of
+from ulterior.model.changes import Changes, parse_changes
 from ulterior.model.checking.alignment import is_labelled
-from ulterior.model.demonstrations import Demonstrations, Occupancy
+from ulterior.model.demonstrations import Demonstrations
+from ulterior.model.expressions import Column, Expression, Rows, take
 from ulterior.model.features import Features
-from ulterior.model.labels import Labels
+from ulterior.model.labels import LabelColumn
 from ulterior.model.mdp import MDP
 from ulterior.plan.chains import can_finish
-from ulterior.plan.occupancies import LongRun, whole_episode
-from ulterior.plan.soft.finite import FiniteSweeps
-from ulterior.plan.soft.kernels import Cells
-from ulterior.plan.soft.sweeps import SoftValues, Sweeps
-from ulterior.plan.soft_values import soft_policy, solve_or_raise, sweeps_for
+from ulterior.plan.occupancies import check_steps
 
 _ERROR_MOVES = 40  # They give the transitions' own part of a standard error to about a tenth.
 _MOVES_FOR_DESIGN_EFFECT = 8
-_UNSETTLED = (
-    "The policy never, or all but never, moves between some parts of the model, so its rates "
-    "depend on the start. They are those that hold for millions of steps from there."
-)
-
-
-class Start(NamedTuple):
-    """The steps and the states at which episodes begin, and the chance of each such beginning."""
-
-    steps: Ints
-    states: Ints
-    chances: Floats
+_MOST_STEPS_UNASKED = 200
 
 
 def counterfactual(
-    old: MDP, features: Features, weights: Floats, new_features: Any, transitions: Any, start: Start
+    fit: StepFit,
+    rewards: Callable[[Features, Floats], Floats],
+    weights: Floats,
+    *,
+    features: Any,
+    transitions: Any,
+    start: Any,
+    columns: Changes | None,
+    over: Over | None,
+    steps: int | None,
 ) -> Counterfactual:
-    """Return the fitted world, and that with some features or the transitions replaced."""
-    new = _changed_mdp(old, transitions)
-    order = np.arange(old.n_states) if new is old else new.states.find(old.states.values)
-    if new.n_states != old.n_states or (order < 0).any():
-        raise InputError("The new transitions must have the same states as the fitted ones.")
-    new_start = start._replace(states=order[start.states])
-    if (at_first := start.chances * (start.steps == 0)).any():
-        # This also checks that each such state offers something.
-        new = new.replace(start=sums_by(new_start.states, at_first, new.n_states) / at_first.sum())
-    if new.final_values is None and old.final_values is not None:
-        new = new.replace(final_values=old.final_values[order.argsort()])
-    endless = _never_ends(start, can_finish(old)) or _never_ends(new_start, can_finish(new))
-    over: Over = "long-run" if endless else "episode"
-    both = old.actions.union(new.actions), over, (old.can_end or new.can_end) and not endless
-    before = _World(old, features, start, np.arange(old.n_states), *both)
-    changed = _changed_features(features, old.offered, new, order.argsort(), new_features)
-    carried = None if transitions is None else _carried_over(old, new, order)
-    after = _World(new, changed, new_start, order, *both, carried)
-    places = {"state": old.states.values}
-    return Counterfactual(before.outcome, after.outcome, over, weights, places, after.behaviour)
+    """Return the fitted world, and that after a change; see `what_if` for the keywords.
 
-
-@dataclass(frozen=True)
-class _World:
-    """An MDP and its features. `order` puts its states in the order of the fitted MDP's.
-
-    `actions` and `over` speak for both worlds, so that their outcomes have the same rows. If
-    the transitions are new, `carried` gives their probabilities from the fitted ones.
+    `rewards` gives each pair's, from any features and some `weights`.
     """
+    old, fitted, shown = fit.mdp, fit.features, fit.demonstrations
+    if fitted is None or shown is None:
+        raise InputError("This file holds no features or demonstrations. Fit the reward again.")
+    if changes := parse_changes(columns or ()):
+        if features is not None or transitions is not None:
+            raise InputError("Columns cannot change beside new features or transitions.")
+        features, transitions = _after_columns(fit, fitted, changes)
+    if over == "observed" and (start is not None or steps is not None):
+        raise InputError("The observed states leave no start or steps to choose.")
+    begin = observed_states(old, shown) if over == "observed" else start_of(old, shown, start)
+    new, order, new_begin = _changed_mdp(old, transitions, begin)
+    endless = begin.never_ends(can_finish(old)) or new_begin.never_ends(can_finish(new))
+    over, span = _checked_over(fit, begin, endless, over, steps)
+    can_end = (old.can_end or new.can_end) and not endless
+    before = StepWorld(
+        mdp=old,
+        features=fitted,
+        rewards=rewards,
+        n_weights=len(weights),
+        start=begin,
+        order=np.arange(old.n_states),
+        actions=old.actions.union(new.actions),
+        over=over,
+        span=span,
+        counts_decisions=(over == "episode" and can_end)
+        or (over == "step" and (can_end or bool(np.ptp(begin.steps)))),
+        variables=_unchanged_variables(fit, changes) if over == "step" else {},
+    )
+    after = replace(
+        before,
+        mdp=new,
+        features=_changed_features(fitted, old.offered, new, order.argsort(), features),
+        start=new_begin,
+        order=order,
+        carried=None if transitions is None else _carried_over(old, new, order),
+    )
+    places = {**fit.variables, "state": old.states.values}
+    clock = _clock(fit, span) if span and over == "step" else {}
+    return Counterfactual(before, after, over, weights, places, clock, by_observation=True)
 
-    mdp: MDP
-    features: Features
-    start: Start
-    order: Ints
-    actions: Labels
-    over: Over
-    can_end: bool
-    carried: Callable[[Floats], Floats] | None = None
-    _long_run: LongRun = field(default_factory=LongRun)
 
-    def outcome(self, parameters: Floats) -> Outcome:
-        mdp, solved, (keys, chances) = self.mdp, self._solved(parameters), self._sources
-        masses, caveats = self._visits(solved.sweeps)
-        deciding = mdp.pairs.actions >= 0
-        if self.over == "long-run":
-            masses = masses / masses[deciding].sum()
-        feature_totals, masses = self.features.totals(masses), np.atleast_2d(masses).sum(axis=0)
-        actions = self.actions.find(mdp.actions.values)[mdp.pairs.actions[deciding]]
-        uses = sums_by(actions, masses[deciding], len(self.actions))
-        totals = {"value": float(chances @ solved.values[np.searchsorted(self._cells, keys)])}
-        totals |= {"decisions": float(uses.sum())} if self.can_end else {}
-        totals |= named("share of", self.actions, uses / (uses.sum() or 1))
-        totals |= named("total", self.features.names, feature_totals)
-        places = {
-            "occupancy": mdp.pairs.sum_by_state(masses),
-            "value": solved.values[: mdp.n_states],
-        }
-        if mdp.built_from is not None:  # A state that comes only later has no value as a start.
-            is_late = mdp.built_from > self.start.steps.min()
-            places["value"] = np.where(is_late, np.nan, places["value"])
-        return Outcome(totals, {k: v[self.order] for k, v in places.items()}, caveats)
-
-    def behaviour(self, parameters: Floats) -> dict[str, Any]:
-        solved, weights = self._solved(parameters), parameters[: len(self.features)]
-        mdp = solved.sweeps.mdp.replace(pair_rewards=self.features.rewards(weights))
-        return {"policy": soft_policy(mdp, solved)}
-
-    def _solved(self, parameters: Floats) -> SoftValues:
-        (weights, fitted), probabilities = np.split(parameters, [len(self.features)]), None
-        if len(fitted):
-            probabilities = self.carried(fitted) if self.carried else fitted
-        return solve_or_raise(
-            self._sweeps, self.features.rewards(weights), self._cells, probabilities
+def _checked_over(
+    fit: StepFit, start: Start, endless: bool, over: Over | None, steps: int | None
+) -> tuple[Over, range | None]:
+    """Return what the totals are taken over, and the steps if those are limited."""
+    mdp, shown, first = fit.mdp, fit.demonstrations, int(start.steps.min())
+    over = over or ("long-run" if endless else "episode")
+    check_choice("over", over, ("long-run", "episode", "step", "observed"))
+    if over == "episode" and endless and steps is None:
+        raise UnansweredError(
+            "These episodes never end, so their totals are infinite. Ask for the long run, or for "
+            "a number of steps."
         )
-
-    @cached_property
-    def _sources(self) -> Cells:
-        (steps, states, chances), width = self.start, np.int64(self.mdp.n_states)
-        return Cells(*tally(steps * width + states, chances, (steps.max() + 1) * width))
-
-    @cached_property
-    def _cells(self) -> Ints:
-        """Every state at the earliest start, and then the later starts."""
-        width, keys = np.int64(self.mdp.n_states), self._sources.keys
-        earliest = np.arange(width) + self.start.steps.min() * width
-        return np.append(earliest, keys[keys > earliest[-1]])
-
-    def _visits(self, sweeps: Sweeps) -> tuple[Floats, tuple[str, ...]]:
-        """Return each pair's visits, of which none is discounted, and what limits their meaning."""
-        mdp, finishing, steps = sweeps.mdp, self._can_finish, self.start.steps
-        if isinstance(sweeps, FiniteSweeps):
-            staggered = (
-                f"Episodes begin as those in the data do, at times {steps.min():,} to "
-                f"{steps.max():,}, and run to the horizon. Each counts from its own beginning."
-            )
-            flows = sweeps.flows(self._sources, discounted=False)
-            return np.maximum(flows, 0), (staggered,) * bool(
-                np.ptp(steps) and mdp.pair_transitions.nnz
-            )
-        start = sums_by(self.start.states, self.start.chances, mdp.n_states)
-        if _never_ends(self.start, finishing):
-            shares = self._long_run.shares(mdp, sweeps.policy_at(0), start)
-            return shares, () if self._long_run.is_settled else (_UNSETTLED,)
-        masses = whole_episode(mdp, sweeps.policy_at(0) * finishing[mdp.pairs.states], start)
-        if finishing.all() or (trapped := 1 - float(masses @ mdp.ending)) <= 1e-9:
-            return masses, ()
-        return masses, (
-            f"Some episodes ({trapped:.2%}) reach a state such as "
-            f"{mdp.states[finishing.argmin()]!r}, from which none can end. Shares and totals "
-            "count them only until then.",
-        )
-
-    @cached_property
-    def _can_finish(self) -> Bools:
-        return can_finish(self.mdp)
-
-    @cached_property
-    def _sweeps(self) -> Sweeps:
-        """Kept, since each solve then starts from the last, at weights that are all but equal."""
-        return sweeps_for(self.mdp)
+    if over == "step" and mdp.horizon is None and not mdp.pair_transitions.nnz:
+        raise UnansweredError("A one-shot choice leads to no next state, so there is no next step.")
+    if over == "long-run" and steps is not None:
+        return over, range(check_count("steps", steps))
+    if steps is None and over == "step":
+        is_log = isinstance(shown, Demonstrations) and shown.ordered
+        longest = int(np.diff(vars(shown)["offsets"]).max()) if is_log else _MOST_STEPS_UNASKED
+        steps = mdp.horizon or min(longest, _MOST_STEPS_UNASKED)
+    if steps is None:
+        return over, None
+    check_steps(mdp, steps)
+    return over, range(first, min(first + steps, mdp.horizon or steps))
 
 
-def nudged_with_transitions(
-    fit: LinearFit, objective: WeightObjective, conditioning: Conditioning, step: float
-) -> Iterator[Floats]:
+def _clock(fit: StepFit, span: range) -> dict[str, Ints]:
+    """With a horizon, steps go by the log's own name and numbers: Age, from 16."""
+    form = getattr(fit.step_format, "form", fit.step_format) if fit.mdp.horizon else None
+    header = getattr(form, "columns", {}).get("step") or "step"
+    return {header: np.array(span) + (getattr(form, "first_step", None) or 0)}
+
+
+def _unchanged_variables(fit: StepFit, changes: Mapping[str, Expression]) -> dict[str, Floats]:
+    """Return the numeric variables of the states, but those that the features see differently."""
+    return {
+        name: values
+        for name, values in fit.variables.items()
+        if values.dtype.kind in "iuf" and name_key(name) not in map(name_key, changes)
+    }
+
+
+def _after_columns(
+    fit: StepFit, features: Features, changes: Mapping[str, Expression]
+) -> tuple[Features, MDP | None]:
+    """Return new features, and any new MDP. A name that is no model file's column is a feature."""
+    record: Any = fit.step_format
+    columns = {*map(name_key, getattr(record, "changeable", ()))}
+    if hasattr(record, "changed") and any(
+        name_key(name) in columns or name not in features.names for name in changes
+    ):
+        mdp, features = record.changed(fit.mdp, changes)
+        features = cast(Any, fit).extended(features)  # Only linear fits have model files.
+        return features, None if mdp.pairs.same_as(fit.mdp.pairs) else mdp
+    steps = (_evaluated(features.at(step), changes) for step in range(features.n_steps or 1))
+    return Features.of_steps(features.pairs, steps, list(changes), True), None
+
+
+def _evaluated(features: Features, changes: Mapping[str, Expression]) -> Floats:
+    """Return each pair's new values of some features, from its old ones, its state and action."""
+    pairs = features.pairs
+    labelled = {
+        "state": LabelColumn(pairs.states, pairs.state_labels),
+        "action": LabelColumn(pairs.actions, pairs.action_labels),
+    }
+
+    def feature(name: str) -> Floats:
+        if name not in (names := features.names):
+            hint = suggestion(name, names)
+            raise InputError(f"There is no feature {name!r}.{hint} They are {listing(names, 12)}.")
+        return features.for_pairs(features.matrix[:, [names.index(name)]] @ np.ones(1))
+
+    def column(name: str) -> Column:
+        return labelled[name] if name in labelled and name not in features.names else feature(name)
+
+    def values(name: str, expression: Expression) -> Floats:
+        found = feature(name)
+        # A terminal state has no action, and a rule that asks for one leaves it alone.
+        at = np.flatnonzero((pairs.actions >= 0) | ("action" not in expression.names))
+        rows = Rows(len(at), lambda of: take(column(of), at), lambda row: place(at[row]))
+        found[at] = expression.numbers(rows)
+        return found
+
+    def place(pair: Any) -> str:
+        return f"at {pairs.describe(pair)}"
+
+    return np.column_stack([values(*change) for change in changes.items()])
+
+
+def nudged_with_transitions(fit: LinearFit, step: float) -> Iterator[Floats]:
     """Yield the weights and probabilities, moved by `step` along each axis of their covariance.
 
     Along the weights' own axes the transitions follow. The other axes move the transitions alone.
     """
+    objective: Any = fit.maximand(conditioning := fit.conditioning())
     decisions, origin = objective.rewards.decisions, conditioning.inward(fit.weights)
     moves = CountedMoves(decisions.mdp).steered(objective.solved(origin))
     joint = JointLikelihood(objective, moves, origin, conditioning.inward(fit.error_axes()), fit.l2)
@@ -209,10 +219,6 @@ def nudged_with_transitions(
     yield from (nudged(widening * move) for move in alone)
 
 
-def _never_ends(start: Start, finishing: Bools) -> bool:
-    return not finishing[start.states].any()
-
-
 def _carried_over(old: MDP, new: MDP, order: Ints) -> Callable[[Floats], Floats] | None:
     """Return what lets each row of new transitions that equals a counted one vary as that does."""
     before, after = old.pair_transitions, new.pair_transitions
@@ -235,35 +241,26 @@ def _carried_over(old: MDP, new: MDP, order: Ints) -> Callable[[Floats], Floats]
     return lambda fitted: np.where(kept, old.with_probabilities(fitted).entries[found], after.data)
 
 
-def start_of(mdp: MDP, shown: Demonstrations | Occupancy, given: Any = None) -> Start:
-    """Return the start that is given, or the MDP's own, or else those of the episodes."""
-    if given is not None or mdp.start is not None or not isinstance(shown, Demonstrations):
-        chances = mdp.start_distribution(given)
-        if mdp.built_from is not None and (late := (chances > 0) & (mdp.built_from > 0)).any():
-            raise InputError(
-                f"start: state {mdp.states[late.argmax()]!r} comes only later in the panel, so "
-                "its future from the first step was not built. Start where some episode does."
-            )
-        states = np.flatnonzero(chances)
-        return Start(0 * states, states, chances[states])
-    first: Ints = np.arange(shown.n_steps)
-    if goes_on := bool(mdp.pair_transitions.nnz):  # Otherwise each choice stands alone.
-        first = shown.offsets[:-1][np.diff(shown.offsets) > 0]
-    weights = np.ones(len(first)) if shown.weights is None else shown.weights[first]
-    steps = shown.steps[first] * bool(mdp.horizon)
-    kept = (weights > 0) & (steps < (mdp.horizon or 1))
-    if goes_on and len(first) == shown.n_steps:  # Single draws: the later ones are no beginnings.
-        kept &= steps == steps[kept].min()
-    return Start(steps[kept], shown.states[first[kept]], weights[kept] / weights[kept].sum())
-
-
-def _changed_mdp(old: MDP, transitions: Any) -> MDP:
+def _changed_mdp(old: MDP, transitions: Any, start: Start) -> tuple[MDP, Ints, Start]:
+    """Return the new MDP, where each fitted state stands in it, and the start there."""
+    new = old
     if isinstance(transitions, MDP):  # Whatever it was made from, it is taken as it is.
-        return MDP.from_saved_fields(transitions.saved_fields() | {"factors": None})
-    if transitions is None:
-        return old
-    timing: dict[str, Any] = {"discount": old.discount, "horizon": old.horizon}
-    return MDP(transitions, **timing, terminal=old.terminal, states=old.states, actions=old.actions)
+        new = MDP.from_saved_fields(transitions.saved_fields() | {"factors": None})
+    elif transitions is not None:
+        labels: dict[str, Any] = {"states": old.states, "actions": old.actions}
+        new = MDP(
+            transitions, discount=old.discount, horizon=old.horizon, terminal=old.terminal, **labels
+        )
+    order = np.arange(old.n_states) if new is old else new.states.find(old.states.values)
+    if new.n_states != old.n_states or (order < 0).any():
+        raise InputError("The new transitions must have the same states as the fitted ones.")
+    start = start._replace(states=order[start.states])
+    if (at_first := start.chances * (start.steps == 0)).any():
+        # This also checks that each such state offers something.
+        new = new.replace(start=sums_by(start.states, at_first, new.n_states) / at_first.sum())
+    if new.final_values is None and old.final_values is not None:
+        new = new.replace(final_values=old.final_values[order.argsort()])
+    return new, order, start
 
 
 def _changed_features(

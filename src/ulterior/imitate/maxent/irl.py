@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,7 +25,7 @@ from ulterior.estimate.inference import ErrorKind
 from ulterior.estimate.linear_fit import LinearFit
 from ulterior.estimate.objective import MOST_WEIGHTS_FOR_MATRIX, finite_at
 from ulterior.estimate.optimiser import MAX_ITERATIONS
-from ulterior.estimate.outcomes import Counterfactual
+from ulterior.estimate.outcomes import Counterfactual, Over
 from ulterior.imitate.maxent.constant import (
     ConstantTest,
     constant_in,
@@ -38,11 +38,7 @@ from ulterior.imitate.maxent.counted_moves import (
     has_counted_moves,
     has_uncertain_paths,
 )
-from ulterior.imitate.maxent.counterfactuals import (
-    counterfactual,
-    nudged_with_transitions,
-    start_of,
-)
+from ulterior.imitate.maxent.counterfactuals import counterfactual, nudged_with_transitions
 from ulterior.imitate.maxent.decisions import Decisions
 from ulterior.imitate.maxent.gradient_ascent import Mixture, ascend
 from ulterior.imitate.maxent.objective import (
@@ -60,6 +56,7 @@ from ulterior.imitate.maxent.steps import (
     checked_decisions,
 )
 from ulterior.imitate.maxent.unseen import check_unseen
+from ulterior.model.changes import Changes
 from ulterior.model.checking.alignment import by_label
 from ulterior.model.demonstrations import Demonstrations, Occupancy
 from ulterior.model.features import Features
@@ -195,13 +192,23 @@ class MaxEntFit(StepFit, LinearFit):
     def covering(self, data: Any) -> "MaxEntFit":
         if not isinstance(data, StepsInNewStates):
             return self
-        if data.features.names != self.names:
+        if (features := self.extended(data.features)).names != self.names:
             raise InputError("These steps were read for another model. Use read_like on this fit.")
-        rewards = data.features.rewards(self.weights)
+        rewards = features.rewards(self.weights)
         discount = 0 if data.mdp.is_one_shot else self.mdp.discount
         mdp = data.mdp.replace(discount=discount, pair_rewards=rewards)
         policy, record = soft_value_iteration(mdp).policy, data.step_format or self.step_format
-        return replace(self, mdp=mdp, features=data.features, policy=policy, step_format=record)
+        return replace(self, mdp=mdp, features=features, policy=policy, step_format=record)
+
+    def extended(self, features: Features) -> Features:
+        """Return its own features, given those that its tables or model file define."""
+        return features
+
+    def with_parameters(self, parameters: Floats) -> Self:
+        weights, probabilities = np.split(parameters, [len(self.names)])
+        mdp = self.mdp.with_probabilities(probabilities) if len(probabilities) else self.mdp
+        mdp = mdp.replace(pair_rewards=self.features.rewards(weights))
+        return replace(self, weights=weights, mdp=mdp, policy=soft_value_iteration(mdp).policy)
 
     def sample_of(self, data: Any = None, by: str | None = None) -> StepSample:
         return replace(super().sample_of(data, by), conditioner=self.conditioning)
@@ -258,26 +265,23 @@ class MaxEntFit(StepFit, LinearFit):
         return WeightObjective(rewards, conditioned(self.features, self.mdp, conditioning))
 
     def counterfactual(  # type: ignore[override]
-        self, features: Any = None, transitions: Any = None, start: Any = None, columns: Any = None
+        self,
+        features: Any = None,
+        transitions: Any = None,
+        start: Any = None,
+        columns: Changes | None = None,
+        over: Over | None = None,
+        steps: int | None = None,
     ) -> Counterfactual:
-        if columns:
-            record: Any = self.step_format
-            if not hasattr(record, "changed") or features is not None or transitions is not None:
-                raise InputError(
-                    "Only a fit from a model file can change columns, and not beside new features "
-                    "or transitions."
-                )
-            changed, features = record.changed(self.mdp, columns)
-            transitions = None if changed.pairs.same_as(self.mdp.pairs) else changed
-        mdp, start = self.mdp, start_of(self.mdp, self.demonstrations, start)
-        found = counterfactual(mdp, self.features, self.weights, features, transitions, start)
-        found = found._replace(places={**self.variables, **found.places})
-        if not has_uncertain_paths(mdp):
+        changes = {"features": features, "transitions": transitions, "start": start}
+        found = counterfactual(
+            self, Features.rewards, self.weights, **changes, columns=columns, over=over, steps=steps
+        )
+        if not has_uncertain_paths(self.mdp):
             return found
-        objective = self.maximand(conditioning := self.conditioning())
         return found._replace(
-            parameters=np.append(self.weights, mdp.probabilities),
-            nudged=partial(nudged_with_transitions, self, objective, conditioning),
+            parameters=np.append(self.weights, self.mdp.probabilities),
+            nudged=partial(nudged_with_transitions, self),
             uncertain="the weights and the counted transitions",
         )
 

@@ -21,10 +21,13 @@ from ulterior.core.types import Floats, Seed
 from ulterior.estimate.estimation import estimate_network
 from ulterior.estimate.objective import Point
 from ulterior.estimate.optimiser import MAX_ITERATIONS, EarlyStopping
+from ulterior.estimate.outcomes import Counterfactual, Over
 from ulterior.imitate.maxent.counted_moves import CountedMoves, check_countable, has_counted_moves
+from ulterior.imitate.maxent.counterfactuals import counterfactual
 from ulterior.imitate.maxent.objective import Estimator, RewardObjective
 from ulterior.imitate.maxent.steps import MaxEntSpecification, StepFit, checked_decisions
 from ulterior.imitate.maxent.unseen import check_unseen
+from ulterior.model.changes import Changes
 from ulterior.model.checking.alignment import by_header
 from ulterior.model.demonstrations import Demonstrations, Occupancy
 from ulterior.model.features import Features
@@ -81,6 +84,23 @@ class NeuralReward(StepFit):
             del same["l2"]
         fit = neural_irl(mdp or self.mdp, self._kept_features, shown, **same | options)
         return replace(fit, step_format=self.step_format)
+
+    def counterfactual(  # type: ignore[override]
+        self,
+        features: Any = None,
+        transitions: Any = None,
+        start: Any = None,
+        columns: Changes | None = None,
+        over: Over | None = None,
+        steps: int | None = None,
+    ) -> Counterfactual:
+        def rewards(of: Features, _: Floats) -> Floats:
+            return of.for_pairs(self.reward(_dense(of)))
+
+        changes = {"features": features, "transitions": transitions, "start": start}
+        return counterfactual(
+            self, rewards, np.zeros(0), **changes, columns=columns, over=over, steps=steps
+        )
 
     def is_quick(self, job: Literal["solve", "refit"]) -> bool:
         return job == "solve" and super().is_quick(job)
