@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -76,7 +76,7 @@ class Network(Saveable):
     bends: Floats | None = None
     tips: Floats | None = None
     degrees: bool | None = None
-    crs: ClassVar[str | None] = None
+    crs: str | None = None
     centroids: Bools | None = None
     zones: Attribute | None = None
 

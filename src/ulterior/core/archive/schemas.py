@@ -66,7 +66,7 @@ group_fit ulterior.analyse.groups.GroupFit *linear_fit pooled labels index colum
 class_fit ulterior.analyse.classes.ClassFit *linear_fit pooled labels index shares membership
 
 network ulterior.routes.network.Network links nodes tails heads given_turns link_attributes
-    turn_attributes unreadable coordinates bend_start bends tips degrees centroids zones
+    turn_attributes unreadable coordinates bend_start bends tips degrees crs centroids zones
 trips ulterior.routes.trips.Trips network ids start links weights weight_kind given_as columns
     n_dropped reading
 ends ulterior.routes.trips.Ends origin destination first_arrival
