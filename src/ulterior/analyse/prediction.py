@@ -16,7 +16,7 @@ from ulterior.core.text import counted, listing
 from ulterior.core.types import Floats, Seed
 from ulterior.estimate.estimation import quietly
 from ulterior.estimate.fit import Fit
-from ulterior.estimate.samples import Predictions, Sample
+from ulterior.estimate.samples import Sample
 
 _MODELS = ("fitted reward", "behaviour cloning", "chance")
 
@@ -106,9 +106,8 @@ def _fold(whole: tuple[Fit, Sample], held_out: Floats) -> _Fold:
 
 def _sums(fit: Fit, seen: Sample, training: Floats, unseen: Sample, testing: Floats) -> Floats:
     """Return each model's total log-probability and its right guesses, shape (3, 2)."""
-    choices, used = unseen.choices, testing > 0
-    rivals = choices.cloned(seen.choices, training), choices.chance()
-    found: list[Predictions] = [fit.predict(unseen, testing), *map(choices.predictions, rivals)]
+    rivals, used = unseen.plain.rivals(seen.plain, training, testing), testing > 0
+    found = [fit.predict(unseen, testing), *rivals]
     return np.array([[np.sum(testing[used] * part[used]) for part in each] for each in found])
 
 

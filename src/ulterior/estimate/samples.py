@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -13,7 +13,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.conditioning import Conditioning
 from ulterior.estimate.joint import Nuisance
-from ulterior.estimate.objective import Objective, Scores
+from ulterior.estimate.objective import Curvature, Objective, Scores, finite_at
 from ulterior.model.labels import LabelColumn, Labels
 
 _TIE = 1 - 1e-9
@@ -58,6 +58,44 @@ class Sample(ABC):
     @abstractmethod
     def marks(self) -> Ints:
         """Return something of the observations that shows their order, whatever the model."""
+
+    def scaled(self, factors: Floats | float) -> Self:
+        """Return it with each observation's weight multiplied, to count what a fit expects."""
+        return replace(self, units=replace(self.units, weights=self.weights * factors))
+
+    def differentiated(
+        self, at: Floats, within: Floats, shares: Floats, exact: bool
+    ) -> tuple[Curvature, Floats]:
+        """Return the curvature of `objective(within × shares)`, and `gradients(at, within)`."""
+        point = finite_at(self.objective(within * shares), at)
+        return point.information() if exact else point.curvature(), self.gradients(at, within)
+
+    def alternatives(self) -> "tuple[Ints, Floats] | None":
+        """If each observation is a plain logit, return the options that it passed over.
+
+        They are where each observation's begin, and their features less those of the one taken.
+        """
+        return None
+
+    def expanded(self, at: Floats) -> "Expansion | None":
+        """Return each observation's log-probability to second order, where that saves work."""
+        return None
+
+    def rivals(self, seen: "Sample", training: Floats, wanted: Floats) -> "list[Predictions]":
+        """Return how cloning of `seen`, with these weights, and chance predict those `wanted`."""
+        choices = self.choices
+        chances = choices.cloned(seen.choices, training), choices.chance()
+        return [choices.predictions(each) for each in chances]
+
+    @property
+    def plain(self) -> "Sample":
+        """The same observations, under the model with one set of weights."""
+        return self
+
+    @property
+    def is_exogenous(self) -> bool:
+        """Whether the situations of the observations owe nothing to earlier choices."""
+        return True
 
     @property
     def choices(self) -> "Choices":
@@ -152,6 +190,11 @@ class Units:
     def __len__(self) -> int:
         return len(self.labels)
 
+    @cached_property
+    def within(self) -> Floats:
+        """Each observation's weight within one copy of its unit."""
+        return np.asarray(self.weights / np.where(self.factors > 0, self.factors, 1.0)[self.codes])
+
     def totals(self, values: Floats) -> Floats:
         """Add up a value, or a row of them, for each observation within each unit."""
         return sums_by(self.codes, values, len(self))
@@ -196,6 +239,15 @@ class Units:
                 f"{job} needs at least {least} of the independent units ({self.name}), and there "
                 f"are {count:,.0f}. If one long log's rows may be split, read it as unordered."
             )
+
+
+class Expansion(NamedTuple):
+    """Log-probabilities at some weights, with their gradients (n, d) and Hessians (n, d, d)."""
+
+    at: Floats
+    logs: Floats
+    gradients: Floats
+    hessians: Floats
 
 
 class Predictions(NamedTuple):

@@ -14,6 +14,7 @@ from ulterior.core.types import Bools, Floats, Sparse
 from ulterior.estimate.conditioning import AS_GIVEN, Conditioning, Design
 from ulterior.estimate.objective import MOST_WEIGHTS_FOR_MATRIX, Curvature, Point, Scores
 from ulterior.estimate.optimiser import maximise
+from ulterior.estimate.samples import Expansion
 from ulterior.routes.engine.graph import DivergenceError
 from ulterior.routes.engine.journeys import MEND_A_FREE_LOOP, NONE, Journeys, worst_loop
 from ulterior.routes.features import FeatureMatrices, RouteFeatures
@@ -23,6 +24,7 @@ from ulterior.routes.trips import Ends, Trips
 # Steps for differences, as a change in a typical trip's reward. A central difference is then right
 # to about eight figures, and a one-sided one to five.
 _CENTRAL_STEP, _ONE_SIDED_STEP = 1e-4, 1e-5
+_STEP_TO_EXPAND = 1e-3  # Second differences lose twice as many figures to rounding.
 _ROUNDING = 1e-13
 
 _COSTS_TO_TRY = 0.25 * 2 ** np.arange(7)
@@ -103,20 +105,40 @@ class RouteLikelihood:
             return None
         if not np.isfinite(values).all():
             return None
-        covariance = partial(self._covariance, weights, flows)
+        trip_means: list[Floats] = []  # Left by a covariance, whose differences give them too.
+        covariance = partial(self._covariance, weights, values, flows, trip_means)
         return Point(
             weights,
             float(np.sum(self.counts * (self.earned @ weights - values))),
             self._observed - flows @ self.design,
             curvature=partial(self._diagonal, flows) if self.diagonal else covariance,
             information=partial(covariance, central=True),
-            scores=partial(self._scores, weights, flows),
+            scores=partial(self._scores, weights, flows, trip_means),
             curvature_cost=0.1 if self.diagonal else float(len(weights)),
         )
 
     def expected(self, weights: Floats) -> Floats:
         """Return each feature's expected total."""
         return np.asarray(self._values_and_flows(weights)[1] @ self.design)
+
+    def expanded(self, weights: Floats) -> Expansion | None:
+        """Return each trip's log-probability to second order, from differences of values alone."""
+        sizes = np.sqrt(self.counts @ self.earned.power(2) / self.counts.sum())
+        steps = _STEP_TO_EXPAND / np.where(sizes > 0, sizes, 1)
+        moves, hessians = np.diag(steps), np.empty((len(self.counts), *steps.shape * 2))
+        try:
+            here = self._values(weights)
+            up, down = (np.array([self._values(weights + m) for m in s * moves]) for s in (1, -1))
+            for i, j in zip(*np.tril_indices(len(steps)), strict=True):
+                if i == j:
+                    bend = up[i] + down[i] - 2 * here
+                else:
+                    bend = self._values(weights + moves[i] + moves[j]) - up[i] - up[j] + here
+                hessians[:, i, j] = hessians[:, j, i] = -bend / (steps[i] * steps[j])
+        except DivergenceError:
+            return None
+        gradients = self.earned.toarray() - (up - down).T / (2 * steps)
+        return Expansion(weights, self.earned @ weights - here, gradients, hessians)
 
     def _values(self, weights: Floats) -> Floats:
         return self.journeys.of_trips(self.journeys.values(self.rewards(weights)))[0]
@@ -132,20 +154,33 @@ class RouteLikelihood:
         """Return the curvature as if each arc's count were Poisson."""
         return Curvature(np.abs(flows) @ self._squares, np.zeros(self.design.shape[1]))
 
-    def _scores(self, weights: Floats, flows: Floats) -> Scores:
-        steps = _CENTRAL_STEP / self._scales(flows)
-        expected = self._differences(self._values, weights, steps, None)
-        return Scores(self.earned.toarray() - expected, "trip", self.counts)
+    def _scores(self, weights: Floats, flows: Floats, trip_means: list[Floats]) -> Scores:
+        if not trip_means:
+            steps = _CENTRAL_STEP / self._scales(flows)
+            trip_means.append(self._differences(self._values, weights, steps, None))
+        return Scores(self.earned.toarray() - trip_means[0], "trip", self.counts)
 
-    def _covariance(self, weights: Floats, flows: Floats, central: bool = False) -> Curvature:
+    def _covariance(
+        self,
+        weights: Floats,
+        values: Floats,
+        flows: Floats,
+        trip_means: list[Floats],
+        central: bool = False,
+    ) -> Curvature:
         """Return the covariance of the features, which is the derivative of their mean.
 
         Means are differenced, not gradients, so that a feature that has all but vanished keeps
         its precision.
         """
+
+        def joined(values: Floats, flows: Floats) -> Floats:
+            return np.append(flows @ self.design, values)
+
         steps = (_CENTRAL_STEP if central else _ONE_SIDED_STEP) / self._scales(flows)
-        here = None if central else flows @ self.design
-        matrix = self._differences(self.expected, weights, steps, here)
+        here = None if central else joined(values, flows)
+        both = self._differences(lambda w: joined(*self._values_and_flows(w)), weights, steps, here)
+        matrix, trip_means[:] = both[: len(weights)], [both[len(weights) :]]
         noise = _ROUNDING * (np.abs(flows) @ self._sizes) / steps
         return Curvature(_without_noise((matrix + matrix.T) / 2, noise), noise)
 

@@ -2,18 +2,20 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from ulterior.core.arrays import grouped, members, offsets_of, segment_of
 from ulterior.core.types import Floats, Ints
-from ulterior.estimate.objective import finite_at
-from ulterior.estimate.samples import Choices, Sample
+from ulterior.estimate.objective import Curvature, finite_at
+from ulterior.estimate.samples import Choices, Expansion, Sample
 from ulterior.model.labels import LabelColumn
 from ulterior.routes.likelihood import RouteLikelihood
 from ulterior.routes.model import RouteModel
 from ulterior.routes.trips import Trips
+
+_MOST_WEIGHTS_TO_EXPAND = 12  # It takes a pass for each pair of weights.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -38,6 +40,21 @@ class TripSample(Sample):
     def repeated(self, counts: Floats) -> Trips:
         kind: Any = "sampling" if self.units.sampled else "frequency"
         return self.trips.weighted(self.units.weights_for(counts), kind)
+
+    def scaled(self, factors: Floats | float) -> Self:
+        trips = self.trips.weighted(self.weights * factors, self.trips.weight_kind)
+        return replace(super().scaled(factors), trips=trips)
+
+    def differentiated(
+        self, at: Floats, within: Floats, shares: Floats, exact: bool
+    ) -> tuple[Curvature, Floats]:
+        point = finite_at(self.objective(within * shares), at)
+        curvature = point.information() if exact else point.curvature()
+        assert point.scores is not None  # They come from the same differences.
+        return curvature, self.units.totals(within[:, None] * point.scores().rows)
+
+    def expanded(self, at: Floats) -> Expansion | None:
+        return self._whole.expanded(at) if len(at) <= _MOST_WEIGHTS_TO_EXPAND else None
 
     def column(self, name: str) -> LabelColumn:
         return self.trips.groups(name)

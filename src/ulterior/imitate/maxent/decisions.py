@@ -1,7 +1,7 @@
 """Observed choices, located in an MDP."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -149,6 +149,12 @@ class Decisions:
         keys, totals = tally(self.keys, self.weights, (self.mdp.horizon or 1) * len(self.mdp.pairs))
         return Decisions(self.mdp, keys, totals, self.timed, states_only=self.states_only)
 
+    def weighted(self, weights: Floats) -> "Decisions":
+        """Return the same decisions with other weights. They share their `menus`."""
+        made = replace(self, weights=weights)
+        vars(made).update({"menus": self.menus} if self.timed else {})
+        return made
+
     def cells(self, keys: Ints) -> Ints:
         """Return time * S + state for each of `keys`."""
         times, pairs = self.split(keys)
@@ -160,10 +166,11 @@ class Decisions:
 
     def log_likelihood(self, policy: TabularPolicy) -> float:
         """Return Σ weight × log π(a|s), or NaN if the decisions' times are unknown."""
-        if not self.timed:
-            return math.nan
-        chances = policy.probabilities_of(*self.split(self.keys))
-        return float(np.sum(self.weights * np.log(np.maximum(chances, _TINY))))
+        return float(np.sum(self.weights * self.logs_under(policy))) if self.timed else math.nan
+
+    def logs_under(self, policy: TabularPolicy) -> Floats:
+        """Return each one's log π(a|s)."""
+        return np.log(np.maximum(policy.probabilities_of(*self.split(self.keys)), _TINY))
 
     @cached_property
     def menus(self) -> tuple[Choices, Ints, Ints]:

@@ -22,7 +22,7 @@ from ulterior.imitate.maxent.decisions import Decisions, tally
 from ulterior.model.features import Features
 from ulterior.model.mdp import MDP
 from ulterior.plan.soft.kernels import Cells
-from ulterior.plan.soft.sweeps import NO_KEYS, Derivatives, Precision, SoftValues
+from ulterior.plan.soft.sweeps import NO_KEYS, Derivatives, Precision, SoftValues, Sweeps
 from ulterior.plan.soft_values import solve_or_raise, sweeps_for
 
 Estimator: TypeAlias = Literal["likelihood", "matching"]
@@ -47,14 +47,19 @@ class RewardObjective:
     Both estimators take this form, and one backward and one forward sweep give its gradient.
     """
 
-    def __init__(self, decisions: Decisions, estimator: Estimator = "likelihood") -> None:
+    def __init__(
+        self,
+        decisions: Decisions,
+        estimator: Estimator = "likelihood",
+        sweeps: Sweeps | None = None,
+    ) -> None:
         self.mdp, self.decisions, self.estimator = decisions.mdp, decisions, estimator
         self.contrast = (
             contrasts.likelihood(decisions.tallied)
             if estimator == "likelihood"
             else contrasts.matching(decisions)
         )
-        self.sweeps = sweeps_for(self.mdp)  # First, as it refuses a job that is too large.
+        self.sweeps = sweeps or sweeps_for(self.mdp)  # First, as it refuses too large a job.
         self.totals, self.sources = self.contrast.collected()
         self._final_part = self.contrast.final_part()
 

@@ -6,11 +6,13 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
+from scipy import sparse
 
 from ulterior.core.archive.file import Saveable
-from ulterior.core.arrays import renumber, sums_by
+from ulterior.core.arrays import distinct, members, renumber, sums_by
 from ulterior.core.checks import check_choice, check_positive
 from ulterior.core.errors import InputError
+from ulterior.core.resources import require_memory
 from ulterior.core.text import counted, listing, number, suggestion
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.estimation import FitSpecification
@@ -155,7 +157,10 @@ class StepSample(Sample):
         keys, index = self._distinct  # A mixture asks often, and they need sorting only once.
         totals = sums_by(index, self.weights if weights is None else weights, len(keys))
         decisions = Decisions(self.timed.mdp.as_counted(), keys, totals)
-        return WeightObjective(RewardObjective(decisions), self._conditioned)
+        # Where transitions are fitted, a solve only corrects the last, which must then be near.
+        is_apart = weights is None or has_counted_moves(decisions.mdp)
+        sweeps = None if is_apart else self._whole.rewards.sweeps
+        return WeightObjective(RewardObjective(decisions, sweeps=sweeps), self._conditioned)
 
     def log_probabilities(self, at: Floats) -> Floats | None:
         keys, index = self._distinct
@@ -178,12 +183,35 @@ class StepSample(Sample):
             episodes=shown.episodes or "cut",  # The whole log has been judged; a part need not be.
         )
 
+    def scaled(self, factors: Floats | float) -> Self:
+        decisions = self.decisions.weighted(self.weights * factors)
+        return replace(super().scaled(factors), decisions=decisions)
+
+    def alternatives(self) -> tuple[Ints, Floats] | None:
+        if self.decisions.mdp.discount:
+            return None
+        choices, times, pairs = self.timed.menus
+        offsets, entries = members(choices.offsets, choices.menu_of[choices.taken])
+        require_memory(24.0 * len(entries) * len(self.features), "The options", "Use fewer rows.")
+        taken = np.repeat(choices.taken, np.diff(offsets))
+        rows = self._conditioned.of_pairs(pairs, times)
+        rows = rows.toarray() if sparse.issparse(rows) else rows
+        others = entries != taken
+        return offsets - np.arange(len(offsets)), rows[entries[others]] - rows[taken[others]]
+
+    @property
+    def is_exogenous(self) -> bool:
+        return self.decisions.mdp.is_one_shot
+
     @property
     def choices(self) -> Choices:
         return self.timed.menus[0]
 
     def column(self, name: str) -> LabelColumn:
         if name not in (groups := self.shown.groups):
+            if name == "step" and self.shown.ordered:
+                steps, codes = distinct(self.decisions.column(self.shown.steps))
+                return LabelColumn(codes, Labels(len(steps), steps))
             raise InputError(
                 f"The fit kept no column {name!r}.{suggestion(name, list(groups))} Fit again with "
                 f"--group {name} (groups= in Python)."
@@ -332,6 +360,10 @@ class StepFit(Fit):
     def chances(self, sample: Any) -> Floats:
         return self.policy.probabilities_of(*sample.timed.menus[1:])
 
+    def log_probabilities(self, sample: Any) -> Floats:
+        """By its own policy, as a refit may have counted other transitions than the sample's."""
+        return np.asarray(sample.timed.logs_under(self.policy))
+
     def feature_counts(self, sample: Any) -> tuple[Floats, Floats]:
         """The gap is that of matching, with no step discounted. A true fit gives it mean 0."""
         mdp, shown, decisions = self.mdp, sample.shown, sample.decisions
@@ -388,8 +420,8 @@ class StepFit(Fit):
 
 
 def _described(name: str, values: Any) -> str:
-    distinct = np.unique(values).tolist()
-    if isinstance(distinct[0], str) or len(distinct) <= 3:
-        written = (each if isinstance(each, str) else f"{each:,.10g}" for each in distinct)
+    seen = np.unique(values).tolist()
+    if isinstance(seen[0], str) or len(seen) <= 3:
+        written = (each if isinstance(each, str) else f"{each:,.10g}" for each in seen)
         return f"{name}: {listing(written)}"
-    return f"{name}: {distinct[0]:,.10g} to {distinct[-1]:,.10g}, in {len(distinct):,} values"
+    return f"{name}: {seen[0]:,.10g} to {seen[-1]:,.10g}, in {len(seen):,} values"
