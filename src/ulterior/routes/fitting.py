@@ -146,6 +146,9 @@ class RouteFit(LinearFit):
         found = sample.conditioning.restored(found)
         return self.checked(chosen.result(found, trips, Tally.of(trips, chosen.ends)))
 
+    def with_parameters(self, parameters: Floats) -> Self:
+        return replace(self, weights=parameters, model=replace(self.model, weights=parameters))
+
     def predict(self, sample: Any, wanted: Floats) -> Predictions:
         found, chosen = Predictions(*np.zeros((2, len(wanted)))), wanted > 0
         scored = self.model.score(sample.trips.select(chosen)).trips

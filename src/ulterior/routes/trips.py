@@ -25,73 +25,31 @@ from ulterior.routes.network import Network, Place, as_attribute, is_blank
 from ulterior.routes.two_way import BOTH_WAYS, orient
 
 _DROP = "To leave out such trips: --drop-broken (drop_broken=True in Python)."
+_HOLES = "To sum over the routes across such holes: --gaps (gaps=True in Python). "
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Trips(Exportable):
-    """Unbroken trips on a network. Make them with `read_trips` or `Trips.of`.
+class TripRecords(Exportable):
+    """What is known of some trips apart from where they went, which each subclass adds.
 
     Attributes:
         ids: Each trip's label.
-        start, links: Trip t takes `links[start[t] : start[t + 1]]`, as indices into the network.
         weights: How many trips each counts as; and `weight_kind`, if stated, says why.
-        given_as: Whether they were written as links or as nodes.
         columns: Anything else that is known about each trip, by name.
         n_dropped: How many broken trips were left out when these were read.
-        reading: The options of `read_trips`, so that further trips can be read alike.
+        reading: The options of their reader, so that further trips can be read alike.
     """
 
     network: Network
     ids: NDArray[Any]
-    start: Ints
-    links: Ints
     weights: Floats
     weight_kind: WeightKind | None = None
-    given_as: Place = "link"
     columns: dict[str, NDArray[Any]] = field(default_factory=dict)
     n_dropped: int = 0
     reading: dict[str, Any] = field(default_factory=dict)
 
-    @classmethod
-    def of(
-        cls,
-        network: Network,
-        sequences: Iterable[Sequence[Any]],
-        given_as: Place = "link",
-        *,
-        drop_broken: bool = False,
-        parallel: str | None = None,
-    ) -> "Trips":
-        """Return trips from lists of link labels, or node labels; see `read_trips` for options.
-
-        The keys of a dictionary, or the index of a Series, are the trips' ids.
-        """
-        ids = None
-        if isinstance(sequences, Mapping) or is_pandas(sequences):
-            named: Any = sequences
-            ids, sequences = label_array(named.keys()), [each for _, each in named.items()]
-        lists = [list(sequence) for sequence in sequences]
-        labels = label_array(label for sequence in lists for label in sequence)
-        start = offsets_of(np.array([len(sequence) for sequence in lists], np.int64))
-        ids = np.arange(len(lists)) if ids is None else ids
-        stops = Stops(ids, start, labels, np.arange(len(labels)), given_as)
-
-        def place(stop: int) -> str:
-            trip = np.searchsorted(start, stop, "right") - 1
-            return f"Trip {stops.ids[trip].item()!r}, step {stop - start[trip]}"
-
-        if not lists or not all(lists):
-            raise InputError("Give at least one trip, and no empty ones.")
-        return join_stops(network, stops, place, drop_broken, parallel)
-
     def __len__(self) -> int:
         return len(self.ids)
-
-    def __getitem__(self, trip: int) -> list[Any]:
-        """Return the labels of a trip's links."""
-        trip = range(len(self))[trip]
-        links = self.links[self.start[trip] : self.start[trip + 1]]
-        return list(self.network.links.values[links].tolist())
 
     def select(self, which: ArrayLike | slice) -> Self:
         """Return some trips, by a mask, a slice or positions, which may repeat."""
@@ -100,15 +58,17 @@ class Trips(Exportable):
         chosen = np.arange(len(self))[which if isinstance(which, slice) else np.asarray(which)]
         if not len(chosen):
             raise InputError("No trips were selected.")
-        start, steps = members(self.start, chosen)
         return replace(
             self,
             ids=self.ids[chosen],
-            start=start,
-            links=self.links[steps],
             weights=self.weights[chosen],
             columns={name: self.column(name)[chosen] for name in self.columns},
+            **self._selected(chosen),
         )
+
+    def _selected(self, chosen: Ints) -> dict[str, Any]:
+        """Return the subclass's own fields, for these trips alone."""
+        raise NotImplementedError
 
     def weighted(self, weights: ArrayLike, kind: WeightKind | None = None) -> Self:
         """Return the same trips, each counted as often as its weight says.
@@ -168,6 +128,46 @@ class Trips(Exportable):
                 f"{blank.sum():,} in all. Give each trip a value, or leave those trips out."
             )
         return LabelColumn.of(values)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Trips(TripRecords):
+    """Unbroken trips on a network. Make them with `read_trips` or `Trips.of`.
+
+    Attributes:
+        start, links: Trip t takes `links[start[t] : start[t + 1]]`, as indices into the network.
+        given_as: Whether they were written as links or as nodes.
+    """
+
+    start: Ints
+    links: Ints
+    given_as: Place = "link"
+
+    @classmethod
+    def of(
+        cls,
+        network: Network,
+        sequences: Iterable[Sequence[Any]],
+        given_as: Place = "link",
+        *,
+        drop_broken: bool = False,
+        parallel: str | None = None,
+    ) -> "Trips":
+        """Return trips from lists of link labels, or node labels; see `read_trips` for options.
+
+        The keys of a dictionary, or the index of a Series, are the trips' ids.
+        """
+        return join_stops(network, *listed_stops(sequences, given_as), drop_broken, parallel)
+
+    def __getitem__(self, trip: int) -> list[Any]:
+        """Return the labels of a trip's links."""
+        trip = range(len(self))[trip]
+        links = self.links[self.start[trip] : self.start[trip + 1]]
+        return list(self.network.links.values[links].tolist())
+
+    def _selected(self, chosen: Ints) -> dict[str, Any]:
+        start, steps = members(self.start, chosen)
+        return {"start": start, "links": self.links[steps]}
 
     @cached_property
     def is_first(self) -> Bools:
@@ -282,6 +282,55 @@ class Stops:
         return self.labels[self.codes[stop]].item()
 
 
+def listed_stops(
+    sequences: Iterable[Sequence[Any]], given_as: Place
+) -> tuple[Stops, Callable[[int], str]]:
+    """Return lists of labels as stops, and a function that says where a stop is."""
+    ids = None
+    if isinstance(sequences, Mapping) or is_pandas(sequences):
+        named: Any = sequences
+        ids, sequences = label_array(named.keys()), [each for _, each in named.items()]
+    lists = [list(sequence) for sequence in sequences]
+    labels = label_array(label for sequence in lists for label in sequence)
+    start = offsets_of(np.array([len(sequence) for sequence in lists], np.int64))
+    ids = np.arange(len(lists)) if ids is None else ids
+    stops = Stops(ids, start, labels, np.arange(len(labels)), given_as)
+
+    def place(stop: int) -> str:
+        trip = np.searchsorted(start, stop, "right") - 1
+        return f"Trip {stops.ids[trip].item()!r}, step {stop - start[trip]}"
+
+    if not lists or not all(lists):
+        raise InputError("Give at least one trip, and no empty ones.")
+    return stops, place
+
+
+class Faults:
+    """Marks the trips that are `broken`, or refuses the first. `place` locates a stop."""
+
+    def __init__(self, stops: Stops, place: Callable[[int], str], drop_broken: bool) -> None:
+        self._stops, self._place, self._drop_broken = stops, place, drop_broken
+        self.trip_of, self.broken = segment_of(stops.start), np.zeros(len(stops.ids), np.bool_)
+
+    def refuse(self, faulty: Ints, why: Callable[[int], str], remedy: str = "") -> None:
+        self.broken[self.trip_of[faulty]] = True
+        if len(faulty) and (not self._drop_broken or self.broken.all()):
+            drop = "Every trip is broken." if self.broken.all() else _DROP
+            raise InputError(f"{self._place(faulty[0])}: {why(faulty[0])} {remedy}{drop}")
+
+    def found_in(self, network: Network) -> tuple[Ints, Bools]:
+        """Return each stop's index, or −1; and whether it leaves a link's direction open."""
+        stops, known = self._stops, network.labels(self._stops.given_as)
+        found, is_open = network.find(stops.given_as, stops.labels)
+
+        def unknown(stop: int) -> str:
+            label = stops.label(stop)
+            return f"there is no {stops.given_as} {label!r}.{known.suggest(label)}"
+
+        self.refuse(np.flatnonzero(found[stops.codes] < 0), unknown)
+        return found[stops.codes], is_open[stops.codes]
+
+
 def join_stops(
     network: Network,
     stops: Stops,
@@ -290,19 +339,8 @@ def join_stops(
     parallel: str | None,
 ) -> Trips:
     """Check that each stop can follow the last, and return the trips. `place` locates a fault."""
-    kind, known = stops.given_as, network.labels(stops.given_as)
-    found, is_open = network.find(kind, stops.labels)
-    indices = found[stops.codes]
-    trip_of, broken = segment_of(stops.start), np.zeros(len(stops.ids), np.bool_)
-
-    def refuse(faulty: Ints, why: Callable[[int], str]) -> None:
-        broken[trip_of[faulty]] = True
-        if len(faulty) and (not drop_broken or broken.all()):
-            remedy = "Every trip is broken." if broken.all() else _DROP
-            raise InputError(f"{place(faulty[0])}: {why(faulty[0])} {remedy}")
-
-    def unknown(stop: int) -> str:
-        return f"there is no {kind} {stops.label(stop)!r}.{known.suggest(stops.label(stop))}"
+    kind, faults = stops.given_as, Faults(stops, place, drop_broken)
+    (indices, is_open), trip_of, broken = faults.found_in(network), faults.trip_of, faults.broken
 
     def gap(stop: int) -> str:
         why = ""
@@ -311,13 +349,13 @@ def join_stops(
             why = ", as no route passes through a centroid" * bool(network.centroids[node])
         return f"{kind} {stops.label(stop)!r} cannot follow {kind} {stops.label(stop - 1)!r}{why}."
 
-    refuse(np.flatnonzero(indices < 0), unknown)
     steps, links = np.arange(len(indices)), indices  # Each step's stop, and its link.
     if kind == "node":
-        refuse(stops.start[:-1][np.diff(stops.start) == 1], lambda _: "the trip has only one node.")
+        lone = stops.start[:-1][np.diff(stops.start) == 1]
+        faults.refuse(lone, lambda _: "the trip has only one node.")
         steps = np.flatnonzero(np.diff(trip_of) == 0) + 1
         links, has_twin = _links_between(network, indices[steps - 1], indices[steps], parallel)
-        refuse(steps[links < 0], gap)
+        faults.refuse(steps[links < 0], gap, _HOLES)
         if (has_twin := has_twin & ~broken[trip_of[steps]]).any():
             stop = steps[has_twin.argmax()]
             raise InputError(
@@ -326,9 +364,9 @@ def join_stops(
                 "an attribute: --parallel length (parallel= in Python)."
             )
     start = stops.start - np.arange(len(stops.start)) * (kind == "node")
-    is_open = is_open[stops.codes[steps]] if is_open.any() else is_open[:0]
+    is_open = is_open[steps] if is_open.any() else is_open[:0]
     links, gaps, unsure = orient(network, start, links, is_open)
-    refuse(steps[gaps], gap)
+    faults.refuse(steps[gaps], gap, _HOLES)
     if len(unsure := steps[unsure][~broken[trip_of[steps[unsure]]]]):
         raise InputError(f"{place(unsure[0])}: link {stops.label(unsure[0])!r} {BOTH_WAYS}")
     return Trips(

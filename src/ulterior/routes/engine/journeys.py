@@ -152,6 +152,11 @@ class Journeys:
         return _FirstArrivals(start, entered, left, self.starts, which)
 
 
+def turn_graph(network: Network) -> Graph:
+    """Return the graph whose states are the links, and whose arcs are the turns, in order."""
+    return _arcs(network, "link", *np.zeros((2, 0), np.int64))[0]
+
+
 def _arcs(network: Network, state: Place, sources: Ints, sinks: Ints) -> tuple[Graph, Ints, Ints]:
     """Return the graph of states, and its arcs' links and turns. It is kept, with its ordering."""
     key = state, sources.tobytes(), sinks.tobytes()

@@ -9,12 +9,13 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.sparse import csgraph
 
 from ulterior.core.arrays import grouped, offsets_of, segment_of, sums_by
 from ulterior.core.native.extended import EXTENDED, PLAIN, Numbers, from_logs
 from ulterior.core.native.jit import kernel
 from ulterior.core.threads import map_threads
-from ulterior.core.types import Floats, Ints
+from ulterior.core.types import Bools, Floats, Ints
 from ulterior.routes.engine import elimination
 from ulterior.routes.engine.elimination import DESTINATION, ORIGIN, Layout
 from ulterior.routes.engine.graph import LOWEST_PLAIN_LOG, Factors, Graph, OutOfRangeError
@@ -87,6 +88,18 @@ class RouteSums:
             raise OutOfRangeError
         self._factors = factors
         return logs, flows
+
+
+def are_joined(graph: Graph, origins: Ints, destinations: Ints) -> Bools:
+    """Return whether any route leads from each of `origins` to its destination."""
+    arcs = graph.matrix(np.ones(len(graph.heads)))
+    part = csgraph.connected_components(arcs, connection="strong")[1]
+    joined: Bools = part[origins] == part[destinations]
+    if len(unsure := np.flatnonzero(~joined)):
+        toll = np.log1p(np.diff(graph.arc_start).max())  # Enough for the sums to converge.
+        sums = RouteSums(graph, origins[unsure], destinations[unsure])
+        joined[unsure] = np.isfinite(sums.log_totals(np.full(len(graph.heads), -toll)))
+    return joined
 
 
 class FullSolves:
