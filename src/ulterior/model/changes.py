@@ -1,11 +1,13 @@
 """Changes to columns, written as expressions: `cost = cost * 1.1`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ulterior.core.errors import InputError
-from ulterior.core.text import name_key
+from ulterior.core.text import listing, name_key
 from ulterior.model.expressions import Expression, parse, quoted, split_outside
+from ulterior.model.labels import Labels, label_key
 
 Changes: TypeAlias = Mapping[str, Any] | Sequence[str] | str
 """As {"cost": "cost * 1.1"}, "cost = cost * 1.1", or just "cost * 1.1"."""
@@ -37,3 +39,25 @@ def parse_changes(given: Changes) -> dict[str, Expression]:
             raise InputError(f"{text!r} changes {names[0]} a second time. Join the two in one.")
         changes[names[0]] = expression
     return changes
+
+
+def with_value(change: str, symbol: str, value: float) -> str:
+    """Return a change with a number in the place of a name."""
+    return re.sub(
+        rf"\"[^\"]*\"|'[^']*'|`[^`]*`|(?<![\w.])({re.escape(symbol)})(?!\w)",
+        lambda found: f"({float(value)!r})" if found[1] else found[0],
+        change,
+    )
+
+
+def check_matches(changes: Mapping[str, Expression], column: str, labels: Labels) -> None:
+    """Raise if a change asks whether `column` has a label that it never has."""
+    for name, expression in changes.items():
+        for tested, value in expression.matches():
+            key = label_key(value)
+            spellings = [key, {"0": "false", "1": "true"}.get(key, key)]
+            if tested.value == column and labels.find(spellings).max() < 0:
+                raise InputError(
+                    f"{name} = {expression.text}: there is no {column} {key!r}."
+                    f"{labels.suggest(key)} There are {listing(map(repr, labels), 8)}."
+                )

@@ -1,6 +1,7 @@
 """Counterfactuals on a network: a demand, loaded before and after a change."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,12 @@ from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.outcomes import Amounts, Counterfactual, Member, Outcome, Over, World, named
 from ulterior.estimate.samples import UnansweredError
+from ulterior.model.changes import Changes, check_matches, parse_changes
+from ulterior.model.expressions import Column, Expression, Rows, take, text_column
+from ulterior.model.labels import LabelColumn
+from ulterior.routes.features import attribute_name
 from ulterior.routes.model import RouteModel
+from ulterior.routes.network import Network
 from ulterior.routes.results import Demand, Flows
 
 _NO_MEANING = {
@@ -27,6 +33,7 @@ def counterfactual(
     demand: Demand,
     *,
     is_observed: bool = True,
+    columns: Changes | None = None,
     over: Over | None = None,
 ) -> Counterfactual:
     """Return the traffic under both models. Values are averaged over the pairs that both serve.
@@ -38,6 +45,8 @@ def counterfactual(
     check_choice("over", over, ("demand", "episode", "observed"))
     if over == "observed" and not is_observed:
         raise InputError("The observed trips leave no demand to choose.")
+    if columns:
+        changed = changed.changed(attributes=_attributes(changed.network, parse_changes(columns)))
     before, after = (quiet_flows(model, demand).pairs for model in (fitted, changed))
     served = np.isfinite(before["expected_utility"] + after["expected_utility"])
     if not before["demand"][served].any():
@@ -52,6 +61,38 @@ def counterfactual(
         places={"link_id": fitted.network.links.values},
         by_observation=is_observed,
     )
+
+
+def _attributes(network: Network, changes: Mapping[str, Expression]) -> dict[str, Any]:
+    """Return each changed attribute of the links, or of the turns. Links may go by `link_id`."""
+    links, named = network.links, np.arange(len(network.links))
+    two_way = np.flatnonzero(network.opposites >= 0)
+    named[network.opposites[two_way]] = two_way  # One label stands for both directions.
+    ids = LabelColumn(named, links).compacted()
+    check_matches(changes, "link_id", ids.labels)
+
+    def values(name: str, expression: Expression) -> Any:
+        of_turns = attribute_name(network, name) in network.turn_attributes
+        entered = network.turns[1] if of_turns else np.arange(len(links))
+
+        def column(name: str) -> Column:
+            if name == "link_id":
+                return take(ids, entered)
+            if of_turns and (name := attribute_name(network, name)) in network.turn_attributes:
+                own = network.turn_attributes[name]
+            elif (name := attribute_name(network, name)) in network.link_attributes:
+                own = network.link_attributes[name][entered]
+            else:
+                raise InputError(f"{name} is built in or of turns, so this change cannot use it.")
+            return text_column(own) if own.dtype.kind == "U" else own
+
+        rows = Rows(len(entered), column, lambda row: f"for link {links[entered[row]]!r}")
+        found = expression.values(rows)
+        if isinstance(found, LabelColumn):
+            return np.append(found.labels.values.astype(str), "")[found.codes]
+        return np.array(found)
+
+    return {name: values(name, expression) for name, expression in changes.items()}
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from ulterior.imitate.maxent.counted_moves import CountedMoves
 from ulterior.imitate.maxent.objective import WeightObjective
 from ulterior.imitate.maxent.steps import StepFit
 from ulterior.imitate.maxent.worlds import Start, StepWorld, observed_states, start_of
-from ulterior.model.changes import Changes, parse_changes
+from ulterior.model.changes import Changes, check_matches, parse_changes
 from ulterior.model.checking.alignment import is_labelled
 from ulterior.model.demonstrations import Demonstrations
 from ulterior.model.expressions import Column, Expression, Rows, take
@@ -140,6 +140,7 @@ def _after_columns(
     fit: StepFit, features: Features, changes: Mapping[str, Expression]
 ) -> tuple[Features, MDP | None]:
     """Return new features, and any new MDP. A name that is no model file's column is a feature."""
+    check_matches(changes, "action", fit.mdp.actions)
     record: Any = fit.step_format
     columns = {*map(name_key, getattr(record, "changeable", ()))}
     if hasattr(record, "changed") and any(
@@ -148,6 +149,7 @@ def _after_columns(
         mdp, features = record.changed(fit.mdp, changes)
         features = cast(Any, fit).extended(features)  # Only linear fits have model files.
         return features, None if mdp.pairs.same_as(fit.mdp.pairs) else mdp
+    check_matches(changes, "state", fit.mdp.states)
     steps = (_evaluated(features.at(step), changes) for step in range(features.n_steps or 1))
     return Features.of_steps(features.pairs, steps, list(changes), True), None
 
