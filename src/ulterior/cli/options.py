@@ -78,6 +78,44 @@ class Fitting:
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
+class Map:
+    """The files of a network, and how they are read.
+
+    Args:
+        links: A table of link_id, from_node, to_node and attributes; a GMNS table or folder; or a
+            shapefile, GeoPackage, GeoJSON, GeoParquet, GraphML, OpenStreetMap or TNTP file.
+        turns: A table of from_link, to_link and attributes, which are then the only turns; or
+            GMNS movements.
+        nodes: A table of node_id, with lon and lat or x and y for turn angles and maps, and perhaps
+            zone_id and is_centroid.
+        crs: What the network's x and y are: degrees, planar, or a code such as EPSG:32632.
+        layer: The layer of a GeoPackage or a zip archive that holds the links.
+        mode: Whose streets to take from an OpenStreetMap extract. By default, drive.
+        fill: A value for an attribute's blanks: lanes=1. May be repeated.
+    """
+
+    links: Path | None = None
+    turns: Path | None = None
+    nodes: Path | None = None
+    crs: str | None = None
+    layer: str | None = None
+    mode: Literal["drive", "bike", "walk"] | None = None
+    fill: tuple[str, ...] = ()
+
+    @property
+    def files(self) -> tuple[Path | None, ...]:
+        return self.links, self.turns, self.nodes
+
+    def read(self, columns: dict[str, str]) -> "ul.routes.Network":
+        chosen: dict[str, Any] = vars(self) | {"fill": assignments("--fill", self.fill)}
+        return ul.io.read_network(**chosen, columns=columns)
+
+
+NO_MAP = Map()
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
 class Scenario:
     """What is changed in a network for a prediction, and how the tables are read.
 

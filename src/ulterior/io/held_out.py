@@ -32,7 +32,7 @@ def read_like(
     choices in new choice sets come with a table of `features=`, and perhaps `fill_zero=`.
     """
     with shared_columns(columns):  # The fit's own entries may have been for its other tables.
-        return read_for(fit, source, dict(columns or {}), changes)
+        return read_for(getattr(fit, "base", fit), source, dict(columns or {}), changes)
 
 
 @singledispatch

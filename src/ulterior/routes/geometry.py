@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulterior.core.arrays import members, offsets_of, segment_of
+from ulterior.core.arrays import members, offsets_of, segment_of, sums_by
 from ulterior.core.errors import InputError, UlteriorWarning
 from ulterior.core.types import Bools, Floats, Ints
+from ulterior.routes.crs import reprojected
 from ulterior.routes.network import Network
 
 _SLIGHTEST_TURN, _SHARPEST_TURN = 40.0, 177.0  # In degrees.
@@ -32,6 +33,12 @@ class Lines(NamedTuple):
         ends = np.column_stack([self.start[:-1], self.start[1:] - 1])
         ends[np.diff(self.start) == 0] = -1
         return np.vstack([self.points, [np.nan, np.nan]]).take(ends, axis=0)
+
+    def lengths(self) -> Floats:
+        """Return each line's length, on a plane."""
+        line = segment_of(self.start)
+        steps = np.hypot(*np.diff(self.points, axis=0).T) * (line[1:] == line[:-1])
+        return sums_by(line[1:], steps, len(self.start) - 1)
 
 
 def with_lines(network: Network, lines: Lines, is_sure: Bools) -> Network:
@@ -84,6 +91,10 @@ def turn_sides(network: Network, need: str) -> Ints:
     if fault := network.unreadable.get("geometry"):
         raise InputError(f"{need} needs the links' shapes. {fault}")
     lines = link_lines(network, need)
+    if network.crs:  # Not every projection keeps angles.
+        return _sides(
+            network, Lines(lines.start, reprojected(lines.points, network.crs, None)), True
+        )
     sides = _sides(network, lines, bool(network.degrees))
     in_doubt = network.degrees is None and might_be_degrees(lines)
     if in_doubt and (n_changed := np.sum(sides != _sides(network, lines, True))):

@@ -8,34 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from ulterior.core.arrays import segment_of, sums_by
 from ulterior.core.errors import InputError
-from ulterior.core.extras import geo
 from ulterior.core.types import Floats
+from ulterior.routes.crs import reprojected
 from ulterior.routes.geometry import Lines, link_lines, might_be_degrees
 from ulterior.routes.network import Network
 
 _RADIUS, _ECCENTRICITY = 6_378_137.0, 0.0818191908426215  # Of the WGS 84 ellipsoid.
-_WGS84 = "EPSG:4326"
-
-
-def reprojected(points: Floats, source: str | None, target: str | None) -> Floats:
-    """Return points in another coordinate system. None is WGS 84's longitude and latitude."""
-    if source == target:
-        return points
-    pyproj = geo("pyproj", "A projected coordinate system")
-    was_online = pyproj.network.is_network_enabled()
-    pyproj.network.set_network_enabled(False)  # Or PROJ may fetch a datum's grid.
-    try:
-        change = pyproj.Transformer.from_crs(source or _WGS84, target or _WGS84, always_xy=True)
-        return np.column_stack(change.transform(*points.T))
-    except pyproj.exceptions.ProjError as error:
-        raise InputError(
-            f"There is no way from {source or _WGS84:.60} to {target or _WGS84:.60}. Give --crs "
-            "with a code such as EPSG:32632 (crs= in Python)."
-        ) from error
-    finally:
-        pyproj.network.set_network_enabled(was_online)
 
 
 @dataclass(frozen=True)
@@ -109,7 +88,8 @@ class Plane:
         if self.middle is None:
             raise InputError(
                 "Longitudes and latitudes cannot be placed on a network whose projection is "
-                "unknown. Give --crs with its code, such as EPSG:32632 (crs= in Python)."
+                "unknown. Give --crs with its code, such as EPSG:32632 (crs= in Python), with the "
+                'geo extra installed: pip install "ulterior[geo]"'
             )
         centre = float(np.exp(-_isometric(lat := np.radians(self.middle[1]))))
         parallel = _RADIUS * np.cos(lat) / np.sqrt(1 - (_ECCENTRICITY * np.sin(lat)) ** 2)
@@ -133,6 +113,4 @@ def metric_lines(network: Network, need: str = "Measuring distances") -> tuple[L
 
 def lengths_of(lines: Lines) -> Floats:
     """Return the length of each of some planar lines."""
-    line = segment_of(lines.start)
-    steps = np.hypot(*np.diff(lines.points, axis=0).T) * (line[1:] == line[:-1])
-    return sums_by(line[1:], steps, len(lines.start) - 1)
+    return lines.lengths()

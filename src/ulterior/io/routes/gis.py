@@ -1,129 +1,110 @@
-"""What GIS tools exchange: coordinate systems, well-known text, GeoJSON and OSMnx graphs."""
+"""Shapes as GIS tools exchange them: well-known text, Shapely's objects and GeoJSON."""
 
 import json
 import math
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulterior.core.arrays import offsets_of
+from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.errors import InputError, UlteriorWarning
+from ulterior.core.extras import geo
 from ulterior.core.files import FilePath, replacing
 from ulterior.core.frames import columns_of, is_frame, is_pandas, plain_array, same_rows
-from ulterior.core.text import name_key
-from ulterior.io.routes.columns import set_aside_signed
+from ulterior.core.types import Ints
 from ulterior.io.tables.records import Records
-from ulterior.io.tables.sources import reading
 from ulterior.io.tables.table import Table
 from ulterior.model.checking.alignment import by_label
-from ulterior.model.labels import label_array, label_key
-from ulterior.routes.geometry import Lines, link_lines, with_lines
-from ulterior.routes.network import Attribute, Network, as_attribute
+from ulterior.routes.crs import reprojected
+from ulterior.routes.geometry import Lines, link_lines
+from ulterior.routes.network import Network
 from ulterior.routes.trips import Trips
 
 _WKT = re.compile(
     r"(?:SRID=\d+;)?(?:MULTI)?(LINESTRING|POINT)\s*[ZM]*\s*(?:EMPTY|\((.*)\))",
     re.IGNORECASE | re.DOTALL,
 )
-# EPSG gives the codes from 4001 to 4999 to geographic systems, and a few later ones.
-_GEOGRAPHIC = re.compile(
-    r"degrees|(\D*|urn:.*:)(4\d{3}|6318|6668|7844)|\D*(crs|wgs) ?84|(nad|etrs|gda) ?\d+"
-    r"|.*longlat.*|geog(cs|crs)\[.*",
-    re.DOTALL,
-)
+_DECIMALS = 8  # Of a degree: a millimetre.
 
 
-def is_geographic(crs: Any) -> bool | None:
-    """Return whether a coordinate system, such as "EPSG:4326", is in degrees; None for none."""
-    if crs is None or not (text := str(crs).strip().lower()):
-        return None
-    if hasattr(crs, "is_geographic"):
-        return bool(crs.is_geographic)
-    if _GEOGRAPHIC.fullmatch(text) or text.endswith("crs84"):
-        return True
-    if text != "planar" and not re.search(r"\d", text):
-        raise InputError(f"crs is {crs!r}. Give 'degrees', 'planar', or a code such as EPSG:4326.")
-    return False
+class Shapes(NamedTuple):
+    """Row n of a table has the `parts` from `start[n]` to `start[n + 1]`, or none."""
+
+    start: Ints
+    parts: Lines
+
+    def lines(self) -> Lines:
+        """Return a line for each row, with its parts end to end."""
+        return Lines(self.parts.start[self.start], self.parts.points)
+
+    def rows(self) -> Ints:
+        """Return each part's row."""
+        return segment_of(self.start)
+
+
+def from_shapely(geometries: Any, kind: str = "LINESTRING") -> Shapes:
+    """Return an array of Shapely's objects. One that is not of this `kind` has no parts."""
+    shapely = geo("shapely", "Reading a map")
+    geometries = np.array(geometries, object)
+    several = shapely.get_num_geometries(geometries) > 1
+    if kind == "LINESTRING":  # Parts are stored in any order.
+        geometries[several] = shapely.line_merge(geometries[several], directed=True)
+    parts, rows = shapely.get_parts(geometries, return_index=True)
+    kept = (shapely.get_type_id(parts) == shapely.GeometryType[kind]) & ~shapely.is_empty(parts)
+    parts, counts = parts[kept], np.bincount(rows[kept], minlength=len(geometries))
+    start = offsets_of(shapely.get_num_coordinates(parts))
+    return Shapes(offsets_of(counts), Lines(start, shapely.get_coordinates(parts)))
 
 
 def parse_lines(table: Table, read: Records, name: str, kind: str = "LINESTRING") -> Lines:
     """Return a line for each row, which is empty for a blank cell."""
-    cells, shapes = table.texts(name), []
-    for row in range(read.n_rows):
+    texts = table.texts(name)
+    cells = [texts[read.record(row)] for row in range(read.n_rows)]
+    return shapes_of(cells, lambda row: f"{read.place(row)}: {table.header(name)}", kind).lines()
+
+
+def shapes_of(
+    cells: Sequence[Any], place: Callable[[int], str], kind: str = "LINESTRING"
+) -> Shapes:
+    """Return shapes from well-known text, GeoJSON or objects. `place` names a row in an error."""
+    counts, lengths, numbers = [], [], []
+    for row, cell in enumerate(cells):
         try:
-            shapes.append(_points_of(cells[read.record(row)], kind))
-        except InputError as error:
-            raise read.fault(row, f"{table.header(name)} {error}") from error
-    return _lines_of(shapes)
+            counts.append(len(parts := _parts_of(cell, kind)))
+            for part in parts:
+                if len(part) == 1 and kind != "POINT":
+                    raise ValueError
+                lengths.append(len(part))
+                numbers += [float(point[axis]) for point in part for axis in (0, 1)]
+        except (ValueError, LookupError, TypeError, NotImplementedError) as error:
+            fault = f"{place(row)} is {str(cell)[:40]!r}; give a {kind} in well-known text."
+            raise InputError(fault) from error
+    points = np.array(numbers, np.float64).reshape(-1, 2)
+    start, part_start = (offsets_of(np.array(each, np.int64)) for each in (counts, lengths))
+    return Shapes(start, Lines(part_start, points))
 
 
-def _lines_of(shapes: Sequence[Sequence[float]]) -> Lines:
-    """Return lines from what `_points_of` gives."""
-    lengths = np.array([len(shape) // 2 for shape in shapes])
-    numbers = np.array([number for shape in shapes for number in shape], np.float64)
-    return Lines(offsets_of(lengths), numbers.reshape(-1, 2))
-
-
-def _points_of(shape: Any, kind: str = "LINESTRING") -> list[float]:
-    """Return x and y of each point in turn, from text or from an object such as Shapely's."""
-    try:
-        if hasattr(shape, "coords"):
-            points = list(shape.coords)
-        elif not (text := "" if shape is None else str(shape).strip()):
-            return []
-        elif text.startswith("{"):
-            points = _flattened(json.loads(text)["coordinates"])
-        elif (found := _WKT.fullmatch(text)) and found[1].upper() == kind:
-            body = (found[2] or "").replace("(", "").replace(")", "")
-            points = [point.split() for point in body.split(",") if body]
-        else:
-            raise ValueError
-        if len(points) == 1 and kind != "POINT":
-            raise ValueError
-        return [float(point[axis]) for point in points for axis in (0, 1)]
-    except (ValueError, LookupError, TypeError, NotImplementedError) as error:
-        raise InputError(f"is {str(shape)[:40]!r}; give a {kind} in well-known text.") from error
-
-
-def _flattened(coordinates: list[Any]) -> list[Any]:
-    if coordinates and not isinstance(coordinates[0], list):
-        return [coordinates]
-    return [point for part in coordinates for point in _flattened(part)]
-
-
-def read_geojson(path: Path, key: str) -> tuple[dict[str, list[str]], str]:
-    """Return a column for each property and for the geometry; and the coordinate system.
-
-    Features that have no id of any kind are numbered from 1, under `key`.
-    """
-    with reading(str(path)):
-        content = path.read_bytes()
-    try:
-        collection = json.loads(content)
-        features = collection["features"]
-        rows = [
-            {k: v for k, v in each.items() if k in ("id", "geometry")} | (each["properties"] or {})
-            for each in features
-        ]
-        crs = collection["crs"]["properties"]["name"] if collection.get("crs") else "degrees"
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is not a GeoJSON collection of features ({error}).") from error
-
-    def text(cell: Any) -> str:
-        return "" if cell is None else cell if isinstance(cell, str) else json.dumps(cell)
-
-    names = dict.fromkeys(name for row in rows for name in row)
-    table = {name: [text(row.get(name)) for row in rows] for name in names}
-    numbers = [str(number) for number in range(1, len(rows) + 1)]
-    ids = [[*map(label_key, table[n])] for n in names if name_key(n) in ("id", "fid", "objectid")]
-    if name_key(key) not in map(name_key, names) and all(column == numbers for column in ids):
-        table[key] = numbers
-    return table, crs
+def _parts_of(shape: Any, kind: str) -> list[Any]:
+    if hasattr(shape, "geoms"):
+        return [list(part.coords) for part in shape.geoms]
+    if hasattr(shape, "coords"):
+        return [points] if (points := list(shape.coords)) else []
+    if isinstance(shape, dict):
+        parts = shape["coordinates"]
+        while parts and not (isinstance(parts[0], list) and isinstance(parts[0][0], list)):
+            parts = [parts]
+        return list(parts)
+    if not (text := "" if shape is None else str(shape).strip()):
+        return []
+    if text.startswith("{"):
+        return _parts_of(json.loads(text), kind)
+    if not ((found := _WKT.fullmatch(text)) and found[1].upper() == kind):
+        raise ValueError
+    bodies = (body.strip("(), \n") for body in (found[2] or "").split(")"))
+    return [[point.split() for point in body.split(",")] for body in bodies if body]
 
 
 def write_geojson(
@@ -164,8 +145,13 @@ def _features(
     network: Network, chains: Any, columns: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
     offsets, coordinates = link_lines(network, "A map")
-    if not network.degrees:
-        message = "The coordinates are not known to be degrees; tell the map their projection."
+    if network.crs:  # GeoJSON is always in WGS 84.
+        coordinates = reprojected(coordinates, network.crs, None).round(_DECIMALS)
+    elif not network.degrees:
+        message = (
+            "The coordinates are not known to be degrees, so a GIS will misplace this map. Give "
+            "the network's --crs, such as EPSG:32632, with the geo extra installed."
+        )
         warnings.warn(message, UlteriorWarning, stacklevel=3)
     start, points = offsets.tolist(), coordinates.tolist()
     rows = zip(*(values.tolist() for values in columns.values()), strict=True)
@@ -179,67 +165,3 @@ def _features(
             "geometry": {"type": "LineString", "coordinates": line},
             "properties": dict(zip(columns, cells, strict=True)),
         }
-
-
-def from_networkx(graph: Any) -> Network:
-    """Return a graph's edges as links labelled "u-v", or "u-v-key" in a multigraph.
-
-    An undirected edge gives a link each way. The nodes' `x` and `y` are their coordinates, in
-    the graph's `crs`, and an edge's `geometry` is its shape.
-    """
-    directed = graph if graph.is_directed() else graph.to_directed(as_view=True)
-    edges = list(directed.edges(data=True, **{"keys": True} if graph.is_multigraph() else {}))
-    if not edges:
-        raise InputError("The graph has no edges.")
-    labels = dict(zip(graph.nodes, label_array(graph.nodes).tolist(), strict=True))
-    tails, heads = ([labels[edge[end]] for edge in edges] for end in (0, 1))
-    links = ["-".join(map(str, edge[:-1])) for edge in edges]
-    attributes, unreadable = {}, {}
-    for name in dict.fromkeys(name for edge in edges for name in edge[-1] if name != "geometry"):
-        try:
-            attributes[str(name)] = _attribute(name, links, [edge[-1].get(name) for edge in edges])
-        except InputError as error:
-            unreadable[str(name)] = str(error)
-    if directed is not graph:
-        unreadable |= set_aside_signed(attributes, list(attributes))
-    network = replace(Network.of(tails, heads, attributes, links=links), unreadable=unreadable)
-
-    nodes = {labels[node]: at for node, at in graph.nodes(data=True)}
-    for axes, crs in [(("x", "y"), graph.graph.get("crs")), (("lon", "lat"), "degrees")]:
-        points = [[nodes[label].get(axis) for axis in axes] for label in network.labels("node")]
-        if not np.isnan(coordinates := np.array(points, np.float64)).all():
-            network = replace(network, coordinates=coordinates, degrees=is_geographic(crs))
-            break
-    shapes = []
-    for link, edge in zip(links, edges, strict=True):
-        try:
-            shapes.append(_points_of(edge[-1].get("geometry")))
-        except InputError as error:
-            raise InputError(f"The geometry of edge {link!r} {error}") from error
-    if not any(shapes):
-        return network
-    return with_lines(network, _lines_of(shapes), np.full(len(links), directed is graph))
-
-
-def _attribute(name: str, links: list[str], values: list[Any]) -> Attribute:
-    """Return numbers, which OpenStreetMap often writes as text; or else text."""
-    cells = np.array([_merged(value) for value in values], object)
-    column = as_attribute(cells)
-    if column.dtype.kind != "U":
-        return column
-    is_number = {
-        text: as_attribute(np.array([text], object)).dtype.kind != "U" for text in set(column)
-    }
-    words = [index for index, text in enumerate(column) if text and not is_number[text]]
-    if 2 * len(words) < np.count_nonzero(column != ""):
-        raise InputError(
-            f"{name} is a number for most links, but {values[words[0]]!r} for {links[words[0]]!r}. "
-            "Give each edge one number."
-        )
-    return column
-
-
-def _merged(value: Any) -> Any:
-    """OSMnx lists the values of the ways that it joined into one edge, in no set order."""
-    is_several = isinstance(value, list | set | tuple)
-    return "|".join(sorted(set(map(str, value)))) if is_several else value

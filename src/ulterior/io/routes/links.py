@@ -25,8 +25,8 @@ from ulterior.model.labels import BLANK, Labels
 from ulterior.routes.network import REVERSE, TO_CENTROID, Attribute, Network, is_blank
 from ulterior.routes.two_way import BOTH_WAYS, turns_between
 
-_TAILS = "from_node", "from_node_id", "a_node", "init_node"
-_HEADS = "to_node", "to_node_id", "b_node", "term_node"
+TAILS = "from_node", "from_node_id", "a_node", "init_node"
+HEADS = "to_node", "to_node_id", "b_node", "term_node"
 _BOTH, _BACKWARD = 0, -1
 _WORDS_FOR_WAYS = {"b", "both", "bothways", "twoway", "bidirectional", "ba", "tf"}
 _WORDS_FOR_WAYS |= {"0", "true", "false", "yes", "no"}
@@ -44,8 +44,8 @@ class LinkRows(NamedTuple):
 
 def read_links(table: Table, needs_nodes: bool) -> LinkRows:
     """Return the links in order of label, and then the reverse of each that is two-way."""
-    tail, head = first_of(table, _TAILS), first_of(table, _HEADS)
-    ends = [tail or _TAILS[0], head or _HEADS[0]] if needs_nodes or tail or head else []
+    tail, head = first_of(table, TAILS), first_of(table, HEADS)
+    ends = [tail or TAILS[0], head or HEADS[0]] if needs_nodes or tail or head else []
     read = table.read(["link_id", *ends])
     codes, links = read.labels["link_id"]
     rows = read.distinct_order(codes, table.header("link_id"))
@@ -89,11 +89,10 @@ def read_links(table: Table, needs_nodes: bool) -> LinkRows:
 def _ways(table: Table, ends: Ints) -> tuple[Ints, list[str]]:
     """Return 1 for each row that runs forward, −1 backward and 0 both ways; and what says so."""
     ways, stated_by = np.ones(ends.shape[1], int), []
-    found = {name: read_column(table, name) for name in ("direction", "dir") if table.has(name)}
-    if name := first_of(table, [n for n in found if table.is_mapped(n) or _are_ways(found[n], n)]):
-        ways, stated_by = as_flags(found[name], np.nan, signed=True), [name]
+    if name := _direction_column(table):
+        ways, stated_by = as_flags(read_column(table, name), np.nan, signed=True), [name]
         for way, meaning in (_BOTH, "both ways"), (_BACKWARD, "only from the to-node"):
-            if _have_opposites(ends, ways == way, ways != _BACKWARD):
+            if have_opposites(ends, ways == way, ways != _BACKWARD):
                 raise InputError(
                     f"{table.name}: a {table.header(name)} of {way} means {meaning}, but most such "
                     "links also have a row for the way back. If it means something else: "
@@ -107,7 +106,7 @@ def _ways(table: Table, ends: Ints) -> tuple[Ints, list[str]]:
             codes, labels = table.read([hint], blank_ok=[hint]).labels[hint]
             words = np.char.lower(labels.values.astype(str))
             is_both = np.append(np.isin(words, ["0", "0.0", "false", "no"]), False)[codes]
-            if is_both.any() and not _have_opposites(ends, is_both):
+            if is_both.any() and not have_opposites(ends, is_both):
                 raise InputError(
                     f"{table.name}: {table.header(hint)} suggests that {is_both.sum():,} of the "
                     "links are two-way, but they have no row for the way back. If they are: "
@@ -115,6 +114,18 @@ def _ways(table: Table, ends: Ints) -> tuple[Ints, list[str]]:
                     f"one direction: --column {hint}=."
                 )
     return ways, stated_by
+
+
+def states_ways(table: Table) -> bool:
+    """Return whether a table has a column that says which ways its links run."""
+    return table.has("directed") or _direction_column(table) is not None
+
+
+def _direction_column(table: Table) -> str | None:
+    names = filter(table.has, ("direction", "dir"))
+    return first_of(
+        table, [n for n in names if table.is_mapped(n) or _are_ways(read_column(table, n), n)]
+    )
 
 
 def _are_ways(read: Records, name: str) -> bool:
@@ -125,12 +136,14 @@ def _are_ways(read: Records, name: str) -> bool:
     return len(sizes) > 0 and bool(sizes.max() <= 3 or np.median(sizes) <= 1)
 
 
-def _have_opposites(ends: Ints, which: Bools, among: Bools | bool = True) -> bool:
+def have_opposites(
+    ends: Ints, which: Bools, among: Bools | bool = True, share: float = 0.5
+) -> bool:
     """Return whether most of some rows have another that joins their nodes the other way."""
     tails, heads, n = *ends, np.int64(ends.max()) + 1
     others = (tails * n + heads)[among & (tails != heads)]
     has_opposite = np.isin((heads * n + tails)[which], others)
-    return bool(2 * has_opposite.sum() > len(has_opposite))
+    return bool(has_opposite.sum() > share * len(has_opposite))
 
 
 def _give_each_way_its_own(

@@ -1,9 +1,9 @@
-"""Reads a network: from tables in our own layout or in GMNS, from TNTP or GeoJSON, or a graph."""
+"""Reads a network: from tables in our own layout or in GMNS, from TNTP, a map or a graph."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,16 +11,22 @@ from ulterior.core.errors import InputError
 from ulterior.core.text import name_key
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.io.routes.columns import GEOMETRY, as_flags, first_of, read_column, texts_of
-from ulterior.io.routes.gis import from_networkx, is_geographic, parse_lines, read_geojson
+from ulterior.io.routes.gis import parse_lines
+from ulterior.io.routes.graphs import from_networkx, read_graphml
+from ulterior.io.routes.layers import has_layers, open_layer
 from ulterior.io.routes.links import LinkRows, read_links, with_turns
+from ulterior.io.routes.maps import layer_of_table, links_in, nodes_in
+from ulterior.io.routes.osm import is_extract, read_osm
 from ulterior.io.routes.tntp import read_tntp_links, read_tntp_nodes
 from ulterior.io.tables.columns import family_of, shared_columns
 from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource, has_suffix, is_path
 from ulterior.io.tables.table import Table
+from ulterior.routes.crs import System, first_stated, reprojected, system_of
 from ulterior.routes.features import attribute_name
 from ulterior.routes.geometry import Lines, with_lines
 from ulterior.routes.network import Network, is_blank
+from ulterior.routes.projection import metric_lines
 
 
 def read_network(
@@ -30,6 +36,8 @@ def read_network(
     *,
     geometry: TableSource | None = None,
     crs: Any = None,
+    layer: str | None = None,
+    mode: Literal["drive", "bike", "walk"] | None = None,
     columns: Mapping[str, str] | None = None,
     fill: Mapping[str, Any] | None = None,
 ) -> Network:
@@ -37,14 +45,18 @@ def read_network(
 
     Args:
         links: A table of link_id, from_node, to_node and attributes; a GMNS link table, or the
-            folder that holds it; a .tntp or .geojson file; or a NetworkX or OSMnx graph.
+            folder that holds it; a .tntp file; a NetworkX or OSMnx graph, or its GraphML; a map of
+            lines (shapefile, GeoPackage, GeoJSON, GeoParquet or GeoDataFrame); or an OpenStreetMap
+            extract. A map or a graph gains the attribute `length_m`.
         turns: A table of from_link, to_link and attributes, which are then the only turns; or a
             GMNS movement table.
         nodes: A table of node_id, with lon and lat or x and y, and perhaps zone_id and
-            is_centroid; a GMNS node table; or a .tntp or .geojson file.
+            is_centroid; a GMNS node table; a .tntp file; or a map of points.
         geometry: A GMNS geometry table. By default, any geometry.csv beside the links.
         crs: "degrees", "planar", or a code such as "EPSG:4326". By default, coordinates are
             degrees if they are called lon and lat, or if their file, graph or config.csv says so.
+        layer: Which layer of a GeoPackage, or shapefile in a zip archive, holds the links.
+        mode: Whose streets to take from an OpenStreetMap extract. By default, "drive".
         columns: Your own names for columns, as {our name: yours}.
         fill: A value for the blanks of an attribute, by name. A blank is otherwise an error, if
             the attribute is used.
@@ -56,39 +68,91 @@ def read_network(
         turns = _beside(file, "movement.csv") if turns is None else turns
         nodes = _beside(file, "node.csv") if nodes is None else nodes
     with shared_columns(_of_networks(columns or {})):
-        network, table, rows, stated = None, None, None, [is_geographic(crs)]
-
-        def opened(source: Any, role: str, key: str) -> Table:
-            if has_suffix(source, ".geojson"):
-                source, its_crs = read_geojson(Path(source), key)
-                stated.append(is_geographic(its_crs))
-            elif hasattr(type(source), "crs"):  # A GeoDataFrame.
-                stated.append(is_geographic(source.crs))
-            return Table(source, role, [key], columns)
-
-        if hasattr(links, "is_multigraph"):
-            network = from_networkx(links)
-        elif has_suffix(links, ".tntp"):
-            network = read_tntp_links(Path(links))
-        elif links is not None:
-            rows = read_links(table := opened(links, "links", "link_id"), turns is None)
-            network = rows.network
-        listed = None
+        network, found = _read_links(links, layer, mode, columns, turns, nodes)
+        systems, listed = [system_of(crs), found.system], None
         if turns is not None:
             network, listed = with_turns(network, Table(turns, "turns", columns=columns))
         assert network is not None
         if nodes is not None:
-            source = read_tntp_nodes(Path(nodes)) if has_suffix(nodes, ".tntp") else nodes
-            network = _with_nodes(network, opened(source, "nodes", "node_id"))
-        if table is not None and rows is not None and network.nodes is not None:
+            network = _read_nodes(network, nodes, columns, found.system)
+        if found.rows is not None and network.nodes is not None:
             shapes = _beside(links, "geometry.csv") if geometry is None else geometry
-            network = _with_shapes(network, table, rows, shapes)
+            network = _with_shapes(network, found, shapes)
     if network.coordinates is not None:
-        degrees = next((each for each in [*stated, network.degrees] if each is not None), None)
-        if degrees is None and table is not None and table.has("from_node_id"):
-            degrees = _configured(nodes, links)
-        network = _with_degrees(network, degrees)
+        system = first_stated(*systems, System(network.degrees, network.crs))
+        if system.degrees is None and found.table is not None and found.table.has("from_node_id"):
+            system = _configured(nodes, links)
+        network = _with_system(network, system)
+        if found.is_map:
+            network = _with_lengths(network)
     return _filled(_with_centroids(network, listed), {} if fill is None else fill)
+
+
+class _Found(NamedTuple):
+    """What is known of the links' source. A map's `lines` are by record of its `table`."""
+
+    is_map: bool = False
+    system: System = System()
+    table: Table | None = None
+    rows: LinkRows | None = None
+    lines: Lines | None = None
+
+
+def _read_links(
+    source: Any, layer: str | None, mode: str | None, columns: Any, turns: Any, nodes: Any
+) -> tuple[Network | None, _Found]:
+    is_osm = is_path(source) and is_extract(Path(source))
+    if mode is not None and not is_osm:
+        raise InputError("A mode picks the streets of an OpenStreetMap extract; leave it out here.")
+    if layer is not None and not (is_path(source) and has_layers(Path(source))):
+        raise InputError("Only a GeoPackage or a zip archive has layers; leave the layer out.")
+    if source is None:
+        return None, _Found()
+    if is_osm:
+        return read_osm(Path(source), mode or "drive"), _Found(True)
+    if hasattr(source, "is_multigraph"):
+        return from_networkx(source), _Found(True)
+    if has_suffix(source, ".graphml"):
+        return read_graphml(Path(source)), _Found(True)
+    if has_suffix(source, ".tntp"):
+        return read_tntp_links(Path(source)), _Found()
+    if (drawn := open_layer(source, "LINESTRING", layer)) is None:
+        table = Table(source, "links", ["link_id"], columns)
+        if turns is not None or (drawn := layer_of_table(table)) is None:
+            rows = read_links(table, turns is None)
+            return rows.network, _Found(table=table, rows=rows)
+    table, lines = links_in(drawn, columns, turns is not None, nodes is not None)
+    rows = read_links(table, turns is None)
+    return rows.network, _Found(True, drawn.system, table, rows, lines)
+
+
+def _read_nodes(network: Network, source: Any, columns: Any, of_links: System) -> Network:
+    """Return the network with its nodes, in the links' coordinates if both state theirs."""
+    if (layer := open_layer(source, "POINT")) is None:
+        source = read_tntp_nodes(Path(source)) if has_suffix(source, ".tntp") else source
+        network = _with_nodes(network, Table(source, "nodes", ["node_id"], columns))
+    else:
+        network = _with_nodes(network, *nodes_in(layer, columns))
+        if layer.system.degrees is not None:
+            network = replace(network, **layer.system._asdict())
+    if network.coordinates is None or not (any(of_links) and (network.degrees or network.crs)):
+        return network
+    points = reprojected(network.coordinates, network.crs, of_links.crs)
+    return replace(network, coordinates=points, **of_links._asdict())
+
+
+def _with_lengths(network: Network) -> Network:
+    """Return a map's network with `length_m`, if it lacks that, or with why it cannot have it."""
+    if "lengthm" in map(name_key, [*network.link_attributes, *network.unreadable]):
+        return network
+    assert network.coordinates is not None
+    fault = network.unreadable.get("geometry")
+    if network.degrees is None or np.isnan(network.coordinates).any():
+        fault = "Give every node's coordinates, and their --crs (crs= in Python)."
+    if fault:
+        why = f"length_m cannot be measured. {fault}"
+        return replace(network, unreadable=network.unreadable | {"length_m": why})
+    return network.with_attributes({"length_m": metric_lines(network)[0].lengths()})
 
 
 def _of_networks(columns: Mapping[str, str]) -> dict[str, str]:
@@ -103,29 +167,34 @@ def _beside(source: Any, name: str) -> Path | None:
     return file if is_path(source) and (file := Path(source).parent / name).is_file() else None
 
 
-def _configured(*sources: Any) -> bool | None:
-    """Return whether the configuration of a GMNS data set says that it is in degrees."""
+def _configured(*sources: Any) -> System:
+    """Return the coordinate system in the configuration of a GMNS data set."""
     for file in filter(None, (_beside(source, "config.csv") for source in sources)):
         if (table := Table(file, "config")).has("crs"):
-            return is_geographic(next(iter(table.texts("crs", 1)), None))
-    return None
+            return system_of(next(iter(table.texts("crs", 1)), None))
+    return System()
 
 
-def _with_degrees(network: Network, degrees: bool | None) -> Network:
+def _with_system(network: Network, system: System) -> Network:
     assert network.coordinates is not None
-    if degrees and (beyond := (np.abs(network.coordinates) > [360, 90]).any(axis=1)).any():
+    if system.degrees and (beyond := (np.abs(network.coordinates) > [360, 90]).any(axis=1)).any():
         node, (x, y) = network.labels("node")[beyond.argmax()], network.coordinates[beyond.argmax()]
         raise InputError(
             f"The coordinates are said to be in degrees, but node {node!r} is at {x:g}, {y:g}. Put "
-            "the longitude first; or if they are planar, give --crs planar (crs= in Python)."
+            "the longitude first; or if they are planar, give --crs planar or their code "
+            "(crs= in Python)."
         )
-    return replace(network, degrees=degrees)
+    return replace(network, **system._asdict())
 
 
-def _with_shapes(network: Network, table: Table, links: LinkRows, shapes: Any) -> Network:
+def _with_shapes(network: Network, found: _Found, shapes: Any) -> Network:
     """Return the network with its links' geometry. A fault in that matters only if it is used."""
+    table, links = found.table, found.rows
+    assert table is not None
+    assert links is not None
     try:
-        if (lines := _lines_by_row(table, links, shapes)) is None or not len(lines.points):
+        lines = _lines_by_row(table, links, found.lines, shapes)
+        if lines is None or not len(lines.points):
             return network
         drawn = np.zeros(links.read.n_rows, int)
         if table.has("dir_flag"):
@@ -136,10 +205,11 @@ def _with_shapes(network: Network, table: Table, links: LinkRows, shapes: Any) -
         return replace(network, unreadable=network.unreadable | {"geometry": str(error)})
 
 
-def _lines_by_row(table: Table, links: LinkRows, shapes: Any) -> Lines | None:
+def _lines_by_row(table: Table, links: LinkRows, own: Lines | None, shapes: Any) -> Lines | None:
     """Return each row's own geometry, or else that of its geometry_id."""
     name, n_rows = first_of(table, GEOMETRY), links.read.n_rows
-    own = parse_lines(table, links.read, name) if name else None
+    if name and not (own and len(own.points)):
+        own = parse_lines(table, links.read, name)
     if not table.has("geometry_id"):
         return own
     read = table.read(["geometry_id"], blank_ok=["geometry_id"])
@@ -184,10 +254,12 @@ _IN_DEGREES = [(x, y) for x in ("lon", "longitude", "lng", "long") for y in ("la
 _PLAIN = [("x", "y"), ("x_coord", "y_coord"), ("easting", "northing")]
 
 
-def _with_nodes(network: Network, table: Table) -> Network:
+def _with_nodes(network: Network, table: Table, drawn: Lines | None = None) -> Network:
     """Return the network with whatever the table says of its nodes."""
     pairs = [list(pair) for pair in _IN_DEGREES + _PLAIN if all(map(table.has, pair))]
     axes = max(pairs, key=lambda pair: sum(map(table.is_mapped, pair)), default=[])
+    places = drawn.tips()[:, 0] if drawn and len(drawn.points) else None
+    axes = axes if places is None or any(map(table.is_mapped, axes)) else []
     kinds = [name for name in ("zone_id", "node_type") if table.has(name)]
     flag = first_of(table, ["is_centroid", "centroid"])
     read = table.read(["node_id", *kinds], axes, blank_ok=[*axes, *kinds])
@@ -197,7 +269,8 @@ def _with_nodes(network: Network, table: Table) -> Network:
     if rows.max() < 0:
         node = network.labels("node")[0]
         raise InputError(f"{table.name} has none of the links' nodes, such as {node!r}.")
-    if (points := _points(table, read, axes, is_needed=not (kinds or flag))) is not None:
+    points = _points(table, read, axes, not (kinds or flag)) if axes or places is None else places
+    if points is not None:
         degrees = _are_degrees(read, points) if tuple(axes) in _IN_DEGREES else None
         points = np.vstack([points, [np.nan, np.nan]])[rows]
         network = replace(network, coordinates=points, degrees=degrees)

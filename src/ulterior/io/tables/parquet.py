@@ -2,6 +2,7 @@
 
 import glob
 import itertools
+import json
 import re
 from dataclasses import dataclass
 from functools import reduce
@@ -61,6 +62,13 @@ def open_parquet(connection: duckdb.DuckDBPyConnection, path: Path) -> Opened:
         headers = [name if name in names else re.sub(r"_\d+$", "", name) for name in own]
         runs.append(Opened(rows, [*headers, *added]))
     return runs[0] if len(runs) == 1 else _stacked(runs)
+
+
+def geo_note(connection: duckdb.DuckDBPyConnection, path: Path) -> Any:
+    """Return what a GeoParquet file says of its geometry; None for plain Parquet."""
+    query = "SELECT value FROM parquet_kv_metadata(?) WHERE key = 'geo'"
+    found = connection.execute(query, [glob.escape(str(path.absolute()))]).fetchone()
+    return found and json.loads(found[0])
 
 
 def _files_in(folder: Path) -> list[Path]:

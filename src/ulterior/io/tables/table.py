@@ -47,6 +47,7 @@ class Table(Header):
         columns: The user's own names for columns, as {our name: theirs}, or "" for a column that
             the table is not to have. To give several tables one mapping, see `shared_columns`.
         known: Labels that are known from elsewhere. If "total" is one, its rows are no totals.
+        name: Its name in messages, if it is a frame that came from a file.
     """
 
     def __init__(
@@ -56,9 +57,10 @@ class Table(Header):
         required: Sequence[str] = (),
         columns: Mapping[str, str] | None = None,
         known: Collection[Labels] = (),
+        name: str | None = None,
     ) -> None:
         named = is_path(source) or isinstance(source, RowRange)
-        self.name = str(source) if named else f"the {role} table"
+        self.name = name or (str(source) if named else f"the {role} table")
         columns = {str(k): "" if v is None else str(v) for k, v in (columns or {}).items()}
         check_keys(columns, role)
         wanted = [
