@@ -7,7 +7,7 @@ import pytest
 
 import ulterior as ul
 from ulterior.routes.crs import reprojected
-from ulterior.routes.projection import Plane, metric_lines
+from ulterior.routes.projection import Plane, lengths_of, metric_lines
 
 pyproj = pytest.importorskip("pyproj")
 
@@ -25,7 +25,7 @@ def star(lon, lat):
 def test_lengths_are_geodesics_and_points_come_back(place):
     network, metres = star(*place)
     lines, plane = metric_lines(network)
-    np.testing.assert_allclose(lines.lengths(), metres, rtol=1e-5)
+    np.testing.assert_allclose(lengths_of(lines), metres, rtol=1e-5)
     north, east = np.diff(lines.points, axis=0)[[0, 6]]
     assert north[1] > 99.9
     assert east[0] > 0.999 * metres[3]
@@ -38,7 +38,7 @@ def test_any_projection_gives_the_same_metres(crs):
     network, metres = star(-73.98, 40.75)
     own = reprojected(network.coordinates, None, crs)
     lines, plane = metric_lines(replace(network, coordinates=own, degrees=False, crs=crs))
-    np.testing.assert_allclose(lines.lengths(), metres, rtol=1e-5)
+    np.testing.assert_allclose(lengths_of(lines), metres, rtol=1e-5)
     np.testing.assert_allclose(plane.to_own(plane.from_own(own)), own, atol=1e-4, rtol=0)
 
 

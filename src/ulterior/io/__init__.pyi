@@ -11,6 +11,7 @@ from .routes.networks import read_network as read_network
 from .routes.scenarios import read_changes as read_changes
 from .routes.scenarios import read_demand as read_demand
 from .routes.scenarios import read_destinations as read_destinations
+from .routes.traces import read_traces as read_traces
 from .routes.trips import open_trips as open_trips
 from .routes.trips import read_trips as read_trips
 from .steps.features import read_features as read_features

@@ -7,6 +7,7 @@ from typing import Any
 from ulterior.core.errors import InputError
 from ulterior.imitate.maxent.irl import MaxEntFit
 from ulterior.imitate.maxent.steps import StepFit, StepsInNewStates
+from ulterior.io.routes.traces import TRACE_OPTIONS, read_traces
 from ulterior.io.routes.trips import READING_OPTIONS, read_trips
 from ulterior.io.steps.features import read_features
 from ulterior.io.steps.logs import StepFormat, read_steps
@@ -26,7 +27,7 @@ _NO_FEATURES = (
 def read_like(
     fit: Any, source: TableSource, *, columns: Mapping[str, str] | None = None, **changes: Any
 ) -> Any:
-    """Return steps or trips, such as held-out ones, read with the options that `fit` was.
+    """Return steps, trips or traces, such as held-out ones, read with the options that `fit` was.
 
     `columns` adds to its names for columns, and `changes` replace its other options. One-shot
     choices in new choice sets come with a table of `features=`, and perhaps `fill_zero=`.
@@ -65,6 +66,8 @@ def _steps(fit: StepFit, source: TableSource, columns: dict[str, str], changes: 
 def _trips(fit: RouteFit, source: TableSource, columns: dict[str, str], changes: Any) -> Any:
     if changes.pop("features", None) is not None:
         raise InputError(_NO_FEATURES)
-    options = {k: v for k, v in fit.reading.items() if k in READING_OPTIONS} | changes
+    is_gps = changes.pop("gps", fit.reading.get("gps"))
+    read, kept = (read_traces, TRACE_OPTIONS) if is_gps else (read_trips, READING_OPTIONS)
+    options = {k: v for k, v in fit.reading.items() if k in kept} | changes
     options["columns"] = {**options.get("columns", {}), **columns}
-    return read_trips(source, fit.network, **options)
+    return read(source, fit.network, **options)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulterior.core.arrays import members, offsets_of, segment_of, sums_by
+from ulterior.core.arrays import members, offsets_of, segment_of
 from ulterior.core.errors import InputError, UlteriorWarning
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.routes.crs import reprojected
@@ -33,12 +33,6 @@ class Lines(NamedTuple):
         ends = np.column_stack([self.start[:-1], self.start[1:] - 1])
         ends[np.diff(self.start) == 0] = -1
         return np.vstack([self.points, [np.nan, np.nan]]).take(ends, axis=0)
-
-    def lengths(self) -> Floats:
-        """Return each line's length, on a plane."""
-        line = segment_of(self.start)
-        steps = np.hypot(*np.diff(self.points, axis=0).T) * (line[1:] == line[:-1])
-        return sums_by(line[1:], steps, len(self.start) - 1)
 
 
 def with_lines(network: Network, lines: Lines, is_sure: Bools) -> Network:

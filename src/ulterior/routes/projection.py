@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ulterior.core.arrays import segment_of, sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.types import Floats
 from ulterior.routes.crs import reprojected
@@ -113,4 +114,6 @@ def metric_lines(network: Network, need: str = "Measuring distances") -> tuple[L
 
 def lengths_of(lines: Lines) -> Floats:
     """Return the length of each of some planar lines."""
-    return lines.lengths()
+    line = segment_of(lines.start)
+    steps = np.hypot(*np.diff(lines.points, axis=0).T) * (line[1:] == line[:-1])
+    return sums_by(line[1:], steps, len(lines.start) - 1)

@@ -6,13 +6,16 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ulterior.core.errors import InputError
-from ulterior.core.types import Bools, Ints
+from ulterior.core.types import Bools, Floats, Ints
 from ulterior.io.tables.records import Records
 from ulterior.io.tables.table import Table
 from ulterior.model.labels import Labels, label_key
 from ulterior.routes.network import Attribute, Network
 
 GEOMETRY = "geometry", "wkt", "geom"
+_IN_DEGREES = [(x, y) for x in ("lon", "longitude", "lng", "long") for y in ("lat", "latitude")]
+_PLAIN = [("x", "y"), ("x_coord", "y_coord"), ("easting", "northing")]
+AXES = _IN_DEGREES + _PLAIN
 _SIGNED = re.compile(
     r"(?i)(grade|gradient|slope|incline|climb|rise|bearing)(_(pct|percent|deg|m|ft))?"
 )
@@ -21,6 +24,20 @@ _SIGNED = re.compile(
 def first_of(table: Table, names: Sequence[str]) -> str | None:
     """Return, of several names for one column, that which the user mapped, or else the first."""
     return max(filter(table.has, names), key=table.is_mapped, default=None)
+
+
+def axes_of(table: Table) -> tuple[list[str], bool]:
+    """Return a table's two coordinates, or none, and whether their names say they are degrees."""
+    pairs = [list(pair) for pair in AXES if all(map(table.has, pair))]
+    axes = max(pairs, key=lambda pair: sum(map(table.is_mapped, pair)), default=[])
+    return axes, tuple(axes) in _IN_DEGREES
+
+
+def points_of(read: Records, axes: list[str]) -> Floats:
+    if signed := [axis for axis in axes if read.cell(0, axis).rstrip().endswith((" S", " W"))]:
+        header = read.table.header(signed[0])
+        raise read.fault(0, f"{header} needs a minus sign in place of S or W.")
+    return np.column_stack([read.numbers[axis] for axis in axes])
 
 
 def read_attributes(

@@ -10,6 +10,7 @@ from scipy.spatial import KDTree
 from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.routes.geometry import Lines
+from ulterior.routes.projection import lengths_of
 
 _REACH = 1e-3  # Of the median line's length: ends that miss by less are joined.
 
@@ -67,7 +68,7 @@ def _places(lines: Lines, ends: Ints) -> Ints:
     """Return a number for each point, which it shares with any end that is within reach."""
     distinct, place = np.unique(lines.points @ [1, 1j], return_inverse=True)
     points, tips = np.column_stack([distinct.real, distinct.imag]), np.unique(place[ends])
-    reach = _REACH * float(np.median(lines.lengths()))
+    reach = _REACH * float(np.median(lengths_of(lines)))
     near = KDTree(points[tips]).sparse_distance_matrix(KDTree(points), reach, output_type="ndarray")
     return parts_of(np.array([tips[near["i"]], near["j"]]), len(points))[place]
 

@@ -23,6 +23,7 @@ from ulterior.model.labels import label_key
 from ulterior.routes.crs import System
 from ulterior.routes.geometry import Lines
 from ulterior.routes.network import as_attribute
+from ulterior.routes.projection import lengths_of
 
 _OTHER_ENDS = [
     ("u", "v"),
@@ -171,7 +172,10 @@ def _joined(
     if n_empty := np.count_nonzero(counts == 0):
         remarks.append(f"Left out, for having no line: {counted(n_empty, 'feature')}.")
     if n_cut := np.count_nonzero(counts > 1):
-        lengths, labels = lines.lengths(), np.array([*map(label_key, cells[key].tolist())], object)
+        lengths, labels = (
+            lengths_of(lines),
+            np.array([*map(label_key, cells[key].tolist())], object),
+        )
         shares = lengths / np.maximum(sums_by(rows, lengths)[rows], 1e-300)
         suffixes = np.char.mod("-%d", ranks_within(rows) + 1).astype(object)
         cells[key] = np.where(counts[rows] > 1, labels + suffixes, labels)

@@ -10,7 +10,16 @@ import numpy as np
 from ulterior.core.errors import InputError
 from ulterior.core.text import name_key
 from ulterior.core.types import Bools, Floats, Ints
-from ulterior.io.routes.columns import GEOMETRY, as_flags, first_of, read_column, texts_of
+from ulterior.io.routes.columns import (
+    AXES,
+    GEOMETRY,
+    as_flags,
+    axes_of,
+    first_of,
+    points_of,
+    read_column,
+    texts_of,
+)
 from ulterior.io.routes.gis import parse_lines
 from ulterior.io.routes.graphs import from_networkx, read_graphml
 from ulterior.io.routes.layers import has_layers, open_layer
@@ -26,7 +35,7 @@ from ulterior.routes.crs import System, first_stated, reprojected, system_of
 from ulterior.routes.features import attribute_name
 from ulterior.routes.geometry import Lines, with_lines
 from ulterior.routes.network import Network, is_blank
-from ulterior.routes.projection import metric_lines
+from ulterior.routes.projection import lengths_of, metric_lines
 
 
 def read_network(
@@ -152,7 +161,7 @@ def _with_lengths(network: Network) -> Network:
     if fault:
         why = f"length_m cannot be measured. {fault}"
         return replace(network, unreadable=network.unreadable | {"length_m": why})
-    return network.with_attributes({"length_m": metric_lines(network)[0].lengths()})
+    return network.with_attributes({"length_m": lengths_of(metric_lines(network)[0])})
 
 
 def _of_networks(columns: Mapping[str, str]) -> dict[str, str]:
@@ -250,14 +259,9 @@ def _filled(network: Network, fill: Mapping[str, Any]) -> Network:
     return network
 
 
-_IN_DEGREES = [(x, y) for x in ("lon", "longitude", "lng", "long") for y in ("lat", "latitude")]
-_PLAIN = [("x", "y"), ("x_coord", "y_coord"), ("easting", "northing")]
-
-
 def _with_nodes(network: Network, table: Table, drawn: Lines | None = None) -> Network:
     """Return the network with whatever the table says of its nodes."""
-    pairs = [list(pair) for pair in _IN_DEGREES + _PLAIN if all(map(table.has, pair))]
-    axes = max(pairs, key=lambda pair: sum(map(table.is_mapped, pair)), default=[])
+    axes, say_degrees = axes_of(table)
     places = drawn.tips()[:, 0] if drawn and len(drawn.points) else None
     axes = axes if places is None or any(map(table.is_mapped, axes)) else []
     kinds = [name for name in ("zone_id", "node_type") if table.has(name)]
@@ -271,7 +275,7 @@ def _with_nodes(network: Network, table: Table, drawn: Lines | None = None) -> N
         raise InputError(f"{table.name} has none of the links' nodes, such as {node!r}.")
     points = _points(table, read, axes, not (kinds or flag)) if axes or places is None else places
     if points is not None:
-        degrees = _are_degrees(read, points) if tuple(axes) in _IN_DEGREES else None
+        degrees = _are_degrees(read, points) if axes and say_degrees else None
         points = np.vstack([points, [np.nan, np.nan]])[rows]
         network = replace(network, coordinates=points, degrees=degrees)
     if "zone_id" in kinds:
@@ -287,13 +291,11 @@ def _with_nodes(network: Network, table: Table, drawn: Lines | None = None) -> N
 
 
 def _points(table: Table, read: Records, axes: list[str], is_needed: bool) -> Floats | None:
-    if signed := [axis for axis in axes if read.cell(0, axis).rstrip().endswith((" S", " W"))]:
-        raise read.fault(0, f"{table.header(signed[0])} needs a minus sign in place of S or W.")
     if axes:
-        return np.column_stack([read.numbers[axis] for axis in axes])
+        return points_of(read, axes)
     if table.has("geometry"):
         return parse_lines(table, read, "geometry", "POINT").tips()[:, 0]
-    halves = {name_key(axis) for pair in _IN_DEGREES + _PLAIN for axis in pair}
+    halves = {name_key(axis) for pair in AXES for axis in pair}
     if is_needed or any(name_key(header) in halves for header in table.headers):
         raise InputError(
             f"{table.name} has no coordinates; its columns are {', '.join(table.headers)}. Name "

@@ -28,8 +28,8 @@ from ulterior.routes.network import Network, Place, as_attribute
 from ulterior.routes.shards import Loader
 from ulterior.routes.trips import Stops, Trips, join_stops, reads_sampling_weights
 
-_WEIGHTS = "frequency_weights", "sampling_weights", "weight"
-READING_OPTIONS = "columns", "drop_broken", "parallel", *_WEIGHTS
+WEIGHTS = "frequency_weights", "sampling_weights", "weight"
+READING_OPTIONS = "columns", "drop_broken", "parallel", *WEIGHTS
 """Those options of `read_trips` by which further trips are read alike."""
 
 
@@ -109,10 +109,7 @@ def read_trips(
         return f"{read.place(row)} (trip {ids[trip]!r}, step {step})"
 
     def by_trip(name: str, values: NDArray[Any]) -> NDArray[Any]:
-        first = values[rows[stops.start[:-1]]]
-        if (differs := first[trip_of] != values).any():
-            raise read.fault(differs.argmax(), f"{name} changes within a trip; give it one value.")
-        return first[ids.find(trips.ids)]
+        return one_for_each(read, name, values, rows, stops.start)[ids.find(trips.ids)]
 
     trips = join_stops(network, stops, place, drop_broken, parallel)
     if weight is not None:
@@ -120,12 +117,22 @@ def read_trips(
     kept = {name: read.labels[name] for name in groups}
     return replace(
         trips,
-        columns={n: _values_of(column)[by_trip(n, column.codes)] for n, column in kept.items()},
+        columns={n: values_of(column)[by_trip(n, column.codes)] for n, column in kept.items()},
         reading=options,
     )
 
 
-def _values_of(column: LabelColumn) -> NDArray[Any]:
+def one_for_each(
+    read: Records, name: str, values: NDArray[Any], rows: Ints, start: Ints
+) -> NDArray[Any]:
+    """Return each trip's value of a column. Trip t has `rows[start[t] : start[t + 1]]`."""
+    first: NDArray[Any] = values[rows[start[:-1]]]
+    if len(wrong := rows[np.repeat(first, np.diff(start)) != values[rows]]):
+        raise read.fault(wrong.min(), f"{name} changes within a trip; give it one value.")
+    return first
+
+
+def values_of(column: LabelColumn) -> NDArray[Any]:
     """Return what each code stands for, with a blank last: numbers, unless they merge labels."""
     labels = column.labels.values
     if labels.dtype.kind != "U" and column.codes.min() != BLANK:

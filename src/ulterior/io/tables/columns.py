@@ -27,6 +27,7 @@ COLUMNS = (
         "nodes": "node_id lon lat longitude latitude x y x_coord y_coord geometry zone_id "
         "is_centroid node_type",
         "trips": "trip_id step link_id node_id links nodes path",
+        "traces": "trip_id time date lon lat longitude latitude x y geometry step",
         "demand": "origin destination origin_link destination_link origin_node destination_node "
         "origin_zone destination_zone demand",
         "destinations": "destination destination_link destination_node destination_zone prior",

@@ -209,7 +209,11 @@ class Rereader:
                 f"in the {header} {read.cell(row, name)!r}, the day or the month could come "
                 "first. Write dates with the year first, as 2026-01-31.",
             )
-        if kinds[0] == numerals.TIME_OF_DAY and seconds.max() < numerals.DAY:
+        if (
+            kinds[0] == numerals.TIME_OF_DAY
+            and seconds.max() < numerals.DAY
+            and "date" not in read.numbers
+        ):
             owners = read.labels[within].codes if within else np.zeros(read.n_rows, np.int32)
             order = np.lexsort((seconds, owners))
             leaps = (np.diff(seconds[order]) > numerals.DAY / 2) & (np.diff(owners[order]) == 0)
