@@ -26,10 +26,11 @@ from ulterior.model.demonstrations import pick_weights
 from ulterior.model.labels import BLANK, LabelColumn, Labels
 from ulterior.routes.network import Network, Place, as_attribute
 from ulterior.routes.shards import Loader
+from ulterior.routes.sightings import Sightings, sighted
 from ulterior.routes.trips import Stops, Trips, join_stops, reads_sampling_weights
 
 WEIGHTS = "frequency_weights", "sampling_weights", "weight"
-READING_OPTIONS = "columns", "drop_broken", "parallel", *WEIGHTS
+READING_OPTIONS = "columns", "drop_broken", "parallel", "gaps", *WEIGHTS
 """Those options of `read_trips` by which further trips are read alike."""
 
 
@@ -44,8 +45,9 @@ def read_trips(
     sampling_weights: str | None = None,
     weight: str | None = None,
     groups: Sequence[str] = (),
-) -> Trips:
-    """Read a table of trip_id, step, and link_id or node_id; or one with a row for each trip.
+    gaps: bool = False,
+) -> Any:
+    """Read `Trips` from a table of trip_id, step, and link_id or node_id; or with a row for each.
 
     A `step` may be a date or a time. Without it, each trip's rows are taken to be in order. A trip
     in one row lists its `links` or its `nodes` in a cell, as "4 7 9", "4_7_9" or [4, 7, 9]; without
@@ -61,9 +63,11 @@ def read_trips(
             survey's expansion factors.
         weight: A column of weights of no stated kind, which are taken as sampling weights.
         groups: Further columns, each with one value for a trip, to carry as `Trips.columns`.
+        gaps: The lists have holes, as cameras and sensors give. This returns `Sightings`, and only
+            a pair that no route joins is broken.
     """
-    given = dict(columns or {}), drop_broken, parallel, frequency_weights, sampling_weights, weight
-    options = dict(zip(READING_OPTIONS, given, strict=True))
+    given = dict(columns or {}), drop_broken, parallel, gaps, frequency_weights, sampling_weights
+    options = dict(zip(READING_OPTIONS, [*given, weight], strict=True))
     stated, kind = pick_weights(frequency_weights or None, sampling_weights or None)
     weight = pick_weights(stated, weight or None)[0]  # Of no kind, and refused beside the others.
     groups = [groups] if isinstance(groups, str) else groups
@@ -111,7 +115,11 @@ def read_trips(
     def by_trip(name: str, values: NDArray[Any]) -> NDArray[Any]:
         return one_for_each(read, name, values, rows, stops.start)[ids.find(trips.ids)]
 
-    trips = join_stops(network, stops, place, drop_broken, parallel)
+    trips: Trips | Sightings
+    if gaps:
+        trips = sighted(network, stops, place, drop_broken)
+    else:
+        trips = join_stops(network, stops, place, drop_broken, parallel)
     if weight is not None:
         trips = trips.weighted(by_trip(weight, read.not_negative(weight)), kind)
     kept = {name: read.labels[name] for name in groups}
@@ -250,7 +258,8 @@ class TripFiles:
 
 def _read_part(rows: RowRange, network: Network, **options: Any) -> Trips:
     with shared_columns({}):  # The mapping, which may be for the network too, has been checked.
-        return read_trips(rows, network, **options)
+        trips: Trips = read_trips(rows, network, **options)
+    return trips
 
 
 def open_trips(
@@ -265,6 +274,8 @@ def open_trips(
     """
     if stored_format(path) != "parquet":
         raise InputError("Workers read their own trips only from a Parquet file or folder.")
+    if options.get("gaps"):
+        raise InputError("Sensors are judged from all the trips at once; use read_trips for gaps.")
     (given := inspect.signature(read_trips).bind(path, network, **options)).apply_defaults()
     options = {name: given.arguments[name] for name in READING_OPTIONS}
     options["columns"] = dict(options["columns"] or {})

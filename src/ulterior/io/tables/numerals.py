@@ -183,12 +183,14 @@ def are_words(texts: Sequence[str], read: Numerals, *, units: bool) -> bool:
 
 DAY = 86_400.0
 TIME_OF_DAY = "a time of day"
-_CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p"]
+# Forms are tried in turn, so the usual one in a long table comes first.
+_CLOCKS = [" %H:%M:%S", " %H:%M", "", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p"]
+_MORE_CLOCKS = [", %H:%M:%S", ", %I:%M:%S %p", " %H:%M:%S%z", " %H:%M:%S %z", " %H:%M:%S GMT"]
 _BY_NAME = "%d %b ", "%d-%b-", "%d %B ", "%b %d, ", "%B %d, ", "%b %d ", "%B %d ", "%d%b"
 
 
-def _parsed(dates: list[str], clocks: list[str] = _CLOCKS) -> str:
-    forms = ", ".join(f"'{(date + clock).strip()}'" for date in dates for clock in clocks)
+def _parsed(dates: list[str], clocks: list[str] = _CLOCKS + _MORE_CLOCKS) -> str:
+    forms = ", ".join(f"'{(date + clock).strip()}'" for clock in clocks for date in dates)
     return f"epoch(try_strptime(cell, [{forms}]))"
 
 
@@ -200,6 +202,10 @@ def _years(*forms: str) -> list[str]:
 _READINGS = {
     "year first": """CASE WHEN regexp_matches(cell, '^[0-9]{4}[-/]') AND cell NOT LIKE '1899-12-31%'
         THEN epoch(TRY_CAST(cell || repeat('-01', (len(cell) <= 7)::INT) AS TIMESTAMPTZ)) END""",
+    "year first, in another way": f"""CASE WHEN regexp_matches(cell, '^[0-9]{{4}}') THEN coalesce(
+        {_parsed(["%Y.%m.%d", "%Y:%m:%d", "%Y%m%d"], _CLOCKS[:2])},
+        {_parsed(["%Y-%m-%d", "%Y/%m/%d"], _CLOCKS[4:])},
+        {_parsed(["%Y%m%dT%H%M%S"], ["Z", "", "%z"])}) END""",
     "a quarter": """CASE WHEN regexp_full_match(cell, '[0-9]{4}[- ]?[qQ][1-4]')
         THEN epoch(make_date(cell[:4]::INT, 3 * cell[-1]::INT - 2, 1)) END""",
     "a period": """CASE WHEN regexp_full_match(cell, '[0-9]{4}-..-../[0-9]{4}-..-..')
@@ -212,7 +218,7 @@ _READINGS = {
         THEN epoch(TRY_CAST(cell AS TIMESTAMP)) END""",
     "day first": _parsed(_years("%d/%m/", "%d.%m.", "%d-%m-")),
     "month first": _parsed(_years("%m/%d/", "%m-%d-")),
-    "month by name": _parsed([*_years(*_BY_NAME), "%b %Y", "%B %Y"]),
+    "month by name": _parsed([*_years(*_BY_NAME), "%b %Y", "%B %Y", "%a, %d %b %Y"]),
 }
 
 
