@@ -10,6 +10,8 @@ from .network import Network as Network
 from .results import Demand as Demand
 from .results import Flows as Flows
 from .results import Score as Score
+from .traces.matching import Match as Match
+from .traces.matching import match as match
 from .traces.simulation import simulate_traces as simulate_traces
 from .traces.traces import Traces as Traces
 from .trips import Ends as Ends

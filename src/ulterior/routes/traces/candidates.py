@@ -1,17 +1,19 @@
 """The links near each fix, from a grid of cells that lists the segments near each cell."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from ulterior.core.arrays import offsets_of, segment_of
-from ulterior.core.native.jit import lean_kernel, scalar
+from ulterior.core.native.jit import kernel, lean_kernel, scalar
 from ulterior.core.threads import map_threads
 from ulterior.core.types import Floats, Ints
 from ulterior.routes.geometry import Lines
 
 _FIXES_IN_A_PART = 20_000
 _MOST_CELLS_ALONG_LINES = 2_000_000
+_FAR = 3.0
 _ROW_STRIDE = 40_503  # Odd, and far from a power of two, so that rows seldom share buckets.
 
 
@@ -40,12 +42,14 @@ class Candidates(NamedTuple):
     Attributes:
         along: The metres from the link's tail to its point that is nearest to the fix.
         distances: The metres from that point to the fix.
+        beyond: The part of that which is in line with the link: below 0 before it, above 0 past it.
     """
 
     start: Ints
     links: Ints
     along: Floats
     distances: Floats
+    beyond: Floats
 
 
 def grid_of(lines: Lines, radius: float) -> Grid:
@@ -67,10 +71,9 @@ def near_links(grid: Grid, points: Floats) -> Candidates:
     def search(part: Floats) -> Candidates:
         room = _most_candidates(grid, part)
         start = np.zeros(len(part) + 1, np.int64)
-        found = Candidates(start, np.empty(room, np.int32), np.empty(room), np.empty(room))
+        found = Candidates(start, np.empty(room, np.int32), *np.empty((3, room)))
         _find_candidates(grid, part, found)
-        count = start[-1]
-        return Candidates(start, found.links[:count], found.along[:count], found.distances[:count])
+        return Candidates._make([start, *(values[: start[-1]] for values in found[1:])])
 
     points = np.ascontiguousarray(points)
     if len(points) <= _FIXES_IN_A_PART:
@@ -87,6 +90,29 @@ def points_along(lines: Lines, links: Ints, along: Floats) -> Floats:
     reached = np.append(0, np.cumsum(np.hypot(*np.diff(lines.points, axis=0).T)))
     at = np.minimum(reached[lines.start[links]] + along, reached[lines.start[links + 1] - 1])
     return np.column_stack([np.interp(at, reached, axis) for axis in lines.points.T])
+
+
+@scalar
+def log_share(along: float, beyond: float, length: float) -> float:
+    """Return the log of the share of a fix's error along a road that falls on one link of it.
+
+    The arguments are a candidate's, in units of the noise. With exp(−distance² / 2) as a factor,
+    the share is the chance of the fix, summed over every place on the link.
+    """
+    if _FAR < along < length - _FAR:
+        return 0.0
+    outside = abs(beyond) * (min(along, length - along) < 1e-6)  # Not so at a bend.
+    low = outside if outside else -along
+    share = math.erfc(low / 2**0.5) - math.erfc((low + length) / 2**0.5)
+    return math.log(max(share / 2, 1e-30)) + outside**2 / 2
+
+
+@kernel
+def log_shares(along: Floats, beyond: Floats, lengths: Floats) -> Floats:
+    shares = np.empty(len(along))
+    for at in range(len(along)):
+        shares[at] = log_share(along[at], beyond[at], lengths[at])
+    return shares
 
 
 def _segments(lines: Lines) -> tuple[Floats, Ints]:
@@ -149,11 +175,12 @@ def _find_candidates(grid: Grid, points: Floats, found: Candidates) -> None:
         for entry in range(grid.start[bucket], grid.start[bucket + 1]):
             at = grid.listed[entry]
             east, north = x - segments[at, 0], y - segments[at, 1]
-            along = min(max(east * segments[at, 2] + north * segments[at, 3], 0), segments[at, 4])
+            abreast = east * segments[at, 2] + north * segments[at, 3]
+            along = min(max(abreast, 0), segments[at, 4])
             square = (east - along * segments[at, 2]) ** 2 + (north - along * segments[at, 3]) ** 2
             if square <= grid.radius**2 and (grid.links[at] != last or square < least):
                 count += grid.links[at] != last
                 last, least = grid.links[at], square
                 found.links[count - 1], found.along[count - 1] = last, segments[at, 5] + along
-                found.distances[count - 1] = np.sqrt(square)
+                found.distances[count - 1], found.beyond[count - 1] = square**0.5, abreast - along
         found.start[fix + 1] = count

@@ -1,48 +1,38 @@
 """GPS traces: where each traveller was seen, and when."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from ulterior.core.arrays import as_floats, members, offsets_of, segment_of
 from ulterior.core.errors import InputError
-from ulterior.core.exports import Exportable
 from ulterior.core.frames import same_rows
 from ulterior.core.text import counted
 from ulterior.core.types import ArrayColumns, Floats, Ints
-from ulterior.model.demonstrations import WeightKind
 from ulterior.model.labels import labels_of_rows
 from ulterior.routes.network import Network
 from ulterior.routes.projection import Plane
+from ulterior.routes.trips import TripRecords
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Traces(Exportable):
+class Traces(TripRecords):
     """Fixes near a network. Make them with `read_traces`, `Traces.of` or `simulate_traces`.
 
     Attributes:
-        ids: Each trace's label.
         start: Trace t has the fixes from `start[t]` up to `start[t + 1]`, and at least one.
         times: Each fix's time in seconds, which never falls within a trace; None if unknown.
         points: Each fix's place in metres, on the network's `Plane`; shape (fixes, 2).
-        weights, weight_kind, columns: For each trace, as in `Trips`.
         left_out: How many fixes have been left out so far, by reason, such as "blank".
-        reading: The options of `read_traces`, so that further traces can be read alike.
     """
 
-    network: Network
-    ids: NDArray[Any]
     start: Ints
     times: Floats | None
     points: Floats
-    weights: Floats
-    weight_kind: WeightKind | None = None
-    columns: dict[str, NDArray[Any]] = field(default_factory=dict)
     left_out: dict[str, int] = field(default_factory=dict)
-    reading: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -89,27 +79,13 @@ class Traces(Exportable):
             left_out={"blank": n_blank} if (n_blank := len(labels) - len(rows)) else {},
         )
 
-    def __len__(self) -> int:
-        return len(self.ids)
+    def _selected(self, chosen: Ints) -> dict[str, Any]:
+        return self.with_fixes(*members(self.start, chosen))
 
-    def select(self, which: ArrayLike | slice) -> Self:
-        """Return some traces, by a mask, a slice or positions, which may repeat."""
-        chosen = np.arange(len(self))[which if isinstance(which, slice) else np.asarray(which)]
-        if not len(chosen):
-            raise InputError("No traces were selected.")
-        return self.pieces(chosen, *members(self.start, chosen))
-
-    def pieces(self, traces: Ints, start: Ints, fixes: Ints) -> Self:
-        """Return traces of which the nth has `fixes[start[n] : start[n + 1]]`, from `traces[n]`."""
-        return replace(
-            self,
-            ids=self.ids[traces],
-            start=start,
-            times=None if self.times is None else self.times[fixes],
-            points=self.points[fixes],
-            weights=self.weights[traces],
-            columns={name: values[traces] for name, values in self.columns.items()},
-        )
+    def with_fixes(self, start: Ints, fixes: Ints) -> dict[str, Any]:
+        """Return the fields of traces that have only these of the fixes."""
+        times = None if self.times is None else self.times[fixes]
+        return {"start": start, "times": times, "points": self.points[fixes]}
 
     def coordinates(self, points: Floats) -> ArrayColumns:
         """Return points in metres as lon and lat; or as x and y, on a plane of unknown place."""
@@ -125,7 +101,9 @@ class Traces(Exportable):
         trace = segment_of(self.start)
         times = {} if self.times is None else {"time": self.times}
         fixes = {"trip_id": self.ids[trace]} | times | self.coordinates(self.points)
-        return fixes | {name: of[trace] for name, of in self.columns.items() if name not in fixes}
+        return fixes | {
+            name: self.column(name)[trace] for name in self.columns if name not in fixes
+        }
 
     def __repr__(self) -> str:
         return f"Traces({counted(len(self), 'trace')}, {counted_fixes(len(self.points))})"

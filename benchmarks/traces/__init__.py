@@ -1,0 +1,1 @@
+"""Map matching beside fastmm, and fits to GPS traces."""

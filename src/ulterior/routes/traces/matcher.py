@@ -1,0 +1,210 @@
+"""Runs the search over many traces, on all threads, and estimates what it needs from a sample."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ulterior.core.arrays import members, offsets_of, segment_of, sums_by
+from ulterior.core.native.jit import lean_kernel
+from ulterior.core.progress import report
+from ulterior.core.threads import map_threads, thread_count
+from ulterior.core.types import Bools, Floats, Ints
+from ulterior.routes.geometry import Lines
+from ulterior.routes.traces import viterbi
+from ulterior.routes.traces.candidates import Candidates, Grid, grid_of, log_shares, near_links
+from ulterior.routes.traces.cleaning import paces, thin
+from ulterior.routes.traces.costs import LENGTH, Roads
+from ulterior.routes.traces.lattice import NONE, empty_lattice
+
+REACH = 5.0
+"""A fix may be placed this many times the noise from where it was taken."""
+
+BEAMS = 8.0, 25.0
+LEAST_NOISE, FIRST_NOISE, MOST_NOISE = 2.0, 15.0, 200.0
+
+_FIXES_IN_A_PART, _PARTS_IN_A_ROUND = 4_000, 32
+_FIXES_SAMPLED, _FIXES_IN_A_WINDOW, _ENDS_SAMPLED = 1_500, 30, 1_000
+_FIRST_ROOM = 2**18
+
+
+class Stretches(NamedTuple):
+    """Fixes with no long gap in them. Stretch s has those from `start[s]` up to `start[s + 1]`."""
+
+    start: Ints
+    times: Floats | None
+    points: Floats
+
+    def take(self, start: Ints, fixes: Ints) -> "Stretches":
+        times = None if self.times is None else self.times[fixes]
+        return Stretches(start, times, self.points.take(fixes, axis=0))
+
+    def thinned(self, noise: float) -> tuple["Stretches", Ints, Ints]:
+        """Return one fix of each run, which fixes those are, and where the runs start."""
+        stands, runs = thin(self.start, self.points, noise)
+        kept = np.flatnonzero(stands)
+        return self.take(np.searchsorted(kept, self.start), kept), kept, runs
+
+
+class Placed(NamedTuple):
+    """Routes end to end, as in `viterbi.Found`, and each fix's step and its metres along that."""
+
+    links: Ints
+    is_first: Bools
+    chances: Floats
+    steps: Ints
+    along: Floats
+    squares: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Matcher:
+    """A network that is ready for fixes of some noise.
+
+    Attributes:
+        at_nodes: The share of traces' ends that lie at a node, and not just anywhere on a link.
+    """
+
+    lines: Lines
+    roads: Roads
+    grid: Grid
+    noise: float
+    at_nodes: float = 0.0
+
+    @classmethod
+    def of(cls, lines: Lines, roads: Roads, noise: float) -> Self:
+        return cls(lines, roads, grid_of(lines, REACH * noise), noise)
+
+    def with_noise(self, noise: float) -> Self:
+        if self.grid.radius / 2 <= REACH * noise <= self.grid.radius:
+            return replace(self, noise=noise)
+        return replace(self, grid=grid_of(self.lines, 1.1 * REACH * noise), noise=noise)
+
+    def with_fitted_noise(self, fixes: Stretches) -> Self:
+        """Return the matcher whose noise best explains a sample of `fixes`, by the EM algorithm."""
+        fixes = fixes.thinned(FIRST_NOISE / 3)[0]
+        start = np.union1d(fixes.start, np.arange(0, fixes.start[-1], _FIXES_IN_A_WINDOW))
+        chosen = np.arange(0, len(start) - 1, fixes.start[-1] // _FIXES_SAMPLED + 1)
+        sample, matcher = fixes.take(*members(start, chosen)), self
+        for _ in range(10):
+            placed = matcher.place(sample.thinned(matcher.noise)[0])
+            is_placed, before = placed.steps != NONE, matcher.noise
+            # A few fixes say little, so the first guess counts as two more.
+            squares = placed.squares[is_placed].sum() + 2 * FIRST_NOISE**2
+            noise = np.sqrt(squares / (is_placed.sum() + 2)) if is_placed.any() else 2 * before
+            matcher = matcher.with_noise(float(np.clip(noise, LEAST_NOISE, MOST_NOISE)))
+            if abs(matcher.noise / before - 1) < 0.03:
+                break
+        return matcher
+
+    def with_fitted_ends(self, fixes: Stretches) -> Self:
+        """Return the matcher whose `at_nodes` best explains where the traces begin and end."""
+        every = len(fixes.start) // _ENDS_SAMPLED + 1
+        ends = np.append(fixes.start[:-1][::every], fixes.start[1:][::every] - 1)
+        near = self.near(points := fixes.points[ends])
+        fix = segment_of(near.start)
+        chances = self._end_chances(near, slice(None), points[fix], fix >= len(ends) // 2)
+        anywhere, at_node = (sums_by(fix, each, len(ends)) for each in chances)
+        anywhere, at_node, share = anywhere[anywhere > 0], at_node[anywhere > 0], 0.5
+        for _ in range(30):
+            at_nodes = share * at_node / (share * at_node + (1 - share) * anywhere)
+            share = (at_nodes.sum() + 0.5) / (len(at_nodes) + 1)
+        return replace(self, at_nodes=float(share))
+
+    def near(self, points: Floats) -> Candidates:
+        return near_links(self.grid._replace(radius=REACH * self.noise), points)
+
+    def place(self, fixes: Stretches) -> Placed:
+        """Return the most likely routes of fixes that have been thinned."""
+        usual, most = paces(*fixes)
+        most += REACH * self.noise
+        size = min(_FIXES_IN_A_PART, max(len(usual) // 8, 200))
+        cuts = np.searchsorted(fixes.start, np.arange(0, len(usual), size))
+        cuts = np.unique(np.append(cuts, len(fixes.start) - 1))
+
+        def decode(part: int) -> Placed:
+            start = fixes.start[cuts[part] : cuts[part + 1] + 1]
+            own = slice(start[0], start[-1])
+            return self._decode(start - start[0], fixes.points[own], usual[own], most[own])
+
+        parts: list[Placed] = []
+        while len(parts) < len(cuts) - 1:
+            if parts:
+                report("Matching traces", fraction=len(parts) / len(cuts))
+            waiting = range(len(parts), len(cuts) - 1)[: _PARTS_IN_A_ROUND * thread_count()]
+            parts += map_threads(decode, waiting)
+        firsts = offsets_of(np.array([len(part.links) for part in parts]))
+        for part, first in zip(parts, firsts, strict=False):
+            part.steps[part.steps != NONE] += first
+        return Placed._make(map(np.concatenate, zip(*parts, strict=True)))
+
+    def _decode(self, start: Ints, points: Floats, usual: Floats, most: Floats) -> Placed:
+        near, n_links, n_fixes = self.near(points), len(self.roads.links), len(points)
+        misfits = (near.distances / self.noise) ** 2 / 2
+        ends = np.append(start[:-1], start[1:] - 1)
+        offsets, which = members(near.start, ends)
+        end = segment_of(offsets)
+        anywhere, at_node = self._end_chances(near, which, points[ends[end]], end >= len(start) - 1)
+        misfits[which] = -np.log((1 - self.at_nodes) * anywhere + self.at_nodes * at_node)
+        fixes = viterbi.Fixes(start, points, usual, most, near, misfits, self.noise)
+        sizes = n_links, n_links, len(misfits), n_fixes, viterbi.N_BUCKETS
+        search = viterbi.Search._make([*(np.zeros(n, np.int32) for n in sizes), np.zeros(n_links)])
+        room, count = max(_FIRST_ROOM, 4 * n_fixes), NONE
+        while count == NONE:
+            routes = np.empty(room, np.int32), np.empty(room, np.bool_), np.empty(room)
+            chosen, steps = np.full(n_fixes, NONE), np.full(n_fixes, NONE)
+            found = viterbi.Found(*routes, chosen, steps, np.zeros(n_fixes))
+            count = viterbi.decode(self.roads, fixes, BEAMS, empty_lattice(room), search, found)
+            room *= 4
+        along = np.append(near.along, np.nan)[chosen]
+        return Placed._make(
+            [*(each[:count].copy() for each in routes), steps, along, found.squares]
+        )
+
+    def _end_chances(
+        self, near: Candidates, which: Ints | slice, points: Floats, is_last: Bools
+    ) -> tuple[Floats, Floats]:
+        """Return a fix's chance if a trace ends anywhere on a link, and if it ends at the node."""
+        links, (start, corners), noise = near.links[which], self.lines, self.noise
+        lengths = self.roads.links[links, LENGTH] / noise
+        shares = log_shares(near.along[which] / noise, near.beyond[which] / noise, lengths)
+        nodes = corners[np.where(is_last, start[links + 1] - 1, start[links])]
+        squares = np.einsum("ij,ij->i", away := (nodes - points) / noise, away)
+        at_node = lengths / np.sqrt(2 * np.pi) * np.exp(-squares / 2)
+        return np.exp(shares - (near.distances[which] / noise) ** 2 / 2), at_node
+
+    def place_runs(self, points: Floats, kept: Ints, runs: Ints, placed: Placed) -> Placed:
+        """Return `placed` with every fix of each run, each at its nearest point of the route."""
+        run = segment_of(runs)
+        steps, along, is_other = placed.steps[run], placed.along[run], placed.steps[run] != NONE
+        is_other[kept] = False
+        others = np.flatnonzero(is_other)
+        # A run lies between the fixes that stand for its neighbours, if they are on its route.
+        route = np.append(np.cumsum(placed.is_first), NONE)[placed.steps]
+        low, high = (
+            np.where(np.roll(route, by) == route, np.roll(placed.steps, by), placed.steps)
+            for by in (1, -1)
+        )
+        low, high = np.minimum(low, placed.steps), np.maximum(high, placed.steps)
+
+        def project(fixes: Ints) -> None:
+            near, own = self.near(points[fixes]), run[fixes]
+            _project(near, fixes, low[own], high[own], placed.links, steps, along)
+
+        if len(others):
+            map_threads(project, np.array_split(others, len(others) // _FIXES_IN_A_PART + 1))
+        return placed._replace(steps=steps, along=along)
+
+
+@lean_kernel
+def _project(
+    near: Candidates, fixes: Ints, low: Ints, high: Ints, links: Ints, steps: Ints, along: Floats
+) -> None:
+    for at, fix in enumerate(fixes):
+        least, own = np.inf, steps[fix]
+        for step in range(low[at], high[at] + 1):
+            for candidate in range(near.start[at], near.start[at + 1]):
+                # Of the two ways along a street, the one nearer in the route wins.
+                distance = near.distances[candidate] + 1e-3 * abs(step - own)
+                if near.links[candidate] == links[step] and distance < least:
+                    least, steps[fix], along[fix] = distance, step, near.along[candidate]

@@ -1,0 +1,430 @@
+"""The most likely route of each trace, in a hidden Markov model (Newson and Krumm, 2009).
+
+A route and a placing of the fixes on it cost
+
+    Σ the costs of links and turns  +  Σ λ × the metres between fixes  +  Σ (distance / noise)² / 2,
+
+with more for a fix that is passed over, for leaving the map, and for going too fast. λ is one over
+the straight distance between two fixes, since a long way round would have been seen on the way.
+
+All of that adds up along the route. So one A* search, from all the places of a fix at once, finds
+the best way to every place of the next, and no table of distances is needed. It drops whatever
+costs `beam` more than the best.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ulterior.core.native.jit import lean_kernel, scalar
+from ulterior.core.types import Bools, Floats, Ints
+from ulterior.routes.traces.candidates import Candidates, log_share
+from ulterior.routes.traces.costs import HEAD_X, HEAD_Y, LENGTH, RATE, Roads
+from ulterior.routes.traces.lattice import (
+    ARCS,
+    NODES,
+    NONE,
+    QUEUED,
+    Lattice,
+    add_node,
+    is_full,
+    offer,
+    order_nodes,
+    sum_routes,
+)
+
+UNUSED, LEAVING, OVERRUN = 10.0, 20.0, 0.05
+"""The cost of a fix that is left out, of leaving the map, and of a metre too many for the time."""
+
+DETOUR, MOST_OUTLIERS = 2.0, 3
+"""A metre that is not accounted for costs as much as this many; and the most outliers in a row."""
+
+N_BUCKETS, _BUCKETS_IN_A_NAT = 1024, 2.0
+
+
+class Fixes(NamedTuple):
+    """Trace t has the fixes from `start[t]` up to `start[t + 1]`.
+
+    Attributes:
+        usual, most: The metres from the fix before that are usual, and that there was time for.
+        misfits: The cost of placing a fix at each of the candidates.
+    """
+
+    start: Ints
+    points: Floats
+    usual: Floats
+    most: Floats
+    near: Candidates
+    misfits: Floats
+    noise: float
+
+
+class Search(NamedTuple):
+    """What a search writes in, apart from the lattice.
+
+    Attributes:
+        entered, candidate_on: Each link's latest node and candidate, which may be out of date.
+        placed: Each candidate's node, or `NONE`.
+        best: Each fix's node of least cost, or `NONE`.
+        buckets: The queue: the last entry in `Lattice.scratch` of each narrow range of costs.
+        flows: Zero for each link, except while they are being added up.
+    """
+
+    entered: Ints
+    candidate_on: Ints
+    placed: Ints
+    best: Ints
+    buckets: Ints
+    flows: Floats
+
+
+class Found(NamedTuple):
+    """The routes, end to end, and for each fix its candidate and its step in `links`, or `NONE`.
+
+    Attributes:
+        is_first, chances: Whether each step begins a route, and its probability.
+        squares: The expected square of each fix's distance across its road; 0 if it is left out.
+    """
+
+    links: Ints
+    is_first: Bools
+    chances: Floats
+    candidates: Ints
+    steps: Ints
+    squares: Floats
+
+
+class _Step(NamedTuple):
+    """The search for a fix's places, from those of an earlier one.
+
+    Attributes:
+        rate: λ.
+        extra, most: The cost of the fixes that are passed over, and the metres there is time for.
+        misfit: The least of this fix's.
+        floor, scale: A cost falls in the bucket (cost − floor) × scale.
+    """
+
+    fix: int
+    x: float
+    y: float
+    first_node: int
+    rate: float
+    extra: float
+    most: float
+    misfit: float
+    beam: float
+    floor: float
+    scale: float
+
+
+@lean_kernel
+def decode(
+    roads: Roads,
+    fixes: Fixes,
+    beams: tuple[float, float],
+    lattice: Lattice,
+    search: Search,
+    found: Found,
+) -> int:
+    """Fill in `found`, and return the number of steps; or `NONE` if more room is needed.
+
+    A trace that breaks within the first beam is searched again with the second.
+    """
+    n_steps = count = end = 0
+    for trace in range(len(fixes.start) - 1):
+        low, high = fixes.start[trace], fixes.start[trace + 1]
+        for beam in beams:
+            end = _grow_lattice(roads, fixes, low, high, beam, lattice, search)
+            if end == NONE:
+                return NONE
+            count, is_whole = _survey_route(fixes, lattice, end, high)
+            if is_whole:
+                break
+        n_steps += count
+        if n_steps > len(found.links):
+            return NONE
+        n_nodes = order_nodes(lattice, end, beams[0])
+        _weigh_placings(roads, fixes, low, high, lattice, n_nodes)
+        sum_routes(lattice, n_nodes)
+        _write_route(fixes, lattice, n_nodes, n_steps, search.flows, found)
+    return n_steps
+
+
+@scalar
+def _grow_lattice(
+    roads: Roads, fixes: Fixes, low: int, high: int, beam: float, lattice: Lattice, search: Search
+) -> int:
+    """Search through one trace, and return the node at which every route ends."""
+    nodes = lattice.nodes
+    lattice.used[NODES] = lattice.used[ARCS] = lattice.used[QUEUED] = 0
+    last = off = add_node(lattice, NONE, NONE, low)
+    nodes[off]["cost"], giving_up = 0.0, UNUSED  # After `last`, with no later fix placed.
+    for fix in range(low, high):
+        apart = _apart(fixes, max(fix - 1, low), fix)
+        rate = 1 / (apart + 2 * fixes.noise)
+        if fix > low:
+            jump = DETOUR * (roads.mean_rate + rate) * min(apart, fixes.most[fix])
+            still_off, off = off, add_node(lattice, NONE, NONE, fix)
+            offer(lattice, off, still_off, nodes[still_off]["cost"] + UNUSED + jump)
+            before = search.best[fix - 1]
+            if before != NONE:
+                offer(lattice, off, before, nodes[before]["cost"] + LEAVING + jump)
+                if nodes[before]["cost"] < giving_up:
+                    last, giving_up = before, nodes[before]["cost"]
+            giving_up += UNUSED + jump
+        _place_fix(roads, fixes, low, fix, off, rate, beam, lattice, search)
+        if is_full(lattice):
+            return NONE
+    end = add_node(lattice, NONE, NONE, high)
+    offer(lattice, end, last, giving_up)
+    for candidate in range(fixes.near.start[high - 1], fixes.near.start[high]):
+        node = search.placed[candidate]
+        if node != NONE and not is_full(lattice):
+            offer(lattice, end, node, nodes[node]["cost"])
+    return NONE if is_full(lattice) else end
+
+
+@scalar
+def _place_fix(
+    roads: Roads,
+    fixes: Fixes,
+    low: int,
+    fix: int,
+    off: int,
+    rate: float,
+    beam: float,
+    lattice: Lattice,
+    search: Search,
+) -> None:
+    """Find the best way to each of a fix's places: from the last few fixes, or from off the map."""
+    nodes, near, misfit = lattice.nodes, fixes.near, np.inf
+    search.best[fix] = NONE
+    for candidate in range(near.start[fix], near.start[fix + 1]):
+        search.candidate_on[near.links[candidate]], search.placed[candidate] = candidate, NONE
+        misfit = min(misfit, fixes.misfits[candidate])
+    if misfit == np.inf:
+        return
+    x, y, first_node = fixes.points[fix, 0], fixes.points[fix, 1], lattice.used[NODES]
+    limit, extra, most = nodes[off]["cost"] + misfit + beam, 0.0, 0.0
+    for source in range(fix - 1, max(low, fix - 1 - MOST_OUTLIERS) - 1, -1):
+        most += fixes.most[source + 1]
+        if search.best[source] != NONE:
+            floor = nodes[search.best[source]]["cost"] + extra + misfit
+            floor += _least_ahead(roads, rate, _apart(fixes, source, fix), -most)
+            if floor <= limit:
+                scale = min(_BUCKETS_IN_A_NAT, (N_BUCKETS - 1) / (limit - floor))
+                step = _Step(fix, x, y, first_node, rate, extra, most, misfit, beam, floor, scale)
+                limit = _search(roads, fixes, source, step, limit, lattice, search)
+        extra += UNUSED + DETOUR * (roads.mean_rate + rate) * fixes.usual[source + 1]
+    least = np.inf
+    for candidate in range(near.start[fix], near.start[fix + 1]):
+        cost = nodes[off]["cost"] + fixes.misfits[candidate]
+        if cost <= limit:
+            _place(fixes, fix, candidate, off, cost, lattice, search)
+        node = search.placed[candidate]
+        if node != NONE and nodes[node]["cost"] < least:
+            search.best[fix], least = node, nodes[node]["cost"]
+
+
+@scalar
+def _search(
+    roads: Roads,
+    fixes: Fixes,
+    source: int,
+    step: _Step,
+    limit: float,
+    lattice: Lattice,
+    search: Search,
+) -> float:
+    """Search from the places of the fix `source`. Return the `limit` on costs, which only falls."""
+    nodes, near, queue = lattice.nodes, fixes.near, lattice.scratch
+    lattice.used[QUEUED] = 0
+    for bucket in range(_bucket_of(step, limit, 0) + 1):
+        search.buckets[bucket] = NONE
+    for candidate in range(near.start[source], near.start[source + 1]):
+        at, link = search.placed[candidate], near.links[candidate]
+        if at == NONE or nodes[at]["cost"] > nodes[search.best[source]]["cost"] + step.beam:
+            continue
+        cost, along = nodes[at]["cost"] + step.extra, near.along[candidate]
+        same = _candidate_on(fixes, step.fix, link, search)
+        if same != NONE:
+            gone = near.along[same] - along  # Noise alone can take a fix backward.
+            total = cost + roads.links[link, RATE] * gone + step.rate * abs(gone)
+            total += (min(gone, 0) / fixes.noise) ** 2 / 4 + OVERRUN * max(gone - step.most, 0)
+            total += fixes.misfits[same]
+            if total <= limit:
+                _place(fixes, step.fix, same, at, total, lattice, search)
+                limit = min(limit, total + step.beam)
+        entry = cost - (roads.links[link, RATE] + step.rate) * along
+        key = _key(roads, step, link, entry, -step.most - along)
+        if key <= limit:
+            _enqueue(at, _bucket_of(step, key, 0), lattice, search)
+    bucket = 0
+    while bucket <= _bucket_of(step, limit, 0) and not is_full(lattice):
+        entry_at = search.buckets[bucket]
+        if entry_at == NONE:
+            bucket += 1
+            continue
+        at, search.buckets[bucket] = queue[entry_at, 0], queue[entry_at, 1]
+        if nodes[at]["is_waiting"]:
+            nodes[at]["is_waiting"] = False
+            limit = _turn_from(roads, fixes, at, step, bucket, limit, lattice, search)
+    return limit
+
+
+@scalar
+def _turn_from(
+    roads: Roads,
+    fixes: Fixes,
+    tail: int,
+    step: _Step,
+    bucket: int,
+    limit: float,
+    lattice: Lattice,
+    search: Search,
+) -> float:
+    """Drive to the end of a node's link, and take each turn there. Return the new `limit`."""
+    nodes, near, node = lattice.nodes, fixes.near, lattice.nodes[tail]
+    before, cost, overrun = node["link"], node["cost"], node["overrun"] + 0.0
+    rest = roads.links[before, LENGTH]
+    if node["candidate"] != NONE:
+        cost, overrun, rest = cost + step.extra, -step.most, rest - near.along[node["candidate"]]
+    cost, overrun = cost + (roads.links[before, RATE] + step.rate) * rest, overrun + rest
+    for turn in range(roads.start[before], roads.start[before + 1]):
+        link, entry, placing = roads.onto[turn], cost + roads.turn_costs[turn], np.inf
+        candidate = _candidate_on(fixes, step.fix, link, search)
+        if candidate != NONE:
+            along = near.along[candidate]
+            placing = entry + (roads.links[link, RATE] + step.rate) * along
+            placing += fixes.misfits[candidate] + OVERRUN * max(overrun + along, 0)
+        key = _key(roads, step, link, entry, overrun)
+        if min(key, placing) > limit or is_full(lattice):
+            continue
+        at = search.entered[link]
+        is_recent = step.first_node <= at < lattice.used[NODES]
+        if not (is_recent and nodes[at]["link"] == link and nodes[at]["candidate"] == NONE):
+            at = search.entered[link] = add_node(lattice, link, NONE, step.fix)
+        if offer(lattice, at, tail, entry):
+            nodes[at]["overrun"] = overrun
+            if placing <= limit:
+                _place(fixes, step.fix, candidate, at, placing, lattice, search)
+                limit = min(limit, placing + step.beam)
+            if key <= limit:
+                _enqueue(at, _bucket_of(step, key, bucket), lattice, search)
+    return limit
+
+
+@scalar
+def _apart(fixes: Fixes, one: int, other: int) -> float:
+    east, north = (
+        fixes.points[one, 0] - fixes.points[other, 0],
+        fixes.points[one, 1] - fixes.points[other, 1],
+    )
+    return math.sqrt(east * east + north * north)
+
+
+@scalar
+def _least_ahead(roads: Roads, rate: float, metres: float, overrun: float) -> float:
+    """Return a floor under the cost of reaching a point that is so many `metres` away."""
+    return (roads.least_rate + rate) * metres + OVERRUN * max(overrun + metres, 0)
+
+
+@scalar
+def _key(roads: Roads, step: _Step, link: int, entry: float, overrun: float) -> float:
+    """Return a floor under the cost of placing the fix, after driving the whole of `link`."""
+    length = roads.links[link, LENGTH]
+    east, north = roads.links[link, HEAD_X] - step.x, roads.links[link, HEAD_Y] - step.y
+    ahead = _least_ahead(roads, step.rate, math.sqrt(east * east + north * north), overrun + length)
+    return float(entry + (roads.links[link, RATE] + step.rate) * length + ahead + step.misfit)
+
+
+@scalar
+def _bucket_of(step: _Step, key: float, least: int) -> int:
+    return max(int((key - step.floor) * step.scale), least)
+
+
+@scalar
+def _enqueue(node: int, bucket: int, lattice: Lattice, search: Search) -> None:
+    if not is_full(lattice):
+        at, lattice.nodes[node]["is_waiting"] = lattice.used[QUEUED], True
+        lattice.scratch[at, 0], lattice.scratch[at, 1] = node, search.buckets[bucket]
+        search.buckets[bucket], lattice.used[QUEUED] = at, at + 1
+
+
+@scalar
+def _candidate_on(fixes: Fixes, fix: int, link: int, search: Search) -> int:
+    at = search.candidate_on[link]
+    is_recent = fixes.near.start[fix] <= at < fixes.near.start[fix + 1]
+    return at if is_recent and fixes.near.links[at] == link else NONE
+
+
+@scalar
+def _place(
+    fixes: Fixes, fix: int, candidate: int, tail: int, cost: float, lattice: Lattice, search: Search
+) -> None:
+    if not is_full(lattice):
+        if search.placed[candidate] == NONE:
+            link = fixes.near.links[candidate]
+            search.placed[candidate] = add_node(lattice, link, candidate, fix)
+        offer(lattice, search.placed[candidate], tail, cost)
+
+
+@scalar
+def _begins_link(lattice: Lattice, at: int) -> bool:
+    node = lattice.nodes[at]
+    is_placed = node["candidate"] != NONE
+    return bool(lattice.nodes[node["best"]]["link"] == NONE if is_placed else node["link"] != NONE)
+
+
+@scalar
+def _survey_route(fixes: Fixes, lattice: Lattice, at: int, high: int) -> tuple[int, bool]:
+    """Return the best route's number of links, and whether it is unbroken."""
+    count = n_off = 0
+    while at != NONE:
+        count += _begins_link(lattice, at)
+        n_off += lattice.nodes[at]["link"] == NONE
+        at = lattice.nodes[at]["best"]
+    return count, n_off == 2
+
+
+@scalar
+def _weigh_placings(
+    roads: Roads, fixes: Fixes, low: int, high: int, lattice: Lattice, count: int
+) -> None:
+    """Give each place of a fix its `share`, so that a route counts once, however it is cut up."""
+    near, noise = fixes.near, fixes.noise
+    for at in lattice.scratch[:count, 0]:
+        node = lattice.nodes[at]
+        candidate = node["candidate"]
+        if candidate != NONE and low < node["fix"] < high - 1:
+            along, beyond = near.along[candidate] / noise, near.beyond[candidate] / noise
+            node["log_mass"] = log_share(along, beyond, roads.links[node["link"], LENGTH] / noise)
+
+
+@scalar
+def _write_route(
+    fixes: Fixes, lattice: Lattice, count: int, step: int, flows: Floats, found: Found
+) -> None:
+    """Write the best route into `found`, backward from `step`."""
+    nodes, near, order = lattice.nodes, fixes.near, lattice.scratch[:count, 0]
+    for at in order:
+        node = nodes[at]
+        if _begins_link(lattice, at):
+            flows[node["link"]] += node["flow"]
+        candidate = node["candidate"]
+        if candidate != NONE:
+            across = near.distances[candidate] ** 2 - near.beyond[candidate] ** 2
+            found.squares[node["fix"]] += node["flow"] * across
+    at = order[-1]
+    while at != NONE:
+        node = nodes[at]
+        if node["candidate"] != NONE:
+            found.candidates[node["fix"]], found.steps[node["fix"]] = node["candidate"], step - 1
+        if _begins_link(lattice, at):
+            step -= 1
+            found.links[step], found.is_first[step] = node["link"], node["candidate"] != NONE
+            found.chances[step] = min(flows[node["link"]], 1)
+        at = node["best"]
+    for at in order:
+        flows[nodes[at]["link"]] = 0
