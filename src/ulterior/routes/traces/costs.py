@@ -39,7 +39,7 @@ class Roads(NamedTuple):
 
 
 def roads_of(network: Network, lines: Lines, model: RouteModel | None = None) -> Roads:
-    """Return the costs under a model, or else those of a traveller who likes plain, short routes."""
+    """Return the costs under a model, or else those of one who likes short, plain routes."""
     lengths, (before, after) = np.maximum(lengths_of(lines), _SHORTEST), network.turns
     if model is None:
         link_costs, turn_costs = _METRE * lengths, _plain_turn_costs(network, lines, lengths)
@@ -65,8 +65,8 @@ def _plain_turn_costs(network: Network, lines: Lines, lengths: Floats) -> Floats
     links, reach = np.arange(len(lengths)), np.minimum(lengths, _METRES_FOR_A_HEADING)
     leaving = points_along(lines, links, reach) - lines.points[lines.start[:-1]]
     arriving = lines.points[lines.start[1:] - 1] - points_along(lines, links, lengths - reach)
-    leaving, arriving = (way.view(np.complex128)[:, 0] for way in (leaving, arriving))
-    bend = 1 - np.cos(np.angle(leaving[after] * arriving[before].conj() + 0))  # + 0 clears a −0.
+    bend = 1 - np.cos(np.arctan2(*leaving.T)[after] - np.arctan2(*arriving.T)[before])
+    bend *= leaving.any(axis=1)[after] & arriving.any(axis=1)[before]
     goes_back = (heads[after] == tails[before]) & (bend > 1)
     has_choice = np.bincount(before, ~goes_back)[before] > 1
     return np.asarray(has_choice * (_JUNCTION + _RIGHT_ANGLE * bend) + _U_TURN * goes_back)

@@ -73,7 +73,8 @@ class Match(Exportable):
     @property
     def unmatched(self) -> NDArray[Any]:
         """The ids of the traces that have no route."""
-        return self.traces.ids[np.minimum.reduceat(self.statuses, self.traces.start[:-1]) != USED]
+        has_route = np.logical_or.reduceat(self.statuses == USED, self.traces.start[:-1])
+        return np.compress(~has_route, self.traces.ids)
 
     @cached_property
     def cleaned(self) -> Traces:
