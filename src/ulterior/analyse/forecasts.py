@@ -26,6 +26,9 @@ from ulterior.estimate.outcomes import Amounts, Counterfactual, Member, Outcome,
 from ulterior.estimate.samples import UnansweredError
 
 Numbers: TypeAlias = Callable[[Floats], Floats]
+Sizes: TypeAlias = list[tuple[str, int]]
+"""The name and the length of each run in a row of numbers."""
+
 ByName: TypeAlias = Mapping[str, Any] | None
 
 MOST_WEIGHTS_FOR_INTERVALS = 200
@@ -77,6 +80,13 @@ class Reweighting(NamedTuple):
 UNCHANGED = Reweighting(np.zeros(0), np.zeros(0))
 
 
+class Variant(NamedTuple):
+    """A world, and what is done to the weights of those in it."""
+
+    world: World
+    changed: Reweighting = UNCHANGED
+
+
 class Errors(NamedTuple):
     """Standard errors of some numbers, and their covariances with the log of welfare's divisor."""
 
@@ -107,9 +117,7 @@ class Forecast:
                 raise fit.refusal("measure welfare in a feature's units")
             fit.base.position(per)
             fit.require_divisor(per)
-        worlds = worlds_of(fit, {**changes, "over": changes.get("over") or fit.usual_over})
-        fit.require_over(worlds.over)
-        return cls(fit, worlds, per)
+        return cls(fit, worlds_of(fit, changes), per)
 
     @cached_property
     def parameters(self) -> Floats:
@@ -279,6 +287,7 @@ class Forecast:
 def worlds_of(fit: Fit, changes: Mapping[str, Any]) -> Counterfactual:
     """Return the worlds for those changes that were given, or raise if the fit takes no such."""
     base = fit.base if isinstance(fit, LinearFit) else fit
+    changes = {**changes, "over": changes.get("over") or fit.usual_over}
     given = {
         k: v for k, v in changes.items() if v is not None and not (k == "close" and not np.size(v))
     }
@@ -288,20 +297,29 @@ def worlds_of(fit: Fit, changes: Mapping[str, Any]) -> Counterfactual:
             f"A what-if on this fit cannot change {unknown[0]!r}. It takes "
             f"{listing(['weights', 'scale', 'shift', *taken], 12)}."
         )
-    return base.counterfactual(**given)
+    worlds = base.counterfactual(**given)
+    fit.require_over(worlds.over)
+    return worlds
 
 
-def within_bounds(values: Floats, reach: Floats, sizes: list[tuple[str, int]]) -> Floats:
+def marked(sizes: Sizes, *prefixes: str) -> Bools:
+    """Return which numbers have a name that begins so."""
+    names, lengths = zip(*sizes, strict=True)
+    return np.repeat([name.startswith(prefixes) for name in names], lengths)
+
+
+def largest_of_each(values: Floats, sizes: Sizes) -> Floats:
+    """Return, for each number, the largest in its run: that which its rounding goes by."""
+    lengths = [length for _, length in sizes]
+    return np.repeat(np.fmax.reduceat(values, np.cumsum([0, *lengths[:-1]])), lengths)
+
+
+def within_bounds(values: Floats, reach: Floats, sizes: Sizes) -> Floats:
     """Return intervals, shape (2, n), that keep a share between 0 and 1 and a count above 0.
 
     Those are symmetric in the log odds and in the log, where the delta method is also truer.
-
-    Args:
-        sizes: The name and the length of each run of `values`.
     """
-    names, lengths = zip(*sizes, strict=True)
-    is_share = np.repeat([name.startswith("share of") for name in names], lengths)
-    is_count = np.repeat([name.startswith(_COUNTS) for name in names], lengths)
+    is_share, is_count = marked(sizes, "share of"), marked(sizes, *_COUNTS)
     is_share, is_count = is_share & (values > 0) & (values < 1), is_count & (values > 0)
     ends = values + np.outer([-1, 1], reach)
     counts, shares = values[is_count], values[is_share]

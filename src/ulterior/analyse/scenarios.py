@@ -1,23 +1,32 @@
 """What if the weights, the features or the dynamics were different?"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from ulterior.analyse.forecasts import Forecast, Numbers, Reweighting, within_bounds
+from ulterior.analyse.forecasts import (
+    Forecast,
+    Numbers,
+    Reweighting,
+    Sizes,
+    largest_of_each,
+    marked,
+    within_bounds,
+)
 from ulterior.analyse.results import Analysis
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, interval_columns, n_rows
-from ulterior.core.text import listing, number, suggestion
+from ulterior.core.text import counted, listing, number, suggestion
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.fit import Fit
-from ulterior.estimate.outcomes import Outcome, Over
+from ulterior.estimate.outcomes import Counterfactual, Outcome, Over
 from ulterior.routes.model import RouteModel
 from ulterior.routes.network import Network
 
 _POINTS_SHOWN = 25
+_ROUNDING = 1e-8
 _WHEN = {
     "long-run": "in the long run",
     "episode": "in an episode",
@@ -31,7 +40,7 @@ _MEANINGS = {
     "observed": "for each observed decision in its own state, or over the observed trips",
     "demand": "over all the demand",
 }
-_OF_WORTH = ("value", "welfare")
+OF_WORTH = ("value", "welfare")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -43,11 +52,13 @@ class Comparison(Analysis):
             file has "discounted".
         along: If each quantity has many rows, the column that tells them apart; and `leading`, the
             quantities that a summary or a plot shows.
+        wording: What a plot calls those quantities whose own names say too little.
     """
 
     over: Over = "discounted"
     along: str | None = None
     leading: tuple[str, ...] = ()
+    wording: dict[str, str] = field(default_factory=dict)
 
     def curve(self, quantity: str) -> dict[str, Any]:
         """Return the table's rows for "value", "welfare", "share of ACTION", "total FEATURE"…"""
@@ -99,10 +110,15 @@ class WhatIf(Comparison):
     members: tuple[Any, ...] = ()
     network: Network | None = None
 
+    @property
+    def on_network(self) -> Network | None:
+        """The network after the change, for any fit of trips."""
+        return self.network if self.model is None else self.model.network
+
     def change(self, quantity: str) -> Any:
         """Return the change in a quantity, as `curve` names it: a number, or one for each step."""
         changes = self.curve(quantity)["change"]
-        return changes if self.along and quantity not in _OF_WORTH else float(changes[0])
+        return changes if self.along and quantity not in OF_WORTH else float(changes[0])
 
     def as_json(self) -> dict[str, Any]:
         return super().as_json() | {"places": self.places.table()}
@@ -154,12 +170,7 @@ def what_if(
         return np.array([each.numbers() for each in outcomes(at)])
 
     like, afterwards = outcomes(forecast.parameters)
-    along, names = next(iter(worlds.steps), None), [*like.totals]
-    table: dict[str, Any] = {"quantity": names}
-    if along:  # The value is that at the first step.
-        steps = worlds.steps[along]
-        table["quantity"] = names + [name for name in like.curves for _ in steps]
-        table[along] = np.append([steps[0]] * len(names), np.tile(steps, len(like.curves)))
+    along, table = next(iter(worlds.steps), None), row_labels(like, worlds)
     kept, count = rows_of(table["quantity"], show), n_rows(table)
     here = np.array([like.numbers(), afterwards.numbers()])
     columns, notes = compared(forecast, numbers, here, like.sizes(), level)
@@ -170,25 +181,34 @@ def what_if(
     return WhatIf(
         heading="What if?",
         statement=statement,
-        about=meaning_of(worlds.over, changes.get("steps")),
+        about=meaning_of(forecast, changes.get("steps")),
         columns=table,
         notes=(*dict.fromkeys(like.caveats + afterwards.caveats), *notes),
         over=worlds.over,
         along=along,
         leading=leading_in(table, show) if along else (),
+        wording=wording_of(forecast, like, changes.get("steps")),
         places=_by_place(worlds.places, list(like.places), by_place),
         **forecast.behaviour(changed),
     )
 
 
+def row_labels(like: Outcome, worlds: Counterfactual) -> dict[str, Any]:
+    """Return the quantity of each total and each point of a curve; and its step, if it has one."""
+    labels: dict[str, Any] = {"quantity": [*like.totals]}
+    for header, steps in worlds.steps.items():  # The value is that at the first step.
+        labels[header] = np.append([steps[0]] * len(like.totals), [steps] * len(like.curves))
+        labels["quantity"] += [name for name in like.curves for _ in steps]
+    return labels
+
+
 def compared(
-    forecast: Forecast, numbers: Numbers, here: Floats, sizes: list[tuple[str, int]], level: float
+    forecast: Forecast, numbers: Numbers, here: Floats, sizes: Sizes, level: float
 ) -> tuple[dict[str, Floats], list[str]]:
     """Return the columns of a `Comparison`, and its caveats.
 
     Args:
         numbers: Gives a row before the change and a row after it, which are `here` at the fit.
-        sizes: The name and the length of each run in those rows.
     """
 
     def with_change(rows: Floats) -> Floats:
@@ -197,12 +217,9 @@ def compared(
     def all_three(at: Floats) -> Floats:
         return with_change(numbers(at))
 
-    here, (names, lengths) = with_change(here), zip(*sizes, strict=True)
-    # A small entry of a column is judged against the column's largest.
-    largest = np.fmax.reduceat(np.abs(here).max(axis=0), np.cumsum([0, *lengths[:-1]]))
-    is_loose = forecast.loose(all_three, here, np.repeat(largest, lengths))
+    here, is_welfare = with_change(here), marked(sizes, "welfare")
+    is_loose = forecast.loose(all_three, here, largest_of_each(np.abs(here).max(axis=0), sizes))
     forecast.require_fixed(is_loose[2])
-    is_welfare = np.repeat([name == "welfare" for name in names], lengths)
     levels = np.where(is_loose[0] | is_welfare, np.nan, here[:2])
     errors, sure = forecast.errors(all_three, here), forecast.critical_value(level)
     reach, notes = sure * errors.own, []
@@ -215,6 +232,10 @@ def compared(
     elif firmness <= 0:
         ends[:, is_welfare] = [[-np.inf], [np.inf]]
         notes += [f"The weight of {forecast.per} might be zero, so welfare has no finite interval."]
+    # What cannot change, such as the one decision of a one-shot choice, shows no rounding.
+    is_still = (np.abs(ends) <= _ROUNDING * np.abs(here[0])).all(axis=0)
+    is_still &= np.abs(here[2]) <= _ROUNDING**1.5 * np.abs(here[0])
+    here[2, is_still] = ends[:, is_still] = 0
     columns = {"before": levels[0], "after": levels[1], "change": here[2]}
     columns |= interval_columns(ends[0], ends[1], level)
     for when, values, its_reach in zip(("before", "after"), levels, reach, strict=False):
@@ -224,23 +245,41 @@ def compared(
     return columns, [*notes, *forecast.caveats()]
 
 
-def meaning_of(over: Over, steps: int | None) -> dict[str, str]:
-    """Return the fact that says what a table's rows are taken over."""
+def meaning_of(forecast: Forecast, steps: int | None) -> dict[str, str]:
+    """Return the facts that say what a table's rows mean."""
+    over = forecast.worlds.over
     limited = {
         "long-run": f"long-run rates, with totals and counts for {steps} decisions",
         "episode": f"expected in the first {steps} steps, with none discounted",
     }
-    return {"Shares and totals": (limited if steps else {}).get(over, _MEANINGS[over])}
+    facts = {"Shares and totals": (limited if steps else {}).get(over, _MEANINGS[over])}
+    return facts | ({"Welfare": f"in units of {forecast.per}"} if forecast.per else {})
+
+
+def wording_of(forecast: Forecast, like: Outcome, steps: int | None) -> dict[str, str]:
+    """Return fuller names for quantities: "count of replace = 1 in 12 steps"."""
+    fit, found = getattr(forecast.fit, "base", forecast.fit), {}
+    period = f" in {counted(steps, 'step')}" if steps and not like.curves else ""
+    for name in [*like.totals, *like.curves]:
+        kind, _, action = name.partition(" of ")
+        if kind in ("share", "count"):
+            own = fit.action_name(int(action) if action.isdecimal() else action)
+            found[name] = f"{kind} of {own}" + period * (kind == "count")
+        elif name.startswith("total "):
+            found[name] = name + period
+    return found | ({"welfare": f"change in welfare, in {forecast.per}"} if forecast.per else {})
+
+
+def listed(names: str | Sequence[str] | None) -> list[str]:
+    """Return a name, several or none as a list."""
+    return [names] if isinstance(names, str) else [] if names is None else list(names)
 
 
 def rows_of(quantities: Any, wanted: str | Sequence[str] | None) -> Ints:
     """Return the rows that hold the wanted quantities, by default all."""
-    if not wanted:
+    if not (wanted := listed(wanted)):
         return np.arange(len(quantities))
-    wanted, known = (
-        [wanted] if isinstance(wanted, str) else wanted,
-        [*map(str, dict.fromkeys(quantities))],
-    )
+    known = [*map(str, dict.fromkeys(quantities))]
     if unknown := [name for name in wanted if name not in known]:
         raise InputError(
             f"There is no quantity {unknown[0]!r}.{suggestion(unknown[0], known)} They are "
@@ -251,9 +290,7 @@ def rows_of(quantities: Any, wanted: str | Sequence[str] | None) -> Ints:
 
 def leading_in(table: Columns, show: str | Sequence[str] | None) -> tuple[str, ...]:
     """Return the quantities that were asked for, or else the share or total that moves most."""
-    if show:
-        return (show,) if isinstance(show, str) else tuple(show)
-    return (str(table["quantity"][_most_moved(table, by_curve=True)]),)
+    return tuple(listed(show)) or (str(table["quantity"][_most_moved(table, by_curve=True)]),)
 
 
 def _most_moved(table: Columns, by_curve: bool) -> int:
@@ -265,7 +302,7 @@ def _most_moved(table: Columns, by_curve: bool) -> int:
     if by_curve and (is_share := np.char.startswith(names, "share of")).any():
         # Of two that move alike, as when there are only two, the rarer says more.
         moves = np.where(is_share, np.nan_to_num(np.abs(change)) * (1 + 1e-6 * moves), -0.5)
-    return int(np.where(np.isin(names, _OF_WORTH), -1, moves).argmax())
+    return int(np.where(np.isin(names, OF_WORTH), -1, moves).argmax())
 
 
 def _by_place(labels: Mapping[str, Any], kinds: list[str], columns: dict[str, Floats]) -> Analysis:
@@ -301,7 +338,7 @@ def _statement(
 
     shown = {key: np.asarray(table[key])[kept] for key in ("quantity", "before", "change")}
     most = int(kept[_most_moved(shown, by_curve=bool(along))])
-    moved = "" if names[most] in _OF_WORTH else movement(most)
+    moved = "" if names[most] in OF_WORTH else movement(most)
     if not (moved or movement(0)):
         return "Nothing changes."
     said = f"The value {movement(0) or 'stays the same'}."
