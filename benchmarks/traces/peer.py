@@ -33,8 +33,13 @@ class Outcome(NamedTuple):
     table_seconds: float
 
 
-def run_fastmm(traces: Traces, settings: Sequence[Setting], reach: float) -> list[Outcome]:
-    """Match on every core, with a table of distances up to `reach`. Routes have a trace_id."""
+def run_fastmm(
+    traces: Traces, settings: Sequence[Setting], reach: float, tables: Path | None = None
+) -> list[Outcome]:
+    """Match on every core, with a table of distances up to `reach`. Routes have a trace_id.
+
+    The folder `tables` keeps that table for later runs.
+    """
     python = peer_python("fastmm", "3.12", ["fastmm==0.3.2", "numpy"])
     network, lines = traces.network, metric_lines(traces.network)[0]
     distinct = list(dict.fromkeys(setting[:-1] for setting in settings))
@@ -44,7 +49,8 @@ def run_fastmm(traces: Traces, settings: Sequence[Setting], reach: float) -> lis
         ends = {"tails": network.tails, "heads": network.heads}
         shapes = {"line_start": lines.start, "line_points": lines.points}
         np.savez(folder / "input.npz", start=traces.start, points=traces.points, **ends, **shapes)
-        times = run_process([python, script, folder, reach, options, thread_count()]).json
+        arguments = folder, tables or folder, reach, options, thread_count()
+        times = run_process([python, script, *arguments]).json
         found = [dict(np.load(folder / f"{number}.npz")) for number in range(len(distinct))]
     numbers, lengths = [distinct.index(setting[:-1]) for setting in settings], lengths_of(lines)
     return [
@@ -71,13 +77,17 @@ def _trips(traces: Traces, found: dict[str, Any], lengths: np.ndarray, trim: flo
 
 def reach_for(spacing: float) -> float:
     """Return how far the table must go for hardly any two fixes to be farther apart."""
-    return 2 * spacing + 200
+    return 1.8 * spacing + 100
 
 
-def tuned(truth: Trips, traces: Traces, reach: float) -> Setting:
+def tuned(truth: Trips, traces: Traces, reach: float, tables: Path | None = None) -> Setting:
     """Return the setting with the best sum of recall and precision on these traces."""
-    grid = itertools.product((8, 16, 32), (35, 50), (10, 20, 40, 80), (0, 30), (0, 0.01, 5, 10, 20))
-    settings = [Setting(*each) for each in grid]
-    outcomes = run_fastmm(traces, settings, reach)
-    scores = np.array([sum(recall_and_precision(truth, each.trips)) for each in outcomes])
-    return settings[np.flatnonzero(scores >= scores.max() - 2e-4)[0]]  # The quickest of the best.
+
+    def best(*choices: Sequence[float]) -> Setting:
+        settings = [Setting(*each) for each in itertools.product(*choices, (0, 0.01, 3, 6, 10, 20))]
+        outcomes = run_fastmm(traces, settings, reach, tables)
+        scores = np.array([sum(recall_and_precision(truth, each.trips)) for each in outcomes])
+        return settings[np.flatnonzero(scores >= scores.max() - 2e-4)[0]]  # The quickest of these.
+
+    error = best([32], [50], (10, 15, 20, 30, 45, 70), [0]).gps_error
+    return best((8, 16, 32), (40, 55), [error], (0, 20))

@@ -1,4 +1,4 @@
-"""Runs in fastmm's own environment: `peer_fastmm.py FOLDER REACH SETTINGS PROCESSES`.
+"""Runs in fastmm's own environment: `peer_fastmm.py FOLDER TABLES REACH SETTINGS PROCESSES`.
 
 It reads FOLDER/input.npz, and writes each setting's routes beside it. Only the table and the calls
 of `match` are timed: neither the building of its inputs nor the reading of its results is.
@@ -14,8 +14,9 @@ from pathlib import Path
 import fastmm
 import numpy as np
 
-folder, reach, settings = Path(sys.argv[1]), float(sys.argv[2]), json.loads(sys.argv[3])
-n_processes, given = int(sys.argv[4]), dict(np.load(folder / "input.npz"))
+folder, tables = map(Path, sys.argv[1:3])
+reach, settings, n_processes = map(json.loads, sys.argv[3:])
+given = dict(np.load(folder / "input.npz"))
 
 
 def pieces_of(start, points):
@@ -28,7 +29,7 @@ for link, (tail, head) in enumerate(zip(given["tails"], given["heads"], strict=T
     network.add_edge(link, int(tail), int(head), lines[link])
 started = time.perf_counter()
 network.finalize()
-matcher = fastmm.FastMapMatch(network, fastmm.TransitionMode.SHORTEST, reach, cache_dir=folder)
+matcher = fastmm.FastMapMatch(network, fastmm.TransitionMode.SHORTEST, reach, cache_dir=tables)
 table_seconds = time.perf_counter() - started
 traces = [fastmm.Trajectory.from_xy_tuples(t) for t in pieces_of(given["start"], given["points"])]
 

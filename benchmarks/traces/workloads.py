@@ -1,6 +1,7 @@
 """Networks with known routes on them, and how much of those a matcher finds."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -14,6 +15,7 @@ from ulterior.routes import RouteModel, Traces, Trips
 from ulterior.routes.projection import lengths_of, metric_lines
 
 SHANGHAI_WEIGHTS = {"length_m": -0.005036359, "constant": -0.425104, "u_turn": -1.552136}
+_LEAST_ROUTES = 2000
 SPACINGS, NOISE = (100, 400, 800), 10.0
 
 
@@ -30,8 +32,14 @@ def known_routes() -> Iterator[tuple[str, Trips, RouteModel]]:
             RouteModel.of(network, weights),
         )
         ends = (network.links.values[links] for links in model.ends.of(real))
-        yield f"{name}, real routes", real, model
-        yield f"{name}, simulated routes", model.sample(*ends, 1 + 2000 // len(real), seed=0), model
+        count = 1 + _LEAST_ROUTES // len(real)
+        yield f"{name}, real routes", repeated(real, count * len(real)), model
+        yield f"{name}, simulated routes", model.sample(*ends, count, seed=0), model
+
+
+def repeated(trips: Trips, count: int) -> Trips:
+    """Return `count` trips, going round these as often as it takes, each with an id of its own."""
+    return replace(trips.select(np.arange(count) % len(trips)), ids=np.arange(count))
 
 
 @cache
@@ -49,11 +57,7 @@ def city_traces(n_fixes: int, spacing: float = 100.0, n_links: int = 300_000) ->
     """Return at least `n_fixes` on the generated city. Routes repeat, with fresh noise."""
     trips = city_trips(n_links)
     metres = lengths_of(metric_lines(trips.network)[0])[trips.links].sum() / len(trips)
-    chosen = np.arange(int(1.01 * n_fixes * spacing / metres) + 1)
-    some = trips.select(chosen % len(trips))
-    some = Trips(
-        **{name: vars(some)[name] for name in ("network", "start", "links", "weights")}, ids=chosen
-    )
+    some = repeated(trips, int(1.01 * n_fixes * spacing / metres) + 1)
     return ul.routes.simulate_traces(some, spacing, NOISE, seed=2)
 
 

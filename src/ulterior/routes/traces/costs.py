@@ -66,7 +66,7 @@ def _plain_turn_costs(network: Network, lines: Lines, lengths: Floats) -> Floats
     leaving = points_along(lines, links, reach) - lines.points[lines.start[:-1]]
     arriving = lines.points[lines.start[1:] - 1] - points_along(lines, links, lengths - reach)
     bend = 1 - np.cos(np.arctan2(*leaving.T)[after] - np.arctan2(*arriving.T)[before])
-    bend *= leaving.any(axis=1)[after] & arriving.any(axis=1)[before]
+    bend *= np.minimum(reach[before], reach[after]) > _SHORTEST  # Or it has no direction.
     goes_back = (heads[after] == tails[before]) & (bend > 1)
     has_choice = np.bincount(before, ~goes_back)[before] > 1
     return np.asarray(has_choice * (_JUNCTION + _RIGHT_ANGLE * bend) + _U_TURN * goes_back)
