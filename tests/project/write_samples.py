@@ -40,6 +40,7 @@ def of_steps():
     yield from (analyse.bootstrap(fit, 3), analyse.profile_discount(fit))
     yield from (analyse.by_group(fit, "side"), analyse.latent_classes(fit, vary="x0", starts=1))
     yield analyse.what_if(fit, scale={"x0": 2})
+    yield from (analyse.sweep(fit, "x0", [0.5, 1.0]), analyse.elasticities(fit))
     yield analyse.likelihood_ratio(fit.refit(fixed={"x0": 0}), fit)
     yield imitate.neural_irl(mdp, features, shown, hidden=(2,), seed=0)
     yield learn.simulation_lemma(mdp, mdp.replace(rewards=np.zeros(3)), fit.policy)
@@ -86,6 +87,8 @@ def of_trips():
     model = ul.routes.RouteModel.of(city, {"length_km": -15.0})
     trips = model.sample(city.links.values[:10], city.links.values[10:20], seed=0)
     yield from (city, model, trips, ul.routes.fit(trips, "length_km"), model.score(trips))
+    yield ul.routes.match(traces := ul.routes.simulate_traces(trips, 50, 5, seed=0))
+    yield traces
     yield model.flows(city.links.values[:2], city.links.values[10:12])
 
 

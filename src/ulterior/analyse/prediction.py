@@ -159,17 +159,18 @@ def feature_counts(fit: Fit, data: Any = None) -> Analysis:
     """
     fit = Fit.checked(fit).covering(data)
     observed, expected = fit.feature_counts(fit.sample_of(data))
+    names = getattr(fit, "base", fit).names
     sizes = np.maximum(np.abs(observed), np.abs(expected))
     gaps = np.abs(observed - expected) / np.where(sizes > 0, sizes, 1)
     worst = int(gaps.argmax())
     statement = (
-        f"The largest relative gap is in {fit.names[worst]}: {text.number(observed[worst], 5)} "
+        f"The largest relative gap is in {names[worst]}: {text.number(observed[worst], 5)} "
         f"observed, {text.number(expected[worst], 5)} expected."
     )
     return Analysis(
         heading="Observed and expected features",
         statement=statement if gaps[worst] > 1e-5 else "Every total is what the fit expects.",
-        columns={"feature": fit.names, "observed": observed, "expected": expected},
+        columns={"feature": names, "observed": observed, "expected": expected},
         notes=("A fit tends to match its own totals. Held-out data are a harder test.",)
         * (data is None),
     )

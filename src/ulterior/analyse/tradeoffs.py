@@ -14,42 +14,44 @@ def ratios(fit: Fit, per: str, level: float = 0.95) -> Analysis:
     """Return every other weight divided by that of `per`: minutes for each left turn, say.
 
     The intervals are Fieller's, which stay right when the divisor is uncertain. They are infinite
-    if it might be zero. The standard errors are by the delta method.
+    if it might be zero. The standard errors are by the delta method. Each group or class is
+    divided by its own weight, and random weights give the mean and deviation of people's ratios.
     """
     fit = LinearFit.checked(fit)
     fit.require_sound()
-    at = fit.position(per)
-    others, divisor = np.arange(len(fit.names)) != at, fit.weights[at]
-    loose = fit.is_undetermined
+    names, values, slopes, places = fit.quotients(per)
+    divisors, loose = fit.weights[places], fit.is_undetermined
     if (fit.l2.any() or fit.flat_directions is None) and (unseen := fit.unseen_direction()):
         loose = loose | unseen.moved
-    if loose[at] or divisor == 0 or not others.any():
-        why = "zero" if others.any() else "the only one"
-        why = (fit.status(at) or "unidentified") if loose[at] else why
-        raise InputError(f"Cannot divide by the weight of {per!r}: it is {why}.")
-    if loose[others].all():
+    if not names:
+        raise InputError(f"Cannot divide by the weight of {per!r}: it is the only one.")
+    if (is_unfit := loose[places] | (divisors == 0)).any():
+        at = places[is_unfit.argmax()]
+        why = (fit.status(at) or "unidentified") if loose[at] else "zero"
+        raise InputError(f"Cannot divide by the weight of {fit.names[at]!r}: it is {why}.")
+    if (is_loose := abs(slopes) @ loose > 0).all():
         raise InputError(f"The data fix no weight but that of {per!r}, so there is no ratio.")
-    names, values = np.array(fit.names)[others], np.where(loose, np.nan, fit.weights)[others]
-    ratio, (errors, low, high) = values / divisor, np.full((3, len(values)), np.nan)
-    notes = [f"The data do not fix: {listing(names[loose[others]])}."] * bool(loose.any())
+    ratio = np.where(is_loose, np.nan, values) / divisors
+    errors, low, high = np.full((3, len(ratio)), np.nan)
+    notes = [f"The data do not fix: {listing(np.array(names)[is_loose])}."] * bool(is_loose.any())
     if fit.covariance is not None:
         axes = fit.error_axes()
-        gaps = axes[others] - ratio[:, None] * axes[at]  # The error in weight − ratio × divisor.
-        errors = np.linalg.norm(gaps, axis=1) / abs(divisor)
+        own = axes[places]
+        gaps = slopes @ axes - ratio[:, None] * own  # The error in weight − ratio × divisor.
+        errors = np.linalg.norm(gaps, axis=1) / abs(divisors)
         # The interval holds each r for which weight − r × divisor might be zero: a quadratic.
         reach = fit.critical_value(level) ** 2
-        a = divisor**2 - reach * axes[at] @ axes[at]
-        b, c = reach * gaps @ axes[at], reach * (errors * divisor) ** 2
-        if a > 0:
-            low, high = (ratio + (sign * np.sqrt(b**2 + a * c) - b) / a for sign in (-1, 1))
-        else:
-            low, high = ratio - np.inf, ratio + np.inf
+        a, b = divisors**2 - reach * np.sum(own**2, axis=1), reach * np.sum(gaps * own, axis=1)
+        is_finite, a = a > 0, np.where(a > 0, a, np.nan)
+        root = np.sqrt(b**2 + a * reach * (errors * divisors) ** 2)
+        low, high = (ratio + np.where(is_finite, (s * root - b) / a, s * np.inf) for s in (-1, 1))
+        if not is_finite.all():
             notes.append(f"The weight of {per} might be zero, so no finite interval holds a ratio.")
     worth = (f"{n} {number(r, 3)}" for n, r in zip(names, ratio, strict=True) if r == r)
     return Analysis(
         heading=f"Weights in units of {per}",
         statement=f"One unit of each feature counts as this much {per}: {listing(worth)}.",
-        columns={"feature": names, "ratio": ratio, "std_error": errors}
+        columns={"feature": np.array(names), "ratio": ratio, "std_error": errors}
         | interval_columns(low, high, level),
         notes=(*notes, *fit.caveats()),
     )

@@ -7,7 +7,6 @@ from typing import Annotated, Any, TypeAlias
 from cyclopts import Parameter
 
 import ulterior as ul
-from ulterior.cli import options
 from ulterior.cli.options import (
     Level,
     NewOptions,
@@ -15,7 +14,6 @@ from ulterior.cli.options import (
     Renames,
     Seed,
     listed,
-    numeric_assignments,
     renamed,
 )
 from ulterior.cli.terminal import delivering
@@ -136,45 +134,6 @@ def discount(fit: Saved, /, *, level: Level = 0.95) -> Any:
 
 
 @delivering
-def what_if(
-    fit: Saved,
-    /,
-    *,
-    weight: tuple[str, ...] = (),
-    scale: tuple[str, ...] = (),
-    change: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True)] = (),
-    features: Path | None = None,
-    transitions: Path | None = None,
-    demand: Path | None = None,
-    scenario: options.Scenario = options.UNCHANGED,
-    level: Level = 0.95,
-) -> Any:
-    """Predict how behaviour and value move after a change, with intervals.
-
-    Args:
-        weight: A new weight: cost=-2. May be repeated.
-        scale: A factor on a weight: price=1.1. May be repeated.
-        change: For a model file, a column's new value: "cost * 1.1", or "cost = cost + toll". May
-            be repeated.
-        features: For steps, a features table with new values of some features.
-        transitions: For steps, a new transitions table over the same states.
-        demand: For trips, a table of origin, destination and demand. By default, the fitted trips.
-    """
-    fitted, of_steps = ul.load(fit), features or transitions
-    if of_steps and not hasattr(fitted, "mdp"):
-        raise InputError("Only a fit of steps takes --features and --transitions.")
-    if (scenario.changes or demand) and not hasattr(fitted, "model"):
-        raise InputError("Only a fit of trips takes --changes and --demand.")
-    with ul.io.shared_columns(renames := renamed(scenario.columns)):
-        given, travel = scenario.read(fitted, demand)
-        given.update(demand=travel, columns=change or None)
-        given |= _new_tables(fitted, features, transitions, renames) if of_steps else {}
-    weights = numeric_assignments("--weight", weight)
-    factors = numeric_assignments("--scale", scale)
-    return ul.analyse.what_if(fitted, weights=weights, scale=factors, level=level, **given)
-
-
-@delivering
 def groups(fit: Saved, column: str, /, *, vary: Vary = ()) -> Any:
     """Let weights differ between the categories in a column.
 
@@ -205,15 +164,46 @@ def classes(
     return ul.analyse.latent_classes(fitted, count, vary=names, by=by, starts=starts, seed=seed)
 
 
-def _new_tables(
-    fit: Any, features: Path | None, transitions: Path | None, renames: dict[str, str]
-) -> dict[str, Any]:
-    mdp, form = fit.mdp, fit.step_format
-    reading: dict[str, Any] = {"columns": getattr(form, "columns", {}) | renames}
-    reading["first_step"] = getattr(form, "first_step", None)
-    if transitions is not None:
-        timing = {"discount": mdp.discount, "horizon": mdp.horizon}
-        ends = mdp.states.values[mdp.terminal].tolist()
-        mdp = ul.read_mdp(transitions, **timing, terminal=ends, **reading)
-    table = features and ul.read_features(features, mdp, use=fit.features.recipe, **reading)
-    return {"transitions": transitions and mdp, "features": table}
+@delivering
+def random(
+    fit: Saved,
+    /,
+    *,
+    vary: Vary = (),
+    by: By = None,
+    draws: int | None = None,
+    log_normal: tuple[str, ...] = (),
+    correlated: bool = False,
+    seed: Seed = 0,
+) -> Any:
+    """Fit a mixed logit: each person draws weights once, from a distribution.
+
+    Args:
+        draws: By default, enough that more would not move a weight by a tenth of its error.
+        log_normal: Features whose weights are random and keep one sign: a,b. Others are normal.
+        correlated: Fit the correlations among the random weights too.
+    """
+    form: dict[str, Any] = {"log_normal": listed(log_normal), "correlated": correlated}
+    names = listed(vary) or None
+    return ul.analyse.random_weights(ul.load(fit), names, by=by, draws=draws, seed=seed, **form)
+
+
+@delivering
+def drift(
+    fit: Saved,
+    /,
+    *,
+    vary: Vary = (),
+    along: str = "step",
+    knots: int = 5,
+    unforeseen: bool = False,
+) -> Any:
+    """Let weights be smooth functions of time.
+
+    Args:
+        along: The step, or a kept column of numbers, such as the day.
+        knots: How many values each curve passes through. Two give a straight line.
+        unforeseen: Though there is a horizon, the decider takes the present weights to last.
+    """
+    names, foreseen = listed(vary) or None, False if unforeseen else None
+    return ul.analyse.drift(ul.load(fit), names, along=along, knots=knots, foreseen=foreseen)

@@ -27,9 +27,12 @@ _COMMANDS = {
         "bootstrap": ("analyse:bootstrap", "Errors from resampled episodes or trips."),
         "discount": ("analyse:discount", "Estimate the discount."),
         "predict": ("fit:predict", "Choice probabilities for new rows of a panel."),
-        "what-if": ("analyse:what_if", "Predict the effect of a change."),
+        "what-if": ("what_if:what_if", "Predict the effect of a change."),
+        "elasticities": ("what_if:elasticities", "How shares and flows respond to 1% more."),
         "groups": ("analyse:groups", "Weights that differ by a column."),
         "classes": ("analyse:classes", "Weights that differ by latent class."),
+        "random": ("analyse:random", "Weights that differ by person: mixed logit."),
+        "drift": ("analyse:drift", "Weights that change smoothly over time."),
     },
     "Show a result": {
         "report": ("present:report", "Write one self-contained page."),

@@ -13,7 +13,19 @@ from ulterior.core.errors import InputError
 
 Saved: TypeAlias = Annotated[Path, Parameter(help="A file from any command's `--out`.")]
 Kind: TypeAlias = Literal[
-    "weights", "rates", "reward", "value", "flows", "convergence", "learning", "regret", "discount"
+    "weights",
+    "tastes",
+    "drift",
+    "rates",
+    "reward",
+    "value",
+    "flows",
+    "convergence",
+    "learning",
+    "regret",
+    "discount",
+    "curves",
+    "elasticities",
 ]
 Grid: TypeAlias = Annotated[
     str | None, Parameter(help="ROWSxCOLUMNS, if the states form a grid, row by row: 32x32.")
@@ -71,14 +83,15 @@ def export(
     /,
     *,
     out: Path | None = None,
-    part: Literal["places", "membership", "evaluation"] | None = None,
+    part: Literal["places", "membership", "people", "curve", "evaluation"] | None = None,
     digits: int = 6,
 ) -> None:
     """Write a saved result's table, or show its summary again.
 
     Args:
         out: A .csv, .parquet, .md or .tex file.
-        part: A further table: a what-if's places, classes' membership, or a policy's evaluation.
+        part: A further table: a what-if's places, classes' membership, people's own weights, a
+            drift's curve, or a policy's evaluation.
         digits: Significant figures, in Markdown and LaTeX.
     """
     from ulterior.core.exports import Exportable

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
@@ -11,7 +11,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns
 from ulterior.core.progress import report
 from ulterior.core.text import aligned, counted, fact_lines, listing, number, paragraphs
-from ulterior.core.types import Bools, Floats
+from ulterior.core.types import Bools, Floats, Ints
 from ulterior.estimate.conditioning import AS_GIVEN, Conditioning, Design
 from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.fit import Fit
@@ -35,8 +35,20 @@ _FEW_UNITS = 30
 class LinearFit(Estimate, Fit):
     """A `Fit` with named weights. Build one from an estimate as `Kind(**vars(estimate), ...)`."""
 
-    is_regular: ClassVar[bool] = True
-    """Whether the likelihood-ratio test is valid between this and a special case of it."""
+    @property
+    def n_classes(self) -> int:
+        """How many latent classes it has."""
+        return 1
+
+    @property
+    def n_variances(self) -> int:
+        """How many of its weights are random."""
+        return 0
+
+    @property
+    def unit_column(self) -> str | None:
+        """What observations are independent by, if they are not all so."""
+        return self.cluster
 
     @property
     def base(self) -> "LinearFit":
@@ -65,8 +77,13 @@ class LinearFit(Estimate, Fit):
     def require_divisor(self, name: str) -> None:
         """Raise if a ratio to this weight of the `base` has no mean over the population."""
 
+    def quotients(self, per: str) -> "Quotients":
+        """Return what `ratios` divides: by default, every other weight by that of `per`."""
+        others = np.delete(np.arange(len(self.names)), at := self.position(per))
+        return Quotients.of(self, others, np.full(len(others), at))
+
     def log_probabilities(self, sample: Sample) -> Floats:
-        """Return each observation's, in a sample of the `base`."""
+        """Return each observation's, in a sample from `sample_of`."""
         return sample.log_probabilities_of(self.weights, self.nuisance)
 
     def variable(self) -> Bools:
@@ -314,6 +331,21 @@ class LinearFit(Estimate, Fit):
             "fixed": self.fixed,
             "caveats": self.caveats(),
         }
+
+
+class Quotients(NamedTuple):
+    """Named numerators, with their `slopes` in the weights; and the place of each one's divisor."""
+
+    names: list[str]
+    values: Floats
+    slopes: Any
+    divisors: Ints
+
+    @classmethod
+    def of(cls, found: Estimate, places: Ints, divisors: Ints) -> Self:
+        """Return those whose numerators are the weights at these `places`."""
+        slopes = sparse.eye_array(len(found.names), format="csr")[places]
+        return cls([found.names[at] for at in places], found.weights[places], slopes, divisors)
 
 
 class Unseen(NamedTuple):

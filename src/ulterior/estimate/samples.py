@@ -195,6 +195,11 @@ class Units:
         """Each observation's weight within one copy of its unit."""
         return np.asarray(self.weights / np.where(self.factors > 0, self.factors, 1.0)[self.codes])
 
+    @property
+    def overstatement(self) -> float:
+        """About the factor by which sampling weights make the data seem more than they are."""
+        return float(self.factors @ self.factors / self.factors.sum()) if self.sampled else 1.0
+
     def totals(self, values: Floats) -> Floats:
         """Add up a value, or a row of them, for each observation within each unit."""
         return sums_by(self.codes, values, len(self))

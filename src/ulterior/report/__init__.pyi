@@ -1,3 +1,5 @@
+from .curves import plot_curves as plot_curves
+from .curves import plot_elasticities as plot_elasticities
 from .page import save_plot as save_plot
 from .page import write_page as write_page
 from .plots import plot_choice_rates as plot_choice_rates
@@ -9,3 +11,5 @@ from .plots import plot_grid as plot_grid
 from .plots import plot_learning as plot_learning
 from .plots import plot_regret as plot_regret
 from .plots import plot_weights as plot_weights
+from .populations import plot_drift as plot_drift
+from .populations import plot_tastes as plot_tastes

@@ -18,9 +18,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ulterior import analyse
-from ulterior.analyse.comparison import DiscountProfile
+from ulterior.analyse.discount import DiscountProfile
+from ulterior.analyse.populations.drifting import DriftFit, ForeseenDriftFit
+from ulterior.analyse.populations.mixed_logit import RandomFit
 from ulterior.analyse.prediction import ChoiceRates
-from ulterior.analyse.scenarios import WhatIf
+from ulterior.analyse.responses import Elasticities
+from ulterior.analyse.scenarios import Comparison, WhatIf
 from ulterior.bandits.online.simulation import Simulation
 from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError, UlteriorError
@@ -33,7 +36,7 @@ from ulterior.estimate.linear_fit import LinearFit
 from ulterior.estimate.samples import UnansweredError
 from ulterior.imitate.sampled.irl import SampledFit
 from ulterior.model.mdp import MDP
-from ulterior.report import plots
+from ulterior.report import curves, plots, populations
 from ulterior.routes.fitting import RouteFit
 from ulterior.routes.network import Network
 
@@ -64,12 +67,19 @@ class Plot(NamedTuple):
 def plots_of(result: Any, shape: tuple[int, int] | None = None, **of_rates: Any) -> dict[str, Plot]:
     """Return every plot that can be drawn of `result`, by kind, with the most telling first."""
     found: dict[str, Plot] = {}
-    mdp = getattr(getattr(result, "solution", result), "mdp", None)
+    base = getattr(result, "base", result)
+    mdp = getattr(getattr(result, "solution", base), "mdp", None)
     is_linear = isinstance(result, LinearFit)
 
     def add(kind: str, caption: str, draw: Any, height: float = _HEIGHT, **options: Any) -> None:
         found[kind] = Plot(caption, partial(draw, result, **options), height)
 
+    if isinstance(result, RandomFit):
+        caption = "Each random weight's fitted distribution. The bars are people's own means."
+        add("tastes", caption, populations.plot_tastes, populations.height_of(len(result.random)))
+    if isinstance(result, DriftFit | ForeseenDriftFit):
+        caption = "Each weight over time, with its 95% band. The dashes are the fit with no drift."
+        add("drift", caption, populations.plot_drift, populations.height_of(len(result.vary)))
     if is_linear:
         caption = "The fitted weights, each in its own feature's units."
         height = 0.8 + 0.27 * min(len(result.names), plots.MOST_WEIGHTS)
@@ -83,11 +93,17 @@ def plots_of(result: Any, shape: tuple[int, int] | None = None, **of_rates: Any)
             if variables:
                 others = ", as the mean over the other variables" * (len(result.variables) > 2)
                 caption = f"Each state's {what}, by {listing(variables)}{others}."
+            caption += " It is the mean over the population." * (base is not result)
             add(what, caption, plots.plot_grid, what=what, shape=shape)
-    if isinstance(result, RouteFit) and result.kept_trips and _has_map(result.network):
+    if isinstance(base, RouteFit) and base.has_sample and _has_map(base.network):
         caption = "The flows that the fit expects of its own trips."
         add("flows", caption, plots.plot_flows, _MAP_HEIGHT)
-    if isinstance(result, WhatIf) and result.model and _has_map(result.model.network):
+    if isinstance(result, Comparison) and result.along:
+        add("curves", "Before and after the change, with bands.", curves.plot_curves)
+    if isinstance(result, Elasticities):
+        height = _HEIGHT if result.over == "step" else 0.8 + 0.27 * len(curves.largest(result))
+        add("elasticities", "The responses to 1% more.", curves.plot_elasticities, height)
+    if isinstance(result, WhatIf) and (network := result.on_network) and _has_map(network):
         add("flows", "How the flows change.", plots.plot_flows, _MAP_HEIGHT)
     if is_linear and np.ptp(result.trace) > 0:
         add("convergence", "How the fit approached its best.", plots.plot_convergence, 2.4)
@@ -157,9 +173,8 @@ def write_page(
             untested = [_Section("Does the reward teach the behaviour?", advice)]
     pictures = plots_of(result, shape)
     leading = [pictures.pop(kind) for kind in list(pictures)[:1]]
-    parts = [
-        getattr(result, name, None) for name in ("membership", "places", "evaluation", "trial")
-    ]
+    names = "membership", "people", "places", "evaluation", "trial"
+    parts = [getattr(result, name, None) for name in names]
     sections = [_section(part) for part in parts if isinstance(part, Exportable)] + untested
     if isinstance(result, Fit):
         sections += _sections_of_fit(result, held_out, pictures)

@@ -1,6 +1,7 @@
 """Every plot: of weights and choices, of curves along the way, on a grid and on a map."""
 
 import re
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +11,8 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from ulterior.analyse.comparison import DiscountProfile
+from ulterior.analyse.discount import DiscountProfile
+from ulterior.analyse.populations.population import PopulationFit
 from ulterior.analyse.prediction import ChoiceRates, choice_rates
 from ulterior.analyse.scenarios import WhatIf
 from ulterior.bandits.online.simulation import Simulation
@@ -282,8 +284,8 @@ def plot_grid(
     """Colour each state of a fit or a solution by its reward or its value, at time 0.
 
     On a small grid, arrows show the policy's mean move. Where a reward depends on the action, it
-    is averaged over the policy's choices. A panel's states are drawn by the one or two variables
-    that have the most values, as the mean over any others.
+    is averaged over the policy's choices. A population is drawn by its mean. A panel's states are
+    drawn by the one or two variables that have the most values, as the mean over any others.
 
     Args:
         shape: (rows, columns), if the states run row by row. Otherwise each label must hold its
@@ -291,16 +293,19 @@ def plot_grid(
     """
     check_choice("what", what, ("reward", "value"))
     result = getattr(result, "solution", result)
-    if not isinstance(mdp := getattr(result, "mdp", None), MDP):
+    if not isinstance(mdp := getattr(getattr(result, "base", result), "mdp", None), MDP):
         raise InputError(f"A {type(result).__name__} has no states to draw on a grid.")
     variables = {} if shape else variables_to_draw(result)
     if (cells := cells_of(mdp.states, shape)) is None and not variables:
         raise InputError("The states' labels do not give rows and columns. Give the grid's shape.")
-    chances = result.policy.pair_probabilities(0)
-    if what == "reward":
-        colours = mdp.pairs.sum_by_state(chances * mdp.rewards_at(0))
-    else:
-        colours = (result if hasattr(result, "values") else soft_value_iteration(mdp)).values
+    chances, colours = np.zeros(len(mdp.pairs)), np.zeros(mdp.n_states)
+    for member, share in _members_of(result):
+        chances += share * (own := member.policy.pair_probabilities(0))
+        if what == "reward":
+            colours += share * mdp.pairs.sum_by_state(own * member.mdp.rewards_at(0))
+        else:
+            solved = member if hasattr(member, "values") else soft_value_iteration(member.mdp)
+            colours += share * solved.values
     if variables or cells is None:
         return _draw_by_variables(variables, colours, what, ax)
     image = np.full(cells.max(axis=0) + 1, np.nan)
@@ -313,9 +318,20 @@ def plot_grid(
     return ax
 
 
+def _members_of(result: Any) -> Iterator[tuple[Any, float]]:
+    """Yield it alone; or a population's members, each with its share of the decisions."""
+    if not isinstance(result, PopulationFit):
+        yield result, 1.0
+        return
+    counts = result.base.sample_of().weights
+    for member, share in result.member_fits(None):
+        yield member, float(np.sum(share * counts) / counts.sum())
+
+
 def variables_to_draw(result: Any) -> dict[str, Any]:
     """Return the two variables of a dynamic panel's states that have the most values."""
-    if not isinstance(result, Fit) or not result.variables or not vars(result)["mdp"].discount:
+    base: Any = getattr(result, "base", result)
+    if not isinstance(result, Fit) or not result.variables or not base.mdp.discount:
         return {}
     return dict(sorted(result.variables.items(), key=lambda each: -len(np.unique(each[1])))[:2])
 
@@ -380,7 +396,7 @@ def _draw_moves(ax: Axes, mdp: MDP, chances: Floats, cells: Ints, colours: Float
 
 
 def plot_flows(
-    result: RouteFit | Flows | WhatIf, network: Network | None = None, ax: Axes | None = None
+    result: LinearFit | Flows | WhatIf, network: Network | None = None, ax: Axes | None = None
 ) -> Axes:
     """Draw each link as wide and as dark as its flow, or as its change in flow.
 
@@ -414,10 +430,10 @@ def plot_flows(
 
 
 def _flows_of(result: Any, network: Network | None) -> tuple[Network, Floats, bool]:
-    if isinstance(result, RouteFit):
-        result, network = result.model.flows(result.demand), result.network
-    if isinstance(result, WhatIf) and result.model is not None:
-        return result.model.network, result.places["flow_change"], True
+    if isinstance(result, LinearFit) and isinstance(result.base, RouteFit):
+        return result.base.network, result.uses(result.sample_of()).expected, False
+    if isinstance(result, WhatIf) and result.on_network is not None:
+        return result.on_network, result.places["flow_change"], True
     if not isinstance(result, Flows) or network is None:
         raise InputError("A map needs a fit of routes, a what-if on one, or flows and a network.")
     is_change = "flow_change" in result.links

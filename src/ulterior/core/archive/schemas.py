@@ -58,17 +58,30 @@ analysis ulterior.analyse.results.Analysis heading statement columns about notes
 bootstrap ulterior.analyse.resampling.Bootstrap *analysis draws
 check ulterior.analyse.prediction.Check *analysis
 choice_rates ulterior.analyse.prediction.ChoiceRates *analysis action variables action_name
-discount_profile ulterior.analyse.comparison.DiscountProfile *analysis discount interval cutoff
+discount_profile ulterior.analyse.discount.DiscountProfile *analysis discount interval cutoff
 likelihood_ratio ulterior.analyse.comparison.LikelihoodRatio *analysis statistic
     degrees_of_freedom p_value
-what_if ulterior.analyse.scenarios.WhatIf *analysis places policy model over
-group_fit ulterior.analyse.groups.GroupFit *linear_fit pooled labels index column
-class_fit ulterior.analyse.classes.ClassFit *linear_fit pooled labels index shares membership
+what_if ulterior.analyse.scenarios.WhatIf *analysis places policy model over along leading
+    members network wording
+sweep ulterior.analyse.sweeps.Sweep *analysis over along leading wording
+elasticities ulterior.analyse.responses.Elasticities *analysis places over
+group_fit ulterior.analyse.populations.groups.GroupFit *linear_fit pooled labels index column
+drift_fit ulterior.analyse.populations.drifting.DriftFit *group_fit times
+foreseen_drift_fit ulterior.analyse.populations.drifting.ForeseenDriftFit *max_ent_fit pooled
+    labels index column
+class_fit ulterior.analyse.populations.classes.ClassFit *linear_fit pooled labels index shares
+    membership
+random_fit ulterior.analyse.populations.mixed_logit.RandomFit *linear_fit pooled random log_normal
+    correlated draws shares_draws seed simulation_error diverging people
 
 network ulterior.routes.network.Network links nodes tails heads given_turns link_attributes
     turn_attributes unreadable coordinates bend_start bends tips degrees crs centroids zones
 trips ulterior.routes.trips.Trips network ids start links weights weight_kind given_as columns
     n_dropped reading
+traces ulterior.routes.traces.traces.Traces network ids weights weight_kind columns n_dropped
+    reading start times points left_out
+match ulterior.routes.traces.matching.Match traces trips probabilities noise is_estimated statuses
+    steps along max_gap n_gaps n_breaks
 ends ulterior.routes.trips.Ends origin destination first_arrival
 route_model ulterior.routes.model.RouteModel network features weights ends closed undetermined
     destination_counts

@@ -1,0 +1,1 @@
+"""People who differ: by group, over time, by latent class, or by random weights."""

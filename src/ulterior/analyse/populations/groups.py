@@ -1,0 +1,161 @@
+"""Weights that differ between known categories of episodes or trips."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from ulterior.analyse.comparison import tail_beyond
+from ulterior.analyse.populations.population import (
+    fields_for,
+    specification_for,
+    tamed_weights,
+    varying,
+)
+from ulterior.analyse.populations.stack import Stack, StackedFit, StackedSample, mapped
+from ulterior.core.arrays import sums_by
+from ulterior.core.errors import InputError
+from ulterior.core.text import listing, number
+from ulterior.core.types import Floats, Ints
+from ulterior.estimate.estimates import Estimate
+from ulterior.estimate.estimation import estimate
+from ulterior.estimate.fit import Fit
+from ulterior.estimate.linear_fit import LinearFit
+from ulterior.estimate.objective import Scores
+from ulterior.estimate.outcomes import Member
+from ulterior.estimate.samples import Predictions, Sample
+from ulterior.model.labels import Labels
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class GroupFit(StackedFit):
+    """Weights named "feature [category]", and shared ones. `column` holds the categories."""
+
+    column: str
+
+    def sorted_out(self, sample: Sample) -> tuple[Floats, Ints]:
+        """Return the `blends` and `levels` of a `StackedSample`."""
+        codes, labels = sample.column(self.column)
+        levels = self.labels.find(labels.values)[codes]
+        if (unknown := (levels < 0) & (sample.weights > 0)).any():
+            label = labels[codes[unknown.argmax()]]
+            raise InputError(f"The fit has no weights for {self.column} {label!r}.")
+        return np.eye(len(self.labels)), np.maximum(levels, 0)
+
+    def sample_of(self, data: Any = None, by: str | None = None) -> StackedSample:
+        inner = self.stack.conditioned(self.pooled, self.pooled.sample_of(data, by))
+        return StackedSample.of(inner, self.stack, *self.sorted_out(inner))
+
+    def kinds(self, parameters: Floats, sample: Sample | None) -> Iterator[Member]:
+        blends, levels = self.sorted_out(sample or self.base.sample_of())
+        for level in np.unique(levels):
+            yield Member(
+                mapped(self.stack.blended(blends[level]), parameters), 1.0 * (levels == level)
+            )
+
+    def log_probabilities(self, sample: Sample) -> Floats:
+        parts = self.member_fits(sample)
+        return np.asarray(sum(share * fit.log_probabilities(sample.plain) for fit, share in parts))
+
+    def predict(self, sample: Sample, wanted: Floats) -> Predictions:
+        found = np.zeros((2, len(wanted)))
+        for member, share in self.member_fits(sample):
+            if (own := share * wanted > 0).any():
+                found[:, own] = np.array(member.predict(sample.plain, share * wanted))[:, own]
+        return Predictions(*found)
+
+    def resampled(self, sample: Any, counts: Floats) -> Self:
+        pooled = self.pooled.resampled(sample.inner, counts)
+        again = replace(self, pooled=pooled).sample_of()
+        return replace(self, **fields_for(pooled, fit_stack(pooled, again, with_errors=False)))
+
+    def refitted(self, pooled: LinearFit, with_errors: bool) -> Self:
+        return self.checked(_by_group(pooled, self.column, self.vary, with_errors))
+
+    def differences(self) -> dict[str, float]:
+        """Return, for each feature that varies, the p-value of Wald's test that it does not."""
+        return differences_in(self, self.pooled.names, self.index)
+
+    def title(self) -> str:
+        return f"Weights by {self.column}"
+
+    def finding(self) -> str:
+        said = verdicts(self.differences(), f"differs by {self.column}", "difference")
+        return said or "The data cannot compare the categories' weights."
+
+
+def by_group(fit: Fit, column: str, vary: str | Sequence[str] | None = None) -> GroupFit:
+    """Fit again by maximum likelihood, with weights of its own for each category in `column`.
+
+    Args:
+        column: One that was kept with the fit, by `groups=` when its data were read.
+        vary: The features whose weights differ, by default all. The rest are shared.
+    """
+    return _by_group(LinearFit.checked(fit), column, vary)
+
+
+def _by_group(
+    fit: LinearFit, column: str, vary: str | Sequence[str] | None, with_errors: bool = True
+) -> GroupFit:
+    varies, sample = varying(fit, vary), fit.sample_of()
+    codes, labels = sample.column(column)
+    if len(seen := np.flatnonzero(sums_by(codes, sample.weights))) < 2:
+        raise InputError(f"Every {sample.observation} has the same {column}, so none can differ.")
+    stack = Stack.of(fit.names, [str(labels[code]) for code in seen], varies)
+    levels = np.searchsorted(seen, codes).clip(max=len(seen) - 1)
+    sample = StackedSample.of(stack.conditioned(fit, sample), stack, np.eye(len(seen)), levels)
+    return GroupFit(
+        **fields_for(fit, fit_stack(fit, sample, with_errors)),
+        labels=Labels(len(seen), labels.values[seen]),
+        index=stack.index,
+        column=column,
+    )
+
+
+def fit_stack(fit: LinearFit, sample: StackedSample, with_errors: bool) -> Estimate:
+    """Maximise the sample's likelihood, from where every set is like the pooled `fit`."""
+    origin, nuisance = sample.stack.origin, sample.nuisance
+    chosen = specification_for(fit, sample, fit.l2[origin], with_errors)
+
+    def terms(at: Floats) -> Scores:
+        logs = np.asarray(sample.log_probabilities(at))
+        return sample.terms(logs, at[len(origin) :], chosen.errors == "robust")
+
+    found = estimate(
+        sample.objective(),
+        sample.stack.names,
+        sample.conditioning.inward(tamed_weights(fit, sample.inner)[origin]),
+        chosen,
+        nuisance=(lambda _: nuisance) if nuisance else None,
+        terms=terms,
+    )
+    return sample.conditioning.restored(found)
+
+
+def differences_in(found: Estimate, features: Sequence[str], index: Ints) -> dict[str, float]:
+    """Return the p-value of Wald's test that a feature's weights are equal, if it has several."""
+    tests: dict[str, float] = {}
+    if found.covariance is None:
+        return tests
+    errors, error_axes = found.std_errors, found.error_axes()
+    for name, places in zip(features, index.T, strict=True):
+        if places[0] != places[1] and np.isfinite(errors[places]).all():
+            gaps, axes = np.diff(found.weights[places]), np.diff(error_axes[places], axis=0)
+            statistic = gaps @ np.linalg.pinv(axes @ axes.T) @ gaps
+            tests[name] = tail_beyond(statistic, len(gaps), found.degrees_of_freedom)
+    return tests
+
+
+def verdicts(p_values: dict[str, float], verb: str, noun: str) -> str:
+    """Return, in words, for which features those tests reject."""
+    tests = sorted((p, name) for name, p in p_values.items())
+    differing, alike = (
+        listing(f"{name} (p = {number(p, 2)})" for p, name in tests if (p < 0.05) == differs)
+        for differs in (True, False)
+    )
+    clauses = [
+        f"The weight {verb} for {differing}." * bool(differing),
+        f"The data show no {noun} in {alike}." * bool(alike),
+    ]
+    return " ".join(filter(None, clauses))
