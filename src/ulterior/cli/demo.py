@@ -54,7 +54,12 @@ def demo(
 
     trips = demo_routes(city, seed)
     trips[0].save(city / "city.fit")
-    say(_comparison(*trips), f"Their tables are in {city}.\n")
+    tables = " ".join(f"--{name} {city / name}.csv" for name in ("links", "nodes"))
+    say(
+        _comparison(*trips),
+        f"Their tables are in {city}. Some carried GPS. To find their routes from that:",
+        f"  ulterior routes match {city / 'traces.csv'} {tables} --out {city / 'matched.csv'}\n",
+    )
     pages = {park / "machines.html": owners, park / "park.html": walks, city / "city.html": trips}
     for path, (fit, _) in pages.items():
         write_page(fit, path)

@@ -1,6 +1,7 @@
 """The demo's simulated experts: their tables, and the fits of those files."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,7 @@ _STUMBLE = 0.1
 _WALKERS = 1000
 _DRIVERS_WEIGHTS = {"length_km": -12.0, "road=main": 0.3, "left_turn": -0.8, "u_turn": -3.0}
 _BLOCKS_ACROSS, _N_TRIPS, _N_ZONES = 30, 2_000, 12
+_N_TRACES, _METRES_BETWEEN_FIXES, _NOISE = 500, 150.0, 10.0
 
 _OWNERS_WEIGHTS = {"new_machine": 4.0, "upkeep": 0.8}
 _N_MACHINES, _N_MONTHS = 300, 60
@@ -111,7 +113,7 @@ def _park() -> ul.MDP:
 
 
 def demo_routes(folder: Path, seed: int) -> tuple[ul.routes.RouteFit, dict[str, float]]:
-    """Write links.csv, nodes.csv, trips.csv and demand.csv; return the fit and true weights."""
+    """Write the city's links, nodes, trips, traces and demand; return the fit and true weights."""
     generator = np.random.default_rng(seed)
     city = ul.routes.generate_city(_BLOCKS_ACROSS, kept=0.85, seed=generator)
     drivers = ul.routes.RouteModel.of(city, _DRIVERS_WEIGHTS)
@@ -123,6 +125,7 @@ def demo_routes(folder: Path, seed: int) -> tuple[ul.routes.RouteFit, dict[str, 
         "links": city.table(),
         "nodes": city.node_table(),
         "trips": {name: trips.table()[name] for name in ("trip_id", "step", "link_id")},
+        "traces": _traces(trips.select(slice(_N_TRACES)), generator),
         "demand": {"origin_node": origins, "destination_node": destinations, "demand": demands},
     }
     folder.mkdir(parents=True, exist_ok=True)
@@ -132,3 +135,14 @@ def demo_routes(folder: Path, seed: int) -> tuple[ul.routes.RouteFit, dict[str, 
     network = ul.io.read_network(folder / "links.csv", nodes=folder / "nodes.csv")
     observed = ul.io.read_trips(folder / "trips.csv", network)
     return ul.routes.fit(observed, list(_DRIVERS_WEIGHTS)), dict(_DRIVERS_WEIGHTS)
+
+
+def _traces(trips: ul.routes.Trips, generator: np.random.Generator) -> dict[str, Any]:
+    """Return noisy fixes along some trips, which set out a minute apart."""
+    fixes = ul.routes.simulate_traces(trips, _METRES_BETWEEN_FIXES, _NOISE, seed=generator).table()
+    seconds = np.ceil(fixes["time"] + 60 * fixes["trip_id"]).astype("m8[s]")
+    places = {axis: fixes[axis].round(6) for axis in ("lon", "lat")}
+    return {
+        "trip_id": fixes["trip_id"],
+        "time": np.datetime64("2026-03-02T07:00") + seconds,
+    } | places

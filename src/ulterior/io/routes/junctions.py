@@ -7,7 +7,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 from scipy.spatial import KDTree
 
-from ulterior.core.arrays import offsets_of, segment_of
+from ulterior.core.arrays import distinct, offsets_of, segment_of
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.routes.geometry import Lines
 from ulterior.routes.projection import lengths_of
@@ -54,7 +54,7 @@ def cut_at_junctions(lines: Lines) -> tuple[Pieces, Ints]:
     moves = place[1:] != place[:-1]
     steps = np.array([place[:-1], place[1:]])[:, moves & (line[1:] == line[:-1])]
     # By its neighbours, since the two directions of a street share all their points.
-    neighbours = np.unique(np.append(steps[0] * n + steps[1], steps[1] * n + steps[0]))
+    neighbours = distinct(np.append(steps[0] * n + steps[1], steps[1] * n + steps[0]))[0]
     is_junction = np.bincount(neighbours // n, minlength=n) > 2
     is_junction[place[ends]] = True
     stay = np.cumsum(np.append(True, moves | (line[1:] != line[:-1])))  # A point may repeat.
@@ -66,8 +66,8 @@ def cut_at_junctions(lines: Lines) -> tuple[Pieces, Ints]:
 
 def _places(lines: Lines, ends: Ints) -> Ints:
     """Return a number for each point, which it shares with any end that is within reach."""
-    distinct, place = np.unique(lines.points @ [1, 1j], return_inverse=True)
-    points, tips = np.column_stack([distinct.real, distinct.imag]), np.unique(place[ends])
+    spots, place = np.unique(lines.points @ [1, 1j], return_inverse=True)
+    points, tips = np.column_stack([spots.real, spots.imag]), distinct(place[ends])[0]
     reach = _REACH * float(np.median(lengths_of(lines)))
     near = KDTree(points[tips]).sparse_distance_matrix(KDTree(points), reach, output_type="ndarray")
     return parts_of(np.array([tips[near["i"]], near["j"]]), len(points))[place]
