@@ -18,6 +18,7 @@ from ulterior.routes.traces.matching import MERGED, Match
 from ulterior.routes.traces.traces import Traces
 
 _SHOWN, _MOST_SHOWN = 4, 16
+_CROWDED = 50  # More fixes would hide their route, at full size.
 _ROUTE: dict[str, Any] = {"color": BLUE, "linewidth": 2.2, "solid_capstyle": "round"}
 _FIX: dict[str, Any] = {"color": ORANGE, "ls": "", "marker": "o", "ms": 3.5, "mec": "w", "mew": 0.4}
 _START: dict[str, Any] = {"color": "#222222", "ls": "", "marker": "o", "ms": 8, "mfc": "none"}
@@ -52,7 +53,7 @@ def plot_traces(result: Any, which: Iterable[Any] | None = None, ax: Axes | None
     if not 0 < len(chosen) <= _MOST_SHOWN:
         raise InputError(f"Name from 1 to {_MOST_SHOWN} traces.")
     is_kept = result.statuses <= MERGED if is_match else np.ones(len(traces.points), np.bool_)
-    lines, ax, styles = metric_lines(trips.network, "A map")[0], axes(ax), {}
+    lines, ax, styles = metric_lines(trips.network, "A map")[0], axes(ax), dict[str, Any]()
     across = int(np.ceil(np.sqrt(len(chosen))))
     down = -(-len(chosen) // across)
     for number, trace in enumerate(chosen):
@@ -89,7 +90,7 @@ def _draw(ax: Axes, lines: Lines, route: Ints, fixes: Floats, is_kept: Bools) ->
     ax.plot(*joined(near).T, color="#cfcfcf", linewidth=0.6, rasterized=True)
     marks = {
         "route": (joined(route), _ROUTE),
-        "fix": (fixes[is_kept], _FIX),
+        "fix": (fixes[is_kept], _FIX | ({"ms": 1.5, "mew": 0} if len(fixes) > _CROWDED else {})),
         "start": (fixes[is_kept][:1], _START),
         "left out": (fixes[~is_kept], _LEFT_OUT),
     }
@@ -98,7 +99,7 @@ def _draw(ax: Axes, lines: Lines, route: Ints, fixes: Floats, is_kept: Bools) ->
     ax.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]), xticks=[], yticks=[], aspect="equal")
     ax.spines[:].set_color("#cfcfcf")
     _draw_scale(ax, low, high)
-    return {name: style for name, (points, style) in marks.items() if len(points)}
+    return {name: style for name, (points, style) in marks.items() if len(points)} | {"fix": _FIX}
 
 
 def _draw_scale(ax: Axes, low: Floats, high: Floats) -> None:
