@@ -1,9 +1,9 @@
 """Which discount do the data favour? Its profile likelihood."""
 
 import math
+from bisect import bisect
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,11 +13,13 @@ from ulterior.core.errors import InputError
 from ulterior.core.intervals import critical_value
 from ulterior.core.progress import report
 from ulterior.core.text import listing
+from ulterior.core.types import Floats
 from ulterior.estimate.estimation import quietly
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit
 
 _GRID = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99, 0.999, 0.9999)
+_FEW_STEPS, _MANY_STEPS = 7, 11
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -40,60 +42,31 @@ class DiscountProfile(Analysis):
 
 def profile_discount(fit: Fit, level: float = 0.95) -> DiscountProfile:
     """Return the discount that the data favour: from 0 to 0.9999, or to 1 with a horizon."""
-    from scipy.optimize import brentq, minimize_scalar
-
     fit = LinearFit.checked(fit)
     if fit.discount is None:
         raise fit.refusal("estimate a discount")
     if fault := fit.likelihood_fault():
         raise InputError(f"The discount cannot be judged by this fit's likelihood: {fault}.")
-    drop, unfinished = critical_value(level) ** 2 / 2, []
-
-    def fit_at(discount: float, **options: Any) -> LinearFit:
-        report("Profiling the discount", f"trying {discount:.6g}")
-        with quietly():
-            return fit.discounted(discount, **options)
-
-    @cache
-    def refit(discount: float) -> tuple[float, Any, bool]:
-        found = fit_at(discount, errors="none")
-        unfinished.extend([f"{discount:.6g}"] * (not found.converged))
-        weights = np.where(found.is_undetermined, np.nan, found.weights)
-        return found.log_likelihood, weights, found.nuisance is not None
-
-    grid = [*_GRID, *[1.0] * (fit.horizon is not None)]
-    top = int(np.argmax([refit(discount)[0] for discount in grid]))
-    around = grid[max(top - 1, 0)], grid[min(top + 1, len(grid) - 1)]
-    near = {"xatol": 1e-4 * (around[1] - around[0])}
-    inner = minimize_scalar(lambda at: -refit(at)[0], bounds=around, method="bounded", options=near)
-    best = float(inner.x if -inner.fun > refit(grid[top])[0] + 1e-7 else grid[top])
-    grid, effect = sorted({*grid, best}), DesignEffect()
-    if fit.errors == "robust" or any(refit(discount)[2] for discount in grid):
+    profile, grid = _Profile(fit), [*_GRID, *[1.0] * (fit.horizon is not None)]
+    for discount in sorted(grid, key=lambda each: abs(each - (fit.discount or 0))):
+        profile(discount)
+    best = profile.best(grid)
+    grid, effect, drop = sorted({*grid, best}), DesignEffect(), critical_value(level) ** 2 / 2
+    logs, weights = np.array([*map(profile, grid)]), [profile.found[at].weights for at in grid]
+    if fit.errors == "robust" or any(profile.found[at].has_nuisance for at in grid):
         # Measured where it matters: at the discount that is nearest to being rejected.
-        falls = np.array([refit(best)[0] - refit(discount)[0] for discount in grid])
-        edge = grid[np.argmin(np.abs(np.log(np.maximum(falls, 1e-12) / drop)))]
-        effect = design_effect(fit_at(edge), fit_at(best))
+        edge = grid[np.argmin(np.abs(np.log(np.maximum(profile(best) - logs, 1e-12) / drop)))]
+        effect = design_effect(profile.fit_at(edge), profile.fit_at(best))
         drop = effect.factor * critical_value(level, effect.freedom) ** 2 / 2
-    cutoff = refit(best)[0] - drop
-    kept = [at for at, discount in enumerate(grid) if refit(discount)[0] >= cutoff]
-
-    def end(inside: int, outside: int) -> float:
-        if not 0 <= outside < len(grid):
-            return float(grid[inside])
-        return float(
-            brentq(lambda at: refit(at)[0] - cutoff, grid[inside], grid[outside], xtol=1e-7)
-        )
-
-    interval = end(kept[0], kept[0] - 1), end(kept[-1], kept[-1] + 1)
-    # Near 0 a weight can grow as the discount falls, so that only 0 itself is rejected.
-    interval = interval if interval[0] > 1e-5 else (0.0, interval[1])
+    interval = profile.interval(grid, best, drop)
     is_fixed = interval != (grid[0], grid[-1])
-    logs, weights, _ = map(np.array, zip(*map(refit, grid), strict=True))
+    unfinished = [f"{at:.6g}" for at, found in sorted(profile.found.items()) if not found.converged]
+    named = zip(fit.names, np.transpose(weights), strict=True)
     return DiscountProfile(
         heading="The discount",
         statement=_statement(best, interval, grid[-1], level, is_fixed),
         columns={"discount": np.array(grid, np.float64), "log_likelihood": logs}
-        | {f"weight of {name}": column for name, column in zip(fit.names, weights.T, strict=True)},
+        | {f"weight of {name}": column for name, column in named},
         about=effect.facts(),
         notes=(
             "A discount is told from a reward only by the form that the features give the reward. "
@@ -103,8 +76,86 @@ def profile_discount(fit: Fit, level: float = 0.95) -> DiscountProfile:
         ),
         discount=best if is_fixed else math.nan,
         interval=interval,
-        cutoff=cutoff,
+        cutoff=profile(best) - drop,
     )
+
+
+class _Refit(NamedTuple):
+    """What is kept of a fit at one discount. A weight that it does not fix is NaN."""
+
+    log_likelihood: float
+    weights: Floats
+    converged: bool
+    has_nuisance: bool
+    was_easy: bool
+
+
+class _Profile:
+    """The best log-likelihood as a function of the discount. `found` holds each refit so far."""
+
+    def __init__(self, fit: LinearFit) -> None:
+        self._fit, self.found = fit, dict[float, _Refit]()
+
+    def __call__(self, discount: float) -> float:
+        if discount not in self.found:
+            fit = self._continued(discount) or self.fit_at(discount, errors="none")
+            weights = np.where(fit.is_undetermined, np.nan, fit.weights)
+            has_nuisance = fit.nuisance is not None
+            was_easy = fit.iterations < _MANY_STEPS and not has_nuisance
+            self.found[discount] = _Refit(
+                fit.log_likelihood, weights, fit.converged, has_nuisance, was_easy
+            )
+        return self.found[discount].log_likelihood
+
+    def fit_at(self, discount: float, **options: Any) -> LinearFit:
+        report("Profiling the discount", f"trying {discount:.6g}")
+        with quietly():
+            return self._fit.discounted(discount, **options)
+
+    def _continued(self, discount: float) -> LinearFit | None:
+        """Return the fit from its neighbours' weights, if a few steps from there reach the top.
+
+        Near a discount of 1 there can be several maxima, so a longer search begins from scratch.
+        """
+        known = sorted(self.found)
+        at = bisect(known, discount)
+        beside = [self.found[each] for each in known[max(at - 1, 0) : at + 1]]
+        if not any(each.was_easy for each in beside) or self._fit is not self._fit.base:
+            return None
+        weights = np.transpose([self.found[each].weights for each in known])
+        start = np.array([np.interp(discount, known, column) for column in weights])
+        if np.isnan(start).any():
+            return None
+        fit = self.fit_at(discount, errors="none", initial=start, max_iterations=_FEW_STEPS)
+        return fit if fit.converged and not fit.undetermined else None
+
+    def best(self, grid: list[float]) -> float:
+        """Return the most likely discount, between the neighbours of the grid's."""
+        from scipy.optimize import minimize_scalar
+
+        top = int(np.argmax([*map(self, grid)]))
+        around = grid[max(top - 1, 0)], grid[min(top + 1, len(grid) - 1)]
+        near = {"xatol": 1e-4 * (around[1] - around[0])}
+        inner = minimize_scalar(lambda at: -self(at), bounds=around, method="bounded", options=near)
+        return float(inner.x if -inner.fun > self(grid[top]) + 1e-7 else grid[top])
+
+    def interval(self, grid: list[float], best: float, drop: float) -> tuple[float, float]:
+        """Return the least and the greatest discount that lose no more than `drop`."""
+        from scipy.optimize import brentq
+
+        def excess(discount: float) -> float:
+            """The root of the loss is nearly a straight line, on which a search ends sooner."""
+            return math.sqrt(max(self(best) - self(discount), 0)) - math.sqrt(drop)
+
+        def end(inside: int, outside: int) -> float:
+            if not 0 <= outside < len(grid):
+                return float(grid[inside])
+            return float(brentq(excess, grid[inside], grid[outside], xtol=1e-7))
+
+        kept = [at for at, discount in enumerate(grid) if excess(discount) <= 0]
+        low, high = end(kept[0], kept[0] - 1), end(kept[-1], kept[-1] + 1)
+        # Near 0 a weight can grow as the discount falls, so that only 0 itself is rejected.
+        return low if low > 1e-5 else 0.0, high
 
 
 def _statement(

@@ -9,15 +9,16 @@ a narrow band, whose factors cost next to nothing.
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
 
-from ulterior.core.arrays import reachable, segment_of, sums_by
+from ulterior.core.arrays import EPSILON, reachable, segment_of, sums_by
 from ulterior.core.errors import UnboundedError
+from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Bools, Floats, Ints, Sparse
 from ulterior.model.mdp import MDP
 
@@ -90,13 +91,12 @@ class ChainSystem:
     def solve(self, rhs: Floats, *, transposed: bool = False, slack: float = 0.0) -> Floats:
         """Solve for a vector or for each column. The residual may be `slack` times `rhs`."""
         if self._iterative:
-            matrix, columns = self._matrix.T if transposed else self._matrix, []
-            for column in np.atleast_2d(rhs.T):
-                if (solution := _iterate(matrix, np.ascontiguousarray(column), slack)) is None:
-                    break
-                columns.append(solution)
-            else:
-                return np.array(columns).T.reshape(rhs.shape)
+            with (
+                one_blas_thread()
+            ):  # Waking threads for each dot product takes longer than it does.
+                found = _iterated(self._matrix.T if transposed else self._matrix, rhs, slack)
+            if found is not None:
+                return found
             self._iterative = False
         if self._factored is None and self._band is not None:
             self._factored = self._factor_band(self._band)
@@ -177,21 +177,44 @@ def _no_solution(rhs: Floats, _transposed: bool) -> Floats:
     return np.full(rhs.shape, np.nan)
 
 
-def _iterate(matrix: Sparse, rhs: Floats, slack: float) -> Floats | None:
-    """Return the solution by restarted BiCGSTAB, or None if factoring would be quicker."""
+def _iterated(matrix: Sparse, rhs: Floats, slack: float) -> Floats | None:
+    """Return the solution for a vector or each column, or None if factoring would be quicker."""
+    from scipy.sparse.linalg import LinearOperator
+
+    # Jacobi's preconditioner: a state that mostly stays put would otherwise slow all the others.
+    stays, columns = 1 / np.maximum(matrix.diagonal(), EPSILON), []
+    system, scaling = (
+        LinearOperator(matrix.shape, product, dtype=np.float64)
+        for product in (matrix.__matmul__, stays.__mul__)
+    )
+    for column in np.atleast_2d(rhs.T):
+        if (solution := _iterate(system, scaling, np.ascontiguousarray(column), slack)) is None:
+            return None
+        columns.append(solution)
+    return np.array(columns).T.reshape(rhs.shape)
+
+
+@lru_cache(maxsize=1)
+def _noise(size: int) -> Floats:
+    """Return a guess of pure noise: a sparse first residual would make BiCGSTAB break down."""
+    return np.random.default_rng(0).normal(size=size) * (1e-3 / math.sqrt(size))
+
+
+def _iterate(matrix: Any, scaling: Any, rhs: Floats, slack: float) -> Floats | None:
+    """Return the solution by restarted BiCGSTAB, or None if that drags."""
     from scipy.sparse.linalg import bicgstab
 
-    solution, size = np.zeros_like(rhs), np.linalg.norm(rhs)
+    solution, size, guess = np.zeros_like(rhs), np.linalg.norm(rhs), _noise(len(rhs))
     for _ in range(3 + math.isqrt(len(rhs)) // _RESTART_AFTER):
         residual = rhs - matrix @ solution
         allowed = max(slack * size, _BACKWARD_ERROR * (size + np.linalg.norm(solution)))
         if (left := np.linalg.norm(residual)) <= allowed:
             return solution
-        # A guess of pure noise: a sparse first residual would make the method break down.
-        guess = np.random.default_rng(0).normal(size=len(rhs)) * (1e-3 / math.sqrt(len(rhs)))
         rtol = max(0.5 * allowed / left, 1e-10)
         with np.errstate(all="ignore"):
-            step, _ = bicgstab(matrix, residual / left, guess, rtol=rtol, maxiter=_RESTART_AFTER)
+            step, _ = bicgstab(
+                matrix, residual / left, guess, rtol=rtol, maxiter=_RESTART_AFTER, M=scaling
+            )
         if not np.isfinite(step).all():
             break
         solution += left * step

@@ -255,7 +255,7 @@ class MaxEntFit(StepFit, LinearFit):
         if self.mdp.is_one_shot:
             raise InputError("One-shot choices have no future, so they say nothing of a discount.")
         mdp = self.mdp.as_declared().replace(discount=float(discount))
-        return self.refit(mdp=mdp, initial=None, **changes)
+        return self.refit(mdp=mdp, **{"initial": None} | changes)
 
     def design(self) -> Design:
         return design_of(self.features, self.mdp)
