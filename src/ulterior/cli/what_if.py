@@ -10,7 +10,6 @@ from ulterior.cli import options
 from ulterior.cli.analyse import Saved
 from ulterior.cli.options import Level, Places, Renames, assignments, listed, renamed
 from ulterior.cli.terminal import check_out, delivering
-from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
 
 Over: TypeAlias = Annotated[
@@ -132,8 +131,8 @@ def elasticities(
 
 def _check_picture(picture: Path | None, *inputs: Path | None) -> None:
     check_out(picture, *inputs)
-    if picture:
-        check_choice("The picture's suffix", picture.suffix.lower(), (".png", ".svg", ".pdf"))
+    if picture and picture.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"--plot {picture}: give a .png, .svg or .pdf file.")
 
 
 def _drawn(result: Any, picture: Path | None) -> Any:

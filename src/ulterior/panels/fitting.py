@@ -6,16 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from ulterior.analyse.populations.groups import GroupFit
 from ulterior.analyse.results import Analysis
 from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.text import listing
+from ulterior.core.types import Ints
+from ulterior.estimate.linear_fit import LinearFit
+from ulterior.estimate.outcomes import Member
 from ulterior.imitate.maxent.constant import needs_constant
 from ulterior.imitate.maxent.irl import MaxEntFit, maxent_irl
 from ulterior.io.steps.logs import StepFormat
 from ulterior.io.tables.columns import shared_columns
 from ulterior.io.tables.sources import TableSource
+from ulterior.io.tables.table import Table
 from ulterior.model.expressions import is_text
 from ulterior.panels.choice_sets import read_choices
 from ulterior.panels.features import PanelFeatures
@@ -23,7 +28,7 @@ from ulterior.panels.model_file import ModelFile, contents_of
 from ulterior.panels.reading import columns_of, read_panel
 from ulterior.panels.record import Panel
 from ulterior.panels.states import read_states
-from ulterior.plan.soft_values import soft_value_iteration
+from ulterior.plan.soft_values import solve_or_raise, sweeps_for
 
 _OVERRIDES = ("discount", "horizon", "first_step", "episodes", "terminal")
 _CONSTANT = (
@@ -79,29 +84,32 @@ def fit_panel(panel: TableSource, model: FilePath | Mapping[str, Any], **options
 
 
 def predict(
-    fit: MaxEntFit, rows: TableSource, *, columns: Mapping[str, str] | None = None
+    fit: LinearFit, rows: TableSource, *, columns: Mapping[str, str] | None = None
 ) -> Analysis:
     """Return the probability of each option on offer in new rows of a panel.
 
     The rows need no choices, and may hold states or fixed values that the fit never saw. The
-    columns are `row` (in the table, from 0), `action` and `probability`.
+    columns are `row` (in the table, from 0), `action` and `probability`. Under latent classes or
+    random weights it is the mean over the population; under groups, that of the row's own.
 
     Args:
         columns: Names for columns, where they differ from those of the model.
     """
-    if not isinstance(record := getattr(fit, "step_format", None), Panel):
+    base: Any = getattr(fit, "base", fit)
+    if not isinstance(record := getattr(base, "step_format", None), Panel):
         raise InputError("Only a fit from a model file can read new rows. Fit one with --model.")
-    form = record.form.with_changes(
-        columns or {}, {"frequency_weights": None, "sampling_weights": None}
-    )
+    unweighted = {"frequency_weights": None, "sampling_weights": None}
+    form = record.form.with_changes(columns or {}, unweighted)
     with shared_columns(columns):  # The model's own entries may name columns that are not needed.
-        found = record.read(fit, rows, form, False)
-    rewards = fit.extended(record.features.of(record.model, found)).rewards(fit.weights)
-    policy = soft_value_iteration(
-        found.mdp.replace(discount=fit.mdp.discount, pair_rewards=rewards)
-    ).policy
-    records, pairs, steps = found.asked
-    chances, actions = policy.probabilities_of(steps, pairs), found.mdp.pairs.actions[pairs]
+        found = record.read(base, rows, form, False)
+        members = _members(fit, rows, form, (records := found.asked[0]))
+    _, pairs, steps = found.asked
+    features, chances = base.extended(record.features.of(record.model, found)), np.zeros(len(pairs))
+    sweeps = sweeps_for(found.mdp.replace(discount=base.mdp.discount))
+    for parameters, share in members:
+        solved = solve_or_raise(sweeps, features.rewards(parameters[: len(features)]))
+        chances += share * solved.sweeps.policy_of(steps, pairs)
+    actions = found.mdp.pairs.actions[pairs]
     shares, labels = sums_by(actions, chances) / chances.sum(), found.mdp.actions
     largest = (f"{labels[at]} {shares[at]:.1%}" for at in np.argsort(-shares))
     return Analysis(
@@ -110,3 +118,20 @@ def predict(
         columns={"row": records, "action": labels.values[actions], "probability": chances},
         notes=tuple(fit.caveats()),
     )
+
+
+def _members(fit: LinearFit, rows: TableSource, form: StepFormat, records: Ints) -> list[Member]:
+    """Return the kinds of decider, each with its share of all, or of each of these rows."""
+    if type(fit) is GroupFit and fit.pooled is fit.base:
+        read = Table(rows, "panel", [], form.columns).read([fit.column], [], blank_ok=[fit.column])
+        codes, labels = read.labels[fit.column]
+        codes = codes[np.searchsorted(read.records(np.arange(read.n_rows)), records)]
+        weights = {code: fit.weights_of(labels[code]) for code in np.unique(codes)}
+        return [Member(np.array([*of.values()]), 1.0 * (codes == at)) for at, of in weights.items()]
+    members = list(fit.members(fit.weights))
+    if any(np.ndim(share) for _, share in members):
+        raise InputError(
+            "This fit's weights go by who decides or when, which these rows are not read for. To "
+            "score rows that show their choices, use check."
+        )
+    return members

@@ -214,6 +214,15 @@ class EstimatorOracle:
         return estimator
 
 
+def predicts_rewards(oracle: Oracle) -> bool:
+    """Return whether the scores of its classifiers are rewards, and not merely a ranking."""
+    if not isinstance(oracle, EstimatorOracle):
+        return isinstance(oracle, LinearOracle)
+    from sklearn.base import is_classifier
+
+    return not is_classifier(oracle.estimator)
+
+
 def _weight_keyword(estimator: Any) -> str | None:
     from sklearn.utils.validation import has_fit_parameter
 

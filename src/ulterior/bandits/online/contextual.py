@@ -7,11 +7,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from ulterior.bandits.log import Arms, RewardVectors
-from ulterior.bandits.offline.oracles import Classifier, LinearOracle, Oracle, as_oracle, scores_of
+from ulterior.bandits.log import Arms, RewardVectors, check_contexts
+from ulterior.bandits.offline.oracles import (
+    Classifier,
+    LinearOracle,
+    LinearScores,
+    Oracle,
+    as_oracle,
+    predicts_rewards,
+    scores_of,
+)
 from ulterior.bandits.online.ledger import Ledger, Ticket
 from ulterior.bandits.online.live import UNASKED, Bandit, T
-from ulterior.bandits.online.rules import ACTIVE, N_ACTIVE, PULLS, pick
+from ulterior.bandits.online.rules import ACTIVE, COUNT, N_ACTIVE, PULLS, pick
 from ulterior.bandits.ridge import OnlineRidge
 from ulterior.core.checks import Range, check_count, check_positive, check_share
 from ulterior.core.errors import InputError
@@ -29,6 +37,30 @@ class Contextual(Bandit):
     @abstractmethod
     def _plan(self, context: Floats) -> tuple[Floats, float]:
         """Return a fresh array of the arms' scores, and the chance of ignoring them."""
+
+    @abstractmethod
+    def _predicted(self, contexts: Floats) -> Floats:
+        """Return each arm's reward in each context, scaled to [0, 1]; −∞ if it is unknown."""
+
+    def predict(self, context: Any) -> dict[Any, float]:
+        """Return each arm's predicted reward in a context, with no bonus for exploring.
+
+        It is NaN for an arm that has had no reward to learn from. No decision is made, and no
+        later one is changed.
+        """
+        return {arm: float(of[0]) for arm, of in self.predict_many([context]).items()}
+
+    def predict_many(self, contexts: Any) -> dict[Any, Floats]:
+        """Return, for each arm in play, what `predict` gives in each row of `contexts`."""
+        low, high = self.reward_range
+        with self._lock:
+            rows, table = check_contexts(contexts, self._n_features, self._names), self._table
+            found = np.full((len(rows), len(self._labels)), -np.inf)
+            if table[COUNT].any() and len(rows):
+                found = self._predicted(rows)
+            is_known = np.isfinite(found) & (table[COUNT] > 0)
+            rewards = np.where(is_known, low + (high - low) * found, np.nan)
+            return {self._labels[arm]: rewards[:, arm] for arm in np.flatnonzero(table[ACTIVE])}
 
     def _pull(self, context: bytes, exact: bool) -> tuple[int, float]:
         scores, epsilon = self._plan(np.frombuffer(context))
@@ -76,6 +108,9 @@ class LinUCB(Contextual):
     def _plan(self, context: Floats) -> tuple[Floats, float]:
         return self._model.scores(context, self._alpha), 0.0
 
+    def _predicted(self, contexts: Floats) -> Floats:
+        return LinearScores(self._model.coefficients).scores(contexts) + 0.5
+
     def _unasked(self, arm: int, context: bytes | None) -> Ticket:
         if context is None:
             raise InputError(
@@ -97,8 +132,9 @@ class OracleBandit(Contextual):
     `ulterior.load(path).with_oracle(oracle)`, which repeats the last fit.
     """
 
-    _never_changed = "_oracle", "_classifier"
+    _never_changed = "_oracle", "_classifier", "_predictor"
     _classifier: Classifier | None = None
+    _predictor: tuple[tuple[int, int], Classifier] | None = None  # With the size of its fit.
     _upcoming: Any = None  # The contexts of a batch, until they are scored together.
     _scored: dict[bytes, Floats] | None = None
 
@@ -140,9 +176,8 @@ class OracleBandit(Contextual):
 
     def _classify(self, contexts: Floats) -> Floats:
         """Return the oracle's scores, calling it again first if that is due."""
-        n_new = len(self._examples) - self._fit_size[0]
-        if n_new and self._fit_is_due(n_new):
-            self._fit_size, self._classifier = (len(self._examples), len(self._labels)), None
+        if (size := self._due_size()) != self._fit_size:
+            self._fit_size, self._classifier = size, None
         scores = np.full((len(contexts), len(self._labels)), -np.inf)
         n_rows, n_arms = self._fit_size
         if n_rows:
@@ -151,15 +186,34 @@ class OracleBandit(Contextual):
             scores[:, :n_arms] = scores_of(self._classifier, contexts, n_arms)
         return scores
 
-    def _fit(self, n_rows: int, n_arms: int) -> Classifier:
-        if self._oracle is None:
+    def _due_size(self) -> tuple[int, int]:
+        """Return the rows and the arms that the next decision's classifier rests on."""
+        n_new = len(self._examples) - self._fit_size[0]
+        is_due = n_new and self._fit_is_due(n_new)
+        return (len(self._examples), len(self._labels)) if is_due else self._fit_size
+
+    def _predicted(self, contexts: Floats) -> Floats:
+        """An oracle that only picks arms has no rewards to give, so the built-in one gives them."""
+        if self._model is not None:
+            return LinearScores(self._model.coefficients).scores(contexts)
+        scores = np.full((len(contexts), len(self._labels)), -np.inf)
+        n_rows, n_arms = size = self._due_size()
+        if n_rows:
+            if self._predictor is None or self._predictor[0] != size:
+                is_own = self._oracle is None or predicts_rewards(self._oracle)
+                self._predictor = size, self._fit(*size, None if is_own else LinearOracle())
+            scores[:, :n_arms] = scores_of(self._predictor[1], contexts, n_arms)
+        return scores
+
+    def _fit(self, n_rows: int, n_arms: int, instead: Oracle | None = None) -> Classifier:
+        if (oracle := instead or self._oracle) is None:
             raise InputError(
                 "This bandit's oracle is code, which a saved file never holds. Resume with "
                 "ulterior.load(path).with_oracle(oracle)."
             )
         actions, rewards, propensities, contexts = self._examples.columns(n_rows)
         arms = self._all_arms(n_arms)
-        return self._oracle.fit(RewardVectors(contexts, actions, rewards, 1 / propensities, arms))
+        return oracle.fit(RewardVectors(contexts, actions, rewards, 1 / propensities, arms))
 
     def _unasked(self, arm: int, context: bytes | None) -> Ticket:
         raise InputError(
@@ -268,5 +322,5 @@ class ContextualExploreThenCommit(OracleBandit):
         with self._lock:
             super().add_arm(label)
             # The earlier vectors are 0 at this arm, and would count against it for ever.
-            self._examples, self._fit_size = Ledger(), (0, 0)
+            self._examples, self._fit_size, self._predictor = Ledger(), (0, 0), None
             self._commit_at = self._n_decisions + self.n_explore

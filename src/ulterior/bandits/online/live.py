@@ -39,7 +39,8 @@ T = TypeVar("T")
 UNASKED = -1
 """The id on a ticket for a reward that follows no decision of this bandit's."""
 
-_SCRATCH = "_indices", "_revisions", "_classifier", "_upcoming", "_scored"  # Made again on loading.
+# These are made again on loading.
+_SCRATCH = "_indices", "_revisions", "_classifier", "_predictor", "_upcoming", "_scored"
 
 
 class Decision(NamedTuple):
