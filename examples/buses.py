@@ -28,19 +28,12 @@ figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 3.8), layout="constra
 ul.report.plot_choice_rates(fit, "replace", ax=left)
 left.set(xlabel="mileage since replacement, in bins of 5,000", ylabel="monthly replacement rate")
 
-# Buses run for ever, so an action's share is its long-run rate: here, for each month.
-prices = np.linspace(0.5, 1.5, 11)
-changes = [ul.analyse.what_if(fit, scale={"replacement_cost": price}) for price in prices]
-row = list(changes[0]["quantity"]).index("share of replace")
-after, low, high = (
-    12 * np.array([change[column][row] for change in changes])
-    for column in ("after", "after_low_95", "after_high_95")
-)
+# Buses run for ever, so this is the long-run number of engines in twelve months.
+yearly = {"scale": {"replacement_cost": "price"}, "steps": 12, "show": "count of replace"}
+demand = ul.analyse.sweep(fit, "price", np.linspace(0.5, 1.5, 11), **yearly)
 print("price  engines for each bus in a year")
-for price, engines in zip(prices, after, strict=True):
+for price, engines in zip(demand["price"], demand["after"], strict=True):
     print(f"{price:5.0%}  {engines:.3f}")
-right.plot(prices, after)
-right.fill_between(prices, low, high, alpha=0.25)
+ul.report.plot_curves(demand, ax=right)
 right.set(xlabel="price of an engine, relative to today's", ylabel="engines for each bus in a year")
-right.spines[["top", "right"]].set_visible(False)
 figure.savefig("buses.png")

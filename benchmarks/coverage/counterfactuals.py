@@ -1,4 +1,4 @@
-"""Elasticities, welfare, sweeps and curves by step. Each truth is the answer at the true weights."""
+"""Elasticities, welfare, sweeps and steps. Each truth is the answer at the true weights."""
 
 from dataclasses import replace
 from functools import partial

@@ -56,7 +56,7 @@ def test_a_column_that_makes_the_choices_jump_has_no_elasticity(shop):
 def test_welfare_is_the_change_in_logsum_over_the_price_s_weight(shop, logit):
     found = analyse.what_if(logit, columns="price + 0.5 * (action == 'car')", per="price")
     before = shop.utilities(logit.weights)
-    after = before + [0, 0.5 * logit.weights[0], 0]
+    after = before + 0.5 * logit.weights[0] * np.eye(3)[1]
     loss = np.mean(logsumexp(after, axis=1) - logsumexp(before, axis=1)) / -logit.weights[0]
     assert found.change("welfare") == pytest.approx(loss)
     # A tax on everything costs just that, whatever its weight is.
