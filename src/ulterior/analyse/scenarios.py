@@ -332,7 +332,7 @@ def _statement(
     def movement(at: int) -> str:
         if abs(change[at]) <= max(1e-9 * np.nan_to_num(abs(before[at])), 1e-12):
             return ""
-        reach = (high[at] - low[at]) / 2 * (names[at] != "welfare")
+        reach = 0 if names[at] == "welfare" else (high[at] - low[at]) / 2
         within = f" ± {number(reach, 2)}" * bool(reach > 0)
         return f"{'rises' if change[at] > 0 else 'falls'} by {number(abs(change[at]), 4)}{within}"
 

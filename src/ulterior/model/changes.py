@@ -13,6 +13,7 @@ Changes: TypeAlias = Mapping[str, Any] | Sequence[str] | str
 """As {"cost": "cost * 1.1"}, "cost = cost * 1.1", or just "cost * 1.1"."""
 
 _IS = r"(?<![<>=!])=(?!=)"
+_PLACES = ("action", "state", "link_id")  # They say where a column changes, and not which.
 
 
 def as_texts(given: Changes | None) -> list[str]:
@@ -30,7 +31,8 @@ def parse_changes(given: Changes) -> dict[str, Expression]:
     for text in as_texts(given):
         *written, value = split_outside(text, _IS)
         expression = parse(value.strip())
-        names = [name.strip().strip("`") for name in written] or expression.names
+        names = [name.strip().strip("`") for name in written]
+        names = names or [name for name in expression.names if name not in _PLACES]
         if len(names) != 1 or (not written and expression.kind == "comparison"):
             raise InputError(
                 f"{text!r} does not say which column changes. Write cost = cost * 1.1."
