@@ -54,3 +54,12 @@ def scalar(function: F) -> F:
     """Like `lean`, with sums kept in order: over a few scattered entries, vectors are slower."""
     options = {**_OPTIONS, "fastmath": False}
     return cast(F, numba.njit(forceinline=True, _nrt=False, **options)(function))
+
+
+def hidden(function: F) -> F:
+    """Like `scalar`, but Python must never call it.
+
+    Where a helper takes tuples of arrays, its entry from Python takes most of the compiling.
+    """
+    options = {**_OPTIONS, "fastmath": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(F, numba.njit(forceinline=True, _nrt=False, **options)(function))

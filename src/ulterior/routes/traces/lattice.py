@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core.native.jit import lean_kernel, scalar
+from ulterior.core.native.jit import hidden
 from ulterior.core.resources import require_memory
 from ulterior.core.types import Ints
 
 NONE = -1
 NODES, ARCS, QUEUED = range(3)
-_NEW, _OPEN, _SUMMED = range(3)
+_NEW, _OPEN, _LISTED, _SUMMED = range(4)
 _SPARE = 16  # Room for the nodes off the map, which are made without asking.
 
 _NODE = np.dtype(
@@ -61,12 +61,12 @@ def empty_lattice(size: int) -> Lattice:
     return Lattice(np.empty(size, _NODE), np.empty(size, _ARC), scratch, np.zeros(3, np.int64))
 
 
-@scalar
+@hidden
 def is_full(lattice: Lattice) -> bool:
     return bool(max(lattice.used[ARCS], lattice.used[QUEUED]) + _SPARE > len(lattice.arcs))
 
 
-@scalar
+@hidden
 def add_node(lattice: Lattice, link: int, candidate: int, fix: int) -> int:
     at: int = lattice.used[NODES]
     node = lattice.nodes[at]
@@ -77,7 +77,7 @@ def add_node(lattice: Lattice, link: int, candidate: int, fix: int) -> int:
     return at
 
 
-@scalar
+@hidden
 def offer(lattice: Lattice, head: int, tail: int, cost: float) -> bool:
     """Note that `head` can be reached from `tail` for `cost`. Return whether that is the best."""
     node, arcs = lattice.nodes[head], lattice.arcs
@@ -96,7 +96,7 @@ def offer(lattice: Lattice, head: int, tail: int, cost: float) -> bool:
     return True
 
 
-@lean_kernel
+@hidden
 def order_nodes(lattice: Lattice, end: int, beam: float) -> int:
     """List the nodes that lead to `end` in the first column of `scratch`, and return how many.
 
@@ -104,24 +104,32 @@ def order_nodes(lattice: Lattice, end: int, beam: float) -> int:
     but for those that close a loop, which the sums leave out.
     """
     nodes, arcs, scratch = lattice.nodes, lattice.arcs, lattice.scratch
-    scratch[0, 1], depth, count = end, 0, 0
+    scratch[0, 1], depth, count, nodes[end]["total"] = end, 0, 0, 0
     while depth >= 0:
         node = nodes[scratch[depth, 1]]
-        node["state"], tail, at = _OPEN, node["best"], node["arc"]
+        node["state"], tail, at, excess = _OPEN, node["best"], node["arc"], node["total"]
         while at != NONE and nodes[tail]["state"] != _NEW:
-            if arcs[at]["cost"] <= node["cost"] + beam:
+            excess = node["total"] + arcs[at]["cost"] - node["cost"]
+            if excess <= beam and not _closes_loop(lattice, arcs[at]["tail"]):
                 tail = arcs[at]["tail"]
             at = arcs[at]["next"]
         if tail != NONE and nodes[tail]["state"] == _NEW:
             depth += 1
-            scratch[depth, 1] = tail
+            scratch[depth, 1], nodes[tail]["total"] = tail, excess
         else:
-            scratch[count, 0], node["log_mass"] = scratch[depth, 1], 0
+            scratch[count, 0], node["log_mass"], node["state"] = scratch[depth, 1], 0, _LISTED
             depth, count = depth - 1, count + 1
     return count
 
 
-@lean_kernel
+@hidden
+def _closes_loop(lattice: Lattice, at: int) -> bool:
+    while lattice.nodes[at]["state"] == _NEW:
+        at = lattice.nodes[at]["best"]
+    return bool(lattice.nodes[at]["state"] == _OPEN)
+
+
+@hidden
 def sum_routes(lattice: Lattice, count: int) -> None:
     """Find the `flow` of the nodes that `order_nodes` listed, by a forward and a backward pass.
 

@@ -20,11 +20,12 @@ from ulterior.routes.traces.lattice import NONE, empty_lattice
 REACH = 5.0
 """A fix may be placed this many times the noise from where it was taken."""
 
-BEAMS = 8.0, 25.0
+BEAMS = 6.0, 25.0
 LEAST_NOISE, FIRST_NOISE, MOST_NOISE = 2.0, 15.0, 200.0
 
 _FIXES_IN_A_PART, _PARTS_IN_A_ROUND = 4_000, 32
 _FIXES_SAMPLED, _FIXES_IN_A_WINDOW, _ENDS_SAMPLED = 1_500, 30, 1_000
+_END_TURN, _BARELY = 0.2, 3.0
 _FIRST_ROOM = 2**18
 
 
@@ -171,6 +172,9 @@ class Matcher:
         nodes = corners[np.where(is_last, start[links + 1] - 1, start[links])]
         squares = np.einsum("ij,ij->i", away := (nodes - points) / noise, away)
         at_node = lengths / np.sqrt(2 * np.pi) * np.exp(-squares / 2)
+        # Routes are weighed given their ends, so a link that is barely reached pays for no turn.
+        driven = np.where(is_last, 0, lengths) - near.along[which] / noise
+        shares += _END_TURN * np.exp(-((driven / _BARELY) ** 2))
         return np.exp(shares - (near.distances[which] / noise) ** 2 / 2), at_node
 
     def place_runs(self, points: Floats, kept: Ints, runs: Ints, placed: Placed) -> Placed:

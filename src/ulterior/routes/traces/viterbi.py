@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulterior.core.native.jit import lean_kernel, scalar
+from ulterior.core.native.jit import hidden, lean_kernel
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.routes.traces.candidates import Candidates, log_share
 from ulterior.routes.traces.costs import HEAD_X, HEAD_Y, LENGTH, RATE, Roads
@@ -151,7 +151,7 @@ def decode(
     return n_steps
 
 
-@scalar
+@hidden
 def _grow_lattice(
     roads: Roads, fixes: Fixes, low: int, high: int, beam: float, lattice: Lattice, search: Search
 ) -> int:
@@ -185,7 +185,7 @@ def _grow_lattice(
     return NONE if is_full(lattice) else end
 
 
-@scalar
+@hidden
 def _place_fix(
     roads: Roads,
     fixes: Fixes,
@@ -227,7 +227,7 @@ def _place_fix(
             search.best[fix], least = node, nodes[node]["cost"]
 
 
-@scalar
+@hidden
 def _search(
     roads: Roads,
     fixes: Fixes,
@@ -273,7 +273,7 @@ def _search(
     return limit
 
 
-@scalar
+@hidden
 def _turn_from(
     roads: Roads,
     fixes: Fixes,
@@ -315,7 +315,7 @@ def _turn_from(
     return limit
 
 
-@scalar
+@hidden
 def _apart(fixes: Fixes, one: int, other: int) -> float:
     east, north = (
         fixes.points[one, 0] - fixes.points[other, 0],
@@ -324,13 +324,13 @@ def _apart(fixes: Fixes, one: int, other: int) -> float:
     return math.sqrt(east * east + north * north)
 
 
-@scalar
+@hidden
 def _least_ahead(roads: Roads, rate: float, metres: float, overrun: float) -> float:
     """Return a floor under the cost of reaching a point that is so many `metres` away."""
     return (roads.least_rate + rate) * metres + OVERRUN * max(overrun + metres, 0)
 
 
-@scalar
+@hidden
 def _key(roads: Roads, step: _Step, link: int, entry: float, overrun: float) -> float:
     """Return a floor under the cost of placing the fix, after driving the whole of `link`."""
     length = roads.links[link, LENGTH]
@@ -339,12 +339,12 @@ def _key(roads: Roads, step: _Step, link: int, entry: float, overrun: float) -> 
     return float(entry + (roads.links[link, RATE] + step.rate) * length + ahead + step.misfit)
 
 
-@scalar
+@hidden
 def _bucket_of(step: _Step, key: float, least: int) -> int:
     return max(int((key - step.floor) * step.scale), least)
 
 
-@scalar
+@hidden
 def _enqueue(node: int, bucket: int, lattice: Lattice, search: Search) -> None:
     if not is_full(lattice):
         at, lattice.nodes[node]["is_waiting"] = lattice.used[QUEUED], True
@@ -352,14 +352,14 @@ def _enqueue(node: int, bucket: int, lattice: Lattice, search: Search) -> None:
         search.buckets[bucket], lattice.used[QUEUED] = at, at + 1
 
 
-@scalar
+@hidden
 def _candidate_on(fixes: Fixes, fix: int, link: int, search: Search) -> int:
     at = search.candidate_on[link]
     is_recent = fixes.near.start[fix] <= at < fixes.near.start[fix + 1]
     return at if is_recent and fixes.near.links[at] == link else NONE
 
 
-@scalar
+@hidden
 def _place(
     fixes: Fixes, fix: int, candidate: int, tail: int, cost: float, lattice: Lattice, search: Search
 ) -> None:
@@ -370,14 +370,14 @@ def _place(
         offer(lattice, search.placed[candidate], tail, cost)
 
 
-@scalar
+@hidden
 def _begins_link(lattice: Lattice, at: int) -> bool:
     node = lattice.nodes[at]
     is_placed = node["candidate"] != NONE
     return bool(lattice.nodes[node["best"]]["link"] == NONE if is_placed else node["link"] != NONE)
 
 
-@scalar
+@hidden
 def _survey_route(fixes: Fixes, lattice: Lattice, at: int, high: int) -> tuple[int, bool]:
     """Return the best route's number of links, and whether it is unbroken."""
     count = n_off = 0
@@ -388,7 +388,7 @@ def _survey_route(fixes: Fixes, lattice: Lattice, at: int, high: int) -> tuple[i
     return count, n_off == 2
 
 
-@scalar
+@hidden
 def _weigh_placings(
     roads: Roads, fixes: Fixes, low: int, high: int, lattice: Lattice, count: int
 ) -> None:
@@ -402,7 +402,7 @@ def _weigh_placings(
             node["log_mass"] = log_share(along, beyond, roads.links[node["link"], LENGTH] / noise)
 
 
-@scalar
+@hidden
 def _write_route(
     fixes: Fixes, lattice: Lattice, count: int, step: int, flows: Floats, found: Found
 ) -> None:
