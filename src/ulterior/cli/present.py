@@ -20,6 +20,7 @@ Kind: TypeAlias = Literal[
     "reward",
     "value",
     "flows",
+    "traces",
     "convergence",
     "learning",
     "regret",

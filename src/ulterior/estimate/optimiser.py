@@ -30,6 +30,7 @@ _CONFIRMED = 1e-8
 _GOOD_ENOUGH_AT_ROUNDING = 1e-5
 _RELATIVE_AIM_WITHOUT_MATRIX = 1e-13
 _STALE = 0.15  # A step that leaves more of its slope than this was planned on poor curvature.
+_STEPS_BEFORE_EXACT = 10
 _SADDLE = -1e-6
 _PAIRS_KEPT = 20
 _LONG, _LONG_PAIRS_KEPT = 100_000, 8  # With so many weights, each pair costs a good part of a pass.
@@ -234,7 +235,8 @@ class _Search:
         stale = not bend or max(abs(bend / promised - 1), abs(promised / planned - 1)) > _STALE
         cost = point.curvature_cost
         if self._has_matrix and self._age >= (cost if stale else 6 + 3 * cost):
-            self._renew(self._exact)
+            # Where the model fits badly, the cheap curvature is wrong however fresh it is.
+            self._renew(self._exact or (stale and len(self._trace) >= _STEPS_BEFORE_EXACT))
 
     def _leave_saddle(self) -> bool:
         """Step uphill from a stationary point that is no maximum, if this is one."""

@@ -13,3 +13,4 @@ from .plots import plot_regret as plot_regret
 from .plots import plot_weights as plot_weights
 from .populations import plot_drift as plot_drift
 from .populations import plot_tastes as plot_tastes
+from .traces import plot_traces as plot_traces

@@ -36,7 +36,7 @@ from ulterior.estimate.linear_fit import LinearFit
 from ulterior.estimate.samples import UnansweredError
 from ulterior.imitate.sampled.irl import SampledFit
 from ulterior.model.mdp import MDP
-from ulterior.report import curves, plots, populations
+from ulterior.report import curves, plots, populations, traces
 from ulterior.routes.fitting import RouteFit
 from ulterior.routes.network import Network
 
@@ -98,6 +98,9 @@ def plots_of(result: Any, shape: tuple[int, int] | None = None, **of_rates: Any)
     if isinstance(base, RouteFit) and base.has_sample and _has_map(base.network):
         caption = "The flows that the fit expects of its own trips."
         add("flows", caption, plots.plot_flows, _MAP_HEIGHT)
+    if traces.has_traces(result):
+        caption = "Sample traces over the routes that were found for them."
+        add("traces", caption, traces.plot_traces, plots.SIZE[0])
     if isinstance(result, Comparison) and result.along:
         add("curves", "Before and after the change, with bands.", curves.plot_curves)
     if isinstance(result, Elasticities):
@@ -226,6 +229,8 @@ def _sections_of_fit(fit: Fit, held_out: Any, pictures: dict[str, Plot]) -> Iter
     kinds = ("reward", "value", "flows") if can_solve else ()
     if implied := [pictures[kind] for kind in kinds if kind in pictures]:
         yield _Section("What the fit implies", plots=implied)
+    if "traces" in pictures:
+        yield _Section("Some of the traces", plots=[pictures["traces"]])
     if "convergence" in pictures:
         yield _Section("Convergence", plots=[pictures["convergence"]])
 
