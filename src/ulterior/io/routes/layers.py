@@ -70,7 +70,8 @@ def _chosen(path: Path, names: list[str], kind: str, layer: str | None) -> str:
         return found[0]
     what = "points" if kind == "POINT" else "lines"
     if not names:
-        raise InputError(f"{path} holds no layer of {what}.")
+        is_zip = path.suffix.lower() == ".zip"
+        raise InputError(f"{path} holds no layer of {what}." + " Unpack it." * is_zip)
     way = "Name one: --layer NAME (layer= in Python)" if what == "lines" else "Save the nodes alone"
     raise InputError(f"{path} has {what} in {listing(map(repr, names), 12)}. {way}.")
 
@@ -164,6 +165,7 @@ def _from_geojson(path: Path, kind: str) -> Layer:
         ]
         drawn = [each.get("geometry") or {} for each in features]
         drawn = [each if kind in each.get("type", "").upper() else None for each in drawn]
+        drawn = [None if _is_one_point(each) else each for each in drawn]
         crs = collection["crs"]["properties"]["name"] if collection.get("crs") else "degrees"
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is not a GeoJSON collection of features ({error}).") from error
@@ -177,3 +179,7 @@ def _from_geojson(path: Path, kind: str) -> Layer:
     has_ids = "id" in columns and len({*columns["id"]} - {""}) == len(rows)
     ids = columns["id"] if has_ids else np.arange(1, len(rows) + 1)
     return Layer(str(path), columns, shapes, system_of(crs), ids)
+
+
+def _is_one_point(shape: Any) -> bool:
+    return bool(shape and shape["type"] == "LineString" and len(shape["coordinates"]) == 1)
