@@ -12,7 +12,7 @@ import ulterior as ul
 from benchmarks.coverage.trips import TRIALS
 from ulterior import InputError
 from ulterior.routes import Network, Trips
-from ulterior.routes.fitting import _split_off
+from ulterior.routes.estimation import _split_off
 
 ROADS = Network.of("pp", "qq", {"slow": [0, 1]}, links=["a", "b"])
 fit = partial(ul.routes.fit, features="slow", origin="node", destination="node")

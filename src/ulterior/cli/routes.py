@@ -52,6 +52,10 @@ class _Fitting(options.Fitting):
         first_arrival: A trip must end the first time that it reaches its destination.
         offsets: Also fit a penalised reward for each link, or for each turn.
         penalty: The L2 penalty on the offsets; auto chooses it on a fifth of the trips.
+        sensors: With --gaps, the attribute that gives each link's kind of sensor, or 0 for none. By
+            default, they are found from the trips.
+        noise: With --gps, the standard deviation of a fix's error in metres. By default, estimated.
+        max_gap: With --gps, split a trace where it has no fix for more seconds than this.
     """
 
     origin: Literal["link", "node"] | None = None
@@ -59,6 +63,9 @@ class _Fitting(options.Fitting):
     first_arrival: bool = False
     offsets: Literal["link", "turn"] | None = None
     penalty: float | Literal["auto"] = 1.0
+    sensors: str | None = None
+    noise: float | None = None
+    max_gap: float | None = None
     ray: options.Ray = None
 
 
@@ -68,6 +75,7 @@ class _Reading:
     """The options that go to `read_trips` as they are.
 
     Args:
+        gaps: The trips have holes, as cameras and sensors leave. Every route across is summed over.
         drop_broken: Leave out, and count, trips with a gap or an unknown label.
         parallel: Where several links join two nodes of a trip, take the least of this attribute.
         frequency_weights: The column that says how many identical trips each one stands for.
@@ -75,6 +83,7 @@ class _Reading:
         weight: A column of weights of no stated kind, which are taken as sampling weights.
     """
 
+    gaps: bool = False
     drop_broken: bool = False
     parallel: str | None = None
     frequency_weights: str | None = None
@@ -100,13 +109,11 @@ def fit(
     /,
     *,
     features: tuple[str, ...],
-    links: Path | None = None,
-    turns: Path | None = None,
-    nodes: Path | None = None,
-    crs: str | None = None,
+    map: options.Map = options.NO_MAP,
+    gps: bool = False,
+    gps_crs: str | None = None,
     fitting: _Fitting = _FITTING,
     columns: Renames = (),
-    fill: tuple[str, ...] = (),
     reading: _Reading = _READING,
     group: tuple[str, ...] = (),
     json: Json = False,
@@ -119,28 +126,28 @@ def fit(
             list under links or nodes.
         features: Attributes of links or turns; constant, u_turn, left_turn or right_turn; a
             category, as road=main; or a product, as length*road. Separate them with commas.
-        links: A table of link_id, from_node, to_node and attributes; or a GMNS table or folder,
-            or a TNTP or GeoJSON file.
-        turns: A table of from_link, to_link and attributes, which are then the only turns; or
-            GMNS movements.
-        nodes: A table of node_id, with lon and lat or x and y for turn angles and maps, and perhaps
-            zone_id and is_centroid.
-        crs: What x and y are: degrees, planar, or a code such as EPSG:4326.
-        fill: A value for an attribute's blanks: lanes=1. May be repeated.
+        gps: The trips are GPS traces: a table of trip_id, time, lon and lat, or GPX. Every route
+            that could have given them is summed over.
+        gps_crs: What the traces' x and y are, if they are not the network's own.
         group: A column of the trips to keep in the saved fit, to compare groups. May be repeated.
     """
-    check_out(out, trips, links, turns, nodes)
+    check_out(out, trips, *map.files)
     machines(fitting.ray)
-    renames, chosen = renamed(columns), fitting.chosen()
+    renames, chosen, given = renamed(columns), fitting.chosen(), dict(vars(reading))
     from ulterior.io.tables.sources import stored_format
 
-    reads_here = fitting.ray is None or group or fitting.penalty == "auto"
-    read = ul.io.read_trips if reads_here or stored_format(trips) != "parquet" else ul.io.open_trips
+    read: Any = ul.io.read_trips
+    if gps:
+        if used := [name for name in ("gaps", "drop_broken", "parallel") if given.pop(name)]:
+            raise InputError(f"--{used[0].replace('_', '-')} is for lists of links, not for --gps.")
+        read, given["crs"] = ul.io.read_traces, gps_crs
+    elif gps_crs is not None:
+        raise InputError("--gps-crs is for traces: add --gps.")
+    elif fitting.ray is not None and not (group or reading.gaps or fitting.penalty == "auto"):
+        read = ul.io.open_trips if stored_format(trips) == "parquet" else read
     groups = [*group, fitting.cluster] if fitting.cluster else group
     with ul.io.shared_columns(renames):
-        blanks = options.assignments("--fill", fill)
-        network = ul.io.read_network(links, turns, nodes, crs=crs, columns=renames, fill=blanks)
-        observed = read(trips, network, columns=renames, groups=groups, **vars(reading))
+        observed = read(trips, map.read(renames), columns=renames, groups=groups, **given)
     deliver(ul.routes.fit(observed, listed(features), **chosen), json, out)
 
 
@@ -162,8 +169,8 @@ def score(
         length: The attribute by which routes overlap. By default, every link counts alike.
     """
     fitted = _load(fit, [trips], tables=[out], predicts=False)
-    result = fitted.model.score(ul.io.read_like(fitted, trips, columns=renamed(columns)), length)
-    _finish(result.trips, result.summary(), result.as_json() if json else None, out)
+    result = fitted.score(ul.io.read_like(fitted, trips, columns=renamed(columns)), length)
+    finish(result.trips, result.summary(), result.as_json() if json else None, out)
 
 
 @app.command(sort_key=2)
@@ -226,7 +233,7 @@ def flows(
     if pairs_out is not None:
         ul.io.write_table(result.pairs, pairs_out)
     content = result.as_json() if json else None
-    _finish(result.links, result.summary(), content, out, fitted.network)
+    finish(result.links, result.summary(), content, out, fitted.network)
 
 
 @app.command(sort_key=5)
@@ -255,6 +262,7 @@ def destinations(
     possible: Sequence[Any] = ()
     with ul.io.shared_columns(renames := renamed(columns)):
         model, begun = fitted.model, ul.io.read_like(fitted, trips, columns=renames, **unweighted)
+        begun = fitted.routes_of(begun)
         if candidates is not None:
             kind, *possible = ul.io.read_destinations(
                 candidates, model.network, places=places, columns=renames
@@ -263,10 +271,10 @@ def destinations(
     table = model.destination_probabilities(begun, *possible, top=top)
     dropped = f"\n{counted(begun.n_dropped, 'broken trip')} left out." * (begun.n_dropped > 0)
     content = table | {"n_dropped": begun.n_dropped} if json else None
-    _finish(table, _first_rows(table, len(table["trip_id"])) + dropped, content, out)
+    finish(table, _first_rows(table, len(table["trip_id"])) + dropped, content, out)
 
 
-def _is_map(path: Path | None) -> bool:
+def is_map(path: Path | None) -> bool:
     return path is not None and path.suffix.lower() in (".geojson", ".json")
 
 
@@ -281,11 +289,11 @@ def _load(
     outputs = [out for out in (map_or_table, *tables) if out is not None]
     for out in outputs:
         check_out(out, path, *inputs)
-        if not _is_map(out):
+        if not is_map(out):
             format_to_write(out)
     if len({out.resolve() for out in outputs}) < len(outputs):
         raise InputError(f"{outputs[0]} is named for two outputs. Give each its own file.")
-    if (wrong := next(filter(_is_map, tables), None)) is not None:
+    if (wrong := next(filter(is_map, tables), None)) is not None:
         raise InputError(
             f"{wrong}: this result is a table and no map. Name a .csv or .parquet file."
         )
@@ -293,7 +301,7 @@ def _load(
         raise InputError(f"{path} holds a {type(fit).__name__}, not a fit of routes.")
     if predicts:
         fit.require_sound()
-    if _is_map(map_or_table):
+    if is_map(map_or_table):
         ul.routes.link_lines(fit.network, "A map")
     return fit
 
@@ -333,10 +341,10 @@ def _finish_routes(routes: "Trips", json: bool, out: Path | None) -> None:
     shown = [abridged(routes[route]) for route in range(min(len(routes), _ROWS_SHOWN))]
     summary = _first_rows(routes.columns | {"links": np.array(shown)}, len(routes))
     content = routes.columns | {"links": [routes[r] for r in range(len(routes))]} if json else None
-    _finish(routes.table() if out and not _is_map(out) else {}, summary, content, out, routes)
+    finish(routes.table() if out and not is_map(out) else {}, summary, content, out, routes)
 
 
-def _finish(
+def finish(
     table: "ArrayColumns",
     summary: str,
     content: dict[str, Any] | None,
@@ -344,7 +352,7 @@ def _finish(
     shapes: "Network | Trips | None" = None,
 ) -> None:
     """Write `table` to `out`, as a map of `shapes` if it is named so, and print the result."""
-    if out is not None and shapes is not None and _is_map(out):
+    if out is not None and shapes is not None and is_map(out):
         ul.io.write_geojson(shapes, out, table)
     elif out is not None:
         ul.io.write_table(table, out)

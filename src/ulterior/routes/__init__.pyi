@@ -1,8 +1,8 @@
 from .city import generate_city as generate_city
+from .estimation import fit as fit
 from .features import RouteFeatures as RouteFeatures
 from .fitting import RouteFit as RouteFit
 from .fitting import Specification as Specification
-from .fitting import fit as fit
 from .geometry import link_lines as link_lines
 from .likelihood import RouteLikelihood as RouteLikelihood
 from .model import RouteModel as RouteModel
@@ -10,6 +10,9 @@ from .network import Network as Network
 from .results import Demand as Demand
 from .results import Flows as Flows
 from .results import Score as Score
+from .sighted.fits import SightedFit as SightedFit
+from .sightings import Sightings as Sightings
+from .traces.fits import TraceFit as TraceFit
 from .traces.matching import Match as Match
 from .traces.matching import match as match
 from .traces.simulation import simulate_traces as simulate_traces

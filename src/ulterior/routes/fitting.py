@@ -1,43 +1,37 @@
-"""Fits the reward behind observed trips: MaxEnt IRL, or the recursive logit model."""
+"""A fit of route choice to whole trips, and the specification that makes one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from ulterior.core.arrays import segment_of, spread_order, sums_by
+from ulterior.core.arrays import segment_of, sums_by
 from ulterior.core.checks import check_positive
 from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
-from ulterior.core.progress import report
 from ulterior.core.text import counted, number
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.conditioning import AS_GIVEN, Conditioning, Design
 from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.estimation import FitSpecification, estimate
 from ulterior.estimate.fit import OTHER_CHOICES, OTHER_DATA, Fit, Uses, totals_agree
-from ulterior.estimate.inference import ErrorKind
 from ulterior.estimate.linear_fit import NUDGE, LinearFit, Unseen, largest_sizes
 from ulterior.estimate.objective import Objective
 from ulterior.estimate.optimiser import MAX_ITERATIONS
 from ulterior.estimate.outcomes import Counterfactual
-from ulterior.estimate.samples import Predictions, Sample, Units
-from ulterior.model.labels import LabelColumn, Labels
+from ulterior.estimate.samples import Predictions, Sample
 from ulterior.routes.counterfactuals import counterfactual, quiet_flows
-from ulterior.routes.features import Offsets, RouteFeatures
+from ulterior.routes.features import RouteFeatures
 from ulterior.routes.likelihood import RouteLikelihood, design_of, feasible_start
 from ulterior.routes.model import RouteModel
-from ulterior.routes.network import Network, Place
-from ulterior.routes.results import Demand, Flows
+from ulterior.routes.network import Network
+from ulterior.routes.results import Demand, Flows, Score
 from ulterior.routes.samples import TripSample
 from ulterior.routes.shards import StoredTrips, Tally, fingerprint, fingerprints_match, sharded
 from ulterior.routes.trips import Ends, Trips, reads_sampling_weights
-
-_PENALTIES_TO_TRY = 64 * 0.25 ** np.arange(7)
-_ONE_HELD_OUT_IN = 5
 
 # Sizes beyond which a job takes more than some seconds.
 _MOST_LINKS_TO_SOLVE, _MOST_LINKS_TO_REFIT, _MOST_TRIPS_TO_REFIT = 300_000, 50_000, 100_000
@@ -93,16 +87,25 @@ class RouteFit(LinearFit):
         if not isinstance(data, Trips | None):
             raise InputError(f"Give Trips, or what read_like returns, not a {type(data).__name__}.")
         trips = self.trips if data is None else self.model.own(data)
-        by = by or (self.cluster if data is None else None)
-        each = LabelColumn(np.arange(len(trips)), Labels(len(trips), trips.ids))
-        column = trips.groups(by) if by else each
-        units = Units.of(
-            by or "trip", column, trips.weights, clustered=bool(by), sampled=trips.sampled
-        )
+        units = trips.units(by or (self.cluster if data is None else None))
         return TripSample(units=units, conditioner=self.conditioning, trips=trips, model=self.model)
 
+    def routes_of(self, data: Any) -> Trips:
+        """Return the routes of data like the fitted ones: the likeliest, where they are unknown."""
+        return self.model.own(data)
+
+    def log_probabilities_of(self, data: Any) -> Floats:
+        """Return the log-probability of each trip in data like the fitted ones, given its ends."""
+        return self.model.log_probabilities(data)
+
+    def score(self, data: Any, length: str | None = None) -> Score:
+        """Return how well it predicts data like the fitted ones; see `RouteModel.score`."""
+        return self.model.score(data, length)
+
     def difference_from(self, other: Fit) -> str:
-        if not isinstance(other, RouteFit) or not self.has_same_trips(other):
+        if not isinstance(other, RouteFit) or type(other) is not type(self):
+            return OTHER_DATA
+        if not self.has_same_trips(other):
             return OTHER_DATA
         if len({(fit.model.ends.origin, fit.model.ends.destination) for fit in (self, other)}) > 1:
             return OTHER_DATA
@@ -166,10 +169,19 @@ class RouteFit(LinearFit):
         return (whole.counts @ whole.earned)[named], whole.expected(self.model.weights)[named]
 
     def counterfactual(  # type: ignore[override]
-        self, close: Any = (), attributes: Any = None, demand: Demand | None = None
+        self,
+        close: Any = (),
+        attributes: Any = None,
+        demand: Demand | None = None,
+        columns: Any = None,
+        over: Any = None,
     ) -> Counterfactual:
         changed = self.model.changed(close=close, attributes=attributes)
-        return counterfactual(self.model, changed, self.demand if demand is None else demand)
+        travel, asked = (
+            self.demand if demand is None else demand,
+            {"columns": columns, "over": over},
+        )
+        return counterfactual(self.model, changed, travel, is_observed=demand is None, **asked)
 
     def design(self) -> Design:
         return self.specification.design(self.network)
@@ -256,59 +268,6 @@ class RouteFit(LinearFit):
         return super().as_json() | more
 
 
-def fit(
-    trips: Trips | StoredTrips,
-    features: str | Sequence[str],
-    *,
-    origin: Place | None = None,
-    destination: Place | None = None,
-    first_arrival: bool = False,
-    offsets: Offsets | None = None,
-    penalty: float | Literal["auto"] = 1.0,
-    fixed: Mapping[str, float] | None = None,
-    l2: float = 0.0,
-    errors: ErrorKind | None = None,
-    cluster: str | None = None,
-    max_iterations: int = MAX_ITERATIONS,
-    checkpoint: FilePath | None = None,
-    ray: RayAddress = None,
-) -> RouteFit:
-    """Return the weights under which `trips` are most likely.
-
-    A route's probability, given its ends, is proportional to exp(weights · its features). Every
-    route on the trips' network counts, with loops, and the sum over them is exact.
-
-    Args:
-        trips: From `io.read_trips`; or from `io.open_trips`, for each worker to read its own.
-        features: Attributes of links or turns; `constant`, `u_turn`, `left_turn`, `right_turn`;
-            "name=category"; or products of these, as "length*surface".
-        origin, destination: "link" or "node"; see `Ends`. By default, what the trips were given as.
-        first_arrival: Whether a trip must end the first time that it reaches its destination.
-        offsets: Also fit a reward for each "link" or each "turn", less ½ `penalty` × its square.
-        penalty: "auto" takes the one that best predicts a fifth of the trips from the others.
-        l2: A like penalty on the named features' weights.
-        fixed, errors, checkpoint: As for `maxent_irl`.
-        cluster: The column of the trips by which robust errors are clustered, if not by trip.
-        ray: The address of a Ray cluster, whose machines then share the trips.
-    """
-    recipe = RouteFeatures.of(trips.network, features, offsets)
-    ends = Ends(origin or trips.given_as, destination or trips.given_as, first_arrival)
-    specification = Specification(
-        recipe,
-        ends,
-        penalty=1.0 if penalty == "auto" else penalty,
-        fixed={} if fixed is None else dict(fixed.items()),
-        l2=l2,
-        errors=errors,
-        cluster=cluster,
-        max_iterations=max_iterations,
-    )
-    if penalty == "auto" and offsets is not None:
-        best = _with_best_penalty(specification, trips, ray)
-        return best.specification.fit(trips, best.model.weights, checkpoint=checkpoint, ray=ray)
-    return specification.fit(trips, checkpoint=checkpoint, ray=ray)
-
-
 @dataclass(frozen=True)
 class Specification(FitSpecification):
     """Everything that defines a fit but its trips; see `fit` for the fields."""
@@ -379,17 +338,26 @@ class Specification(FitSpecification):
         return start
 
     def estimate(
-        self, objective: Objective, start: Floats, checkpoint: FilePath | None = None
+        self,
+        objective: Objective,
+        start: Floats,
+        checkpoint: FilePath | None = None,
+        more: Sequence[float] | Floats = (),
     ) -> Estimate:
-        """Maximise `objective` from a feasible `start`. Offsets have empty names."""
+        """Maximise `objective` from a feasible `start`. Offsets have empty names.
+
+        So have any parameters after those, which have the L2 penalties in `more`.
+        """
         names = self.features.names
-        chosen: FitSpecification = self
-        if n_offsets := len(start) - len(names):
-            l2 = np.repeat([self.l2, self.penalty], [len(names), n_offsets])
-            chosen = FitSpecification(
-                fixed=self.fixed, l2=l2, errors="none", max_iterations=self.max_iterations
-            )
-        return estimate(objective, names + ("",) * n_offsets, start, chosen, checkpoint=checkpoint)
+        n_offsets = len(start) - len(names) - len(more)
+        chosen = FitSpecification(
+            fixed=self.fixed,
+            l2=np.append(np.repeat([self.l2, self.penalty], [len(names), n_offsets]), more),
+            errors="none" if n_offsets else self.error_kind(),
+            max_iterations=self.max_iterations,
+        )
+        names += ("",) * (len(start) - len(names))
+        return estimate(objective, names, start, chosen, checkpoint=checkpoint)
 
     def result(self, found: Estimate, trips: Trips | StoredTrips, tally: Tally) -> RouteFit:
         """Return the fit for what `estimate` found on `trips`."""
@@ -412,50 +380,6 @@ class Specification(FitSpecification):
             n_dropped=tally.n_dropped,
             reading=trips.reading,
         )
-
-
-def _with_best_penalty(
-    specification: Specification, trips: Trips | StoredTrips, ray: RayAddress
-) -> RouteFit:
-    """Lower the penalty until held-out trips are predicted worse; return the best fit so far."""
-    if not isinstance(trips, Trips):
-        raise InputError("Choose the penalty on a sample that read_trips can hold, and give it.")
-    rest, held_out = _split_off(trips, specification.cluster)
-    # Expansion factors multiply the likelihood, and tell no more than the trips do.
-    scale = trips.weights[trips.weights > 0].mean() if trips.sampled else 1.0
-    best, best_score = None, -np.inf
-    for penalty in (scale * _PENALTIES_TO_TRY).tolist():
-        report("Choosing the penalty", f"trying {penalty:g}")
-        guess = None if best is None else best.model.weights
-        tried = replace(specification, penalty=penalty).fit(rest, guess, ray=ray)
-        score = float(held_out.weights @ tried.model.log_probabilities(held_out))
-        if best is not None and not score > best_score:
-            break
-        best, best_score = tried, score
-    assert best is not None
-    return best
-
-
-def _split_off(trips: Trips, cluster: str | None) -> tuple[Trips, Trips]:
-    """Return the trips without a fifth of their independent units, and those units.
-
-    A row that counts several trips is shared out. Held out whole, its route would be unseen.
-    """
-    if cluster is None and not trips.sampled:
-        order, held = spread_order(len(trips), seed=0), np.zeros(len(trips))
-        held[order] = np.diff(np.cumsum(trips.weights[order]) // _ONE_HELD_OUT_IN, prepend=0)
-        held = np.minimum(held, trips.weights)
-    else:
-        units = np.arange(len(trips)) if cluster is None else trips.groups(cluster).codes
-        order = spread_order(int(units.max()) + 1, seed=0)
-        held = trips.weights * np.isin(units, order[: len(order) // _ONE_HELD_OUT_IN])
-    if not held.any():
-        raise InputError(
-            f"Choosing a penalty needs {_ONE_HELD_OUT_IN} or more independent units (by "
-            f"{cluster or 'trip'}); give one."
-        )
-    rest, held_out = (trips.weighted(w).select(w > 0) for w in (trips.weights - held, held))
-    return rest, held_out
 
 
 def _without_offsets(found: Estimate, n_named: int) -> Estimate:

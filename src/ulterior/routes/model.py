@@ -157,17 +157,25 @@ class RouteModel(Exportable):
             demands = plain_array(demands)
         places = self._places(origins, destinations)
         counts = _amounts("demands", self._by_pair(demands, places), len(places[0]))
-        with self._journeys(*places) as (journeys, rewards):
+        return self.loaded(self.planned(*places), counts)
+
+    def planned(self, origins: Ints, destinations: Ints) -> Journeys:
+        """Return the journeys between places by index. They serve this model at any weights."""
+        return Journeys(self.network, self._matrices, self.ends, origins, destinations)
+
+    def loaded(self, journeys: Journeys, counts: Floats) -> Flows:
+        """Return the `flows` when `counts` make each of the `planned` journeys."""
+        with self._rewards(journeys) as rewards:
             values, arc_flows = journeys.flows(rewards, np.where(journeys.stays, 0, counts))
             values = np.where(journeys.stays, 0, values)
             served = np.where(np.isfinite(values), counts, 0)
             if stranded := np.count_nonzero(counts > served):
                 message = f"No route joins {counted(stranded, 'pair')}; their demand is left out."
-                warnings.warn(message, UlteriorWarning, stacklevel=2)
+                warnings.warn(message, UlteriorWarning, stacklevel=3)
         n_links, totals = len(self.network.links), arc_flows @ journeys.design
         flows = np.bincount(journeys.arc_links - NONE, arc_flows, n_links + 1)[1:]
         if self.ends.origin == "link":
-            flows += np.bincount(places[0], served, n_links)
+            flows += np.bincount(journeys.origins, served, n_links)
         return Flows(
             links={"link_id": self.network.links.values, "flow": np.maximum(flows, 0)},
             pairs=self._ends_table(journeys) | {"demand": counts, "expected_utility": values},
@@ -218,6 +226,11 @@ class RouteModel(Exportable):
 
     def own(self, trips: Trips) -> Trips:
         """Return `trips` on this model's network, matching their links by label."""
+        if not isinstance(trips, Trips):
+            raise InputError(
+                f"This needs whole Trips, not {type(trips).__name__}. A fit to sightings or to "
+                "traces takes those in its own score and routes_of."
+            )
         if trips.network.links is self.network.links:
             return replace(trips, network=self.network)
         used, which = np.unique(trips.links, return_inverse=True)
@@ -244,12 +257,16 @@ class RouteModel(Exportable):
 
     @contextmanager
     def _journeys(self, origins: Ints, destinations: Ints) -> Iterator[tuple[Journeys, Floats]]:
-        """Yield the journeys and their arcs' rewards, and explain any divergence."""
-        journeys = Journeys(self.network, self._matrices, self.ends, origins, destinations)
+        with self._rewards(journeys := self.planned(origins, destinations)) as rewards:
+            yield journeys, rewards
+
+    @contextmanager
+    def _rewards(self, journeys: Journeys) -> Iterator[Floats]:
+        """Yield the rewards of the journeys' arcs, and explain any divergence."""
         rewards = journeys.design @ self.weights
         rewards[np.isin(journeys.arc_links, self.closed)] = -np.inf
         try:
-            yield journeys, rewards
+            yield rewards
         except DivergenceError:
             raise UnboundedError(divergence(journeys, rewards)) from None
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ulterior.core.arrays import grouped, members, offsets_of, segment_of
 from ulterior.core.text import counted
@@ -57,6 +58,10 @@ class Sightings(TripRecords):
     def options(self) -> tuple[Ints, Ints]:
         """Return where each sighting's options start, and the links that it may have been on."""
         return _options(self.network, self.given_as, self.places, self.is_open)
+
+    def marks(self) -> tuple[NDArray[Any], ...]:
+        """Return arrays that are equal only for the same sightings."""
+        return self.start, self.network.labels(self.given_as).values[self.places], self.is_open
 
     def title(self) -> str:
         return f"The sightings of {counted(len(self), 'trip')}"

@@ -17,6 +17,7 @@ from ulterior.core.exports import Exportable
 from ulterior.core.frames import is_pandas, plain_array
 from ulterior.core.text import counted, suggestion
 from ulterior.core.types import ArrayColumns, Bools, Floats, Ints, Sparse
+from ulterior.estimate.samples import Units
 from ulterior.model.checking.alignment import by_label, is_labelled
 from ulterior.model.demonstrations import WeightKind
 from ulterior.model.labels import LabelColumn, Labels, label_array
@@ -128,6 +129,14 @@ class TripRecords(Exportable):
                 f"{blank.sum():,} in all. Give each trip a value, or leave those trips out."
             )
         return LabelColumn.of(values)
+
+    def units(self, by: str | None) -> Units:
+        """Return the trips as independent units, or the groups in a column."""
+        each = LabelColumn(np.arange(len(self)), Labels(len(self), self.ids))
+        column = self.groups(by) if by else each
+        return Units.of(
+            by or "trip", column, self.weights, clustered=bool(by), sampled=self.sampled
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

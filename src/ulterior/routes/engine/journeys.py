@@ -5,6 +5,7 @@ a link, which makes a far smaller graph. An origin or a destination of the other
 of its own: a *source* or a *sink*.
 """
 
+import copy
 from functools import cached_property
 
 import numpy as np
@@ -106,6 +107,14 @@ class Journeys:
         passes[:] = self.arc_links
         passes[tails >= n_own] = self._sources[tails[tails >= n_own] - n_own]
         return np.where(heads < n_own, passes, NONE)
+
+    def between(self, starts: Ints, goals: Ints) -> "Journeys":
+        """Return other journeys on the same graph, by their states. They may pass their goals."""
+        other = copy.copy(self)
+        other.origins = other.starts = starts
+        other.destinations = other.goals = goals
+        other.sums = RouteSums(self.graph, starts, goals)
+        return other
 
     def values(self, rewards: Floats) -> Floats:
         """Return each journey's value function log Z, its logsum, given each arc's reward."""

@@ -1,0 +1,117 @@
+"""How far apart fixes are, and the bias that comes of their being more even than random.
+
+The sums over routes are exact for fixes that fall at random. A receiver takes them at a steady
+interval, so it misses fewer short detours than that supposes, and more long ones. The bias is found
+by a parametric bootstrap (Efron and Tibshirani, 1993, chapter 10): draw routes from the fit, take
+fixes as evenly as the real ones, and see how far a fit to those falls from a fit to the routes.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ulterior.core.arrays import segment_of, sums_by
+from ulterior.core.types import Floats, Ints
+from ulterior.estimate.estimates import Estimate
+from ulterior.routes.projection import lengths_of, metric_lines
+from ulterior.routes.traces.simulation import simulate_traces
+from ulterior.routes.traces.traces import Traces
+from ulterior.routes.trips import Trips
+
+_RATIO = 3.0  # Of one pace's spacing to the last one's.
+_RAREST = 0.02  # The share of fixes that a pace must have, as each takes an elimination.
+_QUARTILES = 1.349  # How many standard deviations apart a normal distribution's are.
+_FIXES_TO_SIMULATE, _FEWEST_COPIES, _MOST_COPIES = 400_000, 0.1, 6.0
+
+
+class Paces(NamedTuple):
+    """Traces in classes, within each of which fixes are about as far apart.
+
+    Attributes:
+        of_trace: Each trace's class.
+        rates: Each class's fixes for each metre.
+        unevenness: The standard deviation of each class's gaps in metres, over their mean.
+    """
+
+    of_trace: Ints
+    rates: Floats
+    unevenness: Floats
+
+    @classmethod
+    def of(cls, start: Ints, gone: Floats, least: float) -> Self:
+        """Return those of traces whose fixes have `gone` so far, taking `least` metres at least."""
+        trace, gaps = segment_of(start), np.maximum(np.diff(gone, append=0), least)
+        gaps[start[1:] - 1] = 0
+        metres = sums_by(trace, gaps)
+        spacings = np.log(sums_by(trace, gaps**2) / metres)[trace]
+        classes = ((spacings - np.median(spacings)) / np.log(_RATIO)).round()
+        classes = classes[start[:-1]].clip(*np.quantile(classes, [_RAREST, 1 - _RAREST]).round())
+        of_trace = np.unique(classes, return_inverse=True)[1].astype(np.int32)
+        gaps[start[1:] - 2] = 0  # A trace's last gap is cut short, by half on average.
+        rates = sums_by(of_trace, np.diff(start) - 1.5) / sums_by(of_trace, metres)
+        spreads = [_spread(gaps[(of_trace[trace] == at) & (gaps > 0)]) for at in range(len(rates))]
+        return cls(of_trace, rates, np.array(spreads))
+
+
+def _spread(gaps: Floats) -> float:
+    """Quartiles are little moved by the few gaps in which the matcher has missed a detour."""
+    if not len(gaps):
+        return 1.0
+    return min(float(np.ptp(np.quantile(gaps, [0.25, 0.75])) / _QUARTILES / gaps.mean()), 1.0)
+
+
+def to_simulate(traces: Traces) -> Ints:
+    """Return which traces to imitate, as often as each weighs: many times over, if they are few."""
+    copies = np.clip(_FIXES_TO_SIMULATE / len(traces.points), _FEWEST_COPIES, _MOST_COPIES)
+    count, reached = int(np.ceil(copies * len(traces))), np.cumsum(traces.weights)
+    return np.asarray(np.searchsorted(reached, (np.arange(count) + 0.5) * reached[-1] / count))
+
+
+def traces_like(
+    routes: Trips, n_fixes: Ints, paces: Paces, noise: float, generator: np.random.Generator
+) -> Traces:
+    """Return fixes along the routes: about `n_fixes` on each, in all, and as even as its pace's."""
+    lengths = lengths_of(metric_lines(routes.network)[0])[routes.links]
+    ends = lengths[routes.start[:-1]] + lengths[routes.start[1:] - 1]
+    metres, parts = np.add.reduceat(lengths, routes.start[:-1]) - ends / 2, []
+    for pace in np.unique(paces.of_trace):
+        own, unevenness = paces.of_trace == pace, paces.unevenness[pace]
+        gaps = np.sum(n_fixes[own] - 1.5 - unevenness**2 / 2)  # By the renewal theorem.
+        spacing = max(metres[own].sum() / max(gaps, 1), noise)
+        some = routes.select(own)
+        parts.append(simulate_traces(some, spacing, noise, unevenness=unevenness, seed=generator))
+    ids, points = (
+        np.concatenate([vars(part)[name] for part in parts]) for name in ("ids", "points")
+    )
+    times = np.concatenate([vars(part)["times"] for part in parts])
+    start = np.append(0, np.cumsum(np.concatenate([np.diff(part.start) for part in parts])))
+    ones = np.ones(len(ids))
+    return Traces(
+        network=routes.network, ids=ids, start=start, times=times, points=points, weights=ones
+    )
+
+
+def corrected(found: Estimate, seen: Estimate, whole: Estimate) -> tuple[Estimate, Floats]:
+    """Return it less its bias, and that, from fits to simulated routes as `seen` and `whole`.
+
+    The errors gain the simulation's own. As the second fit is efficient, the variance of the two
+    fits' difference is the difference of their variances (Hausman, 1978).
+    """
+    is_known = ~(found.is_undetermined | seen.is_undetermined | whole.is_undetermined)
+    bias = np.where(is_known, seen.weights - whole.weights, 0)
+    found = replace(found, weights=found.weights - bias)
+    if found.covariance is None or seen.covariance is None:
+        return found, bias
+    axes = seen.error_axes() * is_known[:, None]
+    if whole.covariance is not None:
+        units = (
+            np.linalg.norm(axes, axis=1, keepdims=True)
+            + ~is_known[:, None]
+            + seen.is_fixed[:, None]
+        )
+        shared = np.linalg.pinv(axes / units) @ (whole.error_axes() * is_known[:, None] / units)
+        sizes, turn = np.linalg.eigh(shared @ shared.T)
+        axes = axes @ turn * np.sqrt(np.maximum(1 - sizes, 0))
+    root = np.hstack([found.error_axes(), axes])
+    return replace(found, covariance=root @ root.T, covariance_root=root), bias
