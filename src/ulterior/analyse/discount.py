@@ -17,9 +17,10 @@ from ulterior.core.types import Floats
 from ulterior.estimate.estimation import quietly
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit
+from ulterior.estimate.optimiser import MAX_ITERATIONS
 
 _GRID = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99, 0.999, 0.9999)
-_FEW_STEPS, _MANY_STEPS = 7, 11
+_FEW_STEPS = 7
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -81,29 +82,34 @@ def profile_discount(fit: Fit, level: float = 0.95) -> DiscountProfile:
 
 
 class _Refit(NamedTuple):
-    """What is kept of a fit at one discount. A weight that it does not fix is NaN."""
+    """What is kept of a fit at one discount. A weight that it does not fix is NaN.
+
+    `is_smooth` is False if its neighbours' weights did not lead to its own.
+    """
 
     log_likelihood: float
     weights: Floats
     converged: bool
     has_nuisance: bool
-    was_easy: bool
+    is_smooth: bool
 
 
 class _Profile:
     """The best log-likelihood as a function of the discount. `found` holds each refit so far."""
 
     def __init__(self, fit: LinearFit) -> None:
-        self._fit, self.found = fit, dict[float, _Refit]()
+        self._fit, self.found, self._few_steps = fit, dict[float, _Refit](), 0
 
     def __call__(self, discount: float) -> float:
         if discount not in self.found:
-            fit = self._continued(discount) or self.fit_at(discount, errors="none")
-            weights = np.where(fit.is_undetermined, np.nan, fit.weights)
-            has_nuisance = fit.nuisance is not None
-            was_easy = fit.iterations < _MANY_STEPS and not has_nuisance
+            fit = (near := self._continued(discount)) or self.fit_at(discount, errors="none")
+            self._few_steps = self._few_steps or max(fit.iterations // 2, _FEW_STEPS)
             self.found[discount] = _Refit(
-                fit.log_likelihood, weights, fit.converged, has_nuisance, was_easy
+                fit.log_likelihood,
+                np.where(fit.is_undetermined, np.nan, fit.weights),
+                fit.converged,
+                has_nuisance=fit.nuisance is not None,
+                is_smooth=near is not None or not self.found,
             )
         return self.found[discount].log_likelihood
 
@@ -113,21 +119,28 @@ class _Profile:
             return self._fit.discounted(discount, **options)
 
     def _continued(self, discount: float) -> LinearFit | None:
-        """Return the fit from its neighbours' weights, if a few steps from there reach the top.
+        """Return the fit from its neighbours' weights, unless it should begin from scratch.
 
-        Near a discount of 1 there can be several maxima, so a longer search begins from scratch.
+        Near a discount of 1 there can be several maxima. So beyond all its neighbours it must end
+        in a few steps, and between two it must not fall below both. A population, or counted
+        transitions, have starts of their own.
         """
-        known = sorted(self.found)
+        known, found = sorted(self.found), self.found
         at = bisect(known, discount)
-        beside = [self.found[each] for each in known[max(at - 1, 0) : at + 1]]
-        if not any(each.was_easy for each in beside) or self._fit is not self._fit.base:
+        beside = [found[each] for each in known[max(at - 1, 0) : at + 1]]
+        is_plain = self._fit is self._fit.base and not any(each.has_nuisance for each in beside)
+        if not (is_plain and beside and (len(beside) == 2 or beside[0].is_smooth)):
             return None
-        weights = np.transpose([self.found[each].weights for each in known])
+        weights = np.transpose([found[each].weights for each in known])
         start = np.array([np.interp(discount, known, column) for column in weights])
         if np.isnan(start).any():
             return None
-        fit = self.fit_at(discount, errors="none", initial=start, max_iterations=_FEW_STEPS)
-        return fit if fit.converged and not fit.undetermined else None
+        most, least = self._few_steps, -math.inf
+        if len(beside) == 2:
+            most, least = MAX_ITERATIONS, min(each.log_likelihood for each in beside)
+        fit = self.fit_at(discount, errors="none", initial=start, max_iterations=most)
+        is_top = fit.converged and not fit.undetermined and fit.log_likelihood >= least
+        return fit if is_top else None
 
     def best(self, grid: list[float]) -> float:
         """Return the most likely discount, between the neighbours of the grid's."""
