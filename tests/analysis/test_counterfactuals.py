@@ -98,6 +98,7 @@ def test_bad_questions_are_told_what_is_wrong(logit, walk_fit):
         (lambda: analyse.what_if(logit, over="step"), "no next step"),
         (lambda: analyse.what_if(logit, columns="price = (action == 'cab')"), "no action 'cab'"),
         (lambda: analyse.what_if(walk_fit, over="observed", start=0), "no start"),
+        (lambda: analyse.what_if(logit.refit(fixed={"price": 0}), per="price"), "weight is 0"),
         (lambda: analyse.elasticities(logit, scale={"price": 2}), "take no scale"),
     ]:
         with pytest.raises(ul.InputError, match=said):

@@ -117,7 +117,16 @@ class Forecast:
                 raise fit.refusal("measure welfare in a feature's units")
             fit.base.position(per)
             fit.require_divisor(per)
-        return cls(fit, worlds_of(fit, changes), per)
+        found = cls(fit, worlds_of(fit, changes), per)
+        signs = (
+            {np.sign(own[found._per]) for own, _ in fit.members(found.parameters)} if per else {1}
+        )
+        if signs not in ({1}, {-1}):
+            raise UnansweredError(
+                f"Welfare has no measure in {per}, since its weight is 0 or differs in sign: no "
+                "amount of it would make up for the change to all."
+            )
+        return found
 
     @cached_property
     def parameters(self) -> Floats:
@@ -257,11 +266,6 @@ class Forecast:
             return 0.0
         pairs = [(own[self._per], self._mean(share)) for own, share in self.fit.members(at)]
         weights, shares = np.array(pairs).T
-        if weights.min() <= 0 <= weights.max():
-            raise UnansweredError(
-                f"Welfare has no measure in {self.per}, as not all put a weight of the same sign "
-                "on it: what makes up for a loss to some would add to that of others."
-            )
         return -float(np.log(shares @ (1 / np.abs(weights))))
 
     def _mean(self, share: float | Floats) -> float:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ulterior.estimate.samples import UnansweredError
 from ulterior.model.changes import Changes, check_matches, parse_changes
 from ulterior.model.expressions import Column, Expression, Rows, take, text_column
 from ulterior.model.labels import LabelColumn
+from ulterior.routes.engine.journeys import Journeys
 from ulterior.routes.features import attribute_name
 from ulterior.routes.model import RouteModel
 from ulterior.routes.network import Network
@@ -51,7 +53,7 @@ def counterfactual(
     served = np.isfinite(before["expected_utility"] + after["expected_utility"])
     if not before["demand"][served].any():
         raise InputError("After this change, no route serves any of the demand.")
-    demand = replace(demand, demands=before["demand"])
+    demand = Demand(demand.places, before["origin"], before["destination"], before["demand"])
     unit = demand.demands.sum() if over == "episode" else 1.0
     return Counterfactual(
         _Traffic(fitted, demand, served, unit),
@@ -106,9 +108,10 @@ class _Traffic(World):
 
     def amounts(self, member: Member) -> Amounts:
         demand, served = self.demand, self.served
-        own = replace(demand, demands=member.share * demand.demands)
-        flows = quiet_flows(self.behaviour(member.parameters)["model"], own)
-        value = flows.pairs["expected_utility"][served] @ own.demands[served]
+        counts, model = member.share * demand.demands, self._at(member.parameters)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            flows = model.between(*demand.places).loaded(self._journeys, counts)
+        value = flows.pairs["expected_utility"][served] @ counts[served]
         return {
             "value": value / demand.demands[served].sum(),
             "totals": np.array(list(flows.features.values())),
@@ -124,8 +127,17 @@ class _Traffic(World):
         return Outcome({"value": amounts["value"]} | totals, places, (lost,) * bool(unserved))
 
     def behaviour(self, parameters: Floats) -> dict[str, Any]:
-        weights = np.append(parameters, self.model.weights[len(parameters) :])
-        return {"model": replace(self.model, weights=weights)}
+        return {"model": self._at(parameters)}
+
+    def _at(self, weights: Floats) -> RouteModel:
+        return replace(self.model, weights=np.append(weights, self.model.weights[len(weights) :]))
+
+    @cached_property
+    def _journeys(self) -> Journeys:
+        """Every member shares their plan of elimination."""
+        demand, indices = self.demand, self.model.network.indices
+        ends = map(indices, demand.places, (demand.origins, demand.destinations))
+        return self.model.between(*demand.places).planned(*ends)
 
 
 def quiet_flows(model: RouteModel, demand: Demand) -> Flows:
