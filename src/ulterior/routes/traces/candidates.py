@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulterior.core.arrays import offsets_of, segment_of
-from ulterior.core.native.jit import hidden, kernel, lean_kernel
+from ulterior.core.native.jit import hidden, lean_kernel
 from ulterior.core.threads import map_threads
 from ulterior.core.types import Floats, Ints
 from ulterior.routes.geometry import Lines
@@ -105,14 +105,6 @@ def log_share(along: float, beyond: float, length: float) -> float:
     low = outside if outside else -along
     share = math.erfc(low / 2**0.5) - math.erfc((low + length) / 2**0.5)
     return math.log(max(share / 2, 1e-30)) + outside**2 / 2
-
-
-@kernel
-def log_shares(along: Floats, beyond: Floats, lengths: Floats) -> Floats:
-    shares = np.empty(len(along))
-    for at in range(len(along)):
-        shares[at] = log_share(along[at], beyond[at], lengths[at])
-    return shares
 
 
 def _segments(lines: Lines) -> tuple[Floats, Ints]:

@@ -11,7 +11,7 @@ from ulterior.routes.traces.traces import Traces
 
 _LEAST_GAP, _INTERVALS_IN_A_GAP = 300.0, 5
 _FAST, _LEEWAY = 0.9, 1.5  # A quantile of the speeds, and how much faster one may go.
-_MOST_SAMPLED = 100_000
+_MOST_SAMPLED = 10_000
 
 
 def default_gap(traces: Traces) -> float:

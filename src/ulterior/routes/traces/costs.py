@@ -26,13 +26,14 @@ class Roads(NamedTuple):
     """Link k turns onto `onto[start[k] : start[k + 1]]`, at the cost of `turn_costs`.
 
     Attributes:
-        links: Each one's length, its cost for a metre, and the x and y of its head.
+        links: Side by side, each one's length, its cost for a metre, and its head's x and y.
         least_rate, mean_rate: The cost of a metre on the cheapest roads, and on average.
     """
 
     start: Ints
     onto: Ints
     turn_costs: Floats
+    lengths: Floats
     links: Floats
     least_rate: float
     mean_rate: float
@@ -54,6 +55,7 @@ def roads_of(network: Network, lines: Lines, model: RouteModel | None = None) ->
         offsets_of(exits),
         after.astype(np.int32),
         turn_costs,
+        lengths,
         np.column_stack([lengths, rates, lines.points[lines.start[1:] - 1]]),
         max(float(np.quantile(rates, 0.01)), 0.0),
         max(float(typical / lengths.sum()), _METRE / 2),

@@ -5,16 +5,17 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ulterior.core.arrays import members, offsets_of, segment_of, sums_by
+from ulterior.core.arrays import members, offsets_of, segment_of
 from ulterior.core.native.jit import lean_kernel
 from ulterior.core.progress import report
 from ulterior.core.threads import map_threads, thread_count
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.routes.geometry import Lines
 from ulterior.routes.traces import viterbi
-from ulterior.routes.traces.candidates import Candidates, Grid, grid_of, log_shares, near_links
+from ulterior.routes.traces.candidates import Candidates, Grid, grid_of, near_links
 from ulterior.routes.traces.cleaning import paces, thin
-from ulterior.routes.traces.costs import LENGTH, Roads
+from ulterior.routes.traces.costs import Roads
+from ulterior.routes.traces.ends import share_at_nodes, write_misfits
 from ulterior.routes.traces.lattice import NONE, empty_lattice
 
 REACH = 5.0
@@ -23,10 +24,9 @@ REACH = 5.0
 BEAMS = 6.0, 25.0
 LEAST_NOISE, FIRST_NOISE, MOST_NOISE = 2.0, 15.0, 200.0
 
-_FIXES_IN_A_PART, _PARTS_IN_A_ROUND = 4_000, 32
-_FIXES_SAMPLED, _FIXES_IN_A_WINDOW, _ENDS_SAMPLED = 1_500, 30, 1_000
-_END_TURN, _BARELY = 0.2, 3.0
-_FIRST_ROOM = 2**18
+_FIXES_IN_A_PART, _PARTS_IN_A_ROUND = 16_000, 8
+_FIXES_SAMPLED, _FIXES_IN_A_WINDOW, _ENDS_SAMPLED = 1_200, 30, 500
+_FIRST_ROOM = 2**15
 
 
 class Stretches(NamedTuple):
@@ -94,23 +94,18 @@ class Matcher:
             squares = placed.squares[is_placed].sum() + 2 * FIRST_NOISE**2
             noise = np.sqrt(squares / (is_placed.sum() + 2)) if is_placed.any() else 2 * before
             matcher = matcher.with_noise(float(np.clip(noise, LEAST_NOISE, MOST_NOISE)))
-            if abs(matcher.noise / before - 1) < 0.03:
+            if abs(matcher.noise / before - 1) < 0.08:
                 break
         return matcher
 
     def with_fitted_ends(self, fixes: Stretches) -> Self:
         """Return the matcher whose `at_nodes` best explains where the traces begin and end."""
         every = len(fixes.start) // _ENDS_SAMPLED + 1
-        ends = np.append(fixes.start[:-1][::every], fixes.start[1:][::every] - 1)
-        near = self.near(points := fixes.points[ends])
-        fix = segment_of(near.start)
-        chances = self._end_chances(near, slice(None), points[fix], fix >= len(ends) // 2)
-        anywhere, at_node = (sums_by(fix, each, len(ends)) for each in chances)
-        anywhere, at_node, share = anywhere[anywhere > 0], at_node[anywhere > 0], 0.5
-        for _ in range(30):
-            at_nodes = share * at_node / (share * at_node + (1 - share) * anywhere)
-            share = (at_nodes.sum() + 0.5) / (len(at_nodes) + 1)
-        return replace(self, at_nodes=float(share))
+        ends = fixes.points[
+            np.column_stack([fixes.start[:-1], fixes.start[1:] - 1])[::every].ravel()
+        ]
+        share = share_at_nodes(self.lines, self.roads.lengths, ends, self.near(ends), self.noise)
+        return replace(self, at_nodes=share)
 
     def near(self, points: Floats) -> Candidates:
         return near_links(self.grid._replace(radius=REACH * self.noise), points)
@@ -119,7 +114,7 @@ class Matcher:
         """Return the most likely routes of fixes that have been thinned."""
         usual, most = paces(*fixes)
         most += REACH * self.noise
-        size = min(_FIXES_IN_A_PART, max(len(usual) // 8, 200))
+        size = min(_FIXES_IN_A_PART, max(len(usual) // 8, _FIXES_SAMPLED // 2 + 50))
         cuts = np.searchsorted(fixes.start, np.arange(0, len(usual), size))
         cuts = np.unique(np.append(cuts, len(fixes.start) - 1))
 
@@ -140,42 +135,18 @@ class Matcher:
         return Placed._make(map(np.concatenate, zip(*parts, strict=True)))
 
     def _decode(self, start: Ints, points: Floats, usual: Floats, most: Floats) -> Placed:
-        near, n_links, n_fixes = self.near(points), len(self.roads.links), len(points)
-        misfits = (near.distances / self.noise) ** 2 / 2
-        ends = np.append(start[:-1], start[1:] - 1)
-        offsets, which = members(near.start, ends)
-        end = segment_of(offsets)
-        anywhere, at_node = self._end_chances(near, which, points[ends[end]], end >= len(start) - 1)
-        misfits[which] = -np.log((1 - self.at_nodes) * anywhere + self.at_nodes * at_node)
-        fixes = viterbi.Fixes(start, points, usual, most, near, misfits, self.noise)
-        sizes = n_links, n_links, len(misfits), n_fixes, viterbi.N_BUCKETS
-        search = viterbi.Search._make([*(np.zeros(n, np.int32) for n in sizes), np.zeros(n_links)])
-        room, count = max(_FIRST_ROOM, 4 * n_fixes), NONE
-        while count == NONE:
-            routes = np.empty(room, np.int32), np.empty(room, np.bool_), np.empty(room)
-            chosen, steps = np.full(n_fixes, NONE), np.full(n_fixes, NONE)
-            found = viterbi.Found(*routes, chosen, steps, np.zeros(n_fixes))
-            count = viterbi.decode(self.roads, fixes, BEAMS, empty_lattice(room), search, found)
+        near, roads, n_fixes = self.near(points), self.roads, len(points)
+        misfits, noise = np.empty(len(near.links)), self.noise
+        write_misfits(self.lines, roads.lengths, start, points, near, noise, self.at_nodes, misfits)
+        fixes = viterbi.Fixes(start, points, usual, most, near, misfits, noise)
+        search = viterbi.empty_search(len(roads.lengths), len(misfits), n_fixes)
+        found, room = viterbi.empty_found(n_fixes, 4 * n_fixes), _FIRST_ROOM
+        while not viterbi.decode(roads, fixes, BEAMS, empty_lattice(room), search, found):
             room *= 4
-        along = np.append(near.along, np.nan)[chosen]
-        return Placed._make(
-            [*(each[:count].copy() for each in routes), steps, along, found.squares]
-        )
-
-    def _end_chances(
-        self, near: Candidates, which: Ints | slice, points: Floats, is_last: Bools
-    ) -> tuple[Floats, Floats]:
-        """Return a fix's chance if a trace ends anywhere on a link, and if it ends at the node."""
-        links, (start, corners), noise = near.links[which], self.lines, self.noise
-        lengths = self.roads.links[links, LENGTH] / noise
-        shares = log_shares(near.along[which] / noise, near.beyond[which] / noise, lengths)
-        nodes = corners[np.where(is_last, start[links + 1] - 1, start[links])]
-        squares = np.einsum("ij,ij->i", away := (nodes - points) / noise, away)
-        at_node = lengths / np.sqrt(2 * np.pi) * np.exp(-squares / 2)
-        # Routes are weighed given their ends, so a link that is barely reached pays for no turn.
-        driven = np.where(is_last, 0, lengths) - near.along[which] / noise
-        shares += _END_TURN * np.exp(-((driven / _BARELY) ** 2))
-        return np.exp(shares - (near.distances[which] / noise) ** 2 / 2), at_node
+            longer = (np.resize(each, max(len(each), room)) for each in found[:3])
+            found = viterbi.Found._make([*longer, *found[3:]])
+        routes = (each[: found.done[1]].copy() for each in found[:3])
+        return Placed._make([*routes, found.steps, found.along, found.squares])
 
     def place_runs(self, points: Floats, kept: Ints, runs: Ints, placed: Placed) -> Placed:
         """Return `placed` with every fix of each run, each at its nearest point of the route."""

@@ -18,7 +18,7 @@ from ulterior.routes.network import Network
 from ulterior.routes.projection import Plane, metric_lines
 from ulterior.routes.traces.candidates import points_along
 from ulterior.routes.traces.cleaning import cut_at_gaps, default_gap
-from ulterior.routes.traces.costs import LENGTH, roads_of
+from ulterior.routes.traces.costs import roads_of
 from ulterior.routes.traces.lattice import NONE
 from ulterior.routes.traces.matcher import FIRST_NOISE, MOST_NOISE, Matcher, Placed, Stretches
 from ulterior.routes.traces.traces import Traces, counted_fixes
@@ -211,25 +211,15 @@ def match(
     fixes = Stretches(cut_at_gaps(traces, max_gap), traces.times, traces.points)
     matcher = Matcher.of(lines, roads_of(traces.network, lines, model), noise or FIRST_NOISE)
     matcher = (matcher if noise else matcher.with_fitted_noise(fixes)).with_fitted_ends(fixes)
-    thinned, kept, runs = fixes.thinned(matcher.noise)
-    placed, statuses = _without_lone_fixes(matcher.place(thinned))
+    placed, statuses = _place(matcher, fixes)
     if not len(placed.links):
         raise InputError(_why_none(traces, statuses))
-    first_fixes = kept[np.flatnonzero(statuses == USED)]
-    first_fixes = first_fixes[np.searchsorted(placed.steps[statuses == USED], _start(placed)[:-1])]
-    placed, statuses = (
-        matcher.place_runs(traces.points, kept, runs, placed),
-        statuses[segment_of(runs)],
-    )
-    is_merged = statuses == USED
-    is_merged[kept] = False
-    statuses[is_merged] = MERGED
-    stretch, trace = (
-        np.searchsorted(of, first_fixes, "right") - 1 for of in (fixes.start, traces.start)
-    )
+    used = np.flatnonzero(statuses == USED)
+    firsts = used[np.searchsorted(placed.steps[used], _start(placed)[:-1])]
+    stretch, trace = (np.searchsorted(of.start, firsts, "right") - 1 for of in (fixes, traces))
     return Match(
         traces=traces,
-        trips=_as_trips(traces, trace, placed, matcher.roads.links[:, LENGTH]),
+        trips=_as_trips(traces, trace, placed, matcher.roads.lengths),
         probabilities=placed.chances,
         noise=matcher.noise,
         is_estimated=noise is None,
@@ -248,6 +238,15 @@ def _moved(traces: Traces, network: Network) -> Traces:
     is_same = ours.middle == theirs.middle
     points = traces.points if is_same else theirs.from_degrees(ours.to_degrees(traces.points))
     return replace(traces, network=network, points=points)
+
+
+def _place(matcher: Matcher, fixes: Stretches) -> tuple[Placed, Ints]:
+    """Return the routes with every fix's place on them, and its status."""
+    thinned, kept, runs = fixes.thinned(matcher.noise)
+    placed, of_runs = _without_lone_fixes(matcher.place(thinned))
+    statuses = np.where(of_runs == USED, np.int8(MERGED), of_runs).repeat(np.diff(runs))
+    statuses[kept] = of_runs
+    return matcher.place_runs(fixes.points, kept, runs, placed), statuses
 
 
 def _start(placed: Placed) -> Ints:

@@ -40,7 +40,7 @@ UNUSED, LEAVING, OVERRUN = 10.0, 20.0, 0.05
 DETOUR, MOST_OUTLIERS = 2.0, 3
 """A metre that is not accounted for costs as much as this many; and the most outliers in a row."""
 
-N_BUCKETS, _BUCKETS_IN_A_NAT = 1024, 2.0
+_N_BUCKETS, _BUCKETS_IN_A_NAT = 1024, 2.0
 
 
 class Fixes(NamedTuple):
@@ -80,19 +80,32 @@ class Search(NamedTuple):
 
 
 class Found(NamedTuple):
-    """The routes, end to end, and for each fix its candidate and its step in `links`, or `NONE`.
+    """The routes, end to end; and for each fix its step in `links` or `NONE`, and how far `along`.
 
     Attributes:
         is_first, chances: Whether each step begins a route, and its probability.
         squares: The expected square of each fix's distance across its road; 0 if it is left out.
+        done: How many traces, and how many steps, have been written.
     """
 
     links: Ints
     is_first: Bools
     chances: Floats
-    candidates: Ints
     steps: Ints
+    along: Floats
     squares: Floats
+    done: Ints
+
+
+def empty_search(n_links: int, n_candidates: int, n_fixes: int) -> Search:
+    sizes = n_links, n_links, n_candidates, n_fixes, _N_BUCKETS
+    return Search._make([*(np.zeros(size, np.int32) for size in sizes), np.zeros(n_links)])
+
+
+def empty_found(n_fixes: int, n_steps: int) -> Found:
+    routes = np.empty(n_steps, np.int32), np.empty(n_steps, np.bool_), np.empty(n_steps)
+    fixes = np.full(n_fixes, NONE), np.full(n_fixes, np.nan), np.zeros(n_fixes)
+    return Found(*routes, *fixes, np.zeros(2, np.int64))
 
 
 class _Step(NamedTuple):
@@ -126,29 +139,29 @@ def decode(
     lattice: Lattice,
     search: Search,
     found: Found,
-) -> int:
-    """Fill in `found`, and return the number of steps; or `NONE` if more room is needed.
+) -> bool:
+    """Go on filling in `found`. Return False if that, or the lattice, needs more room.
 
     A trace that breaks within the first beam is searched again with the second.
     """
-    n_steps = count = end = 0
-    for trace in range(len(fixes.start) - 1):
+    count = end = 0
+    for trace in range(found.done[0], len(fixes.start) - 1):
         low, high = fixes.start[trace], fixes.start[trace + 1]
         for beam in beams:
             end = _grow_lattice(roads, fixes, low, high, beam, lattice, search)
             if end == NONE:
-                return NONE
-            count, is_whole = _survey_route(fixes, lattice, end, high)
+                return False
+            count, is_whole = _survey_route(lattice, end)
             if is_whole:
                 break
-        n_steps += count
-        if n_steps > len(found.links):
-            return NONE
+        if found.done[1] + count > len(found.links):
+            return False
+        found.done[0], found.done[1] = trace + 1, found.done[1] + count
         n_nodes = order_nodes(lattice, end, beams[0])
         _weigh_placings(roads, fixes, low, high, lattice, n_nodes)
         sum_routes(lattice, n_nodes)
-        _write_route(fixes, lattice, n_nodes, n_steps, search.flows, found)
-    return n_steps
+        _write_route(fixes, lattice, n_nodes, found.done[1], search.flows, found)
+    return True
 
 
 @hidden
@@ -213,7 +226,7 @@ def _place_fix(
             floor = nodes[search.best[source]]["cost"] + extra + misfit
             floor += _least_ahead(roads, rate, _apart(fixes, source, fix), -most)
             if floor <= limit:
-                scale = min(_BUCKETS_IN_A_NAT, (N_BUCKETS - 1) / (limit - floor))
+                scale = min(_BUCKETS_IN_A_NAT, (_N_BUCKETS - 1) / (limit - floor))
                 step = _Step(fix, x, y, first_node, rate, extra, most, misfit, beam, floor, scale)
                 limit = _search(roads, fixes, source, step, limit, lattice, search)
         extra += UNUSED + DETOUR * (roads.mean_rate + rate) * fixes.usual[source + 1]
@@ -378,7 +391,7 @@ def _begins_link(lattice: Lattice, at: int) -> bool:
 
 
 @hidden
-def _survey_route(fixes: Fixes, lattice: Lattice, at: int, high: int) -> tuple[int, bool]:
+def _survey_route(lattice: Lattice, at: int) -> tuple[int, bool]:
     """Return the best route's number of links, and whether it is unbroken."""
     count = n_off = 0
     while at != NONE:
@@ -420,7 +433,8 @@ def _write_route(
     while at != NONE:
         node = nodes[at]
         if node["candidate"] != NONE:
-            found.candidates[node["fix"]], found.steps[node["fix"]] = node["candidate"], step - 1
+            found.steps[node["fix"]] = step - 1
+            found.along[node["fix"]] = near.along[node["candidate"]]
         if _begins_link(lattice, at):
             step -= 1
             found.links[step], found.is_first[step] = node["link"], node["candidate"] != NONE
