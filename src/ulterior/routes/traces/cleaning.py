@@ -4,11 +4,14 @@ import math
 
 import numpy as np
 
-from ulterior.core.arrays import segment_of, sums_by
-from ulterior.core.native.jit import lean_kernel
+from ulterior.core.native.jit import hidden, lean_kernel
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.routes.traces.traces import Traces
 
+MOST_OUTLIERS = 3
+"""In a row. After more, a trace is taken to have left the map."""
+
+_TOP_SPEED = 50.0  # In metres a second, unless the traces often go faster.
 _LEAST_GAP, _INTERVALS_IN_A_GAP = 300.0, 5
 _FAST, _LEEWAY = 0.9, 1.5  # A quantile of the speeds, and how much faster one may go.
 _MOST_SAMPLED = 10_000
@@ -18,8 +21,9 @@ def default_gap(traces: Traces) -> float:
     """Return five minutes in seconds, or five of the usual intervals if that is longer."""
     if traces.times is None:
         return math.inf
-    intervals = np.delete(np.diff(traces.times), traces.start[1:-1] - 1)
-    return max(_LEAST_GAP, _INTERVALS_IN_A_GAP * _quantile(intervals[intervals > 0], 0.5))
+    intervals = np.diff(traces.times)
+    intervals[traces.start[1:-1] - 1] = 0
+    return max(_LEAST_GAP, _INTERVALS_IN_A_GAP * float(_quantiles(intervals, [0.5])[0]))
 
 
 def cut_at_gaps(traces: Traces, max_gap: float) -> Ints:
@@ -32,25 +36,39 @@ def cut_at_gaps(traces: Traces, max_gap: float) -> Ints:
 def paces(start: Ints, times: Floats | None, points: Floats) -> tuple[Floats, Floats]:
     """Return the metres that are usual since the fix before each, and that there was time for.
 
-    A speed is judged beside all the traces' speeds, and beside its neighbours in its own trace.
+    There was time to go somewhat faster than most traces ever do, or than this one was going.
     """
-    apart = np.append(0, np.hypot(*np.diff(points, axis=0).T))
-    apart[start[:-1]] = 0
-    if times is None:
-        return np.minimum(_quantile(apart[apart > 0], 0.5), apart), np.full(len(apart), np.inf)
-    intervals, trace = np.append(0, np.diff(times)), segment_of(start)
-    intervals[start[:-1]] = 0
-    # Clocks are often coarse, and loggers stamp a burst of fixes alike.
-    means = sums_by(trace, intervals) / np.maximum(np.diff(start) - 1, 1)
-    intervals = np.maximum(intervals, means[trace])
-    speeds = np.divide(apart, intervals, out=np.zeros(len(apart)), where=intervals > 0)
-    known = speeds[speeds > 0]
-    # An outlier spoils two steps in a row, so at most one of these three.
-    before, after = np.roll(speeds, 2), np.roll(speeds, -2)
-    local = np.clip(speeds, np.minimum(before, after), np.maximum(before, after))
-    most = _LEEWAY * np.maximum(local, _quantile(known, _FAST)) * intervals
-    usual = np.minimum(_quantile(known, 0.5) * intervals, apart)
-    return usual, np.where(intervals > 0, most, np.inf)
+    speeds, intervals = np.zeros((2, len(points)))
+    clock = np.arange(len(points), dtype=np.float64) if times is None else times
+    _find_speeds(start, np.ascontiguousarray(clock), points, speeds, intervals)
+    usual, fast = _quantiles(speeds, [0.5, _FAST])
+    most = _LEEWAY * speeds.clip(fast, max(fast, _TOP_SPEED)) * intervals
+    most[(intervals == 0) | (times is None)] = np.inf
+    return usual * intervals, most
+
+
+@lean_kernel
+def _find_speeds(
+    start: Ints, times: Floats, points: Floats, speeds: Floats, intervals: Floats
+) -> None:
+    """A step counts only as far as it is not soon undone, since outliers go out and come back."""
+    for trace in range(len(start) - 1):
+        low, high = start[trace], start[trace + 1]
+        # Clocks are often coarse, and loggers stamp a burst of fixes alike.
+        mean = (times[high - 1] - times[low]) / (high - 1 - low)
+        for fix in range(low + 1, high if mean > 0 else low):
+            least = np.inf
+            for more in range(MOST_OUTLIERS + 1):
+                least = min(least, square_apart(points, max(fix - 1 - more, low), fix))
+                least = min(least, square_apart(points, fix - 1, min(fix + more, high - 1)))
+            intervals[fix] = max(times[fix] - times[fix - 1], mean)
+            speeds[fix] = math.sqrt(least) / intervals[fix]
+
+
+@hidden
+def square_apart(points: Floats, one: int, other: int) -> float:
+    east, north = points[one, 0] - points[other, 0], points[one, 1] - points[other, 1]
+    return float(east * east + north * north)
 
 
 def thin(start: Ints, points: Floats, noise: float) -> tuple[Bools, Ints]:
@@ -88,6 +106,8 @@ def _mark_runs(start: Ints, points: Floats, noise: float, stands: Bools, begins:
             first = end
 
 
-def _quantile(values: Floats, share: float) -> float:
-    sample = values[:: len(values) // _MOST_SAMPLED + 1]
-    return float(np.quantile(sample, share)) if len(sample) else 0.0
+def _quantiles(values: Floats, shares: list[float]) -> Floats:
+    """Return quantiles of a sample of the values that are above 0."""
+    sample = values[values > 0]
+    sample = sample[:: len(sample) // _MOST_SAMPLED + 1]
+    return np.quantile(sample if len(sample) else 0.0, shares, method="lower")

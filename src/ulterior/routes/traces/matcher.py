@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ulterior.core.arrays import members, offsets_of, segment_of
+from ulterior.core.arrays import members, offsets_of
 from ulterior.core.native.jit import lean_kernel
 from ulterior.core.progress import report
 from ulterior.core.threads import map_threads, thread_count
@@ -150,24 +150,24 @@ class Matcher:
 
     def place_runs(self, points: Floats, kept: Ints, runs: Ints, placed: Placed) -> Placed:
         """Return `placed` with every fix of each run, each at its nearest point of the route."""
-        run = segment_of(runs)
-        steps, along, is_other = placed.steps[run], placed.along[run], placed.steps[run] != NONE
+        if len(kept) == len(points):
+            return placed
+        steps, along = placed.steps.repeat(sizes := np.diff(runs)), placed.along.repeat(sizes)
+        is_other = steps != NONE
         is_other[kept] = False
-        others = np.flatnonzero(is_other)
-        # A run lies between the fixes that stand for its neighbours, if they are on its route.
-        route = np.append(np.cumsum(placed.is_first), NONE)[placed.steps]
-        low, high = (
-            np.where(np.roll(route, by) == route, np.roll(placed.steps, by), placed.steps)
-            for by in (1, -1)
-        )
-        low, high = np.minimum(low, placed.steps), np.maximum(high, placed.steps)
+        others, firsts = np.flatnonzero(is_other), np.flatnonzero(placed.is_first)
+
+        def limit(run: Ints, by: int) -> Ints:
+            """Return the step of the run beside each, if that is on its route; or else its own."""
+            both = placed.steps[[run, (run + by).clip(0, len(kept) - 1)]]
+            own, other = np.searchsorted(firsts, both, "right")
+            return np.asarray(np.where(own == other, both[1], both[0]))
 
         def project(fixes: Ints) -> None:
-            near, own = self.near(points[fixes]), run[fixes]
-            _project(near, fixes, low[own], high[own], placed.links, steps, along)
+            near, run = self.near(points[fixes]), np.searchsorted(runs, fixes, "right") - 1
+            _project(near, fixes, limit(run, -1), limit(run, 1), placed.links, steps, along)
 
-        if len(others):
-            map_threads(project, np.array_split(others, len(others) // _FIXES_IN_A_PART + 1))
+        map_threads(project, np.array_split(others, len(others) // _FIXES_IN_A_PART + 1))
         return placed._replace(steps=steps, along=along)
 
 

@@ -20,6 +20,7 @@ import numpy as np
 from ulterior.core.native.jit import hidden, lean_kernel
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.routes.traces.candidates import Candidates, log_share
+from ulterior.routes.traces.cleaning import MOST_OUTLIERS, square_apart
 from ulterior.routes.traces.costs import HEAD_X, HEAD_Y, LENGTH, RATE, Roads
 from ulterior.routes.traces.lattice import (
     ARCS,
@@ -37,8 +38,8 @@ from ulterior.routes.traces.lattice import (
 UNUSED, LEAVING, OVERRUN = 10.0, 20.0, 0.05
 """The cost of a fix that is left out, of leaving the map, and of a metre too many for the time."""
 
-DETOUR, MOST_OUTLIERS = 2.0, 3
-"""A metre that is not accounted for costs as much as this many; and the most outliers in a row."""
+DETOUR = 2.0
+"""A metre that no route accounts for costs as much as this many."""
 
 _N_BUCKETS, _BUCKETS_IN_A_NAT = 1024, 2.0
 
@@ -174,7 +175,7 @@ def _grow_lattice(
     last = off = add_node(lattice, NONE, NONE, low)
     nodes[off]["cost"], giving_up = 0.0, UNUSED  # After `last`, with no later fix placed.
     for fix in range(low, high):
-        apart = _apart(fixes, max(fix - 1, low), fix)
+        apart = math.sqrt(square_apart(fixes.points, max(fix - 1, low), fix))
         rate = 1 / (apart + 2 * fixes.noise)
         if fix > low:
             jump = DETOUR * (roads.mean_rate + rate) * min(apart, fixes.most[fix])
@@ -222,14 +223,16 @@ def _place_fix(
     limit, extra, most = nodes[off]["cost"] + misfit + beam, 0.0, 0.0
     for source in range(fix - 1, max(low, fix - 1 - MOST_OUTLIERS) - 1, -1):
         most += fixes.most[source + 1]
+        apart = math.sqrt(square_apart(fixes.points, source, fix))
         if search.best[source] != NONE:
             floor = nodes[search.best[source]]["cost"] + extra + misfit
-            floor += _least_ahead(roads, rate, _apart(fixes, source, fix), -most)
+            floor += _least_ahead(roads, rate, apart, -most)
             if floor <= limit:
                 scale = min(_BUCKETS_IN_A_NAT, (_N_BUCKETS - 1) / (limit - floor))
                 step = _Step(fix, x, y, first_node, rate, extra, most, misfit, beam, floor, scale)
                 limit = _search(roads, fixes, source, step, limit, lattice, search)
-        extra += UNUSED + DETOUR * (roads.mean_rate + rate) * fixes.usual[source + 1]
+        saved = min(apart, fixes.usual[source + 1])
+        extra += UNUSED + DETOUR * (roads.mean_rate + rate) * saved
     least = np.inf
     for candidate in range(near.start[fix], near.start[fix + 1]):
         cost = nodes[off]["cost"] + fixes.misfits[candidate]
@@ -326,15 +329,6 @@ def _turn_from(
             if key <= limit:
                 _enqueue(at, _bucket_of(step, key, bucket), lattice, search)
     return limit
-
-
-@hidden
-def _apart(fixes: Fixes, one: int, other: int) -> float:
-    east, north = (
-        fixes.points[one, 0] - fixes.points[other, 0],
-        fixes.points[one, 1] - fixes.points[other, 1],
-    )
-    return math.sqrt(east * east + north * north)
 
 
 @hidden
