@@ -5,7 +5,7 @@ from pathlib import Path
 import ulterior as ul
 from ulterior.cli import options
 from ulterior.cli.options import Json, Renames, renamed
-from ulterior.cli.routes import _is_map as is_map
+from ulterior.cli.routes import is_map
 from ulterior.cli.terminal import check_out, print_json, print_text
 from ulterior.core.errors import InputError
 from ulterior.core.formats import format_to_write
