@@ -237,10 +237,10 @@ def backward_solve(
 
 @lean_kernel
 def dot_pairs(reach: Numbers, row_at: Ints, n_shared: Ints, totals: Numbers) -> None:
-    """Set each pair's total: the solves at `row_at[:, pair]`, multiplied where they overlap."""
+    """Set each pair's total: the solves at `row_at[pair]`, multiplied where they overlap."""
     for pair, count in enumerate(n_shared):
-        from_origin = window(reach, row_at[ORIGIN, pair], 1, count)
-        totals[pair] = dot(from_origin, 0, window(reach, row_at[DESTINATION, pair], 1, count), 0)
+        from_origin = window(reach, row_at[pair, ORIGIN], 1, count)
+        totals[pair] = dot(from_origin, 0, window(reach, row_at[pair, DESTINATION], 1, count), 0)
 
 
 @lean_kernel

@@ -25,6 +25,7 @@ _NUMBERS_IN_A_BATCH = 40_000_000
 _NUMBERS_IN_A_SHEET, _FEWEST_IN_A_SHEET = 50_000, 128  # A sheet should stay in a core's cache.
 _LEAST_SHARED_WORK, _WORK_FOR_MEETING = 1e7, 12
 _NUMBERS_IN_FULL_ROWS, _FEWEST_ROWS, _MOST_ROWS, _BATCHES_AT_ONCE = 1_000_000, 4, 128, 16
+_PAIRS_IN_A_PART = 20_000
 _SIDES = ORIGIN, DESTINATION
 
 
@@ -219,7 +220,9 @@ class TreeSolves:
         for_a_row = sizes * (3.0 * self._widths + WORK_FOR_ENTRY)
         layouts = (sheet.layout for batch in self._batches for sheet in batch.sheets)
         solving = sum((at.end_row - at.first_row) @ for_a_row[at.supernodes] for at in layouts)
-        meeting = sum(batch.n_shared.sum() for batch in self._batches) * _WORK_FOR_MEETING
+        meeting = (
+            sum(batch.n_shared.sum(dtype=float) for batch in self._batches) * _WORK_FOR_MEETING
+        )
         adjoint = np.sum(sizes**2 * (2.0 * self._widths + WORK_FOR_ENTRY))
         return float(solving + meeting + adjoint)
 
@@ -231,7 +234,8 @@ class TreeSolves:
         for batch in self._batches:
             list(each(partial(self._forward, factors), batch.sheets))
             totals = np.empty(len(batch.pairs), factors.kind)
-            elimination.dot_pairs(self._memory, batch.row_at, batch.n_shared, totals)
+            firsts = range(0, len(totals), _PAIRS_IN_A_PART)
+            list(each(partial(self._meet, batch, totals), firsts))
             logs[batch.pairs] = factors.checked_logs(totals)
             if counts is not None:
                 seeds = counts[batch.pairs].astype(factors.kind)
@@ -246,6 +250,10 @@ class TreeSolves:
         reach.put(sheet.ones, 1)
         scratch = elimination.scratch_for(tree, factors.kind, len(reach))
         elimination.forward_solve(tree, factors.values, sheet.side, sheet.layout, reach, scratch)
+
+    def _meet(self, batch: _Batch, totals: Numbers, first: int) -> None:
+        part = slice(first, first + _PAIRS_IN_A_PART)
+        elimination.dot_pairs(self._memory, batch.row_at[part], batch.n_shared[part], totals[part])
 
     def _backward(
         self, factors: Factors, totals: Numbers, counts: Numbers, sheets: list[_Sheet]
@@ -263,7 +271,7 @@ class TreeSolves:
     def _batch(self, pairs: Ints) -> _Batch:
         plan, ends = self._plan, self._ends.take(pairs, axis=1)
         n_shared = _shared_columns(plan.tree.parent, self._end_column, *plan.supernode_of[ends])
-        row_at, placed, size = np.empty(ends.shape, np.int64), [], 0
+        row_at, placed, size = np.empty(ends.shape, np.int32), [], 0
         for side in _SIDES:
             distinct, row = np.unique(ends[side], return_inverse=True)
             layouts = self._layouts(distinct)
@@ -280,9 +288,9 @@ class TreeSolves:
         def with_meetings(sheet: _Sheet) -> _Sheet:
             own, side = sheet.meetings, sheet.side
             columns = own, row_at[side, own] - sheet.start, row_at[1 - side, own], n_shared[own]
-            return sheet._replace(meetings=np.column_stack(columns))
+            return sheet._replace(meetings=np.stack(columns, axis=1, dtype=np.int32))
 
-        return _Batch(pairs, row_at, n_shared, list(map(with_meetings, placed)), size)
+        return _Batch(pairs, row_at.T.copy(), n_shared, list(map(with_meetings, placed)), size)
 
     def _layouts(self, states: Ints) -> list[Layout]:
         """Return the layout of each sheet, for solves from `states`, which are in order."""
@@ -313,7 +321,7 @@ def _split(pairs: Ints, states: Ints, most: int) -> Iterator[Ints]:
 @kernel
 def _shared_columns(parent: Ints, end_column: Ints, origins: Ints, destinations: Ints) -> Ints:
     """Return how many states the common ancestors of each pair of supernodes hold."""
-    counts = np.full(len(origins), 0)
+    counts = np.zeros(len(origins), np.int32)
     for pair in range(len(origins)):
         low, high = origins[pair], destinations[pair]
         while low != high and low >= 0:

@@ -140,12 +140,13 @@ class SightedLikelihood(RouteLikelihood):
     """An `Objective`, which need not be concave. Its `journeys` are the trips' possible ends.
 
     The weights may be followed by the observer's parameters, which are otherwise those `held`.
-    Nothing is known to be `earned`.
+    Nothing is known to be `earned`. `shut` is −inf for the ends that no route joins, and else 0.
     """
 
     observer: Observer
     trellis: Trellis
     crossings: Crossings
+    shut: Floats
     held: Floats
 
     @classmethod
@@ -158,12 +159,18 @@ class SightedLikelihood(RouteLikelihood):
             matrices = FeatureMatrices(matrices.links, turns)
         ends = end_options(observer.trip_start, observer.option_start)
         journeys = Journeys(network, matrices, Ends(observer.origin), *observer.links[ends])
-        states, n_paces = observer.links.astype(np.int32), int(observer.paces.max()) + 1
-        states[ends[0]] = journeys.starts
+        graph, states, n_paces = journeys.graph, observer.links, int(observer.paces.max()) + 1
+        if observer.origin == "node":
+            states = states.copy()
+            states[ends[0]] = journeys.starts
         if n_paces > 1:
             sizes = np.diff(observer.option_start[observer.trip_start])
-            states += np.repeat(observer.paces * journeys.graph.n_states, sizes)
+            states = states + np.repeat(observer.paces * graph.n_states, sizes)
         trellis, pairs = Trellis.of(observer.trip_start, observer.option_start, states)
+        joined = are_joined(graph, journeys.starts, journeys.goals)
+        if not joined.all():  # As in `Crossings`. Those journeys stay where they are instead.
+            goals = np.where(joined, journeys.goals, journeys.starts)
+            journeys = journeys.between(journeys.starts, goals)
         n_weights = journeys.design.shape[1]
         return cls(
             journeys,
@@ -173,7 +180,8 @@ class SightedLikelihood(RouteLikelihood):
             features.offsets is not None or n_weights > MOST_WEIGHTS_FOR_MATRIX,
             observer=observer,
             trellis=trellis,
-            crossings=Crossings(journeys.graph, pairs, n_paces),
+            crossings=Crossings(graph, pairs, n_paces),
+            shut=np.where(joined, 0, -np.inf),
             held=observer.start,
         )
 
@@ -275,9 +283,7 @@ class SightedLikelihood(RouteLikelihood):
             self.trellis.end_start,
             self._trip_of_end,
         )
-        in_likelihood, in_prior = self.observer.end_logs
-        shut = np.where(np.isfinite(values), 0, -np.inf)
-        values = np.where(np.isfinite(values), values, 0)
+        (in_likelihood, in_prior), shut = self.observer.end_logs, self.shut
         prior = chances.power * values + in_prior + shut
         top = np.maximum(np.maximum.reduceat(prior, start[:-1]), np.finfo(float).min)
         prior = np.exp(prior - top[trip])
