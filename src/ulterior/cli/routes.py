@@ -151,6 +151,14 @@ def fit(
     deliver(ul.routes.fit(observed, listed(features), **chosen), json, out)
 
 
+app.command(
+    "ulterior.cli.traces:match",
+    name="match",
+    help="Find the most likely route of each GPS trace.",
+    sort_key=0.5,
+)
+
+
 @app.command(sort_key=1)
 def score(
     fit: Saved,

@@ -9,7 +9,7 @@ from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.progress import report
-from ulterior.core.types import Floats
+from ulterior.core.types import Floats, Ints
 from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.estimation import quietly
 from ulterior.estimate.inference import ErrorKind
@@ -23,7 +23,7 @@ from ulterior.routes.traces.spacing import corrected, to_simulate, traces_like
 from ulterior.routes.traces.traces import Traces
 from ulterior.routes.trips import Trips
 
-_STEPS_TO_REFIT = 4
+_STEPS, _TRIAL, _DAMPING = 3, 0.3, 0.75
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -89,7 +89,7 @@ class TraceSpecification(SightedSpecification):
         if self.features.offsets:
             return None
         with quietly():
-            rough = self._plain("none").fit(self._matched(seen))
+            rough = self.plain("none").fit(self._matched(seen))
         return None if rough.unbounded or not rough.converged else rough.weights
 
     def fit(
@@ -103,39 +103,65 @@ class TraceSpecification(SightedSpecification):
         fit, likelihood, information = self.maximised(trips, guess, checkpoint, ray)
         if not (information and fit.converged) or fit.is_fixed.all():
             return fit
-        report("Simulating traces, to correct for their spacing")
-        chosen, generator = to_simulate(fit.seen), np.random.default_rng(0)
-        reached = np.cumsum(likelihood.shares(fit.weights, by_option=False)[1].ends)
-        drawn = np.searchsorted(reached, chosen + generator.uniform(1e-6, 1 - 1e-6, len(chosen)))
-        ends = likelihood.journeys.origins[drawn], likelihood.journeys.destinations[drawn]
+        shares = likelihood.shares(fit.weights, by_option=False)[1].ends
+        ends = np.array([likelihood.journeys.origins, likelihood.journeys.destinations])
         del likelihood  # To make room for another.
-        routes = fit.model.sample(*fit.network.links.values[np.array(ends)], seed=generator)
-        paces = fit.seen.paces._replace(of_trace=fit.seen.paces.of_trace[chosen])
-        n_fixes = np.diff(fit.seen.start)[chosen]
-        traces = traces_like(routes, n_fixes, paces, fit.seen.noise, generator)
-        with quietly():
-            seen = self._refitted(fit, self.prepared(traces, fit), information[0])
-            found, bias = corrected(fit, seen, self._plain("hessian").fit(routes, fit.weights))
+        rehearsal = _Rehearsal(fit, ends, np.cumsum(shares), information[0])
+        # The bias is that of the true weights, so a small trial first finds roughly where they are.
+        bias = corrected(fit, *rehearsal.run(fit.weights, _TRIAL))[1]
+        found, bias = corrected(fit, *rehearsal.run(fit.weights - _DAMPING * bias, 1.0))
         return replace(fit.checked(found).with_parameters(found.weights), bias=bias)
 
-    def _refitted(self, fit: SightedFit, fixes: Fixes, information: Curvature) -> Estimate:
-        """Return the estimate for simulated fixes. The fit's own Hessian saves finding theirs."""
-        conditioning, share = fit.conditioning(), len(fixes) / fit.seen.weights.sum()
-        whole = SightedLikelihood.seen(fixes, Receivers(fixes), self.features)
-        objective = _Steered(
-            whole.conditioned(conditioning), Curvature(*(share * of for of in information))
-        )
-        start = np.append(conditioning.inward(fit.weights), fit.observer_parameters)
-        chosen = replace(self, errors="hessian", cluster=None, max_iterations=_STEPS_TO_REFIT)
-        return conditioning.restored(chosen.jointly(objective, start, whole.observer.penalties)[0])
-
-    def _plain(self, errors: ErrorKind) -> Specification:
+    def plain(self, errors: ErrorKind) -> Specification:
+        """Return the same model, for whole routes."""
         return Specification(self.features, self.ends, fixed=self.fixed, l2=self.l2, errors=errors)
 
     @staticmethod
     def _matched(fixes: Fixes) -> Trips:
         routes = fixes.routes.weighted(fixes.weights, fixes.weight_kind)
         return replace(routes, columns=fixes.columns, reading=fixes.reading | {"gps": True})
+
+
+@dataclass(frozen=True)
+class _Rehearsal:
+    """Simulates traces like a fit's, and fits them; see `spacing`.
+
+    Attributes:
+        ends, reached: The traces' possible first and last links, and their cumulative probability.
+        information: The fit's own, which saves finding that of the simulated traces.
+    """
+
+    fit: Any
+    ends: Ints
+    reached: Floats
+    information: Curvature
+    generator: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+
+    def run(self, weights: Floats, size: float) -> tuple[Estimate, Estimate]:
+        """Return the estimates from some simulated fixes, and from the routes that gave them."""
+        report("Simulating traces, to correct for their spacing")
+        fit, fixes, generator = self.fit, self.fit.seen, self.generator
+        chosen = to_simulate(fixes, size)
+        drawn = np.searchsorted(
+            self.reached, chosen + generator.uniform(1e-6, 1 - 1e-6, len(chosen))
+        )
+        ends = fit.network.links.values[self.ends[:, drawn]]
+        routes = replace(fit.model, weights=weights).sample(*ends, seed=generator)
+        paces = fixes.paces._replace(of_trace=fixes.paces.of_trace[chosen])
+        traces = traces_like(routes, np.diff(fixes.start)[chosen], paces, fixes.noise, generator)
+        with quietly():
+            whole = fit.specification.plain("hessian").fit(routes, weights)
+            return self._fitted(fit.specification.prepared(traces, fit)), whole
+
+    def _fitted(self, fixes: Fixes) -> Estimate:
+        fit, conditioning = self.fit, self.fit.conditioning()
+        whole = SightedLikelihood.seen(fixes, Receivers(fixes), fit.model.features)
+        share = len(fixes) / fit.seen.weights.sum()
+        curvature = Curvature(*(share * part for part in self.information))
+        objective = _Steered(whole.conditioned(conditioning), curvature)
+        start = np.append(conditioning.inward(fit.weights), fit.observer_parameters)
+        brief = replace(fit.specification, errors="hessian", cluster=None, max_iterations=_STEPS)
+        return conditioning.restored(brief.jointly(objective, start, whole.observer.penalties)[0])
 
 
 @dataclass(frozen=True)
@@ -148,4 +174,4 @@ class _Steered:
     def at(self, weights: Floats) -> Point | None:
         point = self.objective.at(weights)
         known: dict[str, Any] = dict.fromkeys(["curvature", "information"], lambda: self.curvature)
-        return point and point._replace(**known, curvature_cost=_STEPS_TO_REFIT + 1)
+        return point and point._replace(**known, curvature_cost=_STEPS + 1)

@@ -61,10 +61,10 @@ def _spread(gaps: Floats) -> float:
     return min(float(np.ptp(np.quantile(gaps, [0.25, 0.75])) / _QUARTILES / gaps.mean()), 1.0)
 
 
-def to_simulate(traces: Traces) -> Ints:
+def to_simulate(traces: Traces, size: float) -> Ints:
     """Return which traces to imitate, as often as each weighs: many times over, if they are few."""
     copies = np.clip(_FIXES_TO_SIMULATE / len(traces.points), _FEWEST_COPIES, _MOST_COPIES)
-    count, reached = int(np.ceil(copies * len(traces))), np.cumsum(traces.weights)
+    count, reached = int(np.ceil(size * copies * len(traces))), np.cumsum(traces.weights)
     return np.asarray(np.searchsorted(reached, (np.arange(count) + 0.5) * reached[-1] / count))
 
 
