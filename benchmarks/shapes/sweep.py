@@ -6,13 +6,20 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from benchmarks.shapes import acting, maps, models, panels, steps, trips
+from benchmarks.shapes import acting, counterfactuals, maps, models, panels, steps, trips
 from benchmarks.shapes.clock import Clock
 
 SIZES = 0.1, 1, 10
 OTHERS = {
     each.__name__: each
-    for each in (trips.city, maps.maps, acting.arms, acting.environments, panels.fleet)
+    for each in (
+        trips.city,
+        maps.maps,
+        acting.arms,
+        acting.environments,
+        panels.fleet,
+        counterfactuals.responses,
+    )
 }
 _TOO_SLOW_TO_GROW = 8.0
 

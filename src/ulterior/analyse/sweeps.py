@@ -79,13 +79,15 @@ def sweep(
     table = {"quantity": np.repeat(quantities, len(values)), along: np.tile(values, len(rows))}
     table |= columns
     leading = leading_in(table, show)
-    figures = table["change" if leading[0] == "welfare" else "after"]
-    first, *_, last = figures[rows_of(table["quantity"], leading[0])]
+    curve = rows_of(table["quantity"], leading[0])
+    has_level = not np.isnan(table["after"][curve]).all()
+    first, *_, last = table["after" if has_level else "change"][curve]
     return Sweep(
         heading=f"What if {name} varies?",
         statement=(
-            f"As {name} goes from {number(values[0])} to {number(values[-1])}, the {leading[0]} "
-            f"goes from {number(first, 4)} to {number(last, 4)}."
+            f"As {name} goes from {number(values[0])} to {number(values[-1])}, the "
+            f"{'change in ' * (not has_level)}{leading[0]} goes from {number(first, 4)} to "
+            f"{number(last, 4)}."
         ),
         about=meaning_of(forecast, changes.get("steps")),
         columns=table,

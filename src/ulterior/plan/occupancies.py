@@ -133,8 +133,8 @@ class LongRun:
     is, and damps all else, even on a chain that is periodic or in several parts.
 
     Attributes:
-        is_settled: False if the shares still depend on the start after millions of steps, or
-            billions where they are seen to move. They are then the shares at about that time.
+        is_settled: False if any policy's shares still depend on the start after millions of steps,
+            or billions where they are seen to move. They are then the shares at about that time.
     """
 
     def __init__(self) -> None:
@@ -155,7 +155,8 @@ class LongRun:
         if self._leak is None:
             elsewhere = masses * np.random.default_rng(0).random(len(masses))
             gap = np.abs(_averaged(system, elsewhere)[0] - masses).sum()
-            self._leak, self.is_settled = leak, bool(max(change, gap) < _SETTLED)
+            self._leak, change = leak, max(change, gap)
+        self.is_settled &= bool(change < _SETTLED)
         return np.asarray(probabilities * masses[mdp.pairs.states])
 
 

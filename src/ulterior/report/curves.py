@@ -50,7 +50,8 @@ def plot_curves(
             keys[when if len(names) == 1 else worded[name]] = line
     if len(names) > 1:
         keys["before"] = Line2D([], [], color=GREY, linestyle="--")
-    words = {"before": "as fitted", "after": "predicted" if is_sweep else "after the change"}
+    words = {"before": "as fitted", "change": "predicted"}
+    words["after"] = "predicted" if is_sweep else "after the change"
     has_band = np.isfinite(result[low]).any()
     title = f"with {low.removeprefix('low_')}% bands" if has_band else None
     handles, labels = list(keys.values()), [words.get(key, key) for key in keys]
