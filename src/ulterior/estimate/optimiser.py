@@ -236,7 +236,7 @@ class _Search:
         cost = point.curvature_cost
         if self._has_matrix and self._age >= (cost if stale else 6 + 3 * cost):
             # Where the model fits badly, the cheap curvature is wrong however fresh it is.
-            self._renew(self._exact or (stale and len(self._trace) >= _STEPS_BEFORE_EXACT))
+            self._renew(self._exact or (bool(stale) and len(self._trace) >= _STEPS_BEFORE_EXACT))
 
     def _leave_saddle(self) -> bool:
         """Step uphill from a stationary point that is no maximum, if this is one."""

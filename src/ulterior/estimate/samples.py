@@ -13,7 +13,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.conditioning import Conditioning
 from ulterior.estimate.joint import Nuisance
-from ulterior.estimate.objective import Curvature, Objective, Scores, finite_at
+from ulterior.estimate.objective import Objective, Point, Scores
 from ulterior.model.labels import LabelColumn, Labels
 
 _TIE = 1 - 1e-9
@@ -63,12 +63,9 @@ class Sample(ABC):
         """Return it with each observation's weight multiplied, to count what a fit expects."""
         return replace(self, units=replace(self.units, weights=self.weights * factors))
 
-    def differentiated(
-        self, at: Floats, within: Floats, shares: Floats, exact: bool
-    ) -> tuple[Curvature, Floats]:
-        """Return the curvature of `objective(within × shares)`, and `gradients(at, within)`."""
-        point = finite_at(self.objective(within * shares), at)
-        return point.information() if exact else point.curvature(), self.gradients(at, within)
+    def gradients_beside(self, point: Point, weights: Floats) -> Floats:
+        """Return `gradients` at a point of one of its objectives, whose curvature may have them."""
+        return self.gradients(point.weights, weights)
 
     def alternatives(self) -> "tuple[Ints, Floats] | None":
         """If each observation is a plain logit, return the options that it passed over.
@@ -78,7 +75,7 @@ class Sample(ABC):
         return None
 
     def expanded(self, at: Floats) -> "Expansion | None":
-        """Return each observation's log-probability to second order, where that saves work."""
+        """Return each observation's log-probability with its derivatives, if that saves work."""
         return None
 
     def rivals(self, seen: "Sample", training: Floats, wanted: Floats) -> "list[Predictions]":
@@ -247,12 +244,13 @@ class Units:
 
 
 class Expansion(NamedTuple):
-    """Log-probabilities at some weights, with their gradients (n, d) and Hessians (n, d, d)."""
+    """Log-probabilities at some weights, with their derivatives: the third in each weight alone."""
 
     at: Floats
     logs: Floats
     gradients: Floats
     hessians: Floats
+    thirds: Floats
 
 
 class Predictions(NamedTuple):

@@ -24,7 +24,7 @@ from ulterior.routes.trips import Ends, Trips
 # Steps for differences, as a change in a typical trip's reward. A central difference is then right
 # to about eight figures, and a one-sided one to five.
 _CENTRAL_STEP, _ONE_SIDED_STEP = 1e-4, 1e-5
-_STEP_TO_EXPAND = 1e-3  # Second differences lose twice as many figures to rounding.
+_STEP_TO_EXPAND = 2e-3  # Third differences lose three times as many figures to rounding.
 _ROUNDING = 1e-13
 
 _COSTS_TO_TRY = 0.25 * 2 ** np.arange(7)
@@ -121,24 +121,34 @@ class RouteLikelihood:
         """Return each feature's expected total."""
         return np.asarray(self._values_and_flows(weights)[1] @ self.design)
 
-    def expanded(self, weights: Floats) -> Expansion | None:
-        """Return each trip's log-probability to second order, from differences of values alone."""
-        sizes = np.sqrt(self.counts @ self.earned.power(2) / self.counts.sum())
-        steps = _STEP_TO_EXPAND / np.where(sizes > 0, sizes, 1)
-        moves, hessians = np.diag(steps), np.empty((len(self.counts), *steps.shape * 2))
+    def spreads(self, weights: Floats) -> Floats:
+        """Return about how much each feature varies among a trip's routes."""
+        return self._scales(self._values_and_flows(weights)[1])
+
+    def expanded(self, weights: Floats, spreads: Floats) -> Expansion | None:
+        """Return each trip's log-probability and its derivatives, from differences of values."""
+        steps = _STEP_TO_EXPAND / spreads
+        moves, bends = np.diag(steps), np.empty((len(self.counts), len(steps), len(steps)))
         try:
             here = self._values(weights)
-            up, down = (np.array([self._values(weights + m) for m in s * moves]) for s in (1, -1))
-            for i, j in zip(*np.tril_indices(len(steps)), strict=True):
-                if i == j:
-                    bend = up[i] + down[i] - 2 * here
-                else:
-                    bend = self._values(weights + moves[i] + moves[j]) - up[i] - up[j] + here
-                hessians[:, i, j] = hessians[:, j, i] = -bend / (steps[i] * steps[j])
+            up, down, far = (
+                np.array([self._values(weights + move) - here for move in times * moves])
+                for times in (1, -1, -2)
+            )
+            for i, j in zip(*np.tril_indices(len(steps), -1), strict=True):
+                both = self._values(weights - moves[i] - moves[j]) - here
+                bends[:, i, j] = bends[:, j, i] = both - down[i] - down[j]
         except DivergenceError:
             return None
-        gradients = self.earned.toarray() - (up - down).T / (2 * steps)
-        return Expansion(weights, self.earned @ weights - here, gradients, hessians)
+        np.einsum("nii->in", bends)[:] = up + down
+        thirds = (up + 3 * down - far).T
+        return Expansion(
+            weights,
+            self.earned @ weights - here,
+            self.earned.toarray() - ((up - down).T / 2 - thirds / 6) / steps,
+            -bends / np.outer(steps, steps),
+            -thirds / steps**3,
+        )
 
     def _values(self, weights: Floats) -> Floats:
         return self.journeys.of_trips(self.journeys.values(self.rewards(weights)))[0]

@@ -8,7 +8,7 @@ import numpy as np
 
 from ulterior.core.arrays import grouped, members, offsets_of, segment_of
 from ulterior.core.types import Floats, Ints
-from ulterior.estimate.objective import Curvature, finite_at
+from ulterior.estimate.objective import Point, finite_at
 from ulterior.estimate.samples import Choices, Expansion, Sample
 from ulterior.model.labels import LabelColumn
 from ulterior.routes.likelihood import RouteLikelihood
@@ -33,9 +33,7 @@ class TripSample(Sample):
         return self._whole.log_probabilities(at)
 
     def gradients(self, at: Floats, weights: Floats) -> Floats:
-        scores = finite_at(self._whole, at).scores
-        assert scores is not None
-        return self.units.totals(weights[:, None] * scores().rows)
+        return self.gradients_beside(finite_at(self._whole, at), weights)
 
     def repeated(self, counts: Floats) -> Trips:
         kind: Any = "sampling" if self.units.sampled else "frequency"
@@ -45,16 +43,18 @@ class TripSample(Sample):
         trips = self.trips.weighted(self.weights * factors, self.trips.weight_kind)
         return replace(super().scaled(factors), trips=trips)
 
-    def differentiated(
-        self, at: Floats, within: Floats, shares: Floats, exact: bool
-    ) -> tuple[Curvature, Floats]:
-        point = finite_at(self.objective(within * shares), at)
-        curvature = point.information() if exact else point.curvature()
-        assert point.scores is not None  # They come from the same differences.
-        return curvature, self.units.totals(within[:, None] * point.scores().rows)
+    def gradients_beside(self, point: Point, weights: Floats) -> Floats:
+        assert point.scores is not None
+        return self.units.totals(weights[:, None] * point.scores().rows)
 
     def expanded(self, at: Floats) -> Expansion | None:
-        return self._whole.expanded(at) if len(at) <= _MOST_WEIGHTS_TO_EXPAND else None
+        if len(at) > _MOST_WEIGHTS_TO_EXPAND:
+            return None
+        return self._whole.expanded(at, self._spreads)
+
+    @cached_property
+    def _spreads(self) -> Floats:
+        return self._whole.spreads(self.conditioning.inward(self.model.weights))
 
     def column(self, name: str) -> LabelColumn:
         return self.trips.groups(name)

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 from scipy.linalg import block_diag
-from scipy.special import log_softmax, softmax
+from scipy.special import log_softmax, logsumexp, softmax
 
-from ulterior.analyse.populations.expansions import QuadraticSample
+from ulterior.analyse.populations.expansions import StandIn
 from ulterior.analyse.populations.mixture import (
     SHARE_OF_KNOWN,
     Components,
@@ -39,8 +39,8 @@ from ulterior.model.labels import Labels
 
 _STARTS = 4
 _MOST_STEPS_FROM_A_START = 7
-_MOST_EXPANSIONS, _MOST_HALVINGS = 30, 10
-_LITTLE_GAIN = 1e-4
+_MOST_ROUNDS, _STEPS_TO_TRY = 8, (16, 6, 2)
+_CLOSE_ENOUGH, _LITTLE_GAIN = 1e-4, 1e-2
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -161,14 +161,10 @@ class _Search:
 
     def fit(self, starts: int, seed: Seed) -> ClassFit:
         own = self.sample.conditioning.inward(tamed_weights(self.pooled, self.sample))
-        stand_in, tried = QuadraticSample.of(self.sample, own), list[Estimate]()
-        for split in self._splits(stand_in or self.sample, own, starts, seed):
-            report("Finding classes", f"start {len(tried) + 1} of {starts}")
-            tried.append(self._short_ascent(stand_in or self.sample, own, split))
-        best = max(tried, key=lambda found: found.trace[-1]).weights
-        if stand_in:
-            best = self._refined(own, tried)
-        found = self.finished(best)
+        found = self._quickly(own, starts, seed)
+        if found is None:
+            tried = self._ascents(self.sample, own, starts, seed)
+            found = self.finished(max(tried, key=lambda each: each.trace[-1]).weights)
         shares = np.exp(self.components(found.weights).log_shares)
         order = np.argsort(-shares, kind="stable")
         posterior = softmax(self.mixture(self.sample).joint_logs(found.parameters), axis=0)
@@ -180,6 +176,46 @@ class _Search:
             shares=shares[order],
             membership=_membership(self.sample.units, posterior[order].T),
         )
+
+    def _ascents(self, sample: Sample, own: Floats, starts: int, seed: Seed) -> Iterator[Estimate]:
+        for done, split in enumerate(self._splits(sample, own, starts, seed)):
+            report("Finding classes", f"start {done + 1} of {starts}")
+            yield self._short_ascent(sample, own, split)
+
+    def _quickly(self, own: Floats, starts: int, seed: Seed) -> Estimate | None:
+        """Try the starts on a stand-in. It holds only near the pooled weights, so return None if
+        the classes are far enough apart for BIC to prefer them.
+        """
+        if (stand_in := StandIn.of(self.sample, own)) is None:
+            return None
+        ends = [found.weights for found in self._ascents(stand_in, own, starts, seed)]
+        gains = list(map(self._gain, ends))
+        if not -np.inf < max(gains) < 1:
+            return None
+        found = self.finished(self._refined(stand_in, ends[np.argmax(gains)], max(gains)))
+        return found if self._gain(found.weights) < 1 else None
+
+    def _refined(self, first: StandIn, at: Floats, gain: float) -> Floats:
+        """Climb on stand-ins, made afresh wherever a class has gone. Mixtures take many steps."""
+        near: list[Any] = [first] * len(self.stack.index)
+        for done in range(_MOST_ROUNDS):
+            report("Finding classes", f"round {done + 1}")
+            shares = np.exp(self.components(at).log_shares)
+            for k, own in enumerate(at[self.stack.index]):
+                if shares[k] * near[k].error_at(own) > _CLOSE_ENOUGH:
+                    near[k] = StandIn.of(self.sample, own) or near[k]
+            for steps in _STEPS_TO_TRY:
+                with quietly():
+                    rough = replace(self.chosen, errors="none", max_iterations=steps)
+                    found = estimate(self.mixture(*near), self.names, at, rough)
+                if (reached := self._gain(found.weights)) > gain:
+                    break
+            else:
+                break
+            at, gain = found.weights, reached
+            if np.ptp(found.trace) < _LITTLE_GAIN:
+                break
+        return at
 
     def finished(self, start: Floats) -> Estimate:
         return fit_mixture(self.mixture(self.sample), self.sample, self.names, start, self.chosen)
@@ -220,34 +256,13 @@ class _Search:
             )
             return estimate(steered, self.names, start, rough)
 
-    def _refined(self, own: Floats, tried: list[Estimate]) -> Floats:
-        """Go on from starts that were found on an expansion, by expanding where each class is."""
-        alike = np.append(own[self.stack.origin], np.zeros(len(self.stack.index) - 1))
-        reached = [self._toward(alike, -np.inf, found.weights) for found in tried]
-        at, value = max(reached, key=lambda each: each[1])
-        rough = replace(self.chosen, errors="none", max_iterations=100)
-        for done in range(_MOST_EXPANSIONS):
-            report("Finding classes", f"step {done + 1}")
-            near: Any = [QuadraticSample.of(self.sample, each) for each in at[self.stack.index]]
-            if not all(near):
-                break
-            with quietly():
-                found = estimate(self.mixture(*near), self.names, at, rough)
-            if found.trace[-1] - found.trace[0] < _LITTLE_GAIN:
-                return self._toward(at, value - 1e-6, found.weights)[0]
-            at, value = self._toward(at, value, found.weights)
-        return at
-
-    def _toward(self, at: Floats, value: float, goal: Floats) -> tuple[Floats, float]:
-        """Return the goal, or a nearer point if the true likelihood is no better there."""
-        mixture, factors = self.mixture(self.sample), self.sample.units.factors
-        for _ in range(_MOST_HALVINGS):
-            if (joint := mixture.joint_logs(goal)) is not None:
-                reached = factors @ np.logaddexp.reduce(joint) - self.chosen.l2 @ goal**2 / 2
-                if reached > value:
-                    return goal, float(reached)
-            goal = (at + goal) / 2
-        return at, value
+    def _gain(self, at: Floats) -> float:
+        """Return the true log-likelihood over the pooled fit's, in units of BIC's price for it."""
+        if (joint := self.mixture(self.sample).joint_logs(at)) is None:
+            return -np.inf
+        units, n_more = self.sample.units, len(at) - len(self.pooled.names)
+        gain = units.factors @ logsumexp(joint, axis=0) - self.pooled.log_likelihood
+        return float(2 * gain / units.overstatement / (n_more * np.log(units.copies.sum())))
 
     def _reordered(self, order: Ints, at: Floats) -> Floats:
         """Return the same mixture with its classes in this order, for a vector or each column."""

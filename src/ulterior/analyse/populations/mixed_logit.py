@@ -330,9 +330,8 @@ class _Search:
         """Spreads are guessed from how much more people's gradients vary than chance explains."""
         sample, tastes, units = self.sample, self.tastes, self.sample.units
         centre = sample.conditioning.inward(tamed_weights(self.pooled, sample))
-        known, pulls = sample.differentiated(
-            centre, units.within, units.factors[units.codes], False
-        )
+        known = (point := finite_at(sample.objective(), centre)).curvature()
+        pulls = sample.gradients_beside(point, units.within)
         usual = np.maximum(whole(known).diagonal() / units.factors.sum(), 1e-12)
         excess = np.maximum(np.average(pulls**2, 0, units.factors) - usual, 0.1 * usual)
         spreads, sizes = (np.sqrt(excess) / usual)[tastes.random], np.abs(centre[tastes.random])

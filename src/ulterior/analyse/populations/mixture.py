@@ -97,7 +97,7 @@ class Mixture:
     """An `Objective` in `size` parameters, and then any that all share: counted transitions.
 
     Attributes:
-        samples: The observations, for each component; or once, for all.
+        samples: The observations: once for all the components, or a stand-in for each.
         may_diverge: Whether a component whose sums diverge is allowed. It explains nobody, which
             is the limit of its likelihood as they are about to.
     """
@@ -111,23 +111,24 @@ class Mixture:
     def units(self) -> Units:
         return self.samples[0].units
 
-    def _each(
-        self, at: Floats, chosen: Bools | None = None
-    ) -> Iterator[tuple[int, Sample, Floats]]:
-        """Yield each chosen component's number, its sample and its parameters."""
+    def _sample(self, k: int) -> Sample:
+        return self.samples[k % len(self.samples)]
+
+    def _each(self, at: Floats, chosen: Bools | None = None) -> Iterator[tuple[int, Floats]]:
+        """Yield each chosen component's number and its parameters."""
         weights = self.components(at[: self.size]).weights
         for k in range(len(weights)) if chosen is None else np.flatnonzero(chosen).tolist():
             if len(weights) > _MANY:
                 report("Solving for each draw", fraction=k / len(weights))
-            yield k, self.samples[k % len(self.samples)], np.append(weights[k], at[self.size :])
+            yield k, np.append(weights[k], at[self.size :])
 
     def joint_logs(self, at: Floats) -> Floats | None:
         """Return the log-probability of each component together with each unit's choices."""
         units, log_shares = self.units, self.components(at[: self.size]).log_shares
         require_memory(32.0 * len(units) * len(log_shares), "This mixture", "Use fewer draws.")
         joint = np.full((len(log_shares), len(units)), -np.inf)
-        for k, sample, own in self._each(at):
-            if (logs := sample.log_probabilities(own)) is not None:
+        for k, own in self._each(at):
+            if (logs := self._sample(k).log_probabilities(own)) is not None:
                 joint[k] = log_shares[k] + units.totals(units.within * logs)
         converges = joint[:, 0] > -np.inf
         return joint if (converges.any() if self.may_diverge else converges.all()) else None
@@ -141,10 +142,17 @@ class Mixture:
         units, parts = self.units, self.components(weights[: self.size])
         posterior, live = np.maximum(softmax(joint, axis=0), _LEAST_SHARE), joint[:, 0] > -np.inf
         pulls = np.zeros((len(joint), parts.weights.shape[1] + len(weights) - self.size))
-        for k, sample, own in self._each(weights, live):
-            if not (point := sample.objective(units.weights * posterior[k, units.codes]).at(own)):
+        kept: dict[int, Point] = {}
+
+        def part(k: int, own: Floats) -> Point | None:
+            counts = units.weights * posterior[k, units.codes]
+            return kept.get(k) or self._sample(k).objective(counts).at(own)
+
+        for k, own in self._each(weights, live):
+            if (point := part(k, own)) is None:
                 return None
             pulls[k] = point.gradient
+            kept |= {k: point} if len(joint) <= _MANY else {}  # A point may hold much memory.
         pulls, shared = np.hsplit(pulls, [parts.weights.shape[1]])
         sizes = posterior @ units.factors
         gradient = (pulls[:, parts.rows] * parts.slopes).sum(axis=0) + sizes @ parts.share_slopes
@@ -154,7 +162,7 @@ class Mixture:
             float(units.factors @ logsumexp(joint, axis=0)),
             np.append(gradient, shared.sum(axis=0)),
             units,
-            cache(partial(self._derivatives, weights, posterior, live, bend)),
+            cache(partial(self._derivatives, weights, posterior, live, part, bend)),
             curvature_cost=2.0,
         )
 
@@ -163,24 +171,23 @@ class Mixture:
         at: Floats,
         posterior: Floats,
         live: Bools,
+        part: Callable[[int, Floats], Any],
         bend: Callable[[], Floats],
         exact: bool | None,
     ) -> Derivatives:
         units, parts = self.units, self.components(at)
         means, squares = np.zeros((len(units), self.size)), bend()
         known = Curvature(np.zeros_like(squares), np.zeros(self.size))
-        for k, sample, own in self._each(at, live):
+        for k, own in self._each(at, live):
             chances, slopes, odds = posterior[k], parts.slopes[k], parts.share_slopes[k]
+            point = part(k, own)
             of_shares = chances @ units.factors * np.outer(odds, odds)
-            if exact is None:
-                pulls = sample.gradients(own, units.within)
-            else:
-                counts = (units.factors * chances)[units.codes]
-                curvature, pulls = sample.differentiated(own, units.within, counts, exact)
+            if exact is not None:
+                curvature = point.information() if exact else point.curvature()
                 matrix = whole(curvature)[np.ix_(parts.rows, parts.rows)]
                 known.matrix[:] += matrix * np.outer(slopes, slopes) + of_shares
                 known.noise[:] += curvature.noise[parts.rows] * slopes**2
-            rows = pulls[:, parts.rows] * slopes + odds
+            rows = self._sample(k).gradients_beside(point, units.within)[:, parts.rows] * slopes + odds
             means += chances[:, None] * rows
             squares += rows.T @ ((units.factors * chances)[:, None] * rows) + of_shares
         return Derivatives(means, known, squares - means.T @ (units.factors[:, None] * means))
