@@ -35,8 +35,8 @@ from ulterior.routes.traces.lattice import (
     sum_routes,
 )
 
-UNUSED, LEAVING, OVERRUN = 10.0, 20.0, 0.05
-"""The cost of a fix that is left out, of leaving the map, and of a metre too many for the time."""
+UNUSED, LEAVING, OVERRUN = 10.0, 20.0, 20.0
+"""The cost of a fix left out, of leaving the map, and of going twice as far as time allowed."""
 
 DETOUR = 2.0
 """A metre that no route accounts for costs as much as this many."""
@@ -115,6 +115,7 @@ class _Step(NamedTuple):
     Attributes:
         rate: λ.
         extra, most: The cost of the fixes that are passed over, and the metres there is time for.
+        fine: The cost of each metre beyond those.
         misfit: The least of this fix's.
         floor, scale: A cost falls in the bucket (cost − floor) × scale.
     """
@@ -126,6 +127,7 @@ class _Step(NamedTuple):
     rate: float
     extra: float
     most: float
+    fine: float
     misfit: float
     beam: float
     floor: float
@@ -226,10 +228,13 @@ def _place_fix(
         apart = math.sqrt(square_apart(fixes.points, source, fix))
         if search.best[source] != NONE:
             floor = nodes[search.best[source]]["cost"] + extra + misfit
-            floor += _least_ahead(roads, rate, apart, -most)
+            fine = OVERRUN / most
+            floor += (roads.least_rate + rate) * apart + fine * max(apart - most, 0)
             if floor <= limit:
                 scale = min(_BUCKETS_IN_A_NAT, (_N_BUCKETS - 1) / (limit - floor))
-                step = _Step(fix, x, y, first_node, rate, extra, most, misfit, beam, floor, scale)
+                step = _Step(
+                    fix, x, y, first_node, rate, extra, most, fine, misfit, beam, floor, scale
+                )
                 limit = _search(roads, fixes, source, step, limit, lattice, search)
         saved = min(apart, fixes.usual[source + 1])
         extra += UNUSED + DETOUR * (roads.mean_rate + rate) * saved
@@ -267,7 +272,7 @@ def _search(
         if same != NONE:
             gone = near.along[same] - along  # Noise alone can take a fix backward.
             total = cost + roads.links[link, RATE] * gone + step.rate * abs(gone)
-            total += (min(gone, 0) / fixes.noise) ** 2 / 4 + OVERRUN * max(gone - step.most, 0)
+            total += (min(gone, 0) / fixes.noise) ** 2 / 4 + step.fine * max(gone - step.most, 0)
             total += fixes.misfits[same]
             if total <= limit:
                 _place(fixes, step.fix, same, at, total, lattice, search)
@@ -313,7 +318,7 @@ def _turn_from(
         if candidate != NONE:
             along = near.along[candidate]
             placing = entry + (roads.links[link, RATE] + step.rate) * along
-            placing += fixes.misfits[candidate] + OVERRUN * max(overrun + along, 0)
+            placing += fixes.misfits[candidate] + step.fine * max(overrun + along, 0)
         key = _key(roads, step, link, entry, overrun)
         if min(key, placing) > limit or is_full(lattice):
             continue
@@ -332,17 +337,12 @@ def _turn_from(
 
 
 @hidden
-def _least_ahead(roads: Roads, rate: float, metres: float, overrun: float) -> float:
-    """Return a floor under the cost of reaching a point that is so many `metres` away."""
-    return (roads.least_rate + rate) * metres + OVERRUN * max(overrun + metres, 0)
-
-
-@hidden
 def _key(roads: Roads, step: _Step, link: int, entry: float, overrun: float) -> float:
     """Return a floor under the cost of placing the fix, after driving the whole of `link`."""
     length = roads.links[link, LENGTH]
     east, north = roads.links[link, HEAD_X] - step.x, roads.links[link, HEAD_Y] - step.y
-    ahead = _least_ahead(roads, step.rate, math.sqrt(east * east + north * north), overrun + length)
+    metres = math.sqrt(east * east + north * north)
+    ahead = (roads.least_rate + step.rate) * metres + step.fine * max(overrun + length + metres, 0)
     return float(entry + (roads.links[link, RATE] + step.rate) * length + ahead + step.misfit)
 
 
