@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.harness import peer_python, run_process
+from benchmarks.harness import PEERS, peer_python, run_process
 from benchmarks.traces.workloads import recall_and_precision
 from ulterior.core.arrays import offsets_of
 from ulterior.core.threads import thread_count
@@ -27,6 +27,25 @@ class Setting(NamedTuple):
     trim: float = 0.0
 
 
+TUNED = {
+    ("Shanghai, real routes", 100): Setting(8, 40, 30, 20, 6),
+    ("Shanghai, real routes", 400): Setting(8, 40, 30, 20, 10),
+    ("Shanghai, real routes", 800): Setting(8, 40, 30, 20, 10),
+    ("Shanghai, simulated routes", 100): Setting(8, 40, 20, 20, 10),
+    ("Shanghai, simulated routes", 400): Setting(8, 40, 20, 20, 10),
+    ("Shanghai, simulated routes", 800): Setting(8, 40, 30, 20, 10),
+    ("Lausanne, real routes", 100): Setting(32, 40, 45, 20, 0.01),
+    ("Lausanne, real routes", 400): Setting(32, 40, 30, 0, 0.01),
+    ("Lausanne, real routes", 800): Setting(16, 40, 45, 0, 0.01),
+    ("Lausanne, simulated routes", 100): Setting(32, 55, 20, 20, 0.01),
+    ("Lausanne, simulated routes", 400): Setting(16, 40, 45, 0, 3),
+    ("Lausanne, simulated routes", 800): Setting(8, 40, 30, 0, 0.01),
+}
+"""What `python -m benchmarks.traces tuning` finds."""
+
+TABLES = PEERS / "fastmm-tables"
+
+
 class Outcome(NamedTuple):
     trips: Trips
     seconds: float
@@ -34,11 +53,15 @@ class Outcome(NamedTuple):
 
 
 def run_fastmm(
-    traces: Traces, settings: Sequence[Setting], reach: float, tables: Path | None = None
+    traces: Traces,
+    settings: Sequence[Setting],
+    reach: float,
+    tables: Path | None = None,
+    repeats: int = 1,
 ) -> list[Outcome]:
     """Match on every core, with a table of distances up to `reach`. Routes have a trace_id.
 
-    The folder `tables` keeps that table for later runs.
+    The folder `tables` keeps that table for later runs. A time is the least of `repeats`.
     """
     python = peer_python("fastmm", "3.12", ["fastmm==0.3.2", "numpy"])
     network, lines = traces.network, metric_lines(traces.network)[0]
@@ -49,7 +72,7 @@ def run_fastmm(
         ends = {"tails": network.tails, "heads": network.heads}
         shapes = {"line_start": lines.start, "line_points": lines.points}
         np.savez(folder / "input.npz", start=traces.start, points=traces.points, **ends, **shapes)
-        arguments = folder, tables or folder, reach, options, thread_count()
+        arguments = folder, tables or folder, reach, options, thread_count(), repeats
         times = run_process([python, script, *arguments]).json
         found = [dict(np.load(folder / f"{number}.npz")) for number in range(len(distinct))]
     numbers, lengths = [distinct.index(setting[:-1]) for setting in settings], lengths_of(lines)
@@ -80,14 +103,21 @@ def reach_for(spacing: float) -> float:
     return 1.8 * spacing + 100
 
 
-def tuned(truth: Trips, traces: Traces, reach: float, tables: Path | None = None) -> Setting:
+def tuned(
+    truth: Trips, traces: Traces, reach: float, tables: Path | None = None, noise: float = 10.0
+) -> Setting:
     """Return the setting with the best sum of recall and precision on these traces."""
 
+    def sized(*metres: float) -> list[float]:
+        return [each * noise / 10 for each in metres]
+
     def best(*choices: Sequence[float]) -> Setting:
-        settings = [Setting(*each) for each in itertools.product(*choices, (0, 0.01, 3, 6, 10, 20))]
+        settings = [
+            Setting(*each) for each in itertools.product(*choices, sized(0, 0.01, 3, 6, 10, 20))
+        ]
         outcomes = run_fastmm(traces, settings, reach, tables)
         scores = np.array([sum(recall_and_precision(truth, each.trips)) for each in outcomes])
         return settings[np.flatnonzero(scores >= scores.max() - 2e-4)[0]]  # The quickest of these.
 
-    error = best([32], [50], (10, 15, 20, 30, 45, 70), [0]).gps_error
-    return best((8, 16, 32), (40, 55), [error], (0, 20))
+    error = best([32], sized(50), sized(10, 15, 20, 30, 45, 70), [0]).gps_error
+    return best((8, 16, 32), sized(40, 55), [error], sized(0, 20))

@@ -1,4 +1,4 @@
-"""Runs in fastmm's own environment: `peer_fastmm.py FOLDER TABLES REACH SETTINGS PROCESSES`.
+"""In fastmm's own environment: `peer_fastmm.py FOLDER TABLES REACH SETTINGS PROCESSES RUNS`.
 
 It reads FOLDER/input.npz, and writes each setting's routes beside it. Only the table and the calls
 of `match` are timed: neither the building of its inputs nor the reading of its results is.
@@ -15,7 +15,7 @@ import fastmm
 import numpy as np
 
 folder, tables = map(Path, sys.argv[1:3])
-reach, settings, n_processes = map(json.loads, sys.argv[3:])
+reach, settings, n_processes, n_runs = map(json.loads, sys.argv[3:])
 given = dict(np.load(folder / "input.npz"))
 
 
@@ -55,8 +55,10 @@ context, times = multiprocessing.get_context("fork"), []
 ready = context.Barrier(n_processes)
 with context.Pool(n_processes) as pool:
     for number, setting in enumerate(settings):
-        shares = pool.map(run, [(first, setting) for first in range(n_processes)], 1)
-        times.append(max(seconds for seconds, _ in shares))
+        times.append(np.inf)
+        for _ in range(n_runs):
+            shares = pool.map(run, [(first, setting) for first in range(n_processes)], 1)
+            times[-1] = min(times[-1], max(seconds for seconds, _ in shares))
         pieces = sorted((piece for _, some in shares for piece in some), key=lambda p: p[0])
         trace, links, first, last = zip(*pieces, strict=True)
         sizes, links = list(map(len, links)), np.concatenate(links)

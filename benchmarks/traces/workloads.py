@@ -19,13 +19,15 @@ _LEAST_ROUTES = 2000
 SPACINGS, NOISE = (100, 400, 800), 10.0
 
 
-def known_routes() -> Iterator[tuple[str, Trips, RouteModel]]:
+def known_routes(city: str = "") -> Iterator[tuple[str, Trips, RouteModel]]:
     """Yield each city's real routes, then simulated ones, with the model fitted to the real."""
     data = real_data()
     for name, folder, file, weights in [
         ("Shanghai", "shanghai_taxi", "trips_test.csv", SHANGHAI_WEIGHTS),
         ("Lausanne", "lausanne", "trips.csv", workloads.LAUSANNE_WEIGHTS),
-    ][: 2 * bool(data)]:
+    ]:
+        if not data or city not in name:
+            continue
         network = ul.io.read_network(data / folder / "links.csv", nodes=data / folder / "nodes.csv")
         real, model = (
             ul.io.read_trips(data / folder / file, network),

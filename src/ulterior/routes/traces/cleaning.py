@@ -63,6 +63,9 @@ def _find_speeds(
                 least = min(least, square_apart(points, fix - 1, min(fix + more, high - 1)))
             intervals[fix] = max(times[fix] - times[fix - 1], mean)
             speeds[fix] = math.sqrt(least) / intervals[fix]
+        if high - low > 2:  # Nothing can show that an end comes back.
+            speeds[low + 1] = min(speeds[low + 1], speeds[low + 2])
+            speeds[high - 1] = min(speeds[high - 1], speeds[high - 2])
 
 
 @hidden
