@@ -14,6 +14,7 @@ OTHERS = {
     each.__name__: each
     for each in (
         trips.city,
+        matching.matching,
         maps.maps,
         acting.arms,
         acting.environments,
