@@ -6,7 +6,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from benchmarks.shapes import acting, counterfactuals, maps, models, panels, steps, trips
+from benchmarks.shapes import acting, counterfactuals, maps, matching, models, panels, steps, trips
 from benchmarks.shapes.clock import Clock
 
 SIZES = 0.1, 1, 10
