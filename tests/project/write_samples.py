@@ -88,6 +88,9 @@ def of_trips():
     trips = model.sample(city.links.values[:10], city.links.values[10:20], seed=0)
     yield from (city, model, trips, ul.routes.fit(trips, "length_km"), model.score(trips))
     yield ul.routes.match(traces := ul.routes.simulate_traces(trips, 50, 5, seed=0))
+    sightings = ul.routes.Sightings.of(city, [trips[at][::2] for at in range(len(trips))])
+    yield from (sightings, ul.routes.fit(sightings, "length_km"))
+    yield from (fit := ul.routes.fit(traces, "length_km"), fit.traces)
     yield traces
     yield model.flows(city.links.values[:2], city.links.values[10:12])
 

@@ -100,6 +100,14 @@ feature_recipe ulterior.model.recipe.FeatureRecipe names terms categories
 route_specification ulterior.routes.fitting.Specification *fit_specification features ends penalty
 route_fit ulterior.routes.fitting.RouteFit *linear_fit model kept_trips n_trips n_dropped
     reading stored_fingerprint
+sightings ulterior.routes.sightings.Sightings network ids weights weight_kind columns n_dropped
+    reading start places is_open given_as
+sighted_specification ulterior.routes.sighted.fits.SightedSpecification *route_specification sensors
+sighted_fit ulterior.routes.sighted.fits.SightedFit *route_fit seen observer_parameters bias
+fixes ulterior.routes.traces.fixes.Fixes *traces routes links gone noise notes
+trace_specification ulterior.routes.traces.fits.TraceSpecification *sighted_specification noise
+    max_gap
+trace_fit ulterior.routes.traces.fits.TraceFit *sighted_fit
 
 learned_plan ulterior.learn.model_based.planning.LearnedPlan solution lower upper delta notes
 exploration ulterior.learn.model_based.exploration.Exploration policy values returns visits
