@@ -244,7 +244,8 @@ def test_traces_without_a_route_are_named():
 @pytest.mark.parametrize(
     ("x", "options", "message"),
     [
-        (ALONG + 1e5, {}, "No trace runs along the network"),
+        (ALONG + 1e5, {}, "do not run along the network"),
+        (ALONG + 1e5, {"noise": 10}, r"first fix is at \(100250.0, 0.0\)"),
         ([300], {}, "two fixes that are apart"),
         (ALONG, {"noise": 1e-5}, "give metres"),
         (ALONG, {"max_gap": 0}, "max_gap"),

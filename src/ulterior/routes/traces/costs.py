@@ -14,7 +14,7 @@ from ulterior.routes.projection import lengths_of
 from ulterior.routes.traces.candidates import points_along
 
 # Round figures among those that fits to whole routes give, for cars and for bicycles.
-_METRE, _JUNCTION, _RIGHT_ANGLE, _U_TURN = 0.01, 0.2, 0.6, 1.5
+_METRE, _JUNCTION, _RIGHT_ANGLE, _U_TURN = 0.012, 0.2, 0.55, 1.0
 _METRES_FOR_A_HEADING = 20.0
 _SHORTEST = 1e-3
 _LONGEST_GAINFUL_ROUTE = 200  # In links.

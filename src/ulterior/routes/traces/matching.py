@@ -28,6 +28,10 @@ STATUSES = "used", "merged", "outlier", "off the map", "alone"
 USED, MERGED, OUTLIER, OFF_THE_MAP, ALONE = range(len(STATUSES))
 
 _TRIPS_SHOWN, _SUSPECT_NOISE = 10, 50.0
+_STILL = (
+    "No trace has two fixes that are apart, so there is no route to find. Check the column of trip "
+    "ids, and the times."
+)
 _LEFT_OUT = {
     "outlier": "as outliers",
     "off the map": "off the map",
@@ -210,10 +214,11 @@ def match(
     lines = metric_lines(traces.network, "Matching traces")[0]
     fixes = Stretches(cut_at_gaps(traces, max_gap), traces.times, traces.points)
     matcher = Matcher.of(lines, roads_of(traces.network, lines, model), noise or FIRST_NOISE)
-    matcher = (matcher if noise else matcher.with_fitted_noise(fixes)).with_fitted_ends(fixes)
-    placed, statuses = _place(matcher, fixes)
+    if noise is None and (matcher := matcher.with_fitted_noise(fixes)).noise == MOST_NOISE:
+        raise InputError(f"{_astray(traces)} If they really are so rough, give --noise (noise=).")
+    placed, statuses = _place(matcher.with_fitted_ends(fixes), fixes)
     if not len(placed.links):
-        raise InputError(_why_none(traces, statuses))
+        raise InputError(_STILL if (statuses == ALONE).mean() > 0.5 else _astray(traces))
     used = np.flatnonzero(statuses == USED)
     firsts = used[np.searchsorted(placed.steps[used], _start(placed)[:-1])]
     stretch, trace = (np.searchsorted(of.start, firsts, "right") - 1 for of in (fixes, traces))
@@ -270,16 +275,11 @@ def _without_lone_fixes(placed: Placed) -> tuple[Placed, Ints]:
     return Placed(links, is_first, chances, steps, along, placed.squares), statuses
 
 
-def _why_none(traces: Traces, statuses: Ints) -> str:
-    if (statuses == ALONE).mean() > 0.5:
-        return (
-            "No trace has two fixes that are apart, so there is no route to find. Check the column "
-            "of trip ids, and the times."
-        )
+def _astray(traces: Traces) -> str:
     places = [traces.points[0], metric_lines(traces.network)[0].points.mean(axis=0)]
     first, middle = np.column_stack(list(traces.coordinates(np.array(places)).values())).round(3)
     return (
-        f"No trace runs along the network. The first fix is at {tuple(first.tolist())} and the "
+        f"The traces do not run along the network. The first fix is at {tuple(first.tolist())} and the "
         f"network is around {tuple(middle.tolist())}. Check the order of the coordinates, and "
         "their system."
     )
