@@ -38,12 +38,6 @@ app = App(
     name="routes",
     help="Fit a model of route choice to trips, and predict routes and flows with it.",
 )
-app.command(
-    "ulterior.cli.traces:match",
-    name="match",
-    help="Find the most likely route of each GPS trace, with a confidence.",
-    sort_key=0.5,
-)
 
 
 @Parameter(name="*")
