@@ -221,3 +221,14 @@ def test_schooling_by_age_adds_up_to_the_years_of_school(real_data):
 def test_the_intervals_cover():
     found = outcomes(counterfactuals.one_shot, 40)
     assert np.mean([np.mean(each) for each in found.values()]) > 0.9
+
+
+def test_random_weights_are_averaged_over_their_draws(logit, shop):
+    fit = analyse.random_weights(logit, vary="quality", draws=32)
+    draws = list(fit.members(fit.weights))
+    chances = sum(share * softmax(shop.utilities(own), axis=1) for own, share in draws)
+    np.testing.assert_allclose(ul.panels.predict(fit, shop.table())["probability"], chances.ravel())
+    found = analyse.what_if(fit, columns="quality + 1", per="price")
+    assert found.curve("share of car")["before"] == pytest.approx(chances[:, 1].mean())
+    worth = sum(share * own[1] / -own[0] for own, share in draws)
+    assert (found.change("welfare"), found.members) == (pytest.approx(worth), ())
