@@ -8,7 +8,7 @@ import numpy as np
 
 from ulterior.core.arrays import members, offsets_of, positions_in, segment_of, sums_by
 from ulterior.core.types import Bools, Floats, Ints
-from ulterior.estimate.objective import Curvature, finite_at
+from ulterior.estimate.objective import Point
 from ulterior.estimate.samples import Predictions, Sample
 from ulterior.model.labels import LabelColumn
 from ulterior.routes.engine.search import best_paths
@@ -40,13 +40,9 @@ class SightedSample(Sample):
     def gradients(self, at: Floats, weights: Floats) -> Floats:
         return self.units.totals(weights[:, None] * self._whole.gradients(at))
 
-    def differentiated(
-        self, at: Floats, within: Floats, shares: Floats, exact: bool
-    ) -> tuple[Curvature, Floats]:
-        point = finite_at(self.objective(within * shares), at)
-        assert point.scores is not None  # They come from the same differences.
-        rows = self.units.totals(within[:, None] * point.scores().rows)
-        return point.information() if exact else point.curvature(), rows
+    def gradients_beside(self, point: Point, weights: Floats) -> Floats:
+        assert point.scores is not None  # They come from the same differences as its curvature.
+        return self.units.totals(weights[:, None] * point.scores().rows)
 
     def repeated(self, counts: Floats) -> TripRecords:
         kind: Any = "sampling" if self.units.sampled else "frequency"

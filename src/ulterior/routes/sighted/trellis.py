@@ -6,12 +6,22 @@ weight of a whole trip also depends on its first and last option together, so th
 backward variables have a column for each first option.
 """
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ulterior.core.arrays import members, offsets_of, segment_of
-from ulterior.core.native.intrinsics import keep_scalar, spaced
+from ulterior.core.native.extended import (
+    EXTENDED,
+    PLAIN,
+    Numbers,
+    as_float,
+    from_logs,
+    over,
+    plus,
+    times,
+)
+from ulterior.core.native.intrinsics import keep_scalar, spaced, window
 from ulterior.core.native.jit import inline, kernel, lean_kernel
 from ulterior.core.native.simd import padded
 from ulterior.core.resources import require_memory
@@ -20,6 +30,7 @@ from ulterior.core.types import Floats, Ints
 from ulterior.routes.engine.dense import add_multiple, clear, dot
 
 _STEPS_IN_A_PART, _MOST_PARTS = 100_000, 4  # Each part has its own counts of the pairs.
+_LEAST_PLAIN_SCALE = 1e-200  # Below this, what has underflowed might matter.
 
 
 class Trellis(NamedTuple):
@@ -69,41 +80,63 @@ class Weights(NamedTuple):
     """What a way through the trellis multiplies; or how often each is expected to be taken.
 
     Attributes:
-        pairs, ends: The logarithm of each one's weight.
+        pairs, ends: The logarithm of each one's weight. Kernels take the weights themselves.
         options: A factor for each option.
         stays: For each option, a weight that is added to any step into it from the same state.
     """
 
-    pairs: Floats
-    ends: Floats
+    pairs: Numbers
+    ends: Numbers
     options: Floats
     stays: Floats
+
+
+class _Room(NamedTuple):
+    """Memory for one trip: its variables, each step's weight, and each sighting's scale."""
+
+    forward: Numbers
+    backward: Numbers
+    steps: Numbers
+    scales: Numbers
+    ones: Numbers
 
 
 def forward_backward(
     trellis: Trellis, weights: Weights, counts: Floats | None = None, by_option: bool = True
 ) -> tuple[Floats, Weights]:
-    """Return the logarithm of each trip's total weight; and, given `counts` of the trips, how often
-    each pair and end is expected to be taken, and if `by_option`, each option and stay."""
-    reached, nothing = trellis.step_start[trellis.trip_start], np.empty(0)
+    """Return the logarithm of each trip's total weight, and how often `counts` of the trips are
+    expected to take each pair and end; and if `by_option`, each option and stay."""
+    tops = np.maximum(np.maximum.reduceat(weights.ends, trellis.end_start[:-1]), -1e300)
+    ends = weights.ends - np.repeat(tops, np.diff(trellis.end_start))
+    wanted = [counts is not None] * 2 + [counts is not None and by_option] * 2
+    for kind in PLAIN, EXTENDED:
+        numbers = weights._replace(pairs=from_logs(weights.pairs, kind), ends=from_logs(ends, kind))
+        taken = Weights(*(np.zeros(len(of) * on) for of, on in zip(weights, wanted, strict=True)))
+        logs = _in_parts(trellis, numbers, np.empty(0) if counts is None else counts, taken)
+        if np.isfinite(logs).all() and np.isfinite(taken.pairs.sum()):
+            break
+    return logs + tops, taken
+
+
+def _in_parts(trellis: Trellis, weights: Weights, counts: Floats, taken: Weights) -> Floats:
+    reached, kind = trellis.step_start[trellis.trip_start], weights.pairs.dtype
     n_parts = min(reached[-1] // _STEPS_IN_A_PART + 1, _MOST_PARTS)
     cuts = np.searchsorted(reached[:-1], np.arange(n_parts + 1) * (reached[-1] + 1) / n_parts)
-    wanted = [counts is not None] * 2 + [counts is not None and by_option] * 2
-    taken = Weights(*(np.zeros(len(of) * want) for of, want in zip(weights, wanted, strict=True)))
-    logs, n_options = np.empty(len(reached) - 1), np.diff(trellis.option_start[trellis.trip_start])
-    widest = padded(int(np.diff(trellis.option_start)[trellis.trip_start[:-1]].max()))
+    logs, firsts = np.empty(len(reached) - 1), trellis.trip_start[:-1]
+    n_options = np.diff(trellis.option_start[trellis.trip_start]).max()
+    width = padded(int((trellis.option_start[firsts + 1] - trellis.option_start[firsts]).max()))
+    sizes = n_options * width, n_options * width, np.diff(reached).max(), n_options, width
+    least = _LEAST_PLAIN_SCALE if kind == PLAIN else 0.0
 
     def run(part: int) -> Floats:
         own = taken._replace(pairs=np.zeros(len(taken.pairs))) if part else taken
-        rooms = np.empty((2, n_options.max() * widest))
-        steps, units = np.empty(np.diff(reached).max()), np.empty(n_options.max())
-        given, trips = nothing if counts is None else counts, (cuts[part], cuts[part + 1])
-        _sum_trips(trellis, weights, *trips, given, rooms[0], rooms[1], steps, units, logs, own)
+        room = _Room(*(np.ones(size, kind) for size in sizes))
+        _sum_trips(trellis, weights, cuts[part], cuts[part + 1], counts, least, room, logs, own)
         return own.pairs
 
     for pairs in map_threads(run, range(n_parts))[1:]:
         np.add(taken.pairs, pairs, out=taken.pairs)
-    return logs, taken
+    return logs
 
 
 @kernel
@@ -143,38 +176,42 @@ def _sum_trips(
     first_trip: int,
     end_trip: int,
     counts: Floats,
-    forward_room: Floats,
-    backward_room: Floats,
-    steps: Floats,
-    units: Floats,
+    least: float,
+    room: _Room,
     logs: Floats,
     taken: Weights,
 ) -> None:
+    """A trip's total is −inf if at any sighting its weight falls by a factor of `least`."""
     start = trellis.option_start
     for trip in range(first_trip, end_trip):
         first, last = trellis.trip_start[trip], trellis.trip_start[trip + 1] - 1
         base, n_first = start[first], start[first + 1] - start[first]
-        final, n_last = start[last] - base, start[last + 1] - start[last]
-        forward = spaced(forward_room, final + n_last, n_first)
-        backward = spaced(backward_room, final + n_last, n_first)
-        log = _forward(trellis, weights, first, last, forward, steps, units)
-
-        ends, top, total = trellis.end_start[trip], -1e300, 0.0
-        for end in range(ends, ends + n_first * n_last):
-            top = max(top, weights.ends[end])
+        final, n_last, ends = (
+            start[last] - base,
+            start[last + 1] - start[last],
+            trellis.end_start[trip],
+        )
+        forward = spaced(room.forward, final + n_last, n_first)
+        backward = spaced(room.backward, final + n_last, n_first)
+        log = _forward(trellis, weights, first, last, least, forward, room)
         clear(backward)
-        for a in range(n_first):
-            for b in range(n_last):
-                backward[final + b, a] = np.exp(weights.ends[ends + a * n_last + b] - top)
-                total += backward[final + b, a] * forward[final + b, a]
-        logs[trip] = log + top + np.log(total) if total > 0 else -np.inf
-        if len(counts) and counts[trip] != 0 and total > 0:
-            for a in range(n_first):
-                for b in range(n_last):
-                    backward[final + b, a] *= counts[trip] / total
-                    share = backward[final + b, a] * forward[final + b, a]
-                    taken.ends[ends + a * n_last + b] = share
-            _backward(trellis, weights, first, last, forward, backward, steps, units, taken)
+        total = backward[0, 0]
+        for end in range(n_first * n_last):
+            b, a = final + end % n_last, end // n_last
+            backward[b, a] = weights.ends[ends + end]
+            total = plus(total, times(backward[b, a], forward[b, a]))
+        logs[trip] = log + _log(total) if total.real > least else -np.inf
+        if len(counts) and counts[trip] != 0 and logs[trip] > -np.inf:
+            for end in range(n_first * n_last):
+                b, a = final + end % n_last, end // n_last
+                backward[b, a] = times(over(backward[b, a], total), counts[trip])
+                taken.ends[ends + end] = as_float(times(backward[b, a], forward[b, a]))
+            _backward(trellis, weights, first, last, forward, backward, room, taken)
+
+
+@inline
+def _log(number: Any) -> Any:
+    return np.log(number.real) + number.imag * np.log(2.0)
 
 
 @inline
@@ -183,42 +220,32 @@ def _forward(
     weights: Weights,
     first: int,
     last: int,
-    forward: Floats,
-    steps: Floats,
-    units: Floats,
+    least: float,
+    forward: Numbers,
+    room: _Room,
 ) -> float:
-    """Fill in a trip's `forward` variables, and return the logarithm of what they are scaled by.
-
-    It leaves each step's weight in `steps`, and each sighting's scale in `units`.
-    """
-    start, states, log = trellis.option_start, trellis.states, 0.0
-    base, first_step, total = start[first], trellis.step_start[first], 1.0
-    for step in range(trellis.step_start[last + 1] - first_step):
+    """Fill in a trip's `forward` variables, and return the logarithm of what they are scaled by."""
+    start, states, steps = trellis.option_start, trellis.states, room.steps
+    base, ones, log = start[first], window(room.ones, 0, 1, forward.shape[1]), 0.0
+    for step in range(trellis.step_start[last + 1] - trellis.step_start[first]):
         keep_scalar()  # In a loop of their own, these reads wait for memory side by side.
-        steps[step] = weights.pairs[trellis.steps[first_step + step]]
+        steps[step] = weights.pairs[trellis.steps[trellis.step_start[first] + step]]
     clear(forward)
     for a in range(forward.shape[1]):
         forward[a, a] = weights.options[base + a]
+    step, total = 0, ones[0, 0]
     for sighting in range(first + 1, last + 1):
-        step, top = trellis.step_start[sighting] - first_step, -1e300
+        scale = room.scales[sighting - first] = over(ones[0, 0], total)
         for a in range(start[sighting - 1], start[sighting]):
             for b in range(start[sighting], start[sighting + 1]):
-                top = max(top, steps[step], 0.0 if states[a] == states[b] else top)
-                step += 1
-        step, log = trellis.step_start[sighting] - first_step, log + top + np.log(total)
-        unit = units[sighting - first] = np.exp(min(-top, 0.0)) / total
-        for a in range(start[sighting - 1], start[sighting]):
-            for b in range(start[sighting], start[sighting + 1]):
-                weight = steps[step] = np.exp(steps[step] - top) / total
-                if states[a] == states[b]:
-                    weight += unit * weights.stays[b]
-                add_multiple(forward, b - base, weight * weights.options[b], forward, a - base)
-                step += 1
-        total = 0.0
-        for b in range(start[sighting] - base, start[sighting + 1] - base):
-            for a in range(forward.shape[1]):
-                keep_scalar()
-                total += forward[b, a]
+                weight = plus(steps[step], weights.stays[b] * (states[a] == states[b]))
+                weight, step = times(times(weight, weights.options[b]), scale), step + 1
+                add_multiple(forward, b - base, weight, forward, a - base)
+        log, total = log + _log(total), dot(forward, start[sighting] - base, ones, 0)
+        for b in range(start[sighting] + 1, start[sighting + 1]):
+            total = plus(total, dot(forward, b - base, ones, 0))
+        if not total.real > least:
+            return -np.inf
     return log
 
 
@@ -228,30 +255,27 @@ def _backward(
     weights: Weights,
     first: int,
     last: int,
-    forward: Floats,
-    backward: Floats,
-    steps: Floats,
-    units: Floats,
+    forward: Numbers,
+    backward: Numbers,
+    room: _Room,
     taken: Weights,
 ) -> None:
     """Carry a trip's `backward` variables from its last sighting, and add up what is `taken`."""
-    start, states = trellis.option_start, trellis.states
+    start, states, steps = trellis.option_start, trellis.states, room.steps
     base, first_step = start[first], trellis.step_start[first]
     for sighting in range(last, first, -1):
         step = trellis.step_start[sighting] - first_step
         for a in range(start[sighting - 1], start[sighting]):
             for b in range(start[sighting], start[sighting + 1]):
-                share = dot(forward, a - base, backward, b - base) * weights.options[b]
-                weight, steps[step] = steps[step], steps[step] * share
-                if states[a] == states[b]:
-                    stay = units[sighting - first] * weights.stays[b]
-                    weight += stay
-                    if len(taken.stays):
-                        taken.stays[b] = stay * share
-                add_multiple(backward, a - base, weight * weights.options[b], backward, b - base)
-                step += 1
+                factor = times(room.scales[sighting - first], weights.options[b])
+                share = times(dot(forward, a - base, backward, b - base), factor)
+                weight = plus(steps[step], weights.stays[b] * (states[a] == states[b]))
+                add_multiple(backward, a - base, times(weight, factor), backward, b - base)
+                steps[step], step = times(steps[step], share), step + 1
+                if len(taken.stays) and states[a] == states[b]:
+                    taken.stays[b] = as_float(times(share, weights.stays[b]))
     for step in range(trellis.step_start[last + 1] - first_step):
         keep_scalar()
-        taken.pairs[trellis.steps[first_step + step]] += steps[step]
+        taken.pairs[trellis.steps[first_step + step]] += as_float(steps[step])
     for b in range(len(forward) if len(taken.options) else 0):
-        taken.options[base + b] = dot(forward, b, backward, b)
+        taken.options[base + b] = as_float(dot(forward, b, backward, b))

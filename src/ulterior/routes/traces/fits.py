@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ulterior.core.cluster.parts import RayAddress
-from ulterior.core.errors import InputError
+from ulterior.core.errors import InputError, UnboundedError
 from ulterior.core.files import FilePath
 from ulterior.core.progress import report
 from ulterior.core.types import Floats, Ints
@@ -19,11 +19,15 @@ from ulterior.routes.sighted.fits import SightedFit, SightedSpecification
 from ulterior.routes.sighted.likelihood import Observer, SightedLikelihood
 from ulterior.routes.traces.fixes import Fixes, Receivers
 from ulterior.routes.traces.matching import match
-from ulterior.routes.traces.spacing import corrected, to_simulate, traces_like
+from ulterior.routes.traces.spacing import Sharp, to_simulate, traces_like
 from ulterior.routes.traces.traces import Traces
 from ulterior.routes.trips import Trips
 
 _STEPS, _TRIAL, _DAMPING = 3, 0.3, 0.75
+_AT_THE_EDGE = (
+    "The weights are not corrected for the spacing of the fixes, as that would make the sum over "
+    "routes diverge: some loop is nearly free. Add the feature 'constant'."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -103,14 +107,26 @@ class TraceSpecification(SightedSpecification):
         fit, likelihood, information = self.maximised(trips, guess, checkpoint, ray)
         if not (information and fit.converged) or fit.is_fixed.all():
             return fit
+        conditioning = fit.conditioning()
+        design = likelihood.conditioned(conditioning).design
+        sharp = Sharp.of(information[0].matrix, design, ~fit.is_fixed, conditioning)
+        if not sharp.axes.size:
+            return fit
         shares = likelihood.shares(fit.weights, by_option=False)[1].ends
         ends = np.array([likelihood.journeys.origins, likelihood.journeys.destinations])
         del likelihood  # To make room for another.
         rehearsal = _Rehearsal(fit, ends, np.cumsum(shares), information[0])
-        # The bias is that of the true weights, so a small trial first finds roughly where they are.
-        bias = corrected(fit, *rehearsal.run(fit.weights, _TRIAL))[1]
-        found, bias = corrected(fit, *rehearsal.run(fit.weights - _DAMPING * bias, 1.0))
-        return replace(fit.checked(found).with_parameters(found.weights), bias=bias)
+        try:
+            # The bias is that at the true weights, so a small trial first finds roughly those.
+            near = fit.weights - _DAMPING * sharp.bias(*rehearsal.run(fit.weights, _TRIAL))
+            bias = sharp.bias(*(found := rehearsal.run(near, 1.0)))
+            fit.with_parameters(fit.weights - bias).model.log_probabilities(fit.trips)
+        except UnboundedError:
+            return replace(fit, notes=(_AT_THE_EDGE,))
+        if fit.covariance is not None:
+            root = np.hstack([fit.error_axes(), sharp.noise(*found)])
+            fit = replace(fit, covariance=root @ root.T, covariance_root=root)
+        return replace(fit.with_parameters(fit.weights - bias), bias=bias)
 
     def plain(self, errors: ErrorKind) -> Specification:
         """Return the same model, for whole routes."""
@@ -142,10 +158,8 @@ class _Rehearsal:
         report("Simulating traces, to correct for their spacing")
         fit, fixes, generator = self.fit, self.fit.seen, self.generator
         chosen = to_simulate(fixes, size)
-        drawn = np.searchsorted(
-            self.reached, chosen + generator.uniform(1e-6, 1 - 1e-6, len(chosen))
-        )
-        ends = fit.network.links.values[self.ends[:, drawn]]
+        luck = generator.uniform(1e-6, 1 - 1e-6, len(chosen))
+        ends = fit.network.links.values[self.ends[:, np.searchsorted(self.reached, chosen + luck)]]
         routes = replace(fit.model, weights=weights).sample(*ends, seed=generator)
         paces = fixes.paces._replace(of_trace=fixes.paces.of_trace[chosen])
         traces = traces_like(routes, np.diff(fixes.start)[chosen], paces, fixes.noise, generator)

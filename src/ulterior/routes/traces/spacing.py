@@ -6,13 +6,14 @@ by a parametric bootstrap (Efron and Tibshirani, 1993, chapter 10): draw routes 
 fixes as evenly as the real ones, and see how far a fit to those falls from a fit to the routes.
 """
 
-from dataclasses import replace
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.linalg import eigh
 
 from ulterior.core.arrays import segment_of, sums_by
-from ulterior.core.types import Floats, Ints
+from ulterior.core.types import Bools, Floats, Ints, Sparse
+from ulterior.estimate.conditioning import Conditioning
 from ulterior.estimate.estimates import Estimate
 from ulterior.routes.projection import lengths_of, metric_lines
 from ulterior.routes.traces.simulation import simulate_traces
@@ -23,6 +24,7 @@ _RATIO = 3.0  # Of one pace's spacing to the last one's.
 _RAREST = 0.02  # The share of fixes that a pace must have, as each takes an elimination.
 _QUARTILES = 1.349  # How many standard deviations apart a normal distribution's are.
 _FIXES_TO_SIMULATE, _FEWEST_COPIES, _MOST_COPIES = 400_000, 0.1, 6.0
+_WIDEST = 0.2  # A standard error, as a change in the reward of a typical turn.
 
 
 class Paces(NamedTuple):
@@ -92,26 +94,52 @@ def traces_like(
     )
 
 
-def corrected(found: Estimate, seen: Estimate, whole: Estimate) -> tuple[Estimate, Floats]:
-    """Return it less its bias, and that, from fits to simulated routes as `seen` and `whole`.
+class Sharp(NamedTuple):
+    """The moves of the weights that the data fix well, each a standard error long.
 
-    The errors gain the simulation's own. As the second fit is efficient, the variance of the two
-    fits' difference is the difference of their variances (Hausman, 1978).
+    Along any other, a simulation would say nothing that is not lost in the error.
+
+    Attributes:
+        axes: A column for each.
+        readings: A row for each, which measures a change in the weights along it.
     """
-    is_known = ~(found.is_undetermined | seen.is_undetermined | whole.is_undetermined)
-    bias = np.where(is_known, seen.weights - whole.weights, 0)
-    found = replace(found, weights=found.weights - bias)
-    if found.covariance is None or seen.covariance is None:
-        return found, bias
-    axes = seen.error_axes() * is_known[:, None]
-    if whole.covariance is not None:
-        units = (
-            np.linalg.norm(axes, axis=1, keepdims=True)
-            + ~is_known[:, None]
-            + seen.is_fixed[:, None]
-        )
-        shared = np.linalg.pinv(axes / units) @ (whole.error_axes() * is_known[:, None] / units)
-        sizes, turn = np.linalg.eigh(shared @ shared.T)
-        axes = axes @ turn * np.sqrt(np.maximum(1 - sizes, 0))
-    root = np.hstack([found.error_axes(), axes])
-    return replace(found, covariance=root @ root.T, covariance_root=root), bias
+
+    axes: Floats
+    readings: Floats
+
+    @classmethod
+    def of(
+        cls, information: Floats, design: Sparse, free: Bools, conditioning: Conditioning
+    ) -> Self:
+        """Return them, given both matrices in the conditioned features, and which are `free`.
+
+        The `information` goes on to further parameters, which may move too.
+        """
+        count, own = len(free), information[: len(free)]
+        others = np.linalg.pinv(information[count:, count:])
+        profile = (own[:, :count] - own[:, count:] @ others @ own[:, count:].T)[np.ix_(free, free)]
+        squares = (design.T @ design).toarray()[np.ix_(free, free)] / design.shape[0]
+        squares += np.diag(np.where(squares.diagonal() > 0, 1e-9 * squares.diagonal(), 1))
+        sizes, moves = eigh(profile, squares)
+        moves, roots = moves[:, sizes > _WIDEST**-2], np.sqrt(sizes[sizes > _WIDEST**-2])
+        embedding = np.eye(count)[:, free]
+        readings = (squares @ moves * roots).T @ embedding.T @ conditioning.inward(np.eye(count))
+        return cls(conditioning.outward(embedding @ moves / roots), readings)
+
+    def bias(self, seen: Estimate, whole: Estimate) -> Floats:
+        """Return it, from the fits to some simulated routes as they were `seen` and `whole`."""
+        gaps = np.where(whole.is_unbounded, 0, seen.weights - whole.weights)
+        return np.asarray(self.axes @ (self.readings @ gaps))
+
+    def noise(self, seen: Estimate, whole: Estimate) -> Floats:
+        """Return columns whose outer products add up to the covariance of that `bias`.
+
+        As the second fit is efficient, that is the difference of theirs (Hausman, 1978).
+        """
+        variance = np.zeros((len(self.readings),) * 2)
+        for sign, found in (1, seen), (-1, whole):
+            if found.covariance is not None:
+                root = self.readings @ found.error_axes()
+                variance += sign * root @ root.T
+        sizes, turn = np.linalg.eigh(variance)
+        return np.asarray(self.axes @ turn * np.sqrt(np.maximum(sizes, 0)))
