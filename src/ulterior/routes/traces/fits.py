@@ -115,7 +115,7 @@ class TraceSpecification(SightedSpecification):
         shares = likelihood.shares(fit.weights, by_option=False)[1].ends
         ends = np.array([likelihood.journeys.origins, likelihood.journeys.destinations])
         del likelihood  # To make room for another.
-        rehearsal = _Rehearsal(fit, ends, np.cumsum(shares), information[0])
+        rehearsal = _Rehearsal(TraceFit.checked(fit), ends, np.cumsum(shares), information[0])
         try:
             # The bias is that at the true weights, so a small trial first finds roughly those.
             near = fit.weights - _DAMPING * sharp.bias(*rehearsal.run(fit.weights, _TRIAL))
@@ -147,7 +147,7 @@ class _Rehearsal:
         information: The fit's own, which saves finding that of the simulated traces.
     """
 
-    fit: Any
+    fit: TraceFit
     ends: Ints
     reached: Floats
     information: Curvature
