@@ -29,7 +29,7 @@ def beside_fastmm(city: str, *spacings: int) -> None:
     for name, trips, model in workloads.known_routes(city):
         for spacing in spacings:
             traces = simulate_traces(trips, spacing, NOISE, seed=1)
-            repeats = 7 if city == "Shanghai" else 1
+            repeats = 5 if city == "Shanghai" else 1
             ours, found = best_time(lambda traces=traces: match(traces), repeats)
             peer = run_fastmm(traces, [TUNED[name, spacing]], reach_for(spacing), TABLES, repeats)[
                 0

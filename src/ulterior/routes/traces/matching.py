@@ -280,8 +280,8 @@ def _astray(traces: Traces) -> str:
     first, middle = np.column_stack(list(traces.coordinates(np.array(places)).values())).round(3)
     return (
         f"The traces do not run along the network. The first fix is at {tuple(first.tolist())} and the "
-        f"network is around {tuple(middle.tolist())}. Check the order of the coordinates, and "
-        "their system."
+        f"network is around {tuple(middle.tolist())}. Check the order of the coordinates, "
+        "their system, and that the map has their roads."
     )
 
 
