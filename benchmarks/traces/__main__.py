@@ -45,6 +45,16 @@ def shanghai() -> None:
     beside_fastmm("Shanghai", *SPACINGS)
 
 
+def shanghai_in_full() -> None:
+    """Five times the routes, over which the estimate of the noise counts for less."""
+    for name, trips, _ in [*workloads.known_routes("Shanghai")][:1]:
+        for spacing in SPACINGS:
+            traces = simulate_traces(workloads.repeated(trips, 5 * len(trips)), spacing, seed=1)
+            ours = best_time(lambda traces=traces: match(traces), 3)[0]
+            peer = run_fastmm(traces, [TUNED[name, spacing]], reach_for(spacing), TABLES, 3)[0]
+            compare(f"{name}, {spacing} m, {traces!r}", ours, "fastmm", peer.seconds, 2)
+
+
 def lausanne() -> None:
     beside_fastmm("Lausanne", *SPACINGS)
 
@@ -126,5 +136,5 @@ def tuning() -> None:
 
 
 if __name__ == "__main__":
-    usual = [shanghai, lausanne, learned_turns, other_fixes, large_city, scale]
+    usual = [shanghai, shanghai_in_full, lausanne, learned_turns, other_fixes, large_city, scale]
     run_cases([*usual, tuning] if sys.argv[1:] else usual)

@@ -11,7 +11,7 @@ from scipy.stats import norm
 import ulterior as ul
 from ulterior.core.arrays import segment_of
 from ulterior.routes import Network, RouteModel, Traces, generate_city, match, simulate_traces
-from ulterior.routes.traces import matcher
+from ulterior.routes.traces import decoding
 
 WEIGHTS = {"length_km": -10.0, "constant": -0.5, "u_turn": -3.0}
 
@@ -83,7 +83,7 @@ def enumerated(model, points, noise):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_route_and_its_probabilities_are_those_of_an_enumeration(seed, monkeypatch):
-    monkeypatch.setattr(matcher, "BEAMS", (40.0, 40.0))
+    monkeypatch.setattr(decoding, "BEAMS", (40.0, 40.0))
     generator = np.random.default_rng(seed)
     corners = [(x, y) for x in (0, 150, 300, 450) for y in (0, 40)] + generator.normal(0, 6, (8, 2))
     places = dict(zip("abcdefgh", corners, strict=True)) | {"z": (-400, 0), "y": (850, 40)}
@@ -149,10 +149,17 @@ def test_neither_threads_nor_a_want_of_room_changes_the_result(trips, monkeypatc
     traces = simulate_traces(trips.select(slice(400)), 500, seed=5)
     usual = match(traces)
     monkeypatch.setenv("ULTERIOR_THREADS", "1")
-    monkeypatch.setattr(matcher, "_FIRST_ROOM", 32)
+    monkeypatch.setattr(decoding, "_FIRST_ROOM", 32)
     cramped = match(traces)
     np.testing.assert_array_equal(cramped.trips.links, usual.trips.links)
     np.testing.assert_array_equal(cramped.probabilities, usual.probabilities)
+
+
+def test_a_sparse_trace_loses_no_fixes_for_being_matched_alone(trips):
+    traces = simulate_traces(
+        trips.select(np.diff(trips.start) > 12).select(slice(150)), 700, seed=7
+    )
+    assert not any(match(traces.select([n]), noise=10).left_out for n in range(len(traces)))
 
 
 @pytest.mark.parametrize("where", [[0], [5], [5, 6], [15]])
@@ -167,10 +174,10 @@ def test_outliers_are_passed_over_and_counted(where, to):
 
 
 def test_a_detour_is_kept_if_there_was_time_for_it():
-    x, y, times = [250, 350, 450, 500, 550, 650, 750], [0, 0, 0, 200, 0, 0, 0], np.arange(7) * 10
-    assert match(trace(TOWN, x, y, times), noise=10).trips[0] == ["ab", "bc"]
-    times = [0, 10, 20, 45, 90, 100, 110]
-    assert match(trace(TOWN, x, y, times), noise=10).trips[0] == ["ab", "bs", "sb", "bc"]
+    x, y, times = np.insert(ALONG, 3, 500), np.insert(0 * ALONG, 3, 200), 10 * np.arange(17)
+    assert match(trace(TOWN, x, y, times), noise=10).trips[0] == ROAD
+    times += 15 * (times > 20) + 35 * (times > 30)
+    assert match(trace(TOWN, x, y, times), noise=10).trips[0] == ["ab", "bs", "sb", *ROAD[1:]]
 
 
 def test_standing_at_a_junction_adds_no_links_and_every_fix_is_placed():

@@ -103,7 +103,9 @@ def log_share(along: float, beyond: float, length: float) -> float:
         return 0.0
     outside = abs(beyond) * (min(along, length - along) < 1e-6)  # Not so at a bend.
     low = outside if outside else -along
-    share = math.erfc(low / 2**0.5) - math.erfc((low + length) / 2**0.5)
+    share = math.erfc(low / 2**0.5)
+    if low + length < max(low, 0) + 2 * _FAR:
+        share -= math.erfc((low + length) / 2**0.5)
     return math.log(max(share / 2, 1e-30)) + outside**2 / 2
 
 

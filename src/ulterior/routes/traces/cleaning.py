@@ -30,7 +30,14 @@ def cut_at_gaps(traces: Traces, max_gap: float) -> Ints:
     """Return where each stretch of fixes without a longer gap starts."""
     if traces.times is None:
         return traces.start
-    return np.union1d(traces.start, np.flatnonzero(np.diff(traces.times) > max_gap) + 1)
+    return cut(traces.start, np.flatnonzero(np.diff(traces.times) > max_gap) + 1)
+
+
+def cut(start: Ints, places: Ints | slice) -> Ints:
+    """Return the offsets of segments that are also cut at these places."""
+    begins = np.zeros(start[-1] + 1, np.bool_)
+    begins[start] = begins[places] = True
+    return np.flatnonzero(begins)
 
 
 def paces(start: Ints, times: Floats | None, points: Floats) -> tuple[Floats, Floats]:
@@ -42,6 +49,7 @@ def paces(start: Ints, times: Floats | None, points: Floats) -> tuple[Floats, Fl
     clock = np.arange(len(points), dtype=np.float64) if times is None else times
     _find_speeds(start, np.ascontiguousarray(clock), points, speeds, intervals)
     usual, fast = _quantiles(speeds, [0.5, _FAST])
+    fast *= 1 + 3 / max(np.count_nonzero(speeds), 1)  # A few steps say little of what is fast.
     most = _LEEWAY * speeds.clip(fast, max(fast, _TOP_SPEED)) * intervals
     most[(intervals == 0) | (times is None)] = np.inf
     return usual * intervals, most
@@ -63,7 +71,7 @@ def _find_speeds(
                 least = min(least, square_apart(points, fix - 1, min(fix + more, high - 1)))
             intervals[fix] = max(times[fix] - times[fix - 1], mean)
             speeds[fix] = math.sqrt(least) / intervals[fix]
-        if high - low > 2:  # Nothing can show that an end comes back.
+        if high - low > 4:  # Nothing can show that an end comes back.
             speeds[low + 1] = min(speeds[low + 1], speeds[low + 2])
             speeds[high - 1] = min(speeds[high - 1], speeds[high - 2])
 

@@ -52,8 +52,8 @@ def roads_of(network: Network, lines: Lines, model: RouteModel | None = None) ->
     exits = np.bincount(before, minlength=len(lengths))
     typical = link_costs.sum() + np.median(turn_costs if len(before) else 0) * len(lengths)
     return Roads(
-        offsets_of(exits),
-        after.astype(np.int32),
+        offsets_of(exits).astype(np.uint32),
+        after.astype(np.uint32),
         turn_costs,
         lengths,
         np.column_stack([lengths, rates, lines.points[lines.start[1:] - 1]]),

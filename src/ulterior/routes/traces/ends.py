@@ -14,7 +14,7 @@ from ulterior.core.types import Floats, Ints
 from ulterior.routes.geometry import Lines
 from ulterior.routes.traces.candidates import Candidates, log_share
 
-_TURN_REFUND, _BARELY = 0.15, 3.0  # A cost, and a distance in units of the noise.
+_TURN_REFUND, _BARELY = 0.2, 3.0  # A cost, and a distance in units of the noise.
 
 
 def share_at_nodes(
@@ -29,8 +29,8 @@ def share_at_nodes(
 
     anywhere, at_node, share = chances(0.0), chances(1.0), 0.5
     ratios = at_node[anywhere > 0] / anywhere[anywhere > 0]
-    for _ in range(30):
-        share = ((share * ratios / (share * ratios + 1 - share)).sum() + 0.5) / (len(ratios) + 1)
+    for _ in range(20):
+        share = ((share * ratios / (share * ratios + 1 - share)).sum() + 0.2) / (len(ratios) + 2)
     return float(share)
 
 

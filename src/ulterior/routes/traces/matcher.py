@@ -9,24 +9,23 @@ from ulterior.core.arrays import members, offsets_of
 from ulterior.core.native.jit import lean_kernel
 from ulterior.core.progress import report
 from ulterior.core.threads import map_threads, thread_count
-from ulterior.core.types import Bools, Floats, Ints
+from ulterior.core.types import Floats, Ints
 from ulterior.routes.geometry import Lines
-from ulterior.routes.traces import viterbi
 from ulterior.routes.traces.candidates import Candidates, Grid, grid_of, near_links
-from ulterior.routes.traces.cleaning import paces, thin
+from ulterior.routes.traces.cleaning import cut, paces, thin
 from ulterior.routes.traces.costs import Roads
+from ulterior.routes.traces.decoding import Placed, decode
 from ulterior.routes.traces.ends import share_at_nodes, write_misfits
-from ulterior.routes.traces.lattice import NONE, empty_lattice
+from ulterior.routes.traces.lattice import NONE
+from ulterior.routes.traces.viterbi import Fixes
 
 REACH = 5.0
 """A fix may be placed this many times the noise from where it was taken."""
 
-BEAMS = 6.0, 25.0
 LEAST_NOISE, FIRST_NOISE, MOST_NOISE = 2.0, 15.0, 200.0
 
 _FIXES_IN_A_PART, _PARTS_IN_A_ROUND = 16_000, 8
-_FIXES_SAMPLED, _FIXES_IN_A_WINDOW, _ENDS_SAMPLED = 1_200, 30, 500
-_FIRST_ROOM = 2**15
+_LEAST_SAMPLED, _MOST_SAMPLED, _FIXES_IN_A_WINDOW, _ENDS_SAMPLED = 700, 20_000, 30, 500
 
 
 class Stretches(NamedTuple):
@@ -45,17 +44,6 @@ class Stretches(NamedTuple):
         stands, runs = thin(self.start, self.points, noise)
         kept = np.flatnonzero(stands)
         return self.take(np.searchsorted(kept, self.start), kept), kept, runs
-
-
-class Placed(NamedTuple):
-    """Routes end to end, as in `viterbi.Found`, and each fix's step and its metres along that."""
-
-    links: Ints
-    is_first: Bools
-    chances: Floats
-    steps: Ints
-    along: Floats
-    squares: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,8 +72,9 @@ class Matcher:
     def with_fitted_noise(self, fixes: Stretches) -> Self:
         """Return the matcher whose noise best explains a sample of `fixes`, by the EM algorithm."""
         fixes = fixes.thinned(FIRST_NOISE / 3)[0]
-        start = np.union1d(fixes.start, np.arange(0, fixes.start[-1], _FIXES_IN_A_WINDOW))
-        chosen = np.arange(0, len(start) - 1, fixes.start[-1] // _FIXES_SAMPLED + 1)
+        start = cut(fixes.start, slice(None, None, _FIXES_IN_A_WINDOW))
+        every = max(min(fixes.start[-1] // _LEAST_SAMPLED, 50), fixes.start[-1] // _MOST_SAMPLED, 1)
+        chosen = np.arange(0, len(start) - 1, every)
         sample, matcher = fixes.take(*members(start, chosen)), self
         for _ in range(10):
             placed = matcher.place(sample.thinned(matcher.noise)[0])
@@ -114,11 +103,11 @@ class Matcher:
         """Return the most likely routes of fixes that have been thinned."""
         usual, most = paces(*fixes)
         most += REACH * self.noise
-        size = min(_FIXES_IN_A_PART, max(len(usual) // 8, _FIXES_SAMPLED // 2 + 50))
+        size = min(_FIXES_IN_A_PART, max(len(usual) // 12, _LEAST_SAMPLED // 2 + 50))
         cuts = np.searchsorted(fixes.start, np.arange(0, len(usual), size))
         cuts = np.unique(np.append(cuts, len(fixes.start) - 1))
 
-        def decode(part: int) -> Placed:
+        def place(part: int) -> Placed:
             start = fixes.start[cuts[part] : cuts[part + 1] + 1]
             own = slice(start[0], start[-1])
             return self._decode(start - start[0], fixes.points[own], usual[own], most[own])
@@ -128,25 +117,17 @@ class Matcher:
             if parts:
                 report("Matching traces", fraction=len(parts) / len(cuts))
             waiting = range(len(parts), len(cuts) - 1)[: _PARTS_IN_A_ROUND * thread_count()]
-            parts += map_threads(decode, waiting)
+            parts += map_threads(place, waiting)
         firsts = offsets_of(np.array([len(part.links) for part in parts]))
         for part, first in zip(parts, firsts, strict=False):
             part.steps[part.steps != NONE] += first
         return Placed._make(map(np.concatenate, zip(*parts, strict=True)))
 
     def _decode(self, start: Ints, points: Floats, usual: Floats, most: Floats) -> Placed:
-        near, roads, n_fixes = self.near(points), self.roads, len(points)
+        near, roads = self.near(points), self.roads
         misfits, noise = np.empty(len(near.links)), self.noise
         write_misfits(self.lines, roads.lengths, start, points, near, noise, self.at_nodes, misfits)
-        fixes = viterbi.Fixes(start, points, usual, most, near, misfits, noise)
-        search = viterbi.empty_search(len(roads.lengths), len(misfits), n_fixes)
-        found, room = viterbi.empty_found(n_fixes, 4 * n_fixes), _FIRST_ROOM
-        while not viterbi.decode(roads, fixes, BEAMS, empty_lattice(room), search, found):
-            room *= 4
-            longer = (np.resize(each, max(len(each), room)) for each in found[:3])
-            found = viterbi.Found._make([*longer, *found[3:]])
-        routes = (each[: found.done[1]].copy() for each in found[:3])
-        return Placed._make([*routes, found.steps, found.along, found.squares])
+        return decode(roads, Fixes(start, points, usual, most, near, misfits, noise))
 
     def place_runs(self, points: Floats, kept: Ints, runs: Ints, placed: Placed) -> Placed:
         """Return `placed` with every fix of each run, each at its nearest point of the route."""

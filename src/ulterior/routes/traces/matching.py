@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core.arrays import offsets_of, segment_of, sums_by
+from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.checks import check_positive
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, Exportable, largest_rows
@@ -19,8 +19,9 @@ from ulterior.routes.projection import Plane, metric_lines
 from ulterior.routes.traces.candidates import points_along
 from ulterior.routes.traces.cleaning import cut_at_gaps, default_gap
 from ulterior.routes.traces.costs import roads_of
+from ulterior.routes.traces.decoding import Placed
 from ulterior.routes.traces.lattice import NONE
-from ulterior.routes.traces.matcher import FIRST_NOISE, MOST_NOISE, Matcher, Placed, Stretches
+from ulterior.routes.traces.matcher import FIRST_NOISE, MOST_NOISE, Matcher, Stretches
 from ulterior.routes.traces.traces import Traces, counted_fixes
 from ulterior.routes.trips import Trips
 
@@ -260,7 +261,7 @@ def _start(placed: Placed) -> Ints:
 
 def _without_lone_fixes(placed: Placed) -> tuple[Placed, Ints]:
     """Return the routes that have two fixes or more, and each fix's status."""
-    route, is_placed = np.cumsum(placed.is_first), placed.steps != NONE
+    route, is_placed = segment_of(_start(placed)) + 1, placed.steps != NONE
     own = np.append(route, 0)[placed.steps]
     # Routes are numbered in order, so these are the routes of the placed fixes on either side.
     before = np.maximum.accumulate(own)
@@ -268,6 +269,8 @@ def _without_lone_fixes(placed: Placed) -> tuple[Placed, Ints]:
     is_long: Bools = np.bincount(own) > 1
     statuses = np.where(before == after, OUTLIER, OFF_THE_MAP).astype(np.int8)
     statuses[is_placed] = np.where(is_long[own[is_placed]], USED, ALONE)
+    if is_long[1:].all():
+        return placed, statuses
     stays, is_used = is_long[route], statuses == USED
     steps = np.where(is_used, np.append(np.cumsum(stays), 0)[placed.steps] - 1, NONE)
     links, is_first, chances = placed.links[stays], placed.is_first[stays], placed.chances[stays]
@@ -279,8 +282,8 @@ def _astray(traces: Traces) -> str:
     places = [traces.points[0], metric_lines(traces.network)[0].points.mean(axis=0)]
     first, middle = np.column_stack(list(traces.coordinates(np.array(places)).values())).round(3)
     return (
-        f"The traces do not run along the network. The first fix is at {tuple(first.tolist())} and the "
-        f"network is around {tuple(middle.tolist())}. Check the order of the coordinates, "
+        f"The traces do not run along the network. The first fix is at {tuple(first.tolist())} "
+        f"and the network is around {tuple(middle.tolist())}. Check the order of the coordinates, "
         "their system, and that the map has their roads."
     )
 
@@ -288,8 +291,7 @@ def _astray(traces: Traces) -> str:
 def _as_trips(traces: Traces, trace: Ints, placed: Placed, lengths: Floats) -> Trips:
     """Return the routes, of which the nth comes from `trace[n]`."""
     start, metres = _start(placed), lengths[placed.links]
-    route = segment_of(start)
-    confidence = sums_by(route, metres * placed.chances) / sums_by(route, metres)
+    right, whole = (np.add.reduceat(each, start[:-1]) for each in (metres * placed.chances, metres))
     columns = {name: traces.column(name)[trace] for name in traces.columns}
     return Trips(
         network=traces.network,
@@ -298,8 +300,8 @@ def _as_trips(traces: Traces, trace: Ints, placed: Placed, lengths: Floats) -> T
         links=placed.links,
         weights=traces.weights[trace],
         weight_kind=traces.weight_kind,
-        columns=columns | {"trace_id": traces.ids[trace], "confidence": confidence.round(4)},
-        n_dropped=traces.n_dropped + len(traces) - len(np.unique(trace)),
+        columns=columns | {"trace_id": traces.ids[trace], "confidence": (right / whole).round(4)},
+        n_dropped=traces.n_dropped + len(traces) - int(np.count_nonzero(np.bincount(trace))),
     )
 
 

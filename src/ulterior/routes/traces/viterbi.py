@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulterior.core.native.jit import hidden, lean_kernel
-from ulterior.core.types import Bools, Floats, Ints
-from ulterior.routes.traces.candidates import Candidates, log_share
+from ulterior.core.native.jit import hidden
+from ulterior.core.types import Floats, Ints
+from ulterior.routes.traces.candidates import Candidates
 from ulterior.routes.traces.cleaning import MOST_OUTLIERS, square_apart
 from ulterior.routes.traces.costs import HEAD_X, HEAD_Y, LENGTH, RATE, Roads
 from ulterior.routes.traces.lattice import (
@@ -31,8 +31,6 @@ from ulterior.routes.traces.lattice import (
     add_node,
     is_full,
     offer,
-    order_nodes,
-    sum_routes,
 )
 
 UNUSED, LEAVING, OVERRUN = 10.0, 20.0, 20.0
@@ -41,7 +39,8 @@ UNUSED, LEAVING, OVERRUN = 10.0, 20.0, 20.0
 DETOUR = 2.0
 """A metre that no route accounts for costs as much as this many."""
 
-_N_BUCKETS, _BUCKETS_IN_A_NAT = 1024, 2.0
+_TURNING = 0.005  # The cost of a metre as the crow flies, beyond that of a straight road.
+_N_BUCKETS, _BUCKETS_IN_A_NAT = 1024, 1.0
 
 
 class Fixes(NamedTuple):
@@ -69,7 +68,6 @@ class Search(NamedTuple):
         placed: Each candidate's node, or `NONE`.
         best: Each fix's node of least cost, or `NONE`.
         buckets: The queue: the last entry in `Lattice.scratch` of each narrow range of costs.
-        flows: Zero for each link, except while they are being added up.
     """
 
     entered: Ints
@@ -77,36 +75,11 @@ class Search(NamedTuple):
     placed: Ints
     best: Ints
     buckets: Ints
-    flows: Floats
-
-
-class Found(NamedTuple):
-    """The routes, end to end; and for each fix its step in `links` or `NONE`, and how far `along`.
-
-    Attributes:
-        is_first, chances: Whether each step begins a route, and its probability.
-        squares: The expected square of each fix's distance across its road; 0 if it is left out.
-        done: How many traces, and how many steps, have been written.
-    """
-
-    links: Ints
-    is_first: Bools
-    chances: Floats
-    steps: Ints
-    along: Floats
-    squares: Floats
-    done: Ints
 
 
 def empty_search(n_links: int, n_candidates: int, n_fixes: int) -> Search:
     sizes = n_links, n_links, n_candidates, n_fixes, _N_BUCKETS
-    return Search._make([*(np.zeros(size, np.int32) for size in sizes), np.zeros(n_links)])
-
-
-def empty_found(n_fixes: int, n_steps: int) -> Found:
-    routes = np.empty(n_steps, np.int32), np.empty(n_steps, np.bool_), np.empty(n_steps)
-    fixes = np.full(n_fixes, NONE), np.full(n_fixes, np.nan), np.zeros(n_fixes)
-    return Found(*routes, *fixes, np.zeros(2, np.int64))
+    return Search._make(np.zeros(size, np.int32) for size in sizes)
 
 
 class _Step(NamedTuple):
@@ -134,41 +107,8 @@ class _Step(NamedTuple):
     scale: float
 
 
-@lean_kernel
-def decode(
-    roads: Roads,
-    fixes: Fixes,
-    beams: tuple[float, float],
-    lattice: Lattice,
-    search: Search,
-    found: Found,
-) -> bool:
-    """Go on filling in `found`. Return False if that, or the lattice, needs more room.
-
-    A trace that breaks within the first beam is searched again with the second.
-    """
-    count = end = 0
-    for trace in range(found.done[0], len(fixes.start) - 1):
-        low, high = fixes.start[trace], fixes.start[trace + 1]
-        for beam in beams:
-            end = _grow_lattice(roads, fixes, low, high, beam, lattice, search)
-            if end == NONE:
-                return False
-            count, is_whole = _survey_route(lattice, end)
-            if is_whole:
-                break
-        if found.done[1] + count > len(found.links):
-            return False
-        found.done[0], found.done[1] = trace + 1, found.done[1] + count
-        n_nodes = order_nodes(lattice, end, beams[0])
-        _weigh_placings(roads, fixes, low, high, lattice, n_nodes)
-        sum_routes(lattice, n_nodes)
-        _write_route(fixes, lattice, n_nodes, found.done[1], search.flows, found)
-    return True
-
-
 @hidden
-def _grow_lattice(
+def grow_lattice(
     roads: Roads, fixes: Fixes, low: int, high: int, beam: float, lattice: Lattice, search: Search
 ) -> int:
     """Search through one trace, and return the node at which every route ends."""
@@ -281,9 +221,9 @@ def _search(
         key = _key(roads, step, link, entry, -step.most - along)
         if key <= limit:
             _enqueue(at, _bucket_of(step, key, 0), lattice, search)
-    bucket = 0
-    while bucket <= _bucket_of(step, limit, 0) and not is_full(lattice):
-        entry_at = search.buckets[bucket]
+    bucket, last = 0, _bucket_of(step, limit, 0)
+    while bucket <= last:
+        entry_at = search.buckets[np.uint64(bucket)]
         if entry_at == NONE:
             bucket += 1
             continue
@@ -291,6 +231,7 @@ def _search(
         if nodes[at]["is_waiting"]:
             nodes[at]["is_waiting"] = False
             limit = _turn_from(roads, fixes, at, step, bucket, limit, lattice, search)
+            last = _bucket_of(step, limit, 0)
     return limit
 
 
@@ -338,11 +279,15 @@ def _turn_from(
 
 @hidden
 def _key(roads: Roads, step: _Step, link: int, entry: float, overrun: float) -> float:
-    """Return a floor under the cost of placing the fix, after driving the whole of `link`."""
+    """Return the cost of placing the fix after driving the whole of `link`, or somewhat less.
+
+    It allows for some turning on the way, which may prove too much, but by half the beam at most.
+    """
     length = roads.links[link, LENGTH]
     east, north = roads.links[link, HEAD_X] - step.x, roads.links[link, HEAD_Y] - step.y
     metres = math.sqrt(east * east + north * north)
     ahead = (roads.least_rate + step.rate) * metres + step.fine * max(overrun + length + metres, 0)
+    ahead += min(_TURNING * metres, step.beam / 2)
     return float(entry + (roads.links[link, RATE] + step.rate) * length + ahead + step.misfit)
 
 
@@ -375,64 +320,3 @@ def _place(
             link = fixes.near.links[candidate]
             search.placed[candidate] = add_node(lattice, link, candidate, fix)
         offer(lattice, search.placed[candidate], tail, cost)
-
-
-@hidden
-def _begins_link(lattice: Lattice, at: int) -> bool:
-    node = lattice.nodes[at]
-    is_placed = node["candidate"] != NONE
-    return bool(lattice.nodes[node["best"]]["link"] == NONE if is_placed else node["link"] != NONE)
-
-
-@hidden
-def _survey_route(lattice: Lattice, at: int) -> tuple[int, bool]:
-    """Return the best route's number of links, and whether it is unbroken."""
-    count = n_off = 0
-    while at != NONE:
-        count += _begins_link(lattice, at)
-        n_off += lattice.nodes[at]["link"] == NONE
-        at = lattice.nodes[at]["best"]
-    return count, n_off == 2
-
-
-@hidden
-def _weigh_placings(
-    roads: Roads, fixes: Fixes, low: int, high: int, lattice: Lattice, count: int
-) -> None:
-    """Give each place of a fix its `share`, so that a route counts once, however it is cut up."""
-    near, noise = fixes.near, fixes.noise
-    for at in lattice.scratch[:count, 0]:
-        node = lattice.nodes[at]
-        candidate = node["candidate"]
-        if candidate != NONE and low < node["fix"] < high - 1:
-            along, beyond = near.along[candidate] / noise, near.beyond[candidate] / noise
-            node["log_mass"] = log_share(along, beyond, roads.links[node["link"], LENGTH] / noise)
-
-
-@hidden
-def _write_route(
-    fixes: Fixes, lattice: Lattice, count: int, step: int, flows: Floats, found: Found
-) -> None:
-    """Write the best route into `found`, backward from `step`."""
-    nodes, near, order = lattice.nodes, fixes.near, lattice.scratch[:count, 0]
-    for at in order:
-        node = nodes[at]
-        if _begins_link(lattice, at):
-            flows[node["link"]] += node["flow"]
-        candidate = node["candidate"]
-        if candidate != NONE:
-            across = near.distances[candidate] ** 2 - near.beyond[candidate] ** 2
-            found.squares[node["fix"]] += node["flow"] * across
-    at = order[-1]
-    while at != NONE:
-        node = nodes[at]
-        if node["candidate"] != NONE:
-            found.steps[node["fix"]] = step - 1
-            found.along[node["fix"]] = near.along[node["candidate"]]
-        if _begins_link(lattice, at):
-            step -= 1
-            found.links[step], found.is_first[step] = node["link"], node["candidate"] != NONE
-            found.chances[step] = min(flows[node["link"]], 1)
-        at = node["best"]
-    for at in order:
-        flows[nodes[at]["link"]] = 0
