@@ -49,7 +49,7 @@ def paces(start: Ints, times: Floats | None, points: Floats) -> tuple[Floats, Fl
     clock = np.arange(len(points), dtype=np.float64) if times is None else times
     _find_speeds(start, np.ascontiguousarray(clock), points, speeds, intervals)
     usual, fast = _quantiles(speeds, [0.5, _FAST])
-    fast *= 1 + 3 / max(np.count_nonzero(speeds), 1)  # A few steps say little of what is fast.
+    fast *= 1 + 3 / (np.count_nonzero(speeds) or 1)  # A few steps say little of what is fast.
     most = _LEEWAY * speeds.clip(fast, max(fast, _TOP_SPEED)) * intervals
     most[(intervals == 0) | (times is None)] = np.inf
     return usual * intervals, most

@@ -120,7 +120,8 @@ def grow_lattice(
         apart = math.sqrt(square_apart(fixes.points, max(fix - 1, low), fix))
         rate = 1 / (apart + 2 * fixes.noise)
         if fix > low:
-            jump = DETOUR * (roads.mean_rate + rate) * min(apart, fixes.most[fix])
+            metres = min(max(apart, min(fixes.usual[fix], 3 * apart)), fixes.most[fix])
+            jump = DETOUR * (roads.mean_rate + rate) * metres
             still_off, off = off, add_node(lattice, NONE, NONE, fix)
             offer(lattice, off, still_off, nodes[still_off]["cost"] + UNUSED + jump)
             before = search.best[fix - 1]
