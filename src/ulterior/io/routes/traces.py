@@ -278,6 +278,8 @@ def _placed(name: str, given: Floats, system: System, network: Network) -> Float
             return points
         is_swapped = any_near(metres(given[:, ::-1]))
     remedy = "Give the system of the fixes: --gps-crs degrees, or a code (crs= in Python)."
+    if system.degrees:
+        remedy = "Check that it is of the same place, and that its own --crs is right."
     raise InputError(
         f"{name}: the fixes, such as {given[0, 0]:.10g}, {given[0, 1]:.10g}, do not lie on the "
         f"network. {'Their two coordinates are swapped.' if is_swapped else remedy}"
