@@ -86,10 +86,10 @@ def _machine():
     return ul.MDP(moves, discount=0.9, start=0), features
 
 
-def steps(rng, is_counted=False, has_groups=False):
-    (mdp, features), true = _machine(), np.array([0.4, 3.0])
-    logs = []
-    for cost in (3.0, 4.5 if has_groups else 3.0):
+def steps(rng, costs=(3.0, 3.0), is_counted=False):
+    """Two depots, each with its own cost of a new machine."""
+    (mdp, features), logs = _machine(), []
+    for cost in costs:
         rewards = 0.4 * features["wear"] + cost * features["cost"]
         policy = ul.soft_value_iteration(mdp.replace(pair_rewards=rewards.ravel())).policy
         logs += ul.simulate(mdp, policy, 40, steps=40, seed=rng)
@@ -97,10 +97,10 @@ def steps(rng, is_counted=False, has_groups=False):
     fit = exact = ul.maxent_irl(mdp, features, log)
     if is_counted:
         fit = ul.maxent_irl(ul.count_mdp(log, discount=0.9), features, log)
-    truth = exact.with_parameters(true)
-    if has_groups:
+    truth = exact.with_parameters(np.array([0.4, costs[0]]))
+    if costs[0] != costs[1]:
         fit, exact = (analyse.by_group(each, "depot", "cost") for each in (fit, exact))
-        truth = replace(exact, weights=np.array([0.4, 3.0, 4.5]))
+        truth = replace(exact, weights=np.array([0.4, *costs]))
     what_if, renewals = partial(analyse.what_if, scale={"cost": 1.3}), {"show": "share of 1"}
     questions = {
         "step by step": (partial(what_if, over="step", steps=8, **renewals), "after"),
@@ -133,7 +133,7 @@ TRIALS = {
     "150 one-shot choices": one_shot,
     "two latent classes of 300 people": classes,
     "3,200 steps": steps,
-    "3,200 steps, counted": partial(steps, is_counted=True),
-    "two groups, counted": partial(steps, is_counted=True, has_groups=True),
+    "3,200 steps, counted": partial(steps, costs=(4.5, 4.5), is_counted=True),
+    "two groups, counted": partial(steps, costs=(3.0, 4.5), is_counted=True),
     "200 trips": trips,
 }
