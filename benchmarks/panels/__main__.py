@@ -1,6 +1,7 @@
 """Whole fits, with standard errors, from a file and a model."""
 
 import json
+import os
 import sys
 import tempfile
 import tomllib
@@ -76,6 +77,32 @@ def xlogit():
             side_by_side("electricity, with text labels", path, model, "xlogit_long", 20)
 
 
+def mixed_logit():
+    """Six normal weights by person, from a frame. Each side is also set beside 16,384 draws."""
+    if not (data := real_data()):
+        return
+    path, model = data / PANELS["electricity"], MODELS / "electricity.toml"
+    table = pd.read_csv(path)
+
+    def fitted(draws):
+        return ul.analyse.random_weights(ul.fit_panel(table, model), draws=draws)
+
+    def distance(weights):
+        return f"{np.abs((weights - settled.weights) / settled.std_errors).max():.2f} errors"
+
+    settled, (ours, fit) = fitted(16_384), best_time(partial(fitted, 500), 5)
+    peer = [peer_python("xlogit", *PEERS["xlogit"]), Path(__file__).with_name("peer.py")]
+    os.environ["DRAWS"] = "500"
+    theirs = run_process([*peer, "xlogit_mixed", path, ",", 2]).json
+    compare("electricity, mixed logit, 500 draws", ours, "xlogit", theirs["warm"], 10)
+    print(f"  from those: ours {distance(fit.weights)}; its {distance(theirs['weights'])}")
+    ours, fit = best_time(partial(fitted, None), 3)
+    print(f"  by default, {fit.draws} draws: {seconds(ours)}, and {distance(fit.weights)}")
+    os.environ["DRAWS"] = "5000"
+    theirs = run_process([*peer, "xlogit_mixed", path, ",", 1]).json
+    print(f"  xlogit with 5,000 draws: {distance(theirs['weights'])}")
+
+
 def million_choices():
     with tempfile.TemporaryDirectory() as folder:
         ul.io.write_table(workloads.offers(1_000_000), path := Path(folder, "offers.csv"))
@@ -111,4 +138,4 @@ def ten_million():
     )
 
 
-run_cases([published, xlogit, million_choices, econirl, ten_million])
+run_cases([published, xlogit, mixed_logit, million_choices, econirl, ten_million])

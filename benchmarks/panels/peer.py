@@ -1,6 +1,7 @@
 """Runs one peer, in its own environment, from a table in memory to weights with errors."""
 
 import json
+import os
 import sys
 import time
 import warnings
@@ -20,6 +21,19 @@ def _logit(x, chosen, options, sets, available=None):
 def xlogit_long(table):
     x = table[["pf", "cl", "loc", "wk", "tod", "seas"]].to_numpy(float)
     return _logit(x, *(table[name].to_numpy() for name in ("choice", "alt", "chid")))
+
+
+def xlogit_mixed(table):
+    """Its defaults, with normal weights by person. A deviation's sign means nothing."""
+    from xlogit import MixedLogit
+
+    model, names = MixedLogit(), ["pf", "cl", "loc", "wk", "tod", "seas"]
+    columns = [table[name].to_numpy() for name in ("choice", "alt", "chid", "id")]
+    options = {"randvars": dict.fromkeys(names, "n"), "panels": columns[3], "verbose": 0}
+    options["n_draws"] = draws = int(os.environ["DRAWS"])
+    options["batch_size"] = 500 if draws > 1000 else None
+    model.fit(table[names].to_numpy(float), columns[0], names, *columns[1:3], **options)
+    return np.append(model.coeff_[:6], np.abs(model.coeff_[6:])), model.stderr
 
 
 def xlogit_swissmetro(table):

@@ -71,6 +71,10 @@ def _refits(timed: Clock, fit: ul.imitate.MaxEntFit) -> None:
     timed(analyse.bootstrap, fit, 2)
     timed(analyse.by_group, fit, "half", "x0")
     timed(analyse.latent_classes, fit, vary="x0", starts=1)
+    if spread := timed(analyse.random_weights, fit, "x0"):
+        timed(report.plot_tastes, spread, ax=Figure().add_subplot())
+    if drifting := timed(analyse.drift, fit, "x0"):
+        timed(report.plot_drift, drifting, ax=Figure().add_subplot())
     profile = timed(analyse.profile_discount, fit)
     simpler = fit.refit(fixed={"x0": 0})
     simpler.save(folder / "simpler")

@@ -61,4 +61,6 @@ def city(timed: Clock, size: float) -> None:
     timed.command("bootstrap", saved, "--replicates", 5)
     timed.command("groups", saved, "half")
     timed.command("classes", saved)
+    timed.command("random", saved, "--vary", "left_turn")
+    timed.command("drift", saved, "--along", "half")
     timed.command("report", saved, "--out", folder / "page.html")

@@ -1,6 +1,7 @@
 """Groups and latent classes, on simulated mixtures."""
 
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from worlds import differences, expert
 
 import ulterior as ul
 from ulterior import analyse
+from ulterior.analyse.populations.expansions import StandIn
 from ulterior.plan.soft_values import sweeps_for
 
 BOLD, TIMID = [1.5, 0.0, 0.5], [0.2, -2.0, 0.5]
@@ -114,3 +116,55 @@ def test_the_search_for_classes_keeps_no_work_spaces_in_its_points(walk_fit, mon
     monkeypatch.setattr("ulterior.imitate.maxent.objective.sweeps_for", watched)
     analyse.latent_classes(walk_fit, 3, vary="mud", starts=1)
     assert max(most) <= 1 + 2 * 3  # The sample's, the EM step's, and one evaluation's.
+
+
+def test_a_populations_checks_are_those_of_its_members(walkers):
+    parts = walkers.episodes(BOLD, 60), walkers.episodes(TIMID, 40, seed=1)
+    pooled = walkers.fit([*parts[0], *parts[1]], {"kind": np.repeat([0, 1], [60, 40])})
+    groups, alone = analyse.by_group(pooled, "kind"), list(map(walkers.fit, parts))
+    expected = sum(analyse.feature_counts(fit)["expected"] for fit in alone)
+    np.testing.assert_allclose(analyse.feature_counts(groups)["expected"], expected, rtol=1e-5)
+    ratios = np.ravel([analyse.ratios(fit, "north")["high_95"] for fit in alone], "F")
+    np.testing.assert_allclose(analyse.ratios(groups, "north")["high_95"], ratios, 1e-4, 1e-5)
+    for fit in groups, analyse.latent_classes(pooled, starts=1):
+        scored = analyse.check(fit, pooled.demonstrations)
+        assert scored.log_likelihood == pytest.approx(fit.log_likelihood)
+
+
+def test_mixtures_can_hold_groups():
+    """The same model is a mixture of a plain fit that has a feature for each group."""
+    rng = np.random.default_rng(0)
+    x, person = rng.normal(size=2000), np.arange(2000) // 10
+    slopes = np.where(person % 3, 3.0, -1.0)
+    table = {"episode": person, "x": x, "side": person % 2}
+    table["action"] = 1 * (slopes * x + table["side"] + rng.logistic(size=2000) > 0)
+    plain, by_hand = (
+        ul.fit_panel(table, {"discount": 0, "features": {"x": {1: "x"}} | more}, groups=["side"])
+        for more in ({"c": {1: "1"}}, {"c0": {1: "side == 0"}, "c1": {1: "side == 1"}})
+    )
+    groups = analyse.by_group(plain, "side", "c")
+    for mix in analyse.latent_classes, analyse.random_weights:
+        nested, flat = mix(groups, vary="x"), mix(by_hand, vary="x")
+        np.testing.assert_allclose(nested.weights, flat.weights, atol=1e-4)
+        np.testing.assert_allclose(nested.std_errors, flat.std_errors, rtol=1e-3)
+        changes = (analyse.what_if(fit, shift={"x": 1})["change"][:3] for fit in (nested, flat))
+        np.testing.assert_allclose(*changes, atol=1e-5)
+
+
+def test_a_stand_in_follows_the_true_log_probabilities_near_the_fit(drive_fit):
+    sample, move = drive_fit.sample_of(), np.array([-1.0, 0.2, 0.5])
+    true, here = (sample.log_probabilities(drive_fit.weights + each) for each in (move, 0))
+    found = StandIn.of(sample, drive_fit.weights).log_probabilities(drive_fit.weights + move)
+    assert np.abs(found - true).mean() < 0.02 * np.abs(true - here).mean()
+
+
+def test_careers_in_classes_give_schooling_by_age_before_and_after_a_subsidy(real_data):
+    model = Path(__file__).parents[2] / "examples" / "models" / "careers.toml"
+    fit = ul.fit_panel(real_data / "careers" / "panel.csv", model)
+    types = analyse.latent_classes(fit, vary=["school", "white", "blue"], starts=1)
+    curve = analyse.what_if(types, shift={"school": 0.5}, over="step", steps=8, show="share of 1")
+    steps, actions = fit.demonstrations.steps, fit.mdp.actions.values[fit.demonstrations.actions]
+    observed = [np.mean(actions[steps == step] == 1) for step in range(8)]
+    assert types.bic < fit.bic
+    np.testing.assert_allclose(curve["before"], observed, atol=0.1)
+    assert (curve["low_95"] > 0).all()

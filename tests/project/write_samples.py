@@ -39,6 +39,8 @@ def of_steps():
     yield from (analyse.check(fit), analyse.choice_rates(fit), analyse.ratios(fit, "x0"))
     yield from (analyse.bootstrap(fit, 3), analyse.profile_discount(fit))
     yield from (analyse.by_group(fit, "side"), analyse.latent_classes(fit, vary="x0", starts=1))
+    yield from (analyse.drift(fit, "x0", knots=2, foreseen=each) for each in (True, False))
+    yield analyse.random_weights(fit, "x0", draws=8)
     yield analyse.what_if(fit, scale={"x0": 2})
     yield from (analyse.sweep(fit, "x0", [0.5, 1.0]), analyse.elasticities(fit))
     yield analyse.likelihood_ratio(fit.refit(fixed={"x0": 0}), fit)

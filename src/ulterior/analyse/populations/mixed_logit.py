@@ -264,7 +264,19 @@ class _Search:
         """Return the estimate of the moments, by the delta method."""
         found = self.sample.conditioning.restored(found)
         linear = found.mapped(self.tastes.jacobian(found.weights).dot)
-        return replace(linear, weights=self.tastes.moments(found.weights))
+        found, pooled = replace(linear, weights=self.tastes.moments(found.weights)), self.pooled
+        if not pooled.unbounded or pooled.flat_directions is None:
+            return found
+        # This search began where the last had run off to, and so cannot tell that it did.
+        more = 0, len(found.names) - len(pooled.names)
+        ran_off = np.pad(pooled.is_unbounded, more)
+        flats: list[Any] = [found.flat_directions, np.pad(pooled.flat_directions, (more, (0, 0)))]
+        return replace(
+            found,
+            is_unbounded=found.is_unbounded | ran_off,
+            is_unidentified=found.is_unidentified & ~ran_off,
+            flat_directions=max(flats, key=lambda flat: np.size(flat)),
+        )
 
     @property
     def _first_count(self) -> int:
@@ -319,7 +331,7 @@ class _Search:
             seed=self.seed,
             simulation_error=error,
             diverging=self._diverging(n_members, found.weights, _MARGIN),
-            people=self._people(count, found.parameters),
+            people=self._people(_FINER * count, found.parameters),
         )
 
     def maximum(self, count: int, at: Floats) -> Estimate:
@@ -357,14 +369,15 @@ class _Search:
         if found.covariance is None:
             return math.nan, 0 * found.weights
         finer, at = self.likelihood(_FINER * count), found.weights
-        if isinstance(finer, SimulatedLogit):
-            gradient = self.sample.units.factors @ finer.posteriors(at).scores
-        else:
-            gradient = finite_at(finer, at).gradient
-        move = found.covariance @ (gradient - found.l2 * at)
+        point, covariance = finite_at(finer, at), found.covariance
+        move = covariance @ (point.gradient - found.l2 * at)
         here, there = self.reported(found), self.reported(replace(found, weights=at + move))
         sizes = np.abs(there.weights - here.weights) / here.std_errors
         sizes /= math.sqrt(self.sample.units.overstatement)
+        if self._own:  # Its Hessian comes free, so see that the intervals' widths are settled too.
+            again = covariance @ (point.information().matrix + np.diag(found.l2)) @ covariance
+            widths = self.reported(replace(found, covariance=again)).std_errors / here.std_errors
+            sizes = np.maximum(sizes, 2 * np.abs(widths - 1))
         return float(np.max(sizes, where=np.isfinite(sizes), initial=0)), move
 
     def _diverging(self, count: int, at: Floats, stretch: float = 1.0) -> Bools:

@@ -187,7 +187,9 @@ class Mixture:
                 matrix = whole(curvature)[np.ix_(parts.rows, parts.rows)]
                 known.matrix[:] += matrix * np.outer(slopes, slopes) + of_shares
                 known.noise[:] += curvature.noise[parts.rows] * slopes**2
-            rows = self._sample(k).gradients_beside(point, units.within)[:, parts.rows] * slopes + odds
+            rows = (
+                self._sample(k).gradients_beside(point, units.within)[:, parts.rows] * slopes + odds
+            )
             means += chances[:, None] * rows
             squares += rows.T @ ((units.factors * chances)[:, None] * rows) + of_shares
         return Derivatives(means, known, squares - means.T @ (units.factors[:, None] * means))

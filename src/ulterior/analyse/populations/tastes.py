@@ -14,6 +14,8 @@ from scipy.special import log_softmax, ndtri
 from ulterior.analyse.populations.mixture import Components
 from ulterior.core.types import Bools, Floats, Ints
 
+_MOST_GROWTH = 25.0  # Only a line search goes so far, and it must not overflow.
+
 
 class Draws(NamedTuple):
     """Points z, shape (draws, k), whose weighted mean stands for that over a standard normal."""
@@ -90,7 +92,7 @@ class Tastes:
         (centre, root), z = self.split(parameters), draws.points
         logs, shifts = self.random[self.is_log], z @ root.T
         growth = np.ones((len(z), len(centre)))
-        growth[:, logs] = np.exp(shifts[:, self.is_log])
+        growth[:, logs] = np.exp(np.minimum(shifts[:, self.is_log], _MOST_GROWTH))
         weights = centre * growth
         weights[:, self.random] += shifts * ~self.is_log
         # A cell of L multiplies a log-normal weight's every derivative by its own z.
