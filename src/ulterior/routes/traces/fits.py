@@ -23,7 +23,9 @@ from ulterior.routes.traces.spacing import Sharp, to_simulate, traces_like
 from ulterior.routes.traces.traces import Traces
 from ulterior.routes.trips import Trips
 
-_STEPS, _TRIAL, _DAMPING = 3, 0.3, 0.75
+_STEPS = 3  # Newton's, in a fit to simulated traces.
+_TRIAL = 0.3  # The size of the first simulation, beside the second.
+_DAMPING = 0.75  # The bias grows with the weights, so at the biased ones it is too large.
 _AT_THE_EDGE = (
     "The weights are not corrected for the spacing of the fixes, as that would make the sum over "
     "routes diverge: some loop is nearly free. Add the feature 'constant'."
@@ -41,6 +43,14 @@ class TraceFit(SightedFit):
         """The fixes that were used, with a trace for each of `trips`."""
         fixes: Fixes = self.seen
         return fixes
+
+    def refit(self, trips: Any = None, **changes: Any) -> RouteFit:
+        if trips is None and {"noise", "max_gap"} & {*changes}:
+            raise InputError("The fit kept only the fixes that it used. Give the traces again.")
+        return super().refit(trips, **changes)
+
+    def detection(self) -> dict[str, float]:
+        raise InputError("Only a fit to sightings has sensors. This one has traces.")
 
     def how_seen(self) -> tuple[dict[str, str], dict[str, Any]]:
         n_fixes, noise = len(self.traces.points), self.traces.noise
@@ -77,7 +87,8 @@ class TraceSpecification(SightedSpecification):
         """The matcher finds the noise, the outliers, and where to split. Its routes are no data."""
         if not isinstance(data, Traces):
             raise InputError("Give Traces, as were fitted; read_like reads them.")
-        network, noise = (fit.network, fit.seen.noise) if fit else (data.network, self.noise)
+        network = fit.network if fit else data.network
+        noise = fit.seen.noise if fit and self.noise is None else self.noise
         if isinstance(data, Fixes) and data.network is network:
             return data
         return Fixes.matched(match(data, network, noise=noise, max_gap=self.max_gap))
@@ -156,7 +167,7 @@ class _Rehearsal:
     def run(self, weights: Floats, size: float) -> tuple[Estimate, Estimate]:
         """Return the estimates from some simulated fixes, and from the routes that gave them."""
         report("Simulating traces, to correct for their spacing")
-        fit, fixes, generator = self.fit, self.fit.seen, self.generator
+        fit, fixes, generator = self.fit, self.fit.traces, self.generator
         chosen = to_simulate(fixes, size)
         luck = generator.uniform(1e-6, 1 - 1e-6, len(chosen))
         ends = fit.network.links.values[self.ends[:, np.searchsorted(self.reached, chosen + luck)]]
@@ -165,7 +176,8 @@ class _Rehearsal:
         traces = traces_like(routes, np.diff(fixes.start)[chosen], paces, fixes.noise, generator)
         with quietly():
             whole = fit.specification.plain("hessian").fit(routes, weights)
-            return self._fitted(fit.specification.prepared(traces, fit)), whole
+            found = match(traces, noise=fixes.noise, max_gap=np.inf)
+            return self._fitted(Fixes.matched(found)), whole
 
     def _fitted(self, fixes: Fixes) -> Estimate:
         fit, conditioning = self.fit, self.fit.conditioning()

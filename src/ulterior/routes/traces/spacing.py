@@ -6,12 +6,13 @@ by a parametric bootstrap (Efron and Tibshirani, 1993, chapter 10): draw routes 
 fixes as evenly as the real ones, and see how far a fit to those falls from a fit to the routes.
 """
 
-from typing import NamedTuple, Self
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.linalg import eigh
 
-from ulterior.core.arrays import segment_of, sums_by
+from ulterior.core.arrays import offsets_of, segment_of, sums_by
 from ulterior.core.types import Bools, Floats, Ints, Sparse
 from ulterior.estimate.conditioning import Conditioning
 from ulterior.estimate.estimates import Estimate
@@ -83,15 +84,10 @@ def traces_like(
         spacing = max(metres[own].sum() / max(gaps, 1), noise)
         some = routes.select(own)
         parts.append(simulate_traces(some, spacing, noise, unevenness=unevenness, seed=generator))
-    ids, points = (
-        np.concatenate([vars(part)[name] for part in parts]) for name in ("ids", "points")
-    )
-    times = np.concatenate([vars(part)["times"] for part in parts])
-    start = np.append(0, np.cumsum(np.concatenate([np.diff(part.start) for part in parts])))
-    ones = np.ones(len(ids))
-    return Traces(
-        network=routes.network, ids=ids, start=start, times=times, points=points, weights=ones
-    )
+    names = "ids", "times", "points", "weights"
+    joined: Any = {name: np.concatenate([vars(part)[name] for part in parts]) for name in names}
+    start = offsets_of(np.concatenate([np.diff(part.start) for part in parts]))
+    return replace(parts[0], **joined, start=start, columns={})
 
 
 class Sharp(NamedTuple):
