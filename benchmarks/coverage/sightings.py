@@ -1,4 +1,4 @@
-"""Simulated trips that are seen only here and there, for the coverage of a route fit's intervals."""
+"""Simulated trips that are seen only here and there, for the coverage of a fit's intervals."""
 
 from collections.abc import Callable
 from functools import partial

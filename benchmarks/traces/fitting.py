@@ -32,8 +32,8 @@ def show(name: str, fit: RouteFit, whole: RouteFit, judged: bool = False) -> Non
     print(f"  {name:28}{line}{('  MISSED', '  met')[bool(is_near.all())] * judged}", flush=True)
 
 
-def whole_fits():
-    for name, trips, model in workloads.known_routes():
+def whole_fits(city: str = ""):
+    for name, trips, model in workloads.known_routes(city):
         whole = ul.routes.fit(trips, model.features.names)
         cells = zip(whole.names, whole.weights, whole.std_errors, strict=True)
         print(f"{name}, {len(trips):,}:", "; ".join(f"{n} {w:.4g} ± {e:.2g}" for n, w, e in cells))
@@ -43,14 +43,17 @@ def whole_fits():
 def accuracy() -> None:
     for name, trips, whole in whole_fits():
         for spacing in workloads.SPACINGS:
-            traces = ul.routes.simulate_traces(trips, spacing, workloads.NOISE, seed=1)
-            show(f"{spacing} m", ul.routes.fit(traces, whole.names), whole, "simulated" in name)
-            ours = ul.routes.match(traces).trips
-            show("  match, then a fit", ul.routes.fit(ours, whole.names), whole)
-            reach, few = peer.reach_for(spacing), slice(200)
-            setting = peer.tuned(trips.select(few), traces.select(few), reach)
-            theirs = peer.run_fastmm(traces, [setting], reach)[0].trips
-            show("  fastmm, then a fit", ul.routes.fit(theirs, whole.names), whole)
+            beside_matchers(name, trips, whole, spacing)
+
+
+def beside_matchers(name: str, trips: Trips, whole: RouteFit, spacing: float) -> None:
+    traces = ul.routes.simulate_traces(trips, spacing, workloads.NOISE, seed=1)
+    show(f"{spacing} m", fit := ul.routes.fit(traces, whole.names), whole, "simulated" in name)
+    show("  match, then a fit", ul.routes.fit(fit.trips, whole.names), whole)
+    reach, few = peer.reach_for(spacing), slice(100)
+    setting = peer.tuned(trips.select(few), traces.select(few), reach)
+    theirs = peer.run_fastmm(traces, [setting], reach)[0].trips
+    show("  fastmm, then a fit", ul.routes.fit(theirs, whole.names), whole)
 
 
 def sightings(trips: Trips, is_seen: np.ndarray) -> Sightings:

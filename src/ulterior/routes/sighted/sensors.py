@@ -24,7 +24,7 @@ from ulterior.routes.sighted.likelihood import Chances
 from ulterior.routes.sightings import Sightings
 
 NO_SENSOR = -1
-_MOST_KINDS = 20
+_MOST_KINDS, _SUREST = 20, 50.0
 _PENALTY = 0.04  # On the log-odds, which it keeps finite where a sensor never fails.
 
 
@@ -108,6 +108,7 @@ class Sensors:
         self.start = self._first_guess(places)
 
     def chances(self, parameters: Floats) -> Chances:
+        parameters = parameters.clip(-_SUREST, _SUREST)  # A line search may try any.
         seen, unseen = np.append(log_expit([parameters, -parameters])[:, :-1], [[0], [0]], axis=1)
         once = log_expit(-parameters[-1])
         options = once + self._is_chance * seen[self._seen] - self._is_later * unseen[self._passed]

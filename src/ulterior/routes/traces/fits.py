@@ -1,10 +1,11 @@
 """A fit of route choice to GPS traces, and the specification that makes one."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from ulterior.core.arrays import segment_of, sums_by
 from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.errors import InputError, UnboundedError
 from ulterior.core.files import FilePath
@@ -17,15 +18,17 @@ from ulterior.estimate.objective import Curvature, Objective, Point
 from ulterior.routes.fitting import RouteFit, Specification
 from ulterior.routes.sighted.fits import SightedFit, SightedSpecification
 from ulterior.routes.sighted.likelihood import Observer, SightedLikelihood
-from ulterior.routes.traces.fixes import Fixes, Receivers
+from ulterior.routes.traces.fixes import Fixes, Receivers, least_progress
 from ulterior.routes.traces.matching import match
-from ulterior.routes.traces.spacing import Sharp, to_simulate, traces_like
+from ulterior.routes.traces.spacing import Paces, Sharp, to_simulate, traces_like
 from ulterior.routes.traces.traces import Traces
 from ulterior.routes.trips import Trips
 
 _STEPS = 3  # Newton's, in a fit to simulated traces.
-_TRIAL = 0.3  # The size of the first simulation, beside the second.
+_TRIALS, _TRIAL = 3, 0.3  # Simulations that prepare for the last, and their size beside it.
+_MANY_FIXES = 1_000_000  # With more, there is time for only one trial.
 _DAMPING = 0.75  # The bias grows with the weights, so at the biased ones it is too large.
+_MOST_CHANGE = 5.0  # In the log-probability of a trace's ends.
 _AT_THE_EDGE = (
     "The weights are not corrected for the spacing of the fixes, as that would make the sum over "
     "routes diverge: some loop is nearly free. Add the feature 'constant'."
@@ -123,14 +126,13 @@ class TraceSpecification(SightedSpecification):
         sharp = Sharp.of(information[0].matrix, design, ~fit.is_fixed, conditioning)
         if not sharp.axes.size:
             return fit
-        shares = likelihood.shares(fit.weights, by_option=False)[1].ends
-        ends = np.array([likelihood.journeys.origins, likelihood.journeys.destinations])
+        rehearsal = _Rehearsal.of(TraceFit.checked(fit), likelihood, information[0])
         del likelihood  # To make room for another.
-        rehearsal = _Rehearsal(TraceFit.checked(fit), ends, np.cumsum(shares), information[0])
         try:
-            # The bias is that at the true weights, so a small trial first finds roughly those.
-            near = fit.weights - _DAMPING * sharp.bias(*rehearsal.run(fit.weights, _TRIAL))
-            bias = sharp.bias(*(found := rehearsal.run(near, 1.0)))
+            for _ in range(1 if len(fit.seen.points) > _MANY_FIXES else _TRIALS):
+                trial = rehearsal.run(_TRIAL)
+                rehearsal = rehearsal.improved(trial, sharp.bias(trial.seen, trial.whole))
+            bias = sharp.bias(*(found := rehearsal.run(1.0)[:2]))
             fit.with_parameters(fit.weights - bias).model.log_probabilities(fit.trips)
         except UnboundedError:
             return replace(fit, notes=(_AT_THE_EDGE,))
@@ -149,37 +151,78 @@ class TraceSpecification(SightedSpecification):
         return replace(routes, columns=fixes.columns, reading=fixes.reading | {"gps": True})
 
 
+class _Outcome(NamedTuple):
+    """The estimates from simulated fixes and from their routes, and what else the first showed."""
+
+    seen: Estimate
+    whole: Estimate
+    power: float
+    unevenness: float
+
+
 @dataclass(frozen=True)
 class _Rehearsal:
     """Simulates traces like a fit's, and fits them; see `spacing`.
 
     Attributes:
-        ends, reached: The traces' possible first and last links, and their cumulative probability.
         information: The fit's own, which saves finding that of the simulated traces.
+        ends, end_start: Each trace's possible first and last links.
+        shares, values: The probability of each of those, and its log Z.
     """
 
     fit: TraceFit
-    ends: Ints
-    reached: Floats
     information: Curvature
+    weights: Floats
+    paces: Paces
+    ends: Ints
+    end_start: Ints
+    shares: Floats
+    values: Floats
     generator: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
-    def run(self, weights: Floats, size: float) -> tuple[Estimate, Estimate]:
-        """Return the estimates from some simulated fixes, and from the routes that gave them."""
-        report("Simulating traces, to correct for their spacing")
-        fit, fixes, generator = self.fit, self.fit.traces, self.generator
-        chosen = to_simulate(fixes, size)
-        luck = generator.uniform(1e-6, 1 - 1e-6, len(chosen))
-        ends = fit.network.links.values[self.ends[:, np.searchsorted(self.reached, chosen + luck)]]
-        routes = replace(fit.model, weights=weights).sample(*ends, seed=generator)
-        paces = fixes.paces._replace(of_trace=fixes.paces.of_trace[chosen])
-        traces = traces_like(routes, np.diff(fixes.start)[chosen], paces, fixes.noise, generator)
-        with quietly():
-            whole = fit.specification.plain("hessian").fit(routes, weights)
-            found = match(traces, noise=fixes.noise, max_gap=np.inf)
-            return self._fitted(Fixes.matched(found)), whole
+    @classmethod
+    def of(cls, fit: TraceFit, likelihood: SightedLikelihood, information: Curvature) -> Self:
+        journeys, shares = likelihood.journeys, likelihood.shares(fit.weights, False)[1].ends
+        ends = np.array([journeys.origins, journeys.destinations]), likelihood.trellis.end_start
+        values = journeys.values(likelihood.rewards(fit.weights))
+        return cls(fit, information, fit.weights, fit.traces.paces, *ends, shares, values)
 
-    def _fitted(self, fixes: Fixes) -> Estimate:
+    def run(self, size: float) -> _Outcome:
+        report("Simulating traces, to correct for their spacing")
+        fit, noise, generator = self.fit, self.fit.traces.noise, self.generator
+        chosen = to_simulate(fit.traces, size)
+        luck = chosen + generator.uniform(1e-6, 1 - 1e-6, len(chosen))
+        ends = self.ends[:, np.searchsorted(np.cumsum(self.shares), luck)]
+        model = replace(fit.model, weights=self.weights)
+        routes = model.sample(*fit.network.links.values[ends], seed=generator)
+        paces = self.paces._replace(of_trace=self.paces.of_trace[chosen])
+        n_fixes = np.diff(fit.traces.start)[chosen]
+        traces = traces_like(routes, n_fixes, paces, noise, least_progress(noise), generator)
+        with quietly():
+            whole = fit.specification.plain("hessian").fit(routes, self.weights)
+            fixes = Fixes.matched(match(traces, noise=noise, max_gap=np.inf))
+            seen, parameters = self._fitted(fixes)
+        return _Outcome(seen, whole, parameters[0], fixes.paces.usual_unevenness)
+
+    def improved(self, trial: _Outcome, bias: Floats) -> Self:
+        """Return it nearer to the truth, as the `trial` shows what a fit makes of the truth.
+
+        The weights, the power and the unevenness that the real traces gave are all somewhat off.
+        """
+        trip = segment_of(self.end_start)
+        values = self.values - sums_by(trip, self.shares * self.values)[trip]
+        change = (self.fit.observer_parameters[0] - trial.power) * values
+        shares = self.shares * np.exp(change.clip(-_MOST_CHANGE, _MOST_CHANGE))
+        added = trial.unevenness**2 - self.fit.traces.paces.usual_unevenness**2
+        unevenness = np.sqrt((self.paces.unevenness**2 - added).clip(0, 1))
+        return replace(
+            self,
+            weights=self.weights + _DAMPING * (self.fit.weights - bias - self.weights),
+            paces=self.paces._replace(unevenness=unevenness),
+            shares=shares / sums_by(trip, shares)[trip],
+        )
+
+    def _fitted(self, fixes: Fixes) -> tuple[Estimate, Floats]:
         fit, conditioning = self.fit, self.fit.conditioning()
         whole = SightedLikelihood.seen(fixes, Receivers(fixes), fit.model.features)
         share = len(fixes) / fit.seen.weights.sum()
@@ -187,7 +230,8 @@ class _Rehearsal:
         objective = _Steered(whole.conditioned(conditioning), curvature)
         start = np.append(conditioning.inward(fit.weights), fit.observer_parameters)
         brief = replace(fit.specification, errors="hessian", cluster=None, max_iterations=_STEPS)
-        return conditioning.restored(brief.jointly(objective, start, whole.observer.penalties)[0])
+        found, parameters = brief.jointly(objective, start, whole.observer.penalties)
+        return conditioning.restored(found), parameters
 
 
 @dataclass(frozen=True)

@@ -63,8 +63,7 @@ class Fixes(Traces):
         before, steps = np.cumsum(lengths) - lengths, found.steps[used]
         before -= before[routes.start[:-1]][segment_of(routes.start)]
         gone = before[steps] + found.along[used]
-        least = max(_LEAST_PROGRESS * found.noise, _LEAST_METRES)
-        kept = np.flatnonzero(_show_progress(cleaned.start, gone, least))
+        kept = np.flatnonzero(_show_progress(cleaned.start, gone, least_progress(found.noise)))
         own = {field.name: getattr(cleaned, field.name) for field in fields(Traces)}
         return cls(
             **own | cleaned.with_fixes(np.searchsorted(kept, cleaned.start), kept),
@@ -87,6 +86,11 @@ class Fixes(Traces):
     def marks(self) -> tuple[NDArray[Any], ...]:
         """Return arrays that are equal only for the same fixes, with the same noise."""
         return self.start, self.points, np.array(self.noise)
+
+
+def least_progress(noise: float) -> float:
+    """Return the metres that a vehicle must go for another fix to count."""
+    return max(_LEAST_PROGRESS * noise, _LEAST_METRES)
 
 
 @kernel

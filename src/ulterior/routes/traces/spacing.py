@@ -56,6 +56,10 @@ class Paces(NamedTuple):
         spreads = [_spread(gaps[(of_trace[trace] == at) & (gaps > 0)]) for at in range(len(rates))]
         return cls(of_trace, rates, np.array(spreads))
 
+    @property
+    def usual_unevenness(self) -> float:
+        return float(self.unevenness[self.of_trace].mean())
+
 
 def _spread(gaps: Floats) -> float:
     """Quartiles are little moved by the few gaps in which the matcher has missed a detour."""
@@ -72,16 +76,22 @@ def to_simulate(traces: Traces, size: float) -> Ints:
 
 
 def traces_like(
-    routes: Trips, n_fixes: Ints, paces: Paces, noise: float, generator: np.random.Generator
+    routes: Trips,
+    n_fixes: Ints,
+    paces: Paces,
+    noise: float,
+    least: float,
+    generator: np.random.Generator,
 ) -> Traces:
-    """Return fixes along the routes: about `n_fixes` on each, in all, and as even as its pace's."""
+    """Return fixes along the routes, as even as their pace's. In all they are as many as `n_fixes`,
+    once those within `least` metres of a route's end are passed over."""
     lengths = lengths_of(metric_lines(routes.network)[0])[routes.links]
     ends = lengths[routes.start[:-1]] + lengths[routes.start[1:] - 1]
-    metres, parts = np.add.reduceat(lengths, routes.start[:-1]) - ends / 2, []
+    metres, parts = np.add.reduceat(lengths, routes.start[:-1]) - ends / 2 - least, []
     for pace in np.unique(paces.of_trace):
         own, unevenness = paces.of_trace == pace, paces.unevenness[pace]
         gaps = np.sum(n_fixes[own] - 1.5 - unevenness**2 / 2)  # By the renewal theorem.
-        spacing = max(metres[own].sum() / max(gaps, 1), noise)
+        spacing = max(metres[own].sum() / max(gaps, 1), least)
         some = routes.select(own)
         parts.append(simulate_traces(some, spacing, noise, unevenness=unevenness, seed=generator))
     names = "ids", "times", "points", "weights"
