@@ -50,9 +50,8 @@ def beside_matchers(name: str, trips: Trips, whole: RouteFit, spacing: float) ->
     traces = ul.routes.simulate_traces(trips, spacing, workloads.NOISE, seed=1)
     show(f"{spacing} m", fit := ul.routes.fit(traces, whole.names), whole, "simulated" in name)
     show("  match, then a fit", ul.routes.fit(fit.trips, whole.names), whole)
-    reach, few = peer.reach_for(spacing), slice(100)
-    setting = peer.tuned(trips.select(few), traces.select(few), reach)
-    theirs = peer.run_fastmm(traces, [setting], reach)[0].trips
+    setting, reach = peer.TUNED[name, spacing], peer.reach_for(spacing)
+    theirs = peer.run_fastmm(traces, [setting], reach, peer.TABLES)[0].trips
     show("  fastmm, then a fit", ul.routes.fit(theirs, whole.names), whole)
 
 
