@@ -20,7 +20,8 @@ given = dict(np.load(folder / "input.npz"))
 
 
 def pieces_of(start, points):
-    pairs = list(map(tuple, points.tolist()))
+    # As in UTM: where coordinates are below zero, its search for candidates is far slower.
+    pairs = list(map(tuple, (points + 500_000).tolist()))
     return [pairs[low:high] for low, high in pairwise(start.tolist())]
 
 
