@@ -170,9 +170,7 @@ def test_the_weights_are_unbiased_however_links_go_unseen(trips, how):
     place = "node" if how == "nodes" else "link"
     lists = lists_of(trips, is_seen, place)
     if how == "nodes":
-        assert len(lists := lists_of(trips, is_seen | np.roll(trips.is_first, -1), place)) == len(
-            trips
-        )
+        lists = lists_of(trips, is_seen | np.roll(trips.is_first, -1), place)
         lists = [np.append(*each) for each in zip(trips.columns["origin"], lists, strict=True)]
     if how == "twice":
         lists = [np.repeat(each, 1 + (generator.random(len(each)) < 0.2)) for each in lists]
