@@ -6,7 +6,16 @@ from collections import defaultdict
 
 import numpy as np
 
-from benchmarks.coverage import acting, constant, counterfactuals, panels, populations, steps, trips
+from benchmarks.coverage import (
+    acting,
+    constant,
+    counterfactuals,
+    panels,
+    populations,
+    sightings,
+    steps,
+    trips,
+)
 
 LEAST_COVERAGE, LEAST_POWER, LARGEST_SIZE, LARGEST_BIAS = 0.90, 0.80, 0.09, 0.25
 
@@ -33,7 +42,7 @@ def judged(name, values):
 
 
 def main(samples=400, *words):
-    for part in (steps, constant, panels, trips, counterfactuals, populations, acting):
+    for part in (steps, constant, panels, trips, counterfactuals, populations, sightings, acting):
         for setting, trial in part.TRIALS.items():
             title = f"{part.__name__.rpartition('.')[2]}: {setting}"
             if all(word in title for word in words):

@@ -6,7 +6,17 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from benchmarks.shapes import acting, counterfactuals, maps, matching, models, panels, steps, trips
+from benchmarks.shapes import (
+    acting,
+    counterfactuals,
+    maps,
+    matching,
+    models,
+    panels,
+    sightings,
+    steps,
+    trips,
+)
 from benchmarks.shapes.clock import Clock
 
 SIZES = 0.1, 1, 10
@@ -15,6 +25,7 @@ OTHERS = {
     for each in (
         trips.city,
         matching.matching,
+        sightings.sighted,
         maps.maps,
         acting.arms,
         acting.environments,

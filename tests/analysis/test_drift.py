@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from scipy.interpolate import CubicSpline
+from scipy.special import expit
 from worlds import expert, grid
 
 import ulterior as ul
@@ -63,6 +64,17 @@ def test_with_a_horizon_a_drift_is_foreseen():
     assert middle["high_95"] == pytest.approx(by_hand.weights[:2].mean() + reach, abs=1e-4)
 
 
+def test_a_foreseen_drift_reads_more_rows_of_a_panel():
+    rng = np.random.default_rng(0)
+    table = {"episode": np.arange(600) // 6, "step": np.arange(600) % 6}
+    table["action"] = 1 * (rng.random(600) < 0.2 + table["step"] / 10)
+    model = {"discount": 0.9, "horizon": 6, "features": {"go": "action", "on": "action * last"}}
+    model["states"] = {"last": {"initial": 0, "next": "action"}}
+    fit = analyse.drift(ul.fit_panel(table, model), "go", knots=2)
+    scored = analyse.check(fit, ul.io.read_like(fit, table))
+    assert scored.log_likelihood == pytest.approx(fit.log_likelihood)
+
+
 def test_many_distinct_times_are_as_good_as_solving_at_each():
     rng = np.random.default_rng(0)
     x, day = rng.normal(size=3000), rng.random(3000) * 100
@@ -75,6 +87,20 @@ def test_many_distinct_times_are_as_good_as_solving_at_each():
     ends = np.column_stack([[1, 1], fit.labels.values])
     assert len(fit.times) == 64
     assert (np.abs(fit.weights - ends @ by_hand.weights) < 0.1 * fit.std_errors).all()
+
+
+def test_answers_keep_each_row_with_the_weights_of_its_own_time():
+    rng = np.random.default_rng(0)
+    day = rng.integers(10, size=2000)
+    x = rng.normal(size=2000) + day / 3 - 1.5
+    table = {"x": x, "day": day, "action": 1 * (x * (day / 2 - 2) + rng.logistic(size=2000) > 0)}
+    plain = ul.fit_panel(table, {"discount": 0, "features": {"x": {1: "x"}}}, groups=["day"])
+    fit = analyse.drift(plain, along="day", knots=2)
+    rewards = np.interp(day, [0, 9], fit.weights) * x
+    change = np.mean(expit(1.5 * rewards) - expit(rewards))
+    assert analyse.what_if(fit, columns="x * 1.5").change("share of 1") == pytest.approx(change)
+    found = ul.panels.predict(fit, {"x": x, "day": day})
+    np.testing.assert_allclose(found["probability"][found["action"] == 1], expit(rewards))
 
 
 def test_trips_drift_along_a_column(drivers):

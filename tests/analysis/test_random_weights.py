@@ -1,5 +1,6 @@
 """Random weights, against Gauss-Hermite quadrature of the likelihood written out plainly."""
 
+import json
 from contextlib import suppress
 from functools import cache
 from itertools import product
@@ -151,6 +152,15 @@ def test_one_who_is_drawn_twice_is_two_people():
     assert (np.abs(twice.weights - once.weights) < 0.05 * once.std_errors).all()
 
 
+def test_drawing_each_person_twice_changes_nothing_under_sampling_weights():
+    table = shoppers()[0].table
+    plain = ul.fit_panel(table | {"w": 1 + table["person"] % 4}, MODEL, sampling_weights="w")
+    for mix in analyse.random_weights, analyse.latent_classes:
+        fit = mix(plain, vary="quality")
+        again = fit.resampled(fit.sample_of(), np.full(120, 2.0))
+        assert (np.abs(again.weights - fit.weights) < 0.02 * fit.std_errors).all()
+
+
 def test_where_all_are_alike_the_test_halves_its_p_value():
     plain = Shoppers(moments=(-1.5, 1, 0.5, 0, 0, 0), seed=3).fit
     fit = analyse.random_weights(plain, "quality")
@@ -231,6 +241,49 @@ def test_a_weight_that_ran_off_is_still_unbounded():
     fit = analyse.random_weights(ul.fit_panel(table | {"never": 1 * never}, model), "quality")
     assert fit.unbounded == ("never",)
     assert np.isfinite(np.delete(fit.std_errors, 3)).all()
+
+
+def test_errors_stay_clustered_by_what_holds_the_people():
+    """Each household is one person's choices twice over, so it tells no more than that person."""
+    table, options = shoppers()[0].table, {"errors": "robust", "groups": ["home", "person"]}
+    table = table | {"home": table["person"]}
+    twins = {name: np.tile(column, 2) for name, column in table.items()}
+    for name in "person", "set":
+        twins[name] = np.append(table[name], table[name] + 10_000)
+    fits = (
+        ul.fit_panel(table, MODEL, **options),
+        ul.fit_panel(twins, MODEL, **options, cluster="home"),
+    )
+    for mix in analyse.random_weights, analyse.latent_classes:
+        once, twice = (mix(fit, vary="quality", by="person") for fit in fits)
+        np.testing.assert_allclose(twice.std_errors, once.std_errors, rtol=0.01)
+        assert "by home" in analyse.bootstrap(twice, 2).summary()
+
+
+def test_a_correlation_at_its_edge_is_not_taken_as_sure():
+    plains = (Shoppers(moments=(-1.5, 1, 0.5, 0, 0, 0), seed=seed).fit for seed in range(4))
+    fits = [analyse.random_weights(fit, ["price", "quality"], correlated=True) for fit in plains]
+    assert any(abs(fit.weights[-1]) > 0.999 for fit in fits)
+    assert all(fit.std_errors[-1] > 0.2 for fit in fits)
+    assert all(analyse.ratios(fit, "size")["low_95"][2:].min() >= 0 for fit in fits)
+
+
+def test_a_weight_that_is_not_fixed_for_all_cannot_be_random():
+    model = MODEL | {"features": MODEL["features"] | {"double": "2 * price"}}
+    with pytest.raises(ul.InputError, match="price and double"):
+        analyse.random_weights(ul.fit_panel(shoppers()[0].table, model))
+
+
+def test_held_out_files_are_read_with_the_columns_that_a_population_needs(cli, tmp_path):
+    table = shoppers()[0].table
+    table = table | {"home": table["person"] // 2, "day": table["set"] % 3}
+    ul.io.write_table(table, rows := tmp_path / "rows.csv")
+    ul.fit_panel(rows, MODEL, groups=["home", "day"]).save(plain := tmp_path / "plain")
+    for name, *more in [("groups", "day"), ("drift", "--along", "day"), ("random", "--by", "home")]:
+        out = tmp_path / name
+        assert cli(name, plain, *more, "--vary", "quality", "--out", out).code == 0
+        scored = json.loads(cli("check", out, rows, "--json").out)
+        assert scored["log_likelihood"][0] == pytest.approx(ul.load(out).log_likelihood, abs=0.01)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ def ratios(fit: Fit, per: str, level: float = 0.95) -> Analysis:
     """
     fit = LinearFit.checked(fit)
     fit.require_sound()
-    names, values, slopes, places = fit.quotients(per)
+    names, values, slopes, places, least = fit.quotients(per)
     divisors, loose = fit.weights[places], fit.is_undetermined
     if (fit.l2.any() or fit.flat_directions is None) and (unseen := fit.unseen_direction()):
         loose = loose | unseen.moved
@@ -52,6 +52,6 @@ def ratios(fit: Fit, per: str, level: float = 0.95) -> Analysis:
         heading=f"Weights in units of {per}",
         statement=f"One unit of each feature counts as this much {per}: {listing(worth)}.",
         columns={"feature": np.array(names), "ratio": ratio, "std_error": errors}
-        | interval_columns(low, high, level),
+        | interval_columns(np.maximum(low, least), high, level),
         notes=(*notes, *fit.caveats()),
     )

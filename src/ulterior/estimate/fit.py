@@ -98,6 +98,11 @@ class Fit(Exportable):
         return self.specification.cluster
 
     @property
+    def needed_columns(self) -> tuple[str, ...]:
+        """The kept columns that other data must have too, to be scored."""
+        return ()
+
+    @property
     def variables(self) -> Mapping[str, Any]:
         """Each state's value of each variable that the states are made of, in its own units."""
         return {}

@@ -334,12 +334,16 @@ class LinearFit(Estimate, Fit):
 
 
 class Quotients(NamedTuple):
-    """Named numerators, with their `slopes` in the weights; and the place of each one's divisor."""
+    """Named numerators, with their `slopes` in the weights; and the place of each one's divisor.
+
+    `least` is what no ratio can be below.
+    """
 
     names: list[str]
     values: Floats
     slopes: Any
     divisors: Ints
+    least: Floats | float = -np.inf
 
     @classmethod
     def of(cls, found: Estimate, places: Ints, divisors: Ints) -> Self:

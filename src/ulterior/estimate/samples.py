@@ -154,6 +154,7 @@ class Units:
         factors: By how much each whole unit counts.
         copies: How many separate, identical units each one stands for.
         sampled: Whether the weights are sampling weights, and not counts.
+        clusters: Larger units that hold these, and by which their `scores` are then added up.
     """
 
     name: str
@@ -163,6 +164,7 @@ class Units:
     factors: Floats
     copies: Floats
     sampled: bool = False
+    clusters: "Units | None" = None
 
     @classmethod
     def of(
@@ -201,8 +203,18 @@ class Units:
         """Add up a value, or a row of them, for each observation within each unit."""
         return sums_by(self.codes, values, len(self))
 
+    def homes_in(self, larger: "Units") -> Ints | None:
+        """Return which of the `larger` units holds each one, or None if they split any."""
+        homes = np.zeros(len(self), np.int64)
+        homes[self.codes] = larger.codes
+        return homes if (homes[self.codes] == larger.codes).all() else None
+
     def scores(self, gradients: Floats) -> Scores:
         """Return each unit's whole gradient in the form that robust errors take."""
+        if self.clusters is not None:
+            homes = self.homes_in(self.clusters)
+            assert homes is not None
+            return self.clusters.scores(sums_by(homes, gradients, len(self.clusters)))
         copies = self.copies if self.sampled else self.factors
         used = copies > 0
         return Scores((gradients[used].T / copies[used]).T, self.name, copies[used])

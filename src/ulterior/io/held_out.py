@@ -32,6 +32,8 @@ def read_like(
     `columns` adds to its names for columns, and `changes` replace its other options. One-shot
     choices in new choice sets come with a table of `features=`, and perhaps `fill_zero=`.
     """
+    if needed := getattr(fit, "needed_columns", ()):
+        changes.setdefault("groups", list(needed))
     with shared_columns(columns):  # The fit's own entries may have been for its other tables.
         return read_for(getattr(fit, "base", fit), source, dict(columns or {}), changes)
 

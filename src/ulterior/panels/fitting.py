@@ -1,18 +1,19 @@
 """From one raw panel and a model file to the reward behind it, and on to new rows."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
-from ulterior.analyse.populations.groups import GroupFit
+from ulterior.analyse.populations.mixture import MixtureFit
+from ulterior.analyse.populations.population import PopulationFit
 from ulterior.analyse.results import Analysis
 from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.text import listing
-from ulterior.core.types import Ints
+from ulterior.core.types import Floats, Ints
 from ulterior.estimate.linear_fit import LinearFit
 from ulterior.estimate.outcomes import Member
 from ulterior.imitate.maxent.constant import needs_constant
@@ -22,6 +23,7 @@ from ulterior.io.tables.columns import shared_columns
 from ulterior.io.tables.sources import TableSource
 from ulterior.io.tables.table import Table
 from ulterior.model.expressions import is_text
+from ulterior.model.labels import LabelColumn
 from ulterior.panels.choice_sets import read_choices
 from ulterior.panels.features import PanelFeatures
 from ulterior.panels.model_file import ModelFile, contents_of
@@ -90,7 +92,7 @@ def predict(
 
     The rows need no choices, and may hold states or fixed values that the fit never saw. The
     columns are `row` (in the table, from 0), `action` and `probability`. Under latent classes or
-    random weights it is the mean over the population; under groups, that of the row's own.
+    random weights it is the mean over the population; under groups or drift, the row's own.
 
     Args:
         columns: Names for columns, where they differ from those of the model.
@@ -120,18 +122,42 @@ def predict(
     )
 
 
+@dataclass(frozen=True)
+class _NewRows:
+    """Rows with no choices: as much of a `Sample` as a population needs to share them out."""
+
+    columns: Mapping[str, LabelColumn]
+    weights: Floats
+    is_exogenous = True
+
+    @property
+    def plain(self) -> Self:
+        return self
+
+    def column(self, name: str) -> LabelColumn:
+        if name not in self.columns:
+            raise InputError(
+                f"This fit's weights go by the {name} of each episode, which these rows are not "
+                "read for. To score rows that show their choices, use check."
+            )
+        return self.columns[name]
+
+
 def _members(fit: LinearFit, rows: TableSource, form: StepFormat, records: Ints) -> list[Member]:
     """Return the kinds of decider, each with its share of all, or of each of these rows."""
-    if type(fit) is GroupFit and fit.pooled is fit.base:
-        read = Table(rows, "panel", [], form.columns).read([fit.column], [], blank_ok=[fit.column])
-        codes, labels = read.labels[fit.column]
-        codes = codes[np.searchsorted(read.records(np.arange(read.n_rows)), records)]
-        weights = {code: fit.weights_of(labels[code]) for code in np.unique(codes)}
-        return [Member(np.array([*of.values()]), 1.0 * (codes == at)) for at, of in weights.items()]
-    members = list(fit.members(fit.weights))
-    if any(np.ndim(share) for _, share in members):
-        raise InputError(
-            "This fit's weights go by who decides or when, which these rows are not read for. To "
-            "score rows that show their choices, use check."
-        )
-    return members
+    if not isinstance(fit, PopulationFit):
+        return list(fit.members(fit.weights))
+    known = fit.pooled if isinstance(fit, MixtureFit) else fit  # It matters not who each person is.
+    columns = {}
+    if names := list(known.needed_columns):
+        read = Table(rows, "panel", [], form.columns).read(names, [], blank_ok=names)
+        at = np.searchsorted(read.records(np.arange(read.n_rows)), records)
+        columns = {
+            name: LabelColumn(codes[at], labels) for name, (codes, labels) in read.labels.items()
+        }
+        if blank := [name for name in names if (columns[name].codes < 0).any()]:
+            raise InputError(
+                f"{blank[0]} is blank in some of these rows, and the weights go by it."
+            )
+    new: Any = _NewRows(columns, np.ones(len(records)))
+    return list(fit.members_in(new, fit.weights))

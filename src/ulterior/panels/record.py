@@ -78,7 +78,8 @@ class Panel(Saveable):
     ) -> Reading:
         """Return new rows, in the fit's bins and with its moves."""
         is_counted = isinstance(self.space, StateSpace) and bool(self.space.counted)
-        if list(fit.names) != self.features.names or is_counted != bool(fit.mdp.factors):
+        names = getattr(fit, "pooled", fit).names  # A foreseen drift extends them.
+        if list(names) != self.features.names or is_counted != bool(fit.mdp.factors):
             raise InputError(
                 "This fit has other features or moves than its model's, so it cannot read rows."
             )

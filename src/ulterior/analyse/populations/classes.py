@@ -16,6 +16,7 @@ from ulterior.analyse.populations.mixture import (
     Mixture,
     MixtureFit,
     fit_mixture,
+    people_of,
 )
 from ulterior.analyse.populations.population import (
     fields_for,
@@ -74,7 +75,7 @@ class ClassFit(MixtureFit, StackedFit):
         return replace(self, **fields_for(pooled, found), shares=self.mixed(found.weights)[1])
 
     def refitted(self, pooled: LinearFit, with_errors: bool) -> Self:
-        sample = replace(self, pooled=pooled).sample_of()
+        sample = replace(self, pooled=pooled).people_of()
         stack = _stack(pooled, self.n_classes, self.vary)
         return self.checked(_Search.of(pooled, sample, stack, with_errors).fit(_STARTS, 0))
 
@@ -112,7 +113,7 @@ def latent_classes(
         by: A kept column, such as the person, all of whose observations share a class.
     """
     fit, n_classes = LinearFit.checked(fit), check_count("n_classes", n_classes, 2)
-    sample = fit.sample_of(by=by)
+    sample = people_of(fit, by)
     sample.units.require(2 * n_classes, f"A mixture of {n_classes}")
     search = _Search.of(fit, sample, _stack(fit, n_classes, vary))
     return search.fit(check_count("starts", starts), seed)

@@ -3,7 +3,7 @@
 The fitted weights are the spline's values at its knots, which stand at quantiles of the data.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
@@ -22,7 +22,6 @@ from ulterior.core.resources import require_memory
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit
-from ulterior.estimate.outcomes import Member
 from ulterior.estimate.samples import Sample, UnansweredError
 from ulterior.imitate.maxent.irl import MaxEntFit
 from ulterior.model.features import Features
@@ -97,30 +96,6 @@ class DriftFit(_Drifting, GroupFit):
 
     def sorted_out(self, sample: Sample) -> tuple[Floats, Ints]:
         return _sorted_out(self.labels, self.times, _times_in(sample, self.column))
-
-    def kinds(self, parameters: Floats, sample: Sample | None) -> Iterator[Member]:
-        """Away from the observations, each time counts by its share of them."""
-        if sample is not None:
-            return super().kinds(parameters, sample)
-        counts = (sample := self.base.sample_of()).weights
-        each = super().kinds(parameters, sample)
-        return (Member(own, float(np.sum(share * counts) / counts.sum())) for own, share in each)
-
-    @property
-    def _is_within_episodes(self) -> bool:
-        return self.column == "step" and not self.base.sample_of().is_exogenous
-
-    @property
-    def usual_over(self) -> str | None:
-        return "observed" if self._is_within_episodes else self.pooled.usual_over
-
-    def require_over(self, over: str) -> None:
-        if over in ("episode", "step") and self._is_within_episodes:
-            raise UnansweredError(
-                "No one policy runs through an episode, since the weights drift within it and "
-                "that is not foreseen. Ask over the observed states, or the long run."
-            )
-        self.pooled.require_over(over)
 
     def refitted(self, pooled: LinearFit, with_errors: bool) -> Self:
         return self.checked(_unforeseen(pooled, self.vary, self.column, self.labels, with_errors))

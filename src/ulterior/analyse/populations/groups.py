@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -24,7 +25,7 @@ from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit
 from ulterior.estimate.objective import Scores
 from ulterior.estimate.outcomes import Member
-from ulterior.estimate.samples import Predictions, Sample
+from ulterior.estimate.samples import Predictions, Sample, UnansweredError
 from ulterior.model.labels import Labels
 
 
@@ -33,6 +34,10 @@ class GroupFit(StackedFit):
     """Weights named "feature [category]", and shared ones. `column` holds the categories."""
 
     column: str
+
+    @property
+    def sorted_by(self) -> str:
+        return self.column
 
     def sorted_out(self, sample: Sample) -> tuple[Floats, Ints]:
         """Return the `blends` and `levels` of a `StackedSample`."""
@@ -48,11 +53,40 @@ class GroupFit(StackedFit):
         return StackedSample.of(inner, self.stack, *self.sorted_out(inner))
 
     def kinds(self, parameters: Floats, sample: Sample | None) -> Iterator[Member]:
-        blends, levels = self.sorted_out(sample or self.base.sample_of())
+        """Where no episode has one set of weights, each counts by its share of the decisions."""
+        is_mean, sample = (
+            sample is None and self._changes_on_the_way,
+            sample or self.base.sample_of(),
+        )
+        blends, levels = self.sorted_out(sample)
         for level in np.unique(levels):
-            yield Member(
-                mapped(self.stack.blended(blends[level]), parameters), 1.0 * (levels == level)
+            own, share = (
+                mapped(self.stack.blended(blends[level]), parameters),
+                1.0 * (levels == level),
             )
+            yield Member(
+                own, float(np.average(share, weights=sample.weights)) if is_mean else share
+            )
+
+    @cached_property
+    def _changes_on_the_way(self) -> bool:
+        """Whether an episode's weights change within it, while its choices lead it on."""
+        if (sample := self.base.sample_of()).is_exogenous:
+            return False
+        levels, episodes = self.sorted_out(sample)[1], self.base.sample_of(by="episode").units.codes
+        return bool((np.diff(levels)[np.diff(episodes) == 0] != 0).any())
+
+    @property
+    def usual_over(self) -> str | None:
+        return "observed" if self._changes_on_the_way else self.pooled.usual_over
+
+    def require_over(self, over: str) -> None:
+        if over in ("episode", "step") and self._changes_on_the_way:
+            raise UnansweredError(
+                f"No one policy runs through an episode, as the weights go by {self.column} "
+                "within it, unforeseen. Ask over the observed states, or the long run."
+            )
+        self.pooled.require_over(over)
 
     def log_probabilities(self, sample: Sample) -> Floats:
         parts = self.member_fits(sample)

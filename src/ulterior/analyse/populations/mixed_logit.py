@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, Literal, Self
 
 import numpy as np
 from scipy.special import softmax
 
-from ulterior.analyse.populations.mixture import MixtureFit
+from ulterior.analyse.populations.mixture import MixtureFit, people_of
 from ulterior.analyse.populations.population import (
     fields_for,
     varying,
@@ -29,6 +30,7 @@ MOST_RANDOM = 40
 MOST_DRAWS = 1 << 16
 
 _PROMISED = 0.1  # In standard errors.
+_MOST_QUICK_MEMBERS = 2048
 _QUICK = 2e7  # Choices times draws.
 
 
@@ -95,7 +97,7 @@ class RandomFit(MixtureFit):
         return replace(self, **fields_for(pooled, search.reported(found)))
 
     def refitted(self, pooled: LinearFit, with_errors: bool) -> Self:
-        search = self._search(pooled, replace(self, pooled=pooled).sample_of(), with_errors)
+        search = self._search(pooled, replace(self, pooled=pooled).people_of(), with_errors)
         return type(self)(**search.fit(None if with_errors else self.draws))
 
     def require_divisor(self, name: str) -> None:
@@ -123,7 +125,8 @@ class RandomFit(MixtureFit):
         slopes = np.transpose(moved) / (2 * steps)
         slopes[np.abs(slopes * steps) < 1e-14 * np.abs(values)[:, None]] = 0  # Mere rounding.
         names = [*features[others].tolist(), *(f"{name} [sd]" for name in features[spread])]
-        return Quotients(names, values, slopes, np.full(len(names), at))
+        least = np.repeat([-np.inf, 0], [others.sum(), spread.sum()])
+        return Quotients(names, values, slopes, np.full(len(names), at), least)
 
     def intervals(self, level: float = 0.95) -> Floats:
         ends, first = super().intervals(level), len(self.pooled.names)
@@ -133,7 +136,9 @@ class RandomFit(MixtureFit):
     def is_quick(self, job: Literal["solve", "refit"]) -> bool:
         if self.shares_draws:
             return super().is_quick(job)
-        return self.n_observations * len(self.diverging) <= _QUICK and self.base.is_quick("refit")
+        n_members = sum(1 for _ in islice(self.members(self.parameters), _MOST_QUICK_MEMBERS + 1))
+        is_small = n_members <= _MOST_QUICK_MEMBERS and self.n_observations * n_members <= _QUICK
+        return is_small and self.base.is_quick("refit")
 
     def title(self) -> str:
         return "Random weights (mixed logit)"
@@ -166,6 +171,12 @@ class RandomFit(MixtureFit):
                 f"With {self.draws:,} draws, simulation moves some weight by about "
                 f"{number(self.simulation_error, 2)} of its error. Take more, or let fewer vary."
             )
+        sizes = dict(zip(self.names, np.abs(self.weights), strict=True))
+        if skewed := [name for name in self.log_normal if sizes[f"{name} [sd]"] > 2 * sizes[name]]:
+            said.append(
+                f"A long tail, which the data hardly show, makes most of the mean and deviation "
+                f"of: {listing(skewed)}. Most people lie far nearer to 0, and ratios are frail too."
+            )
         if self.diverging.any():
             share = np.exp(self._members.log_shares[self.diverging]).sum()
             said.append(
@@ -196,7 +207,8 @@ def random_weights(
 
     Args:
         vary: The features whose weights are random, by default all. The rest are shared.
-        by: A kept column that names the person. By default, each episode or trip is one.
+        by: A kept column that names the person. By default it is the fit's cluster, if it has
+            one, and otherwise each episode or trip is one.
         draws: By default, enough that more would not move a weight by a tenth of its error.
         log_normal: Features whose weights are random and keep one sign. The others are normal.
         correlated: Whether to fit the correlations among the random weights too.
@@ -205,10 +217,15 @@ def random_weights(
     varies = varying(fit, vary) | (varying(fit, logs) if len(logs) else False)
     if (count := int(varies.sum())) > MOST_RANDOM:
         raise InputError(f"That makes {count:,} random weights, and the limit is {MOST_RANDOM}.")
+    if loose := [name for name in fit.undetermined if varies[fit.position(name)]]:
+        raise InputError(
+            f"The data do not fix one weight for everyone of: {listing(loose)}, and so fix no "
+            "distribution of it. Let it not vary, or fit again with it held or left out."
+        )
     if draws is not None and check_count("draws", draws, 2 * count + 2) > MOST_DRAWS:
         raise InputError(f"draws is {draws:,}, and the limit is {MOST_DRAWS:,}.")
     tastes = _tastes(fit, np.array(fit.names)[varies].tolist(), logs, correlated)
-    sample = fit.sample_of(by=by)
+    sample = people_of(fit, by)
     sample.units.require(2 * count + 2, counted(count, "random weight"))
     own_seed = int(np.random.default_rng(seed).integers(1 << 31))
     return RandomFit(**Search.of(fit, sample, tastes, own_seed).fit(draws and int(draws)))

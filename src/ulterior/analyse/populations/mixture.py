@@ -195,6 +195,22 @@ class Mixture:
         return Derivatives(means, known, squares - means.T @ (units.factors[:, None] * means))
 
 
+def people_of(fit: LinearFit, by: str | None, data: Any = None) -> Sample:
+    """Return a sample whose units are people. Errors stay clustered by anything that holds them."""
+    people = fit.sample_of(data, by)
+    if data is not None or fit.cluster in (None, people.units.name):
+        return people
+    clusters = fit.sample_of().units
+    if clusters.homes_in(people.units) is not None:
+        return people
+    if people.units.homes_in(clusters) is None:
+        raise InputError(
+            f"Errors are clustered by {fit.cluster}, which neither holds each {by} nor lies within "
+            "one. Cluster by something that holds both."
+        )
+    return replace(people, units=replace(people.units, clusters=clusters))
+
+
 def fit_mixture(
     mixture: Objective,
     sample: Sample,
@@ -239,6 +255,10 @@ class MixtureFit(PopulationFit):
 
     @property
     def unit_column(self) -> str:
+        return self.sample_of().units.name
+
+    @property
+    def sorted_by(self) -> str:
         return self.person
 
     def variable(self) -> Bools:
@@ -247,23 +267,26 @@ class MixtureFit(PopulationFit):
             "again. Fit groups or drift first and mix those, or take more classes."
         )
 
+    def people_of(self, data: Any = None) -> Sample:
+        """Return `data`, or its own, with people as the units."""
+        is_usual = self.pooled.sample_of(data).units.name == self.person
+        return people_of(self.pooled, None if is_usual else self.person, data)
+
     def sample_of(self, data: Any = None, by: str | None = None) -> Sample:
-        people = self.pooled.sample_of(data)
-        if people.units.name != self.person:
-            people = self.pooled.sample_of(data, self.person)
+        people = self.people_of(data)
+        if by is None and people.units.clusters is not None:
+            by = self.cluster
         if by in (None, self.person):
             return people
         sample = self.pooled.sample_of(data, by)
-        homes = np.zeros(len(people.units), np.int64)
-        homes[people.units.codes] = sample.units.codes
-        if (homes[people.units.codes] != sample.units.codes).any():
+        if people.units.homes_in(sample.units) is None:
             raise InputError(f"Each {self.person} keeps its weights, so {by} must not split one.")
         return sample
 
     def _people_in(self, sample: Sample) -> Sample:
         if sample.units.name == self.person:
             return sample
-        return self.sample_of(sample.repeated(sample.units.copies))
+        return self.people_of(sample.repeated(sample.units.copies))
 
     def joint_logs(self, parameters: Floats, sample: Sample) -> Floats:
         """Return the log-probability of each set of weights with each person's choices."""
@@ -308,8 +331,10 @@ class MixtureFit(PopulationFit):
         pooled, units = self.pooled.resampled(sample, counts), self._people_in(sample).units
         times = np.zeros(len(units))
         times[units.codes] = sample.units.multipliers(counts)[sample.units.codes]
-        again = replace(self, pooled=pooled).sample_of()
-        drawn = replace(again.units, factors=units.factors * times, copies=units.copies * times)
+        again = replace(self, pooled=pooled).people_of()
+        # Read off the new weights, since sampling weights have been scaled afresh.
+        factors = units.totals(again.weights) / units.totals(units.within).clip(1e-300)
+        drawn = replace(again.units, factors=factors, copies=units.copies * times)
         return self.continued(pooled, replace(again, units=drawn))
 
     @property
@@ -318,6 +343,12 @@ class MixtureFit(PopulationFit):
 
     def require_over(self, over: str) -> None:
         self.pooled.require_over(over)
+
+    def caveats(self) -> list[str]:
+        said = super().caveats()
+        if self.has_sample and not self.sampled and self.people_of().units.within.max() > 1 + 1e-9:
+            said.append(f"A frequency weight counts repeats by the same {self.person}.")
+        return said
 
     def against_pooled(self, what: str) -> str:
         """Return which BIC prefers, as a sentence to add to the finding."""

@@ -1,7 +1,9 @@
 """A fit with several sets of weights, which answers each question through its members."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -16,14 +18,14 @@ from ulterior.estimate.linear_fit import LinearFit, Unseen, largest_sizes
 from ulterior.estimate.outcomes import Member
 from ulterior.estimate.samples import Sample
 
-_MOST_MEMBERS_TO_REFIT = 8
+_MOST_MEMBERS_TO_REFIT, _MOST_MEMBERS_TO_SOLVE = 8, 512
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class PopulationFit(LinearFit):
     """Weights that differ among those who decide. `pooled` is the fit in which they do not.
 
-    A kind of population writes `kinds`, `origin` and `refitted`.
+    A kind of population writes `kinds`, `origin`, `sorted_by` and `refitted`.
     """
 
     pooled: LinearFit
@@ -35,6 +37,11 @@ class PopulationFit(LinearFit):
     @property
     def origin(self) -> Ints:
         """The pooled fit's feature behind each of the first weights. The rest are of no feature."""
+        raise NotImplementedError
+
+    @property
+    def sorted_by(self) -> str:
+        """What says which observations go together: a column, or the usual unit."""
         raise NotImplementedError
 
     def refitted(self, pooled: LinearFit, with_errors: bool) -> Self:
@@ -104,6 +111,15 @@ class PopulationFit(LinearFit):
     def horizon(self) -> int | None:
         return self.pooled.horizon
 
+    @property
+    def needed_columns(self) -> tuple[str, ...]:
+        own: tuple[str, ...] = ()
+        if self.sorted_by not in ("step", "episode", "trip_id"):  # Those are always read.
+            with suppress(InputError):
+                self.base.sample_of().column(self.sorted_by)
+                own = (self.sorted_by,)
+        return tuple(dict.fromkeys(own + self.pooled.needed_columns))
+
     def action_name(self, action: Any) -> str:
         return self.pooled.action_name(action)
 
@@ -125,12 +141,10 @@ class PopulationFit(LinearFit):
         return self.refitted(pooled, changes.get("errors") != "none")
 
     def is_quick(self, job: Literal["solve", "refit"]) -> bool:
-        is_few = sum(1 for _ in self.members(self.parameters)) <= _MOST_MEMBERS_TO_REFIT
-        return self.pooled.is_quick(job) if is_few else job == "solve" and self._is_small
-
-    @property
-    def _is_small(self) -> bool:
-        return self.base.is_quick("refit")
+        count = sum(1 for _ in islice(self.members(self.parameters), _MOST_MEMBERS_TO_SOLVE + 1))
+        if count <= _MOST_MEMBERS_TO_REFIT:
+            return self.pooled.is_quick(job)
+        return job == "solve" and count <= _MOST_MEMBERS_TO_SOLVE and self.base.is_quick("refit")
 
     def design(self) -> Design:
         sizes = np.ones(len(self.names))

@@ -40,6 +40,7 @@ _ENOUGH = 0.06  # In standard errors. It is under the promised tenth, as the fin
 _MOST_OWN_DRAWS, _MOST_SHARED_DRAWS = 1 << 14, 1 << 11
 _FEWEST_MEMBERS = 256
 _MOST_STEPS, _MOST_ROUNDS, _STEPS_IN_A_ROUND, _GAIN_OF_A_ROUND = 100, 40, 3, 1.0
+_NOISY_FITS, _CLEARLY_BENT = 500, 1.5
 _MOST_DIVERGING = 0.01
 _MARGIN = 1.1  # Just short of diverging, routes circle for so long as to swamp any total.
 
@@ -86,6 +87,24 @@ class Search:
             flat_directions=max(flats, key=lambda flat: np.size(flat)),
         )
 
+    def _with_room(self, found: Estimate) -> Estimate:
+        """Return it as `reported`, with wider errors for correlations where those are not linear.
+
+        At ±1 a correlation does not move to first order, however loosely it is fixed.
+        """
+        reported, first = self.reported(found), len(self.tastes.features) + len(self.tastes.random)
+        if found.covariance is None or first == len(found.names):
+            return reported
+        axes = found.error_axes()
+        noise = np.random.default_rng(self.seed).normal(size=(_NOISY_FITS, axes.shape[1]))
+        drawn = np.array([self.tastes.moments(at)[first:] for at in found.weights + noise @ axes.T])
+        squares = np.mean((drawn - reported.weights[first:]) ** 2, axis=0)
+        linear = np.sum(reported.error_axes()[first:] ** 2, axis=1)
+        more = np.where(squares > _CLEARLY_BENT * linear, squares - linear, 0)
+        root = np.pad(np.diag(np.sqrt(more))[:, more > 0], ((first, 0), (0, 0)))
+        root = np.hstack([reported.error_axes(), root])
+        return replace(reported, covariance=root @ root.T, covariance_root=root)
+
     @property
     def _first_count(self) -> int:
         return int(np.clip(16 << len(self.tastes.random), 32, 128))
@@ -130,7 +149,7 @@ class Search:
         names = np.array(self.tastes.features)[self.tastes.random]
         n_members = max(count, _FEWEST_MEMBERS) if self._own else count
         return dict(
-            **fields_for(self.pooled, replace(self.reported(found), iterations=steps)),
+            **fields_for(self.pooled, replace(self._with_room(found), iterations=steps)),
             random=tuple(names.tolist()),
             log_normal=tuple(names[self.tastes.is_log].tolist()),
             correlated=self.tastes.correlated,
