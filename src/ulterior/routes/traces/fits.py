@@ -28,6 +28,7 @@ _STEPS = 3  # Newton's, in a fit to simulated traces.
 _TRIALS, _TRIAL = 3, 0.3  # Simulations that prepare for the last, and their size beside it.
 _MANY_FIXES = 1_000_000  # With more, there is time for only one trial.
 _DAMPING = 0.75  # The bias grows with the weights, so at the biased ones it is too large.
+_DOUBT = 0.25  # The share of the correction that counts as error, since it rests on the fit too.
 _MOST_CHANGE = 5.0  # In the log-probability of a trace's ends.
 _AT_THE_EDGE = (
     "The weights are not corrected for the spacing of the fixes, as that would make the sum over "
@@ -137,7 +138,7 @@ class TraceSpecification(SightedSpecification):
         except UnboundedError:
             return replace(fit, notes=(_AT_THE_EDGE,))
         if fit.covariance is not None:
-            root = np.hstack([fit.error_axes(), sharp.noise(*found)])
+            root = np.hstack([fit.error_axes(), sharp.noise(*found), _DOUBT * bias[:, None]])
             fit = replace(fit, covariance=root @ root.T, covariance_root=root)
         return replace(fit.with_parameters(fit.weights - bias), bias=bias)
 

@@ -25,7 +25,7 @@ _RATIO = 3.0  # Of one pace's spacing to the last one's.
 _RAREST = 0.02  # The share of fixes that a pace must have, as each takes an elimination.
 _QUARTILES = 1.349  # How many standard deviations apart a normal distribution's are.
 _FIXES_TO_SIMULATE, _FEWEST_COPIES, _MOST_COPIES = 400_000, 0.1, 6.0
-_WIDEST = 0.2  # A standard error, as a change in the reward of a typical turn.
+_WIDEST = 1.0  # A standard error, as a change in the reward of a typical turn.
 
 
 class Paces(NamedTuple):
