@@ -265,6 +265,7 @@ def test_a_correlation_at_its_edge_is_not_taken_as_sure():
     fits = [analyse.random_weights(fit, ["price", "quality"], correlated=True) for fit in plains]
     assert any(abs(fit.weights[-1]) > 0.999 for fit in fits)
     assert all(fit.std_errors[-1] > 0.2 for fit in fits)
+    assert all(analyse.likelihood_ratio(fit.pooled, fit).p_value > 0.01 for fit in fits)
     assert all(analyse.ratios(fit, "size")["low_95"][2:].min() >= 0 for fit in fits)
 
 

@@ -16,7 +16,7 @@ from ulterior.estimate.linear_fit import LinearFit
 from ulterior.estimate.samples import UnansweredError
 
 _NO_GAIN = 1e-4
-_ROUNDING, _ROUNDING_OF_JOINT_FITS = 1e-6, 1e-2
+_ROUNDING, _ROUNDING_OF_JOINT_FITS, _ERROR_OF_SIMULATION = 1e-6, 1e-2, 1.0
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -96,7 +96,8 @@ def likelihood_ratio(first: Fit, second: Fit) -> LikelihoodRatio:
     discounts = {simple.base.discount, full.base.discount}
     freedom = full.n_parameters - simple.n_parameters + (len(discounts) > 1)
     gain = full.log_likelihood - simple.log_likelihood
-    if not freedom or gain < -(_ROUNDING if simple.nuisance is None else _ROUNDING_OF_JOINT_FITS):
+    rounding = _ROUNDING if simple.nuisance is None else _ROUNDING_OF_JOINT_FITS
+    if not freedom or gain < -(_ERROR_OF_SIMULATION if full.n_variances else rounding):
         raise InputError(
             "Neither fit is a special case of the other, so this test does not apply. Compare "
             "their AIC, or how they predict."

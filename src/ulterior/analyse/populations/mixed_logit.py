@@ -30,6 +30,7 @@ MOST_RANDOM = 40
 MOST_DRAWS = 1 << 16
 
 _PROMISED = 0.1  # In standard errors.
+_NEARLY_ONE = 1 - 1e-9
 _MOST_QUICK_MEMBERS = 2048
 _QUICK = 2e7  # Choices times draws.
 
@@ -130,8 +131,12 @@ class RandomFit(MixtureFit):
 
     def intervals(self, level: float = 0.95) -> Floats:
         ends, first = super().intervals(level), len(self.pooled.names)
-        deviations, correlations = np.split(ends[first:], [len(self.random)])
-        return np.vstack([ends[:first], deviations.clip(0), correlations.clip(-1, 1)])
+        last = first + len(self.random)
+        # A correlation's interval is symmetric in its atanh, where its error is far steadier.
+        correlations = self.weights[last:, None].clip(-_NEARLY_ONE, _NEARLY_ONE)
+        reach = (ends[last:] - self.weights[last:, None]) / (1 - correlations**2)
+        bent = np.tanh(np.arctanh(correlations) + reach)
+        return np.vstack([ends[:first], ends[first:last].clip(0), bent])
 
     def is_quick(self, job: Literal["solve", "refit"]) -> bool:
         if self.shares_draws:
