@@ -306,6 +306,11 @@ def _load(
             f"{wrong}: this result is a table and no map. Name a .csv or .parquet file."
         )
     if not isinstance(fit := ul.load(path), ul.routes.RouteFit):
+        if isinstance(getattr(fit, "base", None), ul.routes.RouteFit):
+            raise InputError(
+                f"{path} holds several sets of weights, and this command takes one. For them all, "
+                "what-if gives the flows (export --part places), and check the score."
+            )
         raise InputError(f"{path} holds a {type(fit).__name__}, not a fit of routes.")
     if predicts:
         fit.require_sound()

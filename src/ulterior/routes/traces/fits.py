@@ -1,5 +1,6 @@
 """A fit of route choice to GPS traces, and the specification that makes one."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -31,8 +32,17 @@ _DAMPING = 0.75  # The bias grows with the weights, so at the biased ones it is 
 _DOUBT = 0.25  # The share of the correction that counts as error, since it rests on the fit too.
 _MOST_CHANGE = 5.0  # In the log-probability of a trace's ends.
 _AT_THE_EDGE = (
-    "The weights are not corrected for the spacing of the fixes, as that would make the sum over "
-    "routes diverge: some loop is nearly free. Add the feature 'constant'."
+    "The correction for the spacing of the fixes is rough, as it nears weights at which the sum "
+    "over routes diverges. The errors are wider for that."
+)
+_UNKNOWN = (
+    "The bias from the spacing of the fixes could not be measured, so there are no standard "
+    "errors: some loop is nearly free. Add the feature 'constant'."
+)
+_BY_THE_MODEL = (
+    "What happened between the fixes is judged by this model. If it describes the travellers "
+    "badly, the weights can differ from their whole routes' by far more than the errors. Set them "
+    "beside a fit to the matched routes."
 )
 
 
@@ -75,7 +85,7 @@ class TraceFit(SightedFit):
         return facts, more
 
     def caveats(self) -> list[str]:
-        return [*super().caveats(), *self.traces.notes]
+        return [*super().caveats(), *self.traces.notes, _BY_THE_MODEL]
 
 
 @dataclass(frozen=True)
@@ -129,18 +139,15 @@ class TraceSpecification(SightedSpecification):
             return fit
         rehearsal = _Rehearsal.of(TraceFit.checked(fit), likelihood, information[0])
         del likelihood  # To make room for another.
-        try:
+        bias, noise = None, np.zeros((len(fit.names), 0))
+        with suppress(UnboundedError):  # The latest bias then stands, with all of it in doubt.
             for _ in range(1 if len(fit.seen.points) > _MANY_FIXES else _TRIALS):
                 trial = rehearsal.run(_TRIAL)
-                rehearsal = rehearsal.improved(trial, sharp.bias(trial.seen, trial.whole))
-            bias = sharp.bias(*(found := rehearsal.run(1.0)[:2]))
-            fit.with_parameters(fit.weights - bias).model.log_probabilities(fit.trips)
-        except UnboundedError:
-            return replace(fit, notes=(_AT_THE_EDGE,))
-        if fit.covariance is not None:
-            root = np.hstack([fit.error_axes(), sharp.noise(*found), _DOUBT * bias[:, None]])
-            fit = replace(fit, covariance=root @ root.T, covariance_root=root)
-        return replace(fit.with_parameters(fit.weights - bias), bias=bias)
+                bias = sharp.bias(trial.seen, trial.whole)
+                rehearsal = rehearsal.improved(trial, bias)
+            found = rehearsal.run(1.0)[:2]
+            bias, noise = sharp.bias(*found), sharp.noise(*found)
+        return _corrected(fit, bias, noise)
 
     def plain(self, errors: ErrorKind) -> Specification:
         """Return the same model, for whole routes."""
@@ -150,6 +157,22 @@ class TraceSpecification(SightedSpecification):
     def _matched(fixes: Fixes) -> Trips:
         routes = fixes.routes.weighted(fixes.weights, fixes.weight_kind)
         return replace(routes, columns=fixes.columns, reading=fixes.reading | {"gps": True})
+
+
+def _corrected(fit: SightedFit, bias: Floats | None, noise: Floats) -> SightedFit:
+    """Subtract as much of the bias as lets the sums converge, and count the rest as error."""
+    if bias is None:
+        return replace(fit, covariance=None, covariance_root=None, errors="none", notes=(_UNKNOWN,))
+    for share in (1, 0.5, 0.25, 0):
+        with suppress(UnboundedError):
+            fit.with_parameters(fit.weights - share * bias).model.log_probabilities(fit.trips)
+            break
+    is_whole = share == 1 and bool(noise.size)
+    if fit.covariance is not None:
+        root = np.hstack([fit.error_axes(), noise, (_DOUBT if is_whole else 1) * bias[:, None]])
+        fit = replace(fit, covariance=root @ root.T, covariance_root=root)
+    fit = replace(fit.with_parameters(fit.weights - share * bias), bias=share * bias)
+    return fit if is_whole else replace(fit, notes=(_AT_THE_EDGE,))
 
 
 class _Outcome(NamedTuple):
