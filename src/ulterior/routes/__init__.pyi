@@ -13,6 +13,7 @@ from .results import Score as Score
 from .sighted.fits import SightedFit as SightedFit
 from .sightings import Sightings as Sightings
 from .traces.fits import TraceFit as TraceFit
+from .traces.fixes import Fixes as Fixes
 from .traces.matching import Match as Match
 from .traces.matching import match as match
 from .traces.simulation import simulate_traces as simulate_traces
