@@ -40,3 +40,12 @@ def test_the_table_of_a_demand_reads_back():
 
 def test_the_table_of_a_model_has_its_weights():
     assert dict(zip(*MODEL.table().values(), strict=True)) == WITH_TURNS
+
+
+def test_a_demand_keeps_its_other_columns():
+    table = DEMAND.table()
+    count = len(table["demand"])
+    more = {"income": np.arange(count) + 0.5, "hour": np.resize(["peak", "night"], count)}
+    demand = ul.io.read_demand(table | more, MODEL.network)
+    np.testing.assert_equal(demand.columns, more)
+    np.testing.assert_equal(demand.table(), table | more)

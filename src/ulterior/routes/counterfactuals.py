@@ -53,7 +53,8 @@ def counterfactual(
     served = np.isfinite(before["expected_utility"] + after["expected_utility"])
     if not before["demand"][served].any():
         raise InputError("After this change, no route serves any of the demand.")
-    demand = Demand(demand.places, before["origin"], before["destination"], before["demand"])
+    ends = {"origins": before["origin"], "destinations": before["destination"]}
+    demand = replace(demand, **ends, demands=before["demand"])
     unit = demand.demands.sum() if over == "episode" else 1.0
     return Counterfactual(
         _Traffic(fitted, demand, served, unit),

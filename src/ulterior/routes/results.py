@@ -1,6 +1,6 @@
 """The demand for travel, the flows that it makes, and how well a model predicts trips."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -19,12 +19,17 @@ _LINKS_SHOWN = 10
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Demand(Exportable):
-    """How many travel from each origin to its destination, which are `places`: links or nodes."""
+    """How many travel from each origin to its destination, which are `places`: links or nodes.
+
+    Attributes:
+        columns: Anything else that is known about each row, by name: an income, or an hour.
+    """
 
     places: tuple[Place, Place]
     origins: NDArray[Any]
     destinations: NDArray[Any]
     demands: Floats
+    columns: dict[str, NDArray[Any]] = field(default_factory=dict)
 
     def title(self) -> str:
         return "Demand for travel"
@@ -32,7 +37,8 @@ class Demand(Exportable):
     def table(self) -> ArrayColumns:
         """Return the table that `read_demand` reads, whose headers say what the places are."""
         headers = f"origin_{self.places[0]}", f"destination_{self.places[1]}", "demand"
-        return dict(zip(headers, (self.origins, self.destinations, self.demands), strict=True))
+        own = dict(zip(headers, (self.origins, self.destinations, self.demands), strict=True))
+        return own | {name: values for name, values in self.columns.items() if name not in own}
 
     def finding(self) -> str:
         return _total(self.demands)

@@ -44,11 +44,16 @@ def read_demand(
 
     Where the labels could be those of links, nodes or zones, say which: by `places`, or by headers
     such as origin_node, destination_link or o_zone_id. A zone's demand is that of its centroid.
+    Any other columns, such as an income or an hour, are kept as `Demand.columns`.
     """
     source = read_tntp_demand(Path(source)) if has_suffix(source, ".tntp") else source
     table = Table(source, "demand", columns=columns)
     kinds, (origins, goals), demands = _read_places(table, network, [*_ROLES], "demand", places)
-    return Demand((kinds[0], kinds[1]), origins, goals, demands)
+    ends = [_column_for(table, role)[0] for role in _ROLES]
+    names = table.others(*ends, first_of(table, _AMOUNTS["demand"]) or "demand")
+    others, faults = read_attributes(table, names)
+    others |= read_attributes(table, list(faults), dict.fromkeys(faults, True))[0]
+    return Demand((kinds[0], kinds[1]), origins, goals, demands, others)
 
 
 def read_destinations(
