@@ -61,7 +61,7 @@ class RewardObjective:
         )
         self.sweeps = sweeps or sweeps_for(self.mdp)  # First, as it refuses too large a job.
         self.totals, self.sources = self.contrast.collected()
-        self._final_part = self.contrast.final_part()
+        self.final_part = self.contrast.final_part()
 
     @cached_property
     def totals_by_step(self) -> Cells:
@@ -80,7 +80,7 @@ class RewardObjective:
             return None
         # einsum, since BLAS would wake threads that then compete with the sweeps for the cores.
         keys, totals = self.totals_by_step if pair_rewards.ndim == 2 else (slice(None), self.totals)
-        value = self._final_part + np.einsum("i,i", totals, pair_rewards.ravel()[keys])
+        value = self.final_part + np.einsum("i,i", totals, pair_rewards.ravel()[keys])
         value -= np.einsum("i,i", self.sources.values, solved.values)
         gradient = solved.sweeps.flows(self.sources)
         np.negative(gradient, out=gradient).ravel()[keys] += totals
@@ -118,15 +118,16 @@ class WeightObjective:
         return wider
 
     def at(self, weights: Floats) -> Point | None:
-        if (found := self.rewards.at(*self._split(weights))) is None:
+        if (found := self._evaluated(weights)) is None:
             return None
-        exact: Callable[[bool], Derivatives] = partial(self._differentiated, found.solved)
+        value, gradient, solved = found
+        exact: Callable[[bool], Derivatives] = partial(self._differentiated, solved)
         exact = cache(exact) if self.units else exact  # One sweep then serves both of its uses.
         return Point(
             weights,
-            found.value,
-            np.concatenate([self.features.totals(found.by_reward), found.by_transition]),
-            curvature=partial(self._curvature, found.solved),
+            value,
+            gradient,
+            curvature=partial(self._curvature, solved),
             information=lambda: self._padded(exact(bool(self.units))),
             scores=lambda: self._scores(exact(True)),
             curvature_cost=self._curvature_cost,
@@ -154,6 +155,13 @@ class WeightObjective:
         if self.units is None:
             return decisions.tallied, Units.separate("decision", decisions.tallied.weights)
         return decisions, self.units
+
+    def _evaluated(self, weights: Floats) -> tuple[float, Floats, SoftValues] | None:
+        """Return the value, its gradient and the soft values; or None if those diverge."""
+        if (found := self.rewards.at(*self._split(weights))) is None:
+            return None
+        gradient = np.concatenate([self.features.totals(found.by_reward), found.by_transition])
+        return found.value, gradient, found.solved
 
     def _split(self, weights: Floats) -> tuple[Floats, Floats | None]:
         own, probabilities = weights[: len(self.features)], weights[len(self.features) :]
