@@ -85,7 +85,7 @@ match ulterior.routes.traces.matching.Match traces trips probabilities noise is_
 ends ulterior.routes.trips.Ends origin destination first_arrival
 route_model ulterior.routes.model.RouteModel network features weights ends closed undetermined
     destination_counts
-demand ulterior.routes.results.Demand places origins destinations demands
+demand ulterior.routes.results.Demand places origins destinations demands columns
 flows ulterior.routes.results.Flows links pairs features within_zones
 route_score ulterior.routes.results.Score trips n_dropped
 
