@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from ulterior.core.arrays import offsets_of, reachable
+from ulterior.core.arrays import grouped, offsets_of, reachable
 from ulterior.core.native.extended import PLAIN, Numbers, from_logs, to_logs
 from ulterior.core.progress import report
 from ulterior.core.resources import require_memory
@@ -44,6 +44,11 @@ class Graph:
     def arc_start(self) -> Ints:
         """Where the arcs that leave each state begin."""
         return offsets_of(np.bincount(self.tails, minlength=self.n_states))
+
+    @cached_property
+    def into(self) -> tuple[Ints, Ints]:
+        """Where the arcs that enter each state begin, and the arcs in order of their heads."""
+        return grouped(self.heads, self.n_states)
 
     @cached_property
     def plan(self) -> Plan:

@@ -116,6 +116,16 @@ class Journeys:
         other.sums = RouteSums(self.graph, starts, goals)
         return other
 
+    def only(self, which: Ints) -> "Journeys":
+        """Return some of these journeys, on the same graph and with the same `design`."""
+        _ = self.design, self.arc_passes
+        other = copy.copy(self)
+        for name in "origins", "destinations", "starts", "goals":
+            vars(other)[name] = vars(self)[name][which]
+        for name in "sums", "stays", "_first_arrivals":
+            vars(other).pop(name, None)
+        return other
+
     def values(self, rewards: Floats) -> Floats:
         """Return each journey's value function log Z, its logsum, given each arc's reward."""
         if self.ends.first_arrival:

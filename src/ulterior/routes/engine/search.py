@@ -15,7 +15,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csgraph
 
-from ulterior.core.arrays import grouped
 from ulterior.core.native.extended import to_logs
 from ulterior.core.native.jit import inner, kernel, lean
 from ulterior.core.types import Floats, Ints
@@ -50,9 +49,8 @@ class _Arcs(NamedTuple):
 def best_paths(journeys: Journeys, rewards: Floats, k: int) -> Paths:
     """Return each journey's `k` best paths, best first, or as many as there are."""
     graph, costs = journeys.graph, _costs(journeys, rewards)
-    into = grouped(graph.heads, graph.n_states)
     potentials = _potentials(graph, costs, journeys.goals)
-    passes = journeys.arc_passes
+    passes, into = journeys.arc_passes, graph.into
     arcs = _Arcs(graph.arc_start, graph.tails, graph.heads, costs, passes, *into, potentials)
     return find_paths("Finding routes", journeys, lambda _, *at: Paths(*_list_routes(arcs, k, *at)))
 
@@ -63,6 +61,8 @@ def _costs(journeys: Journeys, rewards: Floats) -> Floats:
     With u = log Σ_d Z[·, d], no arc has reward + u[head] above u[tail], and along a route u
     cancels.
     """
+    if (rewards <= 0).all():
+        return -rewards
     graph, costs = journeys.graph, np.where(journeys.sums.useful, -rewards, np.inf)
     if (costs >= 0).all():
         return costs
