@@ -78,12 +78,14 @@ class _Fitting(options.Fitting):
             default a model file does, and any other fit tests for one.
         solver: "gradient" takes plain steps on the matching objective, and mixes their policies.
         step_size: For the gradient solver. By default it finds a safe one.
+        device: "gpu" needs an NVIDIA card, and the extra gpu.
     """
 
     estimator: Literal["likelihood", "matching"] | None = None
     constant: Annotated[bool | None, Parameter(negative="--no-constant")] = None
     solver: Literal["newton", "gradient"] = "newton"
     step_size: float | None = None
+    device: Literal["cpu", "gpu"] = "cpu"
 
 
 _DEFAULTS = _Model(), _Reading(), _Fitting()
@@ -116,11 +118,19 @@ def fit(
     chosen.update(features=features, columns=options.renamed(columns))
     if model is None and features is None:
         raise InputError("Give --model FILE for a raw panel, or a table of --features.")
+    _check_device(fitting.device)
     for name in _ONLY_FOR_TABLES.split() if model else ():
         if chosen.pop(name):
             option = "partial-transitions" if name == "partial" else name.replace("_", "-")
             raise InputError(f"--{option} has no use with --model. Leave out one or the other.")
     return ul.fit_panel(steps, model, **chosen) if model else ul.fit_tables(steps, **chosen)
+
+
+def _check_device(device: Literal["cpu", "gpu"]) -> None:
+    """Refuse a GPU that is not there before any table is read."""
+    from ulterior.plan.soft.device.runtime import uses_gpu
+
+    uses_gpu(device)
 
 
 def predict(

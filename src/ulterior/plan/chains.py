@@ -27,7 +27,7 @@ _MOST_STATES_FACTORED_AT_ONCE = 1500
 _WIDEST_BAND = 24
 _WORTH_DENSE = 1 / 8  # Factors fuller than this are faster without the bookkeeping.
 _RESTART_AFTER = 100  # Iterations.
-_BACKWARD_ERROR = 2e-15
+BACKWARD_ERROR = 2e-15
 
 
 def chain_of(mdp: MDP, probabilities: Floats) -> Sparse:
@@ -207,7 +207,7 @@ def _iterate(matrix: Any, scaling: Any, rhs: Floats, slack: float) -> Floats | N
     solution, size, guess = np.zeros_like(rhs), np.linalg.norm(rhs), _noise(len(rhs))
     for _ in range(3 + math.isqrt(len(rhs)) // _RESTART_AFTER):
         residual = rhs - matrix @ solution
-        allowed = max(slack * size, _BACKWARD_ERROR * (size + np.linalg.norm(solution)))
+        allowed = max(slack * size, BACKWARD_ERROR * (size + np.linalg.norm(solution)))
         if (left := np.linalg.norm(residual)) <= allowed:
             return solution
         rtol = max(0.5 * allowed / left, 1e-10)

@@ -2,7 +2,8 @@
 
 Start here. The engines in `plan.hard` and `plan.soft` compute the same things much faster, and are
 tested against this file. Every function is pure, and runs on NumPy's arrays or on JAX's, under
-`jit` and `grad` too. Nothing is checked, and each loop runs as often as it is told to.
+`jit` and `grad` too, which is how a GPU runs them. Nothing is checked, and each loop runs as often
+as it is told to.
 
 There are S states, A actions, H steps and d features. A `policy` π(a|s) has the shape (S, A), and
 `policies` has one for each step. With no horizon take a long one: what lies beyond shrinks as γ^H.
@@ -173,18 +174,22 @@ def maxent_irl(
 # 5. Soft value iteration (Ziebart, Bagnell and Dey, 2010), or the dynamic logit (Rust, 1987)
 
 
-def soft_backup(mdp: ArrayMDP, values: Array) -> tuple[Array, Array]:
-    """From V_{h+1}, return the logsum V_h(s) = log Σ_a exp Q_h(s, a), and π_h = softmax Q_h.
+def soft_choice(q: Array, terminal: Array = False) -> tuple[Array, Array]:
+    """Return the logsum V(s) = log Σ_a exp Q(s, a), and π = softmax Q.
 
     This π maximises E_π [Q − log π], and V is that maximum. A terminal state has no choice to make,
     and so earns no entropy.
     """
-    xp = values.__array_namespace__()
-    q = q_values(mdp, values)
+    xp = q.__array_namespace__()
     best = q.max(axis=-1)
     odds = xp.exp(q - best[:, None])  # Relative to the best action, so nothing overflows.
     total = odds.sum(axis=-1)
-    return xp.where(mdp.terminal, best, best + xp.log(total)), odds / total[:, None]
+    return xp.where(terminal, best, best + xp.log(total)), odds / total[:, None]
+
+
+def soft_backup(mdp: ArrayMDP, values: Array) -> tuple[Array, Array]:
+    """From V_{h+1}, return V_h and π_h."""
+    return soft_choice(q_values(mdp, values), mdp.terminal)
 
 
 def soft_value_iteration(mdp: ArrayMDP, horizon: int) -> tuple[Array, Array]:
@@ -204,6 +209,19 @@ def log_likelihood(policies: Array, counts: Array) -> Array:
     """Σ counts · log π, given how often each choice was seen. Rust (1987) maximises this in w."""
     xp = policies.__array_namespace__()
     return (counts * xp.log(xp.where(counts > 0, policies, 1))).sum()
+
+
+def soft_derivatives(policy: Array, masses: Array, q_gradients: Array) -> tuple[Array, Array]:
+    """From ∇Q_h = φ + γ P ∇V_{h+1}, return ∇V_h = E_π ∇Q_h, and Σ_s masses(s) Cov_π(∇Q_h).
+
+    The gradients are in w, and ∇Q has the shape (..., S, A, d). With the masses γ^h P_h(s), the
+    covariances add up over h to the Hessian of E_μ V_0, which gives the standard errors.
+    """
+    xp = policy.__array_namespace__()
+    means = (policy[..., None] * q_gradients).sum(axis=-2)
+    centred = q_gradients - means[..., None, :]
+    weighted = (masses[..., None] * policy)[..., None] * centred
+    return means, xp.einsum("...sai,...saj->...ij", weighted, centred)
 
 
 def arrays_of(mdp: MDP) -> ArrayMDP:

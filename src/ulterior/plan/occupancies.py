@@ -13,6 +13,7 @@ from ulterior.model.mdp import MDP
 from ulterior.model.policies.adapters import as_tabular
 from ulterior.model.policies.tabular import TabularPolicy
 from ulterior.plan.chains import ChainSystem, require_ending
+from ulterior.plan.soft.device.runtime import Device, uses_gpu
 
 OccupancyKind = Literal["discounted", "average", "per-step"]
 
@@ -29,6 +30,7 @@ def occupancy(
     start: Any = None,
     steps: int | None = None,
     by_pair: bool = False,
+    device: Device = "cpu",
 ) -> Floats:
     """Return how much `policy` uses each (state, action), given P_h(s, a), its chance at time h.
 
@@ -46,20 +48,28 @@ def occupancy(
         start: In place of the MDP's own; with neither, uniform over the non-terminal states.
         steps: H, if not the MDP's horizon. With no horizon, "average" and "per-step" need it.
         by_pair: Return one entry for each available pair, in place of (S, A).
+        device: "gpu" follows the policy on a GPU.
     """
     check_choice("kind", kind, ("discounted", "average", "per-step"))
-    tabular = policy_in(mdp, policy)
+    is_on_gpu, tabular = uses_gpu(device), policy_in(mdp, policy)
     first = mdp.start_distribution(start)
     length = check_steps(mdp, steps)
+    if length and kind == "per-step":
+        require_memory(16.0 * length * len(mdp.pairs), "This occupancy", "Ask for the average.")
     if length is None:
         if kind != "discounted":
             raise InputError(f"With no horizon, the {kind} occupancy needs steps=.")
         probabilities = tabular.pair_probabilities()
         if mdp.discount == 1:
             probabilities = require_ending(mdp, probabilities, first)
-        masses = _visits(mdp, probabilities, first)
+        masses = _visits(mdp, probabilities, first, is_on_gpu)
+    elif is_on_gpu:
+        from ulterior.plan.soft.device.occupancies import pair_visits
+
+        discount = mdp.discount if kind == "discounted" else 1.0
+        masses = pair_visits(mdp, tabular, first, length, discount, kind == "per-step")
+        masses /= length if kind == "average" else 1
     elif kind == "per-step":
-        require_memory(16.0 * length * len(mdp.pairs), "This occupancy", "Ask for the average.")
         masses = np.array(list(_each_step(mdp, tabular, first, length)))
     else:
         masses = np.zeros(len(mdp.pairs))
@@ -97,11 +107,16 @@ def _each_step(mdp: MDP, policy: TabularPolicy, masses: Floats, length: int) -> 
         masses = (mdp.arrivals if mdp.layers is None else mdp.transitions_at(step).T) @ flows
 
 
-def _visits(mdp: MDP, probabilities: Floats, start: Floats) -> Floats:
+def _visits(mdp: MDP, probabilities: Floats, start: Floats, is_on_gpu: bool = False) -> Floats:
     """Return π d, where d = start + γ P_πᵀ d: each pair's discounted visits, with no horizon."""
-    system = ChainSystem(mdp)
-    system.set_policy(probabilities)
-    if not np.isfinite(masses := system.visits(start)).all():
+    if is_on_gpu:
+        from ulterior.plan.soft.device.occupancies import state_visits
+
+        masses = state_visits(mdp, probabilities, start)
+    else:
+        (system := ChainSystem(mdp)).set_policy(probabilities)
+        masses = system.visits(start)
+    if not np.isfinite(masses).all():
         raise UnboundedError(
             "Under this policy, episodes last too long for their totals to be computed."
         )

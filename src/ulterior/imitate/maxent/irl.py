@@ -48,6 +48,7 @@ from ulterior.imitate.maxent.objective import (
     conditioned,
     design_of,
 )
+from ulterior.imitate.maxent.on_device import weight_objective
 from ulterior.imitate.maxent.steps import (
     MaxEntSpecification,
     StepFit,
@@ -61,7 +62,8 @@ from ulterior.model.checking.alignment import by_label
 from ulterior.model.demonstrations import Demonstrations, Occupancy
 from ulterior.model.features import Features
 from ulterior.model.mdp import MDP
-from ulterior.plan.soft_values import soft_policy, soft_value_iteration
+from ulterior.plan.soft.device.runtime import Device, uses_gpu
+from ulterior.plan.soft_values import leave_gpu, soft_policy, soft_value_iteration
 
 GRADIENT_ITERATIONS = 1000
 
@@ -89,6 +91,7 @@ def maxent_irl(
     step_size: float | None = None,
     max_iterations: int | None = None,
     checkpoint: FilePath | None = None,
+    device: Device = "cpu",
 ) -> "MaxEntFit":
     """Find w such that the soft-optimal policy for r = w · φ explains the demonstrations.
 
@@ -114,6 +117,7 @@ def maxent_irl(
         solver: "gradient" takes `max_iterations` plain steps of `step_size` on the matching
             objective, and returns the last weights and the mixture of every iterate's policy.
         checkpoint: A file that is written after each step. If it exists, the fit goes on from it.
+        device: "gpu" runs the sweeps on a GPU. A saved fit, a refit and an analysis need none.
 
     Example:
         >>> coin = MDP([[[1.0], [1.0]]], discount=0.9)
@@ -121,6 +125,7 @@ def maxent_irl(
         >>> maxent_irl(coin, [[[0], [1]]], shown).weights.round(4)  # log 3
         array([1.0986])
     """
+    uses_gpu(device)
     features = Features.of(features, mdp.pairs, names)
     observed, decisions = checked_decisions(mdp, features, demonstrations)
     if constant and needs_constant(mdp, features):
@@ -150,7 +155,7 @@ def maxent_irl(
     if solver == "newton":
         usable = specification.is_free(features.names)
         conditioning = Conditioning.of(design_of(features, decisions.mdp), usable)
-    problem = _Problem(features, observed, decisions, specification, conditioning)
+    problem = _Problem(features, observed, decisions, specification, conditioning, device)
     start = problem.feasible_start(by_label("initial", initial, by_name, fill=0.0))
     if solver == "gradient":
         return problem.result(*ascend(problem.objective, start, specification, step_size))
@@ -394,6 +399,7 @@ class _Problem:
     decisions: Decisions
     specification: MaxEntSpecification
     conditioning: Conditioning
+    device: Device
 
     @cached_property
     def errors(self) -> ErrorKind:
@@ -418,7 +424,7 @@ class _Problem:
         matches = chosen.estimator == "matching" and self.errors != "none"
         by_unit = self.errors == "robust" or chosen.cluster or matches
         units = decisions.units(chosen.cluster) if by_unit else None
-        return WeightObjective(RewardObjective(decisions, chosen.estimator), features, units)
+        return weight_objective(decisions, features, self.device, chosen.estimator, units)
 
     def feasible_start(self, initial: ArrayLike | None) -> Floats:
         """Return weights at which the soft values are finite.
@@ -441,7 +447,7 @@ class _Problem:
             # Any choices will do for this, even those that stand in for visits to states.
             changes: dict[str, Any] = {"timed": True, "states_only": False}
             decisions = replace(self.decisions, mdp=mdp.replace(discount=discount), **changes)
-            eased = WeightObjective(RewardObjective(decisions), self.objective.features)
+            eased = weight_objective(decisions, self.objective.features, self.device)
             rough = replace(chosen, errors="none", max_iterations=100)
             with quietly():
                 start = estimate(eased, names, start, rough).weights
@@ -481,7 +487,7 @@ class _Problem:
         policy = soft_policy(mdp, solved)
         is_likelihood = self.specification.estimator == "likelihood"
         ran_off = bool(found.unbounded) and decisions.timed
-        return MaxEntFit(
+        fit = MaxEntFit(
             **vars(found),
             specification=self.specification,
             log_likelihood=min(found.objective, 0.0)
@@ -495,6 +501,8 @@ class _Problem:
             reproduces_expert=ran_off and bool(decisions.odds_against_best(policy).min() > 0.999),
             iterates=None if mixture is None else mixture.iterates,
         )
+        leave_gpu(policy)
+        return fit
 
     def without_match(self, start: Floats) -> MaxEntFit:
         """Return the most useful finite weights when the matching objective rises without limit."""

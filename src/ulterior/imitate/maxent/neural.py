@@ -5,8 +5,9 @@ carries it back to its own parameters.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -25,6 +26,7 @@ from ulterior.estimate.outcomes import Counterfactual, Over
 from ulterior.imitate.maxent.counted_moves import CountedMoves, check_countable, has_counted_moves
 from ulterior.imitate.maxent.counterfactuals import counterfactual
 from ulterior.imitate.maxent.objective import Estimator, RewardObjective
+from ulterior.imitate.maxent.on_device import evaluated
 from ulterior.imitate.maxent.steps import MaxEntSpecification, StepFit, checked_decisions
 from ulterior.imitate.maxent.unseen import check_unseen
 from ulterior.model.changes import Changes
@@ -32,10 +34,11 @@ from ulterior.model.checking.alignment import by_header
 from ulterior.model.demonstrations import Demonstrations, Occupancy
 from ulterior.model.features import Features
 from ulterior.model.mdp import MDP
-from ulterior.model.policies.approximators import MLP
+from ulterior.model.policies.approximators import MLP, forward, layers_of
 from ulterior.model.policies.encoding import Encoder
 from ulterior.model.policies.parametric import HIDDEN
-from ulterior.plan.soft_values import soft_policy, solve_or_raise
+from ulterior.plan.soft.device.runtime import Device, Parametric, require_room, uses_gpu
+from ulterior.plan.soft_values import leave_gpu, soft_policy, solve_or_raise, sweeps_for
 
 _GAIN_THAT_COUNTS = 1e-5
 
@@ -145,16 +148,17 @@ def neural_irl(
     estimator: Estimator | None = None,
     max_iterations: int = MAX_ITERATIONS,
     seed: Seed = None,
+    device: Device = "cpu",
 ) -> NeuralReward:
     """Find a network f such that the soft-optimal policy for r = f(φ) explains the demonstrations.
 
     Args:
-        features, demonstrations, estimator: As for `maxent_irl`. Features are standardised.
+        features, demonstrations, estimator, device: As for `maxent_irl`. Features are standardised.
         hidden: The sizes of the hidden layers.
         l2: Subtract ½ l2 ‖θ‖² from the objective; more gives a smoother reward. By default 1, or
             next to nothing for an exact occupancy, which has no noise to be learned.
     """
-    given = Features.of(features, mdp.pairs)
+    is_on_gpu, given = uses_gpu(device), Features.of(features, mdp.pairs)
     observed, decisions = checked_decisions(mdp, given, demonstrations)
     if l2 is None:
         l2 = 1e-6 if isinstance(observed, Occupancy) else 1.0
@@ -171,8 +175,8 @@ def neural_irl(
     if mdp.horizon is None and mdp.discount == 1:
         # A cost above each step's entropy is what keeps the soft values finite.
         start[-1] = -1 - math.log(mdp.n_actions)
-    rewards = RewardObjective(decisions, specification.estimator)
-    objective = _NetworkObjective(rewards, given, network, specification.l2)
+    rewards = RewardObjective(decisions, specification.estimator, sweeps_for(decisions.mdp, device))
+    objective = _NetworkObjective(rewards, given, network, specification.l2, is_on_gpu)
     solve_or_raise(rewards.sweeps, objective.pair_rewards(start))
     start = np.append(start, np.zeros(objective.moves.size if objective.moves else 0))
     patience = EarlyStopping(_GAIN_THAT_COUNTS)
@@ -181,14 +185,16 @@ def neural_irl(
     pair_rewards = objective.pair_rewards(parameters)
     solved = solve_or_raise(rewards.sweeps, pair_rewards, probabilities=probabilities)
     fitted = solved.sweeps.mdp.replace(pair_rewards=pair_rewards)
+    log_likelihood = decisions.log_likelihood(policy := soft_policy(fitted, solved))
+    leave_gpu(policy)
     return NeuralReward(
         names=given.names,
         specification=specification,
         mdp=fitted,
-        policy=(policy := soft_policy(fitted, solved)),
+        policy=policy,
         features=given,
         demonstrations=observed,
-        log_likelihood=decisions.log_likelihood(policy),
+        log_likelihood=log_likelihood,
         n_observations=objective.n_decisions,
         converged=converged,
         iterations=steps,
@@ -205,7 +211,7 @@ class _NetworkObjective:
     """
 
     def __init__(
-        self, rewards: RewardObjective, features: Features, network: MLP, l2: float
+        self, rewards: RewardObjective, features: Features, network: MLP, l2: float, is_on_gpu: bool
     ) -> None:
         self._rewards, self._features, self._network, self._l2 = rewards, features, network, l2
         matrix = _dense(features, max(network.sizes))
@@ -213,6 +219,7 @@ class _NetworkObjective:
         self._inputs = self.encoder.features(matrix)
         self.n_decisions = float(rewards.decisions.weights.sum())
         self.moves = CountedMoves(rewards.mdp) if has_counted_moves(rewards.mdp) else None
+        self._is_resident = is_on_gpu and not self.moves  # Fitted transitions go to and fro anyway.
 
     def pair_rewards(self, parameters: Floats) -> Floats:
         outputs = self._network.at(parameters)(self._inputs)
@@ -226,15 +233,47 @@ class _NetworkObjective:
 
     def at(self, weights: Floats) -> Point | None:
         parameters, probabilities, of_counts = self.split(weights)
+        found = (
+            self._on_gpu(weights) if self._is_resident else self._on_cpu(parameters, probabilities)
+        )
+        if found is None:
+            return None
+        value, gradient = found[:2]
+        gradient[: len(parameters)] -= self._l2 * parameters
+        value += of_counts - self._l2 * float(parameters @ parameters) / 2
+        return Point.plain(weights, value / self.n_decisions, gradient / self.n_decisions)
+
+    def _on_cpu(self, parameters: Floats, probabilities: Floats | None) -> Any:
         if (found := self._rewards.at(self.pair_rewards(parameters), probabilities)) is None:
             return None
         by_row = self._features.for_rows(found.by_reward)
         gradient = self._network.jacobian(parameters, self._inputs).pull(by_row[:, None])
-        gradient = gradient - self._l2 * parameters
         if self.moves and probabilities is not None:
             gradient = np.append(gradient, self.moves.gradient(probabilities, found.by_transition))
-        value = found.value + of_counts - self._l2 * float(parameters @ parameters) / 2
-        return Point.plain(weights, value / self.n_decisions, gradient / self.n_decisions)
+        return found.value, gradient
+
+    def _on_gpu(self, parameters: Floats) -> Any:
+        function = _as_function(self._network.sizes)
+        return evaluated(self._rewards, Parametric(self._encoded, parameters, function))
+
+    @cached_property
+    def _encoded(self) -> Features:
+        n_bytes = 24.0 * self._features.matrix.shape[0] * sum(self._network.sizes)
+        require_room(n_bytes, "A neural reward", "Use smaller layers, or the CPU.")
+        steps = np.split(self._inputs, self._features.n_steps or 1)
+        return Features.of_steps(
+            self._features.pairs, steps, self._features.names, self._features.by_pair
+        )
+
+
+@cache
+def _as_function(sizes: tuple[int, ...]) -> Callable[[Any, Any], Any]:
+    def rewards(parameters: Any, inputs: Any) -> Any:
+        return forward(layers_of(sizes, parameters), inputs, inputs.__array_namespace__().tanh)[
+            :, 0
+        ]
+
+    return rewards
 
 
 def _dense(features: Features, widest_layer: int = 0) -> Floats:

@@ -1,0 +1,1 @@
+"""The soft sweeps on a GPU: `plan.equations` under JAX. All but `runtime` import JAX."""
