@@ -4,22 +4,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ulterior.core import progress
 from ulterior.core.arrays import EPSILON
-from ulterior.core.errors import ConvergenceError, UnboundedError
 from ulterior.core.native.simd import aligned_zeros
 from ulterior.core.types import Floats, Ints
 from ulterior.model.features import Features
 from ulterior.model.mdp import MDP
 from ulterior.plan.chains import ChainSystem
-from ulterior.plan.hard.problem import from_mdp, heading_for_end
 from ulterior.plan.soft import kernels
 from ulterior.plan.soft.kernels import Cells
-from ulterior.plan.soft.sweeps import NO_KEYS, Likelihood, Precision, Sweeps, Weighting
+from ulterior.plan.soft.newton import NEAR_ROUNDING, NewtonSweeps, first_policy
+from ulterior.plan.soft.sweeps import NO_KEYS, Likelihood, Precision, Weighting
 
-_NEAR_ROUNDING = 1e-11
-_LONGEST_EPISODE = 1e11  # Beyond this, rounding cannot tell a finite total from an infinite one.
-_LOOSE_SOLVE = 1e-7
 _SHARE_OF_CHANGE = 1e-4
 _CLOSE = 1e-12
 _STILL_SERVES = 0.1  # An earlier policy's system is kept while each use leaves less than this.
@@ -27,58 +22,51 @@ _MOST_CORRECTIONS = 12
 _MOST_STATES_ALWAYS_RENEWED = 64
 
 
-class StationarySweeps(Sweeps):
-    """Each solve starts from the last one's policy, so a small change of rewards is quick.
-
-    Attributes:
-        iterations: The Newton steps of the last solve.
-        error_bound: How far its values can be from the true ones.
-        worst_state: After a solve that diverged, a state whose value shows it.
-    """
+class StationarySweeps(NewtonSweeps):
+    """Each solve starts from the last one's policy, so a small change of rewards is quick."""
 
     def __init__(self, mdp: MDP) -> None:
         super().__init__(mdp)
         self._system = ChainSystem(mdp)
         self._values = aligned_zeros(2, self._layout.width)
         self._slot_policy = aligned_zeros(1, self._layout.n_slots)
-        self._policy = _first_policy(mdp)
+        self._policy = first_policy(mdp)
         self._factored: Floats | None = None
         self._masses, self._is_solved = np.zeros(mdp.n_states), False
-        self.iterations, self.error_bound, self.worst_state = 0, np.inf, 0
 
     def _solve(self, pair_rewards: Floats, keys: Ints, precision: Precision) -> Floats | None:
         is_near = precision != "exact" and self._follow(pair_rewards, precision == "close")
         return self._values[1].take(keys) if is_near or self._newton(pair_rewards) else None
 
     def _newton(self, pair_rewards: Floats) -> bool:
-        """Soft policy iteration, which is Newton's method (Rust, 1987). Say whether V is finite."""
-        rewards, policy = self._layout.to_slots(pair_rewards, -np.inf), self._policy
-        (backed_up, values), self._is_solved = self._values[:, : self.mdp.n_states], False
-        surprise = -np.log(np.maximum(policy, 1e-300))
-        gain = self.mdp.pairs.sum_by_state(policy * (pair_rewards + surprise))
-        values[:], previous, largest = 0, np.inf, np.abs(pair_rewards).max()
-        for iteration in range(1, 1000 + self.mdp.n_states):
-            self.iterations = iteration
-            if (duration := self._duration(policy)) is None:
-                return False
-            values += self._system.solve(gain, slack=_LOOSE_SOLVE / duration)
-            self._backward(rewards, self._values, self._slot_policy)
-            policy, gain = self._slot_policy[0, self._layout.slots], backed_up - values
-            residual, size = np.abs(gain).max(), 1 + largest + np.abs(values).max()
-            if not np.isfinite(residual):
-                return False
-            if residual <= 4 * EPSILON * size or previous / 2 < residual < _NEAR_ROUNDING * size:
-                break
-            previous = residual
-            if self._layout.work > 1e6:
-                progress.report("Soft values", f"step {self.iterations}, residual {residual:.2g}")
-        else:
-            raise ConvergenceError(f"Soft values stopped short, at a residual of {residual:.2g}.")
-        if (duration := self._duration(policy)) is None:
-            return False
-        self._policy, self.error_bound = policy, 2 * duration * (residual + 8 * EPSILON * size)
-        self._is_solved = True
-        return True
+        """Solve from the last policy, and say whether V is finite."""
+        self._rewards = self._layout.to_slots(pair_rewards, -np.inf)
+        self._largest, self._is_solved = np.abs(pair_rewards).max(), False
+        self._values.fill(0)
+        surprise = -np.log(np.maximum(self._policy, 1e-300))
+        gain = self.mdp.pairs.sum_by_state(self._policy * (pair_rewards + surprise))
+        if (policy := self._iterate(self._policy, gain)) is not None:
+            self._use(policy)
+            self._policy, self._is_solved = policy, True
+        return self._is_solved
+
+    def _improve(
+        self, policy: Floats, gain: Floats, slack: float
+    ) -> tuple[Floats, Floats, float, float]:
+        backed_up, values = self._values[:, : self.mdp.n_states]
+        self._use(policy)
+        values += self._system.solve(gain, slack=slack)
+        self._backward(self._rewards, self._values, self._slot_policy)
+        policy, gain = self._slot_policy[0, self._layout.slots], backed_up - values
+        return policy, gain, np.abs(gain).max(), 1 + self._largest + np.abs(values).max()
+
+    def _episode_lengths(self, policy: Floats, slack: float) -> tuple[float, float]:
+        self._use(policy)
+        steps = self._system.solve(np.ones(self.mdp.n_states), slack=slack)
+        return steps.min(), steps.max()
+
+    def _highest_state(self) -> int:
+        return int(self._values[0, : self.mdp.n_states].argmax())
 
     def _move(self, mdp: MDP) -> None:
         super()._move(mdp)
@@ -135,7 +123,7 @@ class StationarySweeps(Sweeps):
             if size <= max(goal, 8 * EPSILON * scale):
                 return True
             is_stale = size > _STILL_SERVES * previous
-            if is_stale and size < _NEAR_ROUNDING * scale:
+            if is_stale and size < NEAR_ROUNDING * scale:
                 return True
             if is_stale or (previous == np.inf and len(unknown) <= _MOST_STATES_ALWAYS_RENEWED):
                 self._use(self._policy)
@@ -143,17 +131,6 @@ class StationarySweeps(Sweeps):
             unknown += self._system.solve(left, transposed=transposed, slack=slack)
             previous = size
         return False
-
-    def _duration(self, policy: Floats) -> float | None:
-        """Set up the policy's system. Return its longest discounted episode, or None if endless."""
-        self._use(policy)
-        if self.mdp.discount < 1:
-            return 1 / (1 - self.mdp.discount)
-        steps = self._system.solve(np.ones(self.mdp.n_states), slack=1e-9)
-        if steps.min() > 0.5 and steps.max() < _LONGEST_EPISODE:
-            return float(steps.max())
-        self.worst_state = int(self._values[0, : self.mdp.n_states].argmax())
-        return None
 
     def _use(self, policy: Floats) -> None:
         if self._factored is not policy:
@@ -195,17 +172,3 @@ class StationarySweeps(Sweeps):
         if used.any():
             work.gradients[1][:, used] = self._system.solve(work.gradients[0][:, used])
         self._derivative(0, self._slot_policy, weights, work)
-
-
-def _first_policy(mdp: MDP) -> Floats:
-    """Return a policy whose value is finite, whatever the rewards."""
-    if mdp.discount < 1:
-        return np.asarray(1 / np.diff(mdp.pairs.offsets)[mdp.pairs.states])
-    chosen = heading_for_end(from_mdp(mdp), mdp.ending)
-    if chosen.min() < 0:
-        raise UnboundedError(
-            f"With discount 1 and no horizon every episode must be able to end, but from state "
-            f"{mdp.states[chosen.argmin()]!r} none can. Declare the states where episodes end "
-            "terminal, or give a horizon or a discount below 1."
-        )
-    return np.bincount(chosen, minlength=len(mdp.pairs)).astype(np.float64)
