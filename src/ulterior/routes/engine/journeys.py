@@ -38,7 +38,7 @@ class Journeys:
 
     Attributes:
         graph: The graph of states.
-        arc_links: The link that each arc enters, or `NONE`.
+        arc_links, arc_turns: The link that each arc enters, and the turn that it makes; or `NONE`.
         starts, goals: Each journey's first and last state.
     """
 
@@ -50,7 +50,7 @@ class Journeys:
         origins: Ints,
         destinations: Ints,
     ) -> None:
-        self.network, self.ends, self._features = network, ends, features
+        self.network, self.ends, self.features = network, ends, features
         self.origins, self.destinations = origins, destinations
         by_turn = features.turns is not None or network.given_turns is not None
         state: Place = "link" if by_turn else "node"
@@ -59,7 +59,7 @@ class Journeys:
         if ends.first_arrival and not by_turn:
             sources = np.union1d(sources, sinks)
         self._state, self._sources, self._n_own = state, sources, len(network.labels(state))
-        self.graph, self.arc_links, self._arc_turns = _arcs(network, state, sources, sinks)
+        self.graph, self.arc_links, self.arc_turns = _arcs(network, state, sources, sinks)
         self.starts, self.goals = origins, destinations
         if ends.origin != state:
             self.starts = self._n_own + np.searchsorted(sources, origins)
@@ -81,9 +81,9 @@ class Journeys:
             nothing = sparse.csr_array((1, matrix.shape[1]))  # The last row, which `NONE` selects.
             return sparse.vstack([matrix, nothing], format="csr")[which]
 
-        links, turns = self._features
+        links, turns = self.features
         design = rows(links, self.arc_links)
-        return design if turns is None else design + rows(turns, self._arc_turns)
+        return design if turns is None else design + rows(turns, self.arc_turns)
 
     @cached_property
     def stays(self) -> Bools:
@@ -101,7 +101,7 @@ class Journeys:
         if self.ends.destination == self._state:
             return np.where(tails < n_own, tails, passes)
         if self._state == "link":
-            turning = self._arc_turns != NONE
+            turning = self.arc_turns != NONE
             passes[turning] = self.network.link_ends("A node destination")[1][tails[turning]]
             return passes
         passes[:] = self.arc_links
