@@ -88,6 +88,8 @@ class Map:
             GMNS movements.
         nodes: A table of node_id, with lon and lat or x and y for turn angles and maps, and perhaps
             zone_id and is_centroid.
+        by_destination: A table of link_id, destination and numbers, for features that depend on
+            where a traveller is going.
         crs: What the network's x and y are: degrees, planar, or a code such as EPSG:32632.
         layer: The layer of a GeoPackage or a zip archive that holds the links.
         mode: Whose streets to take from an OpenStreetMap extract. By default, drive.
@@ -97,6 +99,7 @@ class Map:
     links: Path | None = None
     turns: Path | None = None
     nodes: Path | None = None
+    by_destination: Path | None = None
     crs: str | None = None
     layer: str | None = None
     mode: Literal["drive", "bike", "walk"] | None = None
@@ -104,7 +107,7 @@ class Map:
 
     @property
     def files(self) -> tuple[Path | None, ...]:
-        return self.links, self.turns, self.nodes
+        return self.links, self.turns, self.nodes, self.by_destination
 
     def read(self, columns: dict[str, str]) -> "ul.routes.Network":
         chosen: dict[str, Any] = vars(self) | {"fill": assignments("--fill", self.fill)}

@@ -28,6 +28,7 @@ from ulterior.core.text import counted
 from ulterior.core.types import ArrayColumns, Bools, Floats, Ints
 from ulterior.model.checking.alignment import by_label, is_labelled
 from ulterior.model.labels import Labels, label_array, labels_of_rows
+from ulterior.routes.by_destination import ByDestination
 
 Place: TypeAlias = Literal["link", "node"]
 
@@ -61,6 +62,7 @@ class Network(Saveable):
         tips: Where each link's own line begins and ends, beside its nodes; NaN if it has none.
         centroids: Which nodes stand for zones. `given_turns` lets no route pass through them.
         zones: Each node's zone, as text.
+        by_destination: Attributes of links that depend on where a traveller is going.
     """
 
     links: Labels
@@ -79,6 +81,7 @@ class Network(Saveable):
     crs: str | None = None
     centroids: Bools | None = None
     zones: Attribute | None = None
+    by_destination: ByDestination | None = None
 
     @classmethod
     def of(

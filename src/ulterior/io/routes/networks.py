@@ -26,6 +26,7 @@ from ulterior.io.routes.layers import has_layers, open_layer
 from ulterior.io.routes.links import LinkRows, read_links, with_turns
 from ulterior.io.routes.maps import layer_of_table, links_in, nodes_in
 from ulterior.io.routes.osm import is_extract, read_osm
+from ulterior.io.routes.scenarios import read_by_destination
 from ulterior.io.routes.tntp import read_tntp_links, read_tntp_nodes
 from ulterior.io.tables.columns import family_of, shared_columns
 from ulterior.io.tables.records import Records
@@ -43,6 +44,7 @@ def read_network(
     turns: TableSource | None = None,
     nodes: TableSource | None = None,
     *,
+    by_destination: TableSource | None = None,
     geometry: TableSource | None = None,
     crs: Any = None,
     layer: str | None = None,
@@ -61,6 +63,8 @@ def read_network(
             GMNS movement table.
         nodes: A table of node_id, with lon and lat or x and y, and perhaps zone_id and
             is_centroid; a GMNS node table; a .tntp file; or a map of points.
+        by_destination: A table of link_id, destination (a link, node or zone) and numbers, which
+            features may use. A pair without a row has 0, unless each destination lists every link.
         geometry: A GMNS geometry table. By default, any geometry.csv beside the links.
         crs: "degrees", "planar", or a code such as "EPSG:4326". By default, coordinates are
             degrees if they are called lon and lat, or if their file, graph or config.csv says so.
@@ -87,6 +91,10 @@ def read_network(
         if found.rows is not None and network.nodes is not None:
             shapes = _beside(links, "geometry.csv") if geometry is None else geometry
             network = _with_shapes(network, found, shapes)
+        network = _with_centroids(network, listed)
+        if by_destination is not None:
+            table = Table(by_destination, "links by destination", ["link_id"], columns)
+            network = replace(network, by_destination=read_by_destination(table, network))
     if network.coordinates is not None:
         system = first_stated(*systems, System(network.degrees, network.crs))
         if system.degrees is None and found.table is not None and found.table.has("from_node_id"):
@@ -94,7 +102,7 @@ def read_network(
         network = _with_system(network, system)
         if found.is_map:
             network = _with_lengths(network)
-    return _filled(_with_centroids(network, listed), {} if fill is None else fill)
+    return _filled(network, {} if fill is None else fill)
 
 
 class _Found(NamedTuple):

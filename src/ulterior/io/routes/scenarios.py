@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ulterior.core.arrays import grouped
 from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
 from ulterior.core.text import name_key
@@ -19,6 +20,7 @@ from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource, has_suffix
 from ulterior.io.tables.table import Table
 from ulterior.model.labels import Labels
+from ulterior.routes.by_destination import ByDestination
 from ulterior.routes.network import FORWARD, Network, Place, is_blank
 from ulterior.routes.results import Demand
 
@@ -107,6 +109,38 @@ def read_changes(
     return changes
 
 
+def read_by_destination(table: Table, network: Network) -> ByDestination:
+    """Read numbers by link and destination. A two-way link's row is as in `read_changes`."""
+    header, kind = _column_for(table, "destination")
+    if not (names := table.others("link_id", header)):
+        raise InputError(f"{table.name} has no attribute; add a column of numbers.")
+    own = {name_key(name) for name in network.link_attributes | network.turn_attributes}
+    if taken := [name for name in names if name_key(name) in own]:
+        raise InputError(
+            f"{table.name}: the network has an attribute {taken[0]!r} too. Rename one."
+        )
+    table.require_headers()
+    read = table.read(["link_id", header], names)
+    place, goals = _places_in(read, header, kind or _only_kind(read, network, [header]), network)
+    (links, is_open), n = links_in(read, "link_id", network), np.int64(len(network.links))
+    read.distinct_order(keys := goals * n + links, "link and destination")
+    back = goals * n + network.opposites[links]
+    both = np.flatnonzero(is_open & ~np.isin(back, keys))
+    keys, rows = np.append(keys, back[both]), np.append(np.arange(len(keys)), both)
+    start, order = grouped(keys // n, len(network.labels(place)))
+    attributes = {name: read.numbers[name][rows[order]] for name in names}
+    is_whole = bool(np.isin(np.diff(start), [0, int(n)]).all())
+    return ByDestination(place, start, (keys[order] % n).astype(np.int32), attributes, is_whole)
+
+
+def _places_in(read: Records, header: str, kind: Kind, network: Network) -> tuple[Place, Ints]:
+    if kind == "link":
+        return kind, links_in(read, header, network)[0]
+    if kind == "zone":
+        return "node", _centroids(read, header, network)
+    return kind, read.indices(header, network.labels(kind), "the nodes")
+
+
 def _read_places(
     table: Table, network: Network, roles: Sequence[str], amount: str, places: Kind | None
 ) -> tuple[list[Place], list[NDArray[Any]], Floats]:
@@ -128,15 +162,9 @@ def _read_places(
     for header, kind in zip(headers, stated, strict=True):
         if kind is None or (kind, places) == ("zone", "node"):
             kind = places or _only_kind(read, network, unstated)
-        kinds.append("node" if kind == "zone" else kind)
-        known = network.labels(kinds[-1])
-        if kind == "zone":
-            found = _centroids(read, header, network)
-        elif kind == "link":
-            found = links_in(read, header, network)[0]
-        else:
-            found = read.indices(header, known, "the nodes")
-        labels.append(known.values[found])
+        place, found = _places_in(read, header, kind, network)
+        kinds.append(place)
+        labels.append(network.labels(place).values[found])
     return kinds, labels, read.not_negative(column) if column else np.ones(read.n_rows)
 
 

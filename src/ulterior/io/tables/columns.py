@@ -31,6 +31,8 @@ COLUMNS = (
         "demand": "origin destination origin_link destination_link origin_node destination_node "
         "origin_zone destination_zone demand",
         "destinations": "destination destination_link destination_node destination_zone prior",
+        "links by destination": "link_id destination destination_link destination_node "
+        "destination_zone",
         "changes": "link_id from_link to_link",
     },
     {"panel": "action episode step state chosen"},
