@@ -103,6 +103,20 @@ def test_each_method_and_number_on_many_supernodes_and_batches(make, method, kin
     np.testing.assert_allclose(flows, expected, rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.parametrize("steepness", [1, 300], ids=["plain", "extended"])
+def test_a_matrix_of_pairs_gives_what_a_list_of_them_does(steepness, monkeypatch):
+    graph, generator = _street_graph(), np.random.default_rng(2)
+    rewards = -steepness * generator.uniform(2.3, 3.5, len(graph.tails))
+    ends = [generator.choice(generator.choice(graph.n_states, n), 20_000) for n in (300, 200)]
+    counts = generator.uniform(0, 3, 20_000)
+    listed = sums.RouteSums(graph, *ends).flows(rewards, counts)
+    monkeypatch.setattr(sums, "_FEWEST_IN_A_MATRIX", 1)
+    as_matrix = sums.RouteSums(graph, *ends)
+    assert isinstance(as_matrix._method, sums.MatrixSolves)
+    for found, expected in zip(as_matrix.flows(rewards, counts), listed, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
+
+
 def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
     model = RouteModel.of(generate_city(45, seed=0), {"length_km": -14.0, "u_turn": -2.0})
     pairs, results = random_pairs(model.network, Ends(), 2500, 0), []

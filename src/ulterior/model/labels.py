@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.archive.file import Saveable
-from ulterior.core.arrays import positions_in, renumber
+from ulterior.core.arrays import distinct, positions_in, renumber
 from ulterior.core.errors import InputError
 from ulterior.core.frames import plain_array
 from ulterior.core.text import suggestion
@@ -26,7 +26,7 @@ TRUTHS = ("True", "False", "TRUE", "FALSE")
 BLANK = -1
 """The code of a blank cell in a column of labels."""
 
-_MOST_TO_SUGGEST_FROM = 50_000
+_MOST_TO_SUGGEST_FROM, _MANY = 50_000, 16
 
 
 def label_key(label: object) -> str:
@@ -113,6 +113,10 @@ class Labels(Saveable):
         if wanted.dtype.kind == "i" and self.values.dtype.kind == "i":
             if self.names is None:
                 return np.where((wanted >= 0) & (wanted < self.count), wanted, -1)
+            if len(wanted) > _MANY * self.count:  # Search for each label once.
+                labels, which = distinct(wanted)
+                if len(labels) < len(wanted):
+                    return self.find(labels)[which]
             order, ordered = self._sorted
             found = positions_in(ordered, wanted)
             return np.where(found >= 0, order[found], -1) if self.count else found

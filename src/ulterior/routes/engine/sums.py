@@ -2,6 +2,7 @@
 
 There are two ways to get from the factors to the totals of some pairs. Each has its `work`, roughly
 in multiplications, and a `run` that returns each pair's log Z and, given counts, the arcs' flows.
+A third, in `matrix`, serves pairs that fill much of a large table of origins by destinations.
 """
 
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import csgraph
 
-from ulterior.core.arrays import grouped, offsets_of, segment_of, sums_by
+from ulterior.core.arrays import grouped, offsets_of, renumber, segment_of, sums_by
 from ulterior.core.native.extended import EXTENDED, PLAIN, Numbers, from_logs
 from ulterior.core.native.jit import kernel
 from ulterior.core.threads import map_threads
@@ -19,6 +20,7 @@ from ulterior.core.types import Bools, Floats, Ints
 from ulterior.routes.engine import elimination
 from ulterior.routes.engine.elimination import DESTINATION, ORIGIN, Layout
 from ulterior.routes.engine.graph import LOWEST_PLAIN_LOG, Factors, Graph, OutOfRangeError
+from ulterior.routes.engine.matrix import MatrixSolves
 from ulterior.routes.engine.tree import WORK_FOR_ENTRY
 
 _NUMBERS_IN_A_BATCH = 40_000_000
@@ -26,6 +28,7 @@ _NUMBERS_IN_A_SHEET, _FEWEST_IN_A_SHEET = 50_000, 128  # A sheet should stay in 
 _LEAST_SHARED_WORK, _WORK_FOR_MEETING = 1e7, 12
 _NUMBERS_IN_FULL_ROWS, _FEWEST_ROWS, _MOST_ROWS, _BATCHES_AT_ONCE = 1_000_000, 4, 128, 16
 _PAIRS_IN_A_PART = 20_000
+_FEWEST_IN_A_MATRIX, _FEWEST_ON_A_SIDE, _MOST_CELLS_FOR_A_PAIR = 100_000, 100, 6
 _SIDES = ORIGIN, DESTINATION
 
 
@@ -39,12 +42,8 @@ class RouteSums:
 
     def __init__(self, graph: Graph, origins: Ints, destinations: Ints) -> None:
         self.graph = graph
-        keys = origins.astype(np.int64) * graph.n_states + destinations
-        distinct, self._pair_of = np.unique(keys, return_inverse=True)
-        ends = np.array(np.divmod(distinct, graph.n_states))
+        self._method, self._pair_of, ends = _method_for(graph, origins, destinations)
         self.useful = graph.arcs_between(*ends)
-        methods: list[TreeSolves | FullSolves] = [TreeSolves(graph, ends), FullSolves(graph, ends)]
-        self._method = min(methods, key=lambda method: method.work)
         self._factors: Factors | None = None
         self._kind: np.dtype[Any] = PLAIN
 
@@ -58,13 +57,17 @@ class RouteSums:
         That is the expected number of times that each arc is taken, when `counts` trips are made
         between the pairs.
         """
-        return self._run(rewards, sums_by(self._pair_of, counts))
+        return self._run(rewards, sums_by(self._pair_of, counts, self._method.n_pairs))
 
     def factors(self, rewards: Floats) -> Factors:
         """Return the factors at `rewards`, in a kind of number that can hold every pair's total."""
         self.log_totals(rewards)
         assert self._factors is not None
         return self._factors
+
+    def release(self) -> None:
+        """Give back the working memory, which the next call makes again."""
+        self._factors = None
 
     def _run(self, rewards: Floats, counts: Floats | None) -> tuple[Floats, Floats]:
         rewards = np.where(self.useful, rewards, -np.inf)
@@ -73,7 +76,7 @@ class RouteSums:
         except OutOfRangeError:
             logs, flows = self._run_in(EXTENDED, rewards, counts)
         # The next rewards are likely to be close to these.
-        self._kind = PLAIN if np.abs(logs).max() < -LOWEST_PLAIN_LOG else EXTENDED
+        self._kind = PLAIN if max(logs.max(), -logs.min()) < -LOWEST_PLAIN_LOG else EXTENDED
         return logs[self._pair_of], flows
 
     def _run_in(
@@ -89,6 +92,26 @@ class RouteSums:
             raise OutOfRangeError
         self._factors = factors
         return logs, flows
+
+
+def _method_for(
+    graph: Graph, origins: Ints, destinations: Ints
+) -> "tuple[TreeSolves | FullSolves | MatrixSolves, Ints, Any]":
+    """Return the quickest method, each pair's place among its own, and the pairs' ends."""
+    if len(origins) >= _FEWEST_IN_A_MATRIX:
+        rank, n = graph.plan.rank.astype(np.int32), graph.n_states
+        (starts, row), (goals, column) = renumber(rank[origins], n), renumber(rank[destinations], n)
+        n_cells, side = len(starts) * len(goals), min(len(starts), len(goals))
+        if n_cells <= _MOST_CELLS_FOR_A_PAIR * len(origins) and side >= _FEWEST_ON_A_SIDE:
+            cells, wanted = row * np.int64(len(goals)) + column, np.zeros(n_cells, np.bool_)
+            wanted[cells], states = True, np.argsort(rank)
+            method = MatrixSolves(graph, (starts, goals), wanted)
+            return method, cells, (states[starts], states[goals])
+    keys = origins.astype(np.int64) * graph.n_states + destinations
+    distinct, pair_of = np.unique(keys, return_inverse=True)
+    ends = np.array(np.divmod(distinct, graph.n_states))
+    methods: list[TreeSolves | FullSolves] = [TreeSolves(graph, ends), FullSolves(graph, ends)]
+    return min(methods, key=lambda method: method.work), pair_of, ends
 
 
 def are_joined(graph: Graph, origins: Ints, destinations: Ints) -> Bools:
@@ -112,7 +135,7 @@ class FullSolves:
 
     def __init__(self, graph: Graph, ends: Ints) -> None:
         tree, rank = graph.plan.tree, graph.plan.rank.astype(np.uint32)
-        self._n_states, ends = graph.n_states, graph.plan.rank[ends]
+        self._n_states, self.n_pairs, ends = graph.n_states, ends.shape[1], graph.plan.rank[ends]
         distinct = [np.unique(states, return_inverse=True) for states in ends]
         n_origins, n_destinations = (len(states) for states, _ in distinct)
         self._side = ORIGIN if n_origins < n_destinations else DESTINATION
@@ -198,7 +221,7 @@ class TreeSolves:
 
     def __init__(self, graph: Graph, ends: Ints) -> None:
         plan, tree = graph.plan, graph.plan.tree
-        self._plan, self._ends = plan, plan.rank[ends]
+        self._plan, self._ends, self.n_pairs = plan, plan.rank[ends], ends.shape[1]
         self._widths = np.diff(tree.state_start)
         self._end_column = tree.depth + self._widths
         self._longest = int(self._end_column.max())
