@@ -11,7 +11,7 @@ from contextlib import suppress
 from numbers import Number
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.core import caching
@@ -29,10 +29,35 @@ class _Naming(caching.CompileResultCacheImpl):  # type: ignore[misc]
         return f"{super().get_filename_base(fullname, abiflags)}.{self.key}"
 
 
+class _Files(NamedTuple):
+    """Gives each signature an index of its own.
+
+    Two processes that added to one index at once could each point it at the other's code.
+    """
+
+    folder: str
+    name: str
+
+    def load(self, signature: Any) -> Any:
+        return self._index_of(signature).load(signature)
+
+    def save(self, signature: Any, compiled: Any) -> None:
+        self._index_of(signature).save(signature, compiled)
+
+    def _index_of(self, signature: Any) -> Any:
+        digest = hashlib.sha256(repr(signature).encode()).hexdigest()[:8]
+        # With no date on it, a kernel outlives an upgrade that leaves its key as it was.
+        return caching.IndexDataCacheFile(self.folder, f"{self.name}.{digest}", source_stamp=None)
+
+
 class KernelCache(caching.FunctionCache):  # type: ignore[misc]
     """The cache of one kernel. Making one raises `RuntimeError` if there is nowhere to write."""
 
     _impl_class = _Naming
+
+    def __init__(self, function: Any) -> None:
+        super().__init__(function)
+        self._cache_file = _Files(self.cache_path, self._impl.filename_base)
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         kernel = self._impl.filename_base.rpartition("-")[0]
@@ -78,4 +103,5 @@ def _trace_of(value: Any, user: str) -> str:
 def _extends_numba(name: str) -> bool:
     """Return whether a module uses Numba directly, so that even its plain functions make code."""
     source = Path(sys.modules[name].__file__ or "").read_bytes()
-    return any(sign in source for sign in (b"from numba", b"import numba", b"from llvmlite"))
+    signs = b"from numba", b"import numba", b"from llvmlite", b"native.compiler"
+    return any(sign in source for sign in signs)

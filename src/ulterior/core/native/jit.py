@@ -4,9 +4,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
-import numba
-
 from ulterior.core.native.cache import KernelCache
+from ulterior.core.native.compiler import Helper, Kernel
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,7 +19,7 @@ def kernel(function: F, **options: Any) -> F:
     Never use `parallel=True`, which does not survive a fork or a second calling thread; see
     `core.threads`.
     """
-    compiled = numba.njit(**_OPTIONS, **options)(function)
+    compiled = Kernel(function, **_OPTIONS, **options)
     with suppress(RuntimeError):  # A read-only install with no writable cache folder.
         compiled._cache = KernelCache(function)
     return cast(F, compiled)
@@ -34,12 +33,12 @@ def lean_kernel(function: F) -> F:
 def inner(function: F) -> F:
     """Compile a helper that only kernels call; it is cached as part of them."""
     # Unless it is stated, a helper inherits this option from whichever caller is compiled first.
-    return cast(F, numba.njit(forceinline=False, **_OPTIONS)(function))
+    return cast(F, Helper(function, forceinline=False, **_OPTIONS))
 
 
 def inline(function: F) -> F:
     """Like `inner`, for a small helper in a hot loop, where a call would cost too much."""
-    return cast(F, numba.njit(forceinline=True, **_OPTIONS)(function))
+    return cast(F, Helper(function, forceinline=True, **_OPTIONS))
 
 
 def lean(function: F) -> F:
@@ -47,19 +46,13 @@ def lean(function: F) -> F:
 
     Where a helper takes a tuple of arrays, that counting can cost more than the work.
     """
-    return cast(F, numba.njit(forceinline=True, _nrt=False, **_OPTIONS)(function))
+    return cast(F, Helper(function, forceinline=True, _nrt=False, **_OPTIONS))
 
 
 def scalar(function: F) -> F:
     """Like `lean`, with sums kept in order: over a few scattered entries, vectors are slower."""
     options = {**_OPTIONS, "fastmath": False}
-    return cast(F, numba.njit(forceinline=True, _nrt=False, **options)(function))
+    return cast(F, Helper(function, forceinline=True, _nrt=False, **options))
 
 
-def hidden(function: F) -> F:
-    """Like `scalar`, but Python must never call it.
-
-    Where a helper takes tuples of arrays, its entry from Python takes most of the compiling.
-    """
-    options = {**_OPTIONS, "fastmath": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(F, numba.njit(forceinline=True, _nrt=False, **options)(function))
+hidden = scalar  # Every helper now goes without an entry from Python.
