@@ -62,12 +62,18 @@ def find_paths(task: str, journeys: Journeys, find: Callable[..., Paths], copies
         paths = find(number, *ends.take(batches[number], axis=1))
         return paths._replace(journeys=batches[number][paths.journeys])
 
-    found = map_threads(run, range(len(batches)))
+    return in_order(map_threads(run, range(len(batches))))[0]
+
+
+def in_order(found: list[Paths]) -> tuple[Paths, Ints]:
+    """Return all these paths in the order of their journeys, and where each one stood."""
     served = np.concatenate([paths.journeys for paths in found])
     order = np.argsort(served, kind="stable")
     lengths = np.concatenate([np.diff(paths.start) for paths in found])
     start, steps = members(offsets_of(lengths), order)
-    return Paths(served[order], start, np.concatenate([paths.arcs for paths in found])[steps])
+    return Paths(
+        served[order], start, np.concatenate([paths.arcs for paths in found])[steps]
+    ), order
 
 
 class _Arcs(NamedTuple):
