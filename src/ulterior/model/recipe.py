@@ -130,7 +130,7 @@ def _options(
         yield [factor]
         return
     check_texts(whole, rows_for(whole))
-    parts = [(part, _categorical(part, rows_for(part))) for part in _factors(whole)]
+    parts = [(part, _categorical(part, rows_for(part))) for part in factors_of(whole)]
     for part, inner in parts if any(inner for _, inner in parts) else [(whole, None)]:
         if inner is None:
             yield [(part.text, None)]
@@ -140,15 +140,15 @@ def _options(
             yield [(inner.text, category) for category in categories[inner.text][1:]]
 
 
-def _factors(whole: Expression) -> Iterator[Expression]:
+def factors_of(whole: Expression) -> Iterator[Expression]:
     """Yield expressions whose product is the whole."""
     if whole.kind == "product":
         for operator, part in zip(("*", *whole.value), whole.parts, strict=True):
-            yield from _factors(part) if operator == "*" else [parse(f"(1/{part.text})")]
+            yield from factors_of(part) if operator == "*" else [parse(f"(1/{part.text})")]
     elif whole.kind == "unary" and whole.value == "-":
-        yield from [parse("(-1)"), *_factors(whole.parts[0])]
+        yield from [parse("(-1)"), *factors_of(whole.parts[0])]
     elif whole.kind == "()" and whole.parts[0].kind in ("product", "name", "call", "()"):
-        yield from _factors(whole.parts[0])
+        yield from factors_of(whole.parts[0])
     else:
         yield whole
 

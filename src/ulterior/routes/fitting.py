@@ -25,13 +25,14 @@ from ulterior.estimate.outcomes import Counterfactual
 from ulterior.estimate.samples import Predictions, Sample
 from ulterior.routes.counterfactuals import counterfactual, quiet_flows
 from ulterior.routes.features import RouteFeatures
-from ulterior.routes.likelihood import RouteLikelihood, design_of, feasible_start
+from ulterior.routes.likelihood import RouteLikelihood, feasible_start
 from ulterior.routes.model import RouteModel
 from ulterior.routes.network import Network
 from ulterior.routes.results import Demand, Flows, Score
 from ulterior.routes.samples import TripSample
 from ulterior.routes.shards import StoredTrips, Tally, fingerprint, fingerprints_match, sharded
 from ulterior.routes.trips import Ends, Trips, reads_sampling_weights
+from ulterior.routes.varied.likelihood import likelihood_of, named_design
 
 # Sizes beyond which a job takes more than some seconds.
 _MOST_LINKS_TO_SOLVE, _MOST_LINKS_TO_REFIT, _MOST_TRIPS_TO_REFIT = 300_000, 50_000, 100_000
@@ -83,6 +84,10 @@ class RouteFit(LinearFit):
     def has_sample(self) -> bool:
         return self.kept_trips is not None
 
+    @property
+    def needed_columns(self) -> tuple[str, ...]:
+        return tuple(self.model.own_columns(self.kept_trips.columns if self.kept_trips else ()))
+
     def sample_of(self, data: Any = None, by: str | None = None) -> TripSample:
         if not isinstance(data, Trips | None):
             raise InputError(f"Give Trips, or what read_like returns, not a {type(data).__name__}.")
@@ -129,7 +134,8 @@ class RouteFit(LinearFit):
         ends, trips = self.model.ends, self.trips
         origins = self.network.labels(ends.origin).values[trips.origins(ends.origin)]
         goals = self.network.labels(ends.destination).values[trips.destinations(ends.destination)]
-        return Demand((ends.origin, ends.destination), origins, goals, trips.weights)
+        columns = {name: trips.column(name) for name in self.needed_columns}
+        return Demand((ends.origin, ends.destination), origins, goals, trips.weights, columns)
 
     def refit(self, trips: Trips | None = None, **changes: Any) -> "RouteFit":
         """Fit again from these weights: to other trips, or with `changes` to the specification.
@@ -184,7 +190,7 @@ class RouteFit(LinearFit):
         return counterfactual(self.model, changed, travel, is_observed=demand is None, **asked)
 
     def design(self) -> Design:
-        return self.specification.design(self.network)
+        return self.specification.design(self.network, self.kept_trips)
 
     def variable(self) -> Bools:
         if self.model.features.offsets:
@@ -291,25 +297,50 @@ class Specification(FitSpecification):
         ray: RayAddress = None,
     ) -> RouteFit:
         """Fit `trips`, starting from `guess` (weights, then any offsets) if that is feasible."""
+        if guess is None or self.features.lacks_reference:
+            anchored, simpler = self.from_simpler(trips, ray)
+            guess = simpler if guess is None else guess
+            if anchored != self:
+                return anchored.fit(trips, guess, checkpoint=checkpoint, ray=ray)
         chosen = replace(self, errors=self.error_kind(not trips.sampled))
         sampled, cluster = trips.sampled and chosen.errors == "robust", self.cluster
         usable = self.is_free(self.features.names)
-        conditioning = Conditioning.of(self.design(trips.network), usable)
+        conditioning = Conditioning.of(self.design(trips.network, trips), usable)
         likelihood = partial(self.likelihood, conditioning=conditioning)
         guess = None if guess is None else conditioning.inward(guess)
-        with sharded(trips, likelihood, self.ends, ray, sampled=sampled, cluster=cluster) as whole:
+        kept: Any = {"sampled": sampled, "cluster": cluster, "columns": self.features.variables}
+        with sharded(trips, likelihood, self.ends, ray, **kept) as whole:
             start = whole.start(partial(self.start, guess=guess))
             found = conditioning.restored(chosen.estimate(whole, start, checkpoint))
             stored = None if isinstance(trips, Trips) else whole.fingerprint()
         return replace(self.result(found, trips, whole.tally), stored_fingerprint=stored)
 
     def likelihood(self, trips: Trips, conditioning: Conditioning = AS_GIVEN) -> RouteLikelihood:
-        return RouteLikelihood.of(trips, self.features, self.ends, conditioning)
+        return likelihood_of(trips, self.features, self.ends, conditioning)
 
-    def design(self, network: Network) -> Design:
+    def design(self, network: Network, trips: Any = None) -> Design:
         """Return the named features."""
-        named = replace(self.features, offsets=None).matrices(network)
-        return design_of(named, network, entering=self.ends.origin == "node")
+        return named_design(
+            self.features, self.ends, network, trips if isinstance(trips, Trips) else None
+        )
+
+    def from_simpler(self, trips: Any, ray: RayAddress = None) -> tuple[Self, Floats | None]:
+        """Fit without link size or nests, which is quick. Return this specification, with that fit
+        as link size's reference if it had none; and named weights to start from."""
+        features, simple = self.features, self.features.simplified()
+        if features.lacks_reference:
+            simple.with_some_feature()
+        if len(simple.terms) in (0, len(features.terms)):
+            return self, None
+        fixed = {name: value for name, value in self.fixed.items() if name in simple.names}
+        rough = replace(
+            self, features=simple, fixed=fixed, errors="none", max_iterations=MAX_ITERATIONS
+        )
+        guess, weights = np.zeros(len(features.terms)), rough.fit(trips, ray=ray).weights
+        guess[np.isin(features.names, simple.names)] = weights
+        if features.lacks_reference:
+            features = features.with_reference(simple, weights)
+        return replace(self, features=features), guess
 
     def stand_ins(self, network: Network) -> tuple[str, ...]:
         """Return the fitted features that the offsets could stand in for."""
@@ -325,7 +356,7 @@ class Specification(FitSpecification):
         """Return feasible weights. Offsets start at zero, from the best fit without them."""
         names, start = self.features.names, np.zeros(likelihood.design.shape[1])
         if guess is not None:
-            guess = self.with_fixed(guess, names)
+            guess = self.with_fixed(np.pad(guess, (0, len(start) - len(guess))), names)
             if likelihood.log_probabilities(guess) is not None:
                 return guess
         held, free = self.with_fixed(np.zeros(len(names)), names), self.is_fitted(names)

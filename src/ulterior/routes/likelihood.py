@@ -19,18 +19,19 @@ from ulterior.routes.engine.graph import DivergenceError
 from ulterior.routes.engine.journeys import MEND_A_FREE_LOOP, NONE, Journeys, worst_loop
 from ulterior.routes.features import FeatureMatrices, RouteFeatures
 from ulterior.routes.network import Network
+from ulterior.routes.travel import Loading, Travel
 from ulterior.routes.trips import Ends, Trips
 
 # Steps for differences, as a change in a typical trip's reward. A central difference is then right
 # to about eight figures, and a one-sided one to five.
-_CENTRAL_STEP, _ONE_SIDED_STEP = 1e-4, 1e-5
+_CENTRAL_STEP, ONE_SIDED_STEP = 1e-4, 1e-5
 _STEP_TO_EXPAND = 2e-3  # Third differences lose three times as many figures to rounding.
 _ROUNDING = 1e-13
 
 _COSTS_TO_TRY = 0.25 * 2 ** np.arange(7)
 _SHARES_OF_TOLL = (0, 1 / 8, *(1 - 0.5 ** np.arange(1, 9)))
 _SMALLEST_TOLL, _MOST_ROUNDS, _STEPS_IN_A_ROUND = 1e-5, 60, 3
-_MARGIN = 1.25
+_MARGIN, _LARGEST_TOLL = 1.25, 1e6
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,20 +62,14 @@ class RouteLikelihood:
         conditioning: Conditioning = AS_GIVEN,
     ) -> Self:
         """Return the likelihood of `trips` on their network, in the conditioned features."""
-        if (forbidden := ends.forbids(trips)).any():
-            raise InputError(
-                f"Trip {trips.ids[forbidden.argmax()].item()!r} passes its destination before it "
-                f"ends ({forbidden.sum():,} in all do), which first arrival forbids. Drop that "
-                "option, or those trips."
-            )
+        require_allowed(trips, ends)
         matrices = features.matrices(trips.network)
         if conditioning.changes:
             matrices = _conditioned(matrices, trips.network, conditioning)
         places = trips.origins(ends.origin), trips.destinations(ends.destination)
         journeys = Journeys(trips.network, matrices, ends, *places)
-        diagonal = features.offsets is not None or len(features.terms) > MOST_WEIGHTS_FOR_MATRIX
         earned = ends.features_of(trips, matrices)
-        return cls(journeys, journeys.design, earned, trips.weights, diagonal)
+        return cls(journeys, journeys.design, earned, trips.weights, too_many_for_matrix(features))
 
     def restricted(self, free: Bools, weights: Floats, toll: float = 0.0) -> Self:
         """Return it, up to a constant, as a function of the `free` weights, with a toll a link."""
@@ -100,17 +95,19 @@ class RouteLikelihood:
 
     def at(self, weights: Floats) -> Point | None:
         try:
-            values, flows = self._values_and_flows(weights)
+            found = self._observe(weights, self.counts)
         except DivergenceError:
             return None
-        if not np.isfinite(values).all():
-            return None
+        return self._point(weights, found) if np.isfinite(found.values).all() else None
+
+    def _point(self, weights: Floats, found: Loading) -> Point:
+        values, flows, totals = found
         trip_means: list[Floats] = []  # Left by a covariance, whose differences give them too.
-        covariance = partial(self._covariance, weights, values, flows, trip_means)
+        covariance = partial(self._covariance, weights, found, trip_means)
         return Point(
             weights,
             float(np.sum(self.counts * (self.earned @ weights - values))),
-            self._observed - flows @ self.design,
+            self._observed - totals,
             curvature=partial(self._diagonal, flows) if self.diagonal else covariance,
             information=partial(covariance, central=True),
             scores=partial(self._scores, weights, flows, trip_means),
@@ -119,11 +116,11 @@ class RouteLikelihood:
 
     def expected(self, weights: Floats) -> Floats:
         """Return each feature's expected total."""
-        return np.asarray(self._values_and_flows(weights)[1] @ self.design)
+        return self._observe(weights, self.counts).totals
 
     def spreads(self, weights: Floats) -> Floats:
         """Return about how much each feature varies among a trip's routes."""
-        return self._scales(self._values_and_flows(weights)[1])
+        return self._scales(self._observe(weights, self.counts).flows)
 
     def expanded(self, weights: Floats, spreads: Floats) -> Expansion | None:
         """Return each trip's log-probability and its derivatives, from differences of values."""
@@ -150,15 +147,26 @@ class RouteLikelihood:
             -thirds / steps**3,
         )
 
-    def _values(self, weights: Floats) -> Floats:
-        return self.journeys.of_trips(self.journeys.values(self.rewards(weights)))[0]
+    def unit_costs(self) -> Floats:
+        """Return weights that make each feature cost about 1 where it occurs; 0 if it may pay."""
+        journeys, design = self.journeys, self.design
+        useful = journeys.graph.arcs_between(journeys.starts, journeys.goals).astype(np.float64)
+        total, size, count = useful @ design, useful @ abs(design), useful @ (design != 0)
+        one_sign = np.abs(total) > 0.5 * size
+        return np.where(one_sign, -count / np.where(one_sign, total, 1), 0.0)
 
-    def _values_and_flows(self, weights: Floats) -> tuple[Floats, Floats]:
-        journeys, rewards = self.journeys, self.rewards(weights)
-        if not journeys.stays.any():
-            return journeys.flows(rewards, self.counts)
-        values, factors = journeys.of_trips(journeys.values(rewards))
-        return values, journeys.flows(rewards, self.counts * factors)[1]
+    def about_to_diverge(self, weights: Floats) -> UnboundedError:
+        return UnboundedError(
+            "The best weights lie where the sum over routes is about to diverge: going round "
+            f"{worst_loop(self.journeys, self.rewards(weights))[0]} costs next to nothing. "
+            + MEND_A_FREE_LOOP
+        )
+
+    def _values(self, weights: Floats) -> Floats:
+        return self._observe(weights, None).values
+
+    def _observe(self, weights: Floats, counts: Floats | None) -> Loading:
+        return Travel(self.journeys, self.design, self.base).observed(weights, counts, None)
 
     def _diagonal(self, flows: Floats) -> Curvature:
         """Return the curvature as if each arc's count were Poisson."""
@@ -173,8 +181,7 @@ class RouteLikelihood:
     def _covariance(
         self,
         weights: Floats,
-        values: Floats,
-        flows: Floats,
+        found: Loading,
         trip_means: list[Floats],
         central: bool = False,
     ) -> Curvature:
@@ -184,15 +191,18 @@ class RouteLikelihood:
         its precision.
         """
 
-        def joined(values: Floats, flows: Floats) -> Floats:
-            return np.append(flows @ self.design, values)
+        def joined(at: Loading) -> Floats:
+            return np.append(at.totals, at.values)
 
-        steps = (_CENTRAL_STEP if central else _ONE_SIDED_STEP) / self._scales(flows)
-        here = None if central else joined(values, flows)
-        both = self._differences(lambda w: joined(*self._values_and_flows(w)), weights, steps, here)
+        steps = (_CENTRAL_STEP if central else ONE_SIDED_STEP) / self._scales(found.flows)
+        here, load = None if central else joined(found), partial(self._observe, counts=self.counts)
+        both = self._differences(lambda at: joined(load(at)), weights, steps, here)
         matrix, trip_means[:] = both[: len(weights)], [both[len(weights) :]]
-        noise = _ROUNDING * (np.abs(flows) @ self._sizes) / steps
-        return Curvature(_without_noise((matrix + matrix.T) / 2, noise), noise)
+        return without_noise(matrix, self._noise(found.flows) / steps)
+
+    def _noise(self, flows: Floats) -> Floats:
+        """Return how much of each feature's total may be rounding."""
+        return np.asarray(_ROUNDING * (np.abs(flows) @ self._sizes))
 
     def _differences(
         self, function: Callable[[Floats], Floats], at: Floats, steps: Floats, here: Floats | None
@@ -211,11 +221,7 @@ class RouteLikelihood:
                     )
                 except DivergenceError:
                     continue
-            raise UnboundedError(
-                "The best weights lie where the sum over routes is about to diverge: going round "
-                f"{worst_loop(self.journeys, self.rewards(at))[0]} costs next to nothing. "
-                + MEND_A_FREE_LOOP
-            )
+            raise self.about_to_diverge(at)
 
         return np.column_stack([column(index) for index in range(len(at))])
 
@@ -237,6 +243,19 @@ class RouteLikelihood:
     @cached_property
     def _squares(self) -> Sparse:
         return self.design.power(2)
+
+
+def require_allowed(trips: Trips, ends: Ends) -> None:
+    if (forbidden := ends.forbids(trips)).any():
+        raise InputError(
+            f"Trip {trips.ids[forbidden.argmax()].item()!r} passes its destination before it "
+            f"ends ({forbidden.sum():,} in all do), which first arrival forbids. Drop that "
+            "option, or those trips."
+        )
+
+
+def too_many_for_matrix(features: RouteFeatures) -> bool:
+    return features.offsets is not None or len(features.terms) > MOST_WEIGHTS_FOR_MATRIX
 
 
 def design_of(matrices: FeatureMatrices, network: Network, entering: bool) -> Design:
@@ -263,12 +282,20 @@ def _conditioned(
     return FeatureMatrices(links, whole - links[network.turns[1]])
 
 
-def _without_noise(matrix: Floats, noise: Floats) -> Floats:
-    """Return `matrix` with no curvature at all along directions where it is only rounding."""
-    units = np.sqrt(np.where(noise > 0, noise, 1))
+def without_noise(matrix: Floats, noise: Floats) -> Curvature:
+    """Return a Jacobian as a curvature, with none along directions where it is only rounding."""
+    matrix, units = (matrix + matrix.T) / 2, np.sqrt(np.where(noise > 0, noise, 1))
     values, vectors = np.linalg.eigh(matrix / units / units[:, None])
     faint = vectors[:, np.abs(values) < 1] * units[:, None]
-    return np.asarray(matrix - (faint * values[np.abs(values) < 1]) @ faint.T)
+    return Curvature(matrix - (faint * values[np.abs(values) < 1]) @ faint.T, noise)
+
+
+def positive(curvature: Curvature) -> Curvature:
+    """Return it with the sign changed along any direction in which it bends the wrong way."""
+    units = np.sqrt(np.where(curvature.diagonal != 0, np.abs(curvature.diagonal), 1))
+    values, vectors = np.linalg.eigh(curvature.matrix / units / units[:, None])
+    wrong = vectors[:, values < 0] * units[:, None]
+    return curvature._replace(matrix=curvature.matrix - 2 * (wrong * values[values < 0]) @ wrong.T)
 
 
 def feasible_start(likelihood: RouteLikelihood, held: Floats, free: Bools) -> Floats:
@@ -279,7 +306,7 @@ def feasible_start(likelihood: RouteLikelihood, held: Floats, free: Bools) -> Fl
     feasible, and is then lowered to zero while the weights follow.
     """
     report("Finding starting weights")
-    costs = _unit_costs(likelihood)
+    costs = likelihood.unit_costs()
     for cost in _COSTS_TO_TRY:
         if likelihood.log_probabilities(np.where(free, cost * costs, held)) is not None:
             # Just inside the edge, routes circle for ever and Newton's steps are tiny.
@@ -287,15 +314,6 @@ def feasible_start(likelihood: RouteLikelihood, held: Floats, free: Bools) -> Fl
             if likelihood.log_probabilities(safer) is not None:
                 return safer
     return _lower_toll(likelihood, np.where(free, costs, held), free)
-
-
-def _unit_costs(likelihood: RouteLikelihood) -> Floats:
-    """Return weights that make each feature cost about 1 where it occurs; 0 if its sign varies."""
-    useful = likelihood.journeys.sums.useful.astype(np.float64)
-    design = likelihood.design
-    total, size, count = useful @ design, useful @ abs(design), useful @ (design != 0)
-    one_sign = np.abs(total) > 0.5 * size
-    return np.where(one_sign, -count / np.where(one_sign, total, 1), 0.0)
 
 
 def _lower_toll(likelihood: RouteLikelihood, weights: Floats, free: Bools) -> Floats:
@@ -306,6 +324,8 @@ def _lower_toll(likelihood: RouteLikelihood, weights: Floats, free: Bools) -> Fl
     # At this toll, the weights of the arcs that leave any state add up to less than 1.
     most_choices = np.diff(likelihood.journeys.graph.arc_start).max()
     toll = max(likelihood.rewards(weights).max(), 0) + np.log(most_choices) + 1
+    while not converges(toll) and toll < _LARGEST_TOLL:  # Other travellers may earn more.
+        toll *= 4
     for _ in range(_MOST_ROUNDS):
         tolled = likelihood.restricted(free, weights, toll)
         if free.any() and (top := maximise(tolled, weights[free], _STEPS_IN_A_ROUND)):

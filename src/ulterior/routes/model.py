@@ -1,10 +1,10 @@
 """A recursive logit model with known weights, and what it predicts; see `equations`."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,18 +18,22 @@ from ulterior.core.exports import Exportable
 from ulterior.core.frames import is_frame, is_pandas, plain_array, same_rows
 from ulterior.core.resources import require_memory
 from ulterior.core.text import counted
-from ulterior.core.types import ArrayColumns, Floats, Ints, Seed
+from ulterior.core.types import ArrayColumns, Bools, Floats, Ints, Seed
 from ulterior.model.checking.alignment import by_label, is_labelled
 from ulterior.model.labels import label_array
 from ulterior.routes.engine.graph import DivergenceError
 from ulterior.routes.engine.journeys import NONE, Journeys, divergence
-from ulterior.routes.engine.paths import Paths, sample_paths
+from ulterior.routes.engine.paths import Paths, in_order, sample_paths
 from ulterior.routes.engine.search import best_paths
+from ulterior.routes.engine.walks import Walks
 from ulterior.routes.features import FeatureMatrices, RouteFeatures, attribute_name, link_numbers
 from ulterior.routes.network import PAIR_KEYS, Network, Place, by_attribute, paired, rearranged
 from ulterior.routes.results import Demand, Flows, Score
+from ulterior.routes.travel import Part, Travel
+from ulterior.routes.travellers import Travellers
 from ulterior.routes.trips import Ends, Trips
 from ulterior.routes.two_way import with_changes
+from ulterior.routes.varied.travel import IteratedTravel, travel_of
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -37,6 +41,8 @@ class RouteModel(Exportable):
     """P(route | its ends) = exp(weights · the route's features) / Z.
 
     Origins and destinations are labels of links or of nodes, as `ends` says; see `between`.
+    If its features use a traveller's income, say, a prediction needs `columns={"income": …}`, with
+    one value, or one for each pair.
 
     Attributes:
         weights: Those of the named features, and then any offsets.
@@ -54,14 +60,31 @@ class RouteModel(Exportable):
     destination_counts: Floats | None = None
 
     @classmethod
-    def of(cls, network: Network, weights: Mapping[str, float], ends: Ends | None = None) -> Self:
-        """Return the model with these weights, by feature. Its ends are links by default."""
-        weights = dict(weights.items())
-        features = RouteFeatures.of(network, list(weights))
-        values = as_floats("weights", list(weights.values()))
-        if len(features.terms) != len(values) or not np.isfinite(values).all():
-            raise InputError("Give one finite weight for each feature, or for each name=category.")
-        return cls(network=network, features=features, weights=values, ends=ends or Ends())
+    def of(
+        cls,
+        network: Network,
+        weights: Mapping[str, float],
+        ends: Ends | None = None,
+        *,
+        columns: Any = None,
+        link_size_at: Mapping[str, float] | None = None,
+    ) -> Self:
+        """Return the model with these weights, by feature. Its ends are links by default.
+
+        Args:
+            weights: That of "exits [nest]" makes it nested by exits, as `fit` names them.
+            columns: Examples of any travellers' columns that the features use.
+            link_size_at: As for `fit`. By default, the other features' weights.
+        """
+        ends = ends or Ends()
+        travellers = Travellers.anywhere(network, (ends.origin, ends.destination), columns)
+        features, values = RouteFeatures.weighted(network, weights, travellers, link_size_at)
+        if features.lacks_reference:
+            simple = features.simplified().with_some_feature()
+            features = features.with_reference(
+                simple, values[np.isin(features.names, simple.names)]
+            )
+        return cls(network=network, features=features, weights=values, ends=ends)
 
     def between(self, origin: Place, destination: Place) -> Self:
         """Return the model for journeys from a "link" or a "node" to a "link" or a "node"."""
@@ -102,8 +125,8 @@ class RouteModel(Exportable):
 
     def log_probabilities(self, trips: Trips) -> Floats:
         """Return each trip's log-probability given its ends; −inf if the model forbids it."""
-        with self._journeys(*self.ends.of(trips := self.own(trips))) as (journeys, rewards):
-            return self._log_probabilities(trips, journeys, rewards)
+        trips = self.own(trips)
+        return self._log_probabilities(trips, self._travel(Travellers.of_trips(trips, self.ends)))
 
     def score(self, trips: Trips, length: str | None = None) -> Score:
         """Return how well this model predicts `trips`, which are best held out from its fit.
@@ -112,74 +135,97 @@ class RouteModel(Exportable):
         """
         trips, network = self.own(trips), self.network
         lengths = np.ones(len(network.links)) if length is None else link_numbers(network, length)
-        with self._journeys(*self.ends.of(trips)) as (journeys, rewards):
-            logs = self._log_probabilities(trips, journeys, rewards)
-            paths = best_paths(journeys, rewards, 1)
-        return Score.of(trips, logs, paths.journeys, *paths.links(journeys), lengths)
+        travel = self._travel(Travellers.of_trips(trips, self.ends))
+        logs = self._log_probabilities(trips, travel)
+        paths = self._paths(travel, lambda part: best_paths(part.journeys, part.rewards, 1))[0]
+        return Score.of(trips, logs, paths.journeys, *paths.links(travel.journeys), lengths)
 
-    def likely_routes(self, origins: Any, destinations: Any, count: int = 1) -> Trips:
+    def likely_routes(
+        self, origins: Any, destinations: Any, count: int = 1, *, columns: Any = None
+    ) -> Trips:
         """Return the `count` most likely routes of each pair, or as many as there are, best first.
 
-        Their `columns` are origin, destination, rank (from 1) and probability.
+        Their `columns` are origin, destination, rank (from 1), probability, and any that are given.
         """
         count = check_count("count", count)
-        with self._journeys(*self._places(origins, destinations)) as (journeys, rewards):
-            values = self._values_of_routes(journeys, rewards, count)
-            paths = best_paths(journeys, rewards, count)
-        pairs = paths.journeys
-        earned = np.bincount(segment_of(paths.start), rewards[paths.arcs], len(pairs))
-        rank = np.arange(len(pairs)) - np.searchsorted(pairs, pairs) + 1
-        chances = np.exp(earned - values[pairs])
-        return self._as_trips(journeys, paths, rank=rank, probability=chances)
+        travellers = self._travellers(*self._places(origins, destinations), columns)
+        paths, logs, journeys = self._routes(travellers, count, partial(best_paths, k=count))
+        rank = np.arange(len(logs)) - np.searchsorted(paths.journeys, paths.journeys) + 1
+        return self._as_trips(travellers, journeys, paths, rank=rank, probability=np.exp(logs))
 
     def sample(
-        self, origins: Any, destinations: Any, count: int = 1, *, seed: Seed = None
+        self,
+        origins: Any,
+        destinations: Any,
+        count: int = 1,
+        *,
+        columns: Any = None,
+        seed: Seed = None,
     ) -> Trips:
-        """Draw `count` routes for each pair. Their `columns` are origin and destination."""
+        """Draw `count` routes for each pair. Their `columns` are its ends, and any given."""
         count = check_count("count", count)
-        with self._journeys(*self._places(origins, destinations)) as (journeys, rewards):
-            self._values_of_routes(journeys, rewards, count)
-            paths = sample_paths(journeys, rewards, count, np.random.default_rng(seed))
-        return self._as_trips(journeys, paths)
+        travellers = self._travellers(*self._places(origins, destinations), columns)
+        draw = partial(sample_paths, count=count, generator=np.random.default_rng(seed))
+        paths, _, journeys = self._routes(travellers, count, draw)
+        return self._as_trips(travellers, journeys, paths)
 
-    def flows(self, origins: Any, destinations: Any = None, demands: ArrayLike = 1.0) -> Flows:
+    def flows(
+        self,
+        origins: Any,
+        destinations: Any = None,
+        demands: ArrayLike = 1.0,
+        *,
+        columns: Any = None,
+    ) -> Flows:
         """Return the expected flow on every link when `demands` travel between the pairs.
 
-        In place of all three, give a `Demand`, such as `read_demand` returns. Demand from a node
+        In place of them all, give a `Demand`, such as `read_demand` returns. Demand from a node
         to itself stays within its zone: it loads no links, and its expected utility is 0.
         """
-        if isinstance(origins, Demand):
-            model = self.between(*origins.places)
-            return model.flows(origins.origins, origins.destinations, origins.demands)
+        if isinstance(demand := origins, Demand):
+            model, columns = self.between(*demand.places), demand.columns
+            return model.flows(demand.origins, demand.destinations, demand.demands, columns=columns)
         ends = {"origins": origins, "destinations": destinations}
         if is_pandas(demands) and any(map(is_pandas, ends.values())):
             origins, destinations, demands = same_rows(ends | {"demands": demands})
             demands = plain_array(demands)
         places = self._places(origins, destinations)
         counts = _amounts("demands", self._by_pair(demands, places), len(places[0]))
-        return self.loaded(self.planned(*places), counts)
+        return self.loaded(self.planned(*places, columns), counts)
 
-    def planned(self, origins: Ints, destinations: Ints) -> Journeys:
-        """Return the journeys between places by index. They serve this model at any weights."""
-        return Journeys(self.network, self._matrices, self.ends, origins, destinations)
+    def planned(self, origins: Ints, destinations: Ints, columns: Any = None) -> Travel:
+        """Return the travel between places by index. It serves this model at any weights."""
+        return self._travel(self._travellers(origins, destinations, columns))
 
-    def loaded(self, journeys: Journeys, counts: Floats) -> Flows:
+    @contextmanager
+    def diverging(self, travel: Travel) -> Iterator[None]:
+        """Explain any divergence of the sums for this travel."""
+        try:
+            yield
+        except DivergenceError:
+            why = divergence(travel.journeys, travel.rewards(self.weights))
+            raise UnboundedError(why) from None
+
+    def loaded(self, travel: Travel, counts: Floats) -> Flows:
         """Return the `flows` when `counts` make each of the `planned` journeys."""
-        with self._rewards(journeys) as rewards:
-            values, arc_flows = journeys.flows(rewards, np.where(journeys.stays, 0, counts))
-            values = np.where(journeys.stays, 0, values)
-            served = np.where(np.isfinite(values), counts, 0)
-            if stranded := np.count_nonzero(counts > served):
-                message = f"No route joins {counted(stranded, 'pair')}; their demand is left out."
-                warnings.warn(message, UlteriorWarning, stacklevel=3)
-        n_links, totals = len(self.network.links), arc_flows @ journeys.design
+        journeys = travel.journeys
+        with self.diverging(travel):
+            values, arc_flows, totals = travel.load(
+                self.weights, np.where(journeys.stays, 0, counts)
+            )
+        values = np.where(journeys.stays, 0, values)
+        served = np.where(np.isfinite(values), counts, 0)
+        if stranded := np.count_nonzero(counts > served):
+            message = f"No route joins {counted(stranded, 'pair')}; their demand is left out."
+            warnings.warn(message, UlteriorWarning, stacklevel=3)
+        n_links = len(self.network.links)
         flows = np.bincount(journeys.arc_links - NONE, arc_flows, n_links + 1)[1:]
         if self.ends.origin == "link":
             flows += np.bincount(journeys.origins, served, n_links)
         return Flows(
             links={"link_id": self.network.links.values, "flow": np.maximum(flows, 0)},
             pairs=self._ends_table(journeys) | {"demand": counts, "expected_utility": values},
-            features=dict(zip(self.features.names, totals.tolist(), strict=False)),
+            features=dict(zip(self.features.rewarded, totals.tolist(), strict=False)),
             within_zones=float(counts[journeys.stays].sum()),
         )
 
@@ -202,15 +248,7 @@ class RouteModel(Exportable):
         shape = len(trips), len(candidates)
         kept = None if top is None else check_count("top", top)
         require_memory(400.0 * shape[0] * shape[1], "Every trip and destination", "Give fewer.")
-
-        def values(place: Place, origins: Ints) -> Floats:
-            pairs = np.repeat(origins, shape[1]), np.tile(candidates, shape[0])
-            with self.between(place, ends.destination)._journeys(*pairs) as (journeys, rewards):
-                return journeys.values(rewards).reshape(shape)
-
-        onward = values("link", trips.destinations("link"))
-        whole = values(ends.origin, trips.origins(ends.origin))
-        logs = onward - np.where(np.isfinite(whole), whole, np.inf) + np.log(shares)
+        logs = self._beginnings(trips, candidates) + np.log(shares)
         if ends.first_arrival:
             which, places = ends.passed(trips)
             passed = positions_in(candidates, places)
@@ -239,6 +277,10 @@ class RouteModel(Exportable):
             raise InputError("These trips make turns that the model's network does not have.")
         return replace(trips, network=self.network, links=links)
 
+    def own_columns(self, names: Iterable[str]) -> list[str]:
+        """Return those of a trip's, or a demand's, columns that the features use."""
+        return [name for name in names if self.features.variable(name)]
+
     def title(self) -> str:
         return f"Route choice from a {self.ends.origin} to a {self.ends.destination}"
 
@@ -255,27 +297,47 @@ class RouteModel(Exportable):
     def _matrices(self) -> FeatureMatrices:
         return self.features.matrices(self.network)
 
-    @contextmanager
-    def _journeys(self, origins: Ints, destinations: Ints) -> Iterator[tuple[Journeys, Floats]]:
-        with self._rewards(journeys := self.planned(origins, destinations)) as rewards:
-            yield journeys, rewards
+    def _travellers(self, origins: Ints, destinations: Ints, columns: Any) -> Travellers:
+        places = self.ends.origin, self.ends.destination
+        return Travellers.of(self.network, places, (origins, destinations), columns)
 
-    @contextmanager
-    def _rewards(self, journeys: Journeys) -> Iterator[Floats]:
-        """Yield the rewards of the journeys' arcs, and explain any divergence."""
-        rewards = journeys.design @ self.weights
-        rewards[np.isin(journeys.arc_links, self.closed)] = -np.inf
-        try:
-            yield rewards
-        except DivergenceError:
-            raise UnboundedError(divergence(journeys, rewards)) from None
+    def _travel(self, travellers: Travellers, iterate: bool = False) -> Travel:
+        model = self.features, self.ends, travellers, self.closed, self._matrices
+        return travel_of(*model, iterate=iterate)
 
-    def _log_probabilities(self, trips: Trips, journeys: Journeys, rewards: Floats) -> Floats:
-        ends, values = self.ends, journeys.of_trips(journeys.values(rewards))[0]
-        shut = np.isin(trips.links, self.closed) & (~trips.is_first | (ends.origin == "node"))
-        forbidden = ends.forbids(trips) | np.logical_or.reduceat(shut, trips.start[:-1])
-        earned = ends.features_of(trips, self._matrices) @ self.weights
-        return np.where(forbidden, -np.inf, earned - values)
+    def _log_probabilities(self, trips: Trips, travel: Travel) -> Floats:
+        earned, walks = travel.follow(trips)
+        with self.diverging(travel):
+            values = travel.observed(self.weights, None, walks).values
+        forbidden = travel.forbids(trips) | self._enters_closed(trips)
+        return np.where(forbidden, -np.inf, earned @ self.weights - values)
+
+    def _enters_closed(self, trips: Trips) -> Bools:
+        shut = np.isin(trips.links, self.closed) & (~trips.is_first | (self.ends.origin == "node"))
+        return np.asarray(np.logical_or.reduceat(shut, trips.start[:-1]))
+
+    def _beginnings(self, trips: Trips, candidates: Ints) -> Floats:
+        """Return the log-probability of each trip's beginning toward each candidate, or that less
+        a number for each trip."""
+        which, goals = np.divmod(np.arange(len(trips) * len(candidates)), len(candidates))
+        origins, goals = trips.origins(self.ends.origin)[which], candidates[goals]
+        if self.features.varies:
+            columns = {name: trips.column(name)[which] for name in self.own_columns(trips.columns)}
+            travel = self._travel(self._travellers(origins, goals, columns), iterate=True)
+            walks = Walks.of(travel.journeys, trips.select(which), whole=False)
+            assert isinstance(travel, IteratedTravel)
+            with self.diverging(travel):
+                logs = travel.beginnings(self.weights, walks)
+            return np.where(np.isfinite(logs), logs, -np.inf).reshape(len(trips), -1)
+
+        def values(place: Place, origins: Ints) -> Floats:
+            travel = self.between(place, self.ends.destination).planned(origins, goals)
+            with self.diverging(travel):
+                return travel.values(self.weights).reshape(len(trips), -1)
+
+        whole = values(self.ends.origin, origins)
+        onward = values("link", trips.destinations("link")[which])
+        return onward - np.where(np.isfinite(whole), whole, np.inf)
 
     def _places(self, origins: Any, destinations: Any) -> tuple[Ints, Ints]:
         """Return the indices of the pairs' ends. A single label serves every pair."""
@@ -309,24 +371,47 @@ class RouteModel(Exportable):
             "destination": self.network.labels(self.ends.destination).values[journeys.destinations],
         }
 
-    def _values_of_routes(self, journeys: Journeys, rewards: Floats, count: int) -> Floats:
-        """Return the journeys' values, unless one has no route or `count` of each is too many."""
-        n_routes = count * len(journeys.goals)
-        require_memory(1000.0 * n_routes, f"Listing {n_routes:,} routes", "Ask for fewer.")
-        values = journeys.values(rewards)
-        faults = {"there is none": np.isinf(values), "they are the same node": journeys.stays}
-        for why, faulty in faults.items():
-            if faulty.any():
-                start, goal = (v[faulty.argmax()] for v in self._ends_table(journeys).values())
-                raise InputError(
-                    f"Cannot give a route from {self.ends.origin} {start.item()!r} to "
-                    f"{self.ends.destination} {goal.item()!r}: {why}."
+    def _paths(self, travel: Travel, find: Callable[[Part], Paths]) -> tuple[Paths, Floats]:
+        """Return the paths that are found in every part, in order; and their log-probabilities."""
+        found, logs = [], []
+        with self.diverging(travel):
+            for part in travel.parts(self.weights):
+                paths = find(part)
+                earned = sums_by(
+                    segment_of(paths.start), part.rewards[paths.arcs], len(paths.journeys)
                 )
-        return values
+                logs.append(earned - part.log_totals[paths.journeys])
+                found.append(paths._replace(journeys=part.which[paths.journeys]))
+        paths, order = in_order(found)
+        return paths, np.concatenate(logs)[order]
 
-    def _as_trips(self, journeys: Journeys, paths: Paths, **more: Any) -> Trips:
+    def _routes(
+        self, travellers: Travellers, count: int, find: Callable[[Journeys, Floats], Paths]
+    ) -> tuple[Paths, Floats, Journeys]:
+        """Return `_paths`, unless a journey has no route or `count` of each is too many."""
+        n_routes, travel = count * len(travellers), self._travel(travellers)
+        require_memory(1000.0 * n_routes, f"Listing {n_routes:,} routes", "Ask for fewer.")
+
+        def checked(part: Part) -> Paths:
+            none, stays = np.isinf(part.log_totals), part.journeys.stays
+            for why, faulty in {"there is none": none, "they are the same node": stays}.items():
+                if faulty.any():
+                    ends = self._ends_table(part.journeys).values()
+                    start, goal = (labels[faulty.argmax()].item() for labels in ends)
+                    raise InputError(
+                        f"Cannot give a route from {self.ends.origin} {start!r} to "
+                        f"{self.ends.destination} {goal!r}: {why}."
+                    )
+            return find(part.journeys, part.rewards)
+
+        return *self._paths(travel, checked), travel.journeys
+
+    def _as_trips(
+        self, travellers: Travellers, journeys: Journeys, paths: Paths, **more: Any
+    ) -> Trips:
         pairs, (start, links) = paths.journeys, paths.links(journeys)
         ends = {name: labels[pairs] for name, labels in self._ends_table(journeys).items()}
+        own = {name: travellers.values(name)[pairs] for name in self.own_columns(travellers.own)}
         return Trips(
             network=self.network,
             ids=np.arange(len(pairs)),
@@ -334,7 +419,7 @@ class RouteModel(Exportable):
             links=links,
             weights=np.ones(len(pairs)),
             given_as=self.ends.origin,
-            columns=ends | more,
+            columns=ends | more | own,
         )
 
     def _candidates(self, destinations: Any, prior: ArrayLike) -> tuple[Ints, Floats]:

@@ -14,6 +14,7 @@ from ulterior.model.labels import LabelColumn
 from ulterior.routes.likelihood import RouteLikelihood
 from ulterior.routes.model import RouteModel
 from ulterior.routes.trips import Trips
+from ulterior.routes.varied.likelihood import likelihood_of
 
 _MOST_WEIGHTS_TO_EXPAND = 12  # It takes a pass for each pair of weights.
 
@@ -64,9 +65,7 @@ class TripSample(Sample):
 
     @cached_property
     def _whole(self) -> RouteLikelihood:
-        return RouteLikelihood.of(
-            self.trips, self.model.features, self.model.ends, self.conditioning
-        )
+        return likelihood_of(self.trips, self.model.features, self.model.ends, self.conditioning)
 
     @cached_property
     def choices(self) -> Choices:

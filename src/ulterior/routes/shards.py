@@ -186,20 +186,25 @@ def sharded(
     *,
     sampled: bool = False,
     cluster: str | None = None,
+    columns: Sequence[str] = (),
 ) -> Iterator[ShardedLikelihood]:
     """Yield the likelihood, with a shard on each machine: each must eliminate the whole network.
 
-    Its scores are by `cluster`; or by trip, where one that is not `sampled` may be several.
+    Its scores are by `cluster`; or by trip, where one that is not `sampled` may be several. The
+    shards keep those of the trips' `columns` that are named.
     """
     count = len(machines(ray))
-    loaders = _split(trips, count, cluster) if isinstance(trips, Trips) else trips.loaders(count)
+    loaders = (
+        _split(trips, count, cluster, columns) if isinstance(trips, Trips) else trips.loaders(count)
+    )
     with place_parts(_Shard, (trips.network, likelihood, cluster), loaders, ray) as shards:
         yield ShardedLikelihood(shards, ends, sampled, cluster)
 
 
-def _split(trips: Trips, count: int, cluster: str | None) -> list[Loader]:
+def _split(trips: Trips, count: int, cluster: str | None, names: Sequence[str]) -> list[Loader]:
     """Trips to one destination share their work, so they go to one shard."""
     columns = {} if cluster is None else {cluster: trips.groups(cluster).codes}
+    columns |= {name: trips.column(name) for name in names if name in trips.columns}
     pieces = [trips := replace(trips, columns=columns)]
     if count > 1:
         order = np.argsort(trips.destinations("link"), kind="stable")

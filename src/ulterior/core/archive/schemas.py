@@ -76,6 +76,8 @@ random_fit ulterior.analyse.populations.mixed_logit.RandomFit *linear_fit pooled
 
 network ulterior.routes.network.Network links nodes tails heads given_turns link_attributes
     turn_attributes unreadable coordinates bend_start bends tips degrees crs centroids zones
+    by_destination
+by_destination ulterior.routes.by_destination.ByDestination place start links attributes is_whole
 trips ulterior.routes.trips.Trips network ids start links weights weight_kind given_as columns
     n_dropped reading
 traces ulterior.routes.traces.traces.Traces network ids weights weight_kind columns n_dropped
@@ -89,7 +91,8 @@ demand ulterior.routes.results.Demand places origins destinations demands column
 flows ulterior.routes.results.Flows links pairs features within_zones
 route_score ulterior.routes.results.Score trips n_dropped
 
-route_features ulterior.routes.features.RouteFeatures names terms categories offsets
+route_features ulterior.routes.features.RouteFeatures names terms categories offsets variables
+    n_nests reference reference_weights
 panel ulterior.panels.record.Panel contents form texts space features
 panel_features ulterior.panels.features.PanelFeatures parts
 state_space ulterior.panels.states.StateSpace values codes counted is_sure

@@ -157,6 +157,10 @@ class SightedSpecification(Specification):
 
     kind_of_fit: ClassVar[type[SightedFit]] = SightedFit
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.features.require_plain("A fit to sightings or to traces")
+
     def prepared(self, data: Any, fit: SightedFit | None = None) -> Any:
         """Return data as this kind of fit holds them; if they are for a `fit`, on its network."""
         if fit is None:

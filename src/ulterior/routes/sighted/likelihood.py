@@ -30,12 +30,10 @@ from ulterior.routes.engine.graph import DivergenceError, Graph
 from ulterior.routes.engine.journeys import Journeys
 from ulterior.routes.engine.sums import RouteSums, are_joined
 from ulterior.routes.features import FeatureMatrices, RouteFeatures
-from ulterior.routes.likelihood import RouteLikelihood, _without_noise
+from ulterior.routes.likelihood import ONE_SIDED_STEP, RouteLikelihood, positive, without_noise
 from ulterior.routes.network import Place
 from ulterior.routes.sighted.trellis import Trellis, Weights, end_options, forward_backward
 from ulterior.routes.trips import Ends, TripRecords
-
-_STEP, _ROUNDING = 1e-5, 1e-13  # As in `routes.likelihood`.
 
 
 class Chances(NamedTuple):
@@ -221,7 +219,7 @@ class SightedLikelihood(RouteLikelihood):
 
     def gradients(self, weights: Floats) -> Floats:
         """Return each trip's, in the weights alone."""
-        steps = 10 * _STEP / self._scales(self.posterior(weights).flows)
+        steps = 10 * ONE_SIDED_STEP / self._scales(self.posterior(weights).flows)
         return self._differences(self._logs, weights, steps, None)
 
     def unseen(self, weights: Floats) -> Floats:
@@ -258,7 +256,7 @@ class SightedLikelihood(RouteLikelihood):
             return bends()[0]
 
         def curvature() -> Curvature:
-            return self._rough(weights, found) if self.diagonal else _positive(information())
+            return self._rough(weights, found) if self.diagonal else positive(information())
 
         value, cost = float(self.counts @ found.logs), 0.1 if self.diagonal else float(len(weights))
         return Point(weights, value, found.gradient, curvature, information, scores, cost)
@@ -304,24 +302,18 @@ class SightedLikelihood(RouteLikelihood):
             return np.append(-at.gradient, at.logs)
 
         flows, n_more = found.flows + np.abs(found.expected), len(weights) - self.design.shape[1]
-        steps = _STEP / np.append(self._scales(flows / 2), np.ones(n_more))
+        steps = ONE_SIDED_STEP / np.append(self._scales(flows / 2), np.ones(n_more))
         both = self._differences(lambda w: joined(self.posterior(w)), weights, steps, joined(found))
-        noise = _ROUNDING * np.append(flows @ self._sizes, np.zeros(n_more)) / steps
+        noise = np.append(self._noise(flows), np.zeros(n_more)) / steps
         matrix, rows = np.split(both, [len(weights)])
-        return Curvature(_without_noise((matrix + matrix.T) / 2, noise), noise), rows
+        return without_noise(matrix, noise), rows
 
     def _rough(self, weights: Floats, found: Posterior) -> Curvature:
         """Return a diagonal, for a model with too many weights for a matrix."""
         diagonal = self._diagonal(found.expected).matrix
         for at in range(len(diagonal), len(weights)):
-            moved = self.posterior(weights + _STEP * (np.arange(len(weights)) == at))
-            diagonal = np.append(diagonal, abs(moved.gradient[at] - found.gradient[at]) / _STEP)
+            moved = self.posterior(weights + ONE_SIDED_STEP * (np.arange(len(weights)) == at))
+            diagonal = np.append(
+                diagonal, abs(moved.gradient[at] - found.gradient[at]) / ONE_SIDED_STEP
+            )
         return Curvature(diagonal, np.zeros(len(diagonal)))
-
-
-def _positive(curvature: Curvature) -> Curvature:
-    """Return it with the sign changed along any direction in which it bends the wrong way."""
-    units = np.sqrt(np.where(curvature.diagonal != 0, np.abs(curvature.diagonal), 1))
-    values, vectors = np.linalg.eigh(curvature.matrix / units / units[:, None])
-    wrong = vectors[:, values < 0] * units[:, None]
-    return curvature._replace(matrix=curvature.matrix - 2 * (wrong * values[values < 0]) @ wrong.T)

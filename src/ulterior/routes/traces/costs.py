@@ -76,6 +76,7 @@ def _plain_turn_costs(network: Network, lines: Lines, lengths: Floats) -> Floats
 
 def _model_costs(network: Network, model: RouteModel) -> tuple[Floats, Floats]:
     """Return minus the rewards of links and turns, matched with the model's own by their labels."""
+    model.features.require_plain("Matching under a model")
     own = model.network.links.find(network.links.values)
     if (own < 0).any():
         raise InputError(
