@@ -21,6 +21,7 @@ from ulterior.routes.sighted.fits import SightedSpecification
 from ulterior.routes.sightings import Sightings
 from ulterior.routes.traces.fits import TraceSpecification
 from ulterior.routes.traces.traces import Traces
+from ulterior.routes.travellers import Travellers
 from ulterior.routes.trips import Ends, TripRecords, Trips
 
 _PENALTIES_TO_TRY = 64 * 0.25 ** np.arange(7)
@@ -34,6 +35,8 @@ def fit(
     origin: Place | None = None,
     destination: Place | None = None,
     first_arrival: bool = False,
+    link_size_at: Mapping[str, float] | None = None,
+    nest: str | Sequence[str] = (),
     offsets: Offsets | None = None,
     penalty: float | Literal["auto"] = 1.0,
     sensors: str | None = None,
@@ -57,9 +60,14 @@ def fit(
             Or `Sightings`, which have holes, or GPS `Traces`: every route that could have given
             those is then summed over too.
         features: Attributes of links or turns; `constant`, `u_turn`, `left_turn`, `right_turn`;
-            "name=category"; or products of these, as "length*surface".
+            "name=category"; or products of these, as "length*surface". They may use the trips'
+            own columns, as "length*income"; those of their ends, as `destination_zone_id`; a table
+            by destination; and `link_size`, which allows for routes that overlap.
         origin, destination: "link" or "node"; see `Ends`. By default, what the trips were given as.
         first_arrival: Whether a trip must end the first time that it reaches its destination.
+        link_size_at: The weights whose flows are the link sizes. By default, the fit without it.
+        nest: Attributes x of links, such as `exits`, for the nested recursive logit: the choice
+            on a link has the scale exp(ω · x). The weights ω are called "exits [nest]".
         offsets: Also fit a reward for each "link" or each "turn", less ½ `penalty` × its square.
         penalty: "auto" takes the one that best predicts a fifth of the trips from the others.
         sensors: For sightings, the attribute that gives each link's kind of sensor, or 0 for none.
@@ -70,9 +78,11 @@ def fit(
         cluster: The column of the trips by which robust errors are clustered, if not by trip.
         ray: The address of a Ray cluster, whose machines then share the trips.
     """
-    recipe = RouteFeatures.of(trips.network, features, offsets)
     given_as: Place = "link" if isinstance(trips, Traces) else trips.given_as
     ends = Ends(origin or given_as, destination or given_as, first_arrival)
+    chosen: Any = {"nest": nest, "link_size_at": link_size_at}
+    chosen["travellers"] = Travellers.of_trips(trips, ends)
+    recipe = RouteFeatures.of(trips.network, features, offsets, **chosen)
     if (noise, max_gap) != (None, None) and not isinstance(trips, Traces):
         raise InputError("noise and max_gap are for traces: add --gps (read_traces in Python).")
     if sensors is not None and not isinstance(trips, Sightings):
@@ -94,7 +104,7 @@ def fit(
         specification = TraceSpecification(**vars(specification), noise=noise, max_gap=max_gap)
         data = specification.prepared(trips)
     if penalty == "auto" and offsets is not None:
-        best = _with_best_penalty(specification, data, ray)
+        best = _with_best_penalty(specification.from_simpler(data, ray)[0], data, ray)
         return best.specification.fit(data, best.model.weights, checkpoint=checkpoint, ray=ray)
     return specification.fit(data, checkpoint=checkpoint, ray=ray)
 
