@@ -9,7 +9,7 @@ from cyclopts import App, Parameter
 
 import ulterior as ul
 from ulterior.cli import options
-from ulterior.cli.options import Json, Places, Renames, Scenario, Seed, listed, renamed
+from ulterior.cli.options import Json, Places, Renames, Scenario, Seed, renamed
 from ulterior.cli.terminal import check_out, deliver, print_json, print_text
 from ulterior.core.cluster.parts import machines
 from ulterior.core.errors import InputError
@@ -50,6 +50,10 @@ class _Fitting(options.Fitting):
             the trips list.
         destination: Likewise for the end of a trip.
         first_arrival: A trip must end the first time that it reaches its destination.
+        link_size_at: The weights whose flows are the feature link_size: a=-1,b=-2. By default,
+            those of the fit without it.
+        nest: Attributes of links, such as exits, that set the scale of the choice on each: the
+            nested recursive logit.
         offsets: Also fit a penalised reward for each link, or for each turn.
         penalty: The L2 penalty on the offsets; auto chooses it on a fifth of the trips.
         sensors: With --gaps, the attribute that gives each link's kind of sensor, or 0 for none. By
@@ -61,12 +65,24 @@ class _Fitting(options.Fitting):
     origin: Literal["link", "node"] | None = None
     destination: Literal["link", "node"] | None = None
     first_arrival: bool = False
+    link_size_at: tuple[str, ...] = ()
+    nest: tuple[str, ...] = ()
     offsets: Literal["link", "turn"] | None = None
     penalty: float | Literal["auto"] = 1.0
     sensors: str | None = None
     noise: float | None = None
     max_gap: float | None = None
     ray: options.Ray = None
+
+    def chosen(self) -> dict[str, Any]:
+        at = options.numeric_assignments("--link-size-at", _expressions(self.link_size_at))
+        return super().chosen() | {"link_size_at": at or None, "nest": _expressions(self.nest)}
+
+
+def _expressions(texts: Sequence[str]) -> list[str]:
+    from ulterior.model.expressions import split_outside
+
+    return [part.strip() for text in texts for part in split_outside(text) if part.strip()]
 
 
 @Parameter(name="*")
@@ -125,7 +141,8 @@ def fit(
         trips: A table of trip_id, step, and link_id or node_id; or a row for each trip, with a
             list under links or nodes.
         features: Attributes of links or turns; constant, u_turn, left_turn or right_turn; a
-            category, as road=main; or a product, as length*road. Separate them with commas.
+            category, as road=main; or a product, as length*road, which may use a column of the
+            trips, as length*income; or link_size. Separate them with commas.
         gps: The trips are GPS traces: a table of trip_id, time, lon and lat, or GPX. Every route
             that could have given them is summed over.
         gps_crs: What the traces' x and y are, if they are not the network's own.
@@ -134,6 +151,7 @@ def fit(
     check_out(out, trips, *map.files)
     machines(fitting.ray)
     renames, chosen, given = renamed(columns), fitting.chosen(), dict(vars(reading))
+    from ulterior.io.routes.trips import columns_in_features
     from ulterior.io.tables.sources import stored_format
 
     read: Any = ul.io.read_trips
@@ -143,12 +161,24 @@ def fit(
         read, given["crs"] = ul.io.read_traces, gps_crs
     elif gps_crs is not None:
         raise InputError("--gps-crs is for traces: add --gps.")
-    elif fitting.ray is not None and not (group or reading.gaps or fitting.penalty == "auto"):
-        read = ul.io.open_trips if stored_format(trips) == "parquet" else read
-    groups = [*group, fitting.cluster] if fitting.cluster else group
+    groups, names = (
+        [*group, fitting.cluster] if fitting.cluster else [*group],
+        _expressions(features),
+    )
     with ul.io.shared_columns(renames):
-        observed = read(trips, map.read(renames), columns=renames, groups=groups, **given)
-    deliver(ul.routes.fit(observed, listed(features), **chosen), json, out)
+        network = map.read(renames)
+        used = (
+            []
+            if gps
+            else columns_in_features(
+                trips, network, [*names, *(chosen["link_size_at"] or ())], renames
+            )
+        )
+        is_held = gps or group or used or reading.gaps or fitting.penalty == "auto"
+        if fitting.ray is not None and not is_held and stored_format(trips) == "parquet":
+            read = ul.io.open_trips
+        observed = read(trips, network, columns=renames, groups=groups + used, **given)
+    deliver(ul.routes.fit(observed, names, **chosen), json, out)
 
 
 app.command(
@@ -193,8 +223,8 @@ def likely(
     out: MapOut = None,
 ) -> None:
     """List the most likely routes between places, with their probabilities."""
-    model, ends = _between(fit, pairs, pair, out)
-    _finish_routes(model.likely_routes(*ends, count), json, out)
+    model, ends, columns = _between(fit, pairs, pair, out)
+    _finish_routes(model.likely_routes(*ends, count, columns=columns), json, out)
 
 
 @app.command(sort_key=3)
@@ -210,8 +240,8 @@ def sample(
     out: MapOut = None,
 ) -> None:
     """Draw random routes between places."""
-    model, ends = _between(fit, pairs, pair, out)
-    _finish_routes(model.sample(*ends, count, seed=seed), json, out)
+    model, ends, columns = _between(fit, pairs, pair, out)
+    _finish_routes(model.sample(*ends, count, columns=columns, seed=seed), json, out)
 
 
 @app.command(sort_key=4)
@@ -319,8 +349,8 @@ def _load(
     return fit
 
 
-def _between(path: Path, table: Path | None, pair: _Pair, out: Path | None) -> tuple[Any, Any]:
-    """Return the model between the right kinds of place, and the origins and destinations."""
+def _between(path: Path, table: Path | None, pair: _Pair, out: Path | None) -> tuple[Any, ...]:
+    """Return the model between the right kinds of place, the pairs' ends, and their columns."""
     fit = _load(path, [table, pair.changes], out)
     start, goal = (pair.from_link, pair.from_node), (pair.to_link, pair.to_node)
     if {start.count(None), goal.count(None)} != {1 if table is None else 2}:
@@ -330,9 +360,9 @@ def _between(path: Path, table: Path | None, pair: _Pair, out: Path | None) -> t
     changes, demand = pair.read(fit, table)
     model = fit.model.changed(**changes)
     if demand is not None:
-        return model.between(*demand.places), (demand.origins, demand.destinations)
+        return model.between(*demand.places), (demand.origins, demand.destinations), demand.columns
     model = model.between("link" if start[0] else "node", "link" if goal[0] else "node")
-    return model, (start[0] or start[1], goal[0] or goal[1])
+    return model, (start[0] or start[1], goal[0] or goal[1]), None
 
 
 def _first_rows(table: "ArrayColumns", n_rows: int) -> str:

@@ -16,11 +16,11 @@ from ulterior.estimate.samples import UnansweredError
 from ulterior.model.changes import Changes, check_matches, parse_changes
 from ulterior.model.expressions import Column, Expression, Rows, take, text_column
 from ulterior.model.labels import LabelColumn
-from ulterior.routes.engine.journeys import Journeys
 from ulterior.routes.features import attribute_name
 from ulterior.routes.model import RouteModel
 from ulterior.routes.network import Network
 from ulterior.routes.results import Demand, Flows
+from ulterior.routes.travel import Travel
 
 _NO_MEANING = {
     "long-run": "Every trip ends at its destination, so there is no long run. Ask for the demand.",
@@ -111,7 +111,7 @@ class _Traffic(World):
         demand, served = self.demand, self.served
         counts, model = member.share * demand.demands, self._at(member.parameters)
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            flows = model.between(*demand.places).loaded(self._journeys, counts)
+            flows = model.between(*demand.places).loaded(self._travel, counts)
         value = flows.pairs["expected_utility"][served] @ counts[served]
         return {
             "value": value / demand.demands[served].sum(),
@@ -123,7 +123,7 @@ class _Traffic(World):
         unserved = float(self.demand.demands[~self.served].sum())
         lost = f"No route serves a demand of {unserved:,.10g}."
         lost += " It makes no flow, and is not in the value."
-        totals = named("total", self.model.features.names, amounts["totals"] / self.unit)
+        totals = named("total", self.model.features.rewarded, amounts["totals"] / self.unit)
         places = {"flow": amounts["flow"] / self.unit}
         return Outcome({"value": amounts["value"]} | totals, places, (lost,) * bool(unserved))
 
@@ -134,11 +134,11 @@ class _Traffic(World):
         return replace(self.model, weights=np.append(weights, self.model.weights[len(weights) :]))
 
     @cached_property
-    def _journeys(self) -> Journeys:
+    def _travel(self) -> Travel:
         """Every member shares their plan of elimination."""
         demand, indices = self.demand, self.model.network.indices
-        ends = map(indices, demand.places, (demand.origins, demand.destinations))
-        return self.model.between(*demand.places).planned(*ends)
+        starts, goals = map(indices, demand.places, (demand.origins, demand.destinations))
+        return self.model.between(*demand.places).planned(starts, goals, demand.columns)
 
 
 def quiet_flows(model: RouteModel, demand: Demand) -> Flows:

@@ -24,6 +24,7 @@ from ulterior.io.tables.sources import TableSource, reading, stored_format
 from ulterior.io.tables.table import Table
 from ulterior.model.demonstrations import pick_weights
 from ulterior.model.labels import BLANK, LabelColumn, Labels
+from ulterior.routes.features import columns_used
 from ulterior.routes.network import Network, Place, as_attribute
 from ulterior.routes.shards import Loader
 from ulterior.routes.sightings import Sightings, sighted
@@ -138,6 +139,13 @@ def one_for_each(
     if len(wrong := rows[np.repeat(first, np.diff(start)) != values[rows]]):
         raise read.fault(wrong.min(), f"{name} changes within a trip; give it one value.")
     return first
+
+
+def columns_in_features(
+    source: TableSource, network: Network, features: Sequence[str], columns: Any = None
+) -> list[str]:
+    """Return the columns of a table of trips that these features use, for `groups`."""
+    return columns_used(network, features, Table(source, "trips", columns=columns).others())
 
 
 def values_of(column: LabelColumn) -> NDArray[Any]:

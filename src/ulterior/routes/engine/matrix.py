@@ -78,7 +78,7 @@ class MatrixSolves:
         supernodes, row, end, column, _ = self._layout(side, first)
         other, last = self._below[1 - side][:, supernodes]
         sizes = row, end - row, other, last - other, column[supernodes], self._widths[supernodes]
-        return np.column_stack(sizes)[last > other]
+        return np.column_stack(sizes).compress(last > other, axis=0)
 
     def _forward(self, factors: Factors, reach: Numbers, side: int, first: int) -> None:
         own, states = (each[first : first + _ROWS_IN_A_PART] for each in (reach, self._ends[side]))
