@@ -68,7 +68,8 @@ class DeviceFiniteSweeps(DeviceSweeps):
         self._sources: Cells | None = None
 
     def _solve_for(self, rewards: Array, places: Places) -> Array | None:
-        self._rewards, self._held, self._sources = rewards, None, None
+        self._rewards, self._sources = rewards, None
+        self._held = self._held and self._held._replace(segment=-1, masses=None)
         found = jnp.zeros(len(places.times))
         for index, first in self._visiting("Soft values", backward=True):
             self._values_after[index - 1] = self._solution(index).first_values
@@ -76,12 +77,21 @@ class DeviceFiniteSweeps(DeviceSweeps):
         return found if fetch(self._solution(0).is_finite) else None
 
     def _solution(self, index: int) -> _Held:
-        """Return a segment's solution. A caller that kept it would make room for two necessary."""
+        """Return a segment's solution, whose arrays last only until another is asked for."""
         if self._held is None or self._held.segment != index:
-            self._held, steps = None, self._segments[index]
+            steps = self._segments[index]
             given = self.layout.backward, self._rewards, self._values_after[index]
-            self._held = _Held(index, *programs.backward(*given, np.int32(steps.start), len(steps)))
+            found = programs.backward(*given, np.int32(steps.start), self._room(len(steps)))
+            self._held = _Held(index, *found)
         return self._held
+
+    def _room(self, length: int) -> tuple[Array, Array]:
+        """Give up the segment that is held, and return its arrays if they are of this length."""
+        held, self._held = self._held, None
+        if held and len(held.values) == length:
+            return held.values, held.policies
+        del held
+        return jnp.zeros((length, self.mdp.n_states)), jnp.zeros((length, len(self.mdp.pairs)))
 
     def _push(self, index: int, sources: Cells) -> Array:
         """Return a segment's masses, given that those before it are known."""

@@ -60,7 +60,7 @@ def _pushed(
     for steps, policies in segments:
         model, count = layout.forward._replace(discount=put(discount)), len(steps)
         policies = policies[:count] if len(policies) > count else policies
-        first, no_sources = np.int32(steps.start), jnp.zeros((count, 1))
+        first, no_sources = np.int32(steps.start), jnp.zeros((count, len(start)))
         arrived, masses = programs.forward(model, policies, no_sources, arrived, first)
         flows = programs.flows(model.menus, policies, masses, True, by_step)
         found = [*found, fetch(flows)] if by_step else [sum(found, flows).block_until_ready()]

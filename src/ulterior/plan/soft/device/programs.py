@@ -60,32 +60,39 @@ def backup(model: Model, step: Array, rewards: Array, ahead: Array) -> tuple[Arr
     return menus.from_groups(values), menus.from_grids(policies)
 
 
-def _steps(first: Array, length: int) -> Array:
-    return first + jnp.arange(length, dtype=jnp.int32)
+def _steps(length: int) -> Array:
+    return jnp.arange(length, dtype=jnp.int32)
 
 
-@partial(jax.jit, static_argnames="length")
-def backward(model: Model, rewards: Array, after: Array, first: Array, length: int) -> Any:
-    """Return V at the first step and whether it is finite; then V and π at every step."""
+def _write(array: Array, at: Array, row: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(array, row, at, 0)
 
-    def step(ahead: Array, time: Array) -> Any:
-        values, policy = backup(model, time, rewards, ahead)
-        return values, (values, policy)
 
-    values, by_step = lax.scan(step, after, _steps(first, length), reverse=True)
+@partial(jax.jit, donate_argnames="room")
+def backward(model: Model, rewards: Array, after: Array, first: Array, room: Any) -> Any:
+    """Return V at the first step and whether it is finite; then V and π at every step.
+
+    Those two are written over `room`, which spares clearing new arrays.
+    """
+
+    def step(carried: Any, at: Array) -> Any:
+        values, policy = backup(model, first + at, rewards, carried[0])
+        return (values, _write(carried[1], at, values), _write(carried[2], at, policy)), None
+
+    values, *by_step = lax.scan(step, (after, *room), _steps(len(room[0])), reverse=True)[0]
     return values, jnp.isfinite(values).all(), *by_step
 
 
-@jax.jit
+@partial(jax.jit, donate_argnames="sources")
 def forward(model: Model, policies: Array, sources: Array, arrived: Array, first: Array) -> Any:
-    """Return the masses that arrive after the segment, and those at each of its steps."""
+    """Return the masses that arrive after the segment, and in place of `sources`, its own."""
 
-    def step(arrived: Array, at: Array) -> Any:
-        masses = arrived + at_step(sources, at)
-        flows = at_step(policies, at) * model.menus.for_pairs(masses)
-        return arriving(model, first + at, flows), masses
+    def step(carried: Any, at: Array) -> Any:
+        masses = _write(carried[1], at, carried[0] + at_step(carried[1], at))
+        flows = at_step(policies, at) * model.menus.for_pairs(at_step(masses, at))
+        return (arriving(model, first + at, flows), masses), None
 
-    return lax.scan(step, arrived, _steps(0, len(sources)))
+    return lax.scan(step, (arrived, sources), _steps(len(sources)))[0]
 
 
 @partial(jax.jit, static_argnames=("by_pair", "by_step"))
@@ -125,16 +132,13 @@ def surplus(
         ahead = jnp.where(at + 1 < len(values), at_step(values, at + 1), after)
         gains = back.matrix_at(time).outer(back.discount * extra, ahead)
         layer = at_step(back.layers, time)
-        totals = jax.tree.map(
-            lambda total, gain: lax.dynamic_update_index_in_dim(
-                total, at_step(total, layer) + gain, layer, 0
-            ),
-            carried.by_transition,
-            gains,
+        totals = tuple(
+            _write(total, layer, at_step(total, layer) + gain)
+            for total, gain in zip(carried.by_transition, gains, strict=True)
         )
         return Surplus(arriving(forth, time, extra), totals), extra
 
-    carried, extras = lax.scan(step, carried, _steps(0, len(taken)))
+    carried, extras = lax.scan(step, carried, _steps(len(taken)))
     value = equations.log_likelihood(jnp.maximum(policies, 1e-300), taken)
     return carried, value, extras if by_step else extras.sum(axis=0, keepdims=True)
 
@@ -192,7 +196,7 @@ def derivative(
             probed = list(map(write, probed, rows))
         return Tangents(gradients, sum(covariances, carried.covariance), sizes, *probed), None
 
-    return lax.scan(step, carried, _steps(0, len(policies)), reverse=True)[0]
+    return lax.scan(step, carried, _steps(len(policies)), reverse=True)[0]
 
 
 def _in_chunks(policy: Array, masses: Array, q: Array) -> tuple[Array, Array]:
@@ -228,7 +232,7 @@ def gathered(places: Places, array: Array, first: Array, so_far: Array) -> Array
 @partial(jax.jit, static_argnames="function")
 def rewards_of(function: Callable[[Any, Array], Array], parameters: Any, table: Table) -> Array:
     """Return function(parameters, φ) for each row, at each step that the table has."""
-    return lax.map(lambda time: function(parameters, table.at(time)), _steps(0, table.n_steps))
+    return lax.map(lambda time: function(parameters, table.at(time)), _steps(table.n_steps))
 
 
 @partial(jax.jit, static_argnames="function")
@@ -245,5 +249,5 @@ def feature_gap(
         rewards, pull = jax.vjp(lambda at: function(at, table.at(time)), parameters)
         return at_step(expert, time) @ rewards, pull(at_step(expert, time) - at_step(own, time))[0]
 
-    earned, gradients = lax.map(step, _steps(0, table.n_steps))
+    earned, gradients = lax.map(step, _steps(table.n_steps))
     return earned.sum(), gradients.sum(axis=0)
