@@ -102,11 +102,13 @@ def million():
     )
     with runtime.on_gpu():
         first = first_time(partial(plain_fit, work))
-        theirs, (weights, passes) = best_time(partial(plain_fit, work), 2, warm=False)
-    compare("  With errors", warm, "plain jax.grad and L-BFGS, without", theirs, 2)
+        theirs, (weights, passes, errors) = best_time(partial(plain_fit, work), 2, warm=False)
+        bare, _ = best_time(partial(plain_fit, work, errors=False), 2, warm=False)
+    compare("  With errors", warm, "plain jax.grad and L-BFGS", theirs, None if REHEARSING else 2)
+    gap = np.abs([weights - fit.weights, errors - fit.std_errors]) / fit.std_errors
     print(
-        f"  It takes {passes} passes, compiles for {seconds(first.compiling)}, and ends "
-        f"{np.abs((weights - fit.weights) / fit.std_errors).max():.1g} standard errors away"
+        f"  That takes {passes} passes and {seconds(bare)} without its errors, compiles for "
+        f"{seconds(first.compiling)}, and agrees to {gap.max():.1g} standard errors"
     )
 
 

@@ -19,15 +19,17 @@ def _loss(weights, features, successors, chances, states, actions):
     return jax.lax.scan(step, jnp.zeros(len(rewards)), (states, actions), reverse=True)[1].sum()
 
 
-def plain_fit(work):
-    """Return the weights, without errors, and the number of passes."""
+def plain_fit(work, errors=True):
+    """Return the weights, the number of passes, and errors from differences of the gradient."""
     moves = (each.reshape(-1, 4, 4) for each in (work.transitions.indices, work.transitions.data))
     data = jax.device_put((work.features, *moves, work.states[:, :-1].T, work.actions.T))
-    best = optimize.minimize(
-        lambda weights: jax.device_get(_loss(weights, *data)),
-        np.zeros(work.features.shape[1]),
-        jac=True,
-        method="L-BFGS-B",
-        options={"gtol": 1e-5, "ftol": 1e-13, "maxcor": 20},
-    )
-    return best.x, best.nfev
+
+    def loss(weights):
+        return jax.device_get(_loss(weights, *data))
+
+    axes, options = np.eye(work.features.shape[1]), {"gtol": 1e-5, "ftol": 1e-13, "maxcor": 20}
+    best = optimize.minimize(loss, 0 * axes[0], jac=True, method="L-BFGS-B", options=options)
+    if not errors:
+        return best.x, best.nfev, None
+    hessian = [(loss(best.x + 1e-6 * axis)[1] - best.jac) / 1e-6 for axis in axes]
+    return best.x, best.nfev, np.sqrt(np.linalg.inv(hessian).diagonal() / len(work.states))

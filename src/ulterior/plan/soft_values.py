@@ -49,7 +49,7 @@ def soft_value_iteration(mdp: MDP, temperature: float = 1.0, *, device: Device =
     n_times = min(mdp.horizon or 1, 2)
     solved = solve_or_raise(sweeps, scaled.pair_rewards, np.arange(n_times * n_states))
     values, ahead = temperature * solved.values[:n_states], temperature * solved.values[-n_states:]
-    if isinstance(sweeps, NewtonSweeps | StationarySweeps):
+    if isinstance(sweeps, NewtonSweeps):
         bound, iterations = temperature * sweeps.error_bound, sweeps.iterations
     else:
         iterations = mdp.horizon or 1
@@ -86,7 +86,7 @@ def solve_or_raise(
     """Like `sweeps.solve`, but raise an error that names a state whose value is infinite."""
     if solved := sweeps.solve(pair_rewards, keys, probabilities):
         return solved
-    if isinstance(sweeps, NewtonSweeps | StationarySweeps) and sweeps.mdp.discount == 1:
+    if isinstance(sweeps, NewtonSweeps) and sweeps.mdp.discount == 1:
         raise UnboundedError(
             f"The soft value of state {sweeps.mdp.states[sweeps.worst_state]!r} is infinite: its "
             "rewards and entropy add up for ever if the episode never ends. Make each step cost "

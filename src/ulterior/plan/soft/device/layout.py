@@ -12,10 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import register_dataclass
-from scipy import sparse
 
 from ulterior.core.errors import TooLargeError
-from ulterior.core.types import Ints, Sparse
+from ulterior.core.types import Ints
 from ulterior.model.features import Features
 from ulterior.model.mdp import MDP
 from ulterior.model.pairs import Pairs
@@ -90,20 +89,23 @@ class Padded:
     places: Array
 
     @classmethod
-    def of(cls, layers: Sparse, n_layers: int) -> Self:
-        """Return it from a CSR matrix with one layer below another."""
-        if max(layers.nnz, *layers.shape) >= _MOST_INDEXED:
+    def of(cls, mdp: MDP, transposed: bool = False) -> Self:
+        """Return the MDP's transitions. The GPU rearranges them, as the host would take longer."""
+        matrix, n_layers = mdp.pair_transitions, len(mdp.by_layer)
+        if max(matrix.nnz, matrix.shape[0]) >= _MOST_INDEXED:
             raise TooLargeError("A GPU takes at most two billion transitions. Use the CPU.")
-        groups, places = _grouped(np.diff(layers.indptr).reshape(n_layers, -1).max(axis=0))
-        n_rows = layers.shape[0] // n_layers
-        size = sum(width * (n_rows if rows is None else len(rows)) for rows, width in groups)
-        require_room(
-            12.0 * (n_layers * size + layers.nnz), f"A model of {layers.nnz:,} transitions"
-        )
+        job = f"A model of {matrix.nnz:,} transitions"
+        require_room((44.0 if transposed else 12.0) * matrix.nnz, job)
+        given = (matrix.indices, matrix.data) if matrix.nnz else ([0], [0])
+        csr = put(matrix.indptr, np.int32), put(given[0], np.int32), put(given[1])
+        if transposed:
+            csr = _transposed(*csr, n_layers=n_layers, n_columns=mdp.n_states)
+        lengths = np.diff(fetch(csr[0]) if transposed else matrix.indptr).reshape(n_layers, -1)
+        groups, places = _grouped(lengths.max(axis=0))
+        size = sum(width * len(lengths[0] if rows is None else rows) for rows, width in groups)
+        require_room(13.0 * n_layers * size, job)
         rows, widths = zip(*groups, strict=True)
         rows, places = jax.device_put((rows, places))
-        columns, entries = (layers.indices, layers.data) if layers.nnz else ([0], [0])
-        csr = put(layers.indptr, np.int32), put(columns, np.int32), put(entries)
         columns, entries = _padded(*csr, rows, widths=widths, n_layers=n_layers)
         return cls(columns, entries, rows, places)
 
@@ -130,6 +132,19 @@ class Padded:
         groups = zip(self.rows, self.columns, self.entries, strict=True)
         parts = [(each * (at == take(wanted, rows))).sum(axis=0) for rows, at, each in groups]
         return take(jnp.concatenate(parts), self.places)
+
+
+@partial(jax.jit, static_argnames=("n_layers", "n_columns"))
+def _transposed(
+    starts: Array, columns: Array, entries: Array, n_layers: int, n_columns: int
+) -> Any:
+    """Transpose each layer of a CSR matrix that has one below another."""
+    numbers = jnp.arange(len(entries), dtype=jnp.int32)
+    rows = jnp.searchsorted(starts, numbers, "right") - 1
+    layers, rows = jnp.divmod(rows, (len(starts) - 1) // n_layers)
+    keys, order = jax.lax.sort((layers * n_columns + columns, numbers), num_keys=1)
+    starts = jnp.searchsorted(keys, jnp.arange(n_layers * n_columns + 1, dtype=jnp.int32))
+    return starts, take(rows, order), take(entries, order)
 
 
 @partial(jax.jit, static_argnames=("widths", "n_layers"))
@@ -276,11 +291,11 @@ class Layout:
 
     @cached_property
     def backward(self) -> Model:
-        return self._model(_moves(self.mdp))
+        return self._model(Padded.of(self.mdp))
 
     @cached_property
     def forward(self) -> Model:
-        return self._model(_arrivals(self.mdp))
+        return self._model(Padded.of(self.mdp, transposed=True))
 
     def _model(self, matrix: Padded) -> Model:
         return self._without_matrix._replace(matrix=matrix)
@@ -306,20 +321,14 @@ class Layout:
     def entry_numbers(self) -> dict[str, tuple[Array, ...]]:
         """Which transition, counted from 1, is in each entry of `backward` and of `forward`."""
         numbered = self.mdp.with_entries(np.arange(1.0, len(self.mdp.entries) + 1))
-        return {"backward": _moves(numbered).entries, "forward": _arrivals(numbered).entries}
+        return {
+            "backward": Padded.of(numbered).entries,
+            "forward": Padded.of(numbered, True).entries,
+        }
 
     def by_entry(self, padded: tuple[Array, ...]) -> Array:
         """Return a number for each of `backward`'s entries as one for each transition."""
         return _in_order(padded, self.entry_numbers["backward"], len(self.mdp.entries))
-
-
-def _moves(mdp: MDP) -> Padded:
-    return Padded.of(mdp.pair_transitions, len(mdp.by_layer))
-
-
-def _arrivals(mdp: MDP) -> Padded:
-    layers = [layer.T.tocsr() for layer in mdp.by_layer]
-    return Padded.of(sparse.vstack(layers, "csr") if len(layers) > 1 else layers[0], len(layers))
 
 
 @jax.jit
