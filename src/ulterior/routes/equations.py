@@ -67,3 +67,28 @@ def gradient(features: Floats, weights: Floats, turns: Bools, route: Sequence[in
     turning = choice_probabilities(rewards, route[-1])
     flows = link_flows(rewards, route[-1], start)[:, None] * turning
     return np.asarray(features[route[:-1], route[1:]].sum(axis=0) - np.tensordot(flows, features))
+
+
+def link_size(rewards: Floats, origin: int, destination: int) -> Floats:
+    """Return each link's expected flow for one journey, Z[o, k] Z[k, d] / Z[o, d]; 0 on the last.
+
+    It is large where many routes overlap, so a negative weight on it keeps like routes from being
+    counted as if they were distinct. The `rewards` are fixed beforehand.
+    """
+    sums = route_sums(rewards)
+    sizes = sums[origin] * sums[:, destination] / sums[origin, destination]
+    return np.where(np.arange(len(sizes)) == destination, 0, sizes)
+
+
+def nested_value_function(rewards: Floats, scales: Floats, destination: int) -> Floats:
+    """Return the V for which V(k) = μ_k log(Σ_a exp((r[k, a] + V(a)) / μ_k) + [k = d]).
+
+    This is the nested recursive logit (Mai, Fosgerau and Frejinger, 2015), whose errors on link k
+    have the scale μ_k. It is not linear in exp(V), so the equation is iterated until it settles.
+    """
+    stopping = np.where(np.arange(len(scales)) == destination, 0, -np.inf)
+    values, last = stopping, np.zeros(len(scales))
+    while not np.allclose(values, last, rtol=0, atol=1e-14):
+        options = np.column_stack([rewards + values, stopping]) / scales[:, None]
+        values, last = scales * np.logaddexp.reduce(options, axis=1), values
+    return values

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulterior.core.arrays import offsets_of, segment_of
-from ulterior.core.native.jit import hidden, lean_kernel
+from ulterior.core.native.jit import lean_kernel, scalar
 from ulterior.core.threads import map_threads
 from ulterior.core.types import Floats, Ints
 from ulterior.routes.geometry import Lines
@@ -92,7 +92,7 @@ def points_along(lines: Lines, links: Ints, along: Floats) -> Floats:
     return np.column_stack([np.interp(at, reached, axis) for axis in lines.points.T])
 
 
-@hidden
+@scalar
 def log_share(along: float, beyond: float, length: float) -> float:
     """Return the log of the share of a fix's error along a road that falls on one link of it.
 
@@ -120,12 +120,12 @@ def _segments(lines: Lines) -> tuple[Floats, Ints]:
     return np.column_stack([lines.points[first], directions, lengths, before]), line[first]
 
 
-@hidden
+@scalar
 def _bucket(grid: Grid, column: int, row: int) -> int:
     return (column + _ROW_STRIDE * row) & (len(grid.start) - 2)
 
 
-@hidden
+@scalar
 def _bucket_at(grid: Grid, x: float, y: float) -> int:
     return _bucket(grid, int(np.floor(x / grid.cell)), int(np.floor(y / grid.cell)))
 

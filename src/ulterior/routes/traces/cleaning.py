@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ulterior.core.native.jit import hidden, lean_kernel
+from ulterior.core.native.jit import lean_kernel, scalar
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.routes.traces.traces import Traces
 
@@ -76,7 +76,7 @@ def _find_speeds(
             speeds[high - 1] = min(speeds[high - 1], speeds[high - 2])
 
 
-@hidden
+@scalar
 def square_apart(points: Floats, one: int, other: int) -> float:
     east, north = points[one, 0] - points[other, 0], points[one, 1] - points[other, 1]
     return float(east * east + north * north)

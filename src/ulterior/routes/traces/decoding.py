@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulterior.core.native.jit import hidden, lean_kernel
+from ulterior.core.native.jit import lean_kernel, scalar
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.routes.traces.candidates import log_share
 from ulterior.routes.traces.costs import Roads
@@ -83,14 +83,14 @@ def _decode(
     return True
 
 
-@hidden
+@scalar
 def _begins_link(lattice: Lattice, at: int) -> bool:
     node = lattice.nodes[at]
     is_placed = node["candidate"] != NONE
     return bool(lattice.nodes[node["best"]]["link"] == NONE if is_placed else node["link"] != NONE)
 
 
-@hidden
+@scalar
 def _survey_route(lattice: Lattice, at: int) -> tuple[int, bool]:
     """Return the best route's number of links, and whether it is unbroken."""
     count = n_off = 0
@@ -101,7 +101,7 @@ def _survey_route(lattice: Lattice, at: int) -> tuple[int, bool]:
     return count, n_off == 2
 
 
-@hidden
+@scalar
 def _weigh_placings(
     roads: Roads, fixes: Fixes, low: int, high: int, lattice: Lattice, count: int
 ) -> None:
@@ -115,7 +115,7 @@ def _weigh_placings(
             node["log_mass"] = log_share(along, beyond, roads.lengths[node["link"]] / noise)
 
 
-@hidden
+@scalar
 def _write_route(
     fixes: Fixes, lattice: Lattice, count: int, step: int, flows: Floats, found: Placed
 ) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core.native.jit import hidden
+from ulterior.core.native.jit import scalar
 from ulterior.core.resources import require_memory
 from ulterior.core.types import Ints
 
@@ -61,12 +61,12 @@ def empty_lattice(size: int) -> Lattice:
     return Lattice(np.empty(size, _NODE), np.empty(size, _ARC), scratch, np.zeros(3, np.int64))
 
 
-@hidden
+@scalar
 def is_full(lattice: Lattice) -> bool:
     return bool(max(lattice.used[ARCS], lattice.used[QUEUED]) + _SPARE > len(lattice.arcs))
 
 
-@hidden
+@scalar
 def add_node(lattice: Lattice, link: int, candidate: int, fix: int) -> int:
     at: int = lattice.used[NODES]
     node = lattice.nodes[at]
@@ -77,7 +77,7 @@ def add_node(lattice: Lattice, link: int, candidate: int, fix: int) -> int:
     return at
 
 
-@hidden
+@scalar
 def offer(lattice: Lattice, head: int, tail: int, cost: float) -> bool:
     """Note that `head` can be reached from `tail` for `cost`. Return whether that is the best."""
     node, arcs = lattice.nodes[head], lattice.arcs
@@ -96,7 +96,7 @@ def offer(lattice: Lattice, head: int, tail: int, cost: float) -> bool:
     return True
 
 
-@hidden
+@scalar
 def order_nodes(lattice: Lattice, end: int, beam: float) -> int:
     """List the nodes that lead to `end` in the first column of `scratch`, and return how many.
 
@@ -122,14 +122,14 @@ def order_nodes(lattice: Lattice, end: int, beam: float) -> int:
     return count
 
 
-@hidden
+@scalar
 def _closes_loop(lattice: Lattice, at: int) -> bool:
     while lattice.nodes[at]["state"] == _NEW:
         at = lattice.nodes[at]["best"]
     return bool(lattice.nodes[at]["state"] == _OPEN)
 
 
-@hidden
+@scalar
 def sum_routes(lattice: Lattice, count: int) -> None:
     """Find the `flow` of the nodes that `order_nodes` listed, by a forward and a backward pass.
 

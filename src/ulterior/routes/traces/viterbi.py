@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulterior.core.native.jit import hidden
+from ulterior.core.native.jit import scalar
 from ulterior.core.types import Floats, Ints
 from ulterior.routes.traces.candidates import Candidates
 from ulterior.routes.traces.cleaning import MOST_OUTLIERS, square_apart
@@ -107,7 +107,7 @@ class _Step(NamedTuple):
     scale: float
 
 
-@hidden
+@scalar
 def grow_lattice(
     roads: Roads, fixes: Fixes, low: int, high: int, beam: float, lattice: Lattice, search: Search
 ) -> int:
@@ -142,7 +142,7 @@ def grow_lattice(
     return NONE if is_full(lattice) else end
 
 
-@hidden
+@scalar
 def _place_fix(
     roads: Roads,
     fixes: Fixes,
@@ -189,7 +189,7 @@ def _place_fix(
             search.best[fix], least = node, nodes[node]["cost"]
 
 
-@hidden
+@scalar
 def _search(
     roads: Roads,
     fixes: Fixes,
@@ -236,7 +236,7 @@ def _search(
     return limit
 
 
-@hidden
+@scalar
 def _turn_from(
     roads: Roads,
     fixes: Fixes,
@@ -278,7 +278,7 @@ def _turn_from(
     return limit
 
 
-@hidden
+@scalar
 def _key(roads: Roads, step: _Step, link: int, entry: float, overrun: float) -> float:
     """Return the cost of placing the fix after driving the whole of `link`, or somewhat less.
 
@@ -292,12 +292,12 @@ def _key(roads: Roads, step: _Step, link: int, entry: float, overrun: float) -> 
     return float(entry + (roads.links[link, RATE] + step.rate) * length + ahead + step.misfit)
 
 
-@hidden
+@scalar
 def _bucket_of(step: _Step, key: float, least: int) -> int:
     return max(int((key - step.floor) * step.scale), least)
 
 
-@hidden
+@scalar
 def _enqueue(node: int, bucket: int, lattice: Lattice, search: Search) -> None:
     if not is_full(lattice):
         at, lattice.nodes[node]["is_waiting"] = lattice.used[QUEUED], True
@@ -305,14 +305,14 @@ def _enqueue(node: int, bucket: int, lattice: Lattice, search: Search) -> None:
         search.buckets[bucket], lattice.used[QUEUED] = at, at + 1
 
 
-@hidden
+@scalar
 def _candidate_on(fixes: Fixes, fix: int, link: int, search: Search) -> int:
     at = search.candidate_on[link]
     is_recent = fixes.near.start[fix] <= at < fixes.near.start[fix + 1]
     return at if is_recent and fixes.near.links[at] == link else NONE
 
 
-@hidden
+@scalar
 def _place(
     fixes: Fixes, fix: int, candidate: int, tail: int, cost: float, lattice: Lattice, search: Search
 ) -> None:
