@@ -59,10 +59,22 @@ def _has_entry(module: Any) -> bool:
     return any(function.name.startswith(_ENTRY) for function in module.functions)
 
 
+class _Flags(compiler.Flags):  # type: ignore[misc]
+    """Options that are listed once. Numba compares them each time that it types an operator."""
+
+    @cached_property
+    def _listed(self) -> Any:
+        return super().values()
+
+    def values(self) -> Any:
+        return self._listed
+
+
 class _Compiler(compiler.Compiler):  # type: ignore[misc]
     """Uses `_Library` for a kernel and all that it calls. Numba's lock keeps other code out."""
 
     def _compile_core(self) -> Any:
+        self.state.flags = _Flags(self.state.flags)
         generator = self.state.targetctx.codegen()
         usual, generator._library_class = generator._library_class, _Library
         try:

@@ -36,6 +36,11 @@ def inner(function: F) -> F:
     return cast(F, Helper(function, forceinline=False, **_OPTIONS))
 
 
+def lean_inner(function: F) -> F:
+    """Like `inner`, for a helper that allocates nothing. It compiles faster; see `lean`."""
+    return cast(F, Helper(function, forceinline=False, _nrt=False, **_OPTIONS))
+
+
 def inline(function: F) -> F:
     """Like `inner`, for a small helper in a hot loop, where a call would cost too much."""
     return cast(F, Helper(function, forceinline=True, **_OPTIONS))

@@ -6,13 +6,12 @@ cut at each step of undoing the merges. This is the scheme of METIS (Karypis and
 Python binding has no wheels for Windows or for Linux on arm64. Nothing here is random.
 """
 
-from heapq import heappop, heappush
 from typing import NamedTuple
 
 import numpy as np
 
 from ulterior.core.arrays import segment_of
-from ulterior.core.native.jit import inline, inner, kernel, lean
+from ulterior.core.native.jit import inner, kernel, lean, lean_inner, lean_kernel
 from ulterior.core.types import Floats, Ints, Sparse
 
 _SEPARATOR = 2  # The two sides are 0 and 1.
@@ -39,6 +38,21 @@ class _Level(NamedTuple):
     strengths: Ints
 
 
+class _Room(NamedTuple):
+    """What a pass over a separator works in.
+
+    Attributes:
+        mass: The size of each side, and of the separator.
+        log: The vertices that have moved.
+        heap: The number of offers, and then those as a binary heap.
+    """
+
+    mass: Ints
+    costs: Ints
+    log: Ints
+    heap: Ints
+
+
 def dissect(graph: Sparse) -> Ints:
     """Return each state's position in the order, given a symmetric matrix with no diagonal."""
     n = graph.shape[0]
@@ -60,15 +74,28 @@ def _separate(level: _Level, runs: int, turn: float = 0.0) -> tuple[Ints, Floats
         sides, scores = zip(*(_separate(level, 1, run / runs) for run in range(runs)), strict=True)
         best = np.argmin(scores, axis=0)[segment_of(level.part_start)]
         return np.choose(best, sides), np.min(scores, axis=0)
-    coarser, into = _contract(level, _match(level, turn))
+    _match(level, turn, mate := np.arange(len(level.sizes)))
+    coarser, into = _contract(level, mate)
     coarsest = len(coarser.sizes) >= 0.95 * len(level.sizes)
     side = np.zeros_like(level.sizes) if coarsest else _separate(coarser, runs, turn)[0][into]
-    return side, _cut_parts(level, side, coarsest)
+    n, scores = len(side), np.full(len(level.part_start) - 1, np.inf)
+    heap = np.empty(1 + n + level.starts[n], np.int64)  # A pass offers once by each vertex and edge.
+    room = _Room(*(np.empty(size, np.int32) for size in (3, n, 2 * n)), heap)
+    _cut_parts(level, side, coarsest, np.empty_like(side), room, scores)
+    return side, scores
 
 
 @inner
 def _zeros(n: int) -> Ints:
-    return np.zeros(n, np.int32)
+    return np.zeros(np.int64(n), np.int32)
+
+
+@lean
+def _size(sizes: Ints, low: int, high: int) -> int:
+    total = 0
+    for vertex in range(low, high):
+        total += sizes[vertex]
+    return total
 
 
 @kernel
@@ -110,19 +137,18 @@ def _parts_left(level: _Level, side: Ints) -> tuple[_Level, Ints, Ints]:
     return left, kept[:n_kept], leaves[:n_leaves]
 
 
-@kernel
-def _match(level: _Level, turn: float) -> Ints:
-    """Return each vertex's mate: the free neighbour most strongly tied to it, or else itself.
+@lean_kernel
+def _match(level: _Level, turn: float, mate: Ints) -> None:
+    """Change each vertex's mate from itself to the free neighbour most strongly tied to it.
 
     The first to choose lies `turn` of the way through its part.
     """
     part_start, sizes, starts, neighbours, strengths = level
-    mate = np.arange(len(sizes))
     for part in range(len(part_start) - 1):
         low, high = part_start[part], part_start[part + 1]
         if high - low <= _COARSEST:
             continue
-        mean = sizes[low:high].sum() // (high - low)
+        mean = _size(sizes, low, high) // (high - low)
         first = low + int(turn * (high - low))
         for small in (True, False):  # The small choose first, which keeps the sizes even.
             for at in range(first, first + high - low):
@@ -135,7 +161,6 @@ def _match(level: _Level, turn: float) -> Ints:
                     if mate[other] == other and strengths[entry] > strongest * sizes[other]:
                         best, strongest = other, strengths[entry] / sizes[other]
                 mate[vertex], mate[best] = best, vertex
-    return mate
 
 
 @kernel
@@ -166,34 +191,33 @@ def _contract(level: _Level, mate: Ints) -> tuple[_Level, Ints]:
     return new, into
 
 
-@kernel
-def _cut_parts(level: _Level, side: Ints, afresh: bool) -> Floats:
+@lean_kernel
+def _cut_parts(
+    level: _Level, side: Ints, afresh: bool, trial: Ints, room: _Room, scores: Floats
+) -> None:
     """Refine each part's cut in `side`; or if `afresh`, keep the best of a few new ones.
 
-    Returns each part's `_score`.
+    Lowers each of `scores` to its part's `_score`.
     """
-    n = len(side)
-    scores = np.full(len(level.part_start) - 1, np.inf)
-    trial, costs, log = _zeros(n), _zeros(n), _zeros(2 * n)
-    for part in range(len(level.part_start) - 1):
+    for part in range(len(scores)):
         low, high = level.part_start[part], level.part_start[part + 1]
         if not afresh:
-            scores[part] = _refine(level, low, high, side, costs, log)
+            scores[part] = _refine(level, low, high, side, room)
             continue
-        size = level.sizes[low:high].sum()
+        size = _size(level.sizes, low, high)
         tries = min(1 + size // _STATES_FOR_TRY, _MOST_TRIES)
         for attempt in range(tries):
-            trial[low:high].fill(1)
-            _grow(level, high - 1 - attempt * (high - low) // tries, size // 2, trial, log)
-            score = _refine(level, low, high, trial, costs, log)
+            for vertex in range(low, high):
+                trial[vertex] = 1
+            _grow(level, high - 1 - attempt * (high - low) // tries, size // 2, trial, room.log)
+            score = _refine(level, low, high, trial, room)
             if score < scores[part]:
                 scores[part] = score
                 for vertex in range(low, high):
                     side[vertex] = trial[vertex]
-    return scores
 
 
-@inner
+@lean_inner
 def _grow(level: _Level, root: int, room: int, side: Ints, queue: Ints) -> None:
     """Spread side 0 breadth first from `root` into side 1. Its frontier is the separator."""
     queue[0], side[root] = root, _SEPARATOR
@@ -208,38 +232,38 @@ def _grow(level: _Level, root: int, room: int, side: Ints, queue: Ints) -> None:
                 end += 1
 
 
-@inner
-def _refine(level: _Level, low: int, high: int, side: Ints, costs: Ints, log: Ints) -> float:
+@lean_inner
+def _refine(level: _Level, low: int, high: int, side: Ints, room: _Room) -> float:
     """Push a part's separator each way in turn, until neither helps, and return its score."""
-    mass = _zeros(3)
+    mass = room.mass
+    mass[0] = mass[1] = mass[_SEPARATOR] = 0
     for vertex in range(low, high):
         mass[side[vertex]] += level.sizes[vertex]
     near, failures = int(mass[1] < mass[0]), 0
     while failures < 2:
-        failures = 0 if _push(level, low, high, near, side, mass, costs, log) else failures + 1
+        failures = 0 if _push(level, low, high, near, side, room) else failures + 1
         near = 1 - near
     return _score(mass)
 
 
-@inner
-def _push(
-    level: _Level, low: int, high: int, near: int, side: Ints, mass: Ints, costs: Ints, log: Ints
-) -> bool:
+@lean_inner
+def _push(level: _Level, low: int, high: int, near: int, side: Ints, room: _Room) -> bool:
     """Make one Fiduccia-Mattheyses pass, and return whether it found a better cut.
 
     A vertex of the separator that joins the `near` side draws in its neighbours from the far one,
     and its cost is how much that adds to the separator. The cheapest goes each time, even uphill,
-    and all that follows the best cut is undone. `mass` is the size of each side and of the cut.
+    and all that follows the best cut is undone.
     """
     _, sizes, starts, neighbours, _ = level
-    far, heap = 1 - near, [0][:0]
+    mass, costs, log, heap = room
+    far, heap[0] = 1 - near, 0
     for vertex in range(low, high):
         if side[vertex] == _SEPARATOR:
             _offer(heap, costs, vertex, _cost(level, side, vertex, far))
     most, least = _LARGEST_SIDE * (mass[0] + mass[1] + mass[2]), _score(mass)
-    patience, n_idle, n_moves, n_kept = min(3 * len(heap), _PATIENCE), 0, 0, 0
-    while len(heap) and n_idle <= patience:
-        vertex = heappop(heap) % 2**_VERTEX_BITS
+    patience, n_idle, n_moves, n_kept = min(3 * heap[0], _PATIENCE), 0, 0, 0
+    while heap[0] and n_idle <= patience:
+        vertex = _take_cheapest(heap)
         if side[vertex] != _SEPARATOR:  # Costs only fall, so its latest offer came first.
             continue
         if mass[near] + sizes[vertex] > most:
@@ -272,10 +296,28 @@ def _cost(level: _Level, side: Ints, vertex: int, far: int) -> int:
     return cost
 
 
-@inline
-def _offer(heap: list[int], costs: Ints, vertex: int, cost: int) -> None:
-    costs[vertex] = cost
-    heappush(heap, cost * 2**_VERTEX_BITS + vertex)
+@lean_inner
+def _offer(heap: Ints, costs: Ints, vertex: int, cost: int) -> None:
+    costs[vertex], key = cost, (cost << _VERTEX_BITS) + vertex
+    at = heap[0] = heap[0] + 1
+    while at > 1 and heap[at >> 1] > key:
+        heap[at], at = heap[at >> 1], at >> 1
+    heap[at] = key
+
+
+@lean
+def _take_cheapest(heap: Ints) -> int:
+    """Remove the cheapest offer, and return its vertex."""
+    cheapest, last, at = heap[1], heap[heap[0]], 1
+    heap[0] -= 1
+    while 2 * at <= heap[0]:
+        child = 2 * at
+        child += heap[child + 1] < heap[child]  # Just past the end lies `last`, which is harmless.
+        if last <= heap[child]:
+            break
+        heap[at], at = heap[child], child
+    heap[at] = last
+    return int(cheapest & (1 << _VERTEX_BITS) - 1)
 
 
 @lean

@@ -14,7 +14,7 @@ import numpy as np
 from ulterior.core.arrays import members, offsets_of
 from ulterior.core.native.extended import Numbers, as_float, over, plus, times
 from ulterior.core.native.intrinsics import window
-from ulterior.core.native.jit import inner, kernel
+from ulterior.core.native.jit import kernel, lean_inner
 from ulterior.core.progress import report
 from ulterior.core.threads import map_threads
 from ulterior.core.types import Bools, Floats, Ints
@@ -161,27 +161,28 @@ def _walk(
     return np.array(start), np.array(taken)
 
 
-@inner
+@lean_inner
 def _forward(tree: Tree, factors: Numbers, column: _Column, goal: int, supernode: int) -> None:
     """Forget the last goal, and solve up the tree from this one."""
     totals, top = column.totals, supernode
     for other in range(len(column.known)):
         if column.known[other]:
             column.known[other] = False
-            totals[tree.state_start[other] : tree.state_start[other + 1]].fill(0)
+            for state in range(tree.state_start[other], tree.state_start[other + 1]):
+                totals[state] = 0
     totals[goal] = 1
     while top >= 0:
         entries, boundary = factors_of(tree, factors, top)[2], tree.boundary_start[top]
         for i in range(entries.shape[0]):
             own = totals[tree.state_start[top] + i]
             for j in range(entries.shape[1]):
-                state = tree.boundary[boundary + j]
-                totals[state] = plus(totals[state], times(own, entries[i, j]))
+                later = tree.boundary[boundary + j]
+                totals[later] = plus(totals[later], times(own, entries[i, j]))
         top = tree.parent[top]
     _backward(tree, factors, column, supernode)
 
 
-@inner
+@lean_inner
 def _backward(tree: Tree, factors: Numbers, column: _Column, supernode: int) -> None:
     """Work out the totals of a supernode, after those of any ancestors that are not yet known."""
     totals, n_pending = column.totals, 0

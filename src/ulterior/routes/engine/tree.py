@@ -173,19 +173,19 @@ def _find_supernodes(starts: Ints, neighbours: Ints) -> tuple[Ints, Ints, Ints]:
 
     # A state is the top of its supernode until that is merged into its parent's.
     width, n_supernodes_below = np.full(n, 1), np.full(n, 0)
+    n_supernodes = n
     for state in range(n):
         above = parent[state]
         if above >= 0 and width[state] + width[above] <= WIDEST_SUPERNODE:
             zeros = width[state] * (width[above] + n_later[above] - n_later[state])
             if zeros <= _FREE_ZEROS + _SHARE_OF_ZEROS * width[above] * n_later[state]:
                 width[above] += width[state]
-                width[state] = 0
+                width[state], n_supernodes = 0, n_supernodes - 1
         n_supernodes_below[state] += width[state] > 0
         if above >= 0:
             n_supernodes_below[above] += n_supernodes_below[state]
 
     # Number them in postorder: each subtree takes a range that its root ends.
-    n_supernodes = np.count_nonzero(width)
     supernode_of = np.full(n, 0)
     parents, n_boundary = np.full(n_supernodes, 0), np.full(n_supernodes, 0)
     unused = np.full(n_supernodes + 1, n_supernodes)  # Each range's end; the last is the roots'.
