@@ -3,7 +3,6 @@
 JAX compiles for every new shape, so the tests share a few models that are awkward in many ways.
 """
 
-import gc
 import weakref
 
 import numpy as np
@@ -28,8 +27,8 @@ def close(actual, expected, tolerance=1e-9):
 
 @pytest.fixture(autouse=True)
 def stand_in(monkeypatch):
-    """The CPU stands in for a GPU, and small models are split into groups as large ones are."""
-    monkeypatch.setattr(runtime, "PLATFORM", "cpu")
+    """The CPU stands in for a missing GPU. Small models are split into groups as large ones are."""
+    monkeypatch.setattr(runtime, "PLATFORM", jax.default_backend())
     monkeypatch.setattr("ulterior.plan.soft.device.layout.LEAST_SAVING", 200)
     before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", True)  # It halves the compiling.
@@ -177,7 +176,6 @@ def test_a_fit_frees_the_gpu_and_its_file_needs_none(plain, monkeypatch, tmp_pat
 
     monkeypatch.setattr("ulterior.imitate.maxent.on_device.sweeps_for", watched)
     fit = ul.maxent_irl(*plain, device="gpu")
-    gc.collect()
     assert not made
     assert jax.numpy.ones(1).dtype == np.float32  # The user's own JAX is as it was.
     fit.save(tmp_path / "fit.ul")
@@ -238,7 +236,7 @@ def test_too_little_memory_gets_one_line(plain, monkeypatch):
             runtime.require_room(3e9, "It")
     with pytest.raises(ul.TooLargeError, match=r"^The GPU ran out of memory"), runtime.on_gpu():
         jax.numpy.zeros(10**15).block_until_ready()
-    monkeypatch.setattr(runtime, "free_memory", lambda: 1000)
+    monkeypatch.setattr(runtime, "free_room", lambda: 1000)
     for mdp in plain[0], hubs(discount=0.9)[0]:
         with pytest.raises(ul.TooLargeError, match="GB on the GPU"):
             ul.soft_value_iteration(mdp, device="gpu")

@@ -74,7 +74,7 @@ def sweeps_for(mdp: MDP, device: Device = "cpu") -> Sweeps:
         from ulterior.plan.soft.device.finite import DeviceFiniteSweeps
         from ulterior.plan.soft.device.stationary import DeviceStationarySweeps
 
-        return DeviceFiniteSweeps(mdp) if mdp.horizon else DeviceStationarySweeps(mdp)
+        return DeviceFiniteSweeps(mdp, mdp.horizon) if mdp.horizon else DeviceStationarySweeps(mdp)
     if mdp.horizon is not None:
         return FiniteSweeps(mdp, mdp.horizon)
     return StationarySweeps(mdp) if mdp.discount else MyopicSweeps(mdp)

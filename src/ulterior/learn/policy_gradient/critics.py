@@ -14,7 +14,7 @@ from ulterior.core.archive.file import Saveable
 from ulterior.core.types import Floats
 from ulterior.learn.adam import Adam
 from ulterior.learn.episodes import Episodes
-from ulterior.model.policies.approximators import MLP, forward, layers_of, require_jax
+from ulterior.model.policies.approximators import MLP, compiled, forward, layers_of, require_jax
 from ulterior.model.policies.encoding import Encoder
 
 _N_FREQUENCIES = 128
@@ -204,4 +204,4 @@ def _compiled_descent(sizes: tuple[int, ...]) -> Any:
         moved = parameters + (_LEARNING_RATE * change).astype(parameters.dtype)
         return (moved, adam.mean, adam.square, adam.count), None
 
-    return jax.jit(lambda state, *minibatches: jax.lax.scan(step, state, minibatches)[0])
+    return compiled(lambda state, *minibatches: jax.lax.scan(step, state, minibatches)[0])

@@ -166,7 +166,7 @@ def _jax_products(sizes: tuple[int, ...]) -> tuple[Any, Any]:
     def vjp(parameters: Any, features: Any, weights: Any) -> Any:
         return jax.vjp(partial(outputs, features), parameters)[1](weights)[0]
 
-    return jax.jit(jvp), jax.jit(vjp)
+    return compiled(jvp), compiled(vjp)
 
 
 def _blocks(rows: Floats) -> Any:
@@ -185,6 +185,21 @@ def rescaled(function: Linear | MLP, parameters: Floats, shift: Floats, scale: F
         biases += shift @ weights[: len(shift)]
         weights[: len(shift)] *= scale[:, None]
     return changed
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile it for the CPU. JAX would take any GPU unasked, and round more coarsely there."""
+    jax = require_jax()
+    jitted, place = (
+        jax.jit(function),
+        "cpu" if "cpu" in (jax.config.jax_platforms or "cpu") else None,
+    )
+
+    def run(*arguments: Any) -> Any:
+        with jax.default_device(place):
+            return jitted(*arguments)
+
+    return run
 
 
 def has_jax() -> bool:

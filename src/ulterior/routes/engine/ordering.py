@@ -79,7 +79,9 @@ def _separate(level: _Level, runs: int, turn: float = 0.0) -> tuple[Ints, Floats
     coarsest = len(coarser.sizes) >= 0.95 * len(level.sizes)
     side = np.zeros_like(level.sizes) if coarsest else _separate(coarser, runs, turn)[0][into]
     n, scores = len(side), np.full(len(level.part_start) - 1, np.inf)
-    heap = np.empty(1 + n + level.starts[n], np.int64)  # A pass offers once by each vertex and edge.
+    heap = np.empty(
+        1 + n + level.starts[n], np.int64
+    )  # A pass offers once by each vertex and edge.
     room = _Room(*(np.empty(size, np.int32) for size in (3, n, 2 * n)), heap)
     _cut_parts(level, side, coarsest, np.empty_like(side), room, scores)
     return side, scores

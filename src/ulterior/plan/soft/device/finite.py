@@ -59,13 +59,18 @@ class DeviceFiniteSweeps(DeviceSweeps):
     """Holds one segment of steps at a time, and recomputes another from a checkpoint at its end."""
 
     @on_gpu()
-    def __init__(self, mdp: MDP, horizon: int | None = None) -> None:
+    def __init__(self, mdp: MDP, horizon: int) -> None:
         super().__init__(mdp)
-        self._segments = _planned(mdp, horizon or mdp.horizon or 1)
+        self._segments = _planned(mdp, horizon)
         self._values_after = {len(self._segments) - 1: put(mdp.values_at_end)}
         self._masses_before = {0: jnp.zeros(mdp.n_states)}
         self._held: _Held | None = None
         self._sources: Cells | None = None
+
+    def shortened(self, horizon: int) -> "DeviceFiniteSweeps":
+        shorter = DeviceFiniteSweeps(self.mdp.replace(horizon=horizon), horizon)
+        shorter.layout = self.layout
+        return shorter
 
     def _solve_for(self, rewards: Array, places: Places) -> Array | None:
         self._rewards, self._sources = rewards, None
