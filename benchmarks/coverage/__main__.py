@@ -12,6 +12,7 @@ from benchmarks.coverage import (
     counterfactuals,
     panels,
     populations,
+    richer_routes,
     sightings,
     steps,
     trips,
@@ -42,7 +43,8 @@ def judged(name, values):
 
 
 def main(samples=400, *words):
-    for part in (steps, constant, panels, trips, counterfactuals, populations, sightings, acting):
+    routes = trips, richer_routes, sightings
+    for part in (steps, constant, panels, *routes, counterfactuals, populations, acting):
         for setting, trial in part.TRIALS.items():
             title = f"{part.__name__.rpartition('.')[2]}: {setting}"
             if all(word in title for word in words):

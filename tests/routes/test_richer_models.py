@@ -214,7 +214,7 @@ def test_long_trips_do_not_underflow_and_a_free_loop_is_named():
         nested.pairs["expected_utility"], plain.pairs["expected_utility"], atol=1e-9
     )
     for weights in {"length": 0.5}, {"length": -0.1}:
-        with pytest.raises(ul.UnboundedError, match="diverges.*loop of link"):
+        with pytest.raises(ul.UnboundedError, match=r"diverges.*loop of link"):
             RouteModel.of(network, weights | {"exits [nest]": 0.0}).flows(0, 3)
     with pytest.raises(ul.UnboundedError, match="at its reference weights"):
         RouteModel.of(

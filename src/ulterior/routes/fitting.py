@@ -33,9 +33,11 @@ from ulterior.routes.samples import TripSample
 from ulterior.routes.shards import StoredTrips, Tally, fingerprint, fingerprints_match, sharded
 from ulterior.routes.trips import Ends, Trips, reads_sampling_weights
 from ulterior.routes.varied.likelihood import likelihood_of, named_design
+from ulterior.routes.varied.reference import FirstStage
 
 # Sizes beyond which a job takes more than some seconds.
 _MOST_LINKS_TO_SOLVE, _MOST_LINKS_TO_REFIT, _MOST_TRIPS_TO_REFIT = 300_000, 50_000, 100_000
+_MOST_SOLVED_APART, _PASSES_IN_A_CHECK = 3e7, 30
 _MOST_SEARCHED = 3e7  # Accuracy takes a search of the network for each destination.
 
 
@@ -87,6 +89,10 @@ class RouteFit(LinearFit):
     @property
     def needed_columns(self) -> tuple[str, ...]:
         return tuple(self.model.own_columns(self.kept_trips.columns if self.kept_trips else ()))
+
+    @property
+    def unrewarded(self) -> tuple[str, ...]:
+        return self.names[len(self.model.features.rewarded) :]
 
     def sample_of(self, data: Any = None, by: str | None = None) -> TripSample:
         if not isinstance(data, Trips | None):
@@ -144,11 +150,13 @@ class RouteFit(LinearFit):
         """
         trips = self.trips if trips is None else self.model.own(trips)
         specification = replace(self.specification, **changes)
-        alike = specification.features == self.model.features
+        alike = specification.features == self.specification.features
         return specification.fit(trips, self.model.weights if alike else None)
 
     def resampled(self, sample: Sample, counts: Floats) -> Self:
         """The sample's likelihood is used again, as it has planned the network's elimination."""
+        if self.specification.features != self.model.features:  # Part of them was fitted too.
+            return super().resampled(sample, counts)
         trips, chosen = sample.repeated(counts), replace(self.specification, errors="none")
         start = sample.conditioning.inward(self.model.weights)
         found = chosen.estimate(sample.objective(trips.weights), start)
@@ -171,7 +179,8 @@ class RouteFit(LinearFit):
         return Uses("link", links, observed, expected)
 
     def feature_counts(self, sample: Any) -> tuple[Floats, Floats]:
-        whole, named = self.specification.likelihood(sample.trips), slice(len(self.names))
+        whole = likelihood_of(sample.trips, self.model.features, self.model.ends)
+        named = slice(len(self.names))
         return (whole.counts @ whole.earned)[named], whole.expected(self.model.weights)[named]
 
     def counterfactual(  # type: ignore[override]
@@ -221,6 +230,10 @@ class RouteFit(LinearFit):
                 raise unseen.refusal(self)
 
     def is_quick(self, job: Literal["solve", "refit"]) -> bool:
+        if self.model.features.varies:  # It may take a solve of the network for each trip.
+            most = _MOST_SOLVED_APART if job == "solve" else _MOST_SOLVED_APART / _PASSES_IN_A_CHECK
+            if len(self.network.links) * self.n_trips > most:
+                return False
         if (n_links := len(self.network.links)) > _MOST_LINKS_TO_REFIT or job == "solve":
             return job == "solve" and n_links <= _MOST_LINKS_TO_SOLVE
         few = self.n_trips <= _MOST_TRIPS_TO_REFIT and not self.model.features.offsets
@@ -232,7 +245,9 @@ class RouteFit(LinearFit):
         return super().likelihood_fault()
 
     def title(self) -> str:
-        return "Route choice by maximum entropy (recursive logit)"
+        return (
+            f"Route choice by maximum entropy ({'nested ' * bool(self.unrewarded)}recursive logit)"
+        )
 
     def facts(self) -> dict[str, str]:
         ends = self.model.ends
@@ -245,6 +260,9 @@ class RouteFit(LinearFit):
             "Each trip": f"from a {ends.origin} to a {ends.destination}"
             + ", ending on first arrival" * ends.first_arrival,
         }
+        if (reference := self.model.features.reference) is not None:
+            at = zip(reference.names, self.model.features.reference_weights, strict=True)
+            facts["Link size at"] = ", ".join(f"{name}={number(weight, 4)}" for name, weight in at)
         if kind := self.model.features.offsets:
             count = counted(len(self.model.weights) - len(self.names), kind)
             facts["Offsets"] = f"{count}, with a penalty of {number(self.specification.penalty)}"
@@ -269,6 +287,10 @@ class RouteFit(LinearFit):
 
     def as_json(self) -> dict[str, Any]:
         more: dict[str, Any] = {"n_trips": self.n_trips, "n_dropped": self.n_dropped}
+        if (reference := self.model.features.reference) is not None:
+            more["link_size_at"] = dict(
+                zip(reference.names, self.model.features.reference_weights, strict=True)
+            )
         if self.model.features.offsets:
             more["penalty"] = self.specification.penalty
         return super().as_json() | more
@@ -297,12 +319,22 @@ class Specification(FitSpecification):
         ray: RayAddress = None,
     ) -> RouteFit:
         """Fit `trips`, starting from `guess` (weights, then any offsets) if that is feasible."""
-        if guess is None or self.features.lacks_reference:
-            anchored, simpler = self.from_simpler(trips, ray)
-            guess = simpler if guess is None else guess
-            if anchored != self:
-                return anchored.fit(trips, guess, checkpoint=checkpoint, ray=ray)
-        chosen = replace(self, errors=self.error_kind(not trips.sampled))
+        if guess is not None and not self.features.lacks_reference:
+            return self._fit(trips, guess, checkpoint, ray)
+        anchored, simpler, first = self.from_simpler(trips, ray)
+        found = anchored._fit(trips, simpler if guess is None else guess, checkpoint, ray, first)
+        # A refit finds its own reference weights, if these were found.
+        return replace(found, specification=self)
+
+    def _fit(
+        self,
+        trips: Trips | StoredTrips,
+        guess: Floats | None,
+        checkpoint: FilePath | None,
+        ray: RayAddress,
+        first: FirstStage | None = None,
+    ) -> RouteFit:
+        chosen = replace(self, errors=self.error_kind(not (trips.sampled or first)))
         sampled, cluster = trips.sampled and chosen.errors == "robust", self.cluster
         usable = self.is_free(self.features.names)
         conditioning = Conditioning.of(self.design(trips.network, trips), usable)
@@ -310,6 +342,8 @@ class Specification(FitSpecification):
         guess = None if guess is None else conditioning.inward(guess)
         kept: Any = {"sampled": sampled, "cluster": cluster, "columns": self.features.variables}
         with sharded(trips, likelihood, self.ends, ray, **kept) as whole:
+            if first is not None and chosen.errors == "robust":
+                whole.first_stage = replace(first, conditioning=conditioning)
             start = whole.start(partial(self.start, guess=guess))
             found = conditioning.restored(chosen.estimate(whole, start, checkpoint))
             stored = None if isinstance(trips, Trips) else whole.fingerprint()
@@ -324,23 +358,30 @@ class Specification(FitSpecification):
             self.features, self.ends, network, trips if isinstance(trips, Trips) else None
         )
 
-    def from_simpler(self, trips: Any, ray: RayAddress = None) -> tuple[Self, Floats | None]:
-        """Fit without link size or nests, which is quick. Return this specification, with that fit
-        as link size's reference if it had none; and named weights to start from."""
+    def from_simpler(
+        self, trips: Any, ray: RayAddress = None
+    ) -> tuple[Self, Floats | None, FirstStage | None]:
+        """Fit without link size or nests, which is quick.
+
+        Returns:
+            This specification, with that fit as link size's reference if it had none; named weights
+            to start from; and in that case, how well the reference is known.
+        """
         features, simple = self.features, self.features.simplified()
-        if features.lacks_reference:
+        if is_reference := features.lacks_reference:
             simple.with_some_feature()
         if len(simple.terms) in (0, len(features.terms)):
-            return self, None
+            return self, None, None
         fixed = {name: value for name, value in self.fixed.items() if name in simple.names}
-        rough = replace(
-            self, features=simple, fixed=fixed, errors="none", max_iterations=MAX_ITERATIONS
-        )
-        guess, weights = np.zeros(len(features.terms)), rough.fit(trips, ray=ray).weights
-        guess[np.isin(features.names, simple.names)] = weights
-        if features.lacks_reference:
-            features = features.with_reference(simple, weights)
-        return replace(self, features=features), guess
+        how: Any = {"errors": "hessian", "cluster": None, "max_iterations": MAX_ITERATIONS}
+        found = replace(self, features=simple, fixed=fixed, **how).fit(trips, ray=ray)
+        guess, first = np.zeros(len(features.terms)), None
+        guess[np.isin(features.names, simple.names)] = found.weights
+        if is_reference:
+            features = features.with_reference(simple, found.weights)
+            if found.covariance is not None and (axes := found.error_axes()).size:
+                first = FirstStage(features, self.ends, axes, found.n_observations)
+        return replace(self, features=features), guess, first
 
     def stand_ins(self, network: Network) -> tuple[str, ...]:
         """Return the fitted features that the offsets could stand in for."""
@@ -350,6 +391,7 @@ class Specification(FitSpecification):
         is_apart = np.zeros(len(names), np.bool_)
         if kind == "link" and turns is not None:
             is_apart = abs(turns).sum(axis=0)[: len(names)] > 0
+        is_apart |= self.features.differs | ~np.isin(names, self.features.rewarded)
         return tuple(np.array(names)[~is_apart & self.is_fitted(names)].tolist())
 
     def start(self, likelihood: RouteLikelihood, guess: Floats | None = None) -> Floats:

@@ -19,6 +19,7 @@ from ulterior.model.labels import label_key
 from ulterior.routes.likelihood import RouteLikelihood
 from ulterior.routes.network import Network, Place
 from ulterior.routes.trips import Ends, Trips
+from ulterior.routes.varied.reference import FirstStage
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDING = 1e-11
@@ -97,6 +98,7 @@ class _Shard:
         self.clusters = None if cluster is None else self.trips.groups(cluster)
         self.likelihood = likelihood(self.trips)
         self._point: Point | None = None
+        self._pulls: Floats | float = 0.0
 
     def evaluate(self, weights: Floats) -> tuple[float, Floats, float, int] | None:
         """A point cannot leave its worker, so the last is kept for the questions that follow."""
@@ -109,10 +111,21 @@ class _Shard:
         self.evaluate(weights)
         return getattr(self._point, question)()
 
+    def slopes(self, weights: Floats, first: FirstStage) -> Floats:
+        self.evaluate(weights)
+        assert self._point is not None
+        return first.slopes(self.trips, self._point)
+
+    def allow_for(self, first: FirstStage, slopes: Floats) -> None:
+        self._pulls = first.pulls(self.trips, slopes)
+
+    def gradients(self, weights: Floats) -> Floats:
+        return np.asarray(self.ask(weights, "scores").rows + self._pulls)
+
     def roots(self, weights: Floats, sampled: bool) -> tuple[Floats, float]:
         """Return a few rows with the outer product of the trips' gradients, and how many trips."""
         counts = self.trips.weights
-        rows = self.ask(weights, "scores").rows * (counts if sampled else np.sqrt(counts))[:, None]
+        rows = self.gradients(weights) * (counts if sampled else np.sqrt(counts))[:, None]
         n_trips = np.sum(counts > 0 if sampled else counts)
         return np.asarray(np.linalg.qr(rows, mode="r")), float(n_trips)
 
@@ -120,13 +133,15 @@ class _Shard:
         """Return the label and the gradient of each cluster that has any weight."""
         assert self.clusters is not None
         (codes, labels), counts = self.clusters, self.trips.weights
-        sums = sums_by(codes, self.ask(weights, "scores").rows * counts[:, None])
+        sums = sums_by(codes, self.gradients(weights) * counts[:, None])
         used = sums_by(codes, counts) > 0
         return labels.values[used], sums[used]
 
 
 class ShardedLikelihood:
     """An `Objective`. Only weights go to the shards, and only sums come back."""
+
+    first_stage: FirstStage | None = None
 
     def __init__(
         self, shards: PlacedParts[_Shard], ends: Ends, sampled: bool, cluster: str | None
@@ -163,6 +178,9 @@ class ShardedLikelihood:
 
     def _scores(self, weights: Floats) -> Scores:
         """Return the gradient of each cluster, or else rows that stand for those of the trips."""
+        if (first := self.first_stage) is not None:
+            slopes = np.sum(self._shards.each(_Shard.slopes, weights, first), axis=0)
+            self._shards.each(_Shard.allow_for, first, slopes)
         if self._cluster is not None:
             labels, parts = zip(*self._shards.each(_Shard.by_cluster, weights), strict=True)
             keys = [label_key(label) for some in labels for label in some.tolist()]

@@ -162,6 +162,11 @@ class VariedLikelihood(RouteLikelihood):
             curvature_cost=1 + len(weights) / 8,
         )
 
+    def expected(self, weights: Floats) -> Floats:
+        """In the nested model, these are not what the gradient sets against the observed totals."""
+        factors = self.journeys.of_trips(self.travel.values(own := self._own(weights)))[1]
+        return self._inward(self.travel.load(own, self.counts * factors).totals)
+
     def expanded(self, weights: Floats, spreads: Floats) -> Expansion | None:
         """Iterated values are too coarse for third differences."""
         return (
@@ -172,7 +177,10 @@ class VariedLikelihood(RouteLikelihood):
         found = self.travel.observed(self._own(weights), counts, self.walks, self._tolls)
         if counts is None:
             return found
-        return found._replace(totals=self.conditioning.features(found.totals[None])[0, self.free])
+        return found._replace(totals=self._inward(found.totals))
+
+    def _inward(self, totals: Floats) -> Floats:
+        return np.asarray(self.conditioning.features(totals[None])[0, self.free])
 
     def _conditioned(self, weights: Floats) -> Floats:
         whole = self.held.copy()
