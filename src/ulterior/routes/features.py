@@ -271,13 +271,13 @@ def link_numbers(network: Network, name: str) -> Floats:
     return parse(quoted(name)).numbers(network_rows(network, False))
 
 
-def attribute_name(network: Network, name: str) -> str:
+def attribute_name(network: Network, name: str, others: Sequence[str] = ()) -> str:
     """Return how the network spells `name`. A user's column wins over a built-in feature."""
     matches = _matches(network, name)
     if len(matches) > 1:
         raise InputError(f"{len(matches)} columns are called {name!r}; rename all but one.")
     if not matches:
-        hint = suggestion(name, [*_own_names(network), *BUILT_IN, *_variable_names(network, ())])
+        hint = suggestion(name, [*_own_names(network), *BUILT_IN, *others])
         raise InputError(
             f"There is no attribute {name!r}.{hint} {_choices(network)} A feature may also use "
             f"{LINK_SIZE}, or a column of the trips (name it in groups= in Python)."
@@ -320,7 +320,7 @@ def _factors(network: Network, text: str, others: Sequence[str]) -> list[Factor]
         ):
             name = quoted(variables[0])
         elif _matches(network, name) or _WORDS.fullmatch(name):
-            name = quoted(attribute_name(network, name.strip()))
+            name = quoted(attribute_name(network, name.strip(), others))
         elif parse(name).kind in ("or", "and", "comparison", "sum") or parse(name).value == "not":
             return [(text, None)]
         if category and not "=".join(category).strip():
@@ -350,9 +350,8 @@ def _example_rows(
 ) -> Rows:
     """Return rows on which these names take all their values, to find their categories."""
     variables = {name: each for name in names for each in _variables(network, [name], others)}
-    own = network_rows(
-        network, _of_turns(network, [name for name in names if name not in variables])
-    )
+    theirs = [attribute_name(network, name, others) for name in names if name not in variables]
+    own = network_rows(network, _of_turns(network, theirs))
     if not variables:
         return own
     paired, people = (

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from scipy.special import logsumexp
 
 from ulterior.core.arrays import grouped, members, segment_of, sums_by
 from ulterior.core.errors import InputError, UnboundedError
@@ -85,8 +86,9 @@ class VariedTravel(Travel):
         self._at_fault: Ints = np.zeros(1, np.int64)
 
     def rewards(self, weights: Floats, extra: Floats | float = 0.0) -> Floats:
-        """Return those of one journey: the last whose sum diverged, if any did."""
-        return self._shared_rewards(self._at_fault, weights, extra)
+        """Return those of one journey: the last whose sum seemed to diverge, if any did."""
+        each = self._rewards(self._at_fault, weights, self.base + extra)[:-WIDTH]
+        return each[:, logsumexp(each, axis=0).argmax()]
 
     def values(self, weights: Floats, extra: Floats | float = 0.0) -> Floats:
         return self._pass(partial(self._solve, weights, None, extra)).values
@@ -119,7 +121,7 @@ class VariedTravel(Travel):
                 try:
                     found: Any = solve(batch)
                 except DivergenceError:
-                    self._at_fault = self.leaders[batch][:1]
+                    self._at_fault = self.leaders[batch]
                     raise
                 values[self.batches[batch]] = found.values
                 flows, totals = flows + found.flows, totals + found.totals
@@ -252,7 +254,7 @@ class IteratedTravel(VariedTravel):
         """A part's rewards are the logs of its choice probabilities, all but that of stopping."""
         n_arcs = len(self.journeys.arc_links)
         for batch, which in enumerate(self.batches):
-            self._at_fault = self.leaders[batch][:1]
+            self._at_fault = self.leaders[batch]
             solution = self._solution(self.leaders[batch], weights, extra)
             for column in np.unique(self.column[which]).tolist():
                 own = which[self.column[which] == column]
@@ -306,7 +308,7 @@ class IteratedTravel(VariedTravel):
             solution = self._solution(leaders, weights, 0.0, keep=False)
             flows = solution.flows(journeys.starts[leaders], columns, np.ones(WIDTH))[:-WIDTH]
         except DivergenceError:
-            self._at_fault = leaders[:1]
+            self._at_fault = leaders
             why = divergence(journeys, self.rewards(weights))
             raise UnboundedError(
                 f"Link size cannot be found at its reference weights. {why}"
