@@ -95,6 +95,9 @@ def of_trips():
     yield from (fit := ul.routes.fit(traces, "length_km"), fit.traces)
     yield traces
     yield model.flows(city.links.values[:2], city.links.values[10:12])
+    demand = ul.routes.Demand(("node", "node"), np.array([0, 2]), np.array([8, 6]), np.ones(2))
+    asked = {"congested": "length_km", "capacity": "2", "turns": True, "skims": True}
+    yield ul.routes.assign(city, demand, weights={"length_km": -15.0}, **asked)
 
 
 def of_policies():

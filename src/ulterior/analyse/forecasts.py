@@ -147,6 +147,7 @@ class Forecast:
         """Return the population's outcome. Any "welfare" follows the value."""
         sums: Amounts = {}
         welfare = 0.0
+        world.settle(Member(changed(own), share) for own, share in self.members(at))
         for done, (parameters, share) in enumerate(self.members(at), 1):
             amounts = world.amounts(Member(changed(parameters), share))
             sums = {name: sums[name] + amounts[name] for name in sums} if sums else amounts
@@ -225,7 +226,9 @@ class Forecast:
         said = [
             f"The intervals allow for error in {self.worlds.uncertain}, not in the model's form."
         ]
-        if not self.has_errors:
+        if fit.is_fixed.all() and not self.worlds.nudged:
+            said = ["The weights were given, so there are no intervals."] * (not self.has_errors)
+        elif not self.has_errors:
             said = [
                 f"Intervals need a covariance, of at most {MOST_WEIGHTS_FOR_INTERVALS} weights."
             ]

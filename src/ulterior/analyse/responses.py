@@ -32,10 +32,12 @@ from ulterior.estimate.outcomes import Outcome, Over
 from ulterior.estimate.samples import UnansweredError
 from ulterior.model.expressions import quoted
 from ulterior.model.labels import label_key
+from ulterior.routes.given import as_fit
+from ulterior.routes.model import RouteModel
 
 MOST_CAUSES = 60
 
-_SETTINGS = {"over", "steps", "start", "demand"}
+_SETTINGS = {"over", "steps", "start", "demand", "routes"}
 _LOG_STEP = 1e-3
 _FACTORS = np.exp([-_LOG_STEP, _LOG_STEP]).tolist()
 _STEP_IN_ERRORS = 1e-2  # A difference of differences needs the longer step, to stay above rounding.
@@ -80,7 +82,7 @@ class Elasticities(Analysis):
 
 
 def elasticities(
-    fit: Fit,
+    fit: Fit | RouteModel,
     to: str | Sequence[str] = (),
     *,
     weights: str | Sequence[str] = (),
@@ -104,7 +106,7 @@ def elasticities(
     """
     if others := {key for key, value in setting.items() if value is not None} - _SETTINGS:
         raise InputError(f"Elasticities are at the fitted values, so they take no {min(others)}.")
-    forecast = Forecast.of(fit, setting)
+    forecast = Forecast.of(as_fit(fit), setting)
     like = forecast.outcome(forecast.worlds.before, forecast.parameters)
     labels = row_labels(like, forecast.worlds)
     rows = np.flatnonzero(np.asarray(labels["quantity"]) != "value")  # Its origin is arbitrary.

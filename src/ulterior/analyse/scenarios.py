@@ -22,6 +22,7 @@ from ulterior.core.text import counted, listing, number, suggestion
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.outcomes import Counterfactual, Outcome, Over
+from ulterior.routes.given import as_fit
 from ulterior.routes.model import RouteModel
 from ulterior.routes.network import Network
 
@@ -79,7 +80,7 @@ class Comparison(Analysis):
         shown = {header: rows[header] for header in ("quantity", self.along) if header}
         for figure, prefix in (("before", "before_"), ("after", "after_"), ("change", "")):
             shown[figure] = [number(value, 4) for value in rows[figure]]
-            if f"{prefix}low_{sure}" in rows:
+            if not np.isnan(rows.get(f"{prefix}low_{sure}", np.nan)).all():
                 ends = zip(rows[f"{prefix}low_{sure}"], rows[f"{prefix}high_{sure}"], strict=True)
                 shown[f"{figure}, {sure}%"] = [
                     "" if np.isnan(low) else f"{number(low, 3)} to {number(high, 3)}"
@@ -125,7 +126,7 @@ class WhatIf(Comparison):
 
 
 def what_if(
-    fit: Fit,
+    fit: Fit | RouteModel,
     *,
     weights: Mapping[str, float] | None = None,
     scale: Mapping[str, float] | None = None,
@@ -142,6 +143,7 @@ def what_if(
     question whose answer depends on weights that the data did not fix is refused.
 
     Args:
+        fit: Any fit, or a route model with given weights.
         weights: New values for some weights, by name.
         scale: Factors on some weights: {"price": 2} doubles a price.
         shift: Amounts to add to some weights, as a subsidy does.
@@ -157,11 +159,13 @@ def what_if(
         features: For steps: new values of some features by name, or of all as an array.
         transitions: For steps: an `MDP` with the same states, or an array laid out likewise.
         start: For steps: the start distribution, if not the MDP's or the episodes'.
-        close, attributes: For trips: as for `RouteModel.changed`.
+        close, attributes, add: For trips: as for `RouteModel.changed`.
+        routes, congested, capacity, gap: For trips: as for `routes.assign`. With congestion, the
+            equilibrium is found before the change and after it.
         demand: For trips: who travels where, if not the fitted trips.
     """
-    forecast = Forecast.of(fit, changes, per)
-    worlds, changed = forecast.worlds, Reweighting.of(fit, weights, scale, shift)
+    forecast = Forecast.of(as_fit(fit), changes, per)
+    worlds, changed = forecast.worlds, Reweighting.of(forecast.fit, weights, scale, shift)
 
     def outcomes(at: Floats) -> list[Outcome]:
         return [forecast.outcome(worlds.before, at), forecast.outcome(worlds.after, at, changed)]

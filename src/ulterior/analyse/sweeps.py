@@ -26,6 +26,8 @@ from ulterior.estimate.linear_fit import LinearFit
 from ulterior.estimate.outcomes import Counterfactual, Outcome
 from ulterior.model.changes import as_texts, with_value
 from ulterior.model.expressions import quoted
+from ulterior.routes.given import as_fit
+from ulterior.routes.model import RouteModel
 
 MOST_VALUES = 1000
 
@@ -38,7 +40,7 @@ class Sweep(Comparison):
 
 
 def sweep(
-    fit: Fit,
+    fit: Fit | RouteModel,
     name: str,
     values: ArrayLike,
     *,
@@ -60,7 +62,7 @@ def sweep(
     values = as_floats("values", values)
     if values.ndim != 1 or not 2 <= len(values) <= MOST_VALUES or not np.isfinite(values).all():
         raise InputError(f"A sweep takes a list of 2 to {MOST_VALUES:,} finite numbers.")
-    forecast, variants = _swept(Fit.checked(fit), name, values, changes, per)
+    forecast, variants = _swept(Fit.checked(as_fit(fit)), name, values, changes, per)
     like = forecast.outcome(forecast.worlds.before, forecast.parameters)
     quantities, rows = _chosen(like, forecast.worlds, show)
 

@@ -43,6 +43,13 @@ Places: TypeAlias = Annotated[
     Literal["link", "node", "zone"] | None,
     Parameter(help="What the table's origins and destinations are, if that is not clear."),
 ]
+Routes: TypeAlias = Annotated[
+    Literal["efficient", "all"] | None,
+    Parameter(
+        help="Efficient routes lower the least cost to go at every step; all routes include loops. "
+        "By default, given --weights take efficient ones, and a saved file keeps its own."
+    ),
+]
 Ray: TypeAlias = Annotated[
     str | None,
     Parameter(help="Share the work out on the Ray cluster at this address: HOST:PORT, or auto."),
@@ -125,26 +132,72 @@ class Scenario:
     Args:
         close: Links to close: 12,13. One way of a two-way link is 12:forward or 12:reverse.
         changes: A network's new attributes, in a table by link_id or by from_link, to_link.
+        add: New links, in a table of link_id, from_node, to_node and attributes.
     """
 
     close: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True)] = ()
     changes: Path | None = None
+    add: Path | None = None
     places: Places = None
     columns: Renames = ()
 
-    def read(self, fit: Any, table: Path | None) -> tuple[dict[str, Any], Any]:
+    @property
+    def files(self) -> tuple[Path | None, ...]:
+        return self.changes, self.add
+
+    def read(self, network: Any, table: Path | None) -> tuple[dict[str, Any], Any]:
         """Return the arguments of `RouteModel.changed`, and the demand in any `table`."""
         changes: dict[str, Any] = {"close": listed(self.close)}
         with ul.io.shared_columns(names := renamed(self.columns)):
-            demand = table and ul.io.read_demand(
-                table, fit.network, places=self.places, columns=names
-            )
+            demand = table and ul.io.read_demand(table, network, places=self.places, columns=names)
+            if self.add:
+                from ulterior.routes.traffic.building import with_links
+
+                changes["add"] = ul.io.read_network(self.add, columns=names)
+                network = with_links(network, changes["add"])
             if self.changes:
-                changes["attributes"] = ul.io.read_changes(self.changes, fit.network, columns=names)
+                changes["attributes"] = ul.io.read_changes(self.changes, network, columns=names)
         return changes, demand
 
 
 UNCHANGED = Scenario()
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Congestion:
+    """How links slow as they fill, and how nearly the equilibrium is found.
+
+    Args:
+        congested: An attribute t of the links, which becomes t × (1 + b × (flow / capacity)^power).
+            b and power are columns, or else 0.15 and 4. The flows are then at equilibrium.
+        capacity: A column or an expression, if it is not the column capacity: "capacity * lanes".
+        gap: The most share of all link flow that may move, if it is loaded at its own delays. By
+            default 1e-4, or 1e-6 for a what-if.
+        max_loadings: The most that an equilibrium may take. By default, 1000.
+    """
+
+    congested: str | None = None
+    capacity: str | None = None
+    gap: float | None = None
+    max_loadings: int | None = None
+
+    def chosen(self) -> dict[str, Any]:
+        """Return those that were given, as arguments."""
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        if self.congested is None and (self.capacity or self.max_loadings):
+            raise InputError("Name the attribute that rises with the flow: --congested time.")
+        return given
+
+
+FREE_FLOW = Congestion()
+
+
+def expressions(texts: Sequence[str]) -> list[str]:
+    """Like `listed`, for items that may hold commas within brackets or quotes."""
+    from ulterior.model.expressions import split_outside
+
+    return [part.strip() for text in texts for part in split_outside(text) if part.strip()]
 
 
 def listed(values: Sequence[str]) -> list[str]:

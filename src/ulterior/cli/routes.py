@@ -9,7 +9,7 @@ from cyclopts import App, Parameter
 
 import ulterior as ul
 from ulterior.cli import options
-from ulterior.cli.options import Json, Places, Renames, Scenario, Seed, renamed
+from ulterior.cli.options import Json, Places, Renames, Routes, Scenario, Seed, expressions, renamed
 from ulterior.cli.terminal import check_out, deliver, print_json, print_text
 from ulterior.core.cluster.parts import machines
 from ulterior.core.errors import InputError
@@ -18,9 +18,9 @@ from ulterior.core.text import aligned, counted, number
 
 if TYPE_CHECKING:
     from ulterior.core.types import ArrayColumns
-    from ulterior.routes import Network, RouteFit, Trips
+    from ulterior.routes import Network, Trips
 
-Saved: TypeAlias = Annotated[Path, Parameter(help="A file from `ulterior routes fit --out`.")]
+Saved: TypeAlias = Annotated[Path, Parameter(help="A file from `routes fit` or `routes model`.")]
 Pairs: TypeAlias = Annotated[
     Path | None, Parameter(help="A table of origin and destination, in place of one pair.")
 ]
@@ -33,6 +33,11 @@ MapOut: TypeAlias = Annotated[
 ]
 
 _ROWS_SHOWN, _LINKS_SHOWN = 15, 8
+_OF_TRAFFIC = {
+    "flows": "Predict the flow on each link, and how it moves if links close, change or are added.",
+    "assign": "Load a demand under fitted or given weights, with or without congestion.",
+    "model": "Save a network with given weights, to predict with and to ask what-ifs of.",
+}
 
 app = App(
     name="routes",
@@ -75,14 +80,8 @@ class _Fitting(options.Fitting):
     ray: options.Ray = None
 
     def chosen(self) -> dict[str, Any]:
-        at = options.numeric_assignments("--link-size-at", _expressions(self.link_size_at))
-        return super().chosen() | {"link_size_at": at or None, "nest": _expressions(self.nest)}
-
-
-def _expressions(texts: Sequence[str]) -> list[str]:
-    from ulterior.model.expressions import split_outside
-
-    return [part.strip() for text in texts for part in split_outside(text) if part.strip()]
+        at = options.numeric_assignments("--link-size-at", expressions(self.link_size_at))
+        return super().chosen() | {"link_size_at": at or None, "nest": expressions(self.nest)}
 
 
 @Parameter(name="*")
@@ -114,6 +113,7 @@ class _Pair(Scenario):
     from_node: End = None
     to_link: End = None
     to_node: End = None
+    routes: Routes = None
 
 
 _FITTING, _READING, _NO_PAIR = _Fitting(), _Reading(), _Pair()
@@ -163,7 +163,7 @@ def fit(
         raise InputError("--gps-crs is for traces: add --gps.")
     groups, names = (
         [*group, fitting.cluster] if fitting.cluster else [*group],
-        _expressions(features),
+        expressions(features),
     )
     with ul.io.shared_columns(renames):
         network = map.read(renames)
@@ -206,7 +206,7 @@ def score(
         trips: Held-out trips, which are read as the fitted ones were.
         length: The attribute by which routes overlap. By default, every link counts alike.
     """
-    fitted = _load(fit, [trips], tables=[out], predicts=False)
+    fitted = load(fit, [trips], tables=[out], predicts=False)
     result = fitted.score(ul.io.read_like(fitted, trips, columns=renamed(columns)), length)
     finish(result.trips, result.summary(), result.as_json() if json else None, out)
 
@@ -244,34 +244,8 @@ def sample(
     _finish_routes(model.sample(*ends, count, columns=columns, seed=seed), json, out)
 
 
-@app.command(sort_key=4)
-def flows(
-    fit: Saved,
-    demand: Path | None = None,
-    /,
-    *,
-    scenario: Scenario = options.UNCHANGED,
-    json: Json = False,
-    out: MapOut = None,
-    pairs_out: Annotated[Path | None, Parameter(help="Write each pair's expected utility.")] = None,
-) -> None:
-    """Predict the flow on each link, and how it moves if links close or change.
-
-    Args:
-        demand: A table of origin, destination and demand, or a TNTP file of trips. By default,
-            the fitted trips.
-    """
-    fitted = _load(fit, [demand, scenario.changes], out, [pairs_out])
-    changes, given = scenario.read(fitted, demand)
-    changed, wanted = fitted.model.changed(**changes), given or fitted.demand
-    result = changed.flows(wanted)
-    fitted.require_fixed_flows(changed, wanted, result)
-    if scenario.close or scenario.changes:
-        result = result.compared_with(fitted.model.flows(wanted))
-    if pairs_out is not None:
-        ul.io.write_table(result.pairs, pairs_out)
-    content = result.as_json() if json else None
-    finish(result.links, result.summary(), content, out, fitted.network)
+for _place, (_name, _help) in enumerate(_OF_TRAFFIC.items()):
+    app.command(f"ulterior.cli.traffic:{_name}", name=_name, help=_help, sort_key=4 + _place / 4)
 
 
 @app.command(sort_key=5)
@@ -295,7 +269,7 @@ def destinations(
             trips, in proportion to their counts.
         top: Keep only this many destinations for each trip.
     """
-    fitted = _load(fit, [trips, candidates], tables=[out])
+    fitted = load(fit, [trips, candidates], tables=[out])
     unweighted = dict.fromkeys(["frequency_weights", "sampling_weights", "weight"])
     possible: Sequence[Any] = ()
     with ul.io.shared_columns(renames := renamed(columns)):
@@ -316,18 +290,17 @@ def is_map(path: Path | None) -> bool:
     return path is not None and path.suffix.lower() in (".geojson", ".json")
 
 
-def _load(
-    path: Path,
+def check_outputs(
     inputs: Sequence[Path | None],
-    map_or_table: Path | None = None,
-    tables: Sequence[Path | None] = (),
-    predicts: bool = True,
-) -> "RouteFit":
-    """Return the saved fit, once it is clear that every output can be written."""
-    outputs = [out for out in (map_or_table, *tables) if out is not None]
+    map_or_table: Path | None,
+    tables: Sequence[Path | None],
+    saved: Path | None = None,
+) -> None:
+    """Raise before any work unless every output can be written."""
+    outputs = [out for out in (map_or_table, *tables, saved) if out is not None]
     for out in outputs:
-        check_out(out, path, *inputs)
-        if not is_map(out):
+        check_out(out, *inputs)
+        if not (is_map(out) or out is saved):
             format_to_write(out)
     if len({out.resolve() for out in outputs}) < len(outputs):
         raise InputError(f"{outputs[0]} is named for two outputs. Give each its own file.")
@@ -335,30 +308,46 @@ def _load(
         raise InputError(
             f"{wrong}: this result is a table and no map. Name a .csv or .parquet file."
         )
-    if not isinstance(fit := ul.load(path), ul.routes.RouteFit):
-        if isinstance(getattr(fit, "base", None), ul.routes.RouteFit):
-            raise InputError(
-                f"{path} holds several sets of weights, and this command takes one. For them all, "
-                "what-if gives the flows (export --part places), and check the score."
-            )
+
+
+def load(
+    path: Path,
+    inputs: Sequence[Path | None],
+    map_or_table: Path | None = None,
+    tables: Sequence[Path | None] = (),
+    *,
+    predicts: bool = True,
+    several: bool = False,
+) -> Any:
+    """Return the saved fit, or a model as one. With `several`, it may be of a population."""
+    from ulterior.routes.given import as_fit
+
+    check_outputs([path, *inputs], map_or_table, tables)
+    fit = as_fit(ul.load(path))
+    if not isinstance(base := getattr(fit, "base", None), ul.routes.RouteFit):
         raise InputError(f"{path} holds a {type(fit).__name__}, not a fit of routes.")
+    if base is not fit and not several:
+        raise InputError(
+            f"{path} holds several sets of weights, and this command takes one. For them all, "
+            "routes flows gives the flows, and check the score."
+        )
     if predicts:
         fit.require_sound()
     if is_map(map_or_table):
-        ul.routes.link_lines(fit.network, "A map")
+        ul.routes.link_lines(base.network, "A map")
     return fit
 
 
 def _between(path: Path, table: Path | None, pair: _Pair, out: Path | None) -> tuple[Any, ...]:
     """Return the model between the right kinds of place, the pairs' ends, and their columns."""
-    fit = _load(path, [table, pair.changes], out)
+    fit = load(path, [table, *pair.files], out)
     start, goal = (pair.from_link, pair.from_node), (pair.to_link, pair.to_node)
     if {start.count(None), goal.count(None)} != {1 if table is None else 2}:
         raise InputError(
             "Give a table of pairs, or else --from-link or --from-node and --to-link or --to-node."
         )
-    changes, demand = pair.read(fit, table)
-    model = fit.model.changed(**changes)
+    changes, demand = pair.read(fit.network, table)
+    model = fit.model.changed(**changes).over(pair.routes)
     if demand is not None:
         return model.between(*demand.places), (demand.origins, demand.destinations), demand.columns
     model = model.between("link" if start[0] else "node", "link" if goal[0] else "node")

@@ -49,7 +49,9 @@ def match(
         raise InputError("One file is named for two outputs. Give each its own.")
     for path in filter(None, [None if is_map(out) else out, fixes_out]):
         format_to_write(path)
-    fitted = fit and ul.load(fit)
+    from ulterior.routes.given import as_fit
+
+    fitted = fit and as_fit(ul.load(fit))
     if fit and not isinstance(fitted, ul.routes.RouteFit):
         raise InputError(f"{fit} holds a {type(fitted).__name__}, not a fit of routes.")
     with ul.io.shared_columns(renames := renamed(columns)):

@@ -50,6 +50,8 @@ def what_if(
     transitions: Path | None = None,
     demand: Travel = None,
     scenario: options.Scenario = options.UNCHANGED,
+    routes: options.Routes = None,
+    congestion: options.Congestion = options.FREE_FLOW,
     over: Over = None,
     steps: Steps = None,
     sweep: str | None = None,
@@ -72,13 +74,14 @@ def what_if(
             column; or of a name that the changes use, as in --scale price=x --sweep x=0.5:2.
         per: Give the change in welfare too, in units of this feature.
     """
-    _check_picture(plot, fit, features, transitions, demand, scenario.changes)
+    _check_picture(plot, fit, features, transitions, demand, *scenario.files)
     name, values = _swept(sweep) if sweep else (None, ())
-    fitted = ul.load(fit)
+    fitted = _load(fit)
     given = _read(fitted, features, transitions, demand, scenario)
     given |= {"weights": _numbers("--weight", weight, name), "columns": change or None}
     given |= {"scale": _numbers("--scale", scale, name), "shift": _numbers("--shift", shift, name)}
     given |= {"over": over, "steps": steps, "per": per, "show": show, "level": level}
+    given |= {"routes": routes} | congestion.chosen()
     if name is not None:
         return _drawn(ul.analyse.sweep(fitted, name, values, **given), plot)
     if plot and over != "step" and not hasattr(getattr(fitted, "base", None), "network"):
@@ -113,7 +116,7 @@ def elasticities(
         links: Likewise for each of these links: 12,13.
     """
     _check_picture(plot, fit, demand)
-    fitted, reading = ul.load(fit), options.Scenario(places=places, columns=columns)
+    fitted, reading = _load(fit), options.Scenario(places=places, columns=columns)
     found = ul.analyse.elasticities(
         fitted,
         listed(to),
@@ -127,6 +130,12 @@ def elasticities(
         demand=_read(fitted, None, None, demand, reading)["demand"],
     )
     return _drawn(found, plot)
+
+
+def _load(path: Path) -> Any:
+    from ulterior.routes.given import as_fit
+
+    return as_fit(ul.load(path))
 
 
 def _check_picture(picture: Path | None, *inputs: Path | None) -> None:
@@ -174,10 +183,10 @@ def _read(
     base, of_steps = getattr(fit, "base", fit), features or transitions
     if of_steps and not hasattr(base, "mdp"):
         raise InputError("Only a fit of steps takes --features and --transitions.")
-    if (scenario.changes or demand) and not hasattr(base, "model"):
-        raise InputError("Only a fit of trips takes --changes and --demand.")
+    if (any(scenario.files) or demand) and not hasattr(base, "model"):
+        raise InputError("Only a fit of trips takes --changes, --add and --demand.")
     with ul.io.shared_columns(renames := renamed(scenario.columns)):
-        given, travel = scenario.read(base, demand)
+        given, travel = scenario.read(getattr(base, "network", None), demand)
         given |= _new_tables(base, features, transitions, renames) if of_steps else {}
     return given | {"demand": travel}
 

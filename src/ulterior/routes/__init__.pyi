@@ -18,5 +18,7 @@ from .traces.matching import Match as Match
 from .traces.matching import match as match
 from .traces.simulation import simulate_traces as simulate_traces
 from .traces.traces import Traces as Traces
+from .traffic.assignment import Assignment as Assignment
+from .traffic.assignment import assign as assign
 from .trips import Ends as Ends
 from .trips import Trips as Trips

@@ -1,9 +1,8 @@
 """Counterfactuals on a network: a demand, loaded before and after a change."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,8 +19,15 @@ from ulterior.routes.features import attribute_name
 from ulterior.routes.model import RouteModel
 from ulterior.routes.network import Network
 from ulterior.routes.results import Demand, Flows
-from ulterior.routes.travel import Travel
+from ulterior.routes.traffic.building import carried
+from ulterior.routes.traffic.traffic import Congestion, Traffic
+from ulterior.routes.travellers import Travellers, spelling
 
+WHAT_IF_GAP = 1e-6
+"""Less than an assignment's, as a change is a small difference between two of them."""
+
+_GAP_FOR_INTERVALS = 1e-8  # They rest on a step of a thousandth of a standard error.
+_SLIGHT = 2e-3
 _NO_MEANING = {
     "long-run": "Every trip ends at its destination, so there is no long run. Ask for the demand.",
     "step": "A traveller chooses a whole route by its sum of rewards, with no clock, so trips have "
@@ -35,34 +41,72 @@ def counterfactual(
     demand: Demand,
     *,
     is_observed: bool = True,
+    is_exact: bool = False,
     columns: Changes | None = None,
     over: Over | None = None,
+    congestion: Congestion | None = None,
 ) -> Counterfactual:
     """Return the traffic under both models. Values are averaged over the pairs that both serve.
 
-    `is_observed` says whether the demand is that of the fitted trips, in their order.
+    Args:
+        is_observed: Whether the demand is that of the fitted trips, in their order.
+        is_exact: Whether the weights have no errors.
     """
     if (over := over or "demand") in _NO_MEANING:
         raise UnansweredError(_NO_MEANING[over])
     check_choice("over", over, ("demand", "episode", "observed"))
     if over == "observed" and not is_observed:
         raise InputError("The observed trips leave no demand to choose.")
-    if columns:
-        changed = changed.changed(attributes=_attributes(changed.network, parse_changes(columns)))
-    before, after = (quiet_flows(model, demand).pairs for model in (fitted, changed))
-    served = np.isfinite(before["expected_utility"] + after["expected_utility"])
-    if not before["demand"][served].any():
+    changed, later = _with_columns(changed, demand, parse_changes(columns) if columns else {})
+    if congestion and not is_exact:
+        congestion = replace(congestion, gap=min(congestion.gap, _GAP_FOR_INTERVALS))
+    is_marginal = changed.routes == "efficient" and _is_marginal(fitted, changed)
+    before, after = Traffic(fitted, demand), Traffic(fitted if is_marginal else changed, later)
+    if is_marginal:
+        after.change(changed.network)
+    served = before.served() & after.served()
+    if not before.counts[served].any():
         raise InputError("After this change, no route serves any of the demand.")
-    ends = {"origins": before["origin"], "destinations": before["destination"]}
-    demand = replace(demand, **ends, demands=before["demand"])
-    unit = demand.demands.sum() if over == "episode" else 1.0
-    return Counterfactual(
-        _Traffic(fitted, demand, served, unit),
-        _Traffic(changed, demand, served, unit),
-        over,
-        fitted.weights,
-        places={"link_id": fitted.network.links.values},
-        by_observation=is_observed,
+    unit, links = before.counts.sum() if over == "episode" else 1.0, changed.network.links
+    shared = fitted, served, unit, len(links), congestion, is_exact
+    worlds = _World(fitted, before, demand, *shared), _World(changed, after, later, *shared)
+    places = {"link_id": links.values}
+    return Counterfactual(*worlds, over, fitted.weights, places, by_observation=is_observed)
+
+
+def _with_columns(
+    model: RouteModel, demand: Demand, changes: Mapping[str, Expression]
+) -> tuple[RouteModel, Demand]:
+    """Return both after `changes` to the network's attributes, or to the travellers' columns."""
+    used = model.own_columns(demand.columns)
+    theirs = {name: own for name in changes if (own := spelling(name, used))}
+    if others := {name: change for name, change in changes.items() if name not in theirs}:
+        model = model.changed(attributes=_attributes(model.network, others))
+    if not theirs:
+        return model, demand
+    pairs = demand.origins, demand.destinations, demand.demands
+    *ends, counts = model.between(*demand.places).counted(*pairs)
+    travellers = Travellers.of(model.network, demand.places, (ends[0], ends[1]), demand.columns)
+    rows = travellers.rows(np.arange(len(counts)))
+    new = {own: _plain(changes[name].values(rows)) for name, own in theirs.items()}
+    return model, replace(demand, columns=demand.columns | new)
+
+
+def _plain(column: Column) -> Any:
+    if isinstance(column, LabelColumn):
+        return np.append(column.labels.values.astype(str), "")[column.codes]
+    return np.array(column)
+
+
+def _is_marginal(before: RouteModel, after: RouteModel) -> bool:
+    """Whether a change is as slight as an elasticity's. It must not break ties among routes."""
+    if before.closed != after.closed or before.network.links is not after.network.links:
+        return False
+    old, new = (m.network.link_attributes | m.network.turn_attributes for m in (before, after))
+    return all(
+        new[name] is values
+        or (values.dtype.kind != "U" and np.allclose(new[name], values, _SLIGHT, 0, True))
+        for name, values in old.items()
     )
 
 
@@ -90,55 +134,74 @@ def _attributes(network: Network, changes: Mapping[str, Expression]) -> dict[str
             return text_column(own) if own.dtype.kind == "U" else own
 
         rows = Rows(len(entered), column, lambda row: f"for link {links[entered[row]]!r}")
-        found = expression.values(rows)
-        if isinstance(found, LabelColumn):
-            return np.append(found.labels.values.astype(str), "")[found.codes]
-        return np.array(found)
+        return _plain(expression.values(rows))
 
     return {name: values(name, expression) for name, expression in changes.items()}
 
 
-@dataclass(frozen=True)
-class _Traffic(World):
-    """A demand on a network. Totals and flows are for each `unit` of it."""
+@dataclass
+class _World(World):
+    """A demand on a network. Totals and flows are for each `unit` of it.
+
+    Flows are listed for `n_links`, which count any that are yet to be added.
+    """
 
     model: RouteModel
+    traffic: Traffic
     demand: Demand
+    fitted: RouteModel
     served: Bools
     unit: float
+    n_links: int
+    congestion: Congestion | None
+    is_exact: bool
+
+    def settle(self, members: Iterable[Member]) -> None:
+        if self.congestion is None and not (self.is_exact and self.model.routes == "efficient"):
+            return
+        members = [Member(self._weights(own), share) for own, share in members]
+        weights = members[0].parameters
+        if self.is_exact and not np.allclose(weights, self.model.weights, _SLIGHT, 0):
+            self.model = replace(self.model, weights=weights)  # Other routes are now efficient.
+            self.traffic = Traffic(self.model, self.demand)
+        if self.congestion is not None:
+            with self.traffic.diverging():
+                self.traffic.equilibrate(members, self.congestion)
 
     def amounts(self, member: Member) -> Amounts:
-        demand, served = self.demand, self.served
-        counts, model = member.share * demand.demands, self._at(member.parameters)
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            flows = model.between(*demand.places).loaded(self._travel, counts)
-        value = flows.pairs["expected_utility"][served] @ counts[served]
+        traffic, served = self.traffic, self.served
+        with traffic.diverging():
+            loading = traffic.load([Member(self._weights(member.parameters), member.share)])
+        flows, counts = traffic.link_flows(loading, member.share), traffic.counts[served]
         return {
-            "value": value / demand.demands[served].sum(),
-            "totals": np.array(list(flows.features.values())),
-            "flow": flows.links["flow"],
+            "value": loading.values[served] @ counts / counts.sum(),
+            "totals": loading.totals[: len(self.model.features.rewarded)],
+            "flow": np.pad(flows, (0, self.n_links - len(flows))),
         }
 
     def outcome(self, amounts: Amounts) -> Outcome:
-        unserved = float(self.demand.demands[~self.served].sum())
-        lost = f"No route serves a demand of {unserved:,.10g}."
-        lost += " It makes no flow, and is not in the value."
+        said = []
+        if unserved := float(self.traffic.counts[~self.served].sum()):
+            lost = f"No route serves a demand of {unserved:,.10g}."
+            said.append(f"{lost} It makes no flow, and is not in the value.")
+        if self.model.routes == "efficient":
+            said.append("Traffic keeps to the routes that are efficient at free flow in each case.")
+        if self.congestion is not None:
+            said.append(
+                f"Before and after are each at equilibrium, to a gap of {self.congestion.gap:g}. "
+                f"The value and the totals are at the congested {self.congestion.attribute}."
+            )
         totals = named("total", self.model.features.rewarded, amounts["totals"] / self.unit)
         places = {"flow": amounts["flow"] / self.unit}
-        return Outcome({"value": amounts["value"]} | totals, places, (lost,) * bool(unserved))
+        return Outcome({"value": amounts["value"]} | totals, places, tuple(said))
 
     def behaviour(self, parameters: Floats) -> dict[str, Any]:
-        return {"model": self._at(parameters)}
+        return {"model": replace(self.model, weights=self._weights(parameters))}
 
-    def _at(self, weights: Floats) -> RouteModel:
-        return replace(self.model, weights=np.append(weights, self.model.weights[len(weights) :]))
-
-    @cached_property
-    def _travel(self) -> Travel:
-        """Every member shares their plan of elimination."""
-        demand, indices = self.demand, self.model.network.indices
-        starts, goals = map(indices, demand.places, (demand.origins, demand.destinations))
-        return self.model.between(*demand.places).planned(starts, goals, demand.columns)
+    def _weights(self, parameters: Floats) -> Floats:
+        """A member of a population has the pooled fit's offsets."""
+        whole = np.append(parameters, self.fitted.weights[len(parameters) :])
+        return carried(self.model.features, whole, self.fitted.network, self.model.network)
 
 
 def quiet_flows(model: RouteModel, demand: Demand) -> Flows:

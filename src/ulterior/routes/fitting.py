@@ -23,14 +23,17 @@ from ulterior.estimate.objective import Objective
 from ulterior.estimate.optimiser import MAX_ITERATIONS
 from ulterior.estimate.outcomes import Counterfactual
 from ulterior.estimate.samples import Predictions, Sample
-from ulterior.routes.counterfactuals import counterfactual, quiet_flows
+from ulterior.routes.counterfactuals import WHAT_IF_GAP, counterfactual, quiet_flows
 from ulterior.routes.features import RouteFeatures
 from ulterior.routes.likelihood import RouteLikelihood, feasible_start
 from ulterior.routes.model import RouteModel
 from ulterior.routes.network import Network
-from ulterior.routes.results import Demand, Flows, Score
+from ulterior.routes.results import Demand, Score
 from ulterior.routes.samples import TripSample
 from ulterior.routes.shards import StoredTrips, Tally, fingerprint, fingerprints_match, sharded
+from ulterior.routes.traffic.building import carried
+from ulterior.routes.traffic.equilibrium import MAX_LOADINGS
+from ulterior.routes.traffic.traffic import Congestion
 from ulterior.routes.trips import Ends, Trips, reads_sampling_weights
 from ulterior.routes.varied.likelihood import likelihood_of, named_design
 from ulterior.routes.varied.reference import FirstStage
@@ -190,13 +193,24 @@ class RouteFit(LinearFit):
         demand: Demand | None = None,
         columns: Any = None,
         over: Any = None,
+        add: Network | None = None,
+        routes: Any = None,
+        congested: str | None = None,
+        capacity: str = "capacity",
+        gap: float = WHAT_IF_GAP,
+        max_loadings: int = MAX_LOADINGS,
     ) -> Counterfactual:
-        changed = self.model.changed(close=close, attributes=attributes)
-        travel, asked = (
+        fitted = self.model.over(routes)
+        return counterfactual(
+            fitted,
+            fitted.changed(close=close, attributes=attributes, add=add),
             self.demand if demand is None else demand,
-            {"columns": columns, "over": over},
+            is_observed=demand is None,
+            is_exact=bool(self.is_fixed.all()),
+            columns=columns,
+            over=over,
+            congestion=Congestion(congested, capacity, gap, max_loadings) if congested else None,
         )
-        return counterfactual(self.model, changed, travel, is_observed=demand is None, **asked)
 
     def design(self) -> Design:
         return self.specification.design(self.network, self.kept_trips)
@@ -220,13 +234,14 @@ class RouteFit(LinearFit):
             rewards = rewards[self.network.turns[1]] + turns[:, :count] @ move
         return Unseen.along(np.append(move, -rewards), sizes)
 
-    def require_fixed_flows(self, model: RouteModel, demand: Demand, found: Flows) -> None:
-        """Raise if the flows that were `found` after a change rest on a loose weight."""
+    def require_fixed_flows(self, model: RouteModel, demand: Demand) -> None:
+        """Raise if the flows after a change rest on a loose weight."""
         can_look = self.has_sample or not self.l2.any()  # With a penalty, that needs the trips.
         if can_look and (unseen := self.unseen_direction()):
-            nudged = replace(model, weights=model.weights + NUDGE * unseen.direction)
-            moved = quiet_flows(nudged, demand).links["flow"] - found.links["flow"]
-            if np.abs(moved).max() > NUDGE * unseen.precision * found.links["flow"].max():
+            move = NUDGE * carried(model.features, unseen.direction, self.network, model.network)
+            both = model, replace(model, weights=model.weights + move)
+            found, nudged = (quiet_flows(each, demand).links["flow"] for each in both)
+            if np.abs(nudged - found).max() > NUDGE * unseen.precision * found.max():
                 raise unseen.refusal(self)
 
     def is_quick(self, job: Literal["solve", "refit"]) -> bool:

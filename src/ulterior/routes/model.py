@@ -9,10 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
 from scipy.special import softmax
 
 from ulterior.core.arrays import as_floats, positions_in, segment_of, sums_by
-from ulterior.core.checks import check_count
+from ulterior.core.checks import check_choice, check_count
 from ulterior.core.errors import InputError, UlteriorWarning, UnboundedError
 from ulterior.core.exports import Exportable
 from ulterior.core.frames import is_frame, is_pandas, plain_array, same_rows
@@ -29,7 +30,9 @@ from ulterior.routes.engine.walks import Walks
 from ulterior.routes.features import FeatureMatrices, RouteFeatures, attribute_name, link_numbers
 from ulterior.routes.network import PAIR_KEYS, Network, Place, by_attribute, paired, rearranged
 from ulterior.routes.results import Demand, Flows, Score
-from ulterior.routes.travel import Part, Travel
+from ulterior.routes.traffic.building import carried, with_links
+from ulterior.routes.traffic.efficient import ROUTES, EfficientTravel, Routes, fault_with_efficient
+from ulterior.routes.travel import Loading, Part, Travel
 from ulterior.routes.travellers import Travellers
 from ulterior.routes.trips import Ends, Trips
 from ulterior.routes.two_way import with_changes
@@ -49,6 +52,7 @@ class RouteModel(Exportable):
         closed: Links that cannot be entered.
         undetermined: Features whose weights the data did not fix.
         destination_counts: How many of the fitted trips went to each link, or node.
+        routes: Those that Z sums over; see `over`.
     """
 
     network: Network
@@ -58,6 +62,7 @@ class RouteModel(Exportable):
     closed: tuple[int, ...] = ()
     undetermined: tuple[str, ...] = ()
     destination_counts: Floats | None = None
+    routes: Routes = "all"
 
     @classmethod
     def of(
@@ -92,26 +97,49 @@ class RouteModel(Exportable):
         ends = Ends(origin, destination, self.ends.first_arrival)
         return replace(self, ends=ends, destination_counts=counts)
 
+    def over(self, routes: Routes | None) -> Self:
+        """Return the model over "all" routes, loops included; or over the "efficient" ones.
+
+        Each step of an efficient route lowers the least cost to go, so their sum cannot diverge.
+        """
+        check_choice("routes", routes := routes or self.routes, ROUTES)
+        if routes == "efficient" and (fault := fault_with_efficient(self.features)):
+            raise InputError(f"{fault}, so this model cannot be loaded over efficient ones.")
+        return self if routes == self.routes else replace(self, routes=routes)
+
     def changed(
         self,
         *,
         close: Any = (),
         attributes: Mapping[str, Mapping[Any, Any] | ArrayLike] | None = None,
+        add: Network | None = None,
     ) -> Self:
-        """Return the model after closing some links, and changing attributes.
+        """Return the model after adding the links of a network, closing some, or changing them.
 
         Each attribute takes all its new values, or just some: {link: value}, or for an attribute
         of turns, {(from_link, to_link): value}. A Series or a frame is matched by its labels too.
         A two-way link, 7, closes or changes both ways; "7:forward" and "7:reverse" name just one.
         """
         network = self.network
+        if add is not None:
+            wider, counts = with_links(network, add), self.destination_counts
+            if counts is not None:
+                counts = np.pad(counts, (0, len(wider.labels(self.ends.destination)) - len(counts)))
+            weights = carried(self.features, self.weights, network, wider)
+            built = replace(self, network=wider, weights=weights, destination_counts=counts)
+            return built.changed(close=close, attributes=attributes)
         for name, values in by_attribute(attributes):
             name = attribute_name(network, name)
             self._check_effect_known(name)
             network = with_changes(network, name, values)
-        closed = network.indices("link", labels := _labels(close))
-        closed = np.append(closed, network.opposites[closed[network.find("link", labels)[1]]])
-        return replace(self, network=network, closed=(*self.closed, *closed.tolist()))
+        closed = (*self.closed, *self.links_named(close).tolist())
+        return replace(self, network=network, closed=closed)
+
+    def links_named(self, labels: Any) -> Ints:
+        """Return the indices of one link or several, with both directions of a two-way one."""
+        network, labels = self.network, _labels(labels)
+        links = network.indices("link", labels)
+        return np.append(links, network.opposites[links[network.find("link", labels)[1]]])
 
     def offsets(self) -> ArrayColumns:
         """Return each link's offset, or each turn's."""
@@ -185,17 +213,26 @@ class RouteModel(Exportable):
         if isinstance(demand := origins, Demand):
             model, columns = self.between(*demand.places), demand.columns
             return model.flows(demand.origins, demand.destinations, demand.demands, columns=columns)
+        starts, goals, counts = self.counted(origins, destinations, demands)
+        return self.loaded(self.planned(starts, goals, columns), counts)
+
+    def counted(self, origins: Any, destinations: Any, demands: Any) -> tuple[Ints, Ints, Floats]:
+        """Return the indices of the pairs' ends, and each pair's demand."""
         ends = {"origins": origins, "destinations": destinations}
         if is_pandas(demands) and any(map(is_pandas, ends.values())):
             origins, destinations, demands = same_rows(ends | {"demands": demands})
             demands = plain_array(demands)
         places = self._places(origins, destinations)
-        counts = _amounts("demands", self._by_pair(demands, places), len(places[0]))
-        return self.loaded(self.planned(*places, columns), counts)
+        return *places, _amounts("demands", self._by_pair(demands, places), len(places[0]))
 
-    def planned(self, origins: Ints, destinations: Ints, columns: Any = None) -> Travel:
-        """Return the travel between places by index. It serves this model at any weights."""
-        return self._travel(self._travellers(origins, destinations, columns))
+    def planned(
+        self, origins: Ints, destinations: Ints, columns: Any = None, *, by_turn: bool = False
+    ) -> Travel:
+        """Return the travel between places by index. It serves this model at any weights.
+
+        `by_turn` gives each turn arcs of its own, even if no feature needs that.
+        """
+        return self._travel(self._travellers(origins, destinations, columns), by_turn=by_turn)
 
     @contextmanager
     def diverging(self, travel: Travel) -> Iterator[None]:
@@ -208,22 +245,29 @@ class RouteModel(Exportable):
 
     def loaded(self, travel: Travel, counts: Floats) -> Flows:
         """Return the `flows` when `counts` make each of the `planned` journeys."""
-        journeys = travel.journeys
         with self.diverging(travel):
-            values, arc_flows, totals = travel.load(
-                self.weights, np.where(journeys.stays, 0, counts)
-            )
-        values = np.where(journeys.stays, 0, values)
+            loading = travel.load(self.weights, np.where(travel.journeys.stays, 0, counts))
+        return self.reported(travel, loading, counts)
+
+    def link_flows(self, travel: Travel, arc_flows: Floats, served: Floats) -> Floats:
+        """Return the flow on each link, with that of the `served` journeys that begin on it."""
+        journeys, n_links = travel.journeys, len(self.network.links)
+        flows = sums_by(journeys.arc_links - NONE, arc_flows, n_links + 1)[1:]
+        if self.ends.origin == "link":
+            flows += np.bincount(journeys.origins, served, n_links)
+        return np.maximum(flows, 0)
+
+    def reported(self, travel: Travel, loading: Loading, counts: Floats) -> Flows:
+        """Return a loading by link and by pair, and warn of any demand that it leaves out."""
+        journeys, totals = travel.journeys, loading.totals
+        values = np.where(journeys.stays, 0, loading.values)
         served = np.where(np.isfinite(values), counts, 0)
         if stranded := np.count_nonzero(counts > served):
             message = f"No route joins {counted(stranded, 'pair')}; their demand is left out."
-            warnings.warn(message, UlteriorWarning, stacklevel=3)
-        n_links = len(self.network.links)
-        flows = np.bincount(journeys.arc_links - NONE, arc_flows, n_links + 1)[1:]
-        if self.ends.origin == "link":
-            flows += np.bincount(journeys.origins, served, n_links)
+            warnings.warn(message, UlteriorWarning, stacklevel=4)
+        flows = self.link_flows(travel, loading.flows, served)
         return Flows(
-            links={"link_id": self.network.links.values, "flow": np.maximum(flows, 0)},
+            links={"link_id": self.network.links.values, "flow": flows},
             pairs=self._ends_table(journeys) | {"demand": counts, "expected_utility": values},
             features=dict(zip(self.features.rewarded, totals.tolist(), strict=False)),
             within_zones=float(counts[journeys.stays].sum()),
@@ -282,7 +326,8 @@ class RouteModel(Exportable):
         return [name for name in names if self.features.variable(name)]
 
     def title(self) -> str:
-        return f"Route choice from a {self.ends.origin} to a {self.ends.destination}"
+        ends = f"from a {self.ends.origin} to a {self.ends.destination}"
+        return f"Route choice {ends}" + ", over efficient routes" * (self.routes == "efficient")
 
     def table(self) -> ArrayColumns:
         """Return each named feature's weight. Any others are the `offsets`."""
@@ -301,9 +346,17 @@ class RouteModel(Exportable):
         places = self.ends.origin, self.ends.destination
         return Travellers.of(self.network, places, (origins, destinations), columns)
 
-    def _travel(self, travellers: Travellers, iterate: bool = False) -> Travel:
-        model = self.features, self.ends, travellers, self.closed, self._matrices
-        return travel_of(*model, iterate=iterate)
+    def _travel(
+        self, travellers: Travellers, iterate: bool = False, by_turn: bool = False
+    ) -> Travel:
+        links, turns = matrices = self._matrices
+        if by_turn and turns is None:
+            nothing = sparse.csr_array((self.network.turns.shape[1], links.shape[1]))
+            matrices = matrices._replace(turns=nothing)
+        travel = travel_of(
+            self.features, self.ends, travellers, self.closed, matrices, iterate=iterate
+        )
+        return EfficientTravel(travel, self.weights) if self.routes == "efficient" else travel
 
     def _log_probabilities(self, trips: Trips, travel: Travel) -> Floats:
         earned, walks = travel.follow(trips)
@@ -321,11 +374,11 @@ class RouteModel(Exportable):
         a number for each trip."""
         which, goals = np.divmod(np.arange(len(trips) * len(candidates)), len(candidates))
         origins, goals = trips.origins(self.ends.origin)[which], candidates[goals]
-        if self.features.varies:
-            columns = {name: trips.column(name)[which] for name in self.own_columns(trips.columns)}
-            travel = self._travel(self._travellers(origins, goals, columns), iterate=True)
+        columns = {name: trips.column(name)[which] for name in self.own_columns(trips.columns)}
+        if self.features.varies or self.routes == "efficient":
+            travel = self._travel(self._travellers(origins, goals, columns), self.features.varies)
             walks = Walks.of(travel.journeys, trips.select(which), whole=False)
-            assert isinstance(travel, IteratedTravel)
+            assert isinstance(travel, IteratedTravel | EfficientTravel)
             with self.diverging(travel):
                 logs = travel.beginnings(self.weights, walks)
             return np.where(np.isfinite(logs), logs, -np.inf).reshape(len(trips), -1)
@@ -347,7 +400,10 @@ class RouteModel(Exportable):
         n_pairs = max(len(starts), len(goals))
         if not n_pairs or {len(starts), len(goals)} - {1, n_pairs}:
             raise InputError(f"There are {len(starts):,} origins and {len(goals):,} destinations.")
-        return np.resize(starts, n_pairs), np.resize(goals, n_pairs)
+        starts, goals = (
+            each if len(each) > 1 else each.repeat(n_pairs) for each in (starts, goals)
+        )
+        return starts, goals
 
     def _by_pair(self, demands: Any, places: tuple[Ints, Ints]) -> Any:
         """Return labelled demands in the pairs' order: by both ends, or by the one that varies."""

@@ -1,6 +1,6 @@
 """The demand for travel, the flows that it makes, and how well a model predicts trips."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, Exportable, largest_rows
 from ulterior.core.text import counted, number
 from ulterior.core.types import ArrayColumns, Floats, Ints
-from ulterior.routes.network import Place
+from ulterior.routes.network import PAIR_KEYS, Place
 from ulterior.routes.trips import Trips
 
 _LINKS_SHOWN = 10
@@ -71,17 +71,18 @@ class Flows(Exportable):
         """The demand between pairs that no route joins, which is in no flow."""
         return float(self.pairs["demand"][np.isinf(self.pairs["expected_utility"])].sum())
 
-    def compared_with(self, before: "Flows") -> "Flows":
-        """Return these flows and utilities with two more columns each: *_before and *_change."""
-        same = [("links", "link_id"), ("pairs", "origin"), ("pairs", "destination")]
-        if not all(np.array_equal(vars(self)[t][key], vars(before)[t][key]) for t, key in same):
+    def compared_with(self, before: "Flows") -> Self:
+        """Return these flows and utilities with two more columns each: *_before and *_change.
+
+        Links that have been added since had no flow before.
+        """
+        old, new = before.links["link_id"], self.links["link_id"]
+        ends = [(self.pairs[key], before.pairs[key]) for key in PAIR_KEYS]
+        if not all(_same(*labels) for labels in [*ends, (new[: len(old)], old)]):
             raise InputError("Only flows on the same links, between the same pairs, compare.")
-        return Flows(
-            _compared(self.links, before.links, "flow"),
-            _compared(self.pairs, before.pairs, "expected_utility"),
-            self.features,
-            self.within_zones,
-        )
+        flows = {"flow": np.pad(before.links["flow"], (0, len(new) - len(old)))}
+        pairs = _compared(self.pairs, before.pairs, "expected_utility")
+        return replace(self, links=_compared(self.links, flows, "flow"), pairs=pairs)
 
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {"unserved": self.unserved}
@@ -110,6 +111,11 @@ class Flows(Exportable):
 
 def _total(demands: Floats) -> str:
     return f"A demand of {np.sum(demands):,.10g} between {counted(len(demands), 'pair')}."
+
+
+def _same(ours: NDArray[Any], theirs: NDArray[Any]) -> bool:
+    """One added link whose label is text makes them all so."""
+    return np.array_equal(ours, theirs.astype(str) if ours.dtype.kind == "U" else theirs)
 
 
 def _compared(after: ArrayColumns, before: ArrayColumns, name: str) -> ArrayColumns:

@@ -86,9 +86,10 @@ match ulterior.routes.traces.matching.Match traces trips probabilities noise is_
     steps along max_gap n_gaps n_breaks
 ends ulterior.routes.trips.Ends origin destination first_arrival
 route_model ulterior.routes.model.RouteModel network features weights ends closed undetermined
-    destination_counts
+    destination_counts routes
 demand ulterior.routes.results.Demand places origins destinations demands columns
 flows ulterior.routes.results.Flows links pairs features within_zones
+assignment ulterior.routes.traffic.assignment.Assignment *flows model turns congested gap loadings
 route_score ulterior.routes.results.Score trips n_dropped
 
 route_features ulterior.routes.features.RouteFeatures names terms categories offsets variables

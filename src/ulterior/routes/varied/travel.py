@@ -141,10 +141,10 @@ class VariedTravel(Travel):
             rewards[:-WIDTH] += np.asarray(added)[..., None]
         return rewards
 
-    def _shared_rewards(self, leader: Ints, weights: Floats, extra: Floats | float) -> Floats:
+    def shared_rewards(self, leader: Ints, weights: Floats, extra: Floats | float) -> Floats:
         return self._rewards(leader, weights, self.base + extra)[:-WIDTH, 0]
 
-    def _loading(self, leaders: Ints, values: Floats, flows: Floats) -> Loading:
+    def loading(self, leaders: Ints, values: Floats, flows: Floats) -> Loading:
         """Add up flows that have a column for each leader."""
         totals = np.einsum("ij,ij->i", self._transposed @ flows, self._multipliers(leaders))
         return Loading(values, flows @ np.ones(len(leaders)), sums_by(self.segments.owners, totals))
@@ -183,18 +183,18 @@ class SegmentedTravel(VariedTravel):
 
     def parts(self, weights: Floats, extra: Floats | float = 0.0) -> Iterator[Part]:
         for which, journeys in zip(self.batches, self._own, strict=True):
-            self._at_fault, rewards = which[:1], self._shared_rewards(which[:1], weights, extra)
+            self._at_fault, rewards = which[:1], self.shared_rewards(which[:1], weights, extra)
             yield Part(which, journeys, rewards, journeys.values(rewards))
             journeys.sums.release()
 
     def _solve(self, weights: Floats, counts: Floats | None, extra: Any, batch: int) -> Loading:
         journeys, leaders = self._own[batch], self.leaders[batch]
-        rewards = self._shared_rewards(leaders, weights, extra)
+        rewards = self.shared_rewards(leaders, weights, extra)
         if counts is None:
             found = Loading(journeys.values(rewards), np.zeros(0), np.zeros(0))
         else:
             values, flows = journeys.flows(rewards, counts[self.batches[batch]])
-            found = self._loading(leaders, values, flows[:, None])
+            found = self.loading(leaders, values, flows[:, None])
         if not self._keeps_factors:
             journeys.sums.release()
         return found
@@ -339,7 +339,7 @@ class IteratedTravel(VariedTravel):
     def _scaled_loading(
         self, leaders: Ints, values: Floats, flows: Floats, by_scale: Floats | None
     ) -> Loading:
-        values, flows, totals = self._loading(leaders, values, flows[:-WIDTH])
+        values, flows, totals = self.loading(leaders, values, flows[:-WIDTH])
         return Loading(
             values, flows, totals if by_scale is None else totals + by_scale @ self.nests
         )
