@@ -155,11 +155,14 @@ def feature_counts(fit: Fit, data: Any = None) -> Analysis:
     """Return each feature's total over the fit's own data, or over `data`, and its expectation.
 
     The expectation is given where each trip began and ended, or where each episode began and was
-    cut. On its own data a fit matches the totals closely by construction, and for trips exactly.
+    cut. On its own data a fit matches the totals closely by construction, and for trips exactly,
+    unless they are nested.
     """
     fit = Fit.checked(fit).covering(data)
     observed, expected = fit.feature_counts(fit.sample_of(data))
-    names = getattr(fit, "base", fit).names
+    base: Any = getattr(fit, "base", fit)
+    names = base.names[: len(base.names) - len(base.unrewarded)]
+    observed, expected = observed[: len(names)], expected[: len(names)]
     sizes = np.maximum(np.abs(observed), np.abs(expected))
     gaps = np.abs(observed - expected) / np.where(sizes > 0, sizes, 1)
     worst = int(gaps.argmax())

@@ -103,6 +103,11 @@ class Fit(Exportable):
         return ()
 
     @property
+    def unrewarded(self) -> tuple[str, ...]:
+        """The last weights, if they are not those of features in the reward: a nest's, say."""
+        return ()
+
+    @property
     def variables(self) -> Mapping[str, Any]:
         """Each state's value of each variable that the states are made of, in its own units."""
         return {}

@@ -58,6 +58,9 @@ class World(ABC):
     def amounts(self, member: Member) -> Amounts:
         """Return what this member adds to the population's sums, in proportion to its share."""
 
+    def settle(self, members: Iterable[Member]) -> None:  # noqa: B027
+        """Hear who they all are before their `amounts`, in case they crowd each other."""
+
     def outcome(self, amounts: Amounts) -> Outcome:
         """Return what follows from those sums, such as ratios. By default they are the totals."""
         return Outcome(amounts)
