@@ -142,7 +142,12 @@ def test_a_chain_that_the_iteration_cannot_solve_is_factored(monkeypatch):
 
 def test_counted_transitions_are_fitted_alike():
     log, counted = simulated({"horizon": 6})
-    assert same_fits(counted, FEATURES, log).nuisance is not None
+    expected, found = (ul.maxent_irl(counted, FEATURES, log, device=on) for on in ("cpu", "gpu"))
+    # The joint fit stops early. On the CPU alone, features that differ by rounding move its weights
+    # by 5e-9 and its errors by 2e-5. Its likelihood is compared closely with the other sweeps.
+    close(found.weights, expected.weights, 1e-7)
+    close(found.nuisance, expected.nuisance, 1e-6)
+    close(found.std_errors, expected.std_errors, 1e-4)
 
 
 @pytest.fixture
