@@ -1,5 +1,7 @@
 """The `ulterior` command. Each subcommand's module is imported only when it is run."""
 
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -71,6 +73,8 @@ for _heading, _commands in _COMMANDS.items():
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, and turn a fault in its input into one message and a non-zero exit."""
+    if arguments is None:  # The process is ours. Collecting its garbage at exit takes up to 0.5 s.
+        atexit.register(gc.freeze)
     try:
         if "numpy" not in sys.modules:  # Its BLAS would take the machine's cores, not the job's.
             os.environ.setdefault("OMP_NUM_THREADS", str(thread_count()))
