@@ -15,6 +15,7 @@ from benchmarks.coverage import (
     richer_routes,
     sightings,
     steps,
+    traffic,
     trips,
 )
 
@@ -44,7 +45,7 @@ def judged(name, values):
 
 def main(samples=400, *words):
     routes = trips, richer_routes, sightings
-    for part in (steps, constant, panels, *routes, counterfactuals, populations, acting):
+    for part in (steps, constant, panels, *routes, counterfactuals, populations, acting, traffic):
         for setting, trial in part.TRIALS.items():
             title = f"{part.__name__.rpartition('.')[2]}: {setting}"
             if all(word in title for word in words):

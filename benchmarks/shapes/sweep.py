@@ -15,6 +15,7 @@ from benchmarks.shapes import (
     panels,
     sightings,
     steps,
+    traffic,
     trips,
 )
 from benchmarks.shapes.clock import Clock
@@ -31,6 +32,7 @@ OTHERS = {
         acting.environments,
         panels.fleet,
         counterfactuals.responses,
+        traffic.assignment,
     )
 }
 _TOO_SLOW_TO_GROW = 8.0

@@ -20,6 +20,7 @@ Kind: TypeAlias = Literal[
     "reward",
     "value",
     "flows",
+    "selected",
     "traces",
     "convergence",
     "learning",

@@ -1,8 +1,8 @@
 """`assign`: loads a demand under fitted or given weights, with or without congestion."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -48,6 +48,13 @@ class Assignment(Flows):
     @property
     def network(self) -> Network:
         return self.model.network
+
+    @property
+    def selection(self) -> Self | None:
+        """It with the flows of the selected links' users alone, if any were selected."""
+        if (flows := self.links.get("selected_flow")) is None:
+            return None
+        return replace(self, links={"link_id": self.links["link_id"], "flow": flows})
 
     def title(self) -> str:
         return "Stochastic user equilibrium" if self.congested else super().title()

@@ -1,0 +1,1 @@
+"""Traffic assignment beside AequilibraE, and beside averaging."""
