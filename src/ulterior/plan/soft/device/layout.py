@@ -4,7 +4,7 @@ Rows of unequal length, such as a pair's successors or a state's actions, are pa
 would waste much, as at a hub, they are first put into a few *groups* of about one length.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
@@ -164,16 +164,16 @@ def _padded(
 @register_dataclass
 @dataclass(frozen=True)
 class Menus:
-    """Which pairs each state has. If all have equally many, only `shape` is needed.
+    """Which pairs each state has. If all have equally many, the two counts say all.
 
     Attributes:
-        shape: An empty array of shape (S, pairs, 0), whose sizes are known when compiling.
         pairs: For each group, shape (states, width), padded with an index past the last pair.
         rows, places: Each group's states, and their order, as for `Padded`.
         states, slots: Each pair's state, and its place when the groups are put end to end.
     """
 
-    shape: Array
+    n_states: int = field(metadata={"static": True})
+    n_pairs: int = field(metadata={"static": True})
     pairs: tuple[Array, ...] = (None,)
     rows: tuple[Array, ...] = (None,)
     places: Array = None
@@ -182,9 +182,9 @@ class Menus:
 
     @classmethod
     def of(cls, pairs: Pairs) -> Self:
-        shape, counts = put(np.zeros((pairs.n_states, len(pairs), 0))), np.diff(pairs.offsets)
+        counts = np.diff(pairs.offsets)
         if counts.min() == counts.max():
-            return cls(shape)
+            return cls(pairs.n_states, len(pairs))
         (groups, places), grids = _grouped(counts), []
         for rows, width in groups:
             own, ranks = slice(None) if rows is None else rows, np.arange(width, dtype=np.int32)
@@ -193,15 +193,7 @@ class Menus:
         listed, slots = np.concatenate(grids, axis=None), np.empty(len(pairs) + 1, np.int32)
         slots[listed] = np.arange(len(listed))
         arrays = tuple(grids), tuple(rows for rows, _ in groups), places, pairs.states, slots[:-1]
-        return cls(shape, *jax.device_put(arrays))
-
-    @property
-    def n_states(self) -> int:
-        return int(self.shape.shape[0])
-
-    @property
-    def n_pairs(self) -> int:
-        return int(self.shape.shape[1])
+        return cls(pairs.n_states, len(pairs), *jax.device_put(arrays))
 
     def grids(self, by_pair: Array, empty: float = 0.0) -> list[Array]:
         """Return an array (pairs, ...) as one of shape (states, width, ...) for each group."""

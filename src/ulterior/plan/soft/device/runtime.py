@@ -43,7 +43,7 @@ def uses_gpu(device: Device) -> bool:
 
 def _gpu() -> Any:
     if not (find_spec("jax") and hasattr(jax := import_module("jax"), "enable_x64")):
-        raise InputError(f"A GPU is used through JAX 0.8 or later: {_INSTALL}")
+        raise InputError(f"A GPU needs Linux, and JAX 0.8 or later: {_INSTALL}")
     # With no card, JAX's CUDA build logs a traceback, which the error below makes needless.
     log = logging.getLogger("jax._src.xla_bridge")
     was_disabled, log.disabled = log.disabled, True
