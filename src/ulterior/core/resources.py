@@ -1,11 +1,13 @@
 """The memory and cores that this process has, and the refusal of a job that needs more."""
 
 import errno
+import gc
 import math
 import os
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from ulterior.core.errors import TooLargeError
@@ -126,3 +128,19 @@ def require_memory(n_bytes: float, job: str, remedy: str) -> None:
             f"{job} needs about {n_bytes / 1e9:,.1f} GB of memory, "
             f"and {free / 1e9:,.1f} GB is free. {remedy}"
         )
+
+
+@contextmanager
+def not_collecting() -> Iterator[None]:
+    """Pause the garbage collector for a short job that makes millions of objects and keeps most."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # Ages them all at once, to wait for a full collection.
+            gc.freeze()
+            gc.unfreeze()
+        gc.enable()

@@ -51,6 +51,7 @@ _MOST_CELLS_FOR_A_STATE = 20
 _FLOWS = LinearSegmentedColormap.from_list("flows", ["#b9d3ea", BLUE, "#08203f"])
 _CHANGES = LinearSegmentedColormap.from_list("changes", [BLUE, "#dddddd", ORANGE])
 _SHADES = 48
+_RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 def axes(ax: Axes | None, x: str = "", y: str = "") -> Axes:
@@ -208,6 +209,11 @@ def plot_convergence(fit: Estimate, ax: Axes | None = None) -> Axes:
     ax.plot(np.flatnonzero(gaps > 0), gaps[gaps > 0], color=BLUE, marker="." * (len(gaps) < 60))
     if gaps.any():
         ax.set_yscale("log")
+        low, high = np.log10(ax.get_ylim())
+        ax.set_ylim(10 ** np.floor(low), 10 ** np.ceil(high))
+        # Matplotlib's own labels are typeset, which takes longer than the rest of the plot.
+        ax.yaxis.set_major_formatter(lambda y, _: "10" + str(round(np.log10(y))).translate(_RAISED))
+        ax.minorticks_off()
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     return ax
 

@@ -17,13 +17,16 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
 from multiprocessing.shared_memory import SharedMemory
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 import loky
 import psutil
 
 from ulterior.core.resources import free_memory
+from ulterior.core.threads import thread_count
+
+T = TypeVar("T")
 
 _LIBRARIES = "ULTERIOR", "OMP_NUM", "OPENBLAS_NUM", "MKL_NUM", "VECLIB_MAXIMUM"
 _ONE_THREAD = {f"{library}_THREADS": "1" for library in _LIBRARIES}
@@ -131,6 +134,14 @@ class Processes:
                 self._counter.take(self._n_parts, all_left=True)
         return [answers[at] if at in answers else function(own, p) for at, p in enumerate(parts)]
 
+    def states(self) -> list[Any]:
+        """Wait for the workers' states, and return copies of them; or none, if any failed."""
+        try:
+            return [process.executor.submit(_state).result() for process in self._all]
+        except Exception:
+            self._give_up()
+            return []
+
     def _give_up(self) -> None:
         self.failed = True
         self.close()
@@ -139,6 +150,20 @@ class Processes:
         """End the workers at once, whatever they are doing."""
         while self._all:
             self._all.pop().executor.shutdown(kill_workers=True)
+
+
+@contextmanager
+def aside(job: Callable[[], T]) -> Iterator[Callable[[], T]]:
+    """Begin `job` in another process, and yield a function that waits for its answer.
+
+    With one core, or if the worker fails, that function does the job here, and raises its errors.
+    """
+    processes = Processes()
+    try:
+        processes.start(min(thread_count() - 1, 1), job)
+        yield lambda: (processes.states() or [job()])[0]
+    finally:
+        processes.close()
 
 
 @contextmanager
@@ -192,6 +217,10 @@ def _end_with(parent: int) -> None:
 def _build(packed: bytes) -> None:
     with warnings.catch_warnings(record=True):  # The parent gave them when it built its own.
         _kept["state"] = cloudpickle.loads(packed)()
+
+
+def _state() -> Any:
+    return _kept["state"]
 
 
 def _help(function: Callable[[Any, Any], Any], parts: Sequence[Any], first: int) -> tuple[Any, Any]:

@@ -5,6 +5,7 @@ upgrade that mended a helper or a constant in another file would go on running t
 """
 
 import functools
+import glob
 import hashlib
 import sys
 from contextlib import suppress
@@ -13,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 from numba.core import caching
 from numba.extending import is_jitted
@@ -59,6 +61,9 @@ class KernelCache(caching.FunctionCache):  # type: ignore[misc]
         super().__init__(function)
         self._cache_file = _Files(self.cache_path, self._impl.filename_base)
 
+    def is_empty(self) -> bool:
+        return not any(Path(self.cache_path).glob(f"{glob.escape(self._impl.filename_base)}.*.nbc"))
+
     def save_overload(self, signature: Any, compiled: Any) -> None:
         kernel = self._impl.filename_base.rpartition("-")[0]
         with suppress(OSError):  # A full disk costs only the time to compile again.
@@ -72,7 +77,7 @@ class KernelCache(caching.FunctionCache):  # type: ignore[misc]
 def key_of(name: str) -> str:
     """Return a digest of a module's source, its constants, and the modules that it draws on."""
     module = sys.modules[name]
-    digest = hashlib.sha256(Path(module.__file__ or "").read_bytes())
+    digest = hashlib.sha256(Path(module.__file__ or "").read_bytes() + numba.__version__.encode())
     for label, value in list(vars(module).items()):
         if not label.startswith("__"):
             digest.update(_trace_of(value, name).encode())

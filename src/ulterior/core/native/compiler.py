@@ -5,15 +5,14 @@ included, and then throws that away: the kernel links in their LLVM code, and op
 Here only a function that Python calls is optimised, once, together with all that it links in.
 """
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 from llvmlite import binding as llvm
 from numba import types
 from numba.core import codegen, compiler, registry
+
+from ulterior.core.resources import not_collecting
 
 _ENTRY, _ENVIRONMENT = "_ZN7cpython", "_ZN08NumbaEnv"  # How Numba's names for those begin.
 
@@ -78,26 +77,10 @@ class _Compiler(compiler.Compiler):  # type: ignore[misc]
         generator = self.state.targetctx.codegen()
         usual, generator._library_class = generator._library_class, _Library
         try:
-            with _not_collecting():
+            with not_collecting():
                 return super()._compile_core()
         finally:
             generator._library_class = usual
-
-
-@contextmanager
-def _not_collecting() -> Iterator[None]:
-    """Keep the garbage collector from going over the compiler's millions of objects."""
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        if not gc.get_freeze_count():  # Ages them all at once, to wait for a full collection.
-            gc.freeze()
-            gc.unfreeze()
-        gc.enable()
 
 
 class Kernel(registry.CPUDispatcher):  # type: ignore[misc]

@@ -25,6 +25,12 @@ def kernel(function: F, **options: Any) -> F:
     return cast(F, compiled)
 
 
+def awaits_compiling(function: Any) -> bool:
+    """Return whether a `kernel` has never been compiled, and would be kept for other processes."""
+    cache = function._cache
+    return not function.overloads and isinstance(cache, KernelCache) and cache.is_empty()
+
+
 def lean_kernel(function: F) -> F:
     """A `kernel` that allocates nothing, and so need not count references; see `lean`."""
     return kernel(function, _nrt=False)

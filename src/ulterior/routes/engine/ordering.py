@@ -9,9 +9,10 @@ Python binding has no wheels for Windows or for Linux on arm64. Nothing here is 
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from ulterior.core.arrays import segment_of
-from ulterior.core.native.jit import inner, kernel, lean, lean_inner, lean_kernel
+from ulterior.core.native.jit import awaits_compiling, inner, kernel, lean, lean_inner, lean_kernel
 from ulterior.core.types import Floats, Ints, Sparse
 
 _SEPARATOR = 2  # The two sides are 0 and 1.
@@ -66,6 +67,16 @@ def dissect(graph: Sparse) -> Ints:
         runs = _RUNS if np.diff(level.part_start).max(initial=0) > _LARGE_PART else 1
         states, side = states[kept], _separate(level, runs)[0]
     return np.argsort(np.concatenate(taken)[::-1])
+
+
+def is_compiled() -> bool:
+    """Return whether compiling the ordering now would save nothing later."""
+    return not awaits_compiling(_cut_parts)
+
+
+def rehearse() -> None:
+    """Compile the kernels, by ordering a few states."""
+    dissect(sparse.csr_array(1 - np.eye(_LEAF + 1)))
 
 
 def _separate(level: _Level, runs: int, turn: float = 0.0) -> tuple[Ints, Floats]:

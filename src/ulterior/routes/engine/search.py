@@ -49,10 +49,20 @@ class _Arcs(NamedTuple):
 def best_paths(journeys: Journeys, rewards: Floats, k: int) -> Paths:
     """Return each journey's `k` best paths, best first, or as many as there are."""
     graph, costs = journeys.graph, _costs(journeys, rewards)
-    potentials = _potentials(graph, costs, journeys.goals)
-    passes, into = journeys.arc_passes, graph.into
-    arcs = _Arcs(graph.arc_start, graph.tails, graph.heads, costs, passes, *into, potentials)
+    arcs = _arcs_of(graph, costs, journeys.arc_passes, journeys.goals)
     return find_paths("Finding routes", journeys, lambda _, *at: Paths(*_list_routes(arcs, k, *at)))
+
+
+def rehearse() -> None:
+    """Compile the kernel, by searching a graph of one state."""
+    none = np.zeros(0, np.int64)
+    _list_routes(_arcs_of(Graph(1, none, none), np.zeros(0), none, none), 1, none, none, none)
+
+
+def _arcs_of(graph: Graph, costs: Floats, passes: Ints, goals: Ints) -> _Arcs:
+    tails, heads, passes = (np.asarray(x, np.int32) for x in (graph.tails, graph.heads, passes))
+    potentials = _potentials(graph, costs, goals)
+    return _Arcs(graph.arc_start, tails, heads, costs, passes, *graph.into, potentials)
 
 
 def _costs(journeys: Journeys, rewards: Floats) -> Floats:

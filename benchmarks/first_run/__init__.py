@@ -1,0 +1,1 @@
+"""The first run after an install, which compiles, beside the second."""
