@@ -32,9 +32,11 @@ from ulterior.estimate.inference import (
 from ulterior.estimate.joint import JointLikelihood, Nuisance, fit_jointly
 from ulterior.estimate.objective import Curvature, Objective, Point, Scores
 from ulterior.estimate.optimiser import (
+    AIM,
     MAX_ITERATIONS,
     CheckpointFile,
     EarlyStopping,
+    Lead,
     Maximum,
     maximise,
 )
@@ -115,6 +117,8 @@ def estimate(
     nuisance: Callable[[Floats], Nuisance] | None = None,
     terms: Callable[[Floats], Scores] | None = None,
     omitted: bool = False,
+    aim: float = AIM,
+    rough: Callable[[], Objective | None] = lambda: None,
 ) -> Estimate:
     """Maximise `objective` − ½ Σ l2 · w², and say how well the data fix each weight.
 
@@ -128,6 +132,8 @@ def estimate(
         terms: With those, gives the independent units' log-likelihoods.
         omitted: The objective has one more weight than `names`, for a feature of about unit size.
             It is held at 0, and `omitted_z` tests that, under the same kind of errors.
+        aim: As for `maximise`.
+        rough: May give a much cheaper objective with about the same top, to lead the way from 0.
     """
     if omitted:
         l2, fixed = np.append(specification.penalties(names), 0), {**specification.fixed, "": 0.0}
@@ -137,7 +143,9 @@ def estimate(
     restricted = Restricted.of(objective, names, start, specification)
     start = start[restricted.free].astype(np.float64)
     file = None if checkpoint is None else CheckpointFile(checkpoint)
-    top = maximise(restricted, start, most_steps, stop=lambda p: p.value > ceiling, checkpoint=file)
+    lead = None if start.any() or (file and file.earlier) else _lead(rough(), restricted, start)
+    options: dict[str, Any] = {"checkpoint": file, "aim": aim, "lead": lead}
+    top = maximise(restricted, start, most_steps, stop=lambda p: p.value > ceiling, **options)
     if top is None:
         raise UnboundedError("The model's values diverge at the starting weights.")
     if top.was_stopped:
@@ -166,6 +174,10 @@ def estimate(
     if not found.converged:
         _warn_unconverged(found.iterations)
     return found.without_last() if omitted else found
+
+
+def _lead(rough: Objective | None, restricted: "Restricted", start: Floats) -> Lead | None:
+    return Lead.of(replace(restricted, whole=rough), start) if rough and len(start) else None
 
 
 def _omitted(

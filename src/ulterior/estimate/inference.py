@@ -18,6 +18,7 @@ from ulterior.estimate.objective import Curvature, Scores
 COLLAPSED = 1e-9
 """The share of its first curvature below which a direction no longer matters."""
 
+_CLEARLY_CURVED = 1e-4
 _COLLINEAR = 1e-11
 _NEGLIGIBLE_GAIN = 1e-2
 _NEGLIGIBLE_LOADING = 1e-4
@@ -40,6 +41,11 @@ class Directions:
     travelled: Floats
     null: Floats
     units: Floats
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether every direction is curved beyond doubt."""
+        return not (self.null.size or (self.curvatures < _CLEARLY_CURVED).any())
 
     def collapsed(self, below: float = COLLAPSED) -> Bools:
         """Return which columns are so flat that even the whole way travelled changes nothing."""
@@ -77,7 +83,6 @@ def directions_of(present: Curvature, first: Curvature, travel: Floats) -> Direc
 ErrorKind: TypeAlias = Literal["hessian", "outer-product", "robust", "none"]
 ERROR_KINDS = ("hessian", "outer-product", "robust", "none")
 
-_CLEARLY_CURVED = 1e-4
 _FLAT = 1e-7
 
 
@@ -95,7 +100,7 @@ def identify(
 ) -> Identification:
     """Split weight space at a maximum. `curvature` is called only if there is any doubt."""
     found = directions_of(information, first, travel)
-    if found.null.size or (found.curvatures < _CLEARLY_CURVED).any():
+    if not found.is_clear:
         # Along a bent ridge the exact Hessian is only nearly singular; this one is exactly so.
         found = directions_of(curvature(), first, travel)
     collapsed = found.collapsed(_FLAT)

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from ulterior.estimate.objective import Curvature, Objective, Point
 MAX_ITERATIONS = 5000
 
 # The Newton decrement is the squared distance to the top, measured in standard errors.
-_AIM = 1e-10
+AIM = 1e-10
 _CONFIRMED = 1e-8
 _GOOD_ENOUGH_AT_ROUNDING = 1e-5
 _RELATIVE_AIM_WITHOUT_MATRIX = 1e-13
@@ -34,6 +35,9 @@ _STEPS_BEFORE_EXACT = 10
 _SADDLE = -1e-6
 _PAIRS_KEPT = 20
 _LONG, _LONG_PAIRS_KEPT = 100_000, 8  # With so many weights, each pair costs a good part of a pass.
+
+_STEPS_OF_A_LEAD, _AIM_OF_A_LEAD = 20, 1.0
+_CHEAP_CURVATURE = 3  # In evaluations. A dearer one would not repay its gain over a lead's.
 
 # The line search.
 _SUFFICIENT_RISE = 1e-4
@@ -63,6 +67,28 @@ class Maximum:
     informed: Point
     was_stopped: bool
 
+    def is_clear(self, start: Floats) -> bool:
+        """Return whether it is a top, at which no weight can be unidentified or unbounded."""
+        if not self.converged or self.information is None:
+            return False
+        return directions_of(self.information, self.first, self.point.weights - start).is_clear
+
+
+class Lead(NamedTuple):
+    """The top of a rough objective, with its curvature at the start and there."""
+
+    weights: Floats
+    first: Curvature
+    last: Curvature
+
+    @classmethod
+    def of(cls, rough: Objective, start: Floats) -> Self | None:
+        """Return None unless the top is clear: from any other, there may be no way back."""
+        top = maximise(rough, start, _STEPS_OF_A_LEAD, aim=_AIM_OF_A_LEAD)
+        if top is None or top.information is None or not top.is_clear(start):
+            return None
+        return cls(top.point.weights, top.first, top.information)
+
 
 def maximise(
     objective: Objective,
@@ -71,16 +97,24 @@ def maximise(
     *,
     stop: Callable[[Point], bool] | None = None,
     checkpoint: "CheckpointFile | None" = None,
-    aim: float = _AIM,
+    aim: float = AIM,
+    lead: Lead | None = None,
 ) -> Maximum | None:
     """Ascend from `start`, or on from a checkpoint; return None if the objective diverges there.
 
     Args:
         stop: Is shown the start and the point after each step, and says whether to end there.
         aim: The Newton decrement at which the top is reached.
+        lead: A short cut. If it misleads, or leaves any weight in doubt, the search begins again
+            without it.
     """
+    stop = stop or (lambda _: False)
+    if lead and (search := _Search(objective, start, checkpoint, aim)).follow(lead):
+        top = search.run(max_iterations, stop)
+        if top.was_stopped or top.is_clear(start) or len(top.trace) > max_iterations:
+            return top
     search = _Search(objective, start, checkpoint, aim)
-    return search.run(max_iterations, stop or (lambda _: False)) if search.begin() else None
+    return search.run(max_iterations, stop) if search.begin() else None
 
 
 class EarlyStopping:
@@ -141,6 +175,21 @@ class _Search:
             self._renew(exact=False)
         return True
 
+    def follow(self, lead: Lead) -> bool:
+        """Begin at the lead's weights, and return whether the top seems nearer from there."""
+        if self._file:
+            self._file.begin(self._evaluate(self._start))
+        if (point := self._evaluate(lead.weights)) is None:
+            return False
+        self._point, self._trace, self._first = point, [point.value], lead.first
+        self._has_matrix, travel = True, lead.weights - self._start
+        self._use(lead.last, is_borrowed=True)
+        if point.gradient @ self._direction() > travel @ lead.last.matrix @ travel:
+            return False
+        if point.curvature_cost < _CHEAP_CURVATURE:
+            self._renew(exact=False)
+        return True
+
     def run(self, max_iterations: int, stop: Callable[[Point], bool]) -> Maximum:
         converged, stopped = False, stop(self._point)
         while len(self._trace) <= max_iterations and not stopped:
@@ -149,7 +198,7 @@ class _Search:
             decrement = float(self._point.gradient @ direction)
             progress.report("Fitting", f"step {iterations}, about {decrement / 2:.2g} left to gain")
             confirming = self._age == 0 and (self._exact or not self._has_matrix)
-            if decrement < self._aim() * (_CONFIRMED / _AIM if confirming else 1):
+            if decrement < self._aim() * (_CONFIRMED / AIM if confirming else 1):
                 if not confirming:
                     self._renew(exact=self._has_matrix)
                     continue
@@ -189,9 +238,10 @@ class _Search:
         self._exact = exact
         self._use(self._point.information() if exact else self._point.curvature())
 
-    def _use(self, curvature: Curvature) -> None:
+    def _use(self, curvature: Curvature, is_borrowed: bool = False) -> None:
         """Make `curvature` the preconditioner, leaving out the directions that do not matter."""
         self._curvature, self._informed, self._age = curvature, self._point, 0
+        self._lacks_scale = is_borrowed or not self._has_matrix
         self._pairs.clear()
         if not self._has_matrix:
             alive = curvature.matrix > curvature.noise
@@ -213,13 +263,11 @@ class _Search:
         for step, fall, bend in reversed(self._pairs):
             shares.append(step @ direction / bend)
             direction -= shares[-1] * fall
-        if self._has_matrix:
-            direction = self._inverse @ direction
-        else:
-            direction *= self._inverse
-            if self._pairs:  # A diagonal gives the proportions, and the last step the scale.
-                _, fall, bend = self._pairs[-1]
-                direction *= bend / (fall @ (self._inverse * fall))
+        times = np.matmul if self._has_matrix else np.multiply
+        direction = times(self._inverse, direction)
+        if self._lacks_scale and self._pairs:  # It has the proportions; the last step, the scale.
+            _, fall, bend = self._pairs[-1]
+            direction *= bend / (fall @ times(self._inverse, fall))
         for step, fall, bend in self._pairs:
             direction += (shares.pop() - fall @ direction / bend) * step
         return direction

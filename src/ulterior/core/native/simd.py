@@ -27,8 +27,6 @@ _SHIFTER = 2.0**_MANTISSA_BITS + _EXPONENT_BIAS
 _BITS_OF_2_TO_52 = (_EXPONENT_BIAS + _MANTISSA_BITS) << _MANTISSA_BITS
 _LN2 = math.log(2)
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10  # The first has only 32 bits.
-_EXP_SERIES = tuple(1 / math.factorial(power) for power in range(13, -1, -1))
-_ATANH_SERIES = tuple(2 / power for power in range(21, 0, -2))
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -60,10 +58,8 @@ def exp(x: Any) -> Any:
     """
     x = _clamped(x)
     twos = _rounded(x * splat(1 / _LN2))
-    rest, series = x - twos * splat(_LN2_HIGH) - twos * splat(_LN2_LOW), splat(0.0)
-    for coefficient in _EXP_SERIES:
-        series = series * rest + splat(coefficient)
-    return series * two_to(twos)
+    rest = x - twos * splat(_LN2_HIGH) - twos * splat(_LN2_LOW)
+    return _exp_series(rest) * two_to(twos)
 
 
 @inline
@@ -74,10 +70,8 @@ def log(x: Any) -> Any:
     """
     twos = exponent_of(x * splat(math.sqrt(2)))
     power = two_to(twos)
-    ratio, series = (_nan_unless_normal(x) - power) / (x + power), splat(0.0)
-    for coefficient in _ATANH_SERIES:
-        series = series * (ratio * ratio) + splat(coefficient)
-    return twos * splat(_LN2) + ratio * series
+    ratio = (_nan_unless_normal(x) - power) / (x + power)
+    return twos * splat(_LN2) + ratio * _atanh_series(ratio * ratio)
 
 
 # Writing LLVM's code
@@ -175,6 +169,22 @@ def _reduction(combine: Callable[..., Any]) -> Any:
     return unary(emit, types.float64)
 
 
+def _polynomial(coefficients: list[float]) -> Any:
+    """Σ coefficient · x^k. After two terms, the even and the odd ones are summed side by side."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        def horner(at: Any, terms: list[Any]) -> Any:
+            if len(terms) == 1:
+                return terms[0]
+            product = builder.fmul(horner(at, terms[1:]), at, flags=["contract"])
+            return builder.fadd(product, terms[0], flags=["contract"])
+
+        terms, square = [constant(x, each) for each in coefficients], builder.fmul(x, x)
+        return horner(x, [*terms[:2], horner(square, terms[2::2]), horner(square, terms[3::2])])
+
+    return unary(emit)
+
+
 def _overload(instruction: str, *operators: Any) -> None:
     # Stating the flags keeps out "reassoc", which would undo the split of ln 2 in `exp`.
     apply = binary(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"]))
@@ -195,6 +205,8 @@ two_to = unary(_two_to)
 exponent_of = unary(_exponent_of)
 reduce_max = _reduction(_larger)
 reduce_sum = _reduction(ir.IRBuilder.fadd)
+_exp_series = _polynomial([1 / math.factorial(power) for power in range(14)])
+_atanh_series = _polynomial([2 / power for power in range(1, 22, 2)])
 _rounded = unary(lambda builder, x: _call(builder, f"llvm.rint.v{WIDTH}f64", _DOUBLES, x))
 
 

@@ -474,6 +474,7 @@ class _Problem:
             nuisance=(lambda weights: moves.steered(objective.solved(weights))) if moves else None,
             terms=moves.terms(objective) if moves else None,
             omitted=is_tested,
+            rough=objective.short_sighted,
         )
         return self.result(found)
 

@@ -4,6 +4,7 @@ Its gradient in the weights is `plan.equations`' gap in feature counts, from the
 """
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -30,6 +31,8 @@ Estimator: TypeAlias = Literal["likelihood", "matching"]
 _MOST_NUMBERS_FOR_MATRIX = 4e8
 _SQUARED_ROUNDING = 1e-20
 _ROWS_OF_A_DESIGN = 1 << 15
+_LONG_HORIZON = 36
+_WORK_OF_A_FIT, _WORK_OF_A_DECISION = 4e6, 60  # Besides the sweeps, in transitions visited.
 
 
 class RewardPoint(NamedTuple):
@@ -116,6 +119,26 @@ class WeightObjective:
         if padded(len(features)) == padded(len(self.features)):  # They fill idle SIMD lanes.
             wider._steering = features
         return wider
+
+    def short_sighted(self) -> "WeightObjective | None":
+        """Return the likelihood of deciders who look only √H steps ahead, if it would save time.
+
+        Its top is usually near this one's, and its passes cost a small share of these.
+        """
+        mdp, seen, horizon = self.rewards.mdp, self.rewards.decisions, self.rewards.mdp.horizon or 0
+        saved = self._curvature_cost * horizon * (mdp.pair_transitions.nnz + 2 * len(mdp.pairs))
+        if horizon < _LONG_HORIZON or saved < _WORK_OF_A_FIT + _WORK_OF_A_DECISION * len(seen.keys):
+            return None
+        if mdp.varies or self.features.by_step or not (seen.timed and self._has_matrix):
+            return None
+        if (sweeps := self.rewards.sweeps.shortened(ahead := math.isqrt(horizon))) is None:
+            return None
+        times, pairs = seen.split(seen.keys)
+        keys = np.maximum(times - (horizon - ahead), 0) * len(mdp.pairs) + pairs
+        discount = mdp.discount if self.rewards.estimator == "matching" else 1
+        decisions = Decisions(sweeps.mdp, keys, seen.weights * discount**times)
+        rewards = RewardObjective(decisions, "likelihood", sweeps)
+        return WeightObjective(rewards, self._steering).widened(self.features)
 
     def at(self, weights: Floats) -> Point | None:
         if (found := self._evaluated(weights)) is None:

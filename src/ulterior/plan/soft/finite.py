@@ -16,6 +16,7 @@ from ulterior.model.features import Features
 from ulterior.model.mdp import MDP
 from ulterior.plan.soft import kernels
 from ulterior.plan.soft.kernels import Cells
+from ulterior.plan.soft.layout import Layout
 from ulterior.plan.soft.sweeps import Likelihood, Precision, Sweeps, Weighting
 
 SEGMENT_BYTES = 2e8
@@ -30,8 +31,9 @@ class FiniteSweeps(Sweeps):
     of arrays, so where they vary with the step it is called for each run of steps that are alike.
     """
 
-    def __init__(self, mdp: MDP, horizon: int) -> None:
+    def __init__(self, mdp: MDP, horizon: int, layout: Layout | None = None) -> None:
         super().__init__(mdp)
+        self._layout = layout or Layout(mdp)
         width, n_slots = self._layout.width, self._layout.n_slots
         step_bytes, length = 8.0 * (n_slots + 3 * width), horizon
         whole = horizon * step_bytes
@@ -57,15 +59,20 @@ class FiniteSweeps(Sweeps):
         self._sources: Cells | None = None
         self._new_moves, self._new_offers = _changes(mdp.layers), _changes(mdp.offered)
 
+    def shortened(self, horizon: int) -> "FiniteSweeps":
+        return FiniteSweeps(self.mdp.replace(horizon=horizon), horizon, self._layout)
+
     def _solve(self, pair_rewards: Floats, keys: Ints, precision: Precision) -> Floats | None:
         self._pair_rewards, self._by_step = pair_rewards, pair_rewards.ndim == 2
         self._rewards = self._layout.to_slots(np.atleast_2d(pair_rewards)[0], -np.inf)
         self._held, self._sources = -1, None
         found = np.empty(len(keys))
         for index in self._visiting("Soft values", backward=True):
-            self._policy_in(index)
-            if index:
+            if index:  # Its policy would not be held for long enough to be of use.
+                self._back_up(index, np.empty((len(self._segments[index]), 0)))
                 self._values_after[index - 1] = self._values[0]
+            else:
+                self._policy_in(0)
             within, steps, states = self._locate(keys, index)
             found[within] = self._values[steps, states]
         return found if np.isfinite(self._values[0]).all() else None
@@ -196,13 +203,16 @@ class FiniteSweeps(Sweeps):
         policy = self._policy[: len(self._segments[index])]
         if self._held != index:
             self._held = -1  # Stays so if the sweep is interrupted.
-            self._values[len(policy)] = self._values_after[index]
-            start, changes = self._segments[index].start, self._new_moves + self._new_offers
-            for steps in self._runs(index, changes, singly=self._by_step)[::-1]:
-                rewards = self._rewards_at(start + steps.start)
-                self._backward(rewards, self._values, policy, steps, start)
+            self._back_up(index, policy)
             self._held = index
         return policy
+
+    def _back_up(self, index: int, policy: Floats) -> None:
+        self._values[len(policy)] = self._values_after[index]
+        start, changes = self._segments[index].start, self._new_moves + self._new_offers
+        for steps in self._runs(index, changes, singly=self._by_step)[::-1]:
+            rewards = self._rewards_at(start + steps.start)
+            self._backward(rewards, self._values, policy, steps, start)
 
     def _push(self, index: int, sources: Cells, discount: float) -> Floats:
         """Return a segment's masses, followed by those that arrive just after it."""

@@ -14,15 +14,24 @@ from ulterior.core.native.jit import lean, lean_kernel
 from ulterior.core.native.simd import WIDTH, exp, gather, larger, load, log, splat, store
 from ulterior.core.types import Floats, Ints
 
+TILE = 32
+"""How many groups pass through each stage of a backup together, so that their work overlaps."""
+
 QUEUE = 64
 """How many rows are gathered before their outer products are added up."""
 
+_ONE = np.uint64(1)
+
 
 class Groups(NamedTuple):
-    """Group g owns `slices[starts[g]:starts[g + 1]]`; part p, the groups from `parts[p]` on."""
+    """Group g owns `slices[starts[g]:starts[g + 1]]`; part p, the groups from `parts[p]` on.
+
+    `owners` gives the group of each of `slices`.
+    """
 
     starts: Ints
     slices: Ints
+    owners: Ints
     parts: Ints
 
 
@@ -33,11 +42,14 @@ class Sliced(NamedTuple):
         starts: Each slice's first term.
         columns, entries: Eight of each for every term.
         runs: A term's first column if its eight are consecutive, as on a grid or a chain; else −1.
+        places: The term whose entries a term reads: its own, or an earlier one's that are equal.
+            Where chances repeat from state to state, few then need to come from memory.
     """
 
     starts: Ints
     runs: Ints
     columns: Ints
+    places: Ints
     entries: Floats
 
 
@@ -64,10 +76,10 @@ def _span(first: int, stop: int) -> range:
 @lean
 def _slice_times(matrix: Sliced, index: int | np.uint64, vector: Floats) -> Any:
     total = splat(0.0)
-    for term in _span(matrix.starts[index], matrix.starts[index + np.uint64(1)]):
+    for term in _span(matrix.starts[index], matrix.starts[index + _ONE]):
         at, run = np.int64(term) * WIDTH, matrix.runs[term]
         found = load(vector, run) if run >= 0 else gather(vector, matrix.columns, at)
-        total += load(matrix.entries, at) * found
+        total += load(matrix.entries, matrix.places[term] * WIDTH) * found
     return total
 
 
@@ -91,31 +103,40 @@ def backward(
     rewards: Floats,
     values: Floats,
     policy: Floats,
+    rooms: Floats,
 ) -> None:
     """Soft value iteration: from values[stop], fill values[h] and policy[h] down to h = first.
 
-    Q = r + γ P values[h + 1], values[h] = log Σ_a exp Q, and policy[h] = exp(Q − values[h]).
+    Q = r + γ P values[h + 1], values[h] = log Σ_a exp Q, and policy[h] = exp(Q − values[h]),
+    unless its rows are empty. A part's room holds a tile's Σ_a exp Q, and then its slices' Q.
     """
-    starts, slices, parts = groups
+    starts, slices, owners, parts = groups
     for done, part in tasks(barrier, stop - first, len(parts) - 1):
         step = stop - 1 - done
-        ahead, here, shares = values[step + 1], values[step], policy[step]
-        for group in range(parts[part], parts[part + 1]):
-            own, best, total = _span(starts[group], starts[group + 1]), splat(-np.inf), splat(0.0)
-            for k in own:
-                at = slices[k] * WIDTH
-                expected = _slice_times(transitions, slices[k], ahead)
-                q = load(rewards, at) + splat(discount) * expected
-                store(shares, at, q)
-                best = larger(best, q)
-            for k in own:
-                odds = exp(load(shares, slices[k] * WIDTH) - best)
-                store(shares, slices[k] * WIDTH, odds)
-                total += odds
-            inverse = splat(1.0) / total
-            for k in own:
-                store(shares, slices[k] * WIDTH, load(shares, slices[k] * WIDTH) * inverse)
-            store(here, group * WIDTH, best + log(total))
+        ahead, here, shares, room = values[step + 1], values[step], policy[step], rooms[part]
+        for low in range(parts[part], parts[part + 1], TILE):
+            high, base = min(low + TILE, parts[part + 1]), starts[low] - TILE
+            for group in _span(low, high):
+                best = splat(-np.inf)
+                for k in _span(starts[group], starts[group + _ONE]):
+                    expected = _slice_times(transitions, slices[k], ahead)
+                    q = load(rewards, slices[k] * WIDTH) + splat(discount) * expected
+                    store(room, (np.int64(k) - base) * WIDTH, q)
+                    best = larger(best, q)
+                store(here, np.int64(group) * WIDTH, best)
+                store(room, (np.int64(group) - low) * WIDTH, splat(0.0))
+            for k in _span(starts[low], starts[high]):
+                at, of_group = (np.int64(k) - base) * WIDTH, (owners[k] - low) * WIDTH
+                odds = exp(load(room, at) - load(here, owners[k] * WIDTH))
+                store(room, at, odds)
+                store(room, of_group, load(room, of_group) + odds)
+            for group in range(low, high):
+                total = load(room, (group - low) * WIDTH)
+                store(here, group * WIDTH, load(here, group * WIDTH) + log(total))
+                store(room, (group - low) * WIDTH, splat(1.0) / total)
+            for k in _span(starts[low], starts[high] if len(shares) else 0):
+                odds = load(room, (np.int64(k) - base) * WIDTH)
+                store(shares, slices[k] * WIDTH, odds * load(room, (owners[k] - low) * WIDTH))
 
 
 @lean_kernel
@@ -139,7 +160,7 @@ def forward(
     masses[0] holds what has arrived on entry, and one step past the policy's last only gathers
     what arrives next. `flows` holds two steps, by parity, and `total_flows` gains every step's.
     """
-    starts, slices, parts = groups
+    starts, slices, owners, parts = groups
     for done, part in tasks(barrier, stop - first, len(parts) - 1):
         step, low, high = first + done, parts[part], parts[part + 1]
         before, now, here = flows[1 - step % 2], flows[step % 2], masses[step]
@@ -154,12 +175,11 @@ def forward(
             _first_at_least(sources.keys, time * n_states + min(high * WIDTH, n_states)),
         ):
             here[sources.keys[cell] - time * n_states] += sources.values[cell]
-        for group in range(low, high):
-            for k in _span(starts[group], starts[group + 1]):
-                at = slices[k] * WIDTH
-                flow = load(here, group * WIDTH) * load(shares, at)
-                store(now, at, flow)
-                store(total_flows, at, load(total_flows, at) + flow)
+        for k in _span(starts[low], starts[high]):
+            at = slices[k] * WIDTH
+            flow = load(here, owners[k] * WIDTH) * load(shares, at)
+            store(now, at, flow)
+            store(total_flows, at, load(total_flows, at) + flow)
 
 
 class Surplus(NamedTuple):
@@ -203,7 +223,7 @@ def surplus(
 
     This is `forward` for the sources of Σ choices · log π, which change with the transitions.
     """
-    starts, slices, parts = groups
+    starts, slices, owners, parts = groups
     (keys, counts), offsets, states, slots, masses, flows, total_flows, gradients, logs = work
     for done, part in tasks(barrier, stop - first, len(parts) - 1):
         step, low, high = first + done, parts[part], parts[part + 1]
@@ -223,12 +243,11 @@ def surplus(
         )
         for cell in chosen:
             masses[states[keys[cell] - base]] += counts[cell]
-        for group in range(low, high):
-            for k in _span(starts[group], starts[group + 1]):
-                at = slices[k] * WIDTH
-                flow = load(masses, group * WIDTH) * load(shares, at)
-                store(now, at, flow)
-                store(total_flows, at, load(total_flows, at) + flow)
+        for k in _span(starts[low], starts[high]):
+            at = slices[k] * WIDTH
+            flow = load(masses, owners[k] * WIDTH) * load(shares, at)
+            store(now, at, flow)
+            store(total_flows, at, load(total_flows, at) + flow)
         total = 0.0
         for cell in chosen:
             slot = slots[keys[cell] - base]
@@ -282,49 +301,39 @@ def derivative(
 
     Here a SIMD vector holds features, not states, and `parts` are ranges of states.
     """
-    features, rows, gradients, queues, queue_weights, covariances, sizes, probes, probed = work
+    features, _, gradients, queues, queue_weights, covariances, sizes, probes, probed = work
     n_pairs, width = len(slots), features.shape[1]
     for done, part in tasks(barrier, stop - first, len(parts) - 1):
         step = stop - 1 - done
         time, shares, queue, queued = segment_start + step, policy[step], queues[part], 0
         ahead, here, size = gradients[1 - time % 2], gradients[time % 2], sizes[part]
-        row_weights = queue_weights[part]
+        row_weights, state_weights = queue_weights[part], weights[step]
         probe = _first_at_least(probes, time * n_pairs + offsets[parts[part]])
-        for state in range(parts[part], parts[part + 1]):
-            low, high, weight = offsets[state], offsets[state + 1], weights[step, state]
+        for state in _span(parts[part], parts[part + 1]):
+            low, high, weight = offsets[state], offsets[state + _ONE], state_weights[state]
             for column in range(0, width, WIDTH):
-                mean, row = splat(0.0), queued * width + column
+                # Welford's recurrence: each action after the first needs one outer product.
+                total, mean, so_far, row = splat(0.0), splat(0.0), 0.0, np.uint64(queued)
                 for pair in _span(low, high):
-                    gradient = load(features, rows[pair] * width + column)
-                    gradient += splat(discount) * _row_times(transitions, pair, ahead, column)
-                    mean += splat(shares[slots[pair]]) * gradient
-                    store(queue, row, gradient)
-                    row += width
-                store(here, state * width + column, mean)
+                    gradient = _q_gradient(work, transitions, discount, ahead, pair, column)
+                    share = shares[slots[pair]]
+                    inverse = 1 / (so_far + share + 1e-300)
+                    store(queue, np.int64(row) * width + column, gradient - mean)
+                    row_weights[row] = weight * (so_far * inverse) * share
+                    row += np.uint64(pair != np.uint64(low))
+                    total, so_far = total + splat(share) * gradient, so_far + share
+                    mean = total * splat(inverse)
+                store(here, np.int64(state) * width + column, total)
+                store(size, column, load(size, column) + splat(abs(weight)) * total * total)
             while probe < len(probes) and probes[probe] < time * n_pairs + high:
-                row = queued + probes[probe] - time * n_pairs - low
+                asked = np.uint64(probes[probe] - time * n_pairs)
                 for column in range(0, width, WIDTH):
+                    gradient = _q_gradient(work, transitions, discount, ahead, asked, column)
                     at = 2 * probe * width + column
-                    store(probed, at, load(queue, row * width + column))
-                    store(probed, at + width, load(here, state * width + column))
+                    store(probed, at, gradient)
+                    store(probed, at + width, load(here, np.int64(state) * width + column))
                 probe += 1
-            if weight == 0:
-                continue
-            for column in range(0, width, WIDTH):
-                mean = load(here, state * width + column)
-                store(size, column, load(size, column) + splat(abs(weight)) * mean * mean)
-            # Welford's recurrence, from the last action down: n actions need n − 1 outer products.
-            last, so_far = queued + high - low - 1, shares[slots[high - 1]]
-            for row in range(last - 1, queued - 1, -1):
-                share = shares[slots[low + row - queued]]
-                pull = share / max(so_far + share, 1e-300)
-                for column in range(0, width, WIDTH):
-                    mean = load(queue, last * width + column)
-                    offset = load(queue, row * width + column) - mean
-                    store(queue, row * width + column, offset)
-                    store(queue, last * width + column, mean + splat(pull) * offset)
-                row_weights[row], so_far = weight * so_far * pull, so_far + share
-            queued = last
+            queued += (high - low - 1) * (weight != 0)
             if queued >= QUEUE:
                 _add_outer_products(covariances, part, queue, row_weights, queued)
                 queued = 0
@@ -332,11 +341,14 @@ def derivative(
 
 
 @lean
-def _row_times(matrix: Rows, row: int, block: Floats, column: int) -> Any:
-    total, width = splat(0.0), block.shape[1]
-    for at in _span(matrix.starts[row], matrix.starts[row + np.uint64(1)]):
-        total += splat(matrix.entries[at]) * load(block, matrix.columns[at] * width + column)
-    return total
+def _q_gradient(
+    work: Tangents, moves: Rows, discount: float, ahead: Floats, pair: Any, column: int
+) -> Any:
+    """Return φ + γ P ∇V of one pair, for the eight features from `column` on."""
+    total, width = splat(0.0), ahead.shape[1]
+    for at in _span(moves.starts[pair], moves.starts[pair + _ONE]):
+        total += splat(moves.entries[at]) * load(ahead, moves.columns[at] * width + column)
+    return load(work.features, work.feature_rows[pair] * width + column) + splat(discount) * total
 
 
 @lean

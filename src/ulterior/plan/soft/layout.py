@@ -12,14 +12,14 @@ from functools import cached_property, partial
 import numpy as np
 from scipy import sparse
 
-from ulterior.core.arrays import offsets_of, segment_of, unsigned
+from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.native.barrier import new_barrier
 from ulterior.core.native.jit import kernel
 from ulterior.core.native.simd import WIDTH, aligned_zeros, padded
 from ulterior.core.threads import together
 from ulterior.core.types import Floats, Ints, Sparse
 from ulterior.model.mdp import MDP
-from ulterior.plan.soft.kernels import Groups, Sliced
+from ulterior.plan.soft.kernels import TILE, Groups, Sliced
 
 # Work is counted in transitions visited, each of which takes a fraction of a nanosecond.
 _WORK_TO_DOUBLE_PARTS = (16_000, 130_000, 1_000_000, 4_000_000)
@@ -34,6 +34,7 @@ class Layout:
         slots: Each pair's slot.
         width: The number of states, padded to whole groups.
         work: A measure of the time that one step of a sweep takes.
+        rooms: Each part's scratch space for `kernels.backward`.
     """
 
     def __init__(self, mdp: MDP) -> None:
@@ -42,7 +43,8 @@ class Layout:
         self._numbers: dict[str, list[Ints]] = {}
         first_states = np.arange(0, mdp.n_states, WIDTH)
         starts = offsets_of(np.maximum.reduceat(np.diff(pairs.offsets), first_states))
-        ranks = np.arange(starts[-1]) - starts[segment_of(starts)]
+        owners = segment_of(starts)
+        ranks = np.arange(starts[-1]) - starts[owners]
         slices = np.empty(starts[-1], np.int64)
         slices[np.argsort(ranks, kind="stable")] = np.arange(starts[-1])
         group, lane = np.divmod(pairs.states, WIDTH)
@@ -57,7 +59,9 @@ class Layout:
         # Parts of equal work. Few large ones stay in the cache of the thread that had them last.
         n_parts = 2 ** sum(self.work > least for least in _WORK_TO_DOUBLE_PARTS)
         parts = np.searchsorted(work_before, np.linspace(0, self.work, n_parts + 1))
-        self.groups = Groups(starts, unsigned(slices.astype(np.int32)), parts)
+        self.groups = Groups(starts, slices.astype(np.uint32), owners.astype(np.uint32), parts)
+        in_a_tile = starts.take(np.arange(len(starts)) + TILE, mode="clip") - starts
+        self.rooms = aligned_zeros(n_parts, (TILE + in_a_tile.max()) * WIDTH)
 
     @cached_property
     def transitions(self) -> list[Sliced]:
@@ -83,6 +87,7 @@ class Layout:
         for name in ["transitions", "arrivals"][: 1 if mdp.horizon is None else 2]:
             for layer, numbers in zip(getattr(self, name), self.entry_numbers(name), strict=True):
                 np.take(probabilities, numbers, out=layer.entries, mode="clip")
+                layer.places[:] = np.arange(len(layer.places))
 
     def entry_numbers(self, name: str) -> list[Ints]:
         """Return which transition, from 1, is in each entry of `transitions` or `arrivals`."""
@@ -123,8 +128,8 @@ def _sharing(layers: Iterable[Sliced]) -> list[Sliced]:
     """Return the layers, with one copy of a pattern that neighbours have in common."""
     found: list[Sliced] = []
     for layer in layers:
-        is_alike = found and all(map(np.array_equal, layer[:-1], found[-1][:-1]))
-        found.append(found[-1]._replace(entries=layer.entries) if is_alike else layer)
+        is_alike = found and all(map(np.array_equal, layer[:3], found[-1][:3]))
+        found.append(Sliced(*found[-1][:3], layer.places, layer.entries) if is_alike else layer)
     return found
 
 
@@ -138,6 +143,7 @@ def _sliced(matrix: Sparse, places: Ints, n_places: int) -> Sliced:
         starts,
         np.empty(n_terms, np.int32),
         np.zeros(n_terms * WIDTH, np.uint32),
+        np.arange(n_terms, dtype=np.uint32),
         aligned_zeros(n_terms * WIDTH),
     )
     _interleave(matrix.indptr, matrix.indices, matrix.data, places, sliced)
@@ -156,3 +162,11 @@ def _interleave(starts: Ints, columns: Ints, entries: Floats, places: Ints, into
         for lane in range(1, WIDTH):
             if into.columns[term * WIDTH + lane] != first + lane:
                 into.runs[term] = -1
+    for index in range(1, len(into.starts) - 1):  # Compare each slice with the one before it.
+        length = into.starts[index] - into.starts[index - 1]
+        for term in range(into.starts[index], into.starts[index + 1]):
+            is_same = True
+            for at in range(term * WIDTH, (term + 1) * WIDTH):
+                is_same &= into.entries[at] == into.entries[at - length * WIDTH]
+            if is_same:
+                into.places[term] = into.places[term - length]

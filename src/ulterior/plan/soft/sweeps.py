@@ -164,6 +164,10 @@ class Sweeps(ABC):
     def likelihood(self, choices: Cells) -> Likelihood:
         """Return the log-likelihood of choices, whose keys are time * pairs + pair."""
 
+    def shortened(self, horizon: int) -> "Sweeps | None":
+        """Return a work space for the MDP with a shorter horizon, if making one is cheap."""
+        return None
+
     def _sweep_derivative(
         self, features: Features, work: kernels.Tangents, cells: Cells, by: Weighting
     ) -> None:
@@ -231,7 +235,15 @@ class Sweeps(ABC):
         """Back up over some `steps` of a segment, which share their transitions and rewards."""
         layout = self._layout
         transitions = layout.transitions[self.mdp.layer_at(segment_start + steps.start)]
-        arguments = layout.groups, transitions, self.mdp.discount, rewards, values, policy
+        arguments = (
+            layout.groups,
+            transitions,
+            self.mdp.discount,
+            rewards,
+            values,
+            policy,
+            layout.rooms,
+        )
         layout.sweep(kernels.backward, steps, *arguments, reverse=True)
 
     def _derivative(
