@@ -249,7 +249,9 @@ def _whitened(restricted: "Restricted", top: Maximum, firm: Floats | None) -> An
     """Return columns that span the directions worth following, each a standard error long."""
     if firm is not None and top.information is not None:
         sizes, axes = np.linalg.eigh(firm.T @ top.information.matrix @ firm)
-        return restricted.embed(firm @ axes / np.sqrt(np.maximum(np.abs(sizes), 1e-15)))
+        basis = restricted.embed(firm @ axes / np.sqrt(np.maximum(np.abs(sizes), 1e-15)))
+        # Differences are taken along these one way only, so rounding must not choose the way.
+        return basis * np.sign(basis[np.abs(basis).argmax(axis=0), np.arange(len(sizes))])
     diagonal, noise = top.first
     lengths = restricted.embed(np.where(diagonal > noise, diagonal, np.inf) ** -0.5)
     return sparse.diags_array(lengths, format="csr")
