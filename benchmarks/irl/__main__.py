@@ -51,7 +51,7 @@ def against_plain(n, n_features):
     theirs, (weights, _) = best_time(partial(plain_fit, work), repeats, warm=False)
     assert np.abs(PlainMatching(work)(found.weights)[1]).max() < 1e-6
     assert np.abs(weights - found.weights).max() < 1e-5
-    compare(f"Whole fit, {n} × {n}, {n_features} features", ours, "plain NumPy", theirs, 3)
+    compare(f"Whole fit, {n} × {n}, {n_features} features", ours, "plain NumPy", theirs, 4)
     likelihood, _ = best_time(partial(fit, work, "likelihood"), repeats, warm=False)
     print(f"  by the likelihood: {seconds(likelihood)}")
 

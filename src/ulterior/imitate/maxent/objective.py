@@ -138,7 +138,7 @@ class WeightObjective:
         discount = mdp.discount if self.rewards.estimator == "matching" else 1
         decisions = Decisions(sweeps.mdp, keys, seen.weights * discount**times)
         rewards = RewardObjective(decisions, "likelihood", sweeps)
-        return WeightObjective(rewards, self._steering).widened(self.features)
+        return type(self)(rewards, self._steering).widened(self.features)
 
     def at(self, weights: Floats) -> Point | None:
         if (found := self._evaluated(weights)) is None:
