@@ -39,6 +39,7 @@ from ulterior.model.mdp import MDP
 from ulterior.report import curves, plots, populations, traces
 from ulterior.routes.fitting import RouteFit
 from ulterior.routes.network import Network
+from ulterior.routes.traffic.assignment import Assignment
 
 _FORMATS = ("png", "svg", "pdf")
 _DOTS_PER_INCH = 200
@@ -108,6 +109,11 @@ def plots_of(result: Any, shape: tuple[int, int] | None = None, **of_rates: Any)
         add("elasticities", "The responses to 1% more.", curves.plot_elasticities, height)
     if isinstance(result, WhatIf) and (network := result.on_network) and _has_map(network):
         add("flows", "How the flows change.", plots.plot_flows, _MAP_HEIGHT)
+    if isinstance(result, Assignment) and _has_map(result.network):
+        add("flows", "The flow on each link.", plots.plot_flows, _MAP_HEIGHT)
+        if (users := result.selection) is not None:
+            caption = "The flows of those who use the selected links."
+            found["selected"] = Plot(caption, partial(plots.plot_flows, users), _MAP_HEIGHT)
     if is_linear and np.ptp(result.trace) > 0:
         add("convergence", "How the fit approached its best.", plots.plot_convergence, 2.4)
     if type(result).__name__ in plots.LEARNING_CURVES:

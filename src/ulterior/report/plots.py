@@ -407,8 +407,8 @@ def plot_flows(
     """Draw each link as wide and as dark as its flow, or as its change in flow.
 
     Args:
-        result: A fit, for the flows that it expects of its own trips; a what-if; or `Flows`, which
-            need their `network`. A street shows the larger of its two directions.
+        result: A fit, for the flows that it expects of its own trips; a what-if; an assignment; or
+            `Flows`, which need their `network`. A street shows the larger of its two directions.
     """
     network, values, is_change = _flows_of(result, network)
     start, points = link_lines(network, "A map")
@@ -440,6 +440,7 @@ def _flows_of(result: Any, network: Network | None) -> tuple[Network, Floats, bo
         return result.base.network, result.uses(result.sample_of()).expected, False
     if isinstance(result, WhatIf) and result.on_network is not None:
         return result.on_network, result.places["flow_change"], True
+    network = getattr(result, "network", None) if network is None else network
     if not isinstance(result, Flows) or network is None:
         raise InputError("A map needs a fit of routes, a what-if on one, or flows and a network.")
     is_change = "flow_change" in result.links
