@@ -89,13 +89,16 @@ def _separate(level: _Level, runs: int, turn: float = 0.0) -> tuple[Ints, Floats
     coarser, into = _contract(level, mate)
     coarsest = len(coarser.sizes) >= 0.95 * len(level.sizes)
     side = np.zeros_like(level.sizes) if coarsest else _separate(coarser, runs, turn)[0][into]
-    n, scores = len(side), np.full(len(level.part_start) - 1, np.inf)
-    heap = np.empty(
-        1 + n + level.starts[n], np.int64
-    )  # A pass offers once by each vertex and edge.
-    room = _Room(*(np.empty(size, np.int32) for size in (3, n, 2 * n)), heap)
-    _cut_parts(level, side, coarsest, np.empty_like(side), room, scores)
+    scores = np.full(len(level.part_start) - 1, np.inf)
+    _cut_parts(level, side, coarsest, np.empty_like(side), _room_for(level), scores)
     return side, scores
+
+
+def _room_for(level: _Level) -> _Room:
+    n = len(level.sizes)
+    mass, costs, log = (np.empty(size, np.int32) for size in (3, n, 2 * n))
+    # A pass makes at most one offer for each vertex, and one for each edge.
+    return _Room(mass, costs, log, np.empty(1 + n + int(level.starts[n]), np.int64))
 
 
 @inner
