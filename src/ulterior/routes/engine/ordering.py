@@ -82,9 +82,9 @@ def rehearse() -> None:
 def _separate(level: _Level, runs: int, turn: float = 0.0) -> tuple[Ints, Floats]:
     """Return each vertex's side, and each part's `_score`: the best of `runs`."""
     if runs > 1 and _SHRUNK * len(level.sizes) < level.sizes.sum():
-        sides, scores = zip(*(_separate(level, 1, run / runs) for run in range(runs)), strict=True)
-        best = np.argmin(scores, axis=0)[segment_of(level.part_start)]
-        return np.choose(best, sides), np.min(scores, axis=0)
+        sides, rivals = zip(*(_separate(level, 1, run / runs) for run in range(runs)), strict=True)
+        best = np.argmin(rivals, axis=0)[segment_of(level.part_start)]
+        return np.choose(best, sides), np.min(rivals, axis=0)
     _match(level, turn, mate := np.arange(len(level.sizes)))
     coarser, into = _contract(level, mate)
     coarsest = len(coarser.sizes) >= 0.95 * len(level.sizes)
