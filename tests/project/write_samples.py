@@ -100,6 +100,12 @@ def of_trips():
     yield ul.routes.assign(city, demand, weights={"length_km": -15.0}, **asked)
 
 
+def of_stretches():
+    network = ul.routes.Network.of([0, 1, 1, 2, 2], [1, 2, 2, 3, 3], {"x": [0, 1, 2, 1, 2]})
+    trips = ul.routes.Trips.of(network, [[0, 1, 3], [0, 2, 4], [0, 1, 3]])
+    yield ul.routes.fit(trips, "x", offsets="path", longest_stretch=3, fewest_trips=1, penalty=1)
+
+
 def of_policies():
     run = learn.train("CartPole-v1", "actor-critic", hidden=(2,), steps=1, seed=0)
     yield from (run, run.policy, learn.evaluate("CartPole-v1", run.policy, 3, seed=0))
@@ -165,4 +171,4 @@ def write(folder, groups):
 if __name__ == "__main__":
     plain = *of_steps(), *of_trips(), *of_policies(), *of_bandits()
     groups = ("", plain), ("-from-tables", of_tables()), *of_panels(), *of_simulators()
-    write(Path(sys.argv[1]), groups)
+    write(Path(sys.argv[1]), (*groups, ("-with-path-offsets", of_stretches())))

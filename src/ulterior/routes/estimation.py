@@ -1,31 +1,25 @@
 """Fits the reward behind observed trips: MaxEnt IRL, or the recursive logit model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Literal
 
-import numpy as np
-
-from ulterior.core.arrays import spread_order
 from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
-from ulterior.core.progress import report
 from ulterior.estimate.inference import ErrorKind
 from ulterior.estimate.optimiser import MAX_ITERATIONS
 from ulterior.routes.features import Offsets, RouteFeatures
 from ulterior.routes.fitting import RouteFit, Specification
 from ulterior.routes.network import Place
+from ulterior.routes.path_offsets import whole_trips
 from ulterior.routes.shards import StoredTrips
 from ulterior.routes.sighted.fits import SightedSpecification
 from ulterior.routes.sightings import Sightings
 from ulterior.routes.traces.fits import TraceSpecification
 from ulterior.routes.traces.traces import Traces
 from ulterior.routes.travellers import Travellers
-from ulterior.routes.trips import Ends, TripRecords, Trips
-
-_PENALTIES_TO_TRY = 64 * 0.25 ** np.arange(7)
-_ONE_HELD_OUT_IN = 5
+from ulterior.routes.trips import Ends, Trips
+from ulterior.routes.tuning import best_penalty, best_stretches
 
 
 def fit(
@@ -38,7 +32,9 @@ def fit(
     link_size_at: Mapping[str, float] | None = None,
     nest: str | Sequence[str] = (),
     offsets: Offsets | None = None,
-    penalty: float | Literal["auto"] = 1.0,
+    penalty: float | Literal["auto"] | None = None,
+    longest_stretch: int | None = None,
+    fewest_trips: int | None = None,
     sensors: str | None = None,
     noise: float | None = None,
     max_gap: float | None = None,
@@ -69,7 +65,12 @@ def fit(
         nest: Attributes x of links, such as `exits`, for the nested recursive logit: the choice
             on a link has the scale exp(ω · x). The weights ω are called "exits [nest]".
         offsets: Also fit a reward for each "link" or each "turn", less ½ `penalty` × its square.
-        penalty: "auto" takes the one that best predicts a fifth of the trips from the others.
+            Or for each "path": a stretch that is often driven, with √(its links) times the penalty.
+        penalty: "auto" takes the one that best predicts a fifth of the trips from the others. That
+            is the default for path offsets; for the others, it is 1.
+        longest_stretch, fewest_trips: For path offsets, the most links in a stretch; and how many
+            trips must have driven one for each way on from it to have an offset. By default, they
+            are chosen like the penalty.
         sensors: For sightings, the attribute that gives each link's kind of sensor, or 0 for none.
             By default, the links that saw any trip are one kind, and the rest another.
         noise, max_gap: For traces, as in `match`.
@@ -87,10 +88,22 @@ def fit(
         raise InputError("noise and max_gap are for traces: add --gps (read_traces in Python).")
     if sensors is not None and not isinstance(trips, Sightings):
         raise InputError("sensors are for trips with holes: add --gaps (gaps=True in Python).")
+    if (longest_stretch, fewest_trips) != (None, None) and offsets != "path":
+        raise InputError(
+            "longest_stretch and fewest_trips are for path offsets: add --offsets path "
+            "(offsets= in Python)."
+        )
+    if offsets and {*recipe.names} - {*recipe.rewarded, *(() if fixed is None else fixed.keys())}:
+        raise InputError(
+            "Nests cannot be fitted with offsets: a smaller scale would magnify the offsets, and "
+            "so escape their penalty. Fit the nests without offsets, and hold their weights: --fix "
+            "(fixed= in Python)."
+        )
+    given_penalty = None if penalty == "auto" else penalty
     specification = Specification(
         recipe,
         ends,
-        penalty=1.0 if penalty == "auto" else penalty,
+        penalty=1.0 if given_penalty is None else given_penalty,
         fixed={} if fixed is None else dict(fixed.items()),
         l2=l2,
         errors=errors,
@@ -98,54 +111,15 @@ def fit(
         max_iterations=max_iterations,
     )
     data: Any = trips
-    if isinstance(trips, Sightings):
+    guess = None
+    if offsets == "path":
+        choices = longest_stretch, fewest_trips, given_penalty
+        specification, guess = best_stretches(specification, whole_trips(trips), *choices, ray)
+    elif isinstance(trips, Sightings):
         specification = SightedSpecification(**vars(specification), sensors=sensors)
     elif isinstance(trips, Traces):
         specification = TraceSpecification(**vars(specification), noise=noise, max_gap=max_gap)
         data = specification.prepared(trips)
-    if penalty == "auto" and offsets is not None:
-        best = _with_best_penalty(specification.from_simpler(data, ray)[0], data, ray)
-        return best.specification.fit(data, best.model.weights, checkpoint=checkpoint, ray=ray)
-    return specification.fit(data, checkpoint=checkpoint, ray=ray)
-
-
-def _with_best_penalty(specification: Specification, trips: Any, ray: RayAddress) -> RouteFit:
-    """Lower the penalty until held-out trips are predicted worse; return the best fit so far."""
-    if not isinstance(trips, TripRecords):
-        raise InputError("Choose the penalty on a sample that read_trips can hold, and give it.")
-    rest, held_out = _split_off(trips, specification.cluster)
-    # Expansion factors multiply the likelihood, and tell no more than the trips do.
-    scale = trips.weights[trips.weights > 0].mean() if trips.sampled else 1.0
-    best, best_score = None, -np.inf
-    for penalty in (scale * _PENALTIES_TO_TRY).tolist():
-        report("Choosing the penalty", f"trying {penalty:g}")
-        guess = None if best is None else best.model.weights
-        tried = replace(specification, penalty=penalty).fit(rest, guess, ray=ray)
-        score = float(held_out.weights @ tried.log_probabilities_of(held_out))
-        if best is not None and not score > best_score:
-            break
-        best, best_score = tried, score
-    assert best is not None
-    return best
-
-
-def _split_off(trips: TripRecords, cluster: str | None) -> tuple[Any, Any]:
-    """Return the trips without a fifth of their independent units, and those units.
-
-    A row that counts several trips is shared out. Held out whole, its route would be unseen.
-    """
-    if cluster is None and not trips.sampled:
-        order, held = spread_order(len(trips), seed=0), np.zeros(len(trips))
-        held[order] = np.diff(np.cumsum(trips.weights[order]) // _ONE_HELD_OUT_IN, prepend=0)
-        held = np.minimum(held, trips.weights)
-    else:
-        units = np.arange(len(trips)) if cluster is None else trips.groups(cluster).codes
-        order = spread_order(int(units.max()) + 1, seed=0)
-        held = trips.weights * np.isin(units, order[: len(order) // _ONE_HELD_OUT_IN])
-    if not held.any():
-        raise InputError(
-            f"Choosing a penalty needs {_ONE_HELD_OUT_IN} or more independent units (by "
-            f"{cluster or 'trip'}); give one."
-        )
-    rest, held_out = (trips.weighted(w).select(w > 0) for w in (trips.weights - held, held))
-    return rest, held_out
+    if penalty == "auto" and offsets in ("link", "turn"):
+        specification, guess = best_penalty(specification, data, ray)
+    return specification.fit(data, guess, checkpoint=checkpoint, ray=ray)

@@ -19,9 +19,10 @@ from ulterior.model.labels import label_key
 from ulterior.model.recipe import Factor, FeatureRecipe, factors_of
 from ulterior.routes.geometry import turn_sides
 from ulterior.routes.network import Attribute, Network
+from ulterior.routes.stretches import Stretches
 from ulterior.routes.travellers import Travellers, spelling
 
-Offsets: TypeAlias = Literal["link", "turn"]
+Offsets: TypeAlias = Literal["link", "turn", "path"]
 
 LINK_SIZE, NEST = "link_size", " [nest]"
 _OF_TURNS = ("u_turn", "left_turn", "right_turn")
@@ -32,10 +33,14 @@ _WORDS = re.compile(r"(?!.*\b(and|or|not|in)\b)\s*[^\W\d][\w ]*")
 
 
 class FeatureMatrices(NamedTuple):
-    """Sparse, with a column for each weight. `turns` is None if no feature needs it."""
+    """Sparse, with a column for each weight. `turns` is None if no feature needs it.
+
+    The last columns, if there are `stretches`, are theirs, and are empty here.
+    """
 
     links: Sparse
     turns: Sparse | None
+    stretches: Stretches | None = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,8 @@ class RouteFeatures(FeatureRecipe):
     """A recipe for the features, which can be followed again when attributes change.
 
     Attributes:
-        offsets: Whether each link, or each turn, also has a weight of its own, after those.
+        offsets: Whether each link, each turn or each of the `stretches` also has a weight of its
+            own, after those.
         variables: The names in use that are not the network's own: those of the `Travellers`, those
             of a table by destination, and link_size.
         n_nests: How many of the last features earn nothing, and set each link's scale instead.
@@ -55,6 +61,7 @@ class RouteFeatures(FeatureRecipe):
     n_nests: int = 0
     reference: "RouteFeatures | None" = None
     reference_weights: tuple[float, ...] = ()
+    stretches: Stretches | None = None
 
     @classmethod
     def of(
@@ -72,7 +79,7 @@ class RouteFeatures(FeatureRecipe):
         A text attribute gives a feature for each category but its commonest.
         """
         if offsets is not None:
-            check_choice("offsets", offsets, ("link", "turn"))
+            check_choice("offsets", offsets, ("link", "turn", "path"))
         others = _variable_names(network, travellers.names if travellers else ())
         products, nests = (_products(network, texts, others) for texts in (names, nest))
         if not products:
@@ -142,7 +149,7 @@ class RouteFeatures(FeatureRecipe):
         return replace(self, variables=variables, **changes)
 
     def without_offsets(self) -> Self:
-        return replace(self, offsets=None)
+        return replace(self, offsets=None, stretches=None)
 
     def simplified(self) -> Self:
         """Return it without link size, nests or offsets. That may leave no feature."""
@@ -231,6 +238,8 @@ class RouteFeatures(FeatureRecipe):
             ]
             if self.offsets == ("turn" if of_turns else "link"):
                 blocks.append(sparse.eye_array(rows.count, format="csc"))
+            elif self.offsets == "path":
+                blocks.append(sparse.csc_array((rows.count, len(self.stretches or ()))))
             elif self.offsets is not None:
                 blocks.append(
                     sparse.csc_array((rows.count, network_rows(network, not of_turns).count))
@@ -238,8 +247,8 @@ class RouteFeatures(FeatureRecipe):
             return sparse.hstack(blocks, format="csc").tocsr()
 
         # A scale belongs to a link, so the nested model's states are links too.
-        needs_turns = any(by_turn) or self.offsets == "turn" or self.n_nests
-        return FeatureMatrices(matrix(False), matrix(True) if needs_turns else None)
+        needs_turns = any(by_turn) or self.offsets in ("turn", "path") or self.n_nests
+        return FeatureMatrices(matrix(False), matrix(True) if needs_turns else None, self.stretches)
 
     def _nested(self, network: Network, scales: FeatureRecipe) -> Self:
         for name in scales.uses():

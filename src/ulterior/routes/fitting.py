@@ -158,7 +158,8 @@ class RouteFit(LinearFit):
 
     def resampled(self, sample: Sample, counts: Floats) -> Self:
         """The sample's likelihood is used again, as it has planned the network's elimination."""
-        if self.specification.features != self.model.features:  # Part of them was fitted too.
+        features = self.model.features
+        if self.specification.features != features or features.stretches:  # They were fitted too.
             return super().resampled(sample, counts)
         trips, chosen = sample.repeated(counts), replace(self.specification, errors="none")
         start = sample.conditioning.inward(self.model.weights)
@@ -228,10 +229,13 @@ class RouteFit(LinearFit):
         sizes = largest_sizes(self.conditioning(~self.is_fixed).features(*self.design()))
         loose = np.isin(self.names, self.specification.stand_ins(self.network))
         move = loose * np.random.default_rng(0).uniform(0.5, 1, count) / sizes
-        links, turns = recipe.matrices(self.network)
+        links, turns, stretches = recipe.matrices(self.network)
         rewards = links[:, :count] @ move
         if recipe.offsets == "turn" and turns is not None:
             rewards = rewards[self.network.turns[1]] + turns[:, :count] @ move
+        elif stretches is not None and turns is not None:  # The links and the turns come first.
+            rewards = np.append(rewards, turns[:, :count] @ move)
+            rewards = np.pad(rewards, (0, len(stretches) - len(rewards)))
         return Unseen.along(np.append(move, -rewards), sizes)
 
     def require_fixed_flows(self, model: RouteModel, demand: Demand) -> None:
@@ -280,6 +284,7 @@ class RouteFit(LinearFit):
             facts["Link size at"] = ", ".join(f"{name}={number(weight, 4)}" for name, weight in at)
         if kind := self.model.features.offsets:
             count = counted(len(self.model.weights) - len(self.names), kind)
+            count = str(self.model.features.stretches or count)
             facts["Offsets"] = f"{count}, with a penalty of {number(self.specification.penalty)}"
         return facts | super().facts()
 
@@ -308,6 +313,8 @@ class RouteFit(LinearFit):
             )
         if self.model.features.offsets:
             more["penalty"] = self.specification.penalty
+        if stretches := self.model.features.stretches:
+            more |= {"longest_stretch": stretches.longest, "fewest_trips": stretches.fewest}
         return super().as_json() | more
 
 
@@ -360,9 +367,20 @@ class Specification(FitSpecification):
             if first is not None and chosen.errors == "robust":
                 whole.first_stage = replace(first, conditioning=conditioning)
             start = whole.start(partial(self.start, guess=guess))
-            found = conditioning.restored(chosen.estimate(whole, start, checkpoint))
+            found = chosen.estimated(whole, start, trips.network, conditioning, checkpoint)
             stored = None if isinstance(trips, Trips) else whole.fingerprint()
         return replace(self.result(found, trips, whole.tally), stored_fingerprint=stored)
+
+    def estimated(
+        self,
+        objective: Objective,
+        start: Floats,
+        network: Network,
+        conditioning: Conditioning,
+        checkpoint: FilePath | None,
+    ) -> Estimate:
+        """Return the `estimate` in the features' own weights, given a conditioned objective."""
+        return conditioning.restored(self.estimate(objective, start, checkpoint))
 
     def likelihood(self, trips: Trips, conditioning: Conditioning = AS_GIVEN) -> RouteLikelihood:
         return likelihood_of(trips, self.features, self.ends, conditioning)

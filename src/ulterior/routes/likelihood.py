@@ -65,7 +65,7 @@ class RouteLikelihood:
         require_allowed(trips, ends)
         matrices = features.matrices(trips.network)
         if conditioning.changes:
-            matrices = _conditioned(matrices, trips.network, conditioning)
+            matrices = conditioned(matrices, trips.network, conditioning)
         places = trips.origins(ends.origin), trips.destinations(ends.destination)
         journeys = Journeys(trips.network, matrices, ends, *places)
         earned = ends.features_of(trips, matrices)
@@ -272,14 +272,15 @@ def design_of(matrices: FeatureMatrices, network: Network, entering: bool) -> De
     return Design(sparse.vstack([matrices.links, turns], "csr"), enters)
 
 
-def _conditioned(
+def conditioned(
     given: FeatureMatrices, network: Network, conditioning: Conditioning
 ) -> FeatureMatrices:
+    """Return the features in which the weights are sought."""
     links = conditioning.features(given.links, np.ones(given.links.shape[0]))
     if given.turns is None:
         return FeatureMatrices(links, None)
     whole = conditioning.features(design_of(given, network, entering=False).matrix)
-    return FeatureMatrices(links, whole - links[network.turns[1]])
+    return given._replace(links=links, turns=whole - links[network.turns[1]])
 
 
 def without_noise(matrix: Floats, noise: Floats) -> Curvature:

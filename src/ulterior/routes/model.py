@@ -142,10 +142,12 @@ class RouteModel(Exportable):
         return np.append(links, network.opposites[links[network.find("link", labels)[1]]])
 
     def offsets(self) -> ArrayColumns:
-        """Return each link's offset, or each turn's."""
+        """Return each link's offset, each turn's, or each stretch's."""
         links, values = self.network.links.values, self.weights[len(self.features.terms) :]
         if self.features.offsets is None:
             raise InputError("This model was fitted without offsets.")
+        if self.features.stretches is not None:
+            return self.features.stretches.table(self.network) | {"offset": values}
         if self.features.offsets == "link":
             return {"link_id": links, "offset": values}
         before, after = self.network.turns
@@ -349,7 +351,7 @@ class RouteModel(Exportable):
     def _travel(
         self, travellers: Travellers, iterate: bool = False, by_turn: bool = False
     ) -> Travel:
-        links, turns = matrices = self._matrices
+        links, turns, _ = matrices = self._matrices
         if by_turn and turns is None:
             nothing = sparse.csr_array((self.network.turns.shape[1], links.shape[1]))
             matrices = matrices._replace(turns=nothing)
@@ -375,8 +377,9 @@ class RouteModel(Exportable):
         which, goals = np.divmod(np.arange(len(trips) * len(candidates)), len(candidates))
         origins, goals = trips.origins(self.ends.origin)[which], candidates[goals]
         columns = {name: trips.column(name)[which] for name in self.own_columns(trips.columns)}
-        if self.features.varies or self.routes == "efficient":
-            travel = self._travel(self._travellers(origins, goals, columns), self.features.varies)
+        iterate = self.features.varies or self.features.stretches is not None
+        if iterate or self.routes == "efficient":
+            travel = self._travel(self._travellers(origins, goals, columns), iterate)
             walks = Walks.of(travel.journeys, trips.select(which), whole=False)
             assert isinstance(travel, IteratedTravel | EfficientTravel)
             with self.diverging(travel):

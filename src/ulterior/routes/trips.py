@@ -250,6 +250,10 @@ class Ends(Saveable):
         later = ~trips.is_first
         chosen = later | (self.origin == "node")
         earned = summed(chosen, trips.links[chosen], features.links)
+        if (stretches := features.stretches) is not None:
+            ending = stretches.along(trips.start, trips.links)[chosen]
+            distinct, which = np.unique(ending, return_inverse=True)
+            earned += summed(chosen, which, stretches.earned(distinct, earned.shape[1]))
         if features.turns is None:
             return earned
         turns = trips.network.find_turns(trips.links[:-1][later[1:]], trips.links[later])

@@ -93,7 +93,8 @@ assignment ulterior.routes.traffic.assignment.Assignment *flows model turns cong
 route_score ulterior.routes.results.Score trips n_dropped
 
 route_features ulterior.routes.features.RouteFeatures names terms categories offsets variables
-    n_nests reference reference_weights
+    n_nests reference reference_weights stretches
+stretches ulterior.routes.stretches.Stretches before links longest fewest
 panel ulterior.panels.record.Panel contents form texts space features
 panel_features ulterior.panels.features.PanelFeatures parts
 state_space ulterior.panels.states.StateSpace values codes counted is_sure
@@ -102,6 +103,8 @@ counted_variable ulterior.panels.variables.Counted levels cells starts outcomes
 feature_recipe ulterior.model.recipe.FeatureRecipe names terms categories
 
 route_specification ulterior.routes.fitting.Specification *fit_specification features ends penalty
+path_specification ulterior.routes.path_offsets.PathSpecification *route_specification
+    longest_stretch fewest_trips
 route_fit ulterior.routes.fitting.RouteFit *linear_fit model kept_trips n_trips n_dropped
     reading stored_fingerprint
 sightings ulterior.routes.sightings.Sightings network ids weights weight_kind columns n_dropped

@@ -2,24 +2,27 @@
 
 If turns matter, a state is a link and an arc is a turn. Otherwise a state is a node and an arc is
 a link, which makes a far smaller graph. An origin or a destination of the other kind gets a state
-of its own: a *source* or a *sink*.
+of its own: a *source* or a *sink*. With offsets for `stretches`, a link has a further state for
+each context in which it is driven, and every destination is a sink.
 """
 
 import copy
 from functools import cached_property
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 from scipy.sparse.linalg import splu
 
-from ulterior.core.arrays import grouped, members, positions_in, segment_of
+from ulterior.core.arrays import members, positions_in, segment_of
 from ulterior.core.text import listing, number
 from ulterior.core.types import Bools, Floats, Ints, Sparse
 from ulterior.routes.engine.graph import Graph
 from ulterior.routes.engine.sums import RouteSums
 from ulterior.routes.features import FeatureMatrices
 from ulterior.routes.network import Network, Place
+from ulterior.routes.stretches import Stretches
 from ulterior.routes.trips import Ends
 
 NONE = -1
@@ -54,16 +57,20 @@ class Journeys:
         self.origins, self.destinations = origins, destinations
         by_turn = features.turns is not None or network.given_turns is not None
         state: Place = "link" if by_turn else "node"
-        sinks = np.unique(destinations if ends.destination != state else destinations[:0])
+        stretches = features.stretches
+        has_sinks = ends.destination != state or stretches is not None
+        sinks = np.unique(destinations if has_sinks else destinations[:0])
         sources = np.unique(origins if ends.origin != state else origins[:0])
         if ends.first_arrival and not by_turn:
             sources = np.union1d(sources, sinks)
-        self._state, self._sources, self._n_own = state, sources, len(network.labels(state))
-        self.graph, self.arc_links, self.arc_turns = _arcs(network, state, sources, sinks)
+        self._state, self._sources = state, sources
+        arcs = _arcs(network, _States(state, sources, sinks, ends.destination, stretches))
+        self.graph, self.arc_links, self.arc_turns = arcs
+        self._n_own = self.graph.n_states - len(sources) - len(sinks)
         self.starts, self.goals = origins, destinations
         if ends.origin != state:
             self.starts = self._n_own + np.searchsorted(sources, origins)
-        if ends.destination != state:
+        if has_sinks:
             self.goals = self._n_own + len(sources) + np.searchsorted(sinks, destinations)
 
     @cached_property
@@ -81,8 +88,13 @@ class Journeys:
             nothing = sparse.csr_array((1, matrix.shape[1]))  # The last row, which `NONE` selects.
             return sparse.vstack([matrix, nothing], format="csr")[which]
 
-        links, turns = self.features
+        links, turns, stretches = self.features
         design = rows(links, self.arc_links)
+        if stretches is not None:
+            left = np.where(self.arc_turns == NONE, NONE, self.graph.tails)
+            design += stretches.earned(
+                stretches.completed(self.network, left, self.arc_links), links.shape[1]
+            )
         return design if turns is None else design + rows(turns, self.arc_turns)
 
     @cached_property
@@ -98,12 +110,12 @@ class Journeys:
         passes = np.full(len(tails), NONE)
         if not self.ends.first_arrival:
             return passes
-        if self.ends.destination == self._state:
-            return np.where(tails < n_own, tails, passes)
         if self._state == "link":
-            turning = self.arc_turns != NONE
-            passes[turning] = self.network.link_ends("A node destination")[1][tails[turning]]
+            left = self.network.turns[0, self.arc_turns[turning := self.arc_turns != NONE]]
+            passes[turning] = _arrivals(self.network, self.ends.destination, left)
             return passes
+        if self.ends.destination == "node":
+            return np.where(tails < n_own, tails, passes)
         passes[:] = self.arc_links
         passes[tails >= n_own] = self._sources[tails[tails >= n_own] - n_own]
         return np.where(heads < n_own, passes, NONE)
@@ -161,69 +173,98 @@ class Journeys:
         places, first, which = np.unique(self.destinations, return_index=True, return_inverse=True)
         start: Ints = np.arange(len(places) + 1)
         entered = left = self.goals[first]
-        if self._state == "link" and self.ends.destination == "node":
-            heads = self.network.link_ends("A node destination")[1]
-            into_start, into = grouped(heads, len(self.network.labels("node")))
-            start, doors = members(into_start, places)
-            entered = left = into[doors]
+        if self._state == "link" and entered[0] >= self._n_own:
+            into_start, into = self.graph.into
+            tails = self.graph.tails[into]
+            own = np.flatnonzero(tails < self._n_own)  # A source may lead straight to a sink too.
+            start, doors = members(np.searchsorted(own, into_start), entered)
+            entered = left = tails[own[doors]]
         elif self._state != self.ends.destination:
             left = self._n_own + np.searchsorted(self._sources, places)
         return _FirstArrivals(start, entered, left, self.starts, which)
 
 
+class _States(NamedTuple):
+    """What a graph's states stand for. They are its own, then the `sources`, then the `sinks`."""
+
+    own: Place
+    sources: Ints
+    sinks: Ints
+    destination: Place = "link"
+    stretches: Stretches | None = None
+
+
+_ArcGroups: TypeAlias = list[tuple[Ints, Ints, Ints | int, Ints | int]]
+"""Groups of arcs: their tails, their heads, the links that they enter, and their turns."""
+
+
 def turn_graph(network: Network) -> Graph:
     """Return the graph whose states are the links, and whose arcs are the turns, in order."""
-    return _arcs(network, "link", *np.zeros((2, 0), np.int64))[0]
+    return _arcs(network, _States("link", np.zeros(0, np.int64), np.zeros(0, np.int64)))[0]
 
 
-def _arcs(network: Network, state: Place, sources: Ints, sinks: Ints) -> tuple[Graph, Ints, Ints]:
+def _arcs(network: Network, states: _States) -> tuple[Graph, Ints, Ints]:
     """Return the graph of states, and its arcs' links and turns. It is kept, with its ordering."""
-    key = state, sources.tobytes(), sinks.tobytes()
+    own, sources, sinks, destination, stretches = states
+    shape = sources, sinks, *(() if stretches is None else (stretches.before, stretches.links))
+    key = own, destination, *(array.tobytes() for array in shape)
     arcs: tuple[Graph, Ints, Ints] | None = network.graphs.get(key)
     if arcs is None:
-        n_own = len(network.labels(state))
-        n_states = n_own + len(sources) + len(sinks)
-        groups = _arc_groups(network, state, n_own, sources, sinks)
+        n_own = len(network.labels(own)) + (0 if stretches is None else len(stretches.contexts))
+        source, sink = np.split(n_own + np.arange(len(sources) + len(sinks)), [len(sources)])
+        groups = (_between_links if own == "link" else _between_nodes)(
+            network, states, source, sink
+        )
+        if own != destination:  # A journey may be there already.
+            _, as_source, as_sink = np.intersect1d(sources, sinks, return_indices=True)
+            groups.append((source[as_source], sink[as_sink], NONE, NONE))
         table = np.hstack([np.array(np.broadcast_arrays(*group), np.int32) for group in groups])
         tails, heads, links, turns = table.take(np.argsort(table[0], kind="stable"), axis=1)
-        arcs = Graph(n_states, tails, heads), links, turns
+        arcs = Graph(n_own + len(sources) + len(sinks), tails, heads), links, turns
         network.graphs.clear()
         network.graphs[key] = arcs
     return arcs
 
 
-def _arc_groups(
-    network: Network, state: Place, n_own: int, sources: Ints, sinks: Ints
-) -> list[tuple[Ints, Ints, Ints | int, Ints | int]]:
-    """Return groups of arcs: their tails, their heads, the links they enter, and their turns."""
-    groups: list[tuple[Ints, Ints, Ints | int, Ints | int]] = []
-    source, sink = n_own + np.arange(len(sources)), n_own + len(sources) + np.arange(len(sinks))
-    if state == "link":
-        before, after = network.turns
-        groups.append((before, after, after, np.arange(len(before))))
-        if not len(sources) + len(sinks):
-            return groups
-    tails, heads = network.link_ends("A node origin or destination")
-    if state == "link":
-        leaving, arriving = positions_in(sources, tails), positions_in(sinks, heads)
-        first, last = np.flatnonzero(leaving >= 0), np.flatnonzero(arriving >= 0)
-        groups.append((source[leaving[first]], first, first, NONE))
-        groups.append((last, sink[arriving[last]], NONE, NONE))
+def _between_links(network: Network, states: _States, source: Ints, sink: Ints) -> _ArcGroups:
+    links: Ints
+    if (stretches := states.stretches) is None:
+        links, turns = np.arange(len(network.links)), np.arange(network.turns.shape[1])
+        groups: _ArcGroups = [(network.turns[0], network.turns[1], network.turns[1], turns)]
     else:
-        groups.append((tails, heads, np.arange(len(tails)), NONE))
-        groups.append((source, heads[sources], NONE, NONE))
-        groups.append((tails[sinks], sink, sinks, NONE))
-    _, as_source, as_sink = np.intersect1d(sources, sinks, return_indices=True)
-    return [*groups, (source[as_source], sink[as_sink], NONE, NONE)]  # Already there.
+        links, groups = stretches.state_links(network), [stretches.moves(network)]
+    if len(source):
+        leaving = positions_in(states.sources, network.link_ends("A node origin")[0])
+        first = np.flatnonzero(leaving >= 0)
+        groups.append((source[leaving[first]], first, first, NONE))
+    if len(sink):
+        arriving = positions_in(states.sinks, _arrivals(network, states.destination, links))
+        last = np.flatnonzero(arriving >= 0)
+        groups.append((last, sink[arriving[last]], NONE, NONE))
+    return groups
+
+
+def _between_nodes(network: Network, states: _States, source: Ints, sink: Ints) -> _ArcGroups:
+    tails, heads = network.link_ends("A node origin or destination")
+    return [
+        (tails, heads, np.arange(len(tails)), NONE),
+        (source, heads[states.sources], NONE, NONE),
+        (tails[states.sinks], sink, states.sinks, NONE),
+    ]
+
+
+def _arrivals(network: Network, destination: Place, links: Ints) -> Ints:
+    """Return the destination that each link reaches: itself, or its last node."""
+    return links if destination == "link" else network.link_ends("A node destination")[1][links]
 
 
 class _FirstArrivals:
     """The values of routes that end on first reaching their destination, from log Z of `pairs`.
 
-    A destination is reached through its *doors*: the links into a node, where turns matter, and
-    otherwise just itself. Any route to a door is a first passage to some door and then a route
-    between doors, so Z[o, doors] = F[o, doors] Z[doors, doors], and the sum wanted is that of F's
-    row. With one door, that is Z[o, d] / Z[d, d].
+    A destination is reached through its *doors*: the states that lead to its sink, where turns
+    matter, and otherwise just itself. Any route to a door is a first passage to some door and then
+    a route between doors, so Z[o, doors] = F[o, doors] Z[doors, doors], and the sum wanted is that
+    of F's row. With one door, that is Z[o, d] / Z[d, d].
 
     Destination d has the doors `start[d]` to `start[d + 1]`, as the states `entered` and `left`.
     """

@@ -77,6 +77,8 @@ def _plain_turn_costs(network: Network, lines: Lines, lengths: Floats) -> Floats
 def _model_costs(network: Network, model: RouteModel) -> tuple[Floats, Floats]:
     """Return minus the rewards of links and turns, matched with the model's own by their labels."""
     model.features.require_plain("Matching under a model")
+    if model.features.stretches is not None:
+        raise InputError("Matching cannot follow path offsets. Give a fit without, or by turn.")
     own = model.network.links.find(network.links.values)
     if (own < 0).any():
         raise InputError(
