@@ -365,7 +365,8 @@ class RouteModel(Exportable):
         with self.diverging(travel):
             values = travel.observed(self.weights, None, walks).values
         forbidden = travel.forbids(trips) | self._enters_closed(trips)
-        return np.where(forbidden, -np.inf, earned @ self.weights - values)
+        logs = np.minimum(earned @ self.weights - values, 0)  # An only route may round to above 0.
+        return np.where(forbidden, -np.inf, logs)
 
     def _enters_closed(self, trips: Trips) -> Bools:
         shut = np.isin(trips.links, self.closed) & (~trips.is_first | (self.ends.origin == "node"))

@@ -1,51 +1,70 @@
 """Logit loading over efficient routes (Dial, 1971).
 
 Let D(i) be the least cost from state i to a destination. The arc from i to j is *efficient* if
-D(j) < D(i), or if they tie and j is fewer links from the end. A route of such arcs cannot loop, so
-in order of D one pass gives the logsums, and one pass back the flows:
+D(j) < D(i), or if they tie and j is fewer links from the end. A route of such arcs cannot loop. So
+with M = exp(reward), one pass in order of D gives the sums over routes, and one back the flows:
 
-    V(i) = log Σ exp(r(i, j) + V(j))            over the efficient arcs from i
-    flow(i, j) = through(i) × exp(r(i, j) + V(j) − V(i))
+    Z(i) = Σ M(i, j) Z(j)                       over the efficient arcs from i, with 1 at the end
+    Y(j) = Σ Y(i) M(i, j) + demand(j) / Z(j)    over the efficient arcs into j
+    flow(i, j) = Y(i) M(i, j) Z(j)
 
-where through(i) is the demand from i and the flow into it. The arcs are chosen once, at given
-costs, so that values and flows are smooth in the rewards r.
+The arcs are chosen once, at given costs, so that the logsums log Z and the flows are smooth in the
+rewards. The sums are in extended floats, which no weight can make underflow.
 """
 
-import math
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulterior.core.arrays import grouped, offsets_of, renumber
-from ulterior.core.native.jit import kernel, scalar
+from ulterior.core.arrays import grouped, renumber
+from ulterior.core.native.extended import (
+    EXTENDED,
+    Numbers,
+    as_float,
+    from_logs,
+    over,
+    plus,
+    times,
+    to_logs,
+)
+from ulterior.core.native.jit import lean_kernel, scalar
 from ulterior.core.progress import report
 from ulterior.core.threads import map_threads
-from ulterior.core.types import Bools, Floats, Ints
+from ulterior.core.types import Floats, Ints
 
 _TIE = 1e-9  # Costs tie within this share of a usual arc's: 0.1 + 0.2 must equal 0.3.
 _ROUNDED_UP = 1 + 2.0**-51  # Keeps a step from vanishing beside a huge cost.
-_ARCS_IN_A_BATCH, _BATCHES_AT_ONCE = 300_000, 16
+_ARCS_IN_A_BATCH, _MOST_GOALS_IN_A_BATCH, _BATCHES_AT_ONCE = 2_000_000, 64, 16
 _MOST_ARCS_KEPT = 250_000_000
+_ORIGIN, _REACHED = 1, 2
 
 
 class _Arcs(NamedTuple):
-    """The arcs in order of their tails, and again in order of their heads."""
+    """The arcs into state j are those from `start[j]` to `start[j + 1]`."""
 
     start: Ints
     tails: Ints
     heads: Ints
-    into_start: Ints
-    into_tails: Ints
-    into_costs: Floats
+    costs: Floats
+
+
+class _Batch(NamedTuple):
+    """The pairs toward goal g are those from `start[g]` to `start[g + 1]`, from these `origins`."""
+
+    goals: Ints
+    start: Ints
+    origins: Ints
 
 
 class EfficientSums:
     """log Z for a fixed list of pairs of states, where Z sums exp(reward) over efficient routes.
 
     Args:
-        tails, heads: The arcs, in order of their tails.
         costs: Each arc's, which is finite and not negative.
+
+    Attributes:
+        goals, pair_start, pairs: The distinct goals, and the pairs in order of those.
     """
 
     def __init__(
@@ -53,15 +72,14 @@ class EfficientSums:
     ) -> None:
         # A tiny cost for each arc breaks ties in favour of fewer links.
         self._tie = _TIE * float(np.median(costs[costs > 0])) if costs.any() else 1.0
-        into_start, into = grouped(heads, n_states)
-        start = offsets_of(np.bincount(tails, minlength=n_states))
-        indices: Any = [start, tails, heads, into_start, tails[into]]
-        self._arcs = _Arcs._make([*(x.astype(np.uint32) for x in indices), costs[into] + self._tie])
+        start, self._order = grouped(heads, n_states)
+        indices = [each.astype(np.uint32) for each in (start, tails[self._order], np.sort(heads))]
+        self._arcs = _Arcs._make([*indices, costs[self._order] + self._tie])
         self.goals, goal_of = renumber(goals, n_states)
         small = goal_of.astype(np.min_scalar_type(len(self.goals)))  # Those sort by radix.
         self.pair_start, self.pairs = grouped(small, len(self.goals))
-        self._starts = starts.astype(np.uint32)[self.pairs]
-        self._batch = max(_ARCS_IN_A_BATCH // max(len(tails), n_states), 1)
+        self._origins, self._n_states = starts.astype(np.uint32)[self.pairs], n_states
+        self._size = int(np.clip(_ARCS_IN_A_BATCH // (len(tails) + 1), 1, _MOST_GOALS_IN_A_BATCH))
         self._kept: dict[int, tuple[Ints, Ints]] = {}
         self._room = 0
 
@@ -70,138 +88,150 @@ class EfficientSums:
         kept = sum(len(arcs) for _, arcs in self._kept.values())
         self._room = int(share * _MOST_ARCS_KEPT) - kept
 
-    def efficient(self, number: int) -> Bools:
-        """Return which arcs are efficient toward `goals[number]`, as far out as its origins."""
-        is_efficient = np.zeros(len(self._arcs.tails), np.bool_)
-        is_efficient[self._search(slice(number, number + 1))[1]] = True
-        return is_efficient
+    def efficient(self, number: int) -> Ints:
+        """Return the efficient arcs toward `goals[number]`: all that its pairs can take."""
+        return self._order[self._search(self._batch(number, 1)[0])[1]]
 
     def flows(self, rewards: Floats, counts: Floats | None) -> tuple[Floats, Floats]:
         """Return each pair's log Z and, if `counts` make each journey, each arc's flow."""
         logs, flows = np.empty(len(self.pairs)), np.zeros(len(rewards))
-        firsts = range(0, len(self.goals), self._batch)
-        run = partial(self._run, rewards, counts, logs)
+        firsts = range(0, len(self.goals), self._size)
+        run = partial(self._run, from_logs(rewards[self._order], EXTENDED), counts, logs)
         for at in range(0, len(firsts), _BATCHES_AT_ONCE):
-            if not self._room:
+            if not self._kept:
                 report("Loading the demand", fraction=at / len(firsts))
-            flows += sum(map_threads(run, firsts[at : at + _BATCHES_AT_ONCE]))
+            flows[self._order] += sum(map_threads(run, firsts[at : at + _BATCHES_AT_ONCE]))
         return logs, flows
 
-    def _search(self, goals: slice) -> tuple[Ints, Ints]:
-        pair_start = self.pair_start[goals.start : goals.stop + 1]
-        return _efficient_arcs(self._arcs, self._tie, self.goals[goals], pair_start, self._starts)
+    def _batch(self, first: int, count: int) -> tuple[_Batch, Ints]:
+        """Return some goals with their origins, and which pairs those are."""
+        start = self.pair_start[first : first + count + 1]
+        goals, own = self.goals[first : first + count], slice(start[0], start[-1])
+        return _Batch(goals.astype(np.uint32), start - start[0], self._origins[own]), self.pairs[
+            own
+        ]
 
-    def _run(self, rewards: Floats, counts: Floats | None, logs: Floats, first: int) -> Floats:
+    def _search(self, batch: _Batch) -> tuple[Ints, Ints]:
+        n_arcs, start = len(self._order), np.zeros(len(batch.goals) + 1, np.int64)
+        arcs = np.empty(len(batch.goals) * n_arcs + 1, np.uint32)
+        states = np.empty(self._n_states), np.empty(self._n_states, np.uint8)
+        heap = np.empty(n_arcs + 2), np.empty(n_arcs + 2, np.uint32)
+        _find_efficient(self._arcs, self._tie, batch, start, arcs, *states, *heap)
+        return start, arcs[: start[-1]]
+
+    def _run(self, weights: Numbers, counts: Floats | None, logs: Floats, first: int) -> Floats:
         """Fill in the logs of the pairs toward some goals, and return their flows."""
-        goals = slice(first, first + self._batch)
-        start, arcs = self._kept.get(first) or self._search(goals)
+        batch, pairs = self._batch(first, self._size)
+        start, arcs = self._kept.get(first) or self._search(batch)
         if first not in self._kept and len(arcs) < self._room:
             self._kept[first], self._room = (start, arcs.copy()), self._room - len(arcs)
-        pair_start = self.pair_start[first : goals.stop + 1]
-        own = slice(pair_start[0], pair_start[-1])
-        demands = np.zeros(0) if counts is None else counts[self.pairs[own]]
-        journeys = self.goals[goals], pair_start - pair_start[0], self._starts[own], demands
-        logs[self.pairs[own]], flows = _load(self._arcs, start, arcs, rewards, *journeys)
+        demands = np.zeros(0) if counts is None else counts[pairs]
+        totals, flows = np.empty(len(pairs), EXTENDED), np.zeros(len(weights))
+        room = (
+            np.empty(self._n_states, EXTENDED),
+            np.empty(len(weights), EXTENDED),
+            np.empty(self._n_states),
+        )
+        _load(self._arcs, weights, batch, start, arcs, demands, *room, totals, flows)
+        logs[pairs] = to_logs(totals)
         return flows
 
 
-@kernel
+@lean_kernel
 def _load(
     graph: _Arcs,
+    weights: Numbers,
+    batch: _Batch,
     start: Ints,
     arcs: Ints,
-    rewards: Floats,
-    goals: Ints,
-    pair_start: Ints,
-    origins: Ints,
-    demands: Floats,
-) -> tuple[Floats, Floats]:
-    """Return each pair's logsum and, given demands, the arcs' flows."""
-    n_states = len(graph.start) - 1
-    logs, flows = np.empty(len(origins)), np.zeros(len(rewards))
-    values, through = np.empty(n_states), np.empty(n_states)
-    for number, goal in enumerate(goals):
-        values.fill(-np.inf)
-        values[goal] = 0
-        for arc in arcs[start[number] : start[number + 1]]:
-            tail, onward = graph.tails[arc], rewards[arc] + values[graph.heads[arc]]
-            values[tail] = _log_sum(values[tail], onward)
-        through.fill(0)
-        for pair in range(pair_start[number], pair_start[number + 1]):
-            logs[pair] = values[origins[pair]]
-            if len(demands) and logs[pair] > -np.inf:
-                through[origins[pair]] += demands[pair]
-        for arc in arcs[start[number] : start[number + 1] * (len(demands) > 0)][::-1]:
-            tail, head = graph.tails[arc], graph.heads[arc]
-            if through[tail] > 0:
-                flow = through[tail] * math.exp(rewards[arc] + values[head] - values[tail])
-                through[head] += flow
+    demands: Numbers,
+    sums: Numbers,
+    terms: Numbers,
+    through: Floats,
+    totals: Numbers,
+    flows: Floats,
+) -> None:
+    """Set each pair's Z in `totals` and, given demands, add to the arcs' flows."""
+    for number, goal in enumerate(batch.goals):
+        for state in range(len(sums)):
+            sums[state] = through[state] = 0
+        sums[goal], first = 1, start[number]
+        for at in range(first, start[number + 1]):
+            arc = arcs[at]
+            terms[at - first] = times(weights[arc], sums[graph.heads[arc]])
+            sums[graph.tails[arc]] = plus(sums[graph.tails[arc]], terms[at - first])
+        for pair in range(batch.start[number], batch.start[number + 1]):
+            origin = batch.origins[pair]
+            totals[pair] = sums[origin]
+            if len(demands):
+                through[origin] += demands[pair]
+        if len(demands):
+            for at in range(start[number + 1] - 1, first - 1, -1):
+                arc, term = arcs[at], terms[at - first]
+                tail = graph.tails[arc]
+                flow = through[tail] * as_float(over(term, sums[tail])) if term.real else 0.0
+                through[graph.heads[arc]] += flow
                 flows[arc] += flow
-    return logs, flows
 
 
-@scalar
-def _log_sum(a: float, b: float) -> float:
-    low, high = min(a, b), max(a, b)
-    return high + math.log(1 + math.exp(low - high)) if low > high - 37 else high
+@lean_kernel
+def _find_efficient(
+    graph: _Arcs,
+    tie: float,
+    batch: _Batch,
+    start: Ints,
+    arcs: Ints,
+    least: Floats,
+    marks: Ints,
+    keys: Floats,
+    states: Ints,
+) -> None:
+    """List each goal's efficient arcs from `start[goal]`, in order of D at their heads.
 
-
-@kernel
-def _efficient_arcs(
-    graph: _Arcs, tie: float, goals: Ints, pair_start: Ints, origins: Ints
-) -> tuple[Ints, Ints]:
-    """Return where each goal's efficient arcs start, and the arcs: nearest the goal first.
-
-    It is Dijkstra's search, back from the goal until it has reached all its origins.
+    It is Dijkstra's search, back from the goal until it has reached every origin. An arc into the
+    state in hand is efficient unless its tail is already known to be as near.
     """
-    n_states, n_arcs = len(graph.start) - 1, len(graph.tails)
-    start, arcs = np.zeros(len(goals) + 1, np.int64), np.empty(len(goals) * n_arcs + 1, np.uint32)
-    least, is_origin = np.empty(n_states), np.zeros(n_states, np.bool_)
-    keys, states = np.empty(n_arcs + 2), np.empty(n_arcs + 2, np.uint32)
     count = 0
-    for number, goal in enumerate(goals):
+    for number, goal in enumerate(batch.goals):
+        for state in range(len(least)):
+            least[state], marks[state] = np.inf, 0
         waiting = 0
-        is_origin.fill(False)
-        for origin in origins[pair_start[number] : pair_start[number + 1]]:
-            waiting += not is_origin[origin]
-            is_origin[origin] = True
-        least.fill(np.inf)
-        least[goal], size = 0, _push(keys, states, 0, 0.0, goal)
+        for pair in range(batch.start[number], batch.start[number + 1]):
+            waiting += marks[batch.origins[pair]] != _ORIGIN
+            marks[batch.origins[pair]] = _ORIGIN
+        least[goal], keys[1], states[1], size = 0, 0, goal, 1
         while size and waiting:
             cost, state = keys[1], states[1]
             size = _pop(keys, states, size)
-            if cost > least[state] or not (is_origin[state] or _is_entered(graph, least, state)):
+            if cost > least[state]:
                 continue
-            waiting -= is_origin[state]
+            waiting, marks[state] = waiting - (marks[state] == _ORIGIN), _REACHED
             for arc in range(graph.start[state], graph.start[state + 1]):
+                tail, total = graph.tails[arc], cost * _ROUNDED_UP + graph.costs[arc]
                 arcs[count] = arc
-                count += cost - least[graph.heads[arc]] > tie / 2
-            for entry in range(graph.into_start[state], graph.into_start[state + 1]):
-                tail, total = graph.into_tails[entry], cost * _ROUNDED_UP + graph.into_costs[entry]
+                count += least[tail] - cost > tie / 2
                 if total < least[tail]:
                     least[tail] = total
-                    if is_origin[tail] or _is_entered(graph, least, tail):
-                        size = _push(keys, states, size, total, tail)
+                    if _is_entered(graph, least, tail) or marks[tail] == _ORIGIN:
+                        size += 1
+                        _rise(keys, states, size, total, tail)
+        count, listed = start[number], count
+        for at in range(count, listed):
+            arcs[count] = arcs[at]
+            count += marks[graph.tails[arcs[at]]] == _REACHED
         start[number + 1] = count
-    return start, arcs[:count]
 
 
 @scalar
 def _is_entered(graph: _Arcs, least: Floats, state: int) -> bool:
     """Whether an efficient arc may lead here. None does to a link that heads the wrong way."""
     farthest = 0.0
-    for entry in range(graph.into_start[state], graph.into_start[state + 1]):
-        farthest = max(farthest, least[graph.into_tails[entry]])
+    for arc in range(graph.start[state], graph.start[state + 1]):
+        farthest = max(farthest, least[graph.tails[arc]])
     return bool(farthest > least[state])
 
 
 # A binary heap in two arrays, from 1. It is several times quicker than `heapq` on tuples.
-
-
-@scalar
-def _push(keys: Floats, states: Ints, size: int, key: float, state: int) -> int:
-    _rise(keys, states, size + 1, key, state)
-    return size + 1
 
 
 @scalar
