@@ -64,6 +64,3 @@ def scalar(function: F) -> F:
     """Like `lean`, with sums kept in order: over a few scattered entries, vectors are slower."""
     options = {**_OPTIONS, "fastmath": False}
     return cast(F, Helper(function, forceinline=True, _nrt=False, **options))
-
-
-hidden = scalar  # Every helper now goes without an entry from Python.

@@ -13,7 +13,7 @@ from ulterior.core.progress import report
 from ulterior.core.resources import require_memory
 from ulterior.core.threads import map_threads
 from ulterior.core.types import Bools, Floats, Ints, Sparse
-from ulterior.routes.engine import elimination
+from ulterior.routes.engine import elimination, ordering
 from ulterior.routes.engine.dense import SMALLEST_PIVOT
 from ulterior.routes.engine.elimination import Layout
 from ulterior.routes.engine.tree import WIDEST_SUPERNODE, Plan, plan_elimination
@@ -52,6 +52,8 @@ class Graph:
 
     @cached_property
     def plan(self) -> Plan:
+        if self.n_states > WIDEST_SUPERNODE and not ordering.is_compiled():
+            _compile_on_two_cores()
         report("Ordering the network", f"{self.n_states:,} states")
         return plan_elimination(self.n_states, self.tails, self.heads)
 
@@ -131,3 +133,16 @@ class Factors:
         for parts in self.plan.levels[::-1]:
             map_threads(lambda part: elimination.eliminate_adjoint(tree, part, *arrays), parts)
         return flows
+
+
+def _compile_on_two_cores() -> None:
+    """On a first run, compile the elimination here while another process compiles the ordering."""
+    from ulterior.core.cluster.processes import aside
+
+    report("Compiling", "for the first run only")
+    with aside(ordering.rehearse) as wait:
+        loop = np.zeros(1, np.int32)
+        factors = Factors(Graph(1, loop, loop), PLAIN)
+        factors.update(np.full(1, -1.0))
+        factors.solve(elimination.ORIGIN, np.ones((1, 1)))
+        wait()
