@@ -142,12 +142,7 @@ def test_a_chain_that_the_iteration_cannot_solve_is_factored(monkeypatch):
 
 def test_counted_transitions_are_fitted_alike():
     log, counted = simulated({"horizon": 6})
-    expected, found = (ul.maxent_irl(counted, FEATURES, log, device=on) for on in ("cpu", "gpu"))
-    # The joint fit stops early. On the CPU alone, features that differ by rounding move its weights
-    # by 5e-9 and its errors by 2e-5. Its likelihood is compared closely with the other sweeps.
-    close(found.weights, expected.weights, 1e-7)
-    close(found.nuisance, expected.nuisance, 1e-6)
-    close(found.std_errors, expected.std_errors, 1e-4)
+    assert same_fits(counted, FEATURES, log).nuisance is not None
 
 
 @pytest.fixture
@@ -155,6 +150,13 @@ def plain():
     """A model with nothing awkward, and its log."""
     log, counted = simulated({"horizon": 6})
     return ul.MDP(counted.pair_transitions, horizon=6), FEATURES, log
+
+
+def test_a_long_horizon_is_led_by_a_short_one_as_on_the_cpu(plain, monkeypatch, step_by_step):
+    mdp, features = plain[0].replace(horizon=36, rewards=plain[1] @ [2, 2]), plain[1]
+    unled = ul.maxent_irl(mdp, features, log := log_of(mdp))
+    monkeypatch.setattr("ulterior.imitate.maxent.objective._WORK_OF_A_FIT", -np.inf)
+    assert same_fits(mdp, features, log).trace[0] > unled.trace[0]
 
 
 def test_a_pass_compiles_nothing_and_sends_only_the_weights(plain, monkeypatch, caplog):
