@@ -132,4 +132,22 @@ def million() -> None:
         )
 
 
-run_cases([lausanne, lattice, few_destinations, dense, borlange, orderings, million])
+def path_offsets() -> None:
+    """The commands, with everything chosen on the training file. The test file is only scored."""
+    if not (data := real_data()):
+        return
+    city, command = data / "shanghai_taxi", [sys.executable, "-m", "ulterior", "routes"]
+    with tempfile.TemporaryDirectory() as folder:
+        options = f"--features length_m,constant,u_turn --offsets path --json --out {folder}/fit"
+        tables = city / "trips_train.csv", "--links", city / "links.csv"
+        run = run_process([*command, "fit", *tables, *options.split()])
+        fit = ul.load(Path(folder, "fit"))
+    score = fit.score(ul.io.read_trips(city / "trips_test.csv", fit.network), "length_m")
+    print(
+        f"Shanghai with path offsets: {score.log_probability:.3f} a trip (target −2.85), "
+        f"{score.exact:.1%} exact (52%), in {seconds(run.seconds)} (120 s) and {run.peak_gb:.2f} GB"
+        f"\n  {fit.facts()['Offsets']}\n{score}"
+    )
+
+
+run_cases([lausanne, lattice, few_destinations, dense, borlange, path_offsets, orderings, million])

@@ -59,8 +59,13 @@ class _Fitting(options.Fitting):
             those of the fit without it.
         nest: Attributes of links, such as exits, that set the scale of the choice on each: the
             nested recursive logit.
-        offsets: Also fit a penalised reward for each link, or for each turn.
-        penalty: The L2 penalty on the offsets; auto chooses it on a fifth of the trips.
+        offsets: Also fit a penalised reward for each link, each turn, or each path: a stretch of
+            road that is often driven.
+        penalty: The L2 penalty on the offsets; auto chooses it on a fifth of the trips. By default
+            it is 1, and auto for paths.
+        longest_stretch: With --offsets path, the most links in a stretch. By default, chosen.
+        fewest_trips: With --offsets path, how many trips must have driven a stretch for each way on
+            from it to have an offset. By default, chosen.
         sensors: With --gaps, the attribute that gives each link's kind of sensor, or 0 for none. By
             default, they are found from the trips.
         noise: With --gps, the standard deviation of a fix's error in metres. By default, estimated.
@@ -72,8 +77,10 @@ class _Fitting(options.Fitting):
     first_arrival: bool = False
     link_size_at: tuple[str, ...] = ()
     nest: tuple[str, ...] = ()
-    offsets: Literal["link", "turn"] | None = None
-    penalty: float | Literal["auto"] = 1.0
+    offsets: Literal["link", "turn", "path"] | None = None
+    penalty: float | Literal["auto"] | None = None
+    longest_stretch: int | None = None
+    fewest_trips: int | None = None
     sensors: str | None = None
     noise: float | None = None
     max_gap: float | None = None
@@ -174,7 +181,8 @@ def fit(
                 trips, network, [*names, *(chosen["link_size_at"] or ())], renames
             )
         )
-        is_held = gps or group or used or reading.gaps or fitting.penalty == "auto"
+        is_tuned = fitting.penalty == "auto" or fitting.offsets == "path"
+        is_held = gps or group or used or reading.gaps or is_tuned
         if fitting.ray is not None and not is_held and stored_format(trips) == "parquet":
             read = ul.io.open_trips
         observed = read(trips, network, columns=renames, groups=groups + used, **given)
