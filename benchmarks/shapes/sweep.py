@@ -25,6 +25,7 @@ OTHERS = {
     each.__name__: each
     for each in (
         trips.city,
+        trips.richer,
         matching.matching,
         sightings.sighted,
         maps.maps,

@@ -64,3 +64,19 @@ def city(timed: Clock, size: float) -> None:
     timed.command("random", saved, "--vary", "left_turn")
     timed.command("drift", saved, "--along", "half")
     timed.command("report", saved, "--out", folder / "page.html")
+
+
+def richer(timed: Clock, size: float) -> None:
+    """The same city, with travellers who differ, link size, or nests; 100 trips."""
+    network = routes.generate_city(round(39 * size**0.5), kept=0.85, seed=0)
+    rng, count = np.random.default_rng(0), round(100 * size)
+    ends = rng.choice(network.links.values, (2, count))
+    people = {"income": rng.uniform(0.5, 1.5, count), "hour": rng.integers(24, size=count)}
+    terms = {"length_km*(hour > 15)": -3.0, "length_km*income": -3.0, "link_size": -0.3}
+    for term, weight in (terms | {"exits [nest]": -0.05}).items():
+        truth = routes.RouteModel.of(network, WEIGHTS | {term: weight}, columns=people)
+        trips = timed.needed(truth.sample, *ends, columns=people, seed=0, note=term)
+        names, nest = truth.features.rewarded, "exits" * bool(truth.features.n_nests)
+        fit = timed.needed(routes.fit, trips, names, nest=nest, note=term)
+        timed(fit.model.score, trips, note=term)
+        timed(analyse.what_if, fit, close=network.links[0], note=term)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ulterior as ul
+from ulterior.routes.varied.likelihood import likelihood_of
 
 REFERENCES = {
     "borlange": (
@@ -40,6 +41,38 @@ def test_default_settings_give_the_reference_fit(city, real_data, cli):
     assert found["weights"] == pytest.approx(weights, rel=1e-5)
     np.testing.assert_allclose(list(found["std_errors"].values()), errors, rtol=2e-3)
     assert found["log_likelihood"] == pytest.approx(log_likelihood, abs=5e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "weights", "log_likelihood"),
+    [
+        (
+            {"nest": "own_time,exits"},
+            [-1.5645, -0.5977, -0.2426, -2.9013, 0.1596, -0.1339],
+            -6221.397,
+        ),
+        (
+            {"link_size_at": [-2.5, -1, -0.4, -20]},
+            [-3.06, -1.0572, -0.3528, -4.531, -0.2265],
+            -6044.607,
+        ),
+    ],
+)
+def test_the_richer_models_peak_at_borlanges_references(
+    options, weights, log_likelihood, real_data
+):
+    """One pass each. `benchmarks.routes.richer` makes the whole fits."""
+    folder, names = real_data / "borlange", list(REFERENCES["borlange"][0])
+    network = ul.io.read_network(folder / "links.csv", turns=folder / "turns.csv")
+    if "link_size_at" in options:
+        options = {"link_size_at": dict(zip(names, options["link_size_at"], strict=True))}
+        names.append("link_size")
+    features = ul.routes.RouteFeatures.of(network, names, **options)
+    trips = ul.io.read_trips(folder / "trips.csv", network)
+    point = likelihood_of(trips, features, ul.routes.Ends()).at(np.array(weights))
+    assert point.value == pytest.approx(log_likelihood, abs=1e-3)
+    step = np.linalg.solve(point.curvature().matrix, point.gradient)
+    assert np.abs(step).max() < 1e-4  # The references have four places.
 
 
 @pytest.fixture(scope="module")

@@ -119,6 +119,15 @@ def test_link_sizes_errors_allow_for_its_reference_as_a_jackknife_of_both_fits_d
     assert fit.as_json()["link_size_at"] == pytest.approx(plain.as_json()["weights"])
 
 
+def test_shards_keep_the_travellers_columns_and_share_the_first_stage(monkeypatch):
+    some, features = trips().select(slice(60)), "length_km,length_km*income,link_size"
+    whole = ul.routes.fit(some, features)
+    monkeypatch.setattr("ulterior.routes.shards.machines", lambda _: [1, 1, 1])
+    shared = ul.routes.fit(some, features)
+    np.testing.assert_allclose(shared.weights, whole.weights, rtol=1e-5)
+    np.testing.assert_allclose(shared.std_errors, whole.std_errors, rtol=1e-4)
+
+
 def test_ratios_and_feature_counts_leave_out_the_nests():
     fit = ul.routes.fit(trips(), "length_km,u_turn", nest=["exits"])
     assert list(ul.analyse.ratios(fit, "length_km")["feature"]) == ["u_turn"]
