@@ -187,6 +187,18 @@ def test_the_chosen_stretches_are_as_long_as_the_habit_and_are_saved(habits, tmp
     assert closed["flow_after"][4:6] == pytest.approx([100, 900], abs=15)
 
 
+def test_the_command_takes_the_sizes_and_its_fit_scores(habits, cli, tmp_path):
+    links, trips, saved = (tmp_path / name for name in ("links.csv", "trips.csv", "fit"))
+    ul.io.write_table(habits.network.table(), links)
+    ul.io.write_table(replace(habits, columns={"n": habits.weights}).table(), trips)
+    given = "--links", links, "--features", "x", "--frequency-weights", "n", "--offsets", "path"
+    given += "--longest-stretch", 4, "--fewest-trips", 20
+    found = cli("routes", "fit", trips, *given, "--json", "--out", saved).json
+    assert (found["longest_stretch"], found["fewest_trips"]) == (4, 20)
+    score = cli("routes", "score", saved, trips, "--json").json["log_probability"]
+    assert score == pytest.approx(-stats.entropy(habits.weights), abs=0.01)
+
+
 def test_stretches_that_tell_nothing_are_left_out(habits):
     fit = ul.routes.fit(habits.weighted([400, 400, 100, 100], "frequency"), "x", offsets="path")
     assert fit.specification.longest_stretch == 2

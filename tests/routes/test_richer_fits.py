@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.optimize import minimize
 
@@ -115,6 +116,7 @@ def test_link_sizes_errors_allow_for_its_reference_as_a_jackknife_of_both_fits_d
     ]
     spread = np.sqrt(np.sum(np.square(moves), axis=0) * 8 / 7) / 0.01
     np.testing.assert_allclose(fit.std_errors, spread, rtol=0.02)
+    assert "too small" in replace(fit, errors="hessian").caveats()[-1]
     plain = ul.routes.fit(seen, ["length_km", "u_turn"])
     assert fit.as_json()["link_size_at"] == pytest.approx(plain.as_json()["weights"])
 
@@ -137,6 +139,8 @@ def test_ratios_and_feature_counts_leave_out_the_nests():
     )
     with pytest.raises(ul.InputError, match="sets a scale"):
         ul.analyse.ratios(fit, "exits [nest]")
+    with pytest.raises(ul.InputError, match="sets a scale"):
+        ul.analyse.what_if(fit, close=[3], per="exits [nest]")
 
 
 @pytest.mark.parametrize(
@@ -173,6 +177,46 @@ def test_what_cannot_be_done_says_what_is_missing(monkeypatch):
         model.score(trips())
 
 
+def test_columns_are_matched_with_the_pairs_by_index_and_replace_a_demands_own():
+    model = RouteModel.of(city(), TRUTH, columns=trips().columns)
+    frame = pd.DataFrame({"from": [0, 1], "to": [40, 30], "income": [1, 3], "hour": "peak"})
+    ends, turned = (frame["from"], frame["to"]), frame[::-1]
+    alone = [model.flows(row["from"], row["to"], columns=row) for _, row in frame.iterrows()]
+    demand = ul.routes.Demand(("link", "link"), *ends, np.ones(2), {"income": 9, "hour": "peak"})
+    for flows in (
+        model.flows(*ends, columns=turned),
+        model.flows(demand, columns={"income": turned["income"]}),
+    ):
+        np.testing.assert_allclose(flows.links["flow"], sum(each.links["flow"] for each in alone))
+    assert model.sample(*ends, columns=turned).columns["income"].tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("feature", ['u_turn*(hour == "peak")', "u_turn*hour=peak"])
+def test_another_spelling_of_a_travellers_text_is_not_taken_for_another_value(feature):
+    model = RouteModel.of(city(), {"length_km": -20, feature: -1}, columns=trips().columns)
+    with pytest.raises(ul.InputError, match="'Peak' for the journey from link 1 to link 5"):
+        model.flows([0, 1], 5, columns={"hour": ["night", "Peak"]})
+
+
+def test_a_travellers_numbers_are_read_however_they_are_written(tmp_path):
+    def read(*cells, **how):
+        rows = [f"{trip};{trip};{cell}" for trip, cell in enumerate(cells)]
+        (path := tmp_path / "trips.csv").write_text("\n".join(["trip_id;link_id;x", *rows]))
+        return ul.io.read_trips(path, city(), **how or {"attributes": "x"})
+
+    np.testing.assert_equal(read("1,5", "1,50", "N/A", "2").columns["x"], [1.5, 1.5, np.nan, 2])
+    with pytest.raises(ul.InputError, match=r"'refused' for trip 2.*category\(x\)"):
+        ul.routes.fit(read("1", "2", "refused"), "length_km*x")
+    with pytest.raises(ul.InputError, match="read it with attributes="):
+        ul.routes.fit(read("1.5", "1.50", groups="x"), "length_km*x")
+
+
+def test_a_name_that_the_links_and_the_trips_share_is_remarked_on():
+    with pytest.warns(ul.UlteriorWarning, match="both have 'road'"):
+        model = RouteModel.of(city(), {"length_km*road=main": -1}, columns={"road": "wet"})
+    assert not model.features.varies
+
+
 def test_a_table_by_destination_that_lists_every_link_must_have_the_destination():
     n = len(city().links)
     table = {"link_id": np.arange(n), "destination_link": np.full(n, 5), "far": np.ones(n)}
@@ -182,6 +226,8 @@ def test_a_table_by_destination_that_lists_every_link_must_have_the_destination(
     np.testing.assert_allclose(model.flows(0, 5).links["flow"], same.flows(0, 5).links["flow"])
     with pytest.raises(ul.InputError, match=r"far is blank .* to link 6"):
         model.flows(0, 6)
+    with pytest.raises(ul.InputError, match="for each link and destination"):
+        model.changed(attributes={"far": {0: 2}})
 
 
 def test_the_commands_carry_the_travellers_columns_through(cli, tmp_path):
@@ -192,7 +238,15 @@ def test_the_commands_carry_the_travellers_columns_through(cli, tmp_path):
         "demand": [3, 1],
         "income": [1, 2],
     }
-    tables = {"links": city().table(), "trips": trips().table(), "signs": signs, "pairs": pairs}
+    tables = {
+        "links": city().table(),
+        "trips": trips().select(slice(40)).table(),
+        "signs": signs,
+        "pairs": pairs,
+    }
+    tables["ends"] = {name: values for name, values in pairs.items() if name != "demand"}
+    incomes = tables["trips"]["income"].tolist()  # Every other row has a further 0.
+    tables["trips"]["income"] = [f"{x:.4f}{'0' * (row % 2)}" for row, x in enumerate(incomes)]
     files = {name: tmp_path / f"{name}.csv" for name in tables}
     for name, table in tables.items():
         ul.io.write_table(table, files[name])
@@ -202,10 +256,10 @@ def test_the_commands_carry_the_travellers_columns_through(cli, tmp_path):
     found = cli("routes", "fit", files["trips"], *given, "--json", "--out", saved).json
     assert list(found["weights"])[-1] == "exits [nest]"
     score = cli("routes", "score", saved, files["trips"], "--json").json
-    assert score["log_probability"] * 300 == pytest.approx(found["log_likelihood"])
+    assert score["log_probability"] * 40 == pytest.approx(found["log_likelihood"])
     flows = cli("routes", "flows", saved, files["pairs"], "--json").json
     direct = ul.load(saved).model.flows(0, [40, 40], [3, 1], columns={"income": [1, 2]})
     np.testing.assert_allclose(flows["links"]["flow"], direct.links["flow"])
-    likely = cli("routes", "likely", saved, files["pairs"], "-k", 1, "--json").json
+    likely = cli("routes", "likely", saved, files["ends"], "-k", 1, "--json").json
     assert likely["income"] == [1, 2]
     assert likely["probability"][0] != likely["probability"][1]

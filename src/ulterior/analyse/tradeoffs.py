@@ -19,12 +19,9 @@ def ratios(fit: Fit, per: str, level: float = 0.95) -> Analysis:
     """
     fit = LinearFit.checked(fit)
     fit.require_sound()
-    if per in (scales := fit.base.unrewarded):
-        raise InputError(
-            f"Cannot divide by {per!r}: it sets a scale, and is no part of the reward."
-        )
+    fit.base.require_divisor(per)
     names, values, slopes, places, least = fit.quotients(per)
-    if scales:
+    if scales := fit.base.unrewarded:
         kept = np.flatnonzero([not any(scale in name for scale in scales) for name in names])
         least, names = np.broadcast_to(least, len(names))[kept], [names[at] for at in kept]
         values, slopes, places = values[kept], slopes[kept], places[kept]

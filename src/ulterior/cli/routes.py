@@ -1,7 +1,7 @@
 """`ulterior routes`: fit a model of route choice to trips, and predict with it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
@@ -168,24 +168,16 @@ def fit(
         read, given["crs"] = ul.io.read_traces, gps_crs
     elif gps_crs is not None:
         raise InputError("--gps-crs is for traces: add --gps.")
-    groups, names = (
-        [*group, fitting.cluster] if fitting.cluster else [*group],
-        expressions(features),
-    )
+    groups, names = [*group, *filter(None, [fitting.cluster])], expressions(features)
     with ul.io.shared_columns(renames):
-        network = map.read(renames)
-        used = (
-            []
-            if gps
-            else columns_in_features(
-                trips, network, [*names, *(chosen["link_size_at"] or ())], renames
-            )
-        )
+        network, every = map.read(renames), [*names, *(chosen["link_size_at"] or ())]
+        if used := [] if gps else columns_in_features(trips, network, every, renames):
+            given["attributes"] = used
         is_tuned = fitting.penalty == "auto" or fitting.offsets == "path"
         is_held = gps or group or used or reading.gaps or is_tuned
         if fitting.ray is not None and not is_held and stored_format(trips) == "parquet":
             read = ul.io.open_trips
-        observed = read(trips, network, columns=renames, groups=groups + used, **given)
+        observed = read(trips, network, columns=renames, groups=groups, **given)
     deliver(ul.routes.fit(observed, names, **chosen), json, out)
 
 
@@ -354,6 +346,8 @@ def _between(path: Path, table: Path | None, pair: _Pair, out: Path | None) -> t
         raise InputError(
             "Give a table of pairs, or else --from-link or --from-node and --to-link or --to-node."
         )
+    if table and fit.needed_columns and "demand" not in renamed(pair.columns):
+        pair = replace(pair, columns=(*pair.columns, "demand="))  # An income is no demand.
     changes, demand = pair.read(fit.network, table)
     model = fit.model.changed(**changes).over(pair.routes)
     if demand is not None:

@@ -33,7 +33,10 @@ def read_like(
     choices in new choice sets come with a table of `features=`, and perhaps `fill_zero=`.
     """
     if needed := getattr(fit, "needed_columns", ()):
-        changes.setdefault("groups", list(needed))
+        asked = changes.get("groups") or ()
+        changes["groups"] = [
+            *dict.fromkeys([*([asked] if isinstance(asked, str) else asked), *needed])
+        ]
     with shared_columns(columns):  # The fit's own entries may have been for its other tables.
         return read_for(getattr(fit, "base", fit), source, dict(columns or {}), changes)
 
@@ -71,5 +74,8 @@ def _trips(fit: RouteFit, source: TableSource, columns: dict[str, str], changes:
     is_gps = changes.pop("gps", fit.reading.get("gps"))
     read, kept = (read_traces, TRACE_OPTIONS) if is_gps else (read_trips, READING_OPTIONS)
     options = {k: v for k, v in fit.reading.items() if k in kept} | changes
+    if not is_gps:  # Given weights have no way of reading of their own.
+        read_so = fit.reading.get("attributes", ()) if fit.reading else fit.needed_columns
+        options.setdefault("attributes", fit.model.own_columns(read_so))
     options["columns"] = {**options.get("columns", {}), **columns}
     return read(source, fit.network, **options)

@@ -1,7 +1,8 @@
 """What a route earns: features of the links that it enters and the turns that it makes."""
 
 import re
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
@@ -11,23 +12,39 @@ from scipy import sparse
 
 from ulterior.core.arrays import as_floats
 from ulterior.core.checks import check_choice
-from ulterior.core.errors import InputError
-from ulterior.core.text import listing, name_key, suggestion
+from ulterior.core.errors import InputError, UlteriorWarning
+from ulterior.core.text import listing
 from ulterior.core.types import Bools, Floats, Sparse
-from ulterior.model.expressions import Column, Rows, parse, quoted, split_outside, take, text_column
+from ulterior.model.expressions import (
+    Column,
+    Expression,
+    Rows,
+    parse,
+    quoted,
+    split_outside,
+    take,
+)
 from ulterior.model.labels import label_key
 from ulterior.model.recipe import Factor, FeatureRecipe, factors_of
-from ulterior.routes.geometry import turn_sides
-from ulterior.routes.network import Attribute, Network
+from ulterior.routes.attributes import (
+    LINK_SIZE,
+    attribute_name,
+    attributes_called,
+    choices_in,
+    link_numbers,
+    needs_turns,
+    network_rows,
+)
+from ulterior.routes.network import Network
 from ulterior.routes.stretches import Stretches
 from ulterior.routes.travellers import Travellers, spelling
 
-Offsets: TypeAlias = Literal["link", "turn", "path"]
+__all__ = ["LINK_SIZE", "attribute_name", "link_numbers", "network_rows"]
 
-LINK_SIZE, NEST = "link_size", " [nest]"
-_OF_TURNS = ("u_turn", "left_turn", "right_turn")
-BUILT_IN = ("constant", *_OF_TURNS, "exits")
-_FILL = ", or give a value: --fill {}=VALUE (fill= in Python)"
+Offsets: TypeAlias = Literal["link", "turn", "path"]
+_Products: TypeAlias = list[tuple[None, list[Factor]]]
+
+NEST = " [nest]"
 _IS = r"(?<![<>=!])=(?!=)"
 _WORDS = re.compile(r"(?!.*\b(and|or|not|in)\b)\s*[^\W\d][\w ]*")
 
@@ -83,8 +100,11 @@ class RouteFeatures(FeatureRecipe):
         others = _variable_names(network, travellers.names if travellers else ())
         products, nests = (_products(network, texts, others) for texts in (names, nest))
         if not products:
-            raise InputError(f"Name at least one feature. {_choices(network)}")
+            raise InputError(f"Name at least one feature. {choices_in(network)}")
         rows = cache(partial(_example_rows, network, travellers, others))
+        if travellers is not None:
+            _remark_on_clashes(network, products, travellers.own)
+            _check_numbers(network, (each for _, term in products for each in term), travellers)
         found = FeatureRecipe.found(products, lambda part: rows(*part.names))
         recipe = cls(
             **vars(found), offsets=offsets, variables=_variables(network, found.uses(), others)
@@ -167,13 +187,25 @@ class RouteFeatures(FeatureRecipe):
             )
         return self
 
-    def require_plain(self, job: str) -> None:
+    def require_plain(self, job: str, remedy: str) -> None:
         if self.varies:
             what = "nests" if self.n_nests else listing(self.variables)
             raise InputError(
-                f"{job} needs one reward for every journey, and so cannot use {what}. That takes "
-                "whole trips, which `routes match` makes of traces."
+                f"{job} needs one reward for every journey, and so cannot use {what}. {remedy}"
             )
+
+    def check(self, travellers: Travellers) -> None:
+        """Raise if their text would be misread, as "Peak" is by a feature that seeks "peak"."""
+        network, sought = travellers.network, dict[str, list[str]]()
+        factors = [each for term in self.terms for each in term]
+        _check_numbers(network, factors, travellers)
+        for text, category in factors:
+            for column, wanted in [(parse(text), category), *parse(text).matches()]:
+                if column.kind == "name" and isinstance(wanted, str):
+                    sought.setdefault(column.value, []).append(wanted)
+        for name, texts in sought.items():
+            if self.variable(name) and not self.is_paired(network, name):
+                travellers.check_spelled_as(name, texts)
 
     def users(self, network: Network, attribute: str) -> list[str]:
         """Return the features that depend on an attribute."""
@@ -192,7 +224,7 @@ class RouteFeatures(FeatureRecipe):
         return self.variable(name) in _variable_names(network, ())
 
     def is_of_turns(self, network: Network, names: Sequence[str]) -> bool:
-        return _of_turns(network, [name for name in names if not self.variable(name)])
+        return needs_turns(network, [name for name in names if not self.variable(name)])
 
     def part(self, network: Network, of: Literal["network", "traveller", "joint"]) -> FeatureRecipe:
         """Return each feature's factors of one kind. Their product is the feature."""
@@ -247,12 +279,12 @@ class RouteFeatures(FeatureRecipe):
             return sparse.hstack(blocks, format="csc").tocsr()
 
         # A scale belongs to a link, so the nested model's states are links too.
-        needs_turns = any(by_turn) or self.offsets in ("turn", "path") or self.n_nests
-        return FeatureMatrices(matrix(False), matrix(True) if needs_turns else None, self.stretches)
+        has_turns = any(by_turn) or self.offsets in ("turn", "path") or self.n_nests
+        return FeatureMatrices(matrix(False), matrix(True) if has_turns else None, self.stretches)
 
     def _nested(self, network: Network, scales: FeatureRecipe) -> Self:
         for name in scales.uses():
-            if not _matches(network, name) or _of_turns(network, [name]):
+            if not attributes_called(network, name) or needs_turns(network, [name]):
                 raise InputError(f"A nest's scale is a link's, so it cannot depend on {name}.")
         return replace(
             self,
@@ -268,53 +300,44 @@ def columns_used(network: Network, names: Sequence[str], available: Sequence[str
     others = _variable_names(
         network, [*available, *Travellers.anywhere(network, ("link", "link")).names]
     )
-    factors = (factor for _, term in _products(network, names, others) for factor, _ in term)
-    used = _variables(network, [name for text in factors for name in parse(text).names], others)
+    products = _products(network, names, others)
+    _remark_on_clashes(network, products, available)
+    used = _variables(network, [name for _, term in products for name in _names_in(term)], others)
     return [name for name in used if name in available and name not in _variable_names(network, ())]
 
 
-def link_numbers(network: Network, name: str) -> Floats:
-    """Return a link attribute that must be a number for every link."""
-    if _of_turns(network, [name]):
-        raise InputError(f"{name} belongs to turns; give an attribute of links.")
-    return parse(quoted(name)).numbers(network_rows(network, False))
+def _names_in(term: Sequence[Factor]) -> list[str]:
+    return list(dict.fromkeys(name for text, _ in term for name in parse(text).names))
 
 
-def attribute_name(network: Network, name: str, others: Sequence[str] = ()) -> str:
-    """Return how the network spells `name`. A user's column wins over a built-in feature."""
-    matches = _matches(network, name)
-    if len(matches) > 1:
-        raise InputError(f"{len(matches)} columns are called {name!r}; rename all but one.")
-    if not matches:
-        hint = suggestion(name, [*_own_names(network), *BUILT_IN, *others])
-        raise InputError(
-            f"There is no attribute {name!r}.{hint} {_choices(network)} A feature may also use "
-            f"{LINK_SIZE}, or a column of the trips (name it in groups= in Python)."
-        )
-    return matches[0]
+def _remark_on_clashes(network: Network, products: _Products, columns: Sequence[str]) -> None:
+    """A feature that joins only the network's names may have been meant to use one of `columns`."""
+    paired = _variable_names(network, ())
+    for _, term in products:
+        names = _names_in(term)
+        if len(names) > 1 and not {*_variables(network, names, (*paired, *columns))} - {*paired}:
+            for name in filter(None, (spelling(name, columns) for name in names)):
+                said = f"The network and the trips both have {name!r}. Features use the network's."
+                warnings.warn(f"{said} To use the trips', rename it.", UlteriorWarning, 1)
 
 
-def _own_names(network: Network) -> list[str]:
-    return [*network.link_attributes, *network.turn_attributes, *network.unreadable]
+def _check_numbers(network: Network, factors: Iterable[Factor], travellers: Travellers) -> None:
+    whole = (parse(text) for text, category in factors if category is None)
+    names = [name for expression in whole for name in _as_numbers(expression)]
+    for name in _variables(network, names, travellers.own):
+        travellers.check_numbers(name)
 
 
-def _choices(network: Network) -> str:
-    return f"The choices are {listing(dict.fromkeys([*_own_names(network), *BUILT_IN]), 30)}."
+def _as_numbers(expression: Expression) -> Iterator[str]:
+    """Yield the names that stand where a number could."""
+    if expression.kind == "name":
+        yield expression.value
+    elif expression.kind != "comparison" and expression.value != "category":
+        for part in expression.parts:
+            yield from _as_numbers(part)
 
 
-def _matches(network: Network, name: str) -> list[str]:
-    def alike(names: Sequence[str]) -> list[str]:
-        # A leading minus is a sign, though a hyphen within a name is passed over.
-        key = name_key(name), name.lstrip().startswith("-")
-        return [text for text in names if (name_key(text), text.startswith("-")) == key]
-
-    own = _own_names(network)
-    return [text for text in own if text == name] or alike(own) or alike(BUILT_IN)
-
-
-def _products(
-    network: Network, names: str | Sequence[str], others: Sequence[str]
-) -> list[tuple[None, list[Factor]]]:
+def _products(network: Network, names: str | Sequence[str], others: Sequence[str]) -> _Products:
     names = split_outside(names) if isinstance(names, str) else names
     return [(None, _factors(network, name.strip(), others)) for name in names if name.strip()]
 
@@ -322,13 +345,15 @@ def _products(
 def _factors(network: Network, text: str, others: Sequence[str]) -> list[Factor]:
     """Return a feature's factors. In a plain product, names and `a=b` need no quotes."""
     factors: list[Factor] = []
-    for part in [text] if _matches(network, text) else split_outside(text, r"(?<!\*)\*(?!\*)"):
-        name, *category = [part] if _matches(network, part) else split_outside(part, _IS)
+    for part in (
+        [text] if attributes_called(network, text) else split_outside(text, r"(?<!\*)\*(?!\*)")
+    ):
+        name, *category = [part] if attributes_called(network, part) else split_outside(part, _IS)
         if variables := _variables(
             network, [name.strip()], [] if name.strip()[:1] == "-" else others
         ):
             name = quoted(variables[0])
-        elif _matches(network, name) or _WORDS.fullmatch(name):
+        elif attributes_called(network, name) or _WORDS.fullmatch(name):
             name = quoted(attribute_name(network, name.strip(), others))
         elif parse(name).kind in ("or", "and", "comparison", "sum") or parse(name).value == "not":
             return [(text, None)]
@@ -338,11 +363,6 @@ def _factors(network: Network, text: str, others: Sequence[str]) -> list[Factor]
     return factors
 
 
-def _of_turns(network: Network, names: Sequence[str]) -> bool:
-    found = {attribute_name(network, name) for name in names} - {*network.link_attributes}
-    return bool(found & {*network.turn_attributes, *_OF_TURNS})
-
-
 def _variable_names(network: Network, of_travellers: Sequence[str]) -> tuple[str, ...]:
     table = network.by_destination
     return (*(table.attributes if table else ()), LINK_SIZE, *of_travellers)
@@ -350,7 +370,7 @@ def _variable_names(network: Network, of_travellers: Sequence[str]) -> tuple[str
 
 def _variables(network: Network, names: Sequence[str], others: Sequence[str]) -> tuple[str, ...]:
     """Return those of `others` that the names stand for. The network's attributes come first."""
-    found = (spelling(name, others) for name in names if not _matches(network, name))
+    found = (spelling(name, others) for name in names if not attributes_called(network, name))
     return tuple(dict.fromkeys(filter(None, found)))
 
 
@@ -360,7 +380,7 @@ def _example_rows(
     """Return rows on which these names take all their values, to find their categories."""
     variables = {name: each for name in names for each in _variables(network, [name], others)}
     theirs = [attribute_name(network, name, others) for name in names if name not in variables]
-    own = network_rows(network, _of_turns(network, theirs))
+    own = network_rows(network, needs_turns(network, theirs))
     if not variables:
         return own
     paired, people = (
@@ -379,39 +399,3 @@ def _example_rows(
         return take(rows.column(name), np.arange(count) % rows.count)
 
     return Rows(count, column, lambda row: own.place(row % own.count))
-
-
-def network_rows(network: Network, of_turns: bool) -> Rows:
-    """Return the links; or the turns, each with the attributes of the link that it enters."""
-
-    @cache
-    def column(name: str) -> Column:
-        values = _attribute(network, attribute_name(network, name))
-        found = text_column(values) if values.dtype.kind == "U" else values
-        return found if _of_turns(network, [name]) == of_turns else take(found, network.turns[1])
-
-    def place(row: Any) -> str:
-        if not of_turns:
-            return f"for link {network.links[row]!r}"
-        return "for the turn from {!r} to {!r}".format(
-            *network.links.values[network.turns[:, row]].tolist()
-        )
-
-    return Rows(network.turns.shape[1] if of_turns else len(network.links), column, place, _FILL)
-
-
-def _attribute(network: Network, name: str) -> Attribute:
-    if name in network.unreadable:
-        raise InputError(network.unreadable[name])
-    if name in (own := network.turn_attributes | network.link_attributes):
-        return own[name]
-    if name == "constant":
-        return np.ones(len(network.links))
-    if name == "exits":
-        return np.bincount(network.turns[0], minlength=len(network.links)).astype(np.float64)
-    tails, heads = network.link_ends(name)
-    before, after = network.turns
-    chosen = heads[after] == tails[before]
-    if name != "u_turn":
-        chosen = ~chosen & (turn_sides(network, name) == (1 if name == "left_turn" else -1))
-    return np.asarray(chosen, np.float64)

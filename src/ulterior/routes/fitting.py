@@ -97,6 +97,12 @@ class RouteFit(LinearFit):
     def unrewarded(self) -> tuple[str, ...]:
         return self.names[len(self.model.features.rewarded) :]
 
+    def require_divisor(self, name: str) -> None:
+        if name in self.unrewarded:
+            raise InputError(
+                f"Cannot divide by {name!r}: it sets a scale, and is no part of the reward."
+            )
+
     def sample_of(self, data: Any = None, by: str | None = None) -> TripSample:
         if not isinstance(data, Trips | None):
             raise InputError(f"Give Trips, or what read_like returns, not a {type(data).__name__}.")
@@ -294,6 +300,14 @@ class RouteFit(LinearFit):
             said.append(
                 "The offsets can stand in for any feature, so the weights have no standard errors. "
                 "Judge this model on held-out trips."
+            )
+        if self.specification.features.lacks_reference and self.errors in (
+            "hessian",
+            "outer-product",
+        ):
+            said.append(
+                "These errors do not allow for link size's reference weights having been fitted "
+                "to the same trips, and so may be too small. Robust ones do."
             )
         kept = self.kept_trips
         unstated = self.reading.get("weight") if kept is None else not kept.weight_kind

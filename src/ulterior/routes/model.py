@@ -12,23 +12,28 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.special import softmax
 
-from ulterior.core.arrays import as_floats, positions_in, segment_of, sums_by
+from ulterior.core.arrays import positions_in, segment_of, sums_by
 from ulterior.core.checks import check_choice, check_count
 from ulterior.core.errors import InputError, UlteriorWarning, UnboundedError
 from ulterior.core.exports import Exportable
-from ulterior.core.frames import is_frame, is_pandas, plain_array, same_rows
 from ulterior.core.resources import require_memory
 from ulterior.core.text import counted
 from ulterior.core.types import ArrayColumns, Bools, Floats, Ints, Seed
-from ulterior.model.checking.alignment import by_label, is_labelled
-from ulterior.model.labels import label_array
+from ulterior.routes.attributes import attribute_name, link_numbers
 from ulterior.routes.engine.graph import DivergenceError
 from ulterior.routes.engine.journeys import NONE, Journeys, divergence
 from ulterior.routes.engine.paths import Paths, in_order, sample_paths
 from ulterior.routes.engine.search import best_paths
 from ulterior.routes.engine.walks import Walks
-from ulterior.routes.features import FeatureMatrices, RouteFeatures, attribute_name, link_numbers
-from ulterior.routes.network import PAIR_KEYS, Network, Place, by_attribute, paired, rearranged
+from ulterior.routes.features import FeatureMatrices, RouteFeatures
+from ulterior.routes.network import Network, Place, by_attribute
+from ulterior.routes.pairs import (
+    candidates_of,
+    columns_by_pair,
+    demands_of,
+    listed,
+    places_of,
+)
 from ulterior.routes.results import Demand, Flows, Score
 from ulterior.routes.traffic.building import carried, with_links
 from ulterior.routes.traffic.efficient import ROUTES, EfficientTravel, Routes, fault_with_efficient
@@ -137,7 +142,7 @@ class RouteModel(Exportable):
 
     def links_named(self, labels: Any) -> Ints:
         """Return the indices of one link or several, with both directions of a two-way one."""
-        network, labels = self.network, _labels(labels)
+        network, labels = self.network, listed(labels)
         links = network.indices("link", labels)
         return np.append(links, network.opposites[links[network.find("link", labels)[1]]])
 
@@ -178,7 +183,7 @@ class RouteModel(Exportable):
         Their `columns` are origin, destination, rank (from 1), probability, and any that are given.
         """
         count = check_count("count", count)
-        travellers = self._travellers(*self._places(origins, destinations), columns)
+        travellers = self._named_travellers(origins, destinations, columns)
         paths, logs, journeys = self._routes(travellers, count, partial(best_paths, k=count))
         rank = np.arange(len(logs)) - np.searchsorted(paths.journeys, paths.journeys) + 1
         return self._as_trips(travellers, journeys, paths, rank=rank, probability=np.exp(logs))
@@ -194,7 +199,7 @@ class RouteModel(Exportable):
     ) -> Trips:
         """Draw `count` routes for each pair. Their `columns` are its ends, and any given."""
         count = check_count("count", count)
-        travellers = self._travellers(*self._places(origins, destinations), columns)
+        travellers = self._named_travellers(origins, destinations, columns)
         draw = partial(sample_paths, count=count, generator=np.random.default_rng(seed))
         paths, _, journeys = self._routes(travellers, count, draw)
         return self._as_trips(travellers, journeys, paths)
@@ -209,23 +214,21 @@ class RouteModel(Exportable):
     ) -> Flows:
         """Return the expected flow on every link when `demands` travel between the pairs.
 
-        In place of them all, give a `Demand`, such as `read_demand` returns. Demand from a node
-        to itself stays within its zone: it loads no links, and its expected utility is 0.
+        In place of them all, give a `Demand`, such as `read_demand` returns; any `columns` then
+        replace its own. Demand from a node to itself stays within its zone: it loads no links, and
+        its expected utility is 0.
         """
         if isinstance(demand := origins, Demand):
-            model, columns = self.between(*demand.places), demand.columns
+            model = self.between(*demand.places)
+            columns = demand.columns | columns_by_pair(demand.origins, demand.destinations, columns)
             return model.flows(demand.origins, demand.destinations, demand.demands, columns=columns)
         starts, goals, counts = self.counted(origins, destinations, demands)
+        columns = columns_by_pair(origins, destinations, columns)
         return self.loaded(self.planned(starts, goals, columns), counts)
 
     def counted(self, origins: Any, destinations: Any, demands: Any) -> tuple[Ints, Ints, Floats]:
         """Return the indices of the pairs' ends, and each pair's demand."""
-        ends = {"origins": origins, "destinations": destinations}
-        if is_pandas(demands) and any(map(is_pandas, ends.values())):
-            origins, destinations, demands = same_rows(ends | {"demands": demands})
-            demands = plain_array(demands)
-        places = self._places(origins, destinations)
-        return *places, _amounts("demands", self._by_pair(demands, places), len(places[0]))
+        return demands_of(self.network, self.ends, origins, destinations, demands)
 
     def planned(
         self, origins: Ints, destinations: Ints, columns: Any = None, *, by_turn: bool = False
@@ -290,7 +293,8 @@ class RouteModel(Exportable):
         trip's rows are the likeliest first, and only its `top` few if that is given.
         """
         trips, ends = self.own(beginnings), self.ends
-        candidates, shares = self._candidates(destinations, prior)
+        usual = self.destination_counts
+        candidates, shares = candidates_of(self.network, ends, destinations, prior, usual)
         shape = len(trips), len(candidates)
         kept = None if top is None else check_count("top", top)
         require_memory(400.0 * shape[0] * shape[1], "Every trip and destination", "Give fewer.")
@@ -348,6 +352,10 @@ class RouteModel(Exportable):
         places = self.ends.origin, self.ends.destination
         return Travellers.of(self.network, places, (origins, destinations), columns)
 
+    def _named_travellers(self, origins: Any, destinations: Any, columns: Any) -> Travellers:
+        places = places_of(self.network, self.ends, origins, destinations)
+        return self._travellers(*places, columns_by_pair(origins, destinations, columns))
+
     def _travel(
         self, travellers: Travellers, iterate: bool = False, by_turn: bool = False
     ) -> Travel:
@@ -395,35 +403,6 @@ class RouteModel(Exportable):
         whole = values(self.ends.origin, origins)
         onward = values("link", trips.destinations("link")[which])
         return onward - np.where(np.isfinite(whole), whole, np.inf)
-
-    def _places(self, origins: Any, destinations: Any) -> tuple[Ints, Ints]:
-        """Return the indices of the pairs' ends. A single label serves every pair."""
-        origins, destinations = same_rows({"origins": origins, "destinations": destinations})
-        starts = self.network.indices(self.ends.origin, _labels(origins))
-        goals = self.network.indices(self.ends.destination, _labels(destinations))
-        n_pairs = max(len(starts), len(goals))
-        if not n_pairs or {len(starts), len(goals)} - {1, n_pairs}:
-            raise InputError(f"There are {len(starts):,} origins and {len(goals):,} destinations.")
-        starts, goals = (
-            each if len(each) > 1 else each.repeat(n_pairs) for each in (starts, goals)
-        )
-        return starts, goals
-
-    def _by_pair(self, demands: Any, places: tuple[Ints, Ints]) -> Any:
-        """Return labelled demands in the pairs' order: by both ends, or by the one that varies."""
-        kinds = self.ends.origin, self.ends.destination
-        if not is_labelled(demands):
-            return demands
-        if (given := paired(demands, PAIR_KEYS)) is not None:
-            starts, goals = map(self.network.indices, kinds, given[:2])
-            n = np.int64(len(self.network.labels(kinds[1])))
-            fault = "demands must have one value for each pair, and for no other."
-            return rearranged(given.values, starts * n + goals, places[0] * n + places[1], fault)
-        for side in 1, 0:
-            if np.ptp(places[1 - side]) == 0:
-                labels = self.network.labels(kinds[side]).values[places[side]]
-                return by_label("demands", demands, {PAIR_KEYS[side]: labels.tolist()})
-        return by_label("demands", demands, {"pair": range(len(places[0]))})
 
     def _ends_table(self, journeys: Journeys) -> ArrayColumns:
         return {
@@ -482,23 +461,6 @@ class RouteModel(Exportable):
             columns=ends | more | own,
         )
 
-    def _candidates(self, destinations: Any, prior: ArrayLike) -> tuple[Ints, Floats]:
-        counts, known = self.destination_counts, self.network.labels(self.ends.destination)
-        if is_pandas(destinations) and is_pandas(prior):
-            prior = plain_array(same_rows({"destinations": destinations, "prior": prior})[1])
-        if destinations is None and is_labelled(prior):
-            prior = by_label("prior", prior, {"destination": known}, fill=0.0)
-            counts = _amounts("prior", prior, len(known))
-        elif destinations is None and np.ndim(prior):
-            raise InputError("Give the destinations that the prior is for.")
-        elif destinations is not None:
-            listed = self.network.indices(self.ends.destination, _labels(destinations))
-            prior = by_label("prior", prior, {"destination": known.values[listed].tolist()})
-            counts = sums_by(listed, _amounts("prior", prior, len(listed)))
-        if counts is None or not counts.any():
-            raise InputError("Give the possible destinations, with a prior that is not all zero.")
-        return np.flatnonzero(counts), counts[counts > 0]
-
     def _check_effect_known(self, attribute: str) -> None:
         users = self.features.users(self.network, attribute)
         if not users:
@@ -508,17 +470,3 @@ class RouteModel(Exportable):
                 f"The data did not fix the weight of {loose[0]}, so the effect of changing "
                 f"{attribute} is unknown. Refit with that weight held at a value."
             )
-
-
-def _labels(labels: Any) -> Any:
-    if is_frame(labels):
-        raise InputError("Give one column of labels, not a frame. read_demand reads a whole table.")
-    single = isinstance(labels, str) or not isinstance(labels, Iterable)
-    return label_array([labels] if single else labels)
-
-
-def _amounts(name: str, amounts: ArrayLike, count: int) -> Floats:
-    values = as_floats(name, amounts)
-    if values.shape not in [(), (count,)] or not (np.isfinite(values) & (values >= 0)).all():
-        raise InputError(f"{name} must be one number of 0 or more, or {count:,} of them.")
-    return np.broadcast_to(values, count).copy()

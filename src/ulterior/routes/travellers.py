@@ -1,5 +1,6 @@
 """What features may use besides the network: who makes a journey, and where it begins and ends."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,11 +9,15 @@ from typing import Any, Self
 import numpy as np
 
 from ulterior.core.errors import InputError
-from ulterior.core.frames import columns_of, is_frame
+from ulterior.core.frames import columns_of, is_frame, is_pandas
 from ulterior.core.text import counted, listing, name_key
 from ulterior.core.types import ArrayColumns, Ints
-from ulterior.model.expressions import Column, Rows, take, text_column
+from ulterior.model.expressions import Column, Rows, is_text, quoted, take, text_column
+from ulterior.model.labels import BLANK, LabelColumn
+from ulterior.model.recipe import check_spelled_as
 from ulterior.routes.network import PAIR_KEYS, Attribute, Network, Place, as_attribute
+
+_NUMERAL = re.compile(r"[-+$€£]?[\d.,' ]*\d")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +45,7 @@ class Travellers:
         cls, network: Network, places: tuple[Place, Place], ends: tuple[Ints, Ints], columns: Any
     ) -> Self:
         """Return those with these `columns`: a frame, or a dictionary of arrays or of values."""
-        given = dict(columns_of(columns) if is_frame(columns) else columns or {})
+        given = named_columns(columns)
         return cls(network, places, ends, tuple(given), given.__getitem__)
 
     @classmethod
@@ -101,6 +106,28 @@ class Travellers:
             )
         return np.broadcast_to(values, len(self))
 
+    def check_numbers(self, name: str) -> None:
+        """Raise if a column is text, but mostly of numbers: each would become a category."""
+        column: Any = self.column(name)
+        if not is_text(column):
+            return
+        codes, labels = column
+        is_word = np.array([not _NUMERAL.fullmatch(label) for label in labels] + [False])[codes]
+        if 2 * is_word.sum() < np.sum(codes != BLANK):
+            row = int(is_word.argmax() if is_word.any() else codes.argmax())
+            raise InputError(
+                f"{name} is the text {labels[codes[row]]!r} {self.place(row)}, though it seems to "
+                "hold numbers. Make each a number (in Python, read it with attributes=); or fit a "
+                f"weight for each value, with category({quoted(name)})."
+            )
+
+    def check_spelled_as(self, name: str, texts: Sequence[str]) -> None:
+        """Raise if a column writes any of `texts` in another way."""
+        column: Any = self.column(name)
+        if is_text(column):
+            rows = self.rows(np.arange(len(self)))
+            check_spelled_as(name, column, LabelColumn.of(texts).labels, rows)
+
     @cached_property
     def _columns(self) -> dict[str, Column]:
         return {}
@@ -123,6 +150,15 @@ class Travellers:
         return found
 
 
+def named_columns(columns: Any) -> dict[str, Any]:
+    """Return a frame, one of its rows, a mapping or None as a dictionary."""
+    if is_frame(columns) or isinstance(columns, Mapping):
+        return {str(name): values for name, values in columns_of(columns)}
+    if not (columns is None or is_pandas(columns)):
+        raise InputError('Give columns as a frame, or by name: {"income": [1, 2]}.')
+    return {} if columns is None else {str(name): value for name, value in columns.items()}
+
+
 def spelling(name: str, known: Sequence[str] | Mapping[str, Any]) -> str | None:
     """Return the one of `known` that `name` stands for, if any."""
     if name in known:
@@ -138,7 +174,7 @@ def _missing(name: str, places: tuple[Place, Place], own: Sequence[str], are_tri
     if are_trips:
         return (
             f"This model uses each trip's {name}, and these trips have no such column.{has} Name "
-            "it when you read them (groups= in Python)."
+            "it when you read them (attributes= in Python)."
         )
     return (
         f"This model uses each traveller's {name}, which was not given.{has} Add that column to "

@@ -21,7 +21,8 @@ from ulterior.estimate.samples import Units
 from ulterior.model.checking.alignment import by_label, is_labelled
 from ulterior.model.demonstrations import WeightKind
 from ulterior.model.labels import LabelColumn, Labels, label_array
-from ulterior.routes.features import FeatureMatrices, link_numbers
+from ulterior.routes.attributes import link_numbers
+from ulterior.routes.features import FeatureMatrices
 from ulterior.routes.network import Network, Place, as_attribute, is_blank
 from ulterior.routes.two_way import BOTH_WAYS, orient
 

@@ -32,8 +32,8 @@ from ulterior.io.tables.columns import family_of, shared_columns
 from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource, has_suffix, is_path
 from ulterior.io.tables.table import Table
+from ulterior.routes.attributes import attribute_name
 from ulterior.routes.crs import System, first_stated, reprojected, system_of
-from ulterior.routes.features import attribute_name
 from ulterior.routes.geometry import Lines, with_lines
 from ulterior.routes.network import Network, is_blank
 from ulterior.routes.projection import lengths_of, metric_lines

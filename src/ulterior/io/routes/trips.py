@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
+from ulterior.core.text import listing
 from ulterior.core.types import Ints
-from ulterior.io.routes.columns import first_of
+from ulterior.io.routes.columns import first_of, read_attributes
 from ulterior.io.steps.timeline import sort_rows
 from ulterior.io.tables.columns import shared_columns
 from ulterior.io.tables.parquet import RowRange, sampled_values
@@ -46,6 +47,7 @@ def read_trips(
     sampling_weights: str | None = None,
     weight: str | None = None,
     groups: Sequence[str] = (),
+    attributes: Sequence[str] = (),
     gaps: bool = False,
 ) -> Any:
     """Read `Trips` from a table of trip_id, step, and link_id or node_id; or with a row for each.
@@ -64,6 +66,8 @@ def read_trips(
             survey's expansion factors.
         weight: A column of weights of no stated kind, which are taken as sampling weights.
         groups: Further columns, each with one value for a trip, to carry as `Trips.columns`.
+        attributes: Likewise, those for features to use. They are read as a link's attributes are,
+            so 1.5 and 1.50 are one number, where in `groups` they would be two labels.
         gaps: The lists have holes, as cameras and sensors give. This returns `Sightings`, and only
             a pair that no route joins is broken.
     """
@@ -71,11 +75,17 @@ def read_trips(
     options = dict(zip(READING_OPTIONS, [*given, weight], strict=True))
     stated, kind = pick_weights(frequency_weights or None, sampling_weights or None)
     weight = pick_weights(stated, weight or None)[0]  # Of no kind, and refused beside the others.
-    groups = [groups] if isinstance(groups, str) else groups
+    groups, attributes = ([of] if isinstance(of, str) else [*of] for of in (groups, attributes))
+    groups += attributes
     try:
         table = Table(source, "trips", ["trip_id"], columns)
     except InputError:  # Trips with one row each need no ids.
         table = Table(source, "trips", columns=columns)
+    if absent := [name for name in attributes if not table.has(name)]:
+        raise InputError(
+            f"{table.name} has no column {absent[0]!r}, which the features use. Its columns are "
+            f"{listing(map(repr, table.headers), 12)}."
+        )
     layout, numbers = _layout_of(table, network), [] if weight is None else [weight]
     if layout.separator is None:
         table.require_if_plain("step", *groups, *numbers)
@@ -124,11 +134,23 @@ def read_trips(
     if weight is not None:
         trips = trips.weighted(by_trip(weight, read.not_negative(weight)), kind)
     kept = {name: read.labels[name] for name in groups}
+    kept |= {name: _as_numbers(table, name, kept[name]) for name in attributes}
     return replace(
         trips,
         columns={n: values_of(column)[by_trip(n, column.codes)] for n, column in kept.items()},
-        reading=options,
+        reading=options | ({"attributes": attributes} if attributes else {}),
     )
+
+
+def _as_numbers(table: Table, name: str, column: LabelColumn) -> LabelColumn:
+    """Return a column of labels as numbers, if its text is that of numbers."""
+    if column.labels.values.dtype.kind != "U":
+        return column
+    values = read_attributes(table, [name])[0].get(name)
+    if values is None or values.dtype.kind == "U":
+        return column
+    found, codes = np.unique(values, return_inverse=True)
+    return LabelColumn(codes, Labels(len(found), found))
 
 
 def one_for_each(
@@ -144,7 +166,7 @@ def one_for_each(
 def columns_in_features(
     source: TableSource, network: Network, features: Sequence[str], columns: Any = None
 ) -> list[str]:
-    """Return the columns of a table of trips that these features use, for `groups`."""
+    """Return the columns of a table of trips that these features use, for `attributes`."""
     return columns_used(network, features, Table(source, "trips", columns=columns).others())
 
 
@@ -284,6 +306,8 @@ def open_trips(
         raise InputError("Workers read their own trips only from a Parquet file or folder.")
     if options.get("gaps"):
         raise InputError("Sensors are judged from all the trips at once; use read_trips for gaps.")
+    if options.get("attributes"):
+        raise InputError("Features that use a column need all of it at once; use read_trips.")
     (given := inspect.signature(read_trips).bind(path, network, **options)).apply_defaults()
     options = {name: given.arguments[name] for name in READING_OPTIONS}
     options["columns"] = dict(options["columns"] or {})

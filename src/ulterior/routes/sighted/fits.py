@@ -17,7 +17,7 @@ from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.fit import Uses
 from ulterior.estimate.objective import Curvature, Objective, Point, Scores
 from ulterior.estimate.samples import Predictions, Units
-from ulterior.routes.features import link_numbers
+from ulterior.routes.attributes import link_numbers
 from ulterior.routes.fitting import RouteFit, Specification
 from ulterior.routes.results import Score
 from ulterior.routes.shards import Tally
@@ -159,7 +159,8 @@ class SightedSpecification(Specification):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.features.require_plain("A fit to sightings or to traces")
+        remedy = "That takes whole trips, which `routes match` makes of traces."
+        self.features.require_plain("A fit to sightings or to traces", remedy)
 
     def prepared(self, data: Any, fit: SightedFit | None = None) -> Any:
         """Return data as this kind of fit holds them; if they are for a `fit`, on its network."""

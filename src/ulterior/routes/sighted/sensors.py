@@ -18,7 +18,7 @@ from ulterior.core.arrays import offsets_of, segment_of, sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.labels import label_key
-from ulterior.routes.features import attribute_name
+from ulterior.routes.attributes import attribute_name
 from ulterior.routes.network import Place, is_blank
 from ulterior.routes.sighted.likelihood import Chances
 from ulterior.routes.sightings import Sightings

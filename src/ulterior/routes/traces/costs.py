@@ -76,7 +76,7 @@ def _plain_turn_costs(network: Network, lines: Lines, lengths: Floats) -> Floats
 
 def _model_costs(network: Network, model: RouteModel) -> tuple[Floats, Floats]:
     """Return minus the rewards of links and turns, matched with the model's own by their labels."""
-    model.features.require_plain("Matching under a model")
+    model.features.require_plain("Matching under a model", "Give a plainer fit, or none.")
     if model.features.stretches is not None:
         raise InputError("Matching cannot follow path offsets. Give a fit without, or by turn.")
     own = model.network.links.find(network.links.values)

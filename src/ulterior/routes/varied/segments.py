@@ -20,8 +20,9 @@ from ulterior.core.types import Floats, Ints, Sparse
 from ulterior.estimate.conditioning import Design
 from ulterior.model.expressions import Column, Rows, take
 from ulterior.model.labels import LabelColumn
+from ulterior.routes.attributes import LINK_SIZE, network_rows
 from ulterior.routes.engine.journeys import NONE, Journeys
-from ulterior.routes.features import LINK_SIZE, RouteFeatures, network_rows
+from ulterior.routes.features import RouteFeatures
 from ulterior.routes.travellers import Travellers
 
 _MOST_ENTRIES_TO_CONDITION = 20_000_000
@@ -46,6 +47,7 @@ class Segments:
         travellers: Travellers,
         link_size: Callable[[Ints], Floats] | None,
     ) -> None:
+        features.check(travellers)
         self._features, self._travellers, self._link_size = features, travellers, link_size
         self._factors, self._factor_of = _factors(features, travellers, journeys.design.shape[1])
         self._joint = features.part(travellers.network, "joint")
