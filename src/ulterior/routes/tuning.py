@@ -98,9 +98,8 @@ class _Search:
         best, misses = _Trial(-math.inf, first, None), 0
         for sizes, is_slow in self._sizes(first):
             trial, is_first = self._tried(best, **sizes), best.weights is None
-            # The best penalty changes little from one large size to the next.
-            if self.chooses_penalty and (is_first or not is_slow):
-                trial = self._with_best_penalty(trial)
+            if self.chooses_penalty:  # More offsets call for a heavier penalty, if anything.
+                trial = self._with_best_penalty(trial, (2, 0.5) if is_first else (2,))
             if is_first or trial.score > best.score + _WORTHWHILE:
                 best, misses = trial, 0
             elif (misses := misses + 1) == 2 or is_slow:
@@ -126,9 +125,9 @@ class _Search:
                 seen.add(count)
                 yield sizes, count > _SLOW * limit
 
-    def _with_best_penalty(self, first: _Trial) -> _Trial:
+    def _with_best_penalty(self, first: _Trial, factors: tuple[float, ...]) -> _Trial:
         best = first
-        for factor in 2, 0.5:
+        for factor in factors:
             for _ in range(_MOST_DOUBLINGS):
                 trial = self._tried(best, penalty=factor * best.specification.penalty)
                 if not trial.score > best.score + _WORTHWHILE / 10:
