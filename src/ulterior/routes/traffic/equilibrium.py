@@ -17,6 +17,7 @@ import numpy as np
 
 from ulterior.core.errors import ConvergenceError
 from ulterior.core.progress import report
+from ulterior.core.text import counted
 from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats
 
@@ -24,7 +25,7 @@ GAP, MAX_LOADINGS = 1e-4, 1000
 
 _SECANTS_KEPT, _MOST_REFUSALS = 40, 6
 _NEWTON_STEPS, _NEWTON_ACCURACY = 50, 1e-3
-_NEARLY_QUADRATIC = 1e-4
+_NEARLY_QUADRATIC, _LEAST_RATE = 1e-4, 1e-30
 
 
 class Delays(NamedTuple):
@@ -95,24 +96,21 @@ def equilibrate(
             needed = 0.7 * own * gap / reached
         reached = own * gap / needed if needed else reached
     raise ConvergenceError(
-        f"The equilibrium's gap is still about {reached:.2g} after {loadings:,} loadings. Check "
-        "that the demand and the capacities are for the same period; or allow a larger --gap, or "
-        "more --max-loadings (gap= and max_loadings= in Python)."
+        f"The equilibrium's gap is still about {reached:.2g} after {counted(loadings, 'loading')}. "
+        "Check that the demand and the capacities are for the same period, and that delay has a "
+        "negative weight; or allow a larger --gap, or more --max-loadings (gap= and max_loadings= "
+        "in Python)."
     )
 
 
 def _is_better(delays: Delays, x: Floats, y: Floats, trial: Floats, loaded: Floats) -> bool:
     """Return whether Φ falls, by the trapezium rule on its gradient; or else the gap does."""
-    change = delays.at(trial) - delays.at(x)
-    if (
-        gap_between(y, x) < _NEARLY_QUADRATIC
-    ):  # Where the exact integrals would be lost in rounding.
+    change, gap = delays.at(trial) - delays.at(x), gap_between(y, x)
+    if gap < _NEARLY_QUADRATIC:  # The exact integrals would be lost in rounding.
         links = np.sum((x + trial) * change) / 2
     else:
         links = np.sum(delays.integrals(trial) - delays.integrals(x))
-    return bool(links <= (y + loaded) @ change / 2) or gap_between(loaded, trial) < gap_between(
-        y, x
-    )
+    return bool(links <= (y + loaded) @ change / 2) or gap_between(loaded, trial) < gap
 
 
 class _Response:
@@ -130,6 +128,8 @@ class _Response:
         if (curvature := change @ (before - after)) > 0:
             self._secants.append((change, before - after))
             self._rate = float(curvature / (change**2 @ (before + after) / 2))
+        else:  # Nobody gave way, as on an only road.
+            self._rate = max(self._rate / 10, _LEAST_RATE)
 
     def step(self, delays: Delays, x: Floats, y: Floats) -> Floats:
         """Return z = y − B (d(z) − d(x)), by Newton's method with Woodbury's identity."""
