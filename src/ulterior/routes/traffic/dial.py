@@ -2,14 +2,15 @@
 
 Let D(i) be the least cost from state i to a destination. The arc from i to j is *efficient* if
 D(j) < D(i), or if they tie and j is fewer links from the end. A route of such arcs cannot loop. So
-with M = exp(reward), one pass in order of D gives the sums over routes, and one back the flows:
+with M = exp(reward), one pass in order of D gives the sums over routes Z, and one back the flow X
+through each state:
 
-    Z(i) = Σ M(i, j) Z(j)                       over the efficient arcs from i, with 1 at the end
-    Y(j) = Σ Y(i) M(i, j) + demand(j) / Z(j)    over the efficient arcs into j
-    flow(i, j) = Y(i) M(i, j) Z(j)
+    Z(i) = Σ M(i, j) Z(j)                    over the efficient arcs from i, with 1 at the end
+    X(j) = Σ flow(i, j) + demand(j)          over the efficient arcs into j
+    flow(i, j) = X(i) M(i, j) Z(j) / Z(i)
 
 The arcs are chosen once, at given costs, so that the logsums log Z and the flows are smooth in the
-rewards. The sums are in extended floats, which no weight can make underflow.
+rewards. The sums are in extended floats, so a long route's weight does not underflow.
 """
 
 from functools import partial
@@ -107,15 +108,14 @@ class EfficientSums:
         """Return some goals with their origins, and which pairs those are."""
         start = self.pair_start[first : first + count + 1]
         goals, own = self.goals[first : first + count], slice(start[0], start[-1])
-        return _Batch(goals.astype(np.uint32), start - start[0], self._origins[own]), self.pairs[
-            own
-        ]
+        batch = _Batch(goals.astype(np.uint32), start - start[0], self._origins[own])
+        return batch, self.pairs[own]
 
     def _search(self, batch: _Batch) -> tuple[Ints, Ints]:
         n_arcs, start = len(self._order), np.zeros(len(batch.goals) + 1, np.int64)
         arcs = np.empty(len(batch.goals) * n_arcs + 1, np.uint32)
         states = np.empty(self._n_states), np.empty(self._n_states, np.uint8)
-        heap = np.empty(n_arcs + 2), np.empty(n_arcs + 2, np.uint32)
+        heap = np.empty(n_arcs + 2), np.empty(n_arcs + 2, np.uint32)  # An arc pushes at most once.
         _find_efficient(self._arcs, self._tie, batch, start, arcs, *states, *heap)
         return start, arcs[: start[-1]]
 
@@ -123,8 +123,10 @@ class EfficientSums:
         """Fill in the logs of the pairs toward some goals, and return their flows."""
         batch, pairs = self._batch(first, self._size)
         start, arcs = self._kept.get(first) or self._search(batch)
+        # Threads may overrun the room by a batch each, which changes no result.
         if first not in self._kept and len(arcs) < self._room:
-            self._kept[first], self._room = (start, arcs.copy()), self._room - len(arcs)
+            self._room -= len(arcs)
+            self._kept[first] = start, arcs.copy()
         demands = np.zeros(0) if counts is None else counts[pairs]
         totals, flows = np.empty(len(pairs), EXTENDED), np.zeros(len(weights))
         room = (
@@ -151,7 +153,7 @@ def _load(
     totals: Numbers,
     flows: Floats,
 ) -> None:
-    """Set each pair's Z in `totals` and, given demands, add to the arcs' flows."""
+    """Set each pair's Z in `totals` and, given demands, add to the arcs' flows. X is `through`."""
     for number, goal in enumerate(batch.goals):
         for state in range(len(sums)):
             sums[state] = through[state] = 0
@@ -189,7 +191,8 @@ def _find_efficient(
     """List each goal's efficient arcs from `start[goal]`, in order of D at their heads.
 
     It is Dijkstra's search, back from the goal until it has reached every origin. An arc into the
-    state in hand is efficient unless its tail is already known to be as near.
+    state in hand is efficient unless its tail is already known to be as near. At the end, those
+    from states that were not reached are dropped, since no origin leads to them.
     """
     count = 0
     for number, goal in enumerate(batch.goals):
