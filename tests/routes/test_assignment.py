@@ -196,6 +196,74 @@ def test_the_equilibrium_is_the_least_of_fisks_program(weight):
     assert imbalance(network, demand, flows) < 1e-10
 
 
+@pytest.mark.parametrize("weight", [-5.0, 0.0])
+def test_an_only_road_is_at_equilibrium_however_full(weight):
+    network = Network.of("ab", "bc", {"time": [8.0, 2.0], "capacity": [100.0, 50.0]})
+    demand = Demand(NODES, np.array(["a"]), np.array(["c"]), np.array([400.0]))
+    found = assign(network, demand, weights={"time": weight}, congested="time", gap=1e-9)
+    np.testing.assert_allclose(found.links["congested_time"], [315.2, 1230.8])
+    assert found.loadings < 20
+
+
+def test_a_barred_links_huge_time_costs_the_skims_no_digits():
+    network = Network.of("aaa", "bbb", {"time": [9.0, 10.0, 999_999.0]})
+    demand = Demand(NODES, np.array(["a"]), np.array(["b"]), np.ones(1))
+    found = assign(network, demand, weights={"time": -0.5}, skims=True)
+    assert found.pairs["time"] == pytest.approx(softmax([0, -0.5]) @ [9, 10], abs=1e-6)
+
+
+def test_a_road_can_be_widened():
+    network, weights = grid(9), {"time": -3.0}
+    demand, busy = demand_on(network), {"congested": "time", "gap": 1e-9}
+    capacity = network.link_attributes["capacity"] * np.where(np.arange(32) == 3, 3, 1)
+    wider = assign(network.with_attributes({"capacity": capacity}), demand, weights=weights, **busy)
+    model = RouteModel.of(network, weights).over("efficient")
+    found = assign(model, demand, attributes={"capacity": {3: capacity[3]}}, **busy)
+    np.testing.assert_allclose(found.links["flow"], wider.links["flow"], atol=1e-6)
+    change = 'capacity = capacity * (1 + 2 * (link_id == "3"))'
+    places = ul.analyse.what_if(model, demand=demand, columns=change, **busy).places
+    np.testing.assert_allclose(places["flow_after"], wider.links["flow"], atol=1e-6)
+    assert places["flow_change"][3] > 1
+
+
+@pytest.mark.parametrize(("old", "new"), [({"b": [1.0]}, {}), ({}, {"b": 1.0})])
+def test_links_that_lack_a_column_of_the_curve_have_the_usual_one(old, new):
+    network = Network.of("a", "b", {"time": [1.0], "capacity": [5.0]} | old)
+    demand = Demand(NODES, np.array(["a"]), np.array(["b"]), np.array([12.0]))
+    link = _link("a", "b", time=1, capacity=5, **new)
+    links = assign(network, demand, weights={"time": -1.0}, add=link, congested="time").links
+    b = np.array([1, 0.15] if old else [0.15, 1])
+    np.testing.assert_allclose(links["congested_time"], 1 + b * (links["flow"] / 5) ** 4)
+
+
+def test_a_new_link_cannot_be_of_a_kind_that_has_no_weight():
+    network = Network.of("aa", "bb", {"road": ["main", "side"], "name": ["High St", "Low Rd"]})
+    model = RouteModel.of(network, {"road=side": -1.0})
+    assert len(model.changed(add=_link("a", "b", road="main", name="New Rd")).network.links) == 3
+    with pytest.raises(ul.UlteriorError, match="No link had road 'Side'"):
+        model.changed(add=_link("a", "b", road="Side"))
+
+
+def test_a_line_without_node_ids_is_not_joined_at_nodes_1_and_2():
+    network, line = grid(0), {"link_id": [70], "geometry": ["LINESTRING (2 0, 0 2)"]}
+    mapped = replace(network, coordinates=np.column_stack(np.divmod(np.arange(11.0), 3))[:, ::-1])
+    drawn = ul.io.read_network(line | {"directed": [1]})
+    for each in network, mapped:
+        with pytest.raises(ul.UlteriorError, match="own from_node and to_node"):
+            RouteModel.of(each, {"time": -1.0}).changed(add=drawn)
+        joined = ul.io.read_network(line | {"from_node": [2], "to_node": [6]})
+        assert RouteModel.of(each, {"time": -1.0}).changed(add=joined).network.heads[-1] == 6
+
+
+def test_an_elasticity_to_a_travellers_column_breaks_no_tie():
+    # Node m is as far from t as s is, so the link to it is efficient at any lower income.
+    network = Network.of("ssm", "tmt", {"time": [1.0, 1.0, 0.0], "toll": [0.0, 0.0, 1.0]})
+    demand = Demand(NODES, np.array(["s"]), np.array(["t"]), np.ones(1), {"income": np.ones(1)})
+    model = assign(network, demand, weights={"time / income": -1.0, "toll": -1.0}).model
+    found = ul.analyse.elasticities(model, "income", demand=demand).places["elasticity"]
+    assert found[0] == pytest.approx(0, abs=1e-9)
+
+
 def test_travellers_who_differ_share_one_equilibrium():
     network = grid(5)
     one = demand_on(network, (0, 8, 2))
@@ -338,6 +406,8 @@ def _link(tail, head, label=99, **attributes):
         ({"add": _link(0, 88, time=1)}, "node 88, which is not in the network"),
         ({"add": _link(0, 8, tme=1)}, "time is blank.* 99"),
         ({"select": 77}, "no link 77"),
+        ({"skims": "link_size"}, "cannot use link_size"),
+        ({"attributes": {"capacity": {0: 9}}}, "does not use capacity"),
     ],
 )
 def test_a_fault_is_named(given, said):
@@ -378,6 +448,7 @@ def test_the_commands_take_given_weights(cli, tmp_path, monkeypatch):
     assert cli("routes", "sample", *pair, "--count", 9, "--out", "trips.csv").code == 0
     assert cli("routes", "likely", *pair, "--json").json["rank"][0] == 1
     assert cli("routes", "score", "m.ul", "trips.csv", "--json").json["log_probability"] <= 0
+    assert cli("ratios", "m.ul", "--per", "time", "--json").json["ratio"] == [0.25]
     assert "come with no trips" in cli("routes", "flows", "m.ul").err
     assert "--links and --weights" in cli("routes", "assign", "od.csv", *given[:2]).err
 

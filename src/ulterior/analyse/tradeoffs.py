@@ -8,16 +8,18 @@ from ulterior.core.exports import interval_columns
 from ulterior.core.text import listing, number
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit
+from ulterior.routes.given import as_fit
+from ulterior.routes.model import RouteModel
 
 
-def ratios(fit: Fit, per: str, level: float = 0.95) -> Analysis:
+def ratios(fit: Fit | RouteModel, per: str, level: float = 0.95) -> Analysis:
     """Return every other weight divided by that of `per`: minutes for each left turn, say.
 
     The intervals are Fieller's, which stay right when the divisor is uncertain. They are infinite
     if it might be zero. The standard errors are by the delta method. Each group or class is
     divided by its own weight, and random weights give the mean and deviation of people's ratios.
     """
-    fit = LinearFit.checked(fit)
+    fit = LinearFit.checked(as_fit(fit))
     fit.require_sound()
     fit.base.require_divisor(per)
     names, values, slopes, places, least = fit.quotients(per)

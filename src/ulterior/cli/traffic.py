@@ -27,7 +27,7 @@ class _Extras:
     Args:
         pairs_out: Write a table of each pair's expected utility and skims.
         skims: The attributes or expressions whose expected totals --pairs-out gives. By default,
-            the features.
+            the features that are the same for every traveller.
         turns_out: Write a table of the flow on each turn.
         select: Links whose users are wanted: 12,13. It adds selected_flow to --out, and
             selected_demand to --pairs-out.

@@ -84,7 +84,9 @@ def what_if(
     given |= {"routes": routes} | congestion.chosen()
     if name is not None:
         return _drawn(ul.analyse.sweep(fitted, name, values, **given), plot)
-    if plot and over != "step" and not hasattr(getattr(fitted, "base", None), "network"):
+    if plot and (network := getattr(getattr(fitted, "base", None), "network", None)):
+        ul.routes.link_lines(network, "A map")
+    elif plot and over != "step":
         raise InputError("--plot draws curves or a map. Give --sweep, or --over step.")
     return _drawn(ul.analyse.what_if(fitted, **given), plot)
 

@@ -20,7 +20,7 @@ from ulterior.routes.model import RouteModel
 from ulterior.routes.network import Network
 from ulterior.routes.results import Demand, Flows
 from ulterior.routes.traffic.building import carried
-from ulterior.routes.traffic.traffic import Congestion, Traffic
+from ulterior.routes.traffic.traffic import Congestion, Traffic, changed_model
 from ulterior.routes.travellers import Travellers, spelling
 
 WHAT_IF_GAP = 1e-6
@@ -57,13 +57,16 @@ def counterfactual(
     check_choice("over", over, ("demand", "episode", "observed"))
     if over == "observed" and not is_observed:
         raise InputError("The observed trips leave no demand to choose.")
-    changed, later = _with_columns(changed, demand, parse_changes(columns) if columns else {})
+    changes = parse_changes(columns) if columns else {}
+    changed, later = _with_columns(changed, demand, changes, congestion)
     if congestion and not is_exact:
         congestion = replace(congestion, gap=min(congestion.gap, _GAP_FOR_INTERVALS))
-    is_marginal = changed.routes == "efficient" and _is_marginal(fitted, changed)
-    before, after = Traffic(fitted, demand), Traffic(fitted if is_marginal else changed, later)
-    if is_marginal:
-        after.change(changed.network)
+    before = Traffic(fitted, demand)
+    if changed.routes == "efficient" and _is_marginal(fitted, changed, demand, later):
+        after = Traffic(fitted, demand)
+        after.change(changed.network, later.columns)
+    else:
+        after = Traffic(changed, later)
     served = before.served() & after.served()
     if not before.counts[served].any():
         raise InputError("After this change, no route serves any of the demand.")
@@ -75,13 +78,16 @@ def counterfactual(
 
 
 def _with_columns(
-    model: RouteModel, demand: Demand, changes: Mapping[str, Expression]
+    model: RouteModel,
+    demand: Demand,
+    changes: Mapping[str, Expression],
+    congestion: Congestion | None,
 ) -> tuple[RouteModel, Demand]:
     """Return both after `changes` to the network's attributes, or to the travellers' columns."""
     used = model.own_columns(demand.columns)
     theirs = {name: own for name in changes if (own := spelling(name, used))}
     if others := {name: change for name, change in changes.items() if name not in theirs}:
-        model = model.changed(attributes=_attributes(model.network, others))
+        model = changed_model(model, congestion, attributes=_attributes(model.network, others))
     if not theirs:
         return model, demand
     pairs = demand.origins, demand.destinations, demand.demands
@@ -98,9 +104,11 @@ def _plain(column: Column) -> Any:
     return np.array(column)
 
 
-def _is_marginal(before: RouteModel, after: RouteModel) -> bool:
+def _is_marginal(before: RouteModel, after: RouteModel, demand: Demand, later: Demand) -> bool:
     """Whether a change is as slight as an elasticity's. It must not break ties among routes."""
     if before.closed != after.closed or before.network.links is not after.network.links:
+        return False
+    if not all(_is_rescaled(demand.columns.get(name), of) for name, of in later.columns.items()):
         return False
     old, new = (m.network.link_attributes | m.network.turn_attributes for m in (before, after))
     return all(
@@ -108,6 +116,14 @@ def _is_marginal(before: RouteModel, after: RouteModel) -> bool:
         or (values.dtype.kind != "U" and np.allclose(new[name], values, _SLIGHT, 0, True))
         for name, values in old.items()
     )
+
+
+def _is_rescaled(old: Any, new: Any) -> bool:
+    """Whether a column has one slight factor throughout, so that those who were alike still are."""
+    if new is old or old is None or not {old.dtype.kind, new.dtype.kind} <= {*"iuf"}:
+        return new is old
+    factor = np.abs(new).sum() / (np.abs(old).sum() or 1)
+    return bool(abs(factor - 1) <= _SLIGHT and np.allclose(new, factor * old, 1e-12, 0))
 
 
 def _attributes(network: Network, changes: Mapping[str, Expression]) -> dict[str, Any]:
@@ -185,7 +201,8 @@ class _World(World):
             lost = f"No route serves a demand of {unserved:,.10g}."
             said.append(f"{lost} It makes no flow, and is not in the value.")
         if self.model.routes == "efficient":
-            said.append("Traffic keeps to the routes that are efficient at free flow in each case.")
+            at = "free flow" + ", and at the fitted weights," * (not self.is_exact)
+            said.append(f"Traffic keeps to the routes that are efficient at {at} in each case.")
         if self.congestion is not None:
             said.append(
                 f"Before and after are each at equilibrium, to a gap of {self.congestion.gap:g}. "

@@ -19,7 +19,8 @@ from ulterior.routes.network import Network
 from ulterior.routes.results import Demand, Flows
 from ulterior.routes.traffic.efficient import Routes
 from ulterior.routes.traffic.equilibrium import GAP, MAX_LOADINGS
-from ulterior.routes.traffic.traffic import Congestion, Traffic
+from ulterior.routes.traffic.traffic import Congestion, Traffic, changed_model
+from ulterior.routes.travellers import Travellers
 
 _CIRCLING = 1.01  # No link can carry more than all the demand, unless some go round and round.
 
@@ -58,6 +59,10 @@ class Assignment(Flows):
 
     def title(self) -> str:
         return "Stochastic user equilibrium" if self.congested else super().title()
+
+    def finding(self) -> str:
+        """The facts come between it and the table."""
+        return super().finding().removesuffix(":") + " are listed below."
 
     def facts(self) -> dict[str, str]:
         facts = {"Routes": self.model.routes + " (Dial)" * (self.model.routes == "efficient")}
@@ -111,10 +116,11 @@ def assign(
         capacity: The column or the expression that gives it.
         gap: The most share of all link flow that may move, if it is loaded at its own delays.
         skims: Attributes or expressions whose expected totals are wanted for each pair; or True,
-            for the model's features.
+            for those of the model's features that are the same for every traveller.
         turns: Whether to find the flow on each turn.
         select: Links whose users are wanted: those who take any of them.
-        changes: `close`, `attributes` and `add`, as for `RouteModel.changed`.
+        changes: `close`, `attributes` and `add`, as for `RouteModel.changed`. With congestion,
+            the capacity, b and power may change too.
     """
     if isinstance(model, Network) != (weights is not None):
         raise InputError("Give a network and weights=; or a model or a fit, which has its own.")
@@ -122,12 +128,12 @@ def assign(
         model = given_model(model, weights or {}, routes, _checked(demand))
     base, members = _population(as_fit(model), demand is None)
     demand = base.demand if demand is None else _checked(demand)
-    loaded = base.model.changed(**changes).over(routes)
+    congestion = None if congested is None else Congestion(congested, capacity, gap, max_loadings)
+    loaded = changed_model(base.model, congestion, **changes).over(routes)
     base.require_fixed_flows(loaded, demand)
     offsets = loaded.weights[len(base.names) :]
     members = [Member(np.append(named, offsets), share) for named, share in members]
-    congestion = None if congested is None else Congestion(congested, capacity, gap, max_loadings)
-    skimmed, selected = _skimmed(loaded, skims), loaded.links_named(select)
+    skimmed, selected = _skimmed(loaded, skims, demand), loaded.links_named(select)
     by_turn = turns or bool(skimmed and skimmed.matrices(loaded.network).turns is not None)
     traffic = Traffic(loaded, demand, by_turn)
     if skimmed or len(selected) or len(members) > 1:
@@ -166,22 +172,30 @@ def _population(fit: Any, is_observed: bool) -> tuple[RouteFit, list[Member]]:
     return base, members
 
 
-def _skimmed(model: RouteModel, skims: bool | str | Sequence[str]) -> RouteFeatures | None:
-    if skims is not True:
-        return RouteFeatures.of(model.network, skims) if skims else None
-    features = model.features
-    plain = np.flatnonzero(~features.differs[: len(features.rewarded)])
-    return RouteFeatures(**vars(features.only(plain.tolist()))) if len(plain) else None
+def _skimmed(
+    model: RouteModel, skims: bool | str | Sequence[str], demand: Demand
+) -> RouteFeatures | None:
+    if not skims:
+        return None
+    if skims is True:
+        features = model.features
+        plain = np.flatnonzero(~features.differs[: len(features.rewarded)])
+        return RouteFeatures(**vars(features.only(plain.tolist()))) if len(plain) else None
+    travellers = Travellers.anywhere(model.network, demand.places, demand.columns)
+    features = RouteFeatures.of(model.network, skims, travellers=travellers)
+    if features.variables:
+        raise InputError(
+            "A skim is a total of the network's own attributes, so it cannot use "
+            f"{listing(features.variables)}."
+        )
+    return features
 
 
 def _congested(traffic: Traffic, members: list[Member], congestion: Congestion) -> dict[str, Any]:
     """Bring the traffic to its equilibrium, and return what an `Assignment` says of that."""
     network = traffic.model.network
-    name, found = (
-        attribute_name(network, congestion.attribute),
-        traffic.equilibrate(members, congestion),
-    )
-    delays = congestion.delays(network)
+    name, delays = attribute_name(network, congestion.attribute), congestion.delays(network)
+    found = traffic.equilibrate(members, congestion)
     links = {f"congested_{name}": network.link_attributes[name] + delays.at(found.flows)}
     links["flow_to_capacity"] = found.flows / delays.capacity
     return {"links": links, "congested": name, "gap": found.gap, "loadings": found.loadings}

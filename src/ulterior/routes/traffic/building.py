@@ -29,6 +29,7 @@ def with_links(network: Network, new: Network) -> Network:
         )
     nodes = network.labels("node").followed_by(new.labels("node"))
     placed, n_nodes = nodes.find(new.labels("node").values), len(network.labels("node"))
+    _check_placed(network, new, placed)
     tails, heads = np.hstack([old_ends, placed[new_ends]])
     theirs = {name_key(name): values for name, values in new.link_attributes.items()}
     if faults := [why for name, why in new.unreadable.items() if name in network.link_attributes]:
@@ -58,6 +59,11 @@ def carried(features: RouteFeatures, weights: Floats, old: Network, wider: Netwo
     """Return the weights for the wider network, where a new link or turn has an offset of 0."""
     if wider.links is old.links:
         return weights
+    for name, values in old.link_attributes.items():
+        if values.dtype.kind == "U" and features.users(old, name):
+            theirs = {*wider.link_attributes[name][len(values) :].tolist()} - {""}
+            if unknown := [text for text in sorted(theirs) if text not in values]:
+                raise InputError(f"No link had {name} {unknown[0]!r}, so that has no weight.")
     named, offsets = np.split(weights, [len(features.names)])
     if features.offsets == "link":
         return np.append(weights, np.zeros(len(wider.links) - len(old.links)))
@@ -97,6 +103,26 @@ def _shapes(network: Network, new: Network, placed: Ints, n_new_nodes: int) -> d
         bends.append(np.zeros((0, 2)) if each.bends is None else each.bends)
     lines = {"tips": np.vstack(tips), "bend_start": offsets_of(np.hstack(counts))}
     return lines | {"bends": np.vstack(bends), "coordinates": points}
+
+
+def _check_placed(network: Network, new: Network, placed: Ints) -> None:
+    """A map without node ids has its nodes numbered from 1, and those are not the network's."""
+    if new.coordinates is None:
+        return
+    labels, shared = new.labels("node"), np.flatnonzero(placed < len(network.labels("node")))
+    if (points := network.coordinates) is None:
+        is_astray = np.array_equal(labels.values, 1 + np.arange(len(labels))) & (shared >= 0)
+    else:
+        tails, heads = network.link_ends("Adding links")
+        lengths = np.hypot(*(points[tails] - points[heads]).T)
+        reach = np.median(lengths[lengths > 0]) / 2 if (lengths > 0).any() else np.inf
+        is_astray = np.hypot(*(points[placed[shared]] - new.coordinates[shared]).T) > reach
+    if is_astray.any():
+        node = labels[shared[is_astray.argmax()]]
+        raise InputError(
+            f"A new link's line does not seem to end at the network's node {node!r}. Give each new "
+            "link the network's own from_node and to_node, and any line in its coordinates."
+        )
 
 
 def _check_joined(wider: Network, n_old_nodes: int) -> None:

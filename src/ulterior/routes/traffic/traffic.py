@@ -14,7 +14,7 @@ from ulterior.core.errors import InputError, UnboundedError
 from ulterior.core.text import number
 from ulterior.core.types import ArrayColumns, Bools, Floats, Ints, Sparse
 from ulterior.estimate.outcomes import Member
-from ulterior.model.expressions import parse, quoted
+from ulterior.model.expressions import Expression, parse, quoted
 from ulterior.routes.engine.graph import DivergenceError
 from ulterior.routes.engine.journeys import NONE, divergence
 from ulterior.routes.features import (
@@ -25,14 +25,15 @@ from ulterior.routes.features import (
     network_rows,
 )
 from ulterior.routes.model import RouteModel
-from ulterior.routes.network import TURN_KEYS, Network
+from ulterior.routes.network import TURN_KEYS, Network, by_attribute
 from ulterior.routes.results import Demand
 from ulterior.routes.traffic.efficient import EfficientTravel, fault_with_efficient
 from ulterior.routes.traffic.equilibrium import GAP, MAX_LOADINGS, Delays, Equilibrium, equilibrate
 from ulterior.routes.travel import Loading, Travel
+from ulterior.routes.two_way import with_changes
 
 _USUAL = {"b": 0.15, "power": 4.0}
-_STEP_IN_REWARD, _DIGITS_OF_SKIMS = 1e-4, 7
+_STEP_IN_REWARD, _DIGITS_OF_SKIMS, _RANGE_OF_A_PART = 1e-4, 7, 1000
 _ROUNDING = 1e-11
 
 
@@ -53,23 +54,18 @@ class Congestion:
         check_share("gap", self.gap)
         check_count("max_loadings", self.max_loadings)
 
+    def columns(self, network: Network) -> set[str]:
+        """Return the attributes that shape the links' curves."""
+        return {attribute_name(network, name) for name in [*self._capacity(network).names, *_USUAL]}
+
     def delays(self, network: Network) -> Delays:
         """Return each link's curve."""
-        known = {name.casefold() for name in [*network.link_attributes, *network.unreadable]}
-        if self.capacity == "capacity" and self.capacity not in known:
-            raise InputError(
-                "Congestion needs each link's capacity. Add that column, or say what it is: "
-                '--capacity "1800 * lanes" (capacity= in Python).'
-            )
-        is_column = self.capacity.casefold() in known
-        capacity = parse(quoted(self.capacity) if is_column else self.capacity)
-        found = {self.attribute: link_numbers(network, self.attribute)}
-        found[self.capacity] = capacity.numbers(network_rows(network, False))
-        for name, usual in _USUAL.items():
-            found[name] = link_numbers(network, name) if name in known else np.array(usual)
-        time, most, b, power = columns = np.broadcast_arrays(*found.values())
+        network = _with_usual(network)
+        time, b, power = (link_numbers(network, name) for name in (self.attribute, *_USUAL))
+        most = self._capacity(network).numbers(network_rows(network, False))
+        names, columns = (self.attribute, self.capacity, *_USUAL), (time, most, b, power)
         faults = time < 0, (most <= 0) & (time * b * power > 0), b < 0, power < 0
-        for name, values, is_wrong in zip(found, columns, faults, strict=True):
+        for name, values, is_wrong in zip(names, columns, faults, strict=True):
             if is_wrong.any():
                 link, least = is_wrong.argmax(), "above 0" if values is most else "0 or more"
                 raise InputError(
@@ -77,6 +73,47 @@ class Congestion:
                     f"congestion it must be {least}; a link that never slows has a b of 0."
                 )
         return Delays(time * b, np.where(most > 0, most, 1), power)
+
+    def _capacity(self, network: Network) -> Expression:
+        if _has(network, self.capacity):
+            return parse(quoted(self.capacity))
+        if self.capacity == "capacity":
+            raise InputError(
+                "Congestion needs each link's capacity. Add that column, or say what it is: "
+                '--capacity "1800 * lanes" (capacity= in Python).'
+            )
+        return parse(self.capacity)
+
+
+def changed_model(
+    model: RouteModel,
+    congestion: Congestion | None,
+    *,
+    close: Any = (),
+    attributes: Any = None,
+    add: Network | None = None,
+) -> RouteModel:
+    """Return `model.changed`. With congestion, the `columns` of the curves may change too."""
+    if congestion is None:
+        return model.changed(close=close, attributes=attributes, add=add)
+    add = _with_usual(add) if isinstance(add, Network) else add
+    model = replace(model, network=_with_usual(model.network)).changed(close=close, add=add)
+    for given, values in by_attribute(attributes):
+        network, name = model.network, attribute_name(model.network, given)
+        if name in congestion.columns(network) and not model.features.users(network, name):
+            model = replace(model, network=with_changes(network, name, values))
+        else:
+            model = model.changed(attributes={name: values})
+    return model
+
+
+def _has(network: Network, name: str) -> bool:
+    return name.casefold() in map(str.casefold, [*network.link_attributes, *network.unreadable])
+
+
+def _with_usual(network: Network) -> Network:
+    lacking = [name for name in _USUAL if not _has(network, name)]
+    return network.with_attributes({n: np.full(len(network.links), _USUAL[n]) for n in lacking})
 
 
 class Users(NamedTuple):
@@ -126,8 +163,12 @@ class Traffic:
         with self.diverging():
             return np.isfinite(self.travel.values(self.model.weights)) | self.travel.journeys.stays
 
-    def change(self, network: Network) -> None:
-        """Go on with other attributes of the same links. The efficient routes stay as they are."""
+    def change(self, network: Network, columns: ArrayColumns) -> None:
+        """Go on with other attributes of the same links, and multiples of the demand's columns.
+
+        The efficient routes stay as they are.
+        """
+        self._plan = *self._plan[:2], columns
         self._use(network)
         self._free = self.model
 
@@ -177,18 +218,13 @@ class Traffic:
     def skims(self, members: Sequence[Member], features: RouteFeatures) -> ArrayColumns:
         """Return each pair's expected total of each feature; NaN where it has no route.
 
-        That is the slope of its value in the feature's weight, taken by a central difference.
+        That is the slope of its value in the feature's weight.
         """
         design, skims = self._design(features.matrices(self.model.network)).tocsc(), {}
         for at, name in enumerate(features.names):
-            feature = design[:, [at]].toarray()[:, 0]
-            step, skim = _STEP_IN_REWARD / (size := np.abs(feature).max() or 1.0), 0 * self.counts
-            for weights, share in self._each(members):
-                ahead, behind = (self.travel.values(weights, by * feature) for by in (step, -step))
-                with np.errstate(invalid="ignore"):
-                    skim = skim + share * (ahead - behind) / (2 * step)
-            rounded = np.round(skim, _DIGITS_OF_SKIMS - int(np.ceil(np.log10(size))))
-            skims[name] = np.where(self.travel.journeys.stays, 0, rounded + 0.0)
+            parts = _by_size(design[:, [at]].toarray()[:, 0])
+            skim = sum(self._slopes(members, part) for part in parts)
+            skims[name] = np.where(self.travel.journeys.stays, 0, skim)
         return skims
 
     def turn_flows(self, loading: Loading) -> ArrayColumns:
@@ -219,6 +255,15 @@ class Traffic:
                 pairs[which] += using
                 flows += np.where(own > _ROUNDING * whole.flows, own, 0)
         return Users(pairs, self.model.link_flows(self.travel, flows, pairs))
+
+    def _slopes(self, members: Sequence[Member], feature: Floats) -> Floats:
+        """Take a central difference, and keep the digits that are sound."""
+        step, slopes = _STEP_IN_REWARD / (size := np.abs(feature).max() or 1.0), 0 * self.counts
+        for weights, share in self._each(members):
+            ahead, behind = (self.travel.values(weights, by * feature) for by in (step, -step))
+            with np.errstate(invalid="ignore"):
+                slopes = slopes + share * (ahead - behind) / (2 * step)
+        return np.round(slopes, _DIGITS_OF_SKIMS - int(np.ceil(np.log10(size))))
 
     def _linear(self, weights: Floats) -> Iterator[tuple[Any, Travel]]:
         """Yield the journeys in parts, each of whose values is a plain sum over routes."""
@@ -253,6 +298,15 @@ class Traffic:
             self.travel.plain = plain
         else:
             self.travel = plain
+
+
+def _by_size(feature: Floats) -> list[Floats]:
+    """Return parts that add up to it, so that one barred link's 99999 costs the rest no digits."""
+    if not (sizes := np.abs(feature)).any():
+        return [feature]
+    ratios = np.maximum(sizes / np.median(sizes[sizes > 0]), 1)
+    part = np.log(ratios) // np.log(_RANGE_OF_A_PART)
+    return [np.where(part == at, feature, 0) for at in np.unique(part)]
 
 
 def _part(share: Any, amounts: Floats) -> Floats:
