@@ -318,7 +318,9 @@ def _remark_on_clashes(network: Network, products: _Products, columns: Sequence[
         if len(names) > 1 and not {*_variables(network, names, (*paired, *columns))} - {*paired}:
             for name in filter(None, (spelling(name, columns) for name in names)):
                 said = f"The network and the trips both have {name!r}. Features use the network's."
-                warnings.warn(f"{said} To use the trips', rename it.", UlteriorWarning, 1)
+                warnings.warn(
+                    f"{said} To use the trips', rename it.", UlteriorWarning, stacklevel=1
+                )
 
 
 def _check_numbers(network: Network, factors: Iterable[Factor], travellers: Travellers) -> None:
