@@ -6,8 +6,10 @@ results do not depend on how many there are.
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from ulterior.core.errors import InputError
@@ -72,12 +74,26 @@ def map_threads(function: Callable[[T], R], parts: Sequence[T]) -> list[R]:
     return [results[index] for index in range(len(parts))]
 
 
-def one_blas_thread() -> Any:
-    """Return a context in which NumPy's sums use one thread.
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Let NumPy's sums use one thread.
 
     They then do not depend on how many cores there are, and leave none spinning beside a kernel.
+    The limit is the whole process's, so the last caller to leave lifts it, whichever came first.
     """
-    return _thread_pools().limit(limits=1, user_api="blas")
+    with _limiting:
+        _limits.append(_limits[0] if _limits else _thread_pools().limit(limits=1, user_api="blas"))
+    try:
+        yield
+    finally:
+        with _limiting:
+            limit = _limits.pop()
+            if not _limits:
+                limit.restore_original_limits()
+
+
+_limits: list[Any] = []
+_limiting = threading.Lock()
 
 
 @functools.cache

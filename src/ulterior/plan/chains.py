@@ -91,9 +91,7 @@ class ChainSystem:
     def solve(self, rhs: Floats, *, transposed: bool = False, slack: float = 0.0) -> Floats:
         """Solve for a vector or for each column. The residual may be `slack` times `rhs`."""
         if self._iterative:
-            with (
-                one_blas_thread()
-            ):  # Waking threads for each dot product takes longer than it does.
+            with one_blas_thread():  # Waking threads takes longer than a dot product does.
                 found = _iterated(self._matrix.T if transposed else self._matrix, rhs, slack)
             if found is not None:
                 return found
