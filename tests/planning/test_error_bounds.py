@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from planning.oracles import (
     ALMOST_ONE,
@@ -97,6 +97,19 @@ def test_value_iteration_contracts_by_the_discount(mdp):
     assert all(distance(step.values, optimum) <= step.error_bound for step in history)
 
 
+def worth_nothing():
+    """After one round every value is 0, and two actions of the first state tie."""
+    eighths = [
+        [[0, 8, 0, 0], [0, 4, 4, 0], [8, 0, 0, 0]],
+        [[4, 0, 0, 4], [0, 8, 0, 0], [0, 8, 0, 0]],
+        [[0, 8, 0, 0], [0, 0, 0, 8], [3, 0, 4, 1]],
+        [[3, 2, 0, 3], [0, 0, 8, 0], [0, 0, 8, 0]],
+    ]
+    rewards = [[-1, 0, 0], [-1, 0, -np.inf], [-1, 0, -1], [0, 0, -np.inf]]
+    return ul.MDP(np.divide(eighths, 8), np.array(rewards), discount=0.9)
+
+
+@example(worth_nothing())
 @given(small_mdps())
 def test_policy_iteration_improves_monotonically(mdp):
     first = mdp.pairs.actions[mdp.pairs.offsets[:-1]]

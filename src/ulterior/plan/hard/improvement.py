@@ -47,7 +47,9 @@ class Evaluator:
     def values_of(self, chosen: Ints, guess: Floats | None = None) -> Floats:
         """Return the values of a policy, which with no discount must surely end."""
         self.bellman.chosen[:] = chosen
-        values = np.zeros(len(chosen)) if guess is None else guess
+        # Toward values that are all 0, a guess would shrink for ever, and its remains break ties.
+        earns = self.bellman.problem.rewards[chosen].any()
+        values = guess if guess is not None and earns else np.zeros(len(chosen))
         for _ in range(_MOST_REFINEMENTS):
             backup = self.bellman.follow(values)
             if not backup.largest > backup.rounding:
