@@ -12,7 +12,7 @@ import ulterior as ul
 from benchmarks.coverage.trips import TRIALS
 from ulterior import InputError
 from ulterior.routes import Network, Trips
-from ulterior.routes.estimation import _split_off
+from ulterior.routes.tuning import _held_out
 
 ROADS = Network.of("pp", "qq", {"slow": [0, 1]}, links=["a", "b"])
 fit = partial(ul.routes.fit, features="slow", origin="node", destination="node")
@@ -135,10 +135,11 @@ def test_a_column_needs_a_value_for_each_trip(survey, count):
 
 def test_a_fifth_of_the_independent_units_is_held_out(survey):
     trips = ul.io.read_trips(survey, ROADS, groups=["person"])
-    rest, held = ({*part.columns["person"]} for part in _split_off(trips, "person"))
+    is_held = _held_out(trips, "person") > 0
+    rest, held = ({*trips.columns["person"][part]} for part in (~is_held, is_held))
     assert (len(rest), len(held), rest & held) == (48, 12, set())
-    rest, held = _split_off(Trips.of(ROADS, "ab").weighted([30, 10], "frequency"), None)
-    assert (rest.weights.tolist(), held.weights.tolist()) == ([24, 8], [6, 2])
+    counted = Trips.of(ROADS, "ab").weighted([30, 10], "frequency")
+    assert _held_out(counted, None).tolist() == [6, 2]
 
 
 def test_the_chosen_penalty_grows_with_the_expansion_factors():
