@@ -106,6 +106,20 @@ def of_stretches():
     yield ul.routes.fit(trips, "x", offsets="path", longest_stretch=3, fewest_trips=1, penalty=1)
 
 
+def of_travellers():
+    """A fit with a traveller's column, a table by destination, link size and a nest."""
+    links = {"link_id": range(7), "from_node": [0, 1, 1, 2, 2, 2, 3]}
+    links |= {"to_node": [1, 2, 2, 3, 3, 3, 4], "x": [0, 1, 2, 1, 2, 1.5, 0]}
+    signs = {"link_id": [1, 4], "destination": [6, 6], "signed": [1.0, 1.0]}
+    network = ul.io.read_network(links, by_destination=signs)
+    truth = {"x": -1.0, "x*income": -0.5, "signed": 0.5}
+    people = {"income": np.arange(200) % 2}
+    trips = ul.routes.RouteModel.of(network, truth, columns=people).sample(
+        [0] * 200, [6] * 200, columns=people, seed=0
+    )
+    yield ul.routes.fit(trips, [*truth, "link_size"], nest="exits", fixed={"link_size": -0.1})
+
+
 def of_policies():
     run = learn.train("CartPole-v1", "actor-critic", hidden=(2,), steps=1, seed=0)
     yield from (run, run.policy, learn.evaluate("CartPole-v1", run.policy, 3, seed=0))
@@ -171,4 +185,5 @@ def write(folder, groups):
 if __name__ == "__main__":
     plain = *of_steps(), *of_trips(), *of_policies(), *of_bandits()
     groups = ("", plain), ("-from-tables", of_tables()), *of_panels(), *of_simulators()
-    write(Path(sys.argv[1]), (*groups, ("-with-path-offsets", of_stretches())))
+    richer = ("-with-path-offsets", of_stretches()), ("-of-travellers", of_travellers())
+    write(Path(sys.argv[1]), (*groups, *richer))
