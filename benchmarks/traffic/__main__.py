@@ -76,7 +76,7 @@ def averaged(found: ul.routes.Assignment, demand: ul.routes.Demand, gains: tuple
 
     def load(flows: np.ndarray) -> np.ndarray:
         times = network.link_attributes[TIME] + delays.at(flows)
-        traffic.change(network.with_attributes({TIME: times}))
+        traffic.change(network.with_attributes({TIME: times}), {})
         return traffic.link_flows(traffic.load(everyone))
 
     flows, divisor, last, loadings = load(0 * found.links["flow"]), 1.0, np.inf, 2
