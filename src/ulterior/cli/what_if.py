@@ -84,8 +84,8 @@ def what_if(
     given |= {"routes": routes} | congestion.chosen()
     if name is not None:
         return _drawn(ul.analyse.sweep(fitted, name, values, **given), plot)
-    if plot and (network := getattr(getattr(fitted, "base", None), "network", None)):
-        ul.routes.link_lines(network, "A map")
+    if plot and isinstance(base := getattr(fitted, "base", None), ul.routes.RouteFit):
+        ul.routes.link_lines(base.network, "A map")
     elif plot and over != "step":
         raise InputError("--plot draws curves or a map. Give --sweep, or --over step.")
     return _drawn(ul.analyse.what_if(fitted, **given), plot)
