@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import optimize
+from scipy import optimize, sparse
 from worlds import expert, grid
 
 import ulterior as ul
@@ -67,6 +67,17 @@ def test_unidentified_and_unbounded_weights_are_still_named(passes):
     by_pair = np.dstack([np.tile(FEATURES[:, :1], 4), np.tile([0, 0, 0, 1], (SIDE**2, 1))])
     shown = simulated(by_pair, (0.4, -100))[1]
     assert both_ways(passes, mdp, by_pair, shown)[0].unbounded == ("x1",)
+
+
+@pytest.mark.parametrize("kind", [np.array, sparse.csr_array])
+def test_a_weight_runs_off_though_its_feature_is_nearly_out_of_sight(passes, kind):
+    ahead = np.clip(np.arange(25)[:, None] + [0, 0, -1, 1], 0, 24)
+    moves = 0.4 * np.eye(25)[ahead] + 0.6 * np.eye(25)[ahead].mean(axis=1, keepdims=True)
+    features = np.c_[np.eye(25)[-1], np.random.default_rng(0).normal(size=25)]
+    mdp = ul.MDP(moves, 0.05 * features[:, 0], horizon=400, start=np.eye(25)[13])
+    shown = ul.simulate(mdp, ul.soft_value_iteration(mdp).policy, 30, steps=1, seed=0)
+    assert "x0" in ul.maxent_irl(mdp, kind(features), shown).unbounded
+    assert min(passes) == 20
 
 
 def test_a_led_fit_goes_on_from_its_checkpoint(passes, tmp_path):

@@ -111,6 +111,7 @@ class WeightObjective:
             usual = features.of_pairs(np.array([rewards.totals.argmax()]))
             features = replace(features, matrix=features.matrix - usual)
         self.features = self._steering = features
+        self._least_noise: Floats | float = 0.0
 
     def widened(self, features: Features) -> Self:
         """Return it with more features after its own, whose weights are to be held fixed."""
@@ -137,8 +138,13 @@ class WeightObjective:
         keys = np.maximum(times - (horizon - ahead), 0) * len(mdp.pairs) + pairs
         discount = mdp.discount if self.rewards.estimator == "matching" else 1
         decisions = Decisions(sweeps.mdp, keys, seen.weights * discount**times)
-        rewards = RewardObjective(decisions, "likelihood", sweeps)
-        return type(self)(rewards, self._steering).widened(self.features)
+        short = type(self)(RewardObjective(decisions, "likelihood", sweeps), self._steering)
+        short = short.widened(self.features)
+        # Its curvature is the yardstick by which weights are seen to run off, and is none for a
+        # feature that is nearly out of sight. So it must fix each feature's reward to about ±1.
+        sizes = abs(self.features.matrix).max(axis=0)
+        short._least_noise = (sizes.toarray().ravel() if sparse.issparse(sizes) else sizes) ** 2
+        return short
 
     def at(self, weights: Floats) -> Point | None:
         if (found := self._evaluated(weights)) is None:
@@ -214,7 +220,7 @@ class WeightObjective:
         matrix, noise = found.covariance, _SQUARED_ROUNDING * found.sizes
         if lacking := len(self.features) - len(noise):
             matrix, noise = np.pad(matrix, (0, lacking)), np.pad(noise, (0, lacking))
-        return Curvature(matrix, noise)
+        return Curvature(matrix, np.maximum(noise, self._least_noise))
 
     def _scores(self, found: Derivatives) -> Scores:
         units = self.scored()[1]
