@@ -140,6 +140,14 @@ def test_a_chain_that_the_iteration_cannot_solve_is_factored(monkeypatch):
     close(ul.soft_value_iteration(mdp, device="gpu").values, expected)
 
 
+def test_the_users_strict_settings_of_jax_neither_apply_nor_change():
+    mdp, _ = hubs(discount=0.9999)
+    with jax.numpy_dtype_promotion("strict"), jax.transfer_guard("disallow"), jax.debug_infs(True):
+        found = ul.soft_value_iteration(mdp, device="gpu")
+        assert jax.config.jax_numpy_dtype_promotion == "strict"
+    close(found.values, ul.soft_value_iteration(mdp).values)
+
+
 def test_counted_transitions_are_fitted_alike():
     log, counted = simulated({"horizon": 6})
     assert same_fits(counted, FEATURES, log).nuisance is not None
@@ -243,6 +251,8 @@ def test_too_little_memory_gets_one_line(plain, monkeypatch):
             runtime.require_room(3e9, "It")
     with pytest.raises(ul.TooLargeError, match=r"^The GPU ran out of memory"), runtime.on_gpu():
         jax.numpy.zeros(10**15).block_until_ready()
+    with pytest.raises(ul.TooLargeError, match="A horizon of"):
+        ul.soft_value_iteration(plain[0].replace(horizon=10**30), device="gpu")
     monkeypatch.setattr(runtime, "free_room", lambda: 1000)
     for mdp in plain[0], hubs(discount=0.9)[0]:
         with pytest.raises(ul.TooLargeError, match="GB on the GPU"):

@@ -27,21 +27,18 @@ SHARE_FOR_WHOLE = 1 / 3
 """The horizon is held whole if that takes at most this share of the memory that is free."""
 
 
-def segments_of(mdp: MDP, horizon: int, room: float) -> tuple[list[range], float]:
-    """Return the checkpoint segments that suit this much memory, and the bytes that they need."""
+def segments_of(mdp: MDP, horizon: int, room: float) -> list[range]:
+    """Return the checkpoint segments that suit this much memory, or raise if none fit the GPU."""
     n_states, n_pairs, length = mdp.n_states, len(mdp.pairs), horizon
     step_bytes, model_bytes = 8.0 * (n_pairs + 3 * n_states), 36.0 * len(mdp.entries)
     if horizon * step_bytes > SHARE_FOR_WHOLE * (room - model_bytes):
         length = min(max(int(SEGMENT_BYTES / step_bytes), math.isqrt(horizon // 3), 1), horizon)
-    segments = [range(first, min(first + length, horizon)) for first in range(0, horizon, length)]
-    return segments, model_bytes + (length + 3) * step_bytes + 16.0 * len(segments) * n_states
-
-
-def _planned(mdp: MDP, horizon: int) -> list[range]:
-    segments, n_bytes = segments_of(mdp, horizon, free_room())
-    job = f"A horizon of {horizon:,} over {mdp.n_states:,} states"
-    require_room(n_bytes, job, "Use a shorter horizon, or the CPU.")
-    return segments
+    require_room(
+        model_bytes + (length + 3) * step_bytes + 16.0 * -(-horizon // length) * n_states,
+        f"A horizon of {horizon:,} over {n_states:,} states",
+        "Use a shorter horizon, or the CPU.",
+    )
+    return [range(first, min(first + length, horizon)) for first in range(0, horizon, length)]
 
 
 class _Held(NamedTuple):
@@ -61,7 +58,7 @@ class DeviceFiniteSweeps(DeviceSweeps):
     @on_gpu()
     def __init__(self, mdp: MDP, horizon: int) -> None:
         super().__init__(mdp)
-        self._segments = _planned(mdp, horizon)
+        self._segments = segments_of(mdp, horizon, free_room())
         self._values_after = {len(self._segments) - 1: put(mdp.values_at_end)}
         self._masses_before = {0: jnp.zeros(mdp.n_states)}
         self._held: _Held | None = None

@@ -14,7 +14,7 @@ from ulterior.plan.soft.device import programs
 from ulterior.plan.soft.device.chains import DeviceChain
 from ulterior.plan.soft.device.finite import segments_of
 from ulterior.plan.soft.device.layout import Layout, fetch, put
-from ulterior.plan.soft.device.runtime import on_gpu, require_room
+from ulterior.plan.soft.device.runtime import on_gpu
 from ulterior.plan.soft_values import SoftPolicy
 
 
@@ -42,8 +42,7 @@ def pair_visits(
 
 def _tabulated(mdp: MDP, policy: TabularPolicy, length: int) -> Iterator[tuple[range, Array]]:
     """Yield short segments, each with its policies, or with the one that serves every step."""
-    segments, n_bytes = segments_of(mdp, length, room=0)
-    require_room(n_bytes, f"This occupancy of {mdp.n_states:,} states")
+    segments = segments_of(mdp, length, room=0)
     always = None if policy.horizon else put([policy.pair_probabilities()])
     for steps in segments:
         yield steps, put([*map(policy.pair_probabilities, steps)]) if always is None else always

@@ -49,7 +49,7 @@ def _gpu() -> Any:
     was_disabled, log.disabled = log.disabled, True
     try:
         return jax.local_devices(backend=PLATFORM)[0]
-    except RuntimeError as error:
+    except (RuntimeError, AssertionError) as error:  # The second, if JAX_PLATFORMS is cuda alone.
         raise InputError(
             f"JAX finds no GPU. It needs an NVIDIA card, its driver and Linux; then {_INSTALL}"
         ) from error
@@ -62,7 +62,16 @@ def on_gpu() -> Iterator[None]:
     """Have JAX use the GPU and 64 bits, in this thread and within this block or function alone."""
     gpu, jax = _gpu(), import_module("jax")
     try:
-        with jax.enable_x64(True), jax.default_device(gpu), jax.numpy_rank_promotion("allow"):
+        with (
+            jax.enable_x64(True),
+            jax.default_device(gpu),
+            # A user may have made these strict, for code of their own.
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+            jax.transfer_guard("allow"),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+        ):
             yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
