@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -55,9 +56,18 @@ def listed(model, origin, destination):
     tails, heads, lengths = network.tails, network.heads, network.link_attributes["length"]
     found, links = {}, [link for link in range(len(tails)) if link not in model.closed]
 
+    earned, longest = (
+        (model.weights[0] * lengths + model.weights[1]).tolist(),
+        max(map(len, offsets)),
+    )
+    onward = [[j for j in links if tails[j] == head] for head in heads]
+
+    @cache
+    def bonus(ending):
+        return sum(offsets.get(ending[i:], 0) for i in range(len(ending)))
+
     def step(route, reward):
-        reward += model.weights[:2] @ [lengths[route[-1]], 1]
-        return route, reward + sum(offsets.get(route[i:], 0) for i in range(len(route)))
+        return route, reward + earned[route[-1]] + bonus(route[-longest:])
 
     begun = [step((link,), 0) for link in links if tails[link] == origin]
     begun = [((origin,), 0)] if ends.origin == "link" else begun
@@ -69,7 +79,7 @@ def listed(model, origin, destination):
         ):
             found[route] = np.exp(reward)
         if len(route) < MOST_LINKS and not (arrived and ends.first_arrival):
-            begun += [step((*route, j), reward) for j in links if tails[j] == heads[route[-1]]]
+            begun += [step((*route, j), reward) for j in onward[route[-1]]]
     return found
 
 

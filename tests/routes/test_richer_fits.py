@@ -56,6 +56,21 @@ def test_a_weight_for_each_category_is_that_of_a_fit_to_its_trips_alone():
     assert fit.std_errors[0] == pytest.approx(commonest.std_errors[0], rel=1e-5)
 
 
+def test_a_groups_weights_need_not_converge_for_the_travellers_of_another():
+    """At the rich's weight, the poor would go round and round."""
+    is_rich = trips().columns["hour"] == "peak"
+    seen = replace(trips(), columns={"income": np.where(is_rich, 9, 1), "rich": is_rich})
+    pooled = ul.routes.fit(seen, "length_km*income")
+    groups = ul.analyse.by_group(pooled, "rich")
+    alone = [ul.routes.fit(seen.select(own), "length_km*income") for own in (~is_rich, is_rich)]
+    np.testing.assert_allclose(groups.weights, [each.weights[0] for each in alone], rtol=1e-6)
+    np.testing.assert_allclose(groups.std_errors, [each.std_errors[0] for each in alone], rtol=1e-4)
+    total = sum(each.log_likelihood for each in alone)
+    assert groups.log_probabilities(groups.sample_of()).sum() == pytest.approx(total)
+    counts = ul.analyse.feature_counts(groups)
+    np.testing.assert_allclose(counts["observed"], counts["expected"], rtol=1e-6)
+
+
 def test_an_attribute_of_the_destination_is_as_a_column_of_the_trips():
     goals = trips().destinations("link")
     columns = {
@@ -84,10 +99,11 @@ def test_a_date_among_the_travellers_columns_fits_as_its_day_does(values):
 
 
 def test_weights_that_the_trips_cannot_fix_are_named():
-    twice = ul.routes.fit(trips(), "length_km,length_km*income,length_km*(2*income + 1),u_turn")
+    some = trips().select(slice(60))
+    twice = ul.routes.fit(some, "length_km,length_km*income,length_km*(2*income + 1),u_turn")
     assert len(twice.unidentified) == 3
     assert np.isfinite(twice.std_errors[3])
-    scaled = ul.routes.fit(trips(), "length_km,u_turn", nest="constant,exits")
+    scaled = ul.routes.fit(some, "length_km,u_turn", nest="constant,exits")
     assert scaled.unidentified == ("length_km", "u_turn", "constant [nest]")
     never = replace(trips(), columns={"odd": np.random.default_rng(0).uniform(1, 2, 300)})
     never = never.select([len({*route} & {0}) == 0 for route in never])
@@ -98,8 +114,9 @@ def test_weights_that_the_trips_cannot_fix_are_named():
 
 
 def test_a_start_is_found_when_only_a_travellers_feature_is_a_cost():
-    fit = ul.routes.fit(trips(), "length_km*income,length_km*(income - 1)")
-    other = ul.routes.fit(trips(), "length_km,length_km*income")
+    some = trips().select(slice(60))
+    fit = ul.routes.fit(some, "length_km*income,length_km*(income - 1)")
+    other = ul.routes.fit(some, "length_km,length_km*income")
     assert fit.log_likelihood == pytest.approx(other.log_likelihood)
 
 
@@ -109,13 +126,27 @@ def test_link_sizes_errors_allow_for_its_reference_as_a_jackknife_of_both_fits_d
     seen = RouteModel.of(city(), truth).sample(*pairs, 150, seed=0)
     seen.columns["fold"] = fold = np.arange(len(seen)) % 8
     fit = ul.routes.fit(seen, list(truth), cluster="fold")
-    moves = [
-        fit.refit(seen.weighted(1 + 0.01 * (fold == k), "frequency"), errors="none").weights
-        - fit.weights
+    refits = [
+        fit.refit(seen.weighted(1 + 0.01 * (fold == k), "frequency"), errors="none")
         for k in range(8)
     ]
-    spread = np.sqrt(np.sum(np.square(moves), axis=0) * 8 / 7) / 0.01
-    np.testing.assert_allclose(fit.std_errors, spread, rtol=0.02)
+
+    def spread(found):
+        moves = [found(each) - found(fit) for each in refits]
+        return np.sqrt(np.sum(np.square(moves), axis=0) * 8 / 7) / 0.01
+
+    def flows(fitted):
+        return fitted.model.changed(close=[15]).flows(demand).links["flow"]
+
+    np.testing.assert_allclose(fit.std_errors, spread(lambda each: each.weights), rtol=0.02)
+    demand = ul.routes.Demand(("link", "link"), *map(np.array, pairs), np.ones(4))
+    closed = ul.analyse.what_if(fit, close=[15], demand=demand).places
+    with np.errstate(invalid="ignore"):  # A flow's interval is symmetric in its log.
+        reach = np.log(closed["flow_after_high_95"] / closed["flow_after"]) * closed["flow_after"]
+    used = closed["flow_after"] > 0.01
+    np.testing.assert_allclose(
+        reach[used] / fit.critical_value(0.95), spread(flows)[used], rtol=0.03, atol=1e-6
+    )
     assert "too small" in replace(fit, errors="hessian").caveats()[-1]
     plain = ul.routes.fit(seen, ["length_km", "u_turn"])
     assert fit.as_json()["link_size_at"] == pytest.approx(plain.as_json()["weights"])

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -73,6 +74,7 @@ def is_signed(links, nodes):
     return (links + 2 * nodes) % 3 == 0
 
 
+@cache
 def network_of(seed):
     plain = random_network(seed)
     links, nodes = np.nonzero(is_signed(np.arange(14)[:, None], np.arange(6)))
@@ -91,22 +93,36 @@ def model_of(network, name, ends):
     return RouteModel.of(network, MODELS[name], ends, columns=people(20), link_size_at=at)
 
 
-@pytest.fixture(params=["eliminated", "iterated"])
-def solver(request, monkeypatch):
-    most = 0 if request.param == "eliminated" else np.inf
+@pytest.fixture(
+    params=[
+        (name, solver)
+        for name in MODELS
+        for solver in ("eliminated", "iterated")
+        if solver == "iterated" or "[nest]" not in str(MODELS[name])  # Nests are always iterated.
+    ],
+    ids="-".join,
+)
+def name(request, monkeypatch):
+    """A model's name, under each solver that can take it."""
+    most = 0 if request.param[1] == "eliminated" else np.inf
     monkeypatch.setattr("ulterior.routes.varied.travel._SOLVES_FOR_AN_ELIMINATION", most)
+    return request.param[0]
+
+
+@cache
+def slow_journey(seed, name, ends, closed, *row):
+    with np.errstate(invalid="ignore"):
+        return Journey(network_of(seed), MODELS[name], ends, *row, [closed])
 
 
 @pytest.mark.filterwarnings("ignore:No route joins")
-@pytest.mark.parametrize("name", MODELS)
-def test_values_flows_and_chances_are_those_of_value_iteration(name, solver):
+def test_values_flows_and_chances_are_those_of_value_iteration(name):
     for seed, ends in enumerate(EVERY_ENDS):
         network, columns, closed = network_of(seed), people(11, seed), [7 + seed % 3]
         model = model_of(network, name, ends).changed(close=closed)
         pairs, demands = random_pairs(network, ends, 11, seed, apart=True), np.arange(1.0, 12)
         rows = zip(*pairs, *columns.values(), strict=True)
-        with np.errstate(invalid="ignore"):
-            slow = [Journey(network, MODELS[name], ends, *row, closed) for row in rows]
+        slow = [slow_journey(seed, name, ends, *closed, *row) for row in rows]
         found, served = (
             model.flows(*pairs, demands, columns=columns),
             [np.isfinite(j.value) for j in slow],
@@ -125,8 +141,7 @@ def test_values_flows_and_chances_are_those_of_value_iteration(name, solver):
         assert model.score(likely).exact == 1
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_samples_follow_the_chances_and_the_likeliest_routes_are_the_commonest(name, solver):
+def test_samples_follow_the_chances_and_the_likeliest_routes_are_the_commonest(name):
     network, ends, one = network_of(1), Ends("node", "link", True), {"income": 0.8, "hour": "peak"}
     model, slow = (
         model_of(network, name, ends),
@@ -154,9 +169,8 @@ def test_destinations_follow_by_bayes_rule_from_the_chances_of_a_beginning(name)
         np.testing.assert_allclose(found["probability"][own], expected, atol=1e-10)
 
 
-@pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("ends", [Ends(), Ends("node", "node"), Ends("link", "node", True)])
-def test_the_gradient_the_hessian_and_the_scores_match_finite_differences(name, ends, solver):
+def test_the_gradient_the_hessian_and_the_scores_match_finite_differences(name, ends):
     model = model_of(network := network_of(3), name, ends)
     trips = model.sample(*random_pairs(network, ends, 12, 0, True), columns=people(12), seed=0)
     if not ends.first_arrival:  # With a trip round the ring, which is known to have left home.

@@ -304,7 +304,7 @@ def worlds_of(fit: Fit, changes: Mapping[str, Any]) -> Counterfactual:
             f"A what-if on this fit cannot change {unknown[0]!r}. It takes "
             f"{listing(['weights', 'scale', 'shift', *taken], 12)}."
         )
-    worlds = base.counterfactual(**given)
+    worlds = fit.worlds(**given) if fit is base else base.counterfactual(**given)
     fit.require_over(worlds.over)
     return worlds
 

@@ -164,6 +164,10 @@ class Fit(Exportable):
         """Return the world before and after `changes`, which are its keyword arguments."""
         raise self.refusal("answer a what-if")
 
+    def worlds(self, **changes: Any) -> Counterfactual:
+        """Return the `counterfactual` with every source of error that its intervals allow for."""
+        return self.counterfactual(**changes)
+
     @property
     def usual_over(self) -> str | None:
         """What a what-if is taken over by default, if the model alone does not settle that."""

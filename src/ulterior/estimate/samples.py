@@ -10,7 +10,7 @@ import numpy as np
 
 from ulterior.core.arrays import positions_in, segment_of, sums_by
 from ulterior.core.errors import InputError
-from ulterior.core.types import Floats, Ints
+from ulterior.core.types import Bools, Floats, Ints
 from ulterior.estimate.conditioning import Conditioning
 from ulterior.estimate.joint import Nuisance
 from ulterior.estimate.objective import Objective, Point, Scores
@@ -62,6 +62,10 @@ class Sample(ABC):
     def scaled(self, factors: Floats | float) -> Self:
         """Return it with each observation's weight multiplied, to count what a fit expects."""
         return replace(self, units=replace(self.units, weights=self.weights * factors))
+
+    def part(self, wanted: Bools) -> Self:
+        """Return it for when only some observations matter. The others' numbers may then be 0."""
+        return self
 
     def gradients_beside(self, point: Point, weights: Floats) -> Floats:
         """Return `gradients` at a point of one of its objectives, whose curvature may have them."""

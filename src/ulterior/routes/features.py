@@ -98,7 +98,8 @@ class RouteFeatures(FeatureRecipe):
         if offsets is not None:
             check_choice("offsets", offsets, ("link", "turn", "path"))
         others = _variable_names(network, travellers.names if travellers else ())
-        products, nests = (_products(network, texts, others) for texts in (names, nest))
+        products = _products(network, names, others)
+        nests = [] if nest is None else _products(network, nest, others)
         if not products:
             raise InputError(f"Name at least one feature. {choices_in(network)}")
         rows = cache(partial(_example_rows, network, travellers, others))
@@ -126,6 +127,8 @@ class RouteFeatures(FeatureRecipe):
         link_size_at: Mapping[str, float] | None = None,
     ) -> tuple[Self, Floats]:
         """Return the features that have these weights, and the weights in their order."""
+        if not hasattr(weights, "items"):
+            raise InputError('Give weights by feature, as in {"length": -2}.')
         given = dict(sorted(weights.items(), key=lambda item: item[0].endswith(NEST)))
         names = [name for name in given if not name.endswith(NEST)]
         nest = [name.removesuffix(NEST) for name in given if name.endswith(NEST)]

@@ -36,7 +36,7 @@ from ulterior.routes.traffic.equilibrium import MAX_LOADINGS
 from ulterior.routes.traffic.traffic import Congestion
 from ulterior.routes.trips import Ends, Trips, reads_sampling_weights
 from ulterior.routes.varied.likelihood import likelihood_of, named_design
-from ulterior.routes.varied.reference import FirstStage
+from ulterior.routes.varied.reference import FirstStage, following
 
 # Sizes beyond which a job takes more than some seconds.
 _MOST_LINKS_TO_SOLVE, _MOST_LINKS_TO_REFIT, _MOST_TRIPS_TO_REFIT = 300_000, 50_000, 100_000
@@ -183,13 +183,13 @@ class RouteFit(LinearFit):
         return found
 
     def uses(self, sample: Any) -> Uses:
-        trips, links = sample.trips, self.network.links
+        trips, links = _counted(sample.trips), self.network.links
         observed = sums_by(trips.links, trips.weights[segment_of(trips.start)], len(links))
         expected = self.model.flows(replace(self, kept_trips=trips).demand).links["flow"]
         return Uses("link", links, observed, expected)
 
     def feature_counts(self, sample: Any) -> tuple[Floats, Floats]:
-        whole = likelihood_of(sample.trips, self.model.features, self.model.ends)
+        whole = likelihood_of(_counted(sample.trips), self.model.features, self.model.ends)
         named = slice(len(self.names))
         return (whole.counts @ whole.earned)[named], whole.expected(self.model.weights)[named]
 
@@ -218,6 +218,30 @@ class RouteFit(LinearFit):
             over=over,
             congestion=Congestion(congested, capacity, gap, max_loadings) if congested else None,
         )
+
+    def worlds(self, **changes: Any) -> Counterfactual:
+        """Link size's reference moves with the weights, if both were fitted to these trips."""
+        is_staged = self.specification.features.lacks_reference and self.errors == "robust"
+        if not (is_staged and self.has_sample and self.covariance is not None):
+            return super().worlds(**changes)
+
+        def at(reference: tuple[float, ...]) -> Counterfactual:
+            features = replace(self.model.features, reference_weights=reference)
+            moved = replace(self, model=replace(self.model, features=features))
+            return moved.counterfactual(**changes)
+
+        return following(at, self.model.features.reference_weights, lambda: self._joint_axes)
+
+    @cached_property
+    def _joint_axes(self) -> Floats:
+        anchored, _, first = self.specification.from_simpler(self.trips)
+        if first is None:  # The reference had no errors, so it stays as it is.
+            return np.pad(
+                self.error_axes(), ((0, len(anchored.features.reference_weights)), (0, 0))
+            )
+        plain = replace(anchored, errors="hessian", cluster=None).fit(self.trips, self.weights)
+        units = self.trips.units(self.cluster)
+        return first.joint_axes(self.trips, units, self.weights, plain.error_axes())
 
     def design(self) -> Design:
         return self.specification.design(self.network, self.kept_trips)
@@ -500,6 +524,11 @@ class Specification(FitSpecification):
             n_dropped=tally.n_dropped,
             reading=trips.reading,
         )
+
+
+def _counted(trips: Trips) -> Trips:
+    """One group's weights need not converge for the travellers of another."""
+    return trips.select(trips.weights > 0) if trips.weights.any() else trips
 
 
 def _without_offsets(found: Estimate, n_named: int) -> Estimate:

@@ -1,13 +1,13 @@
 """Trips as analyses see them: a sample to score, and choices from menus."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 
 from ulterior.core.arrays import grouped, members, offsets_of, segment_of
-from ulterior.core.types import Floats, Ints
+from ulterior.core.types import Bools, Floats, Ints
 from ulterior.estimate.objective import Point, finite_at
 from ulterior.estimate.samples import Choices, Expansion, Sample
 from ulterior.model.labels import LabelColumn
@@ -21,17 +21,29 @@ _MOST_WEIGHTS_TO_EXPAND = 12  # It takes a pass for each pair of weights.
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TripSample(Sample):
-    """Trips on a network."""
+    """Trips on a network. If it is a `part`, its likelihood is of those that it is `among`."""
 
     observation = "trip"
     trips: Trips
     model: RouteModel
+    among: Bools | None = None
 
     def objective(self, weights: Floats | None = None) -> RouteLikelihood:
-        return self._whole if weights is None else replace(self._whole, counts=weights)
+        if weights is None:
+            return self._whole
+        return replace(self._whole, counts=weights if self.among is None else weights[self.among])
+
+    def part(self, wanted: Bools) -> Self:
+        if not self.model.features.variables:  # One elimination serves them all.
+            return self
+        among = wanted if self.among is None else wanted & self.among
+        return replace(self, among=among, conditioner=partial(getattr, self, "conditioning"))
 
     def log_probabilities(self, at: Floats) -> Floats | None:
-        return self._whole.log_probabilities(at)
+        if self.among is not None and not self.among.any():
+            return np.zeros(len(self.among))
+        found = self._whole.log_probabilities(at)
+        return None if found is None else self._padded(found)
 
     def gradients(self, at: Floats, weights: Floats) -> Floats:
         return self.gradients_beside(finite_at(self._whole, at), weights)
@@ -46,7 +58,7 @@ class TripSample(Sample):
 
     def gradients_beside(self, point: Point, weights: Floats) -> Floats:
         assert point.scores is not None
-        return self.units.totals(weights[:, None] * point.scores().rows)
+        return self.units.totals(weights[:, None] * self._padded(point.scores().rows))
 
     def expanded(self, at: Floats) -> Expansion | None:
         if len(at) > _MOST_WEIGHTS_TO_EXPAND:
@@ -65,7 +77,15 @@ class TripSample(Sample):
 
     @cached_property
     def _whole(self) -> RouteLikelihood:
-        return likelihood_of(self.trips, self.model.features, self.model.ends, self.conditioning)
+        trips = self.trips if self.among is None else self.trips.select(self.among)
+        return likelihood_of(trips, self.model.features, self.model.ends, self.conditioning)
+
+    def _padded(self, rows: Floats) -> Floats:
+        if self.among is None:
+            return rows
+        every = np.zeros((len(self.among), *rows.shape[1:]))
+        every[self.among] = rows
+        return every
 
     @cached_property
     def choices(self) -> Choices:

@@ -89,8 +89,11 @@ class GroupFit(StackedFit):
         self.pooled.require_over(over)
 
     def log_probabilities(self, sample: Sample) -> Floats:
-        parts = self.member_fits(sample)
-        return np.asarray(sum(share * fit.log_probabilities(sample.plain) for fit, share in parts))
+        parts = (
+            share * fit.log_probabilities(sample.plain.part(np.asarray(share) > 0))
+            for fit, share in self.member_fits(sample)
+        )
+        return np.asarray(sum(parts))
 
     def predict(self, sample: Sample, wanted: Floats) -> Predictions:
         found = np.zeros((2, len(wanted)))

@@ -201,13 +201,22 @@ class StackedSample(Sample):
         inward = self.inner.conditioning.inward
         return [sparse.csr_array(inward(self.stack.blended(b) @ outward)) for b in self.blends]
 
-    def _shared_out(self, weights: Floats) -> Iterator[tuple[Sparse, Floats]]:
+    @cached_property
+    def _parts(self) -> list[Sample]:
+        """One level's weights need not even converge for the observations of another."""
+        return [self.inner.part(self.levels == level) for level in range(len(self.blends))]
+
+    def _shared_out(self, weights: Floats) -> Iterator[tuple[Sparse, Sample, Floats]]:
         for level in np.unique(self.levels[weights != 0]):
-            yield self._maps[level], weights * (self.levels == level)
+            yield self._maps[level], self._parts[level], weights * (self.levels == level)
+
+    def part(self, wanted: Bools) -> Self:
+        inner = self.inner.part(wanted)
+        return self if inner is self.inner else replace(self, inner=inner)
 
     def objective(self, weights: Floats | None = None) -> StackedObjective:
         weights = self.weights if weights is None else weights
-        parts = [(own, self.inner.objective(part)) for own, part in self._shared_out(weights)]
+        parts = [(own, each.objective(part)) for own, each, part in self._shared_out(weights)]
         maps, objectives = zip(*parts, strict=True)
         return StackedObjective(
             maps, objectives, lambda at: self.units.scores(self.gradients(at, weights))
@@ -216,14 +225,16 @@ class StackedSample(Sample):
     def log_probabilities(self, at: Floats) -> Floats | None:
         logs = np.zeros(len(self.levels))
         for level, rows in groups_of(self.levels):
-            if (found := self.inner.log_probabilities(mapped(self._maps[level], at))) is None:
+            if (
+                found := self._parts[level].log_probabilities(mapped(self._maps[level], at))
+            ) is None:
                 return None
             logs[rows] = found[rows]
         return logs
 
     def gradients(self, at: Floats, weights: Floats) -> Floats:
         parts = self._shared_out(weights)
-        return np.asarray(sum(self.inner.gradients(own @ at, part) @ own for own, part in parts))
+        return np.asarray(sum(each.gradients(own @ at, part) @ own for own, each, part in parts))
 
     def alternatives(self) -> tuple[Ints, Floats] | None:
         if (found := self.inner.alternatives()) is None:
