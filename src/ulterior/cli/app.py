@@ -71,10 +71,16 @@ for _heading, _commands in _COMMANDS.items():
         )
 
 
+def _leave_garbage() -> None:
+    """Save up to 0.5 s at exit, unless a user's environment may have left a file to be closed."""
+    if "ulterior.cli.policies" not in sys.modules:  # Only its commands take an environment.
+        gc.freeze()
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, and turn a fault in its input into one message and a non-zero exit."""
-    if arguments is None:  # The process is ours. Collecting its garbage at exit takes up to 0.5 s.
-        atexit.register(gc.freeze)
+    if arguments is None:  # The process is ours.
+        atexit.register(_leave_garbage)
     try:
         if "numpy" not in sys.modules:  # Its BLAS would take the machine's cores, not the job's.
             os.environ.setdefault("OMP_NUM_THREADS", str(thread_count()))

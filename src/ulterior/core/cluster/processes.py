@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
 from multiprocessing.shared_memory import SharedMemory
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
@@ -38,7 +39,9 @@ _COUNT = struct.Struct("q")
 def _may_start_processes() -> bool:
     """Return False in another's worker, whose cores are taken, and where Python cannot be run."""
     is_worker = multiprocessing.parent_process() is not None or "RAY_RAYLET_PID" in os.environ
-    return not (is_worker or getattr(sys, "frozen", False))
+    # A program that embeds Python may give its own name, and would open again and never answer.
+    is_python = Path(sys.executable or "").name.lower().startswith("python")
+    return is_python and not (is_worker or getattr(sys, "frozen", False))
 
 
 class _Counter:
