@@ -221,9 +221,10 @@ def test_a_road_can_be_widened():
     found = assign(model, demand, attributes={"capacity": {3: capacity[3]}}, **busy)
     np.testing.assert_allclose(found.links["flow"], wider.links["flow"], atol=1e-6)
     change = 'capacity = capacity * (1 + 2 * (link_id == "3"))'
-    places = ul.analyse.what_if(model, demand=demand, columns=change, **busy).places
-    np.testing.assert_allclose(places["flow_after"], wider.links["flow"], atol=1e-6)
-    assert places["flow_change"][3] > 1
+    for given in {"columns": change}, {"attributes": {"capacity": capacity}}:
+        places = ul.analyse.what_if(model, demand=demand, **given, **busy).places
+        np.testing.assert_allclose(places["flow_after"], wider.links["flow"], atol=1e-6)
+        assert places["flow_change"][3] > 1
 
 
 @pytest.mark.parametrize(("old", "new"), [({"b": [1.0]}, {}), ({}, {"b": 1.0})])
@@ -231,7 +232,10 @@ def test_links_that_lack_a_column_of_the_curve_have_the_usual_one(old, new):
     network = Network.of("a", "b", {"time": [1.0], "capacity": [5.0]} | old)
     demand = Demand(NODES, np.array(["a"]), np.array(["b"]), np.array([12.0]))
     link = _link("a", "b", time=1, capacity=5, **new)
-    links = assign(network, demand, weights={"time": -1.0}, add=link, congested="time").links
+    model, asked = RouteModel.of(network, {"time": -1.0}), {"add": link, "congested": "time"}
+    links = assign(model, demand, gap=1e-6, **asked).links
+    moved = ul.analyse.what_if(model, demand=demand, **asked).places
+    np.testing.assert_allclose(moved["flow_after"], links["flow"], atol=1e-4)
     b = np.array([1, 0.15] if old else [0.15, 1])
     np.testing.assert_allclose(links["congested_time"], 1 + b * (links["flow"] / 5) ** 4)
 

@@ -33,7 +33,7 @@ from ulterior.routes.samples import TripSample
 from ulterior.routes.shards import StoredTrips, Tally, fingerprint, fingerprints_match, sharded
 from ulterior.routes.traffic.building import carried
 from ulterior.routes.traffic.equilibrium import MAX_LOADINGS
-from ulterior.routes.traffic.traffic import Congestion
+from ulterior.routes.traffic.traffic import Congestion, changed_model
 from ulterior.routes.trips import Ends, Trips, reads_sampling_weights
 from ulterior.routes.varied.likelihood import likelihood_of, named_design
 from ulterior.routes.varied.reference import FirstStage, following
@@ -208,15 +208,16 @@ class RouteFit(LinearFit):
         max_loadings: int = MAX_LOADINGS,
     ) -> Counterfactual:
         fitted = self.model.over(routes)
+        congestion = Congestion(congested, capacity, gap, max_loadings) if congested else None
         return counterfactual(
             fitted,
-            fitted.changed(close=close, attributes=attributes, add=add),
+            changed_model(fitted, congestion, close=close, attributes=attributes, add=add),
             self.demand if demand is None else demand,
             is_observed=demand is None,
             is_exact=bool(self.is_fixed.all()),
             columns=columns,
             over=over,
-            congestion=Congestion(congested, capacity, gap, max_loadings) if congested else None,
+            congestion=congestion,
         )
 
     def worlds(self, **changes: Any) -> Counterfactual:
