@@ -261,6 +261,14 @@ def test_a_table_by_destination_that_lists_every_link_must_have_the_destination(
         model.changed(attributes={"far": {0: 2}})
 
 
+def test_a_row_by_destination_holds_for_both_directions_of_two_way_links():
+    links = {"link_id": [1, 2], "from_node": [0, 1], "to_node": [1, 2], "directed": [0, 0]}
+    signs = {"link_id": ["1", "1:reverse"], "destination_link": [2, 2], "signed": [3, 4]}
+    table = ul.io.read_network(links, by_destination=signs | {"remarks": ["a", "b"]}).by_destination
+    expected = np.outer([3, 0, 4, 0], [0, 1, 0, 1])  # The links are 1, 2, and then their reverses.
+    np.testing.assert_equal(table.block("signed", 4, np.arange(4)), expected)
+
+
 def test_the_commands_carry_the_travellers_columns_through(cli, tmp_path):
     signs = {"link_id": [0, 1, 2], "destination_node": [3, 3, 4], "signed": [1, 1, 1]}
     pairs = {

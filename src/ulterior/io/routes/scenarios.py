@@ -13,7 +13,7 @@ from ulterior.core.arrays import grouped
 from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
 from ulterior.core.text import name_key
-from ulterior.core.types import Floats, Ints
+from ulterior.core.types import Bools, Floats, Ints
 from ulterior.io.routes.columns import first_of, links_in, read_attributes
 from ulterior.io.routes.tntp import read_tntp_demand
 from ulterior.io.tables.records import Records
@@ -112,7 +112,7 @@ def read_changes(
 def read_by_destination(table: Table, network: Network) -> ByDestination:
     """Read numbers by link and destination. A two-way link's row is as in `read_changes`."""
     header, kind = _column_for(table, "destination")
-    if not (names := table.others("link_id", header)):
+    if not (names := [n for n in table.others("link_id", header) if not _REMARKS.fullmatch(n)]):
         raise InputError(f"{table.name} has no attribute; add a column of numbers.")
     own = {name_key(name) for name in network.link_attributes | network.turn_attributes}
     if taken := [name for name in names if name_key(name) in own]:
@@ -124,9 +124,17 @@ def read_by_destination(table: Table, network: Network) -> ByDestination:
     place, goals = _places_in(read, header, kind or _only_kind(read, network, [header]), network)
     (links, is_open), n = links_in(read, "link_id", network), np.int64(len(network.links))
     read.distinct_order(keys := goals * n + links, "link and destination")
-    back = goals * n + network.opposites[links]
-    both = np.flatnonzero(is_open & ~np.isin(back, keys))
-    keys, rows = np.append(keys, back[both]), np.append(np.arange(len(keys)), both)
+    rows: Ints = np.arange(len(keys))
+
+    def add(backward: Ints, is_either: Bools) -> tuple[Ints, Ints]:
+        new = is_either[rows] & ~np.isin(backward, keys)
+        return np.append(keys, backward[new]), np.append(rows, rows[new])
+
+    keys, rows = add(goals * n + network.opposites[links], is_open)
+    if place == "link":  # A two-way destination may be reached in either direction too.
+        keys, rows = add(
+            network.opposites[keys // n] * n + keys % n, links_in(read, header, network)[1]
+        )
     start, order = grouped(keys // n, len(network.labels(place)))
     attributes = {name: read.numbers[name][rows[order]] for name in names}
     is_whole = bool(np.isin(np.diff(start), [0, int(n)]).all())
