@@ -15,7 +15,7 @@ from ulterior.estimate.samples import UnansweredError
 from ulterior.model.changes import Changes, check_matches, parse_changes
 from ulterior.model.expressions import Column, Expression, Rows, take, text_column
 from ulterior.model.labels import LabelColumn
-from ulterior.routes.features import attribute_name
+from ulterior.routes.attributes import attribute_name
 from ulterior.routes.model import RouteModel
 from ulterior.routes.network import Network
 from ulterior.routes.results import Demand, Flows

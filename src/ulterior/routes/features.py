@@ -31,15 +31,12 @@ from ulterior.routes.attributes import (
     attribute_name,
     attributes_called,
     choices_in,
-    link_numbers,
     needs_turns,
     network_rows,
 )
 from ulterior.routes.network import Network
 from ulterior.routes.stretches import Stretches
 from ulterior.routes.travellers import Travellers, spelling
-
-__all__ = ["LINK_SIZE", "attribute_name", "link_numbers", "network_rows"]
 
 Offsets: TypeAlias = Literal["link", "turn", "path"]
 _Products: TypeAlias = list[tuple[None, list[Factor]]]

@@ -11,7 +11,8 @@ from ulterior.core.text import counted, listing, number
 from ulterior.core.types import ArrayColumns
 from ulterior.estimate.linear_fit import LinearFit
 from ulterior.estimate.outcomes import Member
-from ulterior.routes.features import RouteFeatures, attribute_name
+from ulterior.routes.attributes import attribute_name
+from ulterior.routes.features import RouteFeatures
 from ulterior.routes.fitting import RouteFit
 from ulterior.routes.given import as_fit, given_model
 from ulterior.routes.model import RouteModel

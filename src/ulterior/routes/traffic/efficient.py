@@ -11,9 +11,10 @@ from ulterior.core.errors import InputError
 from ulterior.core.resources import require_memory
 from ulterior.core.text import counted
 from ulterior.core.types import Bools, Floats, Ints
+from ulterior.routes.attributes import LINK_SIZE
 from ulterior.routes.engine.journeys import NONE, Journeys
 from ulterior.routes.engine.walks import Walks
-from ulterior.routes.features import LINK_SIZE, RouteFeatures
+from ulterior.routes.features import RouteFeatures
 from ulterior.routes.traffic.dial import EfficientSums
 from ulterior.routes.travel import Loading, Part, Travel
 from ulterior.routes.trips import Trips

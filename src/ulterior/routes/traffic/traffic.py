@@ -15,15 +15,10 @@ from ulterior.core.text import number
 from ulterior.core.types import ArrayColumns, Bools, Floats, Ints, Sparse
 from ulterior.estimate.outcomes import Member
 from ulterior.model.expressions import Expression, parse, quoted
+from ulterior.routes.attributes import attribute_name, link_numbers, network_rows
 from ulterior.routes.engine.graph import DivergenceError
 from ulterior.routes.engine.journeys import NONE, divergence
-from ulterior.routes.features import (
-    FeatureMatrices,
-    RouteFeatures,
-    attribute_name,
-    link_numbers,
-    network_rows,
-)
+from ulterior.routes.features import FeatureMatrices, RouteFeatures
 from ulterior.routes.model import RouteModel
 from ulterior.routes.network import TURN_KEYS, Network, by_attribute
 from ulterior.routes.results import Demand
