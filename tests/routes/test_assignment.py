@@ -288,6 +288,27 @@ def test_travellers_who_differ_share_one_equilibrium():
     np.testing.assert_allclose(found, model.flows(richer).links["flow"])
 
 
+def test_a_demand_with_the_groups_column_gives_each_row_its_own_weights():
+    """Of 100 at work, 10 take the slow road; of 300 at leisure, 120 do."""
+    roads = ul.routes.Network.of([0, 0], [1, 1], {"slow": [0, 1]})
+    seen = {"trip_id": range(4), "link_id": [0, 1, 0, 1], "n": [90, 10, 180, 120]}
+    trips = ul.io.read_trips(
+        seen | {"why": [1, 1, 2, 2]}, roads, frequency_weights="n", groups="why"
+    )
+    fit = ul.analyse.by_group(
+        ul.routes.fit(trips, "slow", origin="node", destination="node"), "why"
+    )
+    rows = {"origin_node": [0, 0], "destination_node": [1, 1], "demand": [50, 10]}
+    for more, slow in ({}, 60 * 130 / 400), ({"Why": [1.0, 2.0]}, 9), ({"why": [2, 2]}, 24):
+        demand = ul.io.read_demand(rows | more, roads)
+        assert assign(fit, demand).links["flow"][1] == pytest.approx(slow)
+        moved = ul.analyse.what_if(fit, demand=demand, close=[1]).places
+        assert moved["flow_before"][1] == pytest.approx(slow)
+    for why, fault in ([1, 3], "no weights for why 3"), ([1, None], "why is blank in row 2"):
+        with pytest.raises(ul.InputError, match=fault):
+            assign(fit, ul.io.read_demand(rows | {"why": why}, roads))
+
+
 @pytest.mark.parametrize("more", [{}, {"link_size": -0.3}, {"exits [nest]": -0.1}], ids=str)
 def test_a_model_over_all_routes_is_loaded_by_its_own_sums_at_its_own_delays(more):
     network = random_network(2).with_attributes({"capacity": np.full(14, 6.0)})

@@ -5,7 +5,7 @@ delta method: the sum is taken again a short step along each axis of the fit's c
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -137,11 +137,11 @@ class Forecast:
         rest = given[len(fit.base.weights) :]
         return np.append(fit.weights, rest if fit.nuisance is None else fit.nuisance)
 
-    def members(self, at: Floats) -> Iterator[Member]:
-        """Yield the kinds of decider, with shares in the form that the worlds take."""
-        for member in self.fit.members(at, self.worlds.over == "observed"):
-            is_taken = self.worlds.by_observation or not np.ndim(member.share)
-            yield member if is_taken else member._replace(share=self._mean(member.share))
+    def members(self, at: Floats) -> Iterable[Member]:
+        """Return the kinds of decider, with shares in the form that the worlds take."""
+        if self.worlds.newcomers is not None:
+            return self.fit.members_among(self.worlds.newcomers, at)
+        return self.fit.members(at, self.worlds.over == "observed")
 
     def outcome(self, world: World, at: Floats, changed: Reweighting = UNCHANGED) -> Outcome:
         """Return the population's outcome. Any "welfare" follows the value."""

@@ -185,7 +185,7 @@ class Congestion:
     def chosen(self) -> dict[str, Any]:
         """Return those that were given, as arguments."""
         given = {name: value for name, value in vars(self).items() if value is not None}
-        if self.congested is None and (self.capacity or self.max_loadings):
+        if self.congested is None and given:
             raise InputError("Name the attribute that rises with the flow: --congested time.")
         return given
 

@@ -15,7 +15,7 @@ from ulterior.core.exports import Exportable
 from ulterior.core.text import counted, number
 from ulterior.core.types import Floats
 from ulterior.estimate.estimation import FitSpecification
-from ulterior.estimate.outcomes import Counterfactual, Member
+from ulterior.estimate.outcomes import Counterfactual, Member, Newcomers
 from ulterior.estimate.samples import Predictions, Sample, UnansweredError
 from ulterior.model.labels import Labels
 
@@ -182,6 +182,10 @@ class Fit(Exportable):
         If `observed`, shares are given what each was seen to do, and not only who they are.
         """
         return [Member(parameters, 1.0)]
+
+    def members_among(self, newcomers: Newcomers, parameters: Floats) -> Iterable[Member]:
+        """Like `members`, with their shares of other deciders than the fitted ones."""
+        return self.members(parameters)
 
     # Reporting.
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from ulterior.core.types import Floats
+from ulterior.model.labels import LabelColumn
 
 Over: TypeAlias = Literal["long-run", "episode", "step", "observed", "demand", "discounted"]
 """What shares and totals are taken over."""
@@ -25,6 +26,20 @@ class Member(NamedTuple):
 
     parameters: Floats
     share: float | Floats
+
+
+class Newcomers(NamedTuple):
+    """Deciders other than the fitted ones, such as the rows of a demand.
+
+    Attributes:
+        column: Gives each one's label in a column, or None if they lack it.
+    """
+
+    weights: Floats
+    column: Callable[[str], LabelColumn | None]
+
+
+ANYONE = Newcomers(np.ones(1), lambda _: None)
 
 
 class Outcome(NamedTuple):
@@ -77,8 +92,8 @@ class Counterfactual(NamedTuple):
         parameters: The fitted weights, followed by whatever was fitted with them.
         places: The header and the labels of the states or links, if outcomes have any.
         steps: Likewise for the steps of their curves.
-        by_observation: Whether the worlds take a share for each observation. If not, they are
-            given its mean.
+        newcomers: Those who live in the worlds; or None for the fitted observations. Where more
+            is known of them than of `ANYONE`, a member may have a share of each.
         nudged: If more than the weights are `uncertain`, yields the parameters after a step of a
             given length along each axis of their covariance: first along the weights' own.
     """
@@ -89,6 +104,6 @@ class Counterfactual(NamedTuple):
     parameters: Floats
     places: Mapping[str, Any] = {}
     steps: Mapping[str, Any] = {}
-    by_observation: bool = False
+    newcomers: Newcomers | None = ANYONE
     nudged: Callable[[float], Iterable[Floats]] | None = None
     uncertain: str = "the weights"

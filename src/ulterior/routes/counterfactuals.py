@@ -74,7 +74,8 @@ def counterfactual(
     shared = fitted, served, unit, len(links), congestion, is_exact
     worlds = _World(fitted, before, demand, *shared), _World(changed, after, later, *shared)
     places = {"link_id": links.values}
-    return Counterfactual(*worlds, over, fitted.weights, places, by_observation=is_observed)
+    newcomers = None if is_observed else demand.newcomers
+    return Counterfactual(*worlds, over, fitted.weights, places, newcomers=newcomers)
 
 
 def _with_columns(

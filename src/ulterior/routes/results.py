@@ -11,7 +11,10 @@ from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, Exportable, largest_rows
 from ulterior.core.text import counted, number
 from ulterior.core.types import ArrayColumns, Floats, Ints
-from ulterior.routes.network import PAIR_KEYS, Place
+from ulterior.estimate.outcomes import Newcomers
+from ulterior.model.labels import LabelColumn
+from ulterior.routes.network import PAIR_KEYS, Place, as_attribute, is_blank
+from ulterior.routes.travellers import spelling
 from ulterior.routes.trips import Trips
 
 _LINKS_SHOWN = 10
@@ -42,6 +45,18 @@ class Demand(Exportable):
 
     def finding(self) -> str:
         return _total(self.demands)
+
+    @property
+    def newcomers(self) -> Newcomers:
+        """Its rows, for a fit with groups to sort out."""
+        return Newcomers(np.asarray(self.demands), self._labels)
+
+    def _labels(self, name: str) -> LabelColumn | None:
+        if (own := spelling(name, self.columns)) is None:
+            return None
+        if (blank := is_blank(as_attribute(self.columns[own]))).any():
+            raise InputError(f"{own} is blank in row {blank.argmax() + 1:,} of the demand.")
+        return LabelColumn.of(self.columns[own])
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -68,6 +68,11 @@ class GroupFit(StackedFit):
                 own, float(np.average(share, weights=sample.weights)) if is_mean else share
             )
 
+    def kinds_among(self, newcomers: Any, parameters: Floats) -> Iterator[Member]:
+        if newcomers.column(self.column) is None:
+            return super().kinds_among(newcomers, parameters)
+        return self.kinds(parameters, newcomers)
+
     @cached_property
     def _changes_on_the_way(self) -> bool:
         """Whether an episode's weights change within it, while its choices lead it on."""

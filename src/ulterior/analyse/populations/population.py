@@ -15,7 +15,7 @@ from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.estimation import FitSpecification
 from ulterior.estimate.fit import Uses
 from ulterior.estimate.linear_fit import LinearFit, Unseen, largest_sizes
-from ulterior.estimate.outcomes import Member
+from ulterior.estimate.outcomes import Member, Newcomers
 from ulterior.estimate.samples import Sample
 
 _MOST_MEMBERS_TO_REFIT, _MOST_MEMBERS_TO_SOLVE = 8, 512
@@ -61,6 +61,18 @@ class PopulationFit(LinearFit):
                 yield from (Member(theirs, share * part) for theirs, part in inner)
             else:
                 yield Member(own, share)
+
+    def members_among(self, newcomers: Newcomers, parameters: Floats) -> Iterator[Member]:
+        for own, share in self.kinds_among(newcomers, parameters):
+            for theirs, part in self.pooled.members_among(newcomers, own):
+                yield Member(theirs, share * part)
+
+    def kinds_among(self, newcomers: Newcomers, parameters: Floats) -> Iterator[Member]:
+        """Where nothing tells their kind, newcomers are mixed as the fitted deciders were."""
+        for own, share in self.kinds(parameters, None):
+            if np.ndim(share):
+                share = float(np.average(share, weights=self.base.sample_of().weights))
+            yield Member(own, share)
 
     def member_fits(self, sample: Sample | None) -> Iterator[tuple[LinearFit, Floats | float]]:
         """Yield the `base` at each member's weights, and the member's share."""

@@ -91,7 +91,7 @@ def counterfactual(
     )
     places = {**fit.variables, "state": old.states.values}
     clock = _clock(fit, span) if span and over == "step" else {}
-    return Counterfactual(before, after, over, weights, places, clock, by_observation=True)
+    return Counterfactual(before, after, over, weights, places, clock, newcomers=None)
 
 
 def _checked_over(

@@ -127,8 +127,8 @@ def assign(
         raise InputError("Give a network and weights=; or a model or a fit, which has its own.")
     if isinstance(model, Network):
         model = given_model(model, weights or {}, routes, _checked(demand))
-    base, members = _population(as_fit(model), demand is None)
-    demand = base.demand if demand is None else _checked(demand)
+    base, members = _population(as_fit(model), None if demand is None else _checked(demand))
+    demand = base.demand if demand is None else demand
     congestion = None if congested is None else Congestion(congested, capacity, gap, max_loadings)
     loaded = changed_model(base.model, congestion, **changes).over(routes)
     base.require_fixed_flows(loaded, demand)
@@ -160,17 +160,14 @@ def _checked(demand: Any) -> Demand:
     return demand
 
 
-def _population(fit: Any, is_observed: bool) -> tuple[RouteFit, list[Member]]:
+def _population(fit: Any, demand: Demand | None) -> tuple[RouteFit, list[Member]]:
     """Return the fit that holds the model, and each kind of traveller with its share."""
     if not isinstance(base := getattr(fit, "base", None), RouteFit):
         raise InputError(f"This needs a model or a fit of routes, not a {type(fit).__name__}.")
     fit.require_sound()
-    members = list(fit.members(fit.parameters))
-    for at, (parameters, share) in enumerate(members):
-        if np.ndim(share) and not is_observed:
-            share = float(np.average(share, weights=base.trips.weights))
-        members[at] = Member(parameters[: len(base.names)], share)
-    return base, members
+    at = fit.parameters
+    members = fit.members(at) if demand is None else fit.members_among(demand.newcomers, at)
+    return base, [Member(own[: len(base.names)], share) for own, share in members]
 
 
 def _skimmed(
