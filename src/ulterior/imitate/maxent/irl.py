@@ -6,6 +6,7 @@ The model is Ziebart's (2008, 2010), which economists know as dynamic discrete c
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple, Self
@@ -17,6 +18,7 @@ from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.text import number
+from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats
 from ulterior.estimate.conditioning import AS_GIVEN, Conditioning, Design
 from ulterior.estimate.estimates import Estimate
@@ -68,6 +70,7 @@ from ulterior.plan.soft_values import leave_gpu, soft_policy, soft_value_iterati
 GRADIENT_ITERATIONS = 1000
 
 _TAMING_PENALTY = 1e-3
+_WEIGHTS_WORTH_BLAS_THREADS = 256
 _BEYOND_REACH = (
     "No policy matches these feature counts: by chance they lie beyond what any can earn on "
     "average, as happens with a deterministic expert under random dynamics. "
@@ -151,19 +154,25 @@ def maxent_irl(
         max_iterations=max_iterations,
     )
     check_countable(decisions, specification.estimator)
-    conditioning = AS_GIVEN  # The gradient solver's steps are in the features as they were given.
-    if solver == "newton":
-        usable = specification.is_free(features.names)
-        conditioning = Conditioning.of(design_of(features, decisions.mdp), usable)
-    problem = _Problem(features, observed, decisions, specification, conditioning, device)
-    start = problem.feasible_start(by_label("initial", initial, by_name, fill=0.0))
-    if solver == "gradient":
-        return problem.result(*ascend(problem.objective, start, specification, step_size))
+    initial = by_label("initial", initial, by_name, fill=0.0)
+    # The sweeps need the cores more than the products of a few weights do.
+    with one_blas_thread() if len(features) < _WEIGHTS_WORTH_BLAS_THREADS else nullcontext():
+        conditioning = AS_GIVEN  # The gradient solver steps in the features as they were given.
+        if solver == "newton":
+            usable = specification.is_free(features.names)
+            conditioning = Conditioning.of(design_of(features, decisions.mdp), usable)
+        problem = _Problem(features, observed, decisions, specification, conditioning, device)
+        return _solved(problem, problem.feasible_start(initial), checkpoint)
+
+
+def _solved(problem: "_Problem", start: Floats, checkpoint: FilePath | None) -> "MaxEntFit":
+    if (chosen := problem.specification).solver == "gradient":
+        return problem.result(*ascend(problem.objective, start, chosen, chosen.step_size))
     try:
         fit = problem.fit(start, checkpoint)
     except NoMaximumError:
         return problem.without_match(start)
-    if fit.estimator == "matching" and _may_be_deterministic(decisions, fit):
+    if fit.estimator == "matching" and _may_be_deterministic(problem.decisions, fit):
         # Luck in the moves can pass for noise in the choices, which hides such an expert.
         exact = problem.by_likelihood(start, "Matching cannot see that the expert never errs. ")
         return exact if exact.reproduces_expert else fit
