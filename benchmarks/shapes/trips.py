@@ -69,7 +69,7 @@ def city(timed: Clock, size: float) -> None:
 def richer(timed: Clock, size: float) -> None:
     """The same city, with travellers who differ, link size, or nests; 100 trips."""
     network = routes.generate_city(round(39 * size**0.5), kept=0.85, seed=0)
-    rng, count = np.random.default_rng(0), round(100 * size)
+    rng, count = np.random.default_rng(0), 100  # The work is links × trips.
     ends = rng.choice(network.links.values, (2, count))
     people = {"income": rng.uniform(0.5, 1.5, count), "hour": rng.integers(24, size=count)}
     terms = {"length_km*(hour > 15)": -3.0, "length_km*income": -3.0, "link_size": -0.3}
