@@ -1,7 +1,25 @@
-import numpy  # noqa: F401  It loads BLAS.
+import numba
+import numpy as np
+import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from ulterior.core.threads import one_blas_thread
+from ulterior.core.native.barrier import new_barrier, tasks
+from ulterior.core.threads import one_blas_thread, together
+
+
+@numba.njit(nogil=True)
+def add_up(barrier, rows):
+    """Each cell gains 1 more than the least of the row before, so row k ends as all k."""
+    for step, part in tasks(barrier, len(rows) - 1, rows.shape[1]):
+        rows[step + 1, part] += rows[step].min() + 1
+
+
+@pytest.mark.parametrize(("planned", "started"), [(1, 1), (2, 2), (5, 5), (8, 3), (4, 1)])
+def test_each_task_is_done_once_and_after_the_step_before(planned, started, monkeypatch):
+    monkeypatch.setenv("ULTERIOR_THREADS", "8")
+    rows, barrier = np.zeros((20_000, 8), np.int64), new_barrier(8, planned)
+    together(lambda: add_up(barrier, rows), started)
+    assert (rows.T == np.arange(len(rows))).all()
 
 
 def blas_threads():

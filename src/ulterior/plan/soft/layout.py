@@ -16,7 +16,7 @@ from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.native.barrier import new_barrier
 from ulterior.core.native.jit import kernel
 from ulterior.core.native.simd import WIDTH, aligned_zeros, padded
-from ulterior.core.threads import together
+from ulterior.core.threads import thread_count, together
 from ulterior.core.types import Floats, Ints, Sparse
 from ulterior.model.mdp import MDP
 from ulterior.plan.soft.kernels import TILE, Groups, Sliced
@@ -114,14 +114,13 @@ class Layout:
         cost: float = 1.0,
     ) -> None:
         """Run a kernel over `steps` on all threads. A step does `cost` times the usual work."""
-        run = max(int(_WORK_OF_A_CALL / (self.work * cost)), 1)
+        run, n_parts = max(int(_WORK_OF_A_CALL / (self.work * cost)), 1), len(self.groups.parts) - 1
         for first in steps[::run][:: -1 if reverse else 1]:
             stop = min(first + run, steps.stop)
             worth_threads = (stop - first) * self.work * cost > _WORK_WORTH_A_THREAD
-            together(
-                partial(sweep_kernel, new_barrier(), first, stop, *arguments),
-                len(self.groups.parts) - 1 if worth_threads else 1,
-            )
+            n_threads = min(n_parts, thread_count()) if worth_threads else 1
+            barrier = new_barrier(n_parts, n_threads)
+            together(partial(sweep_kernel, barrier, first, stop, *arguments), n_threads)
 
 
 def _sharing(layers: Iterable[Sliced]) -> list[Sliced]:
