@@ -19,7 +19,7 @@ def test_each_task_is_done_once_and_after_the_step_before(planned, started, monk
     monkeypatch.setenv("ULTERIOR_THREADS", "8")
     rows, barrier = np.zeros((20_000, 8), np.int64), new_barrier(8, planned)
     together(lambda: add_up(barrier, rows), started)
-    assert (rows.T == np.arange(len(rows))).all()
+    assert (np.arange(len(rows)) == rows.T).all()
 
 
 def blas_threads():
