@@ -19,7 +19,20 @@ def printable(text: str) -> str:
 
 def number(value: float, digits: int = 6) -> str:
     """Return `value` to `digits` significant figures, or a dash where there is none."""
-    return "-" if math.isnan(value) else f"{value + 0.0:.{digits}g}"
+    written = "-" if math.isnan(value) else f"{value + 0.0:.{digits}g}"
+    return f"{float(written):.0f}" if "e+" in written and abs(value) < 1e10 else written
+
+
+def span(low: float, high: float) -> str:
+    """Return "1.2 to 1.9", with enough figures to show how far apart the ends are."""
+    sharpness = max(abs(low), abs(high)) / (high - low) if 0 < high - low < math.inf else 1
+    digits = min(max(2 + round(math.log10(sharpness)), 3), 8)
+    return f"{number(low, digits)} to {number(high, digits)}"
+
+
+def p_value(p: float) -> str:
+    """Return "p = 0.03", or "p < 0.001"."""
+    return "p < 0.001" if p < 0.001 else f"p = {number(p, 2)}"
 
 
 def aligned(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
