@@ -261,22 +261,17 @@ class Forecast:
 
     def _mean_weights(self, at: Floats) -> Floats:
         count, members = len(self._linear.base.weights), self.fit.members(at)
-        return np.asarray(sum(self._mean(share) * own[:count] for own, share in members))
+        return np.asarray(sum(self.fit.mean_share(share) * own[:count] for own, share in members))
 
     def _log_divisor(self, at: Floats) -> float:
         """Of the members' harmonic mean, in which a weight near 0 counts as it does in welfare."""
         if self.per is None:
             return 0.0
-        pairs = [(own[self._per], self._mean(share)) for own, share in self.fit.members(at)]
+        pairs = [
+            (own[self._per], self.fit.mean_share(share)) for own, share in self.fit.members(at)
+        ]
         weights, shares = np.array(pairs).T
         return -float(np.log(shares @ (1 / np.abs(weights))))
-
-    def _mean(self, share: float | Floats) -> float:
-        return float(np.average(share, weights=self._counts) if np.ndim(share) else share)
-
-    @cached_property
-    def _counts(self) -> Floats:
-        return self._linear.base.sample_of().weights
 
     @cached_property
     def _per(self) -> int:
@@ -293,7 +288,7 @@ class Forecast:
 
 def worlds_of(fit: Fit, changes: Mapping[str, Any]) -> Counterfactual:
     """Return the worlds for those changes that were given, or raise if the fit takes no such."""
-    base = fit.base if isinstance(fit, LinearFit) else fit
+    base = fit.base
     changes = {**changes, "over": changes.get("over") or fit.usual_over}
     given = {
         k: v for k, v in changes.items() if v is not None and not (k == "close" and not np.size(v))

@@ -160,8 +160,7 @@ def feature_counts(fit: Fit, data: Any = None) -> Analysis:
     """
     fit = Fit.checked(fit).covering(data)
     observed, expected = fit.feature_counts(fit.sample_of(data))
-    base: Any = getattr(fit, "base", fit)
-    names = base.names[: len(base.names) - len(base.unrewarded)]
+    names = fit.base.names[: len(fit.base.names) - len(fit.base.unrewarded)]
     observed, expected = observed[: len(names)], expected[: len(names)]
     sizes = np.maximum(np.abs(observed), np.abs(expected))
     gaps = np.abs(observed - expected) / np.where(sizes > 0, sizes, 1)

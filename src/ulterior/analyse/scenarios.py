@@ -262,7 +262,7 @@ def meaning_of(forecast: Forecast, steps: int | None) -> dict[str, str]:
 
 def wording_of(forecast: Forecast, like: Outcome, steps: int | None) -> dict[str, str]:
     """Return fuller names for quantities: "count of replace = 1 in 12 steps"."""
-    fit, found = getattr(forecast.fit, "base", forecast.fit), {}
+    fit, found = forecast.fit.base, {}
     period = f" in {counted(steps, 'step')}" if steps and not like.curves else ""
     for name in [*like.totals, *like.curves]:
         kind, _, action = name.partition(" of ")

@@ -84,7 +84,7 @@ def what_if(
     given |= {"routes": routes} | congestion.chosen()
     if name is not None:
         return _drawn(ul.analyse.sweep(fitted, name, values, **given), plot)
-    if plot and isinstance(base := getattr(fitted, "base", None), ul.routes.RouteFit):
+    if plot and isinstance(base := fitted.base, ul.routes.RouteFit):
         ul.routes.link_lines(base.network, "A map")
     elif plot and over != "step":
         raise InputError("--plot draws curves or a map. Give --sweep, or --over step.")
@@ -135,9 +135,10 @@ def elasticities(
 
 
 def _load(path: Path) -> Any:
+    from ulterior.estimate.fit import Fit
     from ulterior.routes.given import as_fit
 
-    return as_fit(ul.load(path))
+    return Fit.checked(as_fit(ul.load(path)))
 
 
 def _check_picture(picture: Path | None, *inputs: Path | None) -> None:
@@ -182,7 +183,7 @@ def _read(
     scenario: options.Scenario,
 ) -> dict[str, Any]:
     """Return the changes that these tables hold, read as the fit's own were."""
-    base, of_steps = getattr(fit, "base", fit), features or transitions
+    base, of_steps = fit.base, features or transitions
     if of_steps and not hasattr(base, "mdp"):
         raise InputError("Only a fit of steps takes --features and --transitions.")
     if (any(scenario.files) or demand) and not hasattr(base, "model"):

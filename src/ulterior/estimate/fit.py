@@ -5,6 +5,7 @@ A kind of fit answers the questions that it can. The others are refused here, wi
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
@@ -71,6 +72,11 @@ class Fit(Exportable):
 
     def refusal(self, question: str) -> UnansweredError:
         return UnansweredError(f"A {type(self).__name__} cannot {question}: {self.why_not}.")
+
+    @property
+    def base(self) -> Self:
+        """The fit that holds the model and the data: of groups or classes, the pooled one."""
+        return self
 
     # Scoring data.
 
@@ -182,6 +188,14 @@ class Fit(Exportable):
         If `observed`, shares are given what each was seen to do, and not only who they are.
         """
         return [Member(parameters, 1.0)]
+
+    def mean_share(self, share: float | Floats) -> float:
+        """Return a member's share of the whole population, given any for each observation."""
+        return float(np.average(share, weights=self._counts) if np.ndim(share) else share)
+
+    @cached_property
+    def _counts(self) -> Floats:
+        return self.base.sample_of().weights
 
     def members_among(self, newcomers: Newcomers, parameters: Floats) -> Iterable[Member]:
         """Like `members`, with their shares of other deciders than the fitted ones."""

@@ -51,11 +51,6 @@ class LinearFit(Estimate, Fit):
         return self.cluster
 
     @property
-    def base(self) -> "LinearFit":
-        """The fit that holds the model and the data: of groups or classes, the pooled one."""
-        return self
-
-    @property
     def discount(self) -> float | None:
         """The model's discount, if it has one."""
         return None

@@ -99,6 +99,11 @@ class Sample(ABC):
         return True
 
     @property
+    def follows(self) -> Bools:
+        """For each observation but the first, whether the choice before led to its situation."""
+        return np.zeros(len(self.weights) - 1, np.bool_)
+
+    @property
     def choices(self) -> "Choices":
         """The observations as choices from menus."""
         raise UnansweredError(f"This needs choices from menus, which {self.observation}s are not.")

@@ -5,6 +5,7 @@ from functools import singledispatch
 from typing import Any
 
 from ulterior.core.errors import InputError
+from ulterior.estimate.fit import Fit
 from ulterior.imitate.maxent.irl import MaxEntFit
 from ulterior.imitate.maxent.steps import StepFit, StepsInNewStates
 from ulterior.io.routes.traces import TRACE_OPTIONS, read_traces
@@ -16,6 +17,7 @@ from ulterior.io.tables.sources import TableSource
 from ulterior.model.checking.binding import listed_in
 from ulterior.model.mdp import MDP
 from ulterior.routes.fitting import RouteFit
+from ulterior.routes.given import as_fit
 
 _OWN_OPTIONS = "If these are new choice sets, give their options: --features (features= in Python)."
 _NO_FEATURES = (
@@ -32,13 +34,13 @@ def read_like(
     `columns` adds to its names for columns, and `changes` replace its other options. One-shot
     choices in new choice sets come with a table of `features=`, and perhaps `fill_zero=`.
     """
-    if needed := getattr(fit, "needed_columns", ()):
+    if needed := (fit := Fit.checked(as_fit(fit))).needed_columns:
         asked = changes.get("groups") or ()
         changes["groups"] = [
             *dict.fromkeys([*([asked] if isinstance(asked, str) else asked), *needed])
         ]
     with shared_columns(columns):  # The fit's own entries may have been for its other tables.
-        return read_for(getattr(fit, "base", fit), source, dict(columns or {}), changes)
+        return read_for(fit.base, source, dict(columns or {}), changes)
 
 
 @singledispatch

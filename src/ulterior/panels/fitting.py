@@ -1,21 +1,20 @@
 """From one raw panel and a model file to the reward behind it, and on to new rows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import replace
+from functools import cache
+from typing import Any
 
 import numpy as np
 
-from ulterior.analyse.populations.mixture import MixtureFit
-from ulterior.analyse.populations.population import PopulationFit
 from ulterior.analyse.results import Analysis
 from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.text import listing
-from ulterior.core.types import Floats, Ints
+from ulterior.core.types import Ints
 from ulterior.estimate.linear_fit import LinearFit
-from ulterior.estimate.outcomes import Member
+from ulterior.estimate.outcomes import Member, Newcomers
 from ulterior.imitate.maxent.constant import needs_constant
 from ulterior.imitate.maxent.irl import MaxEntFit, maxent_irl
 from ulterior.io.steps.logs import StepFormat
@@ -97,7 +96,7 @@ def predict(
     Args:
         columns: Names for columns, where they differ from those of the model.
     """
-    base: Any = getattr(fit, "base", fit)
+    base: Any = LinearFit.checked(fit).base
     if not isinstance(record := getattr(base, "step_format", None), Panel):
         raise InputError("Only a fit from a model file can read new rows. Fit one with --model.")
     unweighted = {"frequency_weights": None, "sampling_weights": None}
@@ -122,42 +121,24 @@ def predict(
     )
 
 
-@dataclass(frozen=True)
-class _NewRows:
-    """Rows with no choices: as much of a `Sample` as a population needs to share them out."""
+def _members(fit: LinearFit, rows: TableSource, form: StepFormat, records: Ints) -> list[Member]:
+    """Return the kinds of decider, each with its share of all, or of each of these rows."""
 
-    columns: Mapping[str, LabelColumn]
-    weights: Floats
-    is_exogenous = True
+    @cache
+    def column(name: str) -> LabelColumn:
+        read = Table(rows, "panel", [], form.columns).read([name], [], blank_ok=[name])
+        codes, labels = read.labels[name]
+        codes = codes[np.searchsorted(read.records(np.arange(read.n_rows)), records)]
+        if (codes < 0).any():
+            raise InputError(f"{name} is blank in some of these rows, and the weights go by it.")
+        return LabelColumn(codes, labels)
 
-    @property
-    def plain(self) -> Self:
-        return self
-
-    def column(self, name: str) -> LabelColumn:
-        if name not in self.columns:
+    def kept(name: str) -> LabelColumn:
+        if name not in fit.needed_columns:
             raise InputError(
                 f"This fit's weights go by the {name} of each episode, which these rows are not "
                 "read for. To score rows that show their choices, use check."
             )
-        return self.columns[name]
+        return column(name)
 
-
-def _members(fit: LinearFit, rows: TableSource, form: StepFormat, records: Ints) -> list[Member]:
-    """Return the kinds of decider, each with its share of all, or of each of these rows."""
-    if not isinstance(fit, PopulationFit):
-        return list(fit.members(fit.weights))
-    known = fit.pooled if isinstance(fit, MixtureFit) else fit  # It matters not who each person is.
-    columns = {}
-    if names := list(known.needed_columns):
-        read = Table(rows, "panel", [], form.columns).read(names, [], blank_ok=names)
-        at = np.searchsorted(read.records(np.arange(read.n_rows)), records)
-        columns = {
-            name: LabelColumn(codes[at], labels) for name, (codes, labels) in read.labels.items()
-        }
-        if blank := [name for name in names if (columns[name].codes < 0).any()]:
-            raise InputError(
-                f"{blank[0]} is blank in some of these rows, and the weights go by it."
-            )
-    new: Any = _NewRows(columns, np.ones(len(records)))
-    return list(fit.members_in(new, fit.weights))
+    return list(fit.members_among(Newcomers(np.ones(len(records)), kept), fit.weights))

@@ -22,10 +22,11 @@ from ulterior.core.resources import require_memory
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit
+from ulterior.estimate.outcomes import Newcomers
 from ulterior.estimate.samples import Sample, UnansweredError
 from ulterior.imitate.maxent.irl import MaxEntFit
 from ulterior.model.features import Features
-from ulterior.model.labels import Labels
+from ulterior.model.labels import LabelColumn, Labels
 
 _MOST_TIMES = 64  # Each takes a solve.
 _POINTS_OF_A_CURVE = 101
@@ -94,8 +95,9 @@ class DriftFit(_Drifting, GroupFit):
 
     times: Floats
 
-    def sorted_out(self, sample: Sample) -> tuple[Floats, Ints]:
-        return _sorted_out(self.labels, self.times, _times_in(sample, self.column))
+    def sorted_out(self, sample: Sample | Newcomers) -> tuple[Floats, Ints]:
+        seen = _times_in(self._column_in(sample), self.column)
+        return _sorted_out(self.labels, self.times, seen)
 
     def refitted(self, pooled: LinearFit, with_errors: bool) -> Self:
         return self.checked(_unforeseen(pooled, self.vary, self.column, self.labels, with_errors))
@@ -152,7 +154,10 @@ def drift(
     """
     fit = LinearFit.checked(fit)
     varies, sample = varying(fit, vary), fit.sample_of()
-    times, shares = _times_in(sample, along), np.linspace(0, 1, check_count("knots", knots, 2))
+    times, shares = (
+        _times_in(sample.column(along), along),
+        np.linspace(0, 1, check_count("knots", knots, 2)),
+    )
     at = np.unique(np.quantile(times, shares, weights=sample.weights, method="inverted_cdf"))
     if len(at) < 2:
         raise InputError(f"Every {sample.observation} has the same {along}, so nothing can drift.")
@@ -177,7 +182,7 @@ def _unforeseen(
 ) -> DriftFit:
     stack = _stack(fit, varying(fit, vary), column, knots)
     inner = stack.conditioned(fit, fit.sample_of())
-    seen = _times_in(inner, column)
+    seen = _times_in(inner.column(column), column)
     times, codes = np.unique(seen, return_inverse=True)
     if len(times) > _MOST_TIMES:  # Equally many between each two knots, each at its mean time.
         ranks = np.interp(seen, knots.values, np.linspace(0, _MOST_TIMES - 1, len(knots)))
@@ -197,8 +202,8 @@ def _stack(fit: LinearFit, varies: Any, column: str, knots: Labels) -> Stack:
     return Stack.of(fit.names, [f"{column} {knot:.10g}" for knot in knots], varies)
 
 
-def _times_in(sample: Sample, column: str) -> Floats:
-    codes, labels = sample.column(column)
+def _times_in(seen: LabelColumn, column: str) -> Floats:
+    codes, labels = seen
     if labels.values.dtype.kind not in "iuf":
         raise InputError(f"A drift is along numbers, and {column} holds {labels[0]!r}.")
     return np.asarray(labels.values[codes], np.float64)

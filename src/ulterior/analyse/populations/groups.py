@@ -14,7 +14,7 @@ from ulterior.analyse.populations.population import (
     tamed_weights,
     varying,
 )
-from ulterior.analyse.populations.stack import Stack, StackedFit, StackedSample, mapped
+from ulterior.analyse.populations.stack import Stack, StackedFit, StackedSample
 from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.text import listing, number
@@ -24,9 +24,9 @@ from ulterior.estimate.estimation import estimate
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit
 from ulterior.estimate.objective import Scores
-from ulterior.estimate.outcomes import Member
+from ulterior.estimate.outcomes import Member, Newcomers
 from ulterior.estimate.samples import Predictions, Sample, UnansweredError
-from ulterior.model.labels import Labels
+from ulterior.model.labels import LabelColumn, Labels
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -39,14 +39,19 @@ class GroupFit(StackedFit):
     def sorted_by(self) -> str:
         return self.column
 
-    def sorted_out(self, sample: Sample) -> tuple[Floats, Ints]:
+    def sorted_out(self, sample: Sample | Newcomers) -> tuple[Floats, Ints]:
         """Return the `blends` and `levels` of a `StackedSample`."""
-        codes, labels = sample.column(self.column)
+        codes, labels = self._column_in(sample)
         levels = self.labels.find(labels.values)[codes]
         if (unknown := (levels < 0) & (sample.weights > 0)).any():
             label = labels[codes[unknown.argmax()]]
             raise InputError(f"The fit has no weights for {self.column} {label!r}.")
         return np.eye(len(self.labels)), np.maximum(levels, 0)
+
+    def _column_in(self, sample: Sample | Newcomers) -> LabelColumn:
+        column = sample.column(self.column)
+        assert column is not None
+        return column
 
     def sample_of(self, data: Any = None, by: str | None = None) -> StackedSample:
         inner = self.stack.conditioned(self.pooled, self.pooled.sample_of(data, by))
@@ -54,32 +59,36 @@ class GroupFit(StackedFit):
 
     def kinds(self, parameters: Floats, sample: Sample | None) -> Iterator[Member]:
         """Where no episode has one set of weights, each counts by its share of the decisions."""
-        is_mean, sample = (
-            sample is None and self._changes_on_the_way,
-            sample or self.base.sample_of(),
+        if sample is not None:
+            return self._kinds(parameters, *self.sorted_out(sample))
+        blends, levels, changes_on_the_way = self._own
+        kinds = self._kinds(parameters, blends, levels)
+        return (
+            (Member(own, self.mean_share(of)) for own, of in kinds) if changes_on_the_way else kinds
         )
-        blends, levels = self.sorted_out(sample)
-        for level in np.unique(levels):
-            own, share = (
-                mapped(self.stack.blended(blends[level]), parameters),
-                1.0 * (levels == level),
-            )
-            yield Member(
-                own, float(np.average(share, weights=sample.weights)) if is_mean else share
-            )
 
-    def kinds_among(self, newcomers: Any, parameters: Floats) -> Iterator[Member]:
+    def kinds_among(self, newcomers: Newcomers, parameters: Floats) -> Iterator[Member]:
         if newcomers.column(self.column) is None:
             return super().kinds_among(newcomers, parameters)
-        return self.kinds(parameters, newcomers)
+        return self._kinds(parameters, *self.sorted_out(newcomers))
+
+    def _kinds(self, parameters: Floats, blends: Floats, levels: Ints) -> Iterator[Member]:
+        stack, count = self.stack, len(self.names)
+        sets, shared = parameters[stack.index], parameters[count:]
+        for level in np.flatnonzero(np.bincount(levels)):
+            own = np.where(stack.varies, blends[level] @ sets, sets[0])
+            yield Member(np.append(own, shared), 1.0 * (levels == level))
 
     @cached_property
+    def _own(self) -> tuple[Floats, Ints, bool]:
+        """Its own data `sorted_out`, and whether they change on the way."""
+        blends, levels = self.sorted_out(sample := self.base.sample_of())
+        return blends, levels, bool((np.diff(levels)[sample.follows] != 0).any())
+
+    @property
     def _changes_on_the_way(self) -> bool:
         """Whether an episode's weights change within it, while its choices lead it on."""
-        if (sample := self.base.sample_of()).is_exogenous:
-            return False
-        levels, episodes = self.sorted_out(sample)[1], self.base.sample_of(by="episode").units.codes
-        return bool((np.diff(levels)[np.diff(episodes) == 0] != 0).any())
+        return self._own[2]
 
     @property
     def usual_over(self) -> str | None:

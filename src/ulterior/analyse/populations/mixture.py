@@ -8,7 +8,7 @@ identity), and its Hessian is that one's less the information that is lost (Loui
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -255,11 +255,18 @@ class MixtureFit(PopulationFit):
 
     @property
     def unit_column(self) -> str:
-        return self.sample_of().units.name
+        return self._of_people[0]
 
-    @property
-    def sorted_by(self) -> str:
-        return self.person
+    @cached_property
+    def _of_people(self) -> tuple[str, bool]:
+        """What errors go by, and whether any weight counts repeats by one person."""
+        units = self.people_of().units
+        return (units.clusters or units).name, bool(units.within.max() > 1 + 1e-9)
+
+    @cached_property
+    def sorted_by(self) -> str | None:
+        is_usual = self.person != self.cluster and self.base.sample_of().units.name == self.person
+        return None if is_usual else self.person
 
     def variable(self) -> Bools:
         raise UnansweredError(
@@ -269,8 +276,7 @@ class MixtureFit(PopulationFit):
 
     def people_of(self, data: Any = None) -> Sample:
         """Return `data`, or its own, with people as the units."""
-        is_usual = self.pooled.sample_of(data).units.name == self.person
-        return people_of(self.pooled, None if is_usual else self.person, data)
+        return people_of(self.pooled, self.sorted_by, data)
 
     def sample_of(self, data: Any = None, by: str | None = None) -> Sample:
         people = self.people_of(data)
@@ -346,7 +352,7 @@ class MixtureFit(PopulationFit):
 
     def caveats(self) -> list[str]:
         said = super().caveats()
-        if self.has_sample and not self.sampled and self.people_of().units.within.max() > 1 + 1e-9:
+        if self.has_sample and not self.sampled and self._of_people[1]:
             said.append(f"A frequency weight counts repeats by the same {self.person}.")
         return said
 

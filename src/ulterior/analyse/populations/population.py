@@ -1,7 +1,6 @@
 """A fit with several sets of weights, which answers each question through its members."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Literal, Self
@@ -19,6 +18,7 @@ from ulterior.estimate.outcomes import Member, Newcomers
 from ulterior.estimate.samples import Sample
 
 _MOST_MEMBERS_TO_REFIT, _MOST_MEMBERS_TO_SOLVE = 8, 512
+_ALWAYS_READ = "step", "episode", "trip_id"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -40,8 +40,8 @@ class PopulationFit(LinearFit):
         raise NotImplementedError
 
     @property
-    def sorted_by(self) -> str:
-        """What says which observations go together: a column, or the usual unit."""
+    def sorted_by(self) -> str | None:
+        """The column that says which observations go together, or None for the usual units."""
         raise NotImplementedError
 
     def refitted(self, pooled: LinearFit, with_errors: bool) -> Self:
@@ -70,9 +70,7 @@ class PopulationFit(LinearFit):
     def kinds_among(self, newcomers: Newcomers, parameters: Floats) -> Iterator[Member]:
         """Where nothing tells their kind, newcomers are mixed as the fitted deciders were."""
         for own, share in self.kinds(parameters, None):
-            if np.ndim(share):
-                share = float(np.average(share, weights=self.base.sample_of().weights))
-            yield Member(own, share)
+            yield Member(own, self.mean_share(share))
 
     def member_fits(self, sample: Sample | None) -> Iterator[tuple[LinearFit, Floats | float]]:
         """Yield the `base` at each member's weights, and the member's share."""
@@ -100,7 +98,7 @@ class PopulationFit(LinearFit):
     # What it shares with the pooled fit.
 
     @property
-    def base(self) -> LinearFit:
+    def base(self) -> LinearFit:  # type: ignore[override]
         return self.pooled.base
 
     @property
@@ -125,11 +123,8 @@ class PopulationFit(LinearFit):
 
     @property
     def needed_columns(self) -> tuple[str, ...]:
-        own: tuple[str, ...] = ()
-        if self.sorted_by not in ("step", "episode", "trip_id"):  # Those are always read.
-            with suppress(InputError):
-                self.base.sample_of().column(self.sorted_by)
-                own = (self.sorted_by,)
+        column = self.sorted_by
+        own = () if column is None or column in _ALWAYS_READ else (column,)
         return tuple(dict.fromkeys(own + self.pooled.needed_columns))
 
     def action_name(self, action: Any) -> str:

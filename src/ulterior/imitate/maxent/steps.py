@@ -14,7 +14,7 @@ from ulterior.core.checks import check_choice, check_positive
 from ulterior.core.errors import InputError
 from ulterior.core.resources import require_memory
 from ulterior.core.text import counted, listing, number, suggestion
-from ulterior.core.types import Floats, Ints
+from ulterior.core.types import Bools, Floats, Ints
 from ulterior.estimate.estimation import FitSpecification
 from ulterior.estimate.fit import OTHER_CHOICES, OTHER_DATA, Fit, totals_agree
 from ulterior.estimate.samples import Choices, Sample
@@ -202,6 +202,12 @@ class StepSample(Sample):
     @property
     def is_exogenous(self) -> bool:
         return self.decisions.mdp.is_one_shot
+
+    @property
+    def follows(self) -> Bools:
+        if self.is_exogenous:
+            return super().follows
+        return np.asarray(np.diff(self.decisions.column(self.shown.episode_of)) == 0)
 
     @property
     def choices(self) -> Choices:
