@@ -1,14 +1,15 @@
-"""What kernels need of LLVM besides SIMD: matrices that count no references, and two hints."""
+"""What kernels need of LLVM besides SIMD: matrices that count no references, and three hints."""
 
 from collections.abc import Callable
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
-from ulterior.core.native.simd import WIDTH, address, constant, operation
+from ulterior.core.native.simd import WIDTH, address, call, constant, operation
 
 
 def _matrix_at(context: Any, builder: Any, kind: Any, data: Any, shape: Any, pitch: Any) -> Any:
@@ -80,6 +81,18 @@ def _on_stack(_typing: Any, like: Any, rows: Any, columns: Any) -> Any:
 
 
 on_stack = intrinsic(prefer_literal=True)(_on_stack)
+
+
+@operation
+def prefetch(_typing: Any, array: Any, at: Any) -> Any:
+    """prefetch(array, at): start to bring a flat position into the cache. It may be out of range."""
+
+    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        pointer = builder.bitcast(address(context, builder, array, *args), cgutils.voidptr_t)
+        as_data_to_keep = map(cgutils.int32_t, (0, 3, 1))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, *as_data_to_keep)
+
+    return types.none(array, types.int64), generate
 
 
 def _hint(emit: Callable[[Any], Any]) -> Any:

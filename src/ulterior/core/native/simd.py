@@ -105,7 +105,7 @@ def address(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> An
     return builder.gep(context.make_array(kind)(context, builder, array).data, [start])
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
@@ -207,7 +207,7 @@ reduce_max = _reduction(_larger)
 reduce_sum = _reduction(ir.IRBuilder.fadd)
 _exp_series = _polynomial([1 / math.factorial(power) for power in range(14)])
 _atanh_series = _polynomial([2 / power for power in range(1, 22, 2)])
-_rounded = unary(lambda builder, x: _call(builder, f"llvm.rint.v{WIDTH}f64", _DOUBLES, x))
+_rounded = unary(lambda builder, x: call(builder, f"llvm.rint.v{WIDTH}f64", _DOUBLES, x))
 
 
 # Memory
@@ -279,7 +279,7 @@ def masked_load(_typing: Any, matrix: Any, i: Any, j: Any) -> Any:
         pointer, mask = _row_piece(context, builder, matrix, args)
         vector = ir.VectorType(_DOUBLE, WIDTH * parts)
         name = f"llvm.masked.load.v{vector.count}f64.p0"
-        floats = _call(builder, name, vector, pointer, _INT32(8), mask, vector(None))
+        floats = call(builder, name, vector, pointer, _INT32(8), mask, vector(None))
         orders = [list(range(part, vector.count, parts)) for part in range(parts)]
         vectors = [_shuffle(builder, floats, floats, order) for order in orders]
         return context.make_tuple(builder, signature.return_type, vectors)
@@ -297,6 +297,6 @@ def masked_store(_typing: Any, matrix: Any, i: Any, j: Any, vectors: Any) -> Any
         order = [lane + WIDTH * part for lane in range(WIDTH) for part in range(len(parts))]
         floats = _shuffle(builder, parts[0], parts[-1], order)
         name = f"llvm.masked.store.v{len(order)}f64.p0"
-        _call(builder, name, ir.VoidType(), floats, pointer, _INT32(8), mask)
+        call(builder, name, ir.VoidType(), floats, pointer, _INT32(8), mask)
 
     return types.none(matrix, types.int64, types.int64, vectors), generate

@@ -23,9 +23,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ulterior.core.native.extended import Numbers, as_float, over, plus, times
-from ulterior.core.native.intrinsics import corner, keep_scalar, spaced, window
+from ulterior.core.native.intrinsics import corner, keep_scalar, prefetch, spaced, window
 from ulterior.core.native.jit import inline, lean_kernel
-from ulterior.core.native.simd import padded
+from ulterior.core.native.simd import WIDTH, padded
 from ulterior.core.types import Floats, Ints
 from ulterior.routes.engine.dense import (
     SMALLEST_PIVOT,
@@ -40,6 +40,7 @@ from ulterior.routes.engine.dense import (
 from ulterior.routes.engine.tree import Tree
 
 ORIGIN, DESTINATION = 0, 1
+_STEPS_AHEAD, _MOST_PREFETCHED = 2, 256
 
 
 class Layout(NamedTuple):
@@ -81,6 +82,15 @@ def factors_of(tree: Tree, factors: Numbers, supernode: int) -> tuple[Numbers, N
 
 
 @inline
+def _ask_for(tree: Tree, factors: Numbers, supernodes: Ints, step: int) -> None:
+    """Prefetch a step's factors. A small supernode takes less time to use than to load."""
+    if 0 <= step < len(supernodes):
+        start, end = tree.factor_start[supernodes[step]], tree.factor_start[supernodes[step] + 1]
+        for at in range(start, min(end, start + _MOST_PREFETCHED), WIDTH):
+            prefetch(factors, at)
+
+
+@inline
 def _update_of(tree: Tree, workspace: Numbers, supernode: int) -> tuple[Numbers, Ints]:
     """Return a supernode's Schur complement, and its places in the parent's front."""
     p, b = shape_of(tree, supernode)
@@ -98,7 +108,8 @@ def eliminate(
     scratch: Numbers,
 ) -> float:
     """Fill in these factors. Return the first pivot that is not positive, or else 1."""
-    for supernode in supernodes:
+    for step, supernode in enumerate(supernodes):
+        _ask_for(tree, factors, supernodes, step + _STEPS_AHEAD)
         loops, exits, entries = factors_of(tree, factors, supernode)
         p, b = exits.shape
         front = window(workspace, tree.front_at[supernode], p + b, p + b)
@@ -140,6 +151,8 @@ def eliminate_adjoint(
     """Carry the derivatives of the factors back to the arcs, leaving `d_factors` zero."""
     for step in range(len(supernodes) - 1, -1, -1):
         supernode = supernodes[step]
+        _ask_for(tree, factors, supernodes, step - _STEPS_AHEAD)
+        _ask_for(tree, d_factors, supernodes, step - _STEPS_AHEAD)
         loops, exits, entries = factors_of(tree, factors, supernode)
         d_loops, d_exits, d_entries = factors_of(tree, d_factors, supernode)
         p, b = exits.shape
@@ -182,6 +195,7 @@ def forward_solve(
 ) -> None:
     """Carry each row of `reach` up the tree, from an origin or from a destination."""
     for step, supernode in enumerate(layout.supernodes):
+        _ask_for(tree, factors, layout.supernodes, step + _STEPS_AHEAD)
         loops, exits, entries = factors_of(tree, factors, supernode)
         p, b = exits.shape
         columns = window(layout.boundary_column, tree.boundary_start[supernode], 1, b)[0]
@@ -212,6 +226,8 @@ def backward_solve(
     """The adjoint of `forward_solve`: carry `d_reach` down the tree, and add to any `d_factors`."""
     for step in range(len(layout.supernodes) - 1, -1, -1):
         supernode = layout.supernodes[step]
+        _ask_for(tree, factors, layout.supernodes, step - _STEPS_AHEAD)
+        _ask_for(tree, d_factors, layout.supernodes, step - _STEPS_AHEAD)
         loops, exits, entries = factors_of(tree, factors, supernode)
         d_loops, d_exits, d_entries = factors_of(tree, d_factors, supernode)
         onward, d_onward = (exits, d_exits) if side == ORIGIN else (entries, d_entries)
