@@ -1,5 +1,6 @@
 """Options that several commands share, so that each is spelled and explained once."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,7 +63,7 @@ class Fitting:
     """The fields of a `FitSpecification` as they are typed, and a checkpoint.
 
     Args:
-        fixed: Hold a weight at a value: cost=-1. May be repeated.
+        fixed: Hold weights at values: cost=-1,time=-2. May be repeated.
         l2: Subtract half this times the squared weights.
         errors: How to find standard errors. By default, whichever way is valid.
         cluster: The column by which robust errors are clustered. By default, the episode or trip.
@@ -90,7 +91,7 @@ class Map:
 
     Args:
         links: A table of link_id, from_node, to_node and attributes; a GMNS table or folder; or a
-            shapefile, GeoPackage, GeoJSON, GeoParquet, GraphML, OpenStreetMap or TNTP file.
+            GIS (such as a shapefile or GeoPackage), GraphML, OpenStreetMap or TNTP file.
         turns: A table of from_link, to_link and attributes, which are then the only turns; or
             GMNS movements.
         nodes: A table of node_id, with lon and lat or x and y for turn angles and maps, and perhaps
@@ -117,8 +118,8 @@ class Map:
         return self.links, self.turns, self.nodes, self.by_destination
 
     def read(self, columns: dict[str, str]) -> "ul.routes.Network":
-        chosen: dict[str, Any] = vars(self) | {"fill": assignments("--fill", self.fill)}
-        return ul.io.read_network(**chosen, columns=columns)
+        fill: dict[str, Any] = {"fill": assignments("--fill", separated(self.fill))}
+        return ul.io.read_network(**vars(self) | fill, columns=columns)
 
 
 NO_MAP = Map()
@@ -173,7 +174,7 @@ class Congestion:
             b and power are columns, or else 0.15 and 4. The flows are then at equilibrium.
         capacity: A column or an expression, if it is not the column capacity: "capacity * lanes".
         gap: The most share of all link flow that may move, if it is loaded at its own delays. By
-            default 1e-4, or 1e-6 for a what-if.
+            default 1e-4, and far less for a what-if.
         max_loadings: The most that an equilibrium may take. By default, 1000.
     """
 
@@ -205,6 +206,15 @@ def listed(values: Sequence[str]) -> list[str]:
     return [item.strip() for value in values for item in value.split(",") if item.strip()]
 
 
+# A name may hold commas too, as "lanes=2,3" and "hours=300, site=north" do.
+_END_OF_ASSIGNMENT = re.compile(r"((?<![=<>!])=[-+]?[\d.]+(?:[eE][-+]?\d+)?),(?=[^\W\d]|`)")
+
+
+def separated(texts: Sequence[str]) -> list[str]:
+    """Return ["a=1", "b=2"] for ["a=1,b=2"]."""
+    return [part for text in texts for part in _END_OF_ASSIGNMENT.sub("\\1\0", text).split("\0")]
+
+
 def assignments(option: str, texts: Sequence[str], *, blank_ok: bool = False) -> dict[str, str]:
     """Return {"a": "b"} for the values ["a=b"] of `option`."""
     found: dict[str, str] = {}
@@ -223,8 +233,8 @@ def renamed(columns: Sequence[str]) -> dict[str, str]:
 
 
 def numeric_assignments(option: str, texts: Sequence[str]) -> dict[str, float]:
-    """Return {"a": 1.5} for the values ["a=1.5"] of `option`."""
-    values = assignments(option, texts)
+    """Return {"a": 1.5} for the values ["a=1.5"] of `option`. Commas may part several."""
+    values = assignments(option, separated(texts))
     try:
         return {name: float(value) for name, value in values.items()}
     except ValueError as error:
