@@ -3,6 +3,7 @@
 import inspect
 from dataclasses import is_dataclass
 from operator import attrgetter
+from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
@@ -70,3 +71,15 @@ def test_a_commands_defaults_are_pythons(command):
 )
 def test_commas_part_weights_unless_they_are_in_a_name(text, expected):
     assert options.numeric_assignments("--fix", [text]) == expected
+
+
+def test_options_for_held_out_data_are_refused_without_any():
+    assert options.held_out_like(None, None, (), None) is None
+    for given in (["state=zone"], None), ((), Path("offers.csv")):
+        with pytest.raises(ul.InputError, match="is for a table of held-out data"):
+            options.held_out_like(None, None, *given)
+
+
+def test_an_expression_given_for_a_table_of_changes_is_pointed_to_its_option():
+    with pytest.raises(ul.InputError, match=r"write what-if --change\.$"):
+        options.Scenario(changes=Path("length * 2")).read(None, None)

@@ -148,6 +148,11 @@ class Scenario:
 
     def read(self, network: Any, table: Path | None) -> tuple[dict[str, Any], Any]:
         """Return the arguments of `RouteModel.changed`, and the demand in any `table`."""
+        if self.changes and not self.changes.exists():
+            raise InputError(
+                f"--changes takes a table, and {self.changes} does not exist. For an expression, "
+                "write what-if --change."
+            )
         changes: dict[str, Any] = {"close": listed(self.close)}
         with ul.io.shared_columns(names := renamed(self.columns)):
             demand = table and ul.io.read_demand(table, network, places=self.places, columns=names)
@@ -192,6 +197,18 @@ class Congestion:
 
 
 FREE_FLOW = Congestion()
+
+
+def held_out_like(
+    fit: Any, table: Path | None, columns: Sequence[str], features: Path | None
+) -> Any:
+    """Return held-out data, read as the fitted were; or None, if no `table` was given."""
+    if table is not None:
+        return ul.io.read_like(fit, table, columns=renamed(columns), features=features)
+    if columns or features:
+        option = "--features" if features else "--column"
+        raise InputError(f"{option} is for a table of held-out data. Give one, or leave it out.")
+    return None
 
 
 def expressions(texts: Sequence[str]) -> list[str]:
