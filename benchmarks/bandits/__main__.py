@@ -1,5 +1,6 @@
 """Live decisions and the simulator, beside SMPyBandits and Vowpal Wabbit."""
 
+import math
 import sys
 import tempfile
 from functools import partial
@@ -31,9 +32,23 @@ def live() -> None:
             total += rewards[arm]
         return total / len(payouts)
 
-    ours, reward = best_time(play, repeats=3)
+    def play_in_numpy() -> float:
+        """The formula alone: no checks, lock, late rewards or fair ties."""
+        level = math.log(len(MEANS) * LIVE_ROUNDS / 0.05)
+        pulls, totals, total = np.full(len(MEANS), 1e-9), np.zeros(len(MEANS)), 0.0
+        for rewards in payouts:
+            arm = (totals / pulls + np.sqrt(level / pulls)).argmax()
+            pulls[arm] += 1
+            totals[arm] += rewards[arm]
+            total += rewards[arm]
+        return total / len(payouts)
+
+    (ours, reward), (bare, its_reward) = best_time(play, 15), best_time(play_in_numpy, 15)
+    work = f"UCB, {LIVE_ROUNDS:,} live rounds"
+    compare(work, ours, "a bare NumPy loop", bare, target=2)
+    print(f"  mean reward {reward:.3f}; NumPy {its_reward:.3f}")
     peer = ask_peer("smpybandits_live")
-    compare(f"UCB, {LIVE_ROUNDS:,} live rounds", ours, "SMPyBandits", peer["seconds"], target=4)
+    compare(work, ours, "SMPyBandits", peer["seconds"], target=4)
     print(f"  mean reward {reward:.3f}; SMPyBandits {peer['reward']:.3f}")
 
 

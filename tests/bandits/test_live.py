@@ -1,5 +1,6 @@
 """Running an experiment: arms that come and go, late rewards, threads and saved files."""
 
+import copy
 import math
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -112,6 +113,53 @@ def test_a_reloaded_bandit_makes_the_same_later_choices(kind, tmp_path):
     assert run(reloaded, 2) == run(bandit, 2)
     np.testing.assert_array_equal(reloaded.log("drop").rewards, bandit.log("drop").rewards)
     assert reloaded.summary() == bandit.summary()
+
+
+MULTI_ARMED = ["explore-then-commit", "ucb", "kl-ucb", "thompson"]
+MOVES = "round", "round", "round", "choose", "late", "by id", "refused", "add", "copy", "look"
+
+
+@pytest.mark.parametrize("kind", MULTI_ARMED)
+@given(st.lists(st.sampled_from(MOVES), min_size=10, max_size=40))
+def test_keeping_no_log_changes_no_choice_and_loses_no_late_reward(kind, moves):
+    def run(bandit):
+        rng, seen, unrewarded = np.random.default_rng(0), [], []
+        for move in moves:
+            if move in ("round", "choose", "refused"):
+                seen.append(arm := bandit.choose())
+                if move == "refused":
+                    with pytest.raises(ul.InputError, match="outside the range"):
+                        bandit.update(arm, 3.5)
+                unrewarded.append(arm)
+            if move in ("round", "refused", "late") and unrewarded:
+                bandit.update(unrewarded.pop(), rng.choice([rng.uniform(-1, 3), 1]).item())
+            elif move == "by id" and unrewarded:
+                bandit.credit(bandit.pending[0], 2)
+                unrewarded.pop(0)
+            elif move == "add":
+                bandit.add_arm(f"arm {len(bandit.arms)}")
+            elif move == "copy":
+                bandit = copy.deepcopy(bandit)
+            elif move == "look":
+                seen.append(bandit.pending)
+        return seen, bandit.pending, bandit.to_markdown(17)
+
+    make = partial(KINDS[kind], ["a", 1000, "c"], reward_range=(-1, 3), seed=0)
+    assert run(make()) == run(make(log=True))
+
+
+def test_threads_that_keep_no_log_lose_no_round():
+    bandit = bandits.UCB(4, seed=0)
+
+    def work(_):
+        for _ in range(5000):
+            bandit.update(bandit.choose(), 0.5)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    table = bandit.table()
+    assert table["pulls"].sum() == table["rewards"].sum() == 20_000
+    assert bandit.pending == []
 
 
 @every_kind

@@ -47,50 +47,62 @@ class Ledger(Saveable):
 
 
 class Waiting:
-    """The decisions that await their rewards, found at once by arm or by arm and context."""
+    """The decisions that await their rewards, found at once by arm or by arm and context.
+
+    Attributes:
+        lone: A ticket that is filed only once somebody looks. Most are taken back before that.
+        n_filed: How many others there are.
+    """
 
     def __init__(self, tickets: Iterable[Ticket] = ()) -> None:
         self._by_arm: defaultdict[int, OrderedDict[int, Ticket]] = defaultdict(OrderedDict)
         self._by_context: defaultdict[tuple[int, bytes], OrderedDict[int, Ticket]]
         self._by_context = defaultdict(OrderedDict)
+        self.lone: Ticket | None = None
+        self.n_filed = 0
         for ticket in sorted(tickets):
             self.add(ticket)
 
     def tickets(self) -> list[Ticket]:
         """Return them all, the oldest first."""
-        return sorted(ticket for tickets in self._by_arm.values() for ticket in tickets.values())
+        return sorted(ticket for tickets in self._filed().values() for ticket in tickets.values())
 
     def add(self, ticket: Ticket) -> None:
         id_, arm, _, context = ticket
-        self._by_arm[arm][id_] = ticket
+        self._filed()[arm][id_] = ticket
+        self.n_filed += 1
         if context:
             self._by_context[arm, context][id_] = ticket
 
     def take_by_id(self, id_: int) -> Ticket | None:
-        for tickets in self._by_arm.values():
+        for tickets in self._filed().values():
             if id_ in tickets:
                 return self._forget(tickets.pop(id_))
         return None
 
     def take_oldest(self, arm: int, context: bytes | None) -> Ticket | None:
         """Remove and return an arm's oldest ticket, with this context if one is given."""
-        tickets = self._by_arm[arm]
+        tickets = self._filed()[arm]
         if context:
             alike = self._by_context.get((arm, context))
             return self._forget(tickets.pop(next(iter(alike)))) if alike else None
-        if not tickets:
-            return None
-        ticket = tickets.popitem(False)[1]
-        return self._forget(ticket) if ticket[3] else ticket
+        return self._forget(tickets.popitem(False)[1]) if tickets else None
 
     def is_mixed(self, arm: int) -> bool:
         """Return whether an arm's tickets differ in their contexts, where they have any."""
-        if len(tickets := self._by_arm[arm]) < 2:
+        if len(tickets := self._filed()[arm]) < 2:
             return False
         return len(self._by_context[arm, next(iter(tickets.values()))[3]]) < len(tickets)
 
+    def _filed(self) -> defaultdict[int, OrderedDict[int, Ticket]]:
+        if ticket := self.lone:
+            self.lone = None
+            self.add(ticket)
+        return self._by_arm
+
     def _forget(self, ticket: Ticket) -> Ticket:
         id_, arm, _, context = ticket
+        self.n_filed -= 1
         if context:
             del (alike := self._by_context[arm, context])[id_]
             if not alike:

@@ -81,6 +81,7 @@ class Bandit(Exportable, ABC):
         self._journal = Ledger() if log else None
         self._revisions: dict[Path, Revision | None] = {}  # Of its files, when last seen.
         self._lock = threading.RLock()
+        self._compiled: Any = None  # Any kernels that a subclass has found for these arrays.
 
     @abstractmethod
     def _pull(self, context: bytes, exact: bool) -> tuple[int, float]:
@@ -362,14 +363,14 @@ class Bandit(Exportable, ABC):
         """Return a snapshot that later decisions leave untouched."""
         with self._lock:
             state = {**vars(self), "_waiting": self._waiting.pack()}
-            del state["_lock"]
+            del state["_lock"], state["_compiled"]
             return {
                 name: value if name in self._never_changed else copy.deepcopy(value)
                 for name, value in state.items()
             }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_revisions": {}, **state}, _lock=threading.RLock())
+        vars(self).update({"_revisions": {}, **state}, _lock=threading.RLock(), _compiled=None)
         self._waiting = Waiting.unpack(*state["_waiting"])
         self._indices = {label: index for index, label in enumerate(self._labels)}
 

@@ -1,7 +1,7 @@
 """Bandits that learn one mean reward for each arm. Their formulas are the kernels in `rules`."""
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from ulterior.bandits.online import rules
 from ulterior.bandits.online.live import Bandit
 from ulterior.core.checks import Range, check_count, check_share
 from ulterior.core.errors import InputError
+from ulterior.core.native.jit import compiled_for
 from ulterior.core.types import Floats, Seed
 
 
@@ -19,7 +20,44 @@ class MultiArmed(Bandit):
     _rule: ClassVar[int]
 
     def _pull(self, context: bytes, exact: bool) -> tuple[int, float]:
-        return rules.PULL_BY_RULE[self._rule](self._table, self._settings, self._stream)
+        pull, state = rules.PULL_BY_RULE[self._rule], (self._table, self._settings, self._stream)
+        if not self._compiled:
+            record = compiled_for(rules.record_reward, *state, 0, 0.0)
+            self._compiled = compiled_for(pull, *state), record
+        return pull(*state)
+
+    # Where each reward follows its own choice, with no context or log, the bookkeeping for late
+    # rewards would be half of a round's time. These two pass it by. Even `with` would add a tenth.
+
+    def choose(self, context: Any = None) -> Any:
+        self._lock.acquire()
+        try:
+            waiting, compiled = self._waiting, self._compiled
+            if context is not None or self._n_features or self._journal is not None:
+                return Bandit.choose(self, context)
+            if waiting.lone or waiting.n_filed or not compiled:
+                return Bandit.choose(self)
+            arm, propensity = compiled[0](self._table, self._settings, self._stream)
+            waiting.lone = self._n_decisions, arm, propensity, b""
+            self._n_decisions += 1
+            return self._labels[arm]
+        finally:
+            self._lock.release()
+
+    def update(self, arm: Any, reward: float, context: Any = None) -> None:
+        self._lock.acquire()
+        try:
+            ticket, compiled = self._waiting.lone, self._compiled
+            if not (ticket and compiled and arm is self._labels[ticket[1]] and context is None):
+                return Bandit.update(self, arm, reward, context)
+            low, high = self.reward_range
+            if type(reward) is not float or not low <= reward <= high:
+                reward = self._checked(reward)
+            scaled = (reward - low) / (high - low)
+            compiled[1](self._table, self._settings, self._stream, ticket[1], scaled)
+            self._waiting.lone = None
+        finally:
+            self._lock.release()
 
     def kernel_state(self) -> tuple[Floats, Floats]:
         """Return copies of the kernels' table, without the retired arms, and their settings."""

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core.native.jit import inner, kernel, lean, lean_kernel
+from ulterior.core.native.jit import brief_kernel, inner, kernel, lean
 from ulterior.core.types import Floats, Seed
 
 Stream: TypeAlias = NDArray[np.uint64]
@@ -32,7 +32,7 @@ Pull: TypeAlias = tuple[int, float]
 _ALMOST_ONE = 1 - 1e-12
 
 
-@lean_kernel
+@brief_kernel
 def pull_explore_then_commit(table: Floats, settings: Floats, stream: Stream) -> Pull:
     """Pull each of the K arms N times, and from then on arg max μ̂(i), the best of those tries."""
     exploring = False
@@ -45,7 +45,7 @@ def pull_explore_then_commit(table: Floats, settings: Floats, stream: Stream) ->
     return _pull_best(table, settings, stream)
 
 
-@lean_kernel
+@brief_kernel
 def pull_ucb(table: Floats, settings: Floats, stream: Stream) -> Pull:
     """Pull arg max μ̂(i) + √(ln(KT/δ) / N(i)), after Auer, Cesa-Bianchi and Fischer (2002)."""
     rounds = max(settings[HORIZON], settings[TIME] + 1)
@@ -57,7 +57,7 @@ def pull_ucb(table: Floats, settings: Floats, stream: Stream) -> Pull:
     return _pull_best(table, settings, stream)
 
 
-@lean_kernel
+@brief_kernel
 def pull_kl_ucb(table: Floats, settings: Floats, stream: Stream) -> Pull:
     """Pull the arm of the highest q with N(i) KL(μ̂(i), q) ≤ ln t (Garivier and Cappé, 2011)."""
     log_time, n_arms = math.log(max(settings[TIME], 1.0)), table.shape[1]
@@ -75,7 +75,7 @@ def pull_kl_ucb(table: Floats, settings: Floats, stream: Stream) -> Pull:
     return _pull_best(table, settings, stream)
 
 
-@lean_kernel
+@brief_kernel
 def pull_thompson(table: Floats, settings: Floats, stream: Stream) -> Pull:
     """Pull the arm with the highest draw from its posterior (Thompson, 1933)."""
     for arm in range(table.shape[1]):
@@ -105,7 +105,7 @@ def pull(table: Floats, settings: Floats, stream: Stream) -> Pull:
     return pull_thompson(table, settings, stream)
 
 
-@lean_kernel
+@brief_kernel
 def record_reward(table: Floats, settings: Floats, stream: Stream, arm: int, reward: float) -> None:
     """Add a reward to an arm's record."""
     table[COUNT, arm] += 1
@@ -157,7 +157,7 @@ def _pick_best(scores: Floats, stream: Stream) -> tuple[int, int]:
     return best, ties
 
 
-@lean_kernel
+@brief_kernel
 def pick(scores: Floats, active: Floats, epsilon: float, stream: Stream) -> tuple[int, float]:
     """Return the best active arm or, with chance `epsilon`, any; and the chance of that choice.
 

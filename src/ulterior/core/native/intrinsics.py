@@ -85,7 +85,7 @@ on_stack = intrinsic(prefer_literal=True)(_on_stack)
 
 @operation
 def prefetch(_typing: Any, array: Any, at: Any) -> Any:
-    """prefetch(array, at): start to bring a flat position into the cache. It may be out of range."""
+    """prefetch(array, at): start to bring a flat position, even a bad one, into the cache."""
 
     def generate(context: Any, builder: Any, _signature: Any, args: Any) -> None:
         pointer = builder.bitcast(address(context, builder, array, *args), cgutils.voidptr_t)

@@ -19,7 +19,7 @@ def kernel(function: F, **options: Any) -> F:
     Never use `parallel=True`, which does not survive a fork or a second calling thread; see
     `core.threads`.
     """
-    compiled = Kernel(function, **_OPTIONS, **options)
+    compiled = Kernel(function, **_OPTIONS | options)
     with suppress(RuntimeError):  # A read-only install with no writable cache folder.
         compiled._cache = KernelCache(function)
     return cast(F, compiled)
@@ -34,6 +34,17 @@ def awaits_compiling(function: Any) -> bool:
 def lean_kernel(function: F) -> F:
     """A `kernel` that allocates nothing, and so need not count references; see `lean`."""
     return kernel(function, _nrt=False)
+
+
+def brief_kernel(function: F) -> F:
+    """A `lean_kernel` that is over sooner than it could give up the interpreter lock."""
+    return kernel(function, _nrt=False, nogil=False)
+
+
+def compiled_for(function: F, *arguments: Any) -> F:
+    """Return a kernel's code for arguments of just these types. Its calls check none of them."""
+    dispatcher: Any = function
+    return cast(F, dispatcher.compile(tuple(map(dispatcher.typeof_pyval, arguments))))
 
 
 def inner(function: F) -> F:
