@@ -52,8 +52,8 @@ def _covering(fit, truth, questions):
 
 def _of_choices():
     own = {"by_action": True, "show": "share of bus"}
-    tax = {"columns": "price + 0.5 * (action == 'car')", "per": "price", "show": "welfare"}
-    better = {"columns": "quality + 1", "per": "price", "show": "welfare"}
+    tax = {"change": "price + 0.5 * (action == 'car')", "per": "price", "show": "welfare"}
+    better = {"change": "quality + 1", "per": "price", "show": "welfare"}
     curve = {"scale": {"price": "x"}, "show": "total price"}
     return {
         "elasticity": (partial(analyse.elasticities, to="price", **own), "elasticity"),

@@ -13,8 +13,8 @@ def responses(timed: Clock, size: float) -> None:
     panel = workloads.fleet(int(2000 * size), 50, (50, 10, int(20 * size)))
     fit, saved = ul.fit_panel(panel, workloads.model(50)), timed.folder / "fit"
     for over in ("step", "observed"):
-        timed(analyse.what_if, fit, columns="price * 1.1", over=over, note=over)
-    curve = timed(analyse.sweep, fit, "x", np.linspace(0.5, 1.5, 5), columns="price * x")
+        timed(analyse.what_if, fit, change="price * 1.1", over=over, note=over)
+    curve = timed(analyse.sweep, fit, "x", np.linspace(0.5, 1.5, 5), change="price * x")
     found = timed(analyse.elasticities, fit, "price")
     for plot, result in ((report.plot_curves, curve), (report.plot_elasticities, found)):
         if result is not None:

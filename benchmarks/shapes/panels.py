@@ -12,6 +12,6 @@ def fleet(timed: Clock, size: float) -> None:
     fit = timed.needed(ul.fit_panel, table, model)
     timed(ul.panels.predict, fit, table)
     timed(ul.io.read_like, fit, table)
-    timed(ul.analyse.what_if, fit, columns="price * 1.1")
+    timed(ul.analyse.what_if, fit, change="price * 1.1")
     timed.command("fit", table, "--model", model, "--out", saved, needed=True)
     timed.command("predict", saved, table, "--out", timed.folder / "chances.csv")

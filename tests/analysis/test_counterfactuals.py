@@ -54,23 +54,23 @@ def test_a_column_that_makes_the_choices_jump_has_no_elasticity(shop):
 
 
 def test_welfare_is_the_change_in_logsum_over_the_price_s_weight(shop, logit):
-    found = analyse.what_if(logit, columns="price + 0.5 * (action == 'car')", per="price")
+    found = analyse.what_if(logit, change="price + 0.5 * (action == 'car')", per="price")
     before = shop.utilities(logit.weights)
     after = before + 0.5 * logit.weights[0] * np.eye(3)[1]
     loss = np.mean(logsumexp(after, axis=1) - logsumexp(before, axis=1)) / -logit.weights[0]
     assert found.change("welfare") == pytest.approx(loss)
     # A tax on everything costs just that, whatever its weight is.
-    tax = analyse.what_if(logit, columns="price + 0.3", per="price").curve("welfare")
+    tax = analyse.what_if(logit, change="price + 0.3", per="price").curve("welfare")
     np.testing.assert_allclose([tax[key] for key in ("change", "low_95", "high_95")], -0.3, 1e-6)
 
 
 def test_the_interval_of_welfare_is_fieller_s(logit):
-    found = analyse.what_if(logit, columns="quality + 1", per="price").curve("welfare")
+    found = analyse.what_if(logit, change="quality + 1", per="price").curve("welfare")
     ratio = analyse.ratios(logit, "price")
     for ours, theirs in [("change", "ratio"), ("low_95", "high_95"), ("high_95", "low_95")]:
         assert found[ours][0] == pytest.approx(-ratio[theirs][0], rel=1e-4)
     vague = replace(logit, covariance=100 * logit.covariance, covariance_root=None)
-    found = analyse.what_if(vague, columns="quality + 1", per="price")
+    found = analyse.what_if(vague, change="quality + 1", per="price")
     assert found["high_95"][1] == np.inf
 
 
@@ -79,7 +79,7 @@ def test_the_interval_of_welfare_is_fieller_s(logit):
     [
         ("price", {}, lambda x: {"weights": {"price": x}}),
         ("x", {"shift": {"price": "x"}}, lambda x: {"shift": {"price": x}}),
-        ("x", {"columns": "price * x"}, lambda x: {"columns": f"price * {x}"}),
+        ("x", {"change": "price * x"}, lambda x: {"change": f"price * {x}"}),
     ],
 )
 def test_a_sweep_is_a_what_if_at_each_value(logit, name, changes, at):
@@ -96,7 +96,7 @@ def test_bad_questions_are_told_what_is_wrong(logit, walk_fit):
         (lambda: analyse.sweep(logit, "price", [1]), "2 to 1,000"),
         (lambda: analyse.what_if(logit, show="share of buss"), "Did you mean 'share of bus'"),
         (lambda: analyse.what_if(logit, over="step"), "no next step"),
-        (lambda: analyse.what_if(logit, columns="price = (action == 'cab')"), "no action 'cab'"),
+        (lambda: analyse.what_if(logit, change="price = (action == 'cab')"), "no action 'cab'"),
         (lambda: analyse.what_if(walk_fit, over="observed", start=0), "no start"),
         (lambda: analyse.what_if(logit.refit(fixed={"price": 0}), per="price"), "weight is 0"),
         (lambda: analyse.elasticities(logit, scale={"price": 2}), "take no scale"),
@@ -106,7 +106,7 @@ def test_bad_questions_are_told_what_is_wrong(logit, walk_fit):
 
 
 def test_step_by_step_agrees_with_the_occupancy(walkers, walk_fit):
-    found = analyse.what_if(walk_fit, columns="mud * 2", over="step", start=3, steps=6)
+    found = analyse.what_if(walk_fit, change="mud * 2", over="step", start=3, steps=6)
     masses = ul.occupancy(walk_fit.mdp, found.policy, "per-step", start=3, steps=6)
     np.testing.assert_allclose(found.curve("share of 1")["after"], masses[..., 1].sum(axis=1))
     totals = 2 * np.einsum("hsa,sa->h", masses, walkers.features[..., 1])
@@ -139,7 +139,7 @@ def test_the_elasticity_of_a_flow_is_that_of_a_logit_among_routes():
     p = softmax(w * km)
     found = analyse.elasticities(fit, "km", links=["b"]).places["elasticity"]
     np.testing.assert_allclose(found, 2 * w * (np.array([0, 1, 0]) - p[1]), 1e-5)
-    toll = {"columns": "km = km + x * (link_id == 'b')", "show": "flow of b", "over": "episode"}
+    toll = {"change": "km = km + x * (link_id == 'b')", "show": "flow of b", "over": "episode"}
     assert analyse.sweep(fit, "x", [0, 5], **toll)["after"][1] == pytest.approx(
         softmax(w * (km + np.array([0, 5, 0])))[1]
     )
@@ -151,7 +151,7 @@ def test_the_elasticity_of_a_flow_is_that_of_a_logit_among_routes():
 def test_a_neural_reward_is_carried_into_new_dynamics(walkers, walk_fit):
     shown, windy = walk_fit.demonstrations, grid(4, slip=0.5)
     fit = ul.imitate.neural_irl(walkers.mdp, walk_fit.features, shown, hidden=[2], l2=30, seed=0)
-    found = analyse.what_if(fit, transitions=windy, columns=None)
+    found = analyse.what_if(fit, transitions=windy, change=None)
     mdp = ul.MDP(windy, fit.rewards, discount=0.9, horizon=fit.mdp.horizon)
     np.testing.assert_allclose(found.places["value_after"], ul.soft_value_iteration(mdp).values)
     assert np.isnan(found["low_95"]).all()
@@ -228,7 +228,7 @@ def test_random_weights_are_averaged_over_their_draws(logit, shop):
     draws = list(fit.members(fit.weights))
     chances = sum(share * softmax(shop.utilities(own), axis=1) for own, share in draws)
     np.testing.assert_allclose(ul.panels.predict(fit, shop.table())["probability"], chances.ravel())
-    found = analyse.what_if(fit, columns="quality + 1", per="price")
+    found = analyse.what_if(fit, change="quality + 1", per="price")
     assert found.curve("share of car")["before"] == pytest.approx(chances[:, 1].mean())
     worth = sum(share * own[1] / -own[0] for own, share in draws)
     assert (found.change("welfare"), found.members) == (pytest.approx(worth), ())

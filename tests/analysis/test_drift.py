@@ -98,7 +98,7 @@ def test_answers_keep_each_row_with_the_weights_of_its_own_time():
     fit = analyse.drift(plain, along="day", knots=2)
     rewards = np.interp(day, [0, 9], fit.weights) * x
     change = np.mean(expit(1.5 * rewards) - expit(rewards))
-    assert analyse.what_if(fit, columns="x * 1.5").change("share of 1") == pytest.approx(change)
+    assert analyse.what_if(fit, change="x * 1.5").change("share of 1") == pytest.approx(change)
     found = ul.panels.predict(fit, {"x": x, "day": day})
     np.testing.assert_allclose(found["probability"][found["action"] == 1], expit(rewards))
 

@@ -78,7 +78,7 @@ def plots(fit, _):
 
 
 def over(span):
-    return lambda fit, _: analyse.what_if(fit, columns="b * 1.1", over=span)
+    return lambda fit, _: analyse.what_if(fit, change="b * 1.1", over=span)
 
 
 QUESTIONS = {

@@ -108,7 +108,7 @@ def test_an_episode_does_not_end_where_its_rows_are_left_out():
     np.testing.assert_allclose(fit.mdp.as_counted().ending, [1 / 6, 1 / 3])
     aged = ul.fit_panel(table, model | {"features": {"f": "action + age"}}, fixed={"f": 0})
     with pytest.raises(ul.InputError, match="ends_given depends on age"):
-        ul.analyse.what_if(aged, columns="age + 1")
+        ul.analyse.what_if(aged, change="age + 1")
     with pytest.raises(ul.InputError, match="leaves out the last choice of every episode"):
         ul.fit_panel(table[3:], model | {"where": "step < 3"})
 
@@ -268,4 +268,4 @@ def test_a_category_in_another_spelling_is_not_a_new_one(states):
     with pytest.raises(ul.InputError, match=r"site is 'North' at .*row 2, but the fit has 'north'"):
         ul.panels.predict(fit, {"site": ["south", "North"]})
     with pytest.raises(ul.InputError, match=r"never has that value\. Did you mean 'north'"):
-        ul.analyse.what_if(fit, columns="site = 'nort'")
+        ul.analyse.what_if(fit, change="site = 'nort'")

@@ -83,7 +83,7 @@ def test_a_change_to_a_column_may_take_an_option_away():
     survey = Survey(300, 0)
     fit = ul.fit_panel(survey.wide(), WIDE)
     before = np.exp(survey.logs(fit.weights)).mean(axis=0)
-    found = ul.analyse.what_if(fit, columns=["cost_bus * 1.1", "has_car = 0"])
+    found = ul.analyse.what_if(fit, change=["cost_bus * 1.1", "has_car = 0"])
     survey.cost[:, 0] *= 1.1
     survey.offered[:, 1] = False
     changes = np.exp(survey.logs(fit.weights)).mean(axis=0) - before
@@ -130,7 +130,7 @@ def test_a_weight_or_a_group_belongs_to_the_whole_choice(option):
 )
 def test_a_change_that_would_be_lost_or_misread_is_refused(changes, message):
     with pytest.raises(ul.InputError, match=message):
-        ul.analyse.what_if(ul.fit_panel(Survey(200, 0).long(), LONG), columns=changes)
+        ul.analyse.what_if(ul.fit_panel(Survey(200, 0).long(), LONG), change=changes)
 
 
 def test_where_may_not_select_on_the_choice():

@@ -66,7 +66,7 @@ def test_many_values_of_two_variables_make_a_heat_map(tmp_path):
 
 
 def test_tables_and_the_summary_have_the_variables(fit):
-    places = ul.analyse.what_if(fit, columns="price * 1.2").places
+    places = ul.analyse.what_if(fit, change="price * 1.2").places
     for table in (places, ul.analyse.choice_rates(fit)):
         written = [
             f"hours={h:g}, price={p:g}" for h, p in zip(table["hours"], table["price"], strict=True)

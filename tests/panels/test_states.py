@@ -130,7 +130,7 @@ def test_doubling_a_column_is_doubling_the_weight_of_its_feature(cli, tmp_path):
     fit.save(tmp_path / "fit")
     scaled = ul.analyse.what_if(fit, scale={"wear_by_size": 2})
     for change in "size = size + size", {"Size": "2 * size"}:
-        found = ul.analyse.what_if(fit, columns=change)
+        found = ul.analyse.what_if(fit, change=change)
         for column in "change", "low_95":
             np.testing.assert_allclose(found[column][:3], scaled[column][:3], rtol=1e-3)
     assert cli("what-if", tmp_path / "fit", "--change", "size * 2").code == 0

@@ -221,7 +221,7 @@ def test_a_road_can_be_widened():
     found = assign(model, demand, attributes={"capacity": {3: capacity[3]}}, **busy)
     np.testing.assert_allclose(found.links["flow"], wider.links["flow"], atol=1e-6)
     change = 'capacity = capacity * (1 + 2 * (link_id == "3"))'
-    for given in {"columns": change}, {"attributes": {"capacity": capacity}}:
+    for given in {"change": change}, {"attributes": {"capacity": capacity}}:
         places = ul.analyse.what_if(model, demand=demand, **given, **busy).places
         np.testing.assert_allclose(places["flow_after"], wider.links["flow"], atol=1e-6)
         assert places["flow_change"][3] > 1
@@ -284,7 +284,7 @@ def test_travellers_who_differ_share_one_equilibrium():
 
     model = assign(network, demand, weights=weights).model
     richer = replace(demand, columns={"income": 2 * demand.columns["income"]})
-    found = ul.analyse.what_if(model, demand=demand, columns="income * 2").places["flow_after"]
+    found = ul.analyse.what_if(model, demand=demand, change="income * 2").places["flow_after"]
     np.testing.assert_allclose(found, model.flows(richer).links["flow"])
 
 

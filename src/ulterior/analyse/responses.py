@@ -173,7 +173,7 @@ def _causes(
         raise InputError(f"That makes {count:,} causes, and the most is {MOST_CAUSES}. Name fewer.")
     for name, (where, only) in product(columns, (scopes or {"": "1"}).items()):
         changes = ({name: f"{quoted(name)} * {factor!r} ** ({only})"} for factor in _FACTORS)
-        worlds = (worlds_of(fit, setting | {"columns": each}) for each in changes)
+        worlds = (worlds_of(fit, setting | {"change": each}) for each in changes)
         yield name + where, [Variant(each.after) for each in worlds]
     for name in weights:
         scaled = (Reweighting.of(fit, scale={name: factor}) for factor in _FACTORS)

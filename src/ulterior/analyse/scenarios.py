@@ -154,7 +154,7 @@ def what_if(
             the "observed" states. By default the long run where episodes never end, or else an
             episode, or all the "demand".
         steps: How many steps to count: from the start, or in the long run.
-        columns: New values of a model file's columns, of features or of links' attributes, as
+        change: New values of a model file's columns, of features or of links' attributes, as
             "cost * 1.1" or {"cost": "cost + 2"}.
         features: For steps: new values of some features by name, or of all as an array.
         transitions: For steps: an `MDP` with the same states, or an array laid out likewise.

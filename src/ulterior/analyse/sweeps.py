@@ -54,7 +54,7 @@ def sweep(
     Args:
         name: A weight, or else a column, which takes each value in turn. Or a name of your own,
             which stands for the value among the changes: `sweep(fit, "x", [0.5, 1, 2],
-            scale={"price": "x"})`, or with `columns="cost * x"`.
+            scale={"price": "x"})`, or with `change="cost * x"`.
         show: The quantities to keep. One may be of a single place or step: "flow of 12",
             "share of 1 at step 5".
         per, changes: As for `what_if`.
@@ -109,7 +109,7 @@ def _swept(
         key: dict(given.items()) for key in _OF_WEIGHTS if (given := changes.get(key)) is not None
     }
     others = {key: value for key, value in changes.items() if key not in _OF_WEIGHTS}
-    texts = as_texts(others.get("columns"))
+    texts = as_texts(others.get("change"))
     names = fit.base.names if isinstance(fit, LinearFit) else ()
     is_used = any(name == str(value) for each in of_weights.values() for value in each.values())
     if name in names and not is_used:
@@ -125,8 +125,8 @@ def _swept(
 
     def other_changes(value: float) -> dict[str, Any]:
         if in_columns:
-            return others | {"columns": [with_value(text, name, value) for text in texts]}
-        return others if is_used else others | {"columns": [*texts, f"{quoted(name)} = {value!r}"]}
+            return others | {"change": [with_value(text, name, value) for text in texts]}
+        return others if is_used else others | {"change": [*texts, f"{quoted(name)} = {value!r}"]}
 
     try:
         forecast = Forecast.of(fit, other_changes(float(values[0])), per)

@@ -78,7 +78,7 @@ def what_if(
     name, values = _swept(sweep) if sweep else (None, ())
     fitted = _load(fit)
     given = _read(fitted, features, transitions, demand, scenario)
-    given |= {"weights": _numbers("--weight", weight, name), "columns": change or None}
+    given |= {"weights": _numbers("--weight", weight, name), "change": change or None}
     given |= {"scale": _numbers("--scale", scale, name), "shift": _numbers("--shift", shift, name)}
     given |= {"over": over, "steps": steps, "per": per, "show": show, "level": level}
     given |= {"routes": routes} | congestion.chosen()

@@ -42,7 +42,7 @@ def counterfactual(
     *,
     is_observed: bool = True,
     is_exact: bool = False,
-    columns: Changes | None = None,
+    change: Changes | None = None,
     over: Over | None = None,
     congestion: Congestion | None = None,
 ) -> Counterfactual:
@@ -57,7 +57,7 @@ def counterfactual(
     check_choice("over", over, ("demand", "episode", "observed"))
     if over == "observed" and not is_observed:
         raise InputError("The observed trips leave no demand to choose.")
-    changes = parse_changes(columns) if columns else {}
+    changes = parse_changes(change) if change else {}
     changed, later = _with_columns(changed, demand, changes, congestion)
     if congestion and not is_exact:
         congestion = replace(congestion, gap=min(congestion.gap, _GAP_FOR_INTERVALS))

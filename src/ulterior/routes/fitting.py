@@ -198,7 +198,7 @@ class RouteFit(LinearFit):
         close: Any = (),
         attributes: Any = None,
         demand: Demand | None = None,
-        columns: Any = None,
+        change: Any = None,
         over: Any = None,
         add: Network | None = None,
         routes: Any = None,
@@ -215,7 +215,7 @@ class RouteFit(LinearFit):
             self.demand if demand is None else demand,
             is_observed=demand is None,
             is_exact=bool(self.is_fixed.all()),
-            columns=columns,
+            change=change,
             over=over,
             congestion=congestion,
         )

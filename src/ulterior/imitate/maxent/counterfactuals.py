@@ -45,7 +45,7 @@ def counterfactual(
     features: Any,
     transitions: Any,
     start: Any,
-    columns: Changes | None,
+    change: Changes | None,
     over: Over | None,
     steps: int | None,
 ) -> Counterfactual:
@@ -56,7 +56,7 @@ def counterfactual(
     old, fitted, shown = fit.mdp, fit.features, fit.demonstrations
     if fitted is None or shown is None:
         raise InputError("This file holds no features or demonstrations. Fit the reward again.")
-    if changes := parse_changes(columns or ()):
+    if changes := parse_changes(change or ()):
         if features is not None or transitions is not None:
             raise InputError("Columns cannot change beside new features or transitions.")
         features, transitions = _after_columns(fit, fitted, changes)

@@ -283,13 +283,13 @@ class MaxEntFit(StepFit, LinearFit):
         features: Any = None,
         transitions: Any = None,
         start: Any = None,
-        columns: Changes | None = None,
+        change: Changes | None = None,
         over: Over | None = None,
         steps: int | None = None,
     ) -> Counterfactual:
         changes = {"features": features, "transitions": transitions, "start": start}
         found = counterfactual(
-            self, Features.rewards, self.weights, **changes, columns=columns, over=over, steps=steps
+            self, Features.rewards, self.weights, **changes, change=change, over=over, steps=steps
         )
         if not has_uncertain_paths(self.mdp):
             return found

@@ -93,7 +93,7 @@ class NeuralReward(StepFit):
         features: Any = None,
         transitions: Any = None,
         start: Any = None,
-        columns: Changes | None = None,
+        change: Changes | None = None,
         over: Over | None = None,
         steps: int | None = None,
     ) -> Counterfactual:
@@ -102,7 +102,7 @@ class NeuralReward(StepFit):
 
         changes = {"features": features, "transitions": transitions, "start": start}
         return counterfactual(
-            self, rewards, np.zeros(0), **changes, columns=columns, over=over, steps=steps
+            self, rewards, np.zeros(0), **changes, change=change, over=over, steps=steps
         )
 
     def is_quick(self, job: Literal["solve", "refit"]) -> bool:
