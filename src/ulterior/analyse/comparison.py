@@ -9,8 +9,9 @@ import numpy as np
 from scipy.special import chdtrc, fdtrc
 
 from ulterior.analyse.results import Analysis
+from ulterior.core import text
 from ulterior.core.errors import InputError
-from ulterior.core.text import counted, number
+from ulterior.core.text import counted
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit
 from ulterior.estimate.samples import UnansweredError
@@ -121,8 +122,8 @@ def likelihood_ratio(first: Fit, second: Fit) -> LikelihoodRatio:
         heading="Likelihood-ratio test",
         statement=(
             f"At the 5% level the data {verdict} the simpler model: the statistic is "
-            f"{statistic:,.2f} on {counted(freedom, 'degree')} of freedom, p = "
-            f"{number(p_value, 2)}."
+            f"{statistic:,.2f} on {counted(freedom, 'degree')} of freedom, "
+            f"{text.p_value(p_value)}."
         ),
         columns={
             "model": ["simpler", "fuller"],

@@ -122,9 +122,9 @@ def _result(sample: Sample, sums: Floats, how: str, notes: list[str]) -> Check:
     return Check(
         heading="Does it predict?",
         statement=(
-            f"On unseen {each}s the fitted reward predicts {verdict}: {bits[0]:.4g} bits for each "
-            f"{each}, against {bits[1]:.4g} for cloning and {bits[2]:.4g} for chance. Nearer zero "
-            f"is better. Its best guess is right for {accuracy[0]:.1%} of them."
+            f"On unseen {each}s the fit predicts {verdict}. Its best guess is right for "
+            f"{accuracy[0]:.1%} of them. It scores {bits[0]:.4g} bits for each, against "
+            f"{bits[1]:.4g} for cloning and {bits[2]:.4g} for chance; nearer zero is better."
         ),
         about={"Scored on": f"{counted(round(total), each)}, {how}"},
         columns={
@@ -197,12 +197,15 @@ def action_shares(fit: Fit, data: Any = None) -> Analysis:
     observed, expected = observed / observed.sum(), expected / expected.sum()
     worst = int(np.abs(observed - expected).argmax())
     name = fit.action_name(labels[worst])
+    statement = (
+        f"The largest gap is for {name}: {observed[worst]:.2%} of decisions, "
+        f"where the fit expects {expected[worst]:.2%}."
+    )
+    if abs(observed[worst] - expected[worst]) < 1e-4:
+        statement = "Every action is taken as often as the fit expects."
     return Analysis(
         heading="Observed and expected actions",
-        statement=(
-            f"The largest gap is for {name}: {observed[worst]:.2%} of decisions, "
-            f"where the fit expects {expected[worst]:.2%}."
-        ),
+        statement=statement,
         columns={"action": labels.values, "observed": observed, "expected": expected},
     )
 
@@ -224,9 +227,13 @@ def choice_rates(fit: Fit, action: Any = None, data: Any = None) -> ChoiceRates:
         columns[header] = sums_by(states.codes, counts * is_chosen)[seen] / visits[seen]
     variables = {k: values[seen] for k, values in fit.variables.items() if k not in columns}
     name = fit.action_name(actions.labels[chosen])
+    seen_rate, fitted = np.average(columns["observed"], weights=visits[seen]), columns["fitted"]
     return ChoiceRates(
         heading=f"How often {name} is chosen",
-        statement="The observed and the fitted rate in each state that offers it.",
+        statement=(
+            f"It is chosen in {seen_rate:.2%} of the decisions that offer it. From state to state, "
+            f"the fitted rate runs from {fitted.min():.2%} to {fitted.max():.2%}."
+        ),
         columns=columns | variables,
         action=actions.labels[chosen],
         variables=tuple(variables),

@@ -21,6 +21,7 @@ from ulterior.analyse.scenarios import (
     meaning_of,
     row_labels,
     rows_of,
+    wording_of,
 )
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, interval_columns, n_rows
@@ -123,14 +124,14 @@ def elasticities(
     own, places = table(labels, 0, rows), dict([*forecast.worlds.places.items()][-1:])
     return Elasticities(
         heading="Elasticities",
-        statement=_largest(own),
+        statement=_largest(own, wording_of(forecast, like, setting.get("steps"))),
         about=meaning_of(forecast, setting.get("steps")),
         columns=own,
         notes=(*like.caveats, *forecast.caveats()),
         over=forecast.worlds.over,
         places=Analysis(
             heading=f"Elasticities of each {next(iter(like.places), 'place')}",
-            statement="The largest:",
+            statement="",
             columns=table(places, n_rows(labels), np.arange(n_rows(places))),
             ranked_by="elasticity",
         ),
@@ -219,7 +220,7 @@ def _figures(
     return {"elasticity": here, "std_error": errors} | interval
 
 
-def _largest(table: Columns) -> str:
+def _largest(table: Columns, wording: Mapping[str, str]) -> str:
     sizes = np.nan_to_num(np.abs(table["elasticity"]))
     if (is_share := np.char.startswith(table["quantity"], "share of")).any():
         sizes = np.where(is_share, sizes, 0)
@@ -227,7 +228,8 @@ def _largest(table: Columns) -> str:
         return f"Nothing responds to {listing(dict.fromkeys(table['to'].tolist()))}."
     size, along = table["elasticity"][at], [*table][1]
     when = f" at {along} {table[along][at]}" * (along != "to")
+    name = wording.get(table["quantity"][at], table["quantity"][at])
     return (
-        f"The {table['quantity'][at]} responds most{when}, to the {table['to'][at]}. For 1% more "
-        f"it {'rises' if size > 0 else 'falls'} by {number(abs(size), 3)}%."
+        f"A 1% rise in the {table['to'][at]} {'raises' if size > 0 else 'lowers'} the {name} by "
+        f"{number(abs(size), 3)}%{when}. That is the strongest response."
     )

@@ -18,7 +18,7 @@ from ulterior.analyse.forecasts import (
 from ulterior.analyse.results import Analysis
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, interval_columns, n_rows
-from ulterior.core.text import counted, listing, number, suggestion
+from ulterior.core.text import counted, listing, number, span, suggestion
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.outcomes import Counterfactual, Outcome, Over
@@ -30,7 +30,7 @@ _POINTS_SHOWN = 25
 _ROUNDING = 1e-8
 _WHEN = {
     "long-run": "in the long run",
-    "episode": "in an episode",
+    "episode": "on average",
     "observed": "in the observed situations",
     "demand": "over all trips",
 }
@@ -83,8 +83,7 @@ class Comparison(Analysis):
             if not np.isnan(rows.get(f"{prefix}low_{sure}", np.nan)).all():
                 ends = zip(rows[f"{prefix}low_{sure}"], rows[f"{prefix}high_{sure}"], strict=True)
                 shown[f"{figure}, {sure}%"] = [
-                    "" if np.isnan(low) else f"{number(low, 3)} to {number(high, 3)}"
-                    for low, high in ends
+                    "" if np.isnan(low) else span(low, high) for low, high in ends
                 ]
         return shown
 
@@ -180,7 +179,11 @@ def what_if(
     columns, notes = compared(forecast, numbers, here, like.sizes(), level)
     by_place = {header: values[count:] for header, values in columns.items()}
     table |= {header: values[:count] for header, values in columns.items()}
-    statement = _statement(table, kept, worlds.over, along, per, level)
+    wording = wording_of(forecast, like, changes.get("steps"))
+    places = _by_place(worlds.places, list(like.places), by_place)
+    statement = _statement(table, kept, worlds.over, along, per, level, wording)
+    if "flow_change" in places.columns and places["flow_change"].any():
+        statement = f"{places.finding()} {statement}"
     table = {header: np.asarray(values)[kept] for header, values in table.items()}
     return WhatIf(
         heading="What if?",
@@ -191,8 +194,8 @@ def what_if(
         over=worlds.over,
         along=along,
         leading=leading_in(table, show) if along else (),
-        wording=wording_of(forecast, like, changes.get("steps")),
-        places=_by_place(worlds.places, list(like.places), by_place),
+        wording=wording,
+        places=places,
         **forecast.behaviour(changed),
     )
 
@@ -298,15 +301,18 @@ def leading_in(table: Columns, show: str | Sequence[str] | None) -> tuple[str, .
 
 
 def _most_moved(table: Columns, by_curve: bool) -> int:
-    """Return the row that moves most for its size; or of curves, the share that moves furthest."""
+    """Return the row of the share that moves furthest, or of the total that moves most."""
     names, before, change = (np.asarray(table[key]) for key in ("quantity", "before", "change"))
     sizes = np.maximum(np.abs(before), np.abs(before + change)).clip(1e-300)
     # Rounding, in what is all but 0, must not lead.
     moves = np.nan_to_num(np.where(np.abs(change) < 1e-12, 0, np.abs(change) / sizes))
-    if by_curve and (is_share := np.char.startswith(names, "share of")).any():
+    moves[np.isin(names, OF_WORTH)] = -1
+    is_share = np.char.startswith(names, "share of")
+    # Shares lead, unless some total moves much more for its size.
+    if is_share.any() and (by_curve or 2 * moves[is_share].max() > moves.max()):
         # Of two that move alike, as when there are only two, the rarer says more.
         moves = np.where(is_share, np.nan_to_num(np.abs(change)) * (1 + 1e-6 * moves), -0.5)
-    return int(np.where(np.isin(names, OF_WORTH), -1, moves).argmax())
+    return int(moves.argmax())
 
 
 def _by_place(labels: Mapping[str, Any], kinds: list[str], columns: dict[str, Floats]) -> Analysis:
@@ -318,9 +324,20 @@ def _by_place(labels: Mapping[str, Any], kinds: list[str], columns: dict[str, Fl
     }
     # A state's variables, if it has any, say what its label does.
     unshown = [header for header in places if "_before_" in header or "_after_" in header]
+    statement = ""
+    if kinds:
+        change, (header, names) = places[f"{kinds[0]}_change"], next(iter(labels.items()))
+        noun = header.removesuffix("_id")
+        ends = {"rises": change.argmax(), "falls": change.argmin()}
+        moves = listing(
+            f"{verb} most at {noun} {names[at]} (by {number(abs(change[at]), 3)})"
+            for verb, at in ends.items()
+            if change[at] * (1 if verb == "rises" else -1) > _ROUNDING * np.abs(change).max()
+        )
+        statement = f"The {kinds[0]} {moves or 'stays the same everywhere'}."
     return Analysis(
-        heading="What if, place by place",
-        statement="The largest changes:",
+        heading="Where does it change?",
+        statement=statement,
         columns={**labels, **places},
         ranked_by=f"{kinds[0]}_change" if kinds else None,
         unshown=(*unshown, *["state"] * (len(labels) > 1)),
@@ -328,29 +345,39 @@ def _by_place(labels: Mapping[str, Any], kinds: list[str], columns: dict[str, Fl
 
 
 def _statement(
-    table: Columns, kept: Ints, over: Over, along: str | None, per: str | None, level: float
+    table: Columns,
+    kept: Ints,
+    over: Over,
+    along: str | None,
+    per: str | None,
+    level: float,
+    wording: Mapping[str, str],
 ) -> str:
+    """Say first how behaviour moves, and then what that is worth."""
     names, before, change = table["quantity"], table["before"], table["change"]
     low, high = (table[header] for header in interval_columns(0, 0, level))
+    has_moved = np.abs(change) > np.maximum(1e-9 * np.nan_to_num(np.abs(before)), 1e-12)
 
     def movement(at: int) -> str:
-        if abs(change[at]) <= max(1e-9 * np.nan_to_num(abs(before[at])), 1e-12):
-            return ""
-        reach = 0 if names[at] == "welfare" else (high[at] - low[at]) / 2
-        within = f" ± {number(reach, 2)}" * bool(reach > 0)
-        return f"{'rises' if change[at] > 0 else 'falls'} by {number(abs(change[at]), 4)}{within}"
+        is_share, way = str(names[at]).startswith("share of"), np.sign(change[at])
+        size, *ends = (100 if is_share else 1) * way * np.array([change[at], low[at], high[at]])
+        said = f"{'rises' if way > 0 else 'falls'} by {number(size, 3)}" + " points" * is_share
+        said += f" ({100 * level:g}% interval: {span(*sorted(ends))})" * bool(high[at] > low[at])
+        if names[at] in OF_WORTH or np.isnan(before[at]):
+            return said
+        old, new = (
+            f"{number(100 * each, 3)}%" if is_share else number(each, 4)
+            for each in (before[at], table["after"][at])
+        )
+        return f"{said}, from {old} to {new}"
 
     shown = {key: np.asarray(table[key])[kept] for key in ("quantity", "before", "change")}
-    most = int(kept[_most_moved(shown, by_curve=bool(along))])
-    moved = "" if names[most] in OF_WORTH else movement(most)
-    if not (moved or movement(0)):
-        return "Nothing changes."
-    said = f"The value {movement(0) or 'stays the same'}."
-    if per is not None and movement(0):
-        within = f" ({number(low[1], 3)} to {number(high[1], 3)})" * bool(high[1] > low[1])
-        said += f" In units of {per}, welfare {movement(1)}{within}."
-    if moved and along:
-        said += f" The {names[most]} moves most at {along} {table[along][most]}:"
-    elif moved:
-        said += f" For its size, the {names[most]} {_WHEN[over]} moves most:"
-    return said + f" from {number(before[most], 4)} it {moved}." * bool(moved)
+    most, said = int(kept[_most_moved(shown, by_curve=bool(along))]), []
+    if has_moved[most] and names[most] not in OF_WORTH:
+        when = f"at {along} {table[along][most]}, where it moves most" if along else _WHEN[over]
+        name = wording.get(names[most], names[most])
+        said.append(f"{when[0].upper()}{when[1:]}, the {name} {movement(most)}.")
+    if has_moved[0]:
+        worth = f"In units of {per}, welfare {movement(1)}." if per else ""
+        said.append(worth or f"The expected utility (value) {movement(0)}.")
+    return " ".join(said) or "Nothing changes."

@@ -84,12 +84,13 @@ def sweep(
     curve = rows_of(table["quantity"], leading[0])
     has_level = not np.isnan(table["after"][curve]).all()
     first, *_, last = table["after" if has_level else "change"][curve]
+    wording = wording_of(forecast, like, changes.get("steps"))
     return Sweep(
         heading=f"What if {name} varies?",
         statement=(
             f"As {name} goes from {number(values[0])} to {number(values[-1])}, the "
-            f"{'change in ' * (not has_level)}{leading[0]} goes from {number(first, 4)} to "
-            f"{number(last, 4)}."
+            f"{'change in ' * (not has_level)}{wording.get(leading[0], leading[0])} goes from "
+            f"{number(first, 3)} to {number(last, 3)}."
         ),
         about=meaning_of(forecast, changes.get("steps")),
         columns=table,
@@ -97,7 +98,7 @@ def sweep(
         over=forecast.worlds.over,
         along=along,
         leading=leading,
-        wording=wording_of(forecast, like, changes.get("steps")),
+        wording=wording,
     )
 
 

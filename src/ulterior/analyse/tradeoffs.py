@@ -5,7 +5,7 @@ import numpy as np
 from ulterior.analyse.results import Analysis
 from ulterior.core.errors import InputError
 from ulterior.core.exports import interval_columns
-from ulterior.core.text import listing, number
+from ulterior.core.text import listing, number, span
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit
 from ulterior.routes.given import as_fit
@@ -54,10 +54,14 @@ def ratios(fit: Fit | RouteModel, per: str, level: float = 0.95) -> Analysis:
         low, high = (ratio + np.where(is_finite, (s * root - b) / a, s * np.inf) for s in (-1, 1))
         if not is_finite.all():
             notes.append(f"The weight of {per} might be zero, so no finite interval holds a ratio.")
-    worth = (f"{n} {number(r, 3)}" for n, r in zip(names, ratio, strict=True) if r == r)
+    worth = (
+        f"{name} as {number(r, 3)}" + f" ({span(*ends)})" * bool(np.isfinite(ends).all())
+        for name, r, *ends in zip(names, ratio, np.maximum(low, least), high, strict=True)
+        if r == r
+    )
     return Analysis(
         heading=f"Weights in units of {per}",
-        statement=f"One unit of each feature counts as this much {per}: {listing(worth)}.",
+        statement=f"In units of {per}, people count one unit of {listing(worth)}.",
         columns={"feature": np.array(names), "ratio": ratio, "std_error": errors}
         | interval_columns(np.maximum(low, least), high, level),
         notes=(*notes, *fit.caveats()),

@@ -152,23 +152,30 @@ class LinearFit(Estimate, Fit):
         return "Fitted weights"
 
     def finding(self) -> str:
-        intervals, sizes = self.intervals(), np.nan_to_num(np.abs(self.statistics))
+        doubt = ["The fit did not converge, so it shows nothing yet."] * (not self.converged)
         if not (has_error := ~np.isnan(self.std_errors)).any():
             pairs = zip(self.names, self.weights, strict=True)
             named = listing(f"{name} {number(weight, 3)}" for name, weight in pairs)
-            return f"The weights, which have no intervals, are {named}."
+            return " ".join([*doubt, f"The weights, which have no intervals, are {named}."])
+        (low, high), sizes = self.intervals().T, np.nan_to_num(np.abs(self.statistics))
 
         def those(chosen: Bools) -> str:
             order = np.flatnonzero(chosen)[np.argsort(-sizes[chosen], kind="stable")]
-            return listing(f"{self.names[at]} ({number(self.weights[at], 3)})" for at in order)
+            figures = (f"{number(self.weights[at], 3)} ± {number(reach[at], 2)}" for at in order)
+            return listing(map("{} ({})".format, np.array(self.names)[order], figures))
 
-        rising, falling = intervals[:, 0] > 0, intervals[:, 1] < 0
-        clauses = {
-            "The reward puts a positive weight on {}.": rising,
-            f"{'It' if rising.any() else 'The reward'} puts a negative weight on {{}}.": falling,
-            "The data do not show the sign of {}.": has_error & ~rising & ~falling,
-        }
-        return " ".join(words.format(those(mask)) for words, mask in clauses.items() if mask.any())
+        reach, (up, down) = (high - low) / 2, self.leanings
+        clauses = {up: low > 0, down: high < 0}
+        clauses["The data do not show the sign of {}."] = has_error & (low <= 0) & (high >= 0)
+        said = [words.format(those(mask)) for words, mask in clauses.items() if mask.any()]
+        if loose := self.undetermined:
+            said.append(f"The data cannot fix the weight of {listing(loose)}.")
+        return " ".join([*doubt, *said, "Each ± spans a 95% interval."])
+
+    @property
+    def leanings(self) -> tuple[str, str]:
+        """How a finding speaks of the features whose weights are above 0, and below."""
+        return "The weight is positive for {}.", "The weight is negative for {}."
 
     def table(self) -> Columns:
         low, high = self.intervals().T

@@ -28,7 +28,7 @@ from ulterior.analyse.populations.stack import Stack, StackedFit, StackedObjecti
 from ulterior.analyse.results import Analysis
 from ulterior.core.checks import check_count
 from ulterior.core.progress import report
-from ulterior.core.text import counted, listing
+from ulterior.core.text import counted, listing, number
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.estimation import FitSpecification, estimate, quietly
@@ -83,8 +83,12 @@ class ClassFit(MixtureFit, StackedFit):
         return f"{self.n_classes} latent classes"
 
     def finding(self) -> str:
-        shares = listing(f"{share:.1%}" for share in self.shares)
-        return f"The classes hold {shares} of the sample.{self.against_pooled('one class')}"
+        def described(label: Any, share: float) -> str:
+            own = self.weights_of(label)
+            weights = listing((f"{name} {number(own[name], 3)}" for name in self.vary), 3)
+            return f"Class {label} is {share:.0%} of the sample, with weights {weights}."
+
+        return " ".join(map(described, self.labels, self.shares)) + self.against_pooled("one class")
 
     def caveats(self) -> list[str]:
         local = "A mixture can have several local maxima. This is the best of the starts tried."

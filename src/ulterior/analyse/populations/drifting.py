@@ -80,7 +80,7 @@ class _Drifting(LinearFit):
         return f"Weights that drift with {self.column}"
 
     def finding(self) -> str:
-        said = verdicts(self.differences(), f"drifts with {self.column}", "drift")
+        said = verdicts(self, "drifts", "drift")
         return said or "The data cannot compare the weights at different times."
 
 

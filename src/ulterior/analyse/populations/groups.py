@@ -17,7 +17,7 @@ from ulterior.analyse.populations.population import (
 from ulterior.analyse.populations.stack import Stack, StackedFit, StackedSample
 from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError
-from ulterior.core.text import listing, number
+from ulterior.core.text import listing, number, p_value
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.estimation import estimate
@@ -132,7 +132,7 @@ class GroupFit(StackedFit):
         return f"Weights by {self.column}"
 
     def finding(self) -> str:
-        said = verdicts(self.differences(), f"differs by {self.column}", "difference")
+        said = verdicts(self, "differs", f"difference by {self.column}")
         return said or "The data cannot compare the categories' weights."
 
 
@@ -198,15 +198,22 @@ def differences_in(found: Estimate, features: Sequence[str], index: Ints) -> dic
     return tests
 
 
-def verdicts(p_values: dict[str, float], verb: str, noun: str) -> str:
-    """Return, in words, for which features those tests reject."""
-    tests = sorted((p, name) for name, p in p_values.items())
-    differing, alike = (
-        listing(f"{name} (p = {number(p, 2)})" for p, name in tests if (p < 0.05) == differs)
-        for differs in (True, False)
-    )
-    clauses = [
-        f"The weight {verb} for {differing}." * bool(differing),
-        f"The data show no {noun} in {alike}." * bool(alike),
-    ]
-    return " ".join(filter(None, clauses))
+def verdicts(fit: Any, verb: str, noun: str) -> str:
+    """Return, in words, which weights differ by those tests, and between what ends."""
+
+    def ends(p: float, name: str) -> str:
+        weights = fit.weights[fit.index[:, fit.pooled.position(name)]]
+        first, last = (
+            f"{number(weights[at], 3)} at {fit.column} = {fit.labels[at]}"
+            for at in sorted([weights.argmin(), weights.argmax()])
+        )
+        return f"The weight of {name} {verb}, from {first} to {last} ({p_value(p)})."
+
+    tests = sorted((p, name) for name, p in fit.differences().items())
+    differing = [(p, name) for p, name in tests if p < 0.05]
+    said = [ends(*test) for test in differing[:3]]
+    if more := listing(name for _, name in differing[3:]):
+        said.append(f"The same goes for {more}.")
+    if alike := listing(f"{name} ({p_value(p)})" for p, name in tests[len(differing) :]):
+        said.append(f"The data show no {noun} in the weight of {alike}.")
+    return " ".join(said)

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, Literal, Self
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import ndtr, softmax
 
 from ulterior.analyse.populations.mixture import MixtureFit, people_of
 from ulterior.analyse.populations.population import (
@@ -149,13 +149,24 @@ class RandomFit(MixtureFit):
         return "Random weights (mixed logit)"
 
     def finding(self) -> str:
-        spreads = (
-            f"{name} {number(self.weights[self.position(name)], 3)} ± "
-            + number(self.weights[self.position(f"{name} [sd]")], 3)
-            for name in self.random
-        )
-        said = f"From one {self.person} to another, the weights' means and deviations are "
-        return f"{said}{listing(spreads, 8)}.{self.against_pooled('equal weights')}"
+        def figures(name: str) -> tuple[float, float]:
+            return self.weights[self.position(name)], self.weights[self.position(f"{name} [sd]")]
+
+        def described(name: str) -> str:
+            mean, deviation = figures(name)
+            said = f"{name} (mean {number(mean, 3)}, deviation {number(deviation, 3)}"
+            others = 0 if name in self.log_normal else ndtr(-abs(mean) / deviation)
+            side = "below" if mean > 0 else "above"
+            return said + f"; {side} 0 for {others:.0%} of them" * bool(others >= 0.05) + ")"
+
+        lowest = self.intervals()[:, 0]
+        varied = [name for name in self.random if lowest[self.position(f"{name} [sd]")] > 0]
+        varied.sort(key=lambda name: abs(figures(name)[0]) / figures(name)[1])
+        said = [f"People differ in the weight of {listing(map(described, varied), 3)}."]
+        said *= bool(varied)
+        if rest := listing(name for name in self.random if name not in varied):
+            said.append(f"The data do not show that people differ in the weight of {rest}.")
+        return " ".join(said) + self.against_pooled("equal weights for all")
 
     def facts(self) -> dict[str, str]:
         normal = [name for name in self.random if name not in self.log_normal]

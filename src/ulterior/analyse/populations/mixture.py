@@ -360,5 +360,5 @@ class MixtureFit(PopulationFit):
         """Return which BIC prefers, as a sentence to add to the finding."""
         if np.isnan(gain := self.pooled.bic - self.bic):
             return ""
-        preferred = f"them to {what}" if gain > 0 else f"{what} to them"
+        preferred = f"this model to {what}" if gain > 0 else f"{what} to this model"
         return f" BIC prefers {preferred}, by {abs(gain):,.1f}."

@@ -339,7 +339,10 @@ class MaxEntFit(StepFit, LinearFit):
 
     def title(self) -> str:
         by = "maximum likelihood" if self.estimator == "likelihood" else "matching feature counts"
-        return f"Maximum Entropy inverse RL, by {by}"
+        if self.mdp.is_one_shot:
+            return f"Multinomial logit, by {by}"
+        name = "Dynamic discrete choice (MaxEnt IRL)" if self.variables else None
+        return f"{name or 'Maximum Entropy inverse RL'}, by {by}"
 
     def _on_constant(self) -> list[str]:
         return [test.warning()] if (test := self.constant_test) and test.rejects else []

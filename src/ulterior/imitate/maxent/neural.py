@@ -17,7 +17,7 @@ from ulterior.core.checks import check_count, check_positive
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns
 from ulterior.core.resources import require_memory
-from ulterior.core.text import counted, listing, number
+from ulterior.core.text import listing
 from ulterior.core.types import Floats, Seed
 from ulterior.estimate.estimation import estimate_network
 from ulterior.estimate.objective import Point
@@ -121,12 +121,13 @@ class NeuralReward(StepFit):
         return "Maximum Entropy inverse RL, with a neural reward"
 
     def finding(self) -> str:
-        return (
-            f"{'Converged' if self.converged else 'Not converged'} after "
-            f"{counted(self.iterations, 'step')}, with layers of "
-            f"{' × '.join(map(str, self.network.sizes))}. The log-likelihood is "
-            f"{number(self.log_likelihood, 8)}."
+        chance = math.exp(self.log_likelihood / self.n_observations)
+        return "The fit has not converged. " * (not self.converged) + (
+            f"Under the learned reward, a typical observed decision has a chance of {chance:.1%}."
         )
+
+    def facts(self) -> dict[str, str]:
+        return {"Layers": " × ".join(map(str, self.network.sizes))} | super().facts()
 
     def caveats(self) -> list[str]:
         return [
