@@ -225,6 +225,25 @@ def test_quotes_that_are_in_order_lose_no_row(tmp_path, note):
     assert len(ul.io.read_bandit_log(log_with(tmp_path, {3: note, 25_000: note}))) == 30_000
 
 
+@pytest.mark.parametrize("suffix", ["csv", "csv.gz", "csv.zst"])
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize("within", ["\n", "\r\n", "\r"])
+def test_a_quoted_line_break_may_be_of_any_kind(tmp_path, suffix, end, within):
+    lines = [f'id,"a{within}b"', f'1,"x{within}y"', "2,z\x01", ""]
+    with pa.output_stream(path := tmp_path / f"notes.{suffix}") as file:
+        file.write(end.join(lines).encode())
+    table = Table(path, "test")
+    assert [*map(table.texts, table.headers)] == [["1", "2"], [f"x{within}y", "z\x01"]]
+
+
+@pytest.mark.parametrize("suffix", ["csv.gz", "csv.zst"])
+def test_a_compressed_file_that_is_cut_short_is_refused(tmp_path, suffix):
+    path = log_with(tmp_path, {}, suffix)
+    path.write_bytes(path.read_bytes()[:-8])
+    with pytest.raises(ul.InputError, match="damaged or cut short"):
+        ul.io.read_bandit_log(path)
+
+
 def test_a_lack_of_memory_is_not_blamed_on_the_file(shop, monkeypatch):
     def starved(*_):
         raise duckdb.OutOfMemoryException("Out of Memory Error: failed to allocate")

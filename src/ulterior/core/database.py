@@ -108,15 +108,26 @@ def write_table(columns: Mapping[str, Any], path: FilePath) -> None:
     with replacing(path) as draft, connect() as connection:
         connection.execute(f"SET pandas_analyze_sample = {2**62}")  # Every object has a say.
         rows = from_columns(connection, arrays, str(path))
-        try:
+        try:  # DuckDB's own draft would outlive a kill, and would not have the file's permissions.
             if kind == "parquet":
                 aliases = (duckdb.ColumnExpression(f"c{n}").alias(h) for n, h in enumerate(headers))
-                rows.select(*aliases).write_parquet(str(draft))
+                rows.select(*aliases).write_parquet(str(draft), use_tmp_file=False)
             else:  # As a row of cells, the headers are written as they are.
                 lines = connection.values([*headers]).union(rows.project("COLUMNS(*)::VARCHAR"))
-                lines.write_csv(str(draft), header=False, sep="\t" if kind == "tsv" else ",")
+                separator = "\t" if kind == "tsv" else ","
+                lines.write_csv(str(draft), header=False, sep=separator, use_tmp_file=False)
         except duckdb.IOException as error:
             raise OSError(str(error).rpartition(": ")[2]) from error
+        except RuntimeError as error:
+            connection.interrupt()  # Or closing it would wait for the rest to be written.
+            raise_if_interrupted(error)
+            raise
+
+
+def raise_if_interrupted(error: RuntimeError) -> None:
+    """Raise Ctrl-C as Python does, if that is what DuckDB reports."""
+    if "interrupted" in str(error).lower():
+        raise KeyboardInterrupt from error
 
 
 def as_text(text: str) -> str:

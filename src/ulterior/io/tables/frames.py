@@ -284,13 +284,19 @@ def open_statistical(connection: duckdb.DuckDBPyConnection, path: Path, kind: Fo
     return replace(open_frame(connection, columns, str(path)), value_labels=value_labels)
 
 
-def open_feather(connection: duckdb.DuckDBPyConnection, path: Path) -> Opened:
-    """Return a Feather file, or Arrow's stream format."""
+def pyarrow_for(reason: str) -> Any:
+    """Return pyarrow, which few files need; or give the reason why this one does."""
     try:
         import pyarrow as pa  # type: ignore[import-untyped]
-        from pyarrow import feather
     except ImportError as error:
-        raise InputError(f"{path} is a Feather file. To read it: pip install pyarrow.") from error
+        raise InputError(f"{reason}. To read it: pip install pyarrow.") from error
+    return pa
+
+
+def open_feather(connection: duckdb.DuckDBPyConnection, path: Path) -> Opened:
+    """Return a Feather file, or Arrow's stream format."""
+    pa = pyarrow_for(f"{path} is a Feather file")
+    from pyarrow import feather
 
     try:
         with path.open("rb") as file:

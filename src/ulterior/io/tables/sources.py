@@ -2,9 +2,12 @@
 
 import csv
 import glob
+import gzip
+import io
 import itertools
 import os
 import re
+import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +15,7 @@ from typing import Any, TypeAlias
 
 import duckdb
 
-from ulterior.core.database import connect, connect_shared
+from ulterior.core.database import connect, connect_shared, raise_if_interrupted
 from ulterior.core.database import write_table as write_table
 from ulterior.core.errors import InputError
 from ulterior.core.formats import COMPRESSED, Format, format_of
@@ -24,6 +27,7 @@ from ulterior.io.tables.frames import (
     open_frame,
     open_statistical,
     open_workbook,
+    pyarrow_for,
 )
 from ulterior.io.tables.parquet import RowRange, open_parquet
 
@@ -35,6 +39,7 @@ _TOP = 100
 _FEW_BYTES = 2_000_000
 _SEPARATORS = ",;\t|"
 _OTHER_BYTES = bytes(set(range(256)) - set(b'"\n\r'))  # All but quotes and line breaks.
+_FIRST_ROW = re.compile(rb'(?:[^"\r\n]|"[^"]*")*(\r?\n)')
 
 
 def is_path(source: TableSource) -> bool:
@@ -115,16 +120,19 @@ def reading(name: str) -> Iterator[None]:
     except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
         raise InputError(f"Cannot open {error.filename or name}: {error.strerror}.") from error
     except RuntimeError as error:
-        if "interrupted" in str(error).lower():
-            raise KeyboardInterrupt from error
+        raise_if_interrupted(error)
         raise
 
 
 def open_csv(connection: duckdb.DuckDBPyConnection, path: Path) -> duckdb.DuckDBPyRelation:
     """Return every row as text, the header and any title among them."""
+    ending: dict[str, Any] = {}
     # DuckDB cannot pad short rows on several threads if a cell spans lines.
-    if may_span := _has_unpaired_quote(connection, path):
-        check_quotes(connection, path)
+    if may_span := _has_unpaired_quote(path):
+        check_quotes(path)
+        with _unpacked(path) as file:  # It would take a break within a header for the line end.
+            if row := _FIRST_ROW.match(file.read(1 << 16)):
+                ending["lineterminator"] = r"\n" if row[1] == b"\n" else r"\r\n"
     # Left to choose a header, the reader silently skips every line before a ragged one.
     return connection.read_csv(
         glob.escape(str(path.absolute())),
@@ -136,42 +144,43 @@ def open_csv(connection: duckdb.DuckDBPyConnection, path: Path) -> duckdb.DuckDB
         escapechar='"',
         comment="",
         hive_partitioning=False,
+        **ending,
     )
 
 
-def _has_unpaired_quote(connection: duckdb.DuckDBPyConnection, path: Path) -> bool:
+@contextmanager
+def _unpacked(path: Path) -> Iterator[Any]:
+    """Yield a file's bytes. DuckDB would take a .zst that is cut short for a shorter table."""
+    opener: Any = {".gz": gzip.open, ".zst": _open_zstandard}.get(path.suffix, open)
+    try:
+        with opener(path, "rb") as file:
+            yield file
+    except (EOFError, OSError, zlib.error) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise InputError(f"{path} is damaged or cut short ({error}). Copy it again.") from error
+
+
+def _open_zstandard(path: Path, _: str) -> Any:
+    return io.BufferedReader(pyarrow_for(f"{path} is compressed by Zstandard").input_stream(path))
+
+
+def _has_unpaired_quote(path: Path) -> bool:
     """Return whether any line holds an odd number of quotes."""
-    if path.suffix in COMPRESSED:
-        odd = """contains(line, '"') AND (strlen(line) - strlen(replace(line, '"', ''))) % 2"""
-        return bool(_unpacked(connection, path, f"WHERE {odd} LIMIT 1").fetchall())
-    with path.open("rb") as file:
+    with _unpacked(path) as file:
         blocks = iter(lambda: file.read(1 << 20) + file.readline(), b"")
         marks = (block.translate(None, _OTHER_BYTES) for block in blocks if b'"' in block)
         return any(2 * each.count(b'""') != each.count(b'"') for each in marks)
 
 
-def _lines(connection: duckdb.DuckDBPyConnection, path: Path) -> Iterator[str]:
-    if path.suffix not in COMPRESSED:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            yield from file
-        return
-    lines = _unpacked(connection, path)
-    while block := lines.fetchmany(10_000):
-        yield from (f"{line or ''}\n" for (line,) in block)
+def _lines(path: Path) -> Iterator[str]:
+    with _unpacked(path) as file, io.TextIOWrapper(file, "utf-8-sig", "replace") as text:
+        yield from text
 
 
-def _unpacked(connection: duckdb.DuckDBPyConnection, path: Path, clause: str = "") -> Any:
-    """Return a cursor over the lines of a compressed file."""
-    options = "auto_detect = false, columns = {line: 'VARCHAR'}, delim = '\x01', quote = ''"
-    query = f"FROM read_csv(?, {options}, hive_partitioning = false) {clause}"
-    return connection.cursor().execute(query, [glob.escape(str(path.absolute()))])
-
-
-def check_quotes(
-    connection: duckdb.DuckDBPyConnection, path: Path, *, paired: bool = False
-) -> None:
+def check_quotes(path: Path, *, paired: bool = False) -> None:
     """Raise if a quote is never closed, or only rows later. `paired` checks the others too."""
-    lines = _lines(connection, path)
+    lines = _lines(path)
     top = list(itertools.islice(lines, _TOP))
     separator = _separator_in(top)
     numbered = enumerate(itertools.chain(top, lines), 1)
@@ -199,9 +208,9 @@ def _separator_in(lines: list[str]) -> str:
     return max(_SEPARATORS, key=lambda mark: sum(mark in line for line in lines))
 
 
-def has_semicolons(connection: duckdb.DuckDBPyConnection, path: Path) -> bool:
+def has_semicolons(path: Path) -> bool:
     """Return whether semicolons separate the cells, as where the comma is the decimal mark."""
-    return _separator_in(list(itertools.islice(_lines(connection, path), _TOP))) == ";"
+    return _separator_in(list(itertools.islice(_lines(path), _TOP))) == ";"
 
 
 def _are_rows(first: str, others: list[str], separator: str, width: int) -> bool:
@@ -220,8 +229,5 @@ def _are_rows(first: str, others: list[str], separator: str, width: int) -> bool
 
 def line_of(path: Path, row: int) -> int:
     """Return the line on which a row begins. DuckDB does not count empty lines."""
-    if path.suffix in COMPRESSED:
-        return row + 1
-    with path.open(errors="replace") as file:
-        lines = (number for number, line in enumerate(file, 1) if line != "\n")
-        return next(itertools.islice(lines, row, None), row + 1)
+    lines = (number for number, line in enumerate(_lines(path), 1) if line != "\n")
+    return next(itertools.islice(lines, row, None), row + 1)

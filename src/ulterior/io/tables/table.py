@@ -121,8 +121,8 @@ class Table(Header):
         if not top:
             raise InputError(f"{self.name} is empty.")
         if (path := self._path) and len(top[0]) == 1:  # As DuckDB reads a file it cannot split.
-            sources.check_quotes(self._connection, path, paired=True)
-        semicolons = path is not None and sources.has_semicolons(self._connection, path)
+            sources.check_quotes(path, paired=True)
+        semicolons = path is not None and sources.has_semicolons(path)
         self._points_in_doubt = numerals.may_group_by_points(itertools.chain(*top), semicolons)
         wanted = {name_key(name) for name in names if name}
         keyed = (name_key("\0".join(filter(None, row))).split("\0") for row in top)  # For speed.
