@@ -1,16 +1,24 @@
 """Writes a file so that it is either whole or untouched, and by one process at a time."""
 
 import os
+import platform
+import re
 import secrets
 import shutil
+import signal
+import threading
+import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
 from ulterior.core.errors import InputError
 
 FilePath: TypeAlias = str | os.PathLike[str]
+
+_ENDINGS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
 
 
 def check_writable(path: FilePath) -> None:
@@ -29,19 +37,63 @@ def replacing(path: FilePath) -> Iterator[Path]:
     """Yield a draft file to write, which takes the place of `path` if the block succeeds."""
     check_writable(path)
     target = Path(path).resolve()
-    draft = target.with_name(f".draft-{secrets.token_hex(4)}{target.suffix}")
+    _remove_orphans(target.parent)
+    draft = target.with_name(f"{_prefix()}{os.getpid()}-{secrets.token_hex(4)}{target.suffix}")
     try:
-        draft.touch(exist_ok=False)
-        if target.exists():
-            shutil.copymode(target, draft)
-        yield draft
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
-        draft.replace(target)
+        with _removed_at_end(draft):
+            draft.touch(exist_ok=False)
+            if target.exists():
+                shutil.copymode(target, draft)
+            yield draft
+            with draft.open("rb+") as written:
+                os.fsync(written.fileno())
+            draft.replace(target)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def _prefix() -> str:
+    """Return how drafts begin on this machine or container, where a process's id has meaning."""
+    ids = Path("/proc/self/ns/pid")
+    place = f"{platform.node()} {ids.exists() and ids.stat().st_ino}"
+    return f".draft-{zlib.crc32(place.encode()):08x}-"
+
+
+@cache  # Once will do, and a folder may hold many files.
+def _remove_orphans(folder: Path) -> None:
+    """Remove the drafts of processes that were killed outright."""
+    import psutil
+
+    named = re.compile(rf"{re.escape(_prefix())}([0-9]{{1,9}})-[0-9a-f]{{8}}(\.[^.]*)?")
+    with suppress(OSError):
+        for path in folder.glob(".draft-*"):
+            if (found := named.fullmatch(path.name)) and not psutil.pid_exists(int(found[1])):
+                with suppress(OSError):  # It may be another user's.
+                    path.unlink()
+
+
+@contextmanager
+def _removed_at_end(draft: Path) -> Iterator[None]:
+    """Remove `draft` after the block, or before a signal that ends the process within it."""
+
+    def end(number: int, _: object) -> None:
+        with suppress(OSError):
+            draft.unlink()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+        raise SystemExit(128 + number)  # A container's first process survives that.
+
+    # A program's own handlers stay, and only the main thread may set any.
+    may_handle = threading.current_thread() is threading.main_thread()
+    taken = [each for each in _ENDINGS if may_handle and signal.getsignal(each) == signal.SIG_DFL]
+    try:
+        for each in taken:
+            signal.signal(each, end)
+        yield
     finally:
         draft.unlink(missing_ok=True)
+        for each in taken:
+            signal.signal(each, signal.SIG_DFL)
 
 
 @contextmanager
