@@ -13,8 +13,8 @@ from ulterior.cli.options import (
     Ray,
     Renames,
     Seed,
+    held_out_like,
     listed,
-    renamed,
 )
 from ulterior.cli.terminal import delivering
 from ulterior.core.errors import InputError
@@ -48,9 +48,7 @@ def check(
         folds: How many parts to cross-validate in.
     """
     fitted = ul.load(fit)
-    data = held_out and ul.io.read_like(
-        fitted, held_out, columns=renamed(columns), features=features
-    )
+    data = held_out_like(fitted, held_out, columns, features)
     return ul.analyse.check(fitted, data, folds=folds, by=by, seed=seed, ray=ray)
 
 
@@ -75,9 +73,7 @@ def counts(
     if actions and rate_of is not None:
         raise InputError("Give --actions or --rate-of, not both.")
     fitted = ul.load(fit)
-    data = held_out and ul.io.read_like(
-        fitted, held_out, columns=renamed(columns), features=features
-    )
+    data = held_out_like(fitted, held_out, columns, features)
     if rate_of is not None:
         return ul.analyse.choice_rates(fitted, rate_of, data)
     return (ul.analyse.action_shares if actions else ul.analyse.feature_counts)(fitted, data)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, TypeAlias
 from cyclopts import Parameter
 
 import ulterior as ul
-from ulterior.cli.options import NewOptions, Renames, renamed
+from ulterior.cli.options import NewOptions, Renames, held_out_like
 from ulterior.cli.terminal import check_out, print_text
 from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
@@ -51,8 +51,8 @@ def report(
         held_out: Steps or trips to check a fit on. By default a small fit is cross-validated.
     """
     check_out(out, file, held_out, features)
-    result, renames = ul.load(file), renamed(columns)
-    data = held_out and ul.io.read_like(result, held_out, columns=renames, features=features)
+    result = ul.load(file)
+    data = held_out_like(result, held_out, columns, features)
     ul.report.write_page(result, out, held_out=data, shape=_shape(grid))
     print_text(f"Wrote {out}.")
 
