@@ -304,7 +304,7 @@ def test_a_networks_step_follows_the_gradient_of_the_gap_in_reward(swing):
 def test_expressions_are_in_the_users_names_and_units():
     shown = learn.collect_episodes("Pendulum-v1", swing_up, 2, seed=0)
     features = {"height": "up", "spin": "1000 * next_speed**2", "effort": "abs(action)"}
-    options = {"names": ["up", "side", "speed"], "steps": 6000, "seed": 0}
+    options = {"observation_names": ["up", "side", "speed"], "steps": 6000, "seed": 0}
     fit = sampled_irl("Pendulum-v1", shown, features, **options)
     columns = (
         shown.observations[:, 0],
@@ -343,7 +343,7 @@ def test_a_function_is_not_saved_and_can_be_given_again(tmp_path):
         ({"features": [1, 2]}, "as expressions"),
         ({"features": lambda seen, *_: {"mean": seen.mean()}}, "feature 'mean' has shape"),
         ({"features": lambda *_: {}}, "gives no features"),
-        ({"names": ["a", "b"]}, "has 3 numbers"),
+        ({"observation_names": ["a", "b"]}, "has 3 numbers"),
         ({"episodes": "short"}, "ended"),
         ({"entropy": 2}, "fixes the reward's units"),
     ],

@@ -73,11 +73,19 @@ def test_commas_part_weights_unless_they_are_in_a_name(text, expected):
     assert options.numeric_assignments("--fix", [text]) == expected
 
 
-def test_options_for_held_out_data_are_refused_without_any():
-    assert options.held_out_like(None, None, (), None) is None
-    for given in (["state=zone"], None), ((), Path("offers.csv")):
-        with pytest.raises(ul.InputError, match="is for a table of held-out data"):
-            options.held_out_like(None, None, *given)
+@pytest.mark.parametrize("command", ["check", "counts", "report"])
+@pytest.mark.parametrize("option", [("--column", "state=zone"), ("--features", "offers.csv")])
+def test_options_for_held_out_data_are_refused_without_any(cli, tmp_path, command, option):
+    saved = Path(__file__).with_name("saved") / "MaxEntFit.ul"
+    refusal = cli(command, saved, *option, "--out", tmp_path / "page.html").err
+    assert f"{option[0]} is for a table of held-out data" in refusal
+
+
+def test_neural_features_are_asked_for_as_in_python(cli, tmp_path):
+    ul.learn.collect_episodes("CartPole-v1", lambda _: 0, 1, seed=0).save(shown := tmp_path / "a")
+    given = "irl", shown, "--env", "CartPole-v1", "--steps", 1, "--no-test", "--features"
+    assert "unit 1" in cli(*given, "neural", "--json").out
+    assert "not both" in cli(*given, "neural,x0").err
 
 
 def test_an_expression_given_for_a_table_of_changes_is_pointed_to_its_option():

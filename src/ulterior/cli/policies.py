@@ -11,7 +11,17 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 from cyclopts import Parameter
 
 import ulterior as ul
-from ulterior.cli.options import Json, Level, Ray, Renames, Seed, assignments, listed, renamed
+from ulterior.cli.options import (
+    Json,
+    Level,
+    Ray,
+    Renames,
+    Seed,
+    assignments,
+    expressions,
+    listed,
+    renamed,
+)
 from ulterior.cli.terminal import check_out, deliver, delivering, print_error
 from ulterior.core.checks import check_count
 from ulterior.core.errors import InputError
@@ -40,7 +50,6 @@ def irl(
     *,
     env: str | None = None,
     features: tuple[str, ...] = (),
-    network: bool = False,
     observations: tuple[str, ...] = (),
     actions: tuple[str, ...] = (),
     columns: Renames = (),
@@ -65,8 +74,7 @@ def irl(
         demonstrations: A table with a row for each step, a Minari data set, or imitation's .npz.
         env: The Gymnasium id. A Minari data set knows its own.
         features: Expressions: "x0,tilt=abs(next_x2),action**2". By default, each number of the next
-            observation and its square.
-        network: Let a neural network add features of its own.
+            observation and its square. With the word neural, a network adds features of its own.
         observations: A table's columns, in the environment's order. By default all that are left.
         actions: The action's columns. By default those that begin with action, if any.
         first: Use only so many episodes.
@@ -80,9 +88,7 @@ def irl(
         out: Keep the result here: every few seconds, at the end, and on Ctrl-C.
     """
     check_out(out := out or resume, demonstrations)
-    if (texts := _named_features(features)) and network:
-        raise InputError("Give --features or --network, not both.")
-    chosen = {"features": texts or ("neural" if network else None), "episodes": episodes}
+    chosen = {"features": _named_features(features) or None, "episodes": episodes}
     given = chosen | {"constant": constant, "discount": discount, "seed": seed}
     settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     settings |= _policy_arguments(policy, hidden)
@@ -115,13 +121,12 @@ def irl(
     deliver(fit, json, out)
 
 
-def _named_features(given: Sequence[str]) -> dict[str, str] | list[str]:
+def _named_features(given: Sequence[str]) -> dict[str, str] | list[str] | str:
     """Return the expressions of --features; by name, if any is written as name=expression."""
-    from ulterior.model.expressions import split_outside
-
-    texts = [text.strip() for each in given for text in split_outside(each)]
-    if "neural" in texts:
-        raise InputError("For neural features, give --network in place of --features.")
+    if "neural" in (texts := expressions(given)):
+        if len(texts) > 1:
+            raise InputError("Give --features neural, or expressions, not both.")
+        return "neural"
     if not any(found := [re.fullmatch(r"(\w+) *=(?!=)(.*)", text) for text in texts]):
         return texts
     pairs = [

@@ -310,7 +310,7 @@ def sampled_irl(
     demonstrations: Any,
     features: Any = None,
     *,
-    names: Sequence[str] = (),
+    observation_names: Sequence[str] = (),
     constant: bool = True,
     episodes: str | None = None,
     policy: str = "auto",
@@ -331,7 +331,7 @@ def sampled_irl(
         features: Expressions, in a list or by name; a function from arrays of observations, actions
             and next observations to {name: column}; or "neural". By default, each number of the
             next observation and its square, in the expert's units.
-        names: For the numbers of an observation. By default a table's columns, or x0, x1, ….
+        observation_names: One for each number. By default a table's columns, or x0, x1, ….
         constant: Whether the reward has a constant, which sets what ending an episode is worth.
         episodes: Why some demonstrations stop before the time limit: "ended" or "cut".
         policy, hidden: A family, as for `make_policy`.
@@ -361,7 +361,7 @@ def sampled_irl(
             ample = max(_LEAST_LIMIT, _LIMIT_IN_DEMONSTRATIONS * int(expert.lengths.max()))
             simulator.step_limit = min(ample, simulator.step_limit)
         aimless = collect_episodes(simulator, start, _AIMLESS_EPISODES, reward=no_reward, seed=rng)
-        named = names or expert.names
+        named = observation_names or expert.names
         phi = features_for(features, expert, aimless, Encoder.for_space(space), named, rng)
         rules = {"has_constant": constant, "step_limit": simulator.step_limit, "said": episodes}
         iteration = Iteration.begun(Matching.of(expert, aimless, phi, **rules), training)
