@@ -453,7 +453,7 @@ def test_the_commands_take_given_weights(cli, tmp_path, monkeypatch):
     said = cli("routes", "assign", "od.csv", *given, "--congested", "time", *files, "--json").json
     expected = assign(network, demand, weights=weights, congested="time")
     written = np.genfromtxt("f.csv", delimiter=",", names=True)
-    assert written.dtype.names == ("link_id", "flow")
+    assert written.dtype.names == ("link_id", "flow", "congested_time", "flow_to_capacity")
     np.testing.assert_allclose(written["flow"], expected.links["flow"], atol=1e-6)
     assert (said["routes"], said["gap"] <= 1e-4) == ("efficient", True)
     assert (

@@ -11,6 +11,7 @@ import ulterior as ul
 from ulterior.cli import options
 from ulterior.cli.options import Json, Places, Renames, Routes, Scenario, Seed, expressions, renamed
 from ulterior.cli.terminal import check_out, deliver, print_json, print_text
+from ulterior.core.checks import check_choice
 from ulterior.core.cluster.parts import machines
 from ulterior.core.errors import InputError
 from ulterior.core.formats import format_to_write
@@ -295,12 +296,20 @@ def check_outputs(
     map_or_table: Path | None,
     tables: Sequence[Path | None],
     saved: Path | None = None,
+    picture: Path | None = None,
 ) -> None:
     """Raise before any work unless every output can be written."""
-    outputs = [out for out in (map_or_table, *tables, saved) if out is not None]
+    outputs = [out for out in (map_or_table, *tables, saved, picture) if out is not None]
     for out in outputs:
         check_out(out, *inputs)
-        if not (is_map(out) or out is saved):
+        if out is picture:
+            check_choice("The picture's suffix", out.suffix.lower(), (".png", ".svg", ".pdf"))
+        elif out is map_or_table and out.suffix.lower() in (".shp", ".gpkg", ".fgb", ".kml"):
+            raise InputError(
+                f"Cannot write {out}. End the name with .geojson, for a layer that any GIS opens; "
+                "or with .csv or .parquet, for a table to join on link_id."
+            )
+        elif not (is_map(out) or out is saved):
             format_to_write(out)
     if len({out.resolve() for out in outputs}) < len(outputs):
         raise InputError(f"{outputs[0]} is named for two outputs. Give each its own file.")

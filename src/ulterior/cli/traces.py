@@ -5,10 +5,9 @@ from pathlib import Path
 import ulterior as ul
 from ulterior.cli import options
 from ulterior.cli.options import Json, Renames, renamed
-from ulterior.cli.routes import is_map
-from ulterior.cli.terminal import check_out, print_json, print_text
+from ulterior.cli.routes import check_outputs, is_map
+from ulterior.cli.terminal import print_json, print_text
 from ulterior.core.errors import InputError
-from ulterior.core.formats import format_to_write
 
 
 def match(
@@ -42,13 +41,7 @@ def match(
         fixes_out: Write a .csv or .parquet table of where each fix was placed.
         save: Save the whole result, to report on, plot or load.
     """
-    outputs = [path for path in (out, fixes_out, save) if path is not None]
-    for path in outputs:
-        check_out(path, traces, fit, *streets.files)
-    if len({path.resolve() for path in outputs}) < len(outputs):
-        raise InputError("One file is named for two outputs. Give each its own.")
-    for path in filter(None, [None if is_map(out) else out, fixes_out]):
-        format_to_write(path)
+    check_outputs([traces, fit, *streets.files], out, [fixes_out], save)
     from ulterior.routes.given import as_fit
 
     fitted = fit and as_fit(ul.load(fit))

@@ -1,6 +1,6 @@
 """`ulterior routes assign`, `flows` and `model`: a demand, under fitted or given weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -31,7 +31,7 @@ class _Extras:
         turns_out: Write a table of the flow on each turn.
         select: Links whose users are wanted: 12,13. It adds selected_flow to --out, and
             selected_demand to --pairs-out.
-        delays: Add the congested attribute, and flow_to_capacity, to --out.
+        plot: Draw the flows in this .png, .svg or .pdf file.
         save: Save the whole result, to report on, plot or load.
     """
 
@@ -39,15 +39,23 @@ class _Extras:
     skims: tuple[str, ...] = ()
     turns_out: Path | None = None
     select: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True)] = ()
-    delays: bool = False
+    plot: Path | None = None
     save: Path | None = None
 
 
-_NO_EXTRAS = _Extras()
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class _Scenario(Scenario):
+    """The map has --fill already, and it reaches a fit's network and new links too."""
+
+    fill: Annotated[tuple[str, ...], Parameter(parse=False)] = ()
+
+
+_NO_EXTRAS, _UNCHANGED = _Extras(), _Scenario()
 
 
 def assign(
-    demand: Path,
+    demand: Path | None = None,
     /,
     *,
     fit: Path | None = None,
@@ -55,7 +63,7 @@ def assign(
     weights: Weights = (),
     routes: Routes = None,
     congestion: options.Congestion = options.FREE_FLOW,
-    scenario: Scenario = options.UNCHANGED,
+    scenario: _Scenario = _UNCHANGED,
     json: Json = False,
     out: MapOut = None,
     extras: _Extras = _NO_EXTRAS,
@@ -63,23 +71,24 @@ def assign(
     """Load a demand under fitted or given weights, with or without congestion.
 
     Args:
-        demand: A table of origin, destination and demand, or a TNTP file of trips.
+        demand: A table of origin, destination and demand; an OD matrix; or a TNTP file of trips.
+            By default, the fitted trips.
         fit: A file from `routes fit` or `routes model`, in place of --links and --weights.
     """
-    is_given = map != options.NO_MAP or bool(weights)
+    is_given = replace(map, fill=()) != options.NO_MAP or bool(weights)
     if is_given == (fit is not None) or (is_given and not (weights and any(map.files))):
         raise InputError("Give --fit FILE; or else --links and --weights, such as time=-0.5.")
     if extras.skims and extras.pairs_out is None:
         raise InputError("--skims are written to a table of pairs. Name one with --pairs-out.")
-    if extras.delays and congestion.congested is None:
-        raise InputError("There are no --delays without --congested.")
+    if is_given and demand is None:
+        raise InputError("Given weights come with no trips. Give a table of demand.")
     tables, chosen = [extras.pairs_out, extras.turns_out], congestion.chosen()
-    check_outputs([demand, fit, *map.files, *scenario.files], out, tables, extras.save)
+    check_outputs([demand, fit, *map.files, *scenario.files], out, tables, extras.save, extras.plot)
     with ul.io.shared_columns(renames := renamed(scenario.columns)):
         source: Any = load(fit, [], out, several=True) if fit else map.read(renames)
         network = source.base.network if fit else source
-        changes, wanted = scenario.read(network, demand)
-    if is_map(out):
+        changes, wanted = replace(scenario, fill=map.fill).read(network, demand)
+    if is_map(out) or extras.plot:
         ul.routes.link_lines(network, "A map")
     result = ul.routes.assign(
         source,
@@ -97,9 +106,9 @@ def assign(
     for table, path in zip([result.pairs, result.turns or {}], tables, strict=True):
         if path is not None:
             ul.io.write_table(table, path)
-    plain = "link_id", "flow", "selected_flow"
-    links = {name: of for name, of in result.links.items() if extras.delays or name in plain}
-    finish(links, result.summary(), result.as_json() if json else None, out, result.network)
+    if extras.plot is not None:
+        ul.report.save_plot(result, extras.plot, "flows")
+    finish(result.links, result.summary(), result.as_json() if json else None, out, result.network)
 
 
 def flows(
@@ -122,7 +131,7 @@ def flows(
     fitted = load(fit, [demand, *scenario.files], out, [pairs_out], several=True)
     changes, wanted = scenario.read(fitted.base.network, demand)
     result = ul.routes.assign(fitted, wanted, routes=routes, **changes)
-    if scenario.close or any(scenario.files):
+    if scenario.close or scenario.changes or scenario.add:
         result = result.compared_with(ul.routes.assign(fitted, wanted, routes=routes))
     if pairs_out is not None:
         ul.io.write_table(result.pairs, pairs_out)

@@ -1,6 +1,6 @@
 """A network's attributes by name, its own and the built-in ones, as columns for expressions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,7 +11,7 @@ from ulterior.core.text import listing, name_key, suggestion
 from ulterior.core.types import Floats
 from ulterior.model.expressions import Column, Rows, parse, quoted, take, text_column
 from ulterior.routes.geometry import turn_sides
-from ulterior.routes.network import Attribute, Network
+from ulterior.routes.network import Attribute, Network, by_attribute, is_blank
 from ulterior.routes.travellers import spelling
 
 LINK_SIZE = "link_size"
@@ -44,6 +44,33 @@ def attribute_name(network: Network, name: str, others: Sequence[str] = ()) -> s
             f"{LINK_SIZE}, or a traveller's column (in Python, give attributes= or columns=)."
         )
     return matches[0]
+
+
+def filled(network: Network, fill: Mapping[str, Any] | None) -> Network:
+    """Return the network with a value in the blanks of each of these attributes."""
+    for given, value in by_attribute(fill):
+        name = attribute_name(network, given)
+        if (old := _attribute(network, name)).dtype.kind == "U":
+            new = np.where(is_blank(old), str(value), old)
+        else:
+            try:
+                new = np.where(np.isfinite(old), old, float(value))
+            except (TypeError, ValueError) as error:
+                raise InputError(f"{name} holds numbers; {value!r} cannot fill it.") from error
+        of_turns = needs_turns(network, [name])
+        network = network.with_attributes({name: new}, "turn" if of_turns else "link")
+    return network
+
+
+def defined(network: Network, expressions: Mapping[str, str] | None) -> Network:
+    """Return the network with an attribute for each expression: of turns, if it uses theirs."""
+    for name, text in by_attribute(expressions):
+        if taken := [own for own in attributes_called(network, name) if own in _own_names(network)]:
+            raise InputError(f"The network already has {taken[0]!r}. Define another name.")
+        of_turns = needs_turns(network, (expression := parse(str(text))).names)
+        values = expression.numbers(network_rows(network, of_turns))
+        network = network.with_attributes({name: values}, "turn" if of_turns else "link")
+    return network
 
 
 def _own_names(network: Network) -> list[str]:

@@ -201,18 +201,22 @@ class RouteFit(LinearFit):
         change: Any = None,
         over: Any = None,
         add: Network | None = None,
+        fill: Any = None,
+        demand_factor: float = 1.0,
         routes: Any = None,
         congested: str | None = None,
         capacity: str = "capacity",
         gap: float = WHAT_IF_GAP,
         max_loadings: int = MAX_LOADINGS,
     ) -> Counterfactual:
-        fitted = self.model.over(routes)
+        fitted = self.model.changed(fill=fill).over(routes)
         congestion = Congestion(congested, capacity, gap, max_loadings) if congested else None
         return counterfactual(
             fitted,
-            changed_model(fitted, congestion, close=close, attributes=attributes, add=add),
-            self.demand if demand is None else demand,
+            changed_model(
+                fitted, congestion, close=close, attributes=attributes, add=add, fill=fill
+            ),
+            Demand.checked(self.demand if demand is None else demand).times(demand_factor),
             is_observed=demand is None,
             is_exact=bool(self.is_fixed.all()),
             change=change,

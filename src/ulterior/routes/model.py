@@ -19,7 +19,7 @@ from ulterior.core.exports import Exportable
 from ulterior.core.resources import require_memory
 from ulterior.core.text import counted
 from ulterior.core.types import ArrayColumns, Bools, Floats, Ints, Seed
-from ulterior.routes.attributes import attribute_name, link_numbers
+from ulterior.routes.attributes import attribute_name, filled, link_numbers
 from ulterior.routes.engine.graph import DivergenceError
 from ulterior.routes.engine.journeys import NONE, Journeys, divergence
 from ulterior.routes.engine.paths import Paths, in_order, sample_paths
@@ -118,16 +118,18 @@ class RouteModel(Exportable):
         close: Any = (),
         attributes: Mapping[str, Mapping[Any, Any] | ArrayLike] | None = None,
         add: Network | None = None,
+        fill: Mapping[str, Any] | None = None,
     ) -> Self:
         """Return the model after adding the links of a network, closing some, or changing them.
 
         Each attribute takes all its new values, or just some: {link: value}, or for an attribute
         of turns, {(from_link, to_link): value}. A Series or a frame is matched by its labels too.
         A two-way link, 7, closes or changes both ways; "7:forward" and "7:reverse" name just one.
+        `fill` gives a value for the blanks of an attribute, on old links and new.
         """
-        network = self.network
+        network = filled(self.network, fill)
         if add is not None:
-            wider, counts = with_links(network, add), self.destination_counts
+            wider, counts = filled(with_links(network, add), fill), self.destination_counts
             if counts is not None:
                 counts = np.pad(counts, (0, len(wider.labels(self.ends.destination)) - len(counts)))
             weights = carried(self.features, self.weights, network, wider)

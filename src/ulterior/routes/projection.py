@@ -11,7 +11,7 @@ import numpy as np
 from ulterior.core.arrays import segment_of, sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.types import Floats
-from ulterior.routes.crs import reprojected
+from ulterior.routes.crs import System, reprojected
 from ulterior.routes.geometry import Lines, link_lines, might_be_degrees
 from ulterior.routes.network import Network
 
@@ -77,6 +77,12 @@ class Plane:
         if self.middle is None:
             return points
         return self.from_degrees(reprojected(points, self.crs, None))
+
+    def from_system(self, points: Floats, system: System) -> Floats:
+        """Return points as metres. If their system is not stated, it is the network's."""
+        if system.degrees or system.crs:
+            return self.from_degrees(reprojected(points, system.crs, None))
+        return self.from_own(points)
 
     def to_own(self, metres: Floats) -> Floats:
         """Return metres as points in the network's own coordinates."""

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.arrays import positions_in, segment_of
+from ulterior.core.checks import check_choice, check_positive
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, Exportable, largest_rows
 from ulterior.core.text import counted, number
@@ -33,6 +34,25 @@ class Demand(Exportable):
     destinations: NDArray[Any]
     demands: Floats
     columns: dict[str, NDArray[Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.places, str) or np.shape(self.places) != (2,):
+            raise InputError('Say what the origins and the destinations are: ("node", "node").')
+        for place in self.places:
+            check_choice("places", place, ("link", "node"))
+
+    @staticmethod
+    def checked(demand: Any) -> "Demand":
+        if not isinstance(demand, Demand):
+            raise InputError(
+                "Give a Demand, which read_demand makes of a file, a frame or columns."
+            )
+        return demand
+
+    def times(self, factor: float) -> Self:
+        """Return it multiplied: from a sample to everybody, or from a day to an hour."""
+        check_positive("demand_factor", factor)
+        return self if factor == 1 else replace(self, demands=np.multiply(self.demands, factor))
 
     def title(self) -> str:
         return "Demand for travel"

@@ -21,6 +21,7 @@ from ulterior.model.checking.alignment import by_label
 from ulterior.routes.crs import reprojected
 from ulterior.routes.geometry import Lines, link_lines
 from ulterior.routes.network import Network
+from ulterior.routes.traffic.assignment import Assignment
 from ulterior.routes.trips import Trips
 
 _WKT = re.compile(
@@ -28,6 +29,9 @@ _WKT = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _DECIMALS = 8  # Of a degree: a millimetre.
+
+CENTRE = ""
+"""The `kind` that takes a shape of any kind, as the point at its centre of area."""
 
 
 class Shapes(NamedTuple):
@@ -49,6 +53,8 @@ def from_shapely(geometries: Any, kind: str = "LINESTRING") -> Shapes:
     """Return an array of Shapely's objects. One that is not of this `kind` has no parts."""
     shapely = geo("shapely", "Reading a map")
     geometries = np.array(geometries, object)
+    if kind == CENTRE:
+        geometries, kind = shapely.centroid(geometries), "POINT"
     several = shapely.get_num_geometries(geometries) > 1
     if kind == "LINESTRING":  # Parts are stored in any order.
         geometries[several] = shapely.line_merge(geometries[several], directed=True)
@@ -70,6 +76,11 @@ def shapes_of(
     cells: Sequence[Any], place: Callable[[int], str], kind: str = "LINESTRING"
 ) -> Shapes:
     """Return shapes from well-known text, GeoJSON or objects. `place` names a row in an error."""
+    if kind == CENTRE:
+        shapely = geo("shapely", "Reading a map")
+        readers = [shapely.from_geojson if isinstance(c, dict) else shapely.from_wkt for c in cells]
+        texts = [json.dumps(cell) if isinstance(cell, dict) else cell for cell in cells]
+        return from_shapely([by(t, "ignore") for by, t in zip(readers, texts, strict=True)], kind)
     counts, lengths, numbers = [], [], []
     for row, cell in enumerate(cells):
         try:
@@ -108,14 +119,24 @@ def _parts_of(shape: Any, kind: str) -> list[Any]:
 
 
 def write_geojson(
-    shapes: Network | Trips, path: FilePath, properties: Mapping[str, Any] | None = None
+    shapes: Network | Trips | Assignment,
+    path: FilePath,
+    properties: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a line for each trip, or for each link, with columns of `properties`.
 
     Trips carry their own columns. For a network, a `link_id` column says which links to write.
+    An assignment's links carry its flows, and any delays.
     """
     given: Any = {} if properties is None else properties
     columns = dict(columns_of(given) if is_frame(given) else given)
+    if isinstance(shapes, Assignment):
+        shapes, columns = shapes.network, shapes.links | columns
+    if not isinstance(shapes, Network | Trips):
+        raise InputError(
+            f"Give a network, trips or an assignment to draw, not a {type(shapes).__name__}. For "
+            "flows, give their network and then properties=flows.links."
+        )
     if isinstance(shapes, Trips):
         own = {name: shapes.column(name) for name in shapes.columns}
         columns = {name: shapes.in_order(name, values) for name, values in columns.items()}

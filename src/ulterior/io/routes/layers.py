@@ -15,7 +15,7 @@ from ulterior.core.errors import InputError, UlteriorWarning
 from ulterior.core.extras import geo
 from ulterior.core.frames import columns_with_index, plain_array
 from ulterior.core.text import listing, name_key
-from ulterior.io.routes.gis import Shapes, from_shapely, shapes_of
+from ulterior.io.routes.gis import CENTRE, Shapes, from_shapely, shapes_of
 from ulterior.io.tables.parquet import geo_note, open_parquet
 from ulterior.io.tables.sources import is_path, reading
 from ulterior.routes.crs import System, system_of
@@ -25,6 +25,7 @@ _BEGINNINGS = {".shp": b"\0\0\x27\x0a", ".gpkg": b"SQLite format 3", ".fgb": b"f
 _USUAL_NAMES = {
     "LINESTRING": ("links", "link", "edges", "roads", "streets"),
     "POINT": ("nodes", "node"),
+    CENTRE: ("zones", "zone", "taz"),
 }
 
 
@@ -68,11 +69,13 @@ def _chosen(path: Path, names: list[str], kind: str, layer: str | None) -> str:
     found = [n for n, key in zip(names, keys, strict=True) if key in wanted or n == layer]
     if len(found := names if layer is None and len(names) == 1 else found) == 1:
         return found[0]
-    what = "points" if kind == "POINT" else "lines"
+    what = {"POINT": "points", CENTRE: "shapes"}.get(kind, "lines")
     if not names:
         is_zip = path.suffix.lower() == ".zip"
         raise InputError(f"{path} holds no layer of {what}." + " Unpack it." * is_zip)
-    way = "Name one: --layer NAME (layer= in Python)" if what == "lines" else "Save the nodes alone"
+    way = (
+        "Name one: --layer NAME (layer= in Python)" if what == "lines" else "Save that layer alone"
+    )
     raise InputError(f"{path} has {what} in {listing(map(repr, names), 12)}. {way}.")
 
 

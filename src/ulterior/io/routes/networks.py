@@ -32,10 +32,10 @@ from ulterior.io.tables.columns import family_of, shared_columns
 from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource, has_suffix, is_path
 from ulterior.io.tables.table import Table
-from ulterior.routes.attributes import attribute_name
+from ulterior.routes.attributes import defined, filled
 from ulterior.routes.crs import System, first_stated, reprojected, system_of
 from ulterior.routes.geometry import Lines, with_lines
-from ulterior.routes.network import Network, is_blank
+from ulterior.routes.network import Network
 from ulterior.routes.projection import lengths_of, metric_lines
 
 
@@ -51,6 +51,7 @@ def read_network(
     mode: Literal["drive", "bike", "walk"] | None = None,
     columns: Mapping[str, str] | None = None,
     fill: Mapping[str, Any] | None = None,
+    define: Mapping[str, str] | None = None,
 ) -> Network:
     """Read a network.
 
@@ -73,6 +74,8 @@ def read_network(
         columns: Your own names for columns, as {our name: yours}.
         fill: A value for the blanks of an attribute, by name. A blank is otherwise an error, if
             the attribute is used.
+        define: New attributes, each an expression of the others and of those before it:
+            {"minutes": "0.06 * length_m / maxspeed"}.
     """
     if links is None and turns is None:
         raise InputError("Give a table of links (--links), of turns (--turns), or both.")
@@ -102,7 +105,7 @@ def read_network(
         network = _with_system(network, system)
         if found.is_map:
             network = _with_lengths(network)
-    return _filled(network, {} if fill is None else fill)
+    return defined(filled(network, fill), define)
 
 
 class _Found(NamedTuple):
@@ -247,24 +250,6 @@ def _lines_by_row(table: Table, links: LinkRows, own: Lines | None, shapes: Any)
     which[rows] = n_rows + keys.distinct_order(codes, "geometry_id")[found]
     start = np.append(own.start, own.start[-1] + others.start[1:])
     return Lines(start, np.vstack([own.points, others.points])).take(which, which < 0)
-
-
-def _filled(network: Network, fill: Mapping[str, Any]) -> Network:
-    for name, value in fill.items():
-        name = attribute_name(network, name)
-        if name in network.unreadable:
-            raise InputError(network.unreadable[name])
-        for owner in network.link_attributes, network.turn_attributes:
-            if name not in owner:
-                continue
-            if (old := owner[name]).dtype.kind == "U":
-                owner[name] = np.where(is_blank(old), str(value), old)
-                continue
-            try:
-                owner[name] = np.where(np.isfinite(old), old, float(value))
-            except ValueError as error:
-                raise InputError(f"{name} holds numbers; {value!r} cannot fill it.") from error
-    return network
 
 
 def _with_nodes(network: Network, table: Table, drawn: Lines | None = None) -> Network:

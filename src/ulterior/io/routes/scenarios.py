@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -12,15 +13,19 @@ from numpy.typing import NDArray
 from ulterior.core.arrays import grouped
 from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
+from ulterior.core.frames import is_pandas
 from ulterior.core.text import name_key
 from ulterior.core.types import Bools, Floats, Ints
-from ulterior.io.routes.columns import first_of, links_in, read_attributes
+from ulterior.io.routes.columns import AXES, first_of, links_in, points_of, read_attributes
+from ulterior.io.routes.places import Zones, nearest_nodes, read_zones
 from ulterior.io.routes.tntp import read_tntp_demand
+from ulterior.io.tables.columns import shared_columns
 from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource, has_suffix
 from ulterior.io.tables.table import Table
-from ulterior.model.labels import Labels
+from ulterior.model.labels import Labels, label_key
 from ulterior.routes.by_destination import ByDestination
+from ulterior.routes.crs import DEGREES, System
 from ulterior.routes.network import FORWARD, Network, Place, is_blank
 from ulterior.routes.results import Demand
 
@@ -31,7 +36,9 @@ _ROLES = {
     "origin": ("origin", "o", "orig", "from"),
     "destination": ("destination", "d", "dest", "to"),
 }
-_AMOUNTS = {"demand": ("demand", "volume", "total"), "prior": ("prior",)}
+_PREFIXES_OF_POINTS = {"origin": ("start", "pickup"), "destination": ("end", "dropoff")}
+_MARGINS = "total", "totals", "grand total"
+_AMOUNTS = {"demand": ("demand", "volume", "total", "trips", "flow"), "prior": ("prior",)}
 _REMARKS = re.compile("(remark|note|comment|description|reason)s?", re.IGNORECASE)
 
 
@@ -40,18 +47,41 @@ def read_demand(
     network: Network,
     *,
     places: Kind | None = None,
+    zones: Any = None,
     columns: Mapping[str, str] | None = None,
 ) -> Demand:
-    """Read a table of origin, destination and an optional demand; or a .tntp file of trips.
+    """Read a table of origin, destination and an optional demand; an OD matrix; or a .tntp file.
 
     Where the labels could be those of links, nodes or zones, say which: by `places`, or by headers
     such as origin_node, destination_link or o_zone_id. A zone's demand is that of its centroid.
+    Ends that are given as origin_lon, origin_lat and so on go to the nearest junctions.
     Any other columns, such as an income or an hour, are kept as `Demand.columns`.
+
+    Args:
+        zones: Where the zones are, if the network does not say: a map of polygons or points, or a
+            table of zone_id, lon and lat. Each stands at the junction nearest to its centre.
     """
+    if not isinstance(network, Network):
+        raise InputError(f"Give the demand's Network, not a {type(network).__name__}.")
+    if zones is not None and places not in (None, "zone"):
+        raise InputError(f"A demand between {places}s needs no zones. Leave out one of the two.")
     source = read_tntp_demand(Path(source)) if has_suffix(source, ".tntp") else source
-    table = Table(source, "demand", columns=columns)
-    kinds, (origins, goals), demands = _read_places(table, network, [*_ROLES], "demand", places)
+    if is_pandas(frame := source) and frame.ndim == 2 and frame.columns.isin(frame.index).all():
+        source = frame.rename_axis(frame.index.name or "origin")
+    with nullcontext() if zones is None else shared_columns(columns):
+        mapped = None if zones is None else read_zones(zones, network, columns)
+        table = Table(source, "demand", columns=columns)
     ends = [_column_for(table, role)[0] for role in _ROLES]
+    is_listed = any(map(table.has, ends))
+    if not is_listed and all(axes := [_axes_for(table, role) for role in _ROLES]):
+        read, demands = _read_amounts(table, [], ends := [*axes[0], *axes[1]], "demand")
+        origins, goals = (_nodes_near(read, each, network) for each in axes)
+        kinds: list[Place] = ["node", "node"]
+    elif not table.has(ends[1]) and _is_matrix(table):
+        return _read_matrix(table, network, places, mapped)
+    else:
+        found = _read_places(table, network, [*_ROLES], "demand", places, mapped)
+        kinds, (origins, goals), demands = found
     names = table.others(*ends, first_of(table, _AMOUNTS["demand"]) or "demand")
     others, faults = read_attributes(table, names)
     others |= read_attributes(table, list(faults), dict.fromkeys(faults, True))[0]
@@ -141,7 +171,50 @@ def read_by_destination(table: Table, network: Network) -> ByDestination:
     return ByDestination(place, start, (keys[order] % n).astype(np.int32), attributes, is_whole)
 
 
-def _places_in(read: Records, header: str, kind: Kind, network: Network) -> tuple[Place, Ints]:
+def _axes_for(table: Table, role: str) -> list[str]:
+    """Return the columns of the origins' or the destinations' coordinates, or none."""
+    prefixes = *_ROLES[role], *_PREFIXES_OF_POINTS[role]
+    pairs = ([f"{prefix}_{axis}" for axis in pair] for prefix in prefixes for pair in AXES)
+    return next((pair for pair in pairs if all(map(table.has, pair))), [])
+
+
+def _nodes_near(read: Records, axes: list[str], network: Network) -> NDArray[Any]:
+    system = DEGREES if axes[1].partition("_")[2].startswith("lat") else System()
+    nodes = nearest_nodes(read, points_of(read, axes), system, network)
+    return network.labels("node").values[nodes]
+
+
+def _is_matrix(table: Table) -> bool:
+    """Return whether most headers after the first are labels in the first column."""
+    rows = {*map(label_key, table.texts(table.headers[0]))}
+    return 2 * sum(label_key(header) in rows for header in table.headers[1:]) >= len(table.headers)
+
+
+def _read_matrix(
+    table: Table, network: Network, places: Kind | None, zones: Zones | None
+) -> Demand:
+    """Read a row for each origin and a column for each destination. A blank has no trips."""
+    corner, *headers = (name for name in table.headers if name.casefold() not in _MARGINS)
+    read = table.read([corner], headers, blank_ok=headers)
+    read.distinct_order(read.labels[corner].codes, "origin")
+    across = Table({"destination": headers}, "demand", name=f"The header of {table.name}")
+    stated = "zone" if zones else places or _kind_in(corner)
+    kind = stated or _only_kind(read, network, [corner])
+    place, origins = _places_in(read, corner, kind, network, zones)
+    goals = _places_in(across.read(["destination"]), "destination", kind, network, zones)[1]
+    for header in headers:
+        np.nan_to_num(read.numbers[header], copy=False)
+    amounts = np.column_stack([read.not_negative(header) for header in headers])
+    (rows, columns), labels = amounts.nonzero(), network.labels(place).values
+    ends = labels[origins[rows]], labels[goals[columns]]
+    return Demand((place, place), *ends, amounts[rows, columns])
+
+
+def _places_in(
+    read: Records, header: str, kind: Kind, network: Network, zones: Zones | None = None
+) -> tuple[Place, Ints]:
+    if zones is not None:
+        return "node", zones.nodes[read.indices(header, zones.labels, zones.name)]
     if kind == "link":
         return kind, links_in(read, header, network)[0]
     if kind == "zone":
@@ -149,31 +222,44 @@ def _places_in(read: Records, header: str, kind: Kind, network: Network) -> tupl
     return kind, read.indices(header, network.labels(kind), "the nodes")
 
 
-def _read_places(
-    table: Table, network: Network, roles: Sequence[str], amount: str, places: Kind | None
-) -> tuple[list[Place], list[NDArray[Any]], Floats]:
-    """Return what the column of each of `roles` holds, its labels, and the column `amount`."""
-    if places is not None:
-        check_choice("places", places, tuple(_KINDS))
-    headers, stated = zip(*(_column_for(table, role) for role in roles), strict=True)
+def _read_amounts(
+    table: Table, labels: Sequence[str], numbers: Sequence[str], amount: str
+) -> tuple[Records, Floats]:
+    """Return these columns, and the column `amount`. If there is no other, each row counts 1."""
     column = None if table.is_denied(amount) else first_of(table, _AMOUNTS[amount])
-    read = table.read(headers, [column] if column else [])
-    if not (column or table.is_denied(amount)) and (others := table.others(*headers)):
+    read = table.read(labels, [*numbers, *filter(None, [column])])
+    if not (column or table.is_denied(amount)) and (others := table.others(*labels, *numbers)):
         raise InputError(
             f"{table.name} has no column {amount!r}. If that is {others[0]!r}, say so: "
             f"--column {shlex.quote(f'{amount}={others[0]}')} (columns= in Python). To count each "
             f"row as 1: --column {amount}=."
         )
+    return read, read.not_negative(column) if column else np.ones(read.n_rows)
+
+
+def _read_places(
+    table: Table,
+    network: Network,
+    roles: Sequence[str],
+    amount: str,
+    places: Kind | None,
+    zones: Zones | None = None,
+) -> tuple[list[Place], list[NDArray[Any]], Floats]:
+    """Return what the column of each of `roles` holds, its labels, and the column `amount`."""
+    if places is not None:
+        check_choice("places", places, tuple(_KINDS))
+    headers, stated = zip(*(_column_for(table, role) for role in roles), strict=True)
+    read, amounts = _read_amounts(table, headers, [], amount)
     unstated = [header for header, kind in zip(headers, stated, strict=True) if kind is None]
     kinds: list[Place] = []
     labels = []
     for header, kind in zip(headers, stated, strict=True):
         if kind is None or (kind, places) == ("zone", "node"):
-            kind = places or _only_kind(read, network, unstated)
-        place, found = _places_in(read, header, kind, network)
+            kind = "zone" if zones else places or _only_kind(read, network, unstated)
+        place, found = _places_in(read, header, kind, network, zones if kind == "zone" else None)
         kinds.append(place)
         labels.append(network.labels(place).values[found])
-    return kinds, labels, read.not_negative(column) if column else np.ones(read.n_rows)
+    return kinds, labels, amounts
 
 
 def _column_for(table: Table, role: str) -> tuple[str, Kind | None]:
@@ -188,8 +274,11 @@ def _column_for(table: Table, role: str) -> tuple[str, Kind | None]:
     ours = [f"{role}_{kind}" for kind in _KINDS]
     if (name := first_of(table, [*ours, role, *named]) or role) in ours:
         return name, named[name]
-    header = table.header(name).lower()
-    return name, next((kind for kind, words in _KINDS.items() if re.search(words, header)), None)
+    return name, _kind_in(table.header(name)) if table.has(name) else None
+
+
+def _kind_in(header: str) -> Kind | None:
+    return next((kind for kind, words in _KINDS.items() if re.search(words, header.lower())), None)
 
 
 def _nodes_of_zones(network: Network, zones: NDArray[Any]) -> Ints:
@@ -218,7 +307,8 @@ def _centroids(read: Records, header: str, network: Network) -> Ints:
         why = (
             "has several nodes, and not one centroid. Mark one as is_centroid in the nodes table"
             if found[row] == -2
-            else "has no node. Give the nodes' zones as zone_id in a nodes table (--nodes); or if "
+            else "has no node. Give a map of the zones: --zones FILE (zones= in Python); or the "
+            "nodes' zones, as zone_id in a nodes table (--nodes); or if "
             "zones are numbered as their nodes, give --places node (places= in Python)"
         )
         raise read.fault(row, f"zone {zones[codes[row]]!r} {why}.")

@@ -21,7 +21,7 @@ from ulterior.io.tables.records import Records
 from ulterior.io.tables.table import Table
 from ulterior.model.demonstrations import pick_weights
 from ulterior.model.labels import BLANK, LabelColumn, Labels
-from ulterior.routes.crs import DEGREES, System, first_stated, reprojected, system_of
+from ulterior.routes.crs import DEGREES, System, first_stated, system_of
 from ulterior.routes.network import Network
 from ulterior.routes.projection import Plane
 from ulterior.routes.traces.traces import Traces
@@ -259,12 +259,6 @@ def _in_order(rows: Ints, codes: Ints, times: Floats | None) -> Ints:
 def _placed(name: str, given: Floats, system: System, network: Network) -> Floats:
     """Return points in metres on the network's plane, unless none is anywhere near it."""
     plane = Plane.of(network, "Placing traces")
-
-    def metres(points: Floats) -> Floats:
-        if system.degrees or system.crs:
-            return plane.from_degrees(reprojected(points, system.crs, None))
-        return plane.from_own(points)
-
     assert network.coordinates is not None
     nodes = plane.from_own(network.coordinates)
     low, high = nodes.min(axis=0) - _FAR, nodes.max(axis=0) + _FAR
@@ -273,10 +267,10 @@ def _placed(name: str, given: Floats, system: System, network: Network) -> Float
         return bool(((points > low) & (points < high)).all(axis=1).any())
 
     with np.errstate(invalid="ignore"):
-        points = metres(given)
+        points = plane.from_system(given, system)
         if np.isfinite(points).all() and (any_near(points[::100]) or any_near(points)):
             return points
-        is_swapped = any_near(metres(given[:, ::-1]))
+        is_swapped = any_near(plane.from_system(given[:, ::-1], system))
     remedy = "Give the system of the fixes: --gps-crs degrees, or a code (crs= in Python)."
     if system.degrees:
         remedy = "Check that it is of the same place, and that its own --crs is right."

@@ -93,6 +93,7 @@ def assign(
     model: Network | RouteModel | LinearFit,
     demand: Demand | None = None,
     *,
+    demand_factor: float = 1.0,
     weights: Mapping[str, float] | None = None,
     routes: Routes | None = None,
     congested: str | None = None,
@@ -109,6 +110,7 @@ def assign(
     Args:
         model: A network, with `weights`; a model; or a fit, perhaps of classes or random weights.
         demand: As `read_demand` returns it. For a fit, by default its own trips.
+        demand_factor: Multiplies the demand: 50, if the trips are one in 50 of an hour's.
         weights: By feature: {"free_flow_time": -0.5}.
         routes: "efficient" ones lower the least cost to go at every step, so they never loop;
             or "all". By default a network's are efficient, and a model or a fit keeps its own.
@@ -120,15 +122,15 @@ def assign(
             for those of the model's features that are the same for every traveller.
         turns: Whether to find the flow on each turn.
         select: Links whose users are wanted: those who take any of them.
-        changes: `close`, `attributes` and `add`, as for `RouteModel.changed`. With congestion,
-            the capacity, b and power may change too.
+        changes: `close`, `attributes`, `add` and `fill`, as for `RouteModel.changed`. With
+            congestion, the capacity, b and power may change too.
     """
     if isinstance(model, Network) != (weights is not None):
         raise InputError("Give a network and weights=; or a model or a fit, which has its own.")
     if isinstance(model, Network):
-        model = given_model(model, weights or {}, routes, _checked(demand))
-    base, members = _population(as_fit(model), None if demand is None else _checked(demand))
-    demand = base.demand if demand is None else demand
+        model = given_model(model, weights or {}, routes, Demand.checked(demand))
+    base, members = _population(as_fit(model), None if demand is None else Demand.checked(demand))
+    demand = (base.demand if demand is None else demand).times(demand_factor)
     congestion = None if congested is None else Congestion(congested, capacity, gap, max_loadings)
     loaded = changed_model(base.model, congestion, **changes).over(routes)
     base.require_fixed_flows(loaded, demand)
@@ -152,12 +154,6 @@ def assign(
             pairs["selected_demand"], links["selected_flow"] = traffic.users(members, selected)
     more["turns"] = traffic.turn_flows(loading) if turns else None
     return Assignment(links, pairs, flows.features, flows.within_zones, model=loaded, **more)
-
-
-def _checked(demand: Any) -> Demand:
-    if not isinstance(demand, Demand):
-        raise InputError("Give a Demand, which read_demand makes of a file, a frame or columns.")
-    return demand
 
 
 def _population(fit: Any, demand: Demand | None) -> tuple[RouteFit, list[Member]]:

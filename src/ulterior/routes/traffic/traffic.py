@@ -87,12 +87,15 @@ def changed_model(
     close: Any = (),
     attributes: Any = None,
     add: Network | None = None,
+    fill: Any = None,
 ) -> RouteModel:
     """Return `model.changed`. With congestion, the `columns` of the curves may change too."""
     if congestion is None:
-        return model.changed(close=close, attributes=attributes, add=add)
+        return model.changed(close=close, attributes=attributes, add=add, fill=fill)
+    attribute_name(model.network, congestion.attribute)
     add = _with_usual(add) if isinstance(add, Network) else add
-    model = replace(model, network=_with_usual(model.network)).changed(close=close, add=add)
+    model = replace(model, network=_with_usual(model.network))
+    model = model.changed(close=close, add=add, fill=fill)
     for given, values in by_attribute(attributes):
         network, name = model.network, attribute_name(model.network, given)
         if name in congestion.columns(network) and not model.features.users(network, name):
