@@ -9,6 +9,7 @@ import pytest
 from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TimeLimit
+from gymnasium.wrappers.vector import DictInfoToList
 
 import ulterior as ul
 from ulterior.learn import collect_episodes, evaluate
@@ -66,6 +67,15 @@ def test_episodes_keep_to_the_masks_and_record_them(make, form, greedy):
     episodes = collect_episodes(partial(make, form), uniform(), 50, seed=0, greedy=greedy)
     assert (episodes.masks == (np.arange(3) != episodes.observations[:, None])).all()
     assert episodes.masks[np.arange(len(episodes.draws)), episodes.draws].all()
+
+
+@pytest.mark.parametrize("form", ["info", "method"])
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_list_of_infos_says_the_same_as_a_dict(mode, form):
+    envs = copies(mode, form), DictInfoToList(copies(mode, form))
+    plain, listed = (collect_episodes(each, uniform(), 20, seed=0) for each in envs)
+    for name in ("observations", "actions", "last_observations", "masks"):
+        np.testing.assert_array_equal(getattr(listed, name), getattr(plain, name))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -3,7 +3,7 @@
 import copy
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -352,6 +352,13 @@ def simulating(
     return nullcontext(env) if isinstance(env, Simulator) else closing(Simulator(env, ray))
 
 
+def _entry(info: Any, key: str, copy: int) -> Any:
+    """Return what one copy says, in a vector environment's dict, or in `DictInfoToList`'s list."""
+    if not isinstance(info, Mapping):
+        return info[copy].get(key)
+    return info[key][copy] if key in info and info.get(f"_{key}", {copy: True})[copy] else None
+
+
 class _Vector:
     """Takes each copy's first episode from a Gymnasium vector environment, whatever its autoreset.
 
@@ -379,11 +386,9 @@ class _Vector:
         stated = self._ask_masks() if self._ask_masks else self._stated
         return [method() if (method := self._methods[at]) else stated[at] for at in copies]
 
-    def _note_masks(self, info: dict[str, Any], copies: Iterable[int]) -> None:
-        masks, present = info.get("action_mask"), info.get("_action_mask")
+    def _note_masks(self, info: Any, copies: Iterable[int]) -> None:
         for at in copies:
-            has_one = masks is not None and (present is None or present[at])
-            self._stated[at] = masks[at] if has_one else None  # type: ignore[index]
+            self._stated[at] = _entry(info, "action_mask", at)
 
     def _keep_idle_copies_within_masks(self, running: list[int]) -> None:
         """Their steps are dropped, but an environment may still refuse a forbidden action."""
@@ -416,7 +421,7 @@ class _Vector:
             self._restarting = np.flatnonzero(ended).tolist()
         elif self._mode == AutoresetMode.SAME_STEP:
             for at in np.flatnonzero(ended).tolist():
-                following[at] = info["final_obs"][at]
+                following[at] = _entry(info, "final_obs", at)
         elif self._mode == AutoresetMode.DISABLED and ended.any():
             following = copy.deepcopy(following)
             _, info = envs.reset(options={"reset_mask": ended.copy()})

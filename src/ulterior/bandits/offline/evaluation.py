@@ -27,6 +27,7 @@ from ulterior.core.types import Floats, Ints
 from ulterior.model.checking.alignment import by_header
 from ulterior.model.labels import Labels
 from ulterior.model.policies.adapters import probabilities_of, require_table
+from ulterior.model.policies.estimators import is_classifier
 
 _METHODS = {
     "importance_weighted": "importance weighting",
@@ -318,9 +319,7 @@ def _leave_one_out(log: Log, target: Floats) -> tuple[Floats, Floats]:
 
 
 def _cross_fitted(log: Log, target: Floats, regressor: Any) -> tuple[Floats, Floats]:
-    from sklearn.base import is_classifier
-
-    if is_classifier(regressor):
+    if is_classifier("reward_model", regressor):
         raise InputError("reward_model is a classifier; give a regressor, also for clicks.")
     both = np.empty((2, len(log)))
     for fold, held in enumerate(folds := log.split(_CUTS, seed=0)):

@@ -162,10 +162,11 @@ def learn_policy(
         holdout: The share of the rows kept from the oracle, on which its policy is evaluated. A
             policy looks too good on the rows that it was fitted to. With 0, it learns from all.
         level: The confidence level of that evaluation.
-        seed: Fixes which rows are held out.
+        seed: Fixes which rows are held out, and whatever is random in an estimator.
     """
-    solver = as_oracle(LinearOracle() if oracle is None else oracle)
     held, rest = log.split([check_share("holdout", holdout, ends=True)], seed)
+    own = seed if isinstance(seed, int) else int(np.random.default_rng(seed).integers(2**32))
+    solver = as_oracle(LinearOracle() if oracle is None else oracle, own)
     if not len(rest):
         raise InputError(
             f"With holdout={holdout}, none of {counted(len(log), 'decision')} is left to fit."

@@ -12,9 +12,11 @@ from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import as_floats
 from ulterior.core.checks import check_positive
 from ulterior.core.errors import InputError
+from ulterior.core.text import counted
 from ulterior.core.types import Floats, Ints
 from ulterior.model.labels import Labels
-from ulterior.model.policies.adapters import one_hot, probabilities_of, seeded_clone
+from ulterior.model.policies.adapters import one_hot, probabilities_of
+from ulterior.model.policies.estimators import asking, is_classifier, seeded_clone
 
 
 class Classifier(Protocol):
@@ -120,7 +122,7 @@ def scores_of(classifier: Classifier, contexts: Floats, n_arms: int) -> Floats:
     return scores
 
 
-def as_oracle(oracle: Any) -> Oracle:
+def as_oracle(oracle: Any, seed: int = 0) -> Oracle:
     """Return an oracle for an `Oracle`, a scikit-learn estimator or a list of policies."""
     if isinstance(oracle, list | tuple):
         return PolicySearch(oracle)
@@ -129,7 +131,7 @@ def as_oracle(oracle: Any) -> Oracle:
             f"oracle is {oracle!r}; give LinearOracle(), a scikit-learn estimator, a list of "
             "policies, or an object with a method fit(vectors)."
         )
-    return EstimatorOracle(oracle) if hasattr(oracle, "get_params") else oracle
+    return EstimatorOracle(oracle, seed) if hasattr(oracle, "get_params") else oracle
 
 
 _FEW_ROWS = 20
@@ -166,17 +168,23 @@ class EstimatorOracle:
     A reward vector has one entry that is not zero, so a classifier that minimises its errors
     with the label a and the weight r̂[a] solves the problem exactly. A regressor is fitted to
     each arm's rewards with the weights 1 / p.
+
+    Attributes:
+        seed: For whatever is random in the estimator. The same rows must give the same fit, or a
+            reloaded bandit would go its own way.
     """
 
     estimator: Any
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        is_classifier("oracle", self.estimator)
 
     def fit(self, vectors: RewardVectors) -> PredictedArm | PredictedRewards:
-        from sklearn.base import is_classifier
-
         contexts, actions, rewards, weights, arms = vectors
         if not contexts.shape[1]:
             raise InputError("A scikit-learn estimator needs contexts, and there are none.")
-        if not is_classifier(self.estimator):
+        if not is_classifier("oracle", self.estimator):
             return self.fit_rewards(vectors)
         rows = np.flatnonzero(rewards)
         gains = rewards[rows] * weights[rows]
@@ -199,14 +207,14 @@ class EstimatorOracle:
         """Return a fitted clone, or None if the rows are too few or too alike to fit."""
         if len(np.unique(targets)) < 2:
             return None
-        # The same rows must give the same fit, or a reloaded bandit would go its own way.
-        estimator = seeded_clone(self.estimator, 0)
+        estimator = seeded_clone(self.estimator, self.seed)
         try:
-            if keyword := _weight_keyword(estimator):
-                return estimator.fit(contexts, targets, **{keyword: weights / weights.mean()})
-            rows = _resampled(weights)
-            estimator.fit(contexts[rows], targets[rows]).predict(contexts[:1])
-        except ValueError:
+            with asking(estimator, counted(len(targets), "context")):
+                if keyword := _weight_keyword(estimator):
+                    return estimator.fit(contexts, targets, **{keyword: weights / weights.mean()})
+                rows = _resampled(weights)
+                estimator.fit(contexts[rows], targets[rows]).predict(contexts[:1])
+        except InputError:
             # Such as fewer rows than neighbours or folds. A lasting fault shows with more rows.
             if len(targets) >= _FEW_ROWS:
                 raise
@@ -218,9 +226,7 @@ def predicts_rewards(oracle: Oracle) -> bool:
     """Return whether the scores of its classifiers are rewards, and not merely a ranking."""
     if not isinstance(oracle, EstimatorOracle):
         return isinstance(oracle, LinearOracle)
-    from sklearn.base import is_classifier
-
-    return not is_classifier(oracle.estimator)
+    return not is_classifier("oracle", oracle.estimator)
 
 
 def _weight_keyword(estimator: Any) -> str | None:

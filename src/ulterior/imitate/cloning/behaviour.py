@@ -25,7 +25,6 @@ from ulterior.estimate.estimation import estimate_network
 from ulterior.estimate.objective import Point
 from ulterior.estimate.optimiser import EarlyStopping
 from ulterior.imitate.cloning.examples import Examples
-from ulterior.model.policies.adapters import seeded_clone
 from ulterior.model.policies.distributions import (
     Categorical,
     Distribution,
@@ -34,6 +33,7 @@ from ulterior.model.policies.distributions import (
     distribution_for_space,
 )
 from ulterior.model.policies.encoding import Encoder
+from ulterior.model.policies.estimators import asking, is_classifier, seeded_clone
 from ulterior.model.policies.masks import masked, masks_at
 from ulterior.model.policies.parametric import HIDDEN, BatchedPolicy, ParametricPolicy, make_policy
 
@@ -135,7 +135,8 @@ class EstimatorPolicy(BatchedPolicy):
     """A policy that asks a scikit-learn estimator, with numbers standardised and labels one-hot.
 
     It draws from a classifier's `predict_proba` if there is one, and otherwise takes the
-    prediction. Until it is fitted, it acts at random.
+    prediction. A regressor of one output is fitted to each number of the action. Until it is
+    fitted, it acts at random.
     """
 
     encoder: Encoder
@@ -153,11 +154,22 @@ class EstimatorPolicy(BatchedPolicy):
         """Return the policy with a fresh copy of the estimator, fitted to these rows."""
         from sklearn.base import clone
         from sklearn.dummy import DummyClassifier
+        from sklearn.multioutput import MultiOutputRegressor
 
         # Many classifiers refuse a single class, which is all that a first round may show.
         lone = isinstance(self.distribution, Categorical) and draws.min() == draws.max()
         estimator = DummyClassifier() if lone else clone(self.estimator)
-        estimator.fit(inputs, draws.ravel() if draws.size == len(draws) else draws)
+        is_flat = (
+            draws.size == len(draws) and estimator.__sklearn_tags__().target_tags.single_output
+        )
+        with asking(estimator, f"{counted(len(draws), 'row')} of standardised numbers"):
+            try:
+                estimator.fit(inputs, draws.ravel() if is_flat else draws)
+            except ValueError:  # A search's tags do not say whether it takes several outputs.
+                if is_flat:
+                    raise
+                estimator = MultiOutputRegressor(self.estimator).fit(inputs, draws)
+            estimator.predict(inputs[:1])  # Only now does one find that it has too few neighbours.
         return replace(self, fitted=estimator)
 
     def draw_for(
@@ -209,14 +221,12 @@ def is_regressor(choice: Any) -> bool | None:
     """Return whether `choice` is a regressor or a classifier, or None if it is no estimator."""
     if isinstance(choice, str):
         return None
-    if not all(hasattr(choice, method) for method in ("fit", "predict", "__sklearn_tags__")):
+    if not hasattr(choice, "fit"):
         raise InputError(
             f"policy is a {type(choice).__name__}. Give 'tabular', 'linear', 'neural' or a "
             "scikit-learn estimator, such as RandomForestClassifier()."
         )
-    from sklearn import base
-
-    return not base.is_classifier(choice)
+    return not is_classifier("policy", choice)
 
 
 def untrained(

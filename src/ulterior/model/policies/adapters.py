@@ -199,17 +199,6 @@ def _unknown_arm(label: Any, arms: Labels) -> InputError:
     )
 
 
-def seeded_clone(estimator: Any, seed: int) -> Any:
-    """Return an unfitted copy of a scikit-learn estimator, with `seed` for each open seed."""
-    from sklearn.base import clone
-
-    parameters = estimator.get_params()
-    unseeded = [
-        key for key in parameters if key.endswith("random_state") and parameters[key] is None
-    ]
-    return clone(estimator).set_params(**dict.fromkeys(unseeded, seed))
-
-
 def as_tabular(policy: Any, pairs: Pairs, horizon: int | None) -> TabularPolicy:
     """Return any policy as a table over `pairs`, checked for use with `horizon`.
 
