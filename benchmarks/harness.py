@@ -92,8 +92,15 @@ def compare(work: str, ours: float, peer: str, theirs: float, target: float | No
     print(line, flush=True)
 
 
+def chosen(names: Sequence[str]) -> Sequence[str]:
+    """Return the names on the command line, or else all of them."""
+    if set(sys.argv[1:]) - set(names):
+        sys.exit(f"Name any of these, or none for all: {', '.join(names)}.")
+    return sys.argv[1:] or names
+
+
 def run_cases(cases: Sequence[Callable[[], None]]) -> None:
     """Run every case, or those whose function names are on the command line."""
     by_name = {case.__name__: case for case in cases}
-    for name in sys.argv[1:] or by_name:
+    for name in chosen(list(by_name)):
         by_name[name]()

@@ -5,7 +5,7 @@ import inspect
 import sys
 
 import ulterior as ul
-from benchmarks.harness import run_process
+from benchmarks.harness import chosen, run_process
 from benchmarks.shapes.clock import name_of
 from benchmarks.shapes.models import SHAPES
 from benchmarks.shapes.sweep import OTHERS
@@ -27,7 +27,7 @@ def public_jobs() -> set[str]:
 
 
 timed = set()
-for name in sys.argv[1:] or [*(shape.__name__ for shape in SHAPES), *OTHERS]:
+for name in chosen([*(shape.__name__ for shape in SHAPES), *OTHERS]):
     sizes = run_process([sys.executable, "-m", "benchmarks.shapes.sweep", name]).json
     print(f"\n{name:<44}" + "".join(f"{f'× {size}':>20}" for size in sizes))
     for job in dict.fromkeys(job for records in sizes.values() for job in records):
