@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,3 +70,10 @@ def segments(request, monkeypatch):
     if request.param != "whole":
         monkeypatch.setattr("ulterior.plan.soft.finite.SEGMENT_BYTES", 1600)
         monkeypatch.setattr("ulterior.plan.soft.finite._MOST_BYTES_WHOLE", 0)
+
+
+@pytest.fixture
+def eager_to_log():
+    """Return the command, made to log its progress soon, so that a test can tell it is at work."""
+    script = "from ulterior.cli import app, terminal; terminal._SECONDS_BETWEEN_LOG_LINES = 1.5"
+    return [sys.executable, "-c", f"{script}; app.main()"]

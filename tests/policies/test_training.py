@@ -116,7 +116,7 @@ def test_a_vector_environment_gives_whole_episodes_and_no_reset_steps():
     assert np.abs(found.observations[found.offsets[:-1]]).max() <= 0.05
 
 
-def test_ctrl_c_keeps_a_checkpoint_that_resumes_exactly(tmp_path):
+def test_ctrl_c_keeps_a_checkpoint_that_resumes_exactly(tmp_path, eager_to_log):
     arguments = [
         "train",
         "CartPole-v1",
@@ -127,9 +127,9 @@ def test_ctrl_c_keeps_a_checkpoint_that_resumes_exactly(tmp_path):
         "--seed",
         "0",
     ]
-    command = [sys.executable, "-m", "ulterior", *arguments, "--out", tmp_path / "run"]
+    command = [*eager_to_log, *arguments, "--out", tmp_path / "run"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        assert process.stderr.readline().startswith("Training")
+        assert "Training" in process.stderr.readline()
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.stderr.read()
     stopped = ul.load(tmp_path / "run")

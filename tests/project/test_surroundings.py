@@ -87,7 +87,7 @@ def test_a_job_beyond_a_cap_on_memory_is_refused_with_the_estimate(job):
     assert "GB of memory, and" in done.stderr.splitlines()[-1]
 
 
-def test_ctrl_c_stops_a_long_fit_cleanly(demo, tmp_path):
+def test_ctrl_c_stops_a_long_fit_cleanly(demo, tmp_path, eager_to_log):
     tables = [f"--{name}={demo / name}.csv" for name in ("transitions", "features")]
     options = [
         "--horizon=100000",
@@ -96,7 +96,7 @@ def test_ctrl_c_stops_a_long_fit_cleanly(demo, tmp_path):
         "--out",
         tmp_path / "fit",
     ]
-    command = [sys.executable, "-m", "ulterior", "fit", demo / "steps.csv", *tables, *options]
+    command = [*eager_to_log, "fit", demo / "steps.csv", *tables, *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         process.stderr.readline()
         process.send_signal(signal.SIGINT)

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -77,19 +78,28 @@ def _leave_garbage() -> None:
         gc.freeze()
 
 
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which ends a command as Ctrl-C does: checkpoints are saved, and workers ended."""
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, and turn a fault in its input into one message and a non-zero exit."""
     if arguments is None:  # The process is ours.
         atexit.register(_leave_garbage)
+        signal.signal(signal.SIGTERM, _terminate)
     try:
         if "numpy" not in sys.modules:  # Its BLAS would take the machine's cores, not the job's.
             os.environ.setdefault("OMP_NUM_THREADS", str(thread_count()))
         with showing_progress(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print_error(f"warning: {message}")
             app(arguments)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         print_error("Interrupted.")
-        sys.exit(130)
+        sys.exit(128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
     except Exception as error:
         if ran_out(error):
             print_error("Out of memory. Give this job more, or use fewer rows or a smaller model.")

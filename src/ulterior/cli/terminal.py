@@ -25,23 +25,29 @@ if TYPE_CHECKING:
 
 
 _QUIET_SECONDS = 1.5
-_SECONDS_BETWEEN_LOG_LINES = 10.0
+_SECONDS_BETWEEN_LOG_LINES = 60.0
 
 
 class _Display:
-    """Shows nothing for a quick job; then a live line on a terminal, or a plain log elsewhere."""
+    """Shows nothing for a quick job, and then a live line on a terminal.
+
+    A log keeps its lines, where a count so far would pass for a result. So it gets one only after
+    a minute with no other output, and that says how long the job had run.
+    """
 
     def __init__(self) -> None:
-        self._due = time.monotonic() + _QUIET_SECONDS
+        self._is_live = sys.stderr.isatty()
+        self._began = time.monotonic()
         self._status: Status | None = None
+        self.clear()
 
     def show(self, progress: Progress) -> None:
         if (now := time.monotonic()) < self._due:
             return
         share = "" if progress.fraction is None else f" {progress.fraction:.0%}"
         line = printable(f"{progress.task}{share}  {progress.detail}".rstrip())
-        if not sys.stderr.isatty():
-            _remark(line)
+        if not self._is_live:
+            _remark(f"Still working after {(now - self._began) // 60:.0f} min: {line}")
             self._due = now + _SECONDS_BETWEEN_LOG_LINES
             return
         from rich.console import Console
@@ -54,6 +60,9 @@ class _Display:
         self._due = now + 0.1
 
     def clear(self) -> None:
+        """Make way for other output, and then keep quiet for a while."""
+        wait = _QUIET_SECONDS if self._is_live else _SECONDS_BETWEEN_LOG_LINES
+        self._due = time.monotonic() + wait
         if self._status is not None:
             self._status.stop()
             self._status = None
