@@ -26,4 +26,4 @@ def responses(timed: Clock, size: float) -> None:
     model = ul.routes.RouteModel.of(city, {"length_km": -14, "left_turn": -0.8})
     trips = model.sample(*rng.choice(city.links.values, (2, 1000)), seed=rng)
     fit = ul.routes.fit(trips, "length_km,left_turn")
-    timed(analyse.elasticities, fit, "length_km", links=city.links.values[:2], note="on trips")
+    timed(analyse.elasticities, fit, "length_km", by_link=city.links.values[:2], note="on trips")

@@ -137,7 +137,7 @@ def test_the_elasticity_of_a_flow_is_that_of_a_logit_among_routes():
     fit = ul.routes.fit(trips, "km", origin="node", destination="node")
     (w,), km = fit.weights, np.array([1, 2, 3])
     p = softmax(w * km)
-    found = analyse.elasticities(fit, "km", links=["b"]).places["elasticity"]
+    found = analyse.elasticities(fit, "km", by_link=["b"]).places["elasticity"]
     np.testing.assert_allclose(found, 2 * w * (np.array([0, 1, 0]) - p[1]), 1e-5)
     toll = {"change": "km = km + x * (link_id == 'b')", "show": "flow of b", "over": "episode"}
     assert analyse.sweep(fit, "x", [0, 5], **toll)["after"][1] == pytest.approx(

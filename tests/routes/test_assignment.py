@@ -121,7 +121,7 @@ def test_a_loading_is_the_logit_over_the_listed_routes(seed, weight, centroids):
 def test_an_efficient_model_lists_scores_and_samples_only_its_own_routes():
     network = grid(3)
     time, weights = network.link_attributes["time"], {"time": -2.0, "u_turn": -1.0}
-    model = RouteModel.of(network, weights, Ends(*NODES)).over("efficient")
+    model = RouteModel.of(network, weights, Ends(*NODES)).with_routes("efficient")
     routes = efficient_routes(network, 2 * time, 2, 6, u_turn=1)
     chances = dict(zip(routes, softmax([-2 * time[[*r]].sum() for r in routes]), strict=True))
     likely = model.likely_routes(2, 6, 1000)
@@ -217,7 +217,7 @@ def test_a_road_can_be_widened():
     demand, busy = demand_on(network), {"congested": "time", "gap": 1e-9}
     capacity = network.link_attributes["capacity"] * np.where(np.arange(32) == 3, 3, 1)
     wider = assign(network.with_attributes({"capacity": capacity}), demand, weights=weights, **busy)
-    model = RouteModel.of(network, weights).over("efficient")
+    model = RouteModel.of(network, weights).with_routes("efficient")
     found = assign(model, demand, attributes={"capacity": {3: capacity[3]}}, **busy)
     np.testing.assert_allclose(found.links["flow"], wider.links["flow"], atol=1e-6)
     change = 'capacity = capacity * (1 + 2 * (link_id == "3"))'
@@ -355,7 +355,7 @@ def test_added_links_load_as_if_they_had_been_there(centroids):
 
 def test_a_what_if_with_given_weights_is_the_difference_of_two_assignments():
     network = grid(7)
-    model = RouteModel.of(network, {"time": -3.0, "toll": -0.1}).over("efficient")
+    model = RouteModel.of(network, {"time": -3.0, "toll": -0.1}).with_routes("efficient")
     demand, busy = demand_on(network), {"congested": "time", "gap": 1e-9}
     found = ul.analyse.what_if(model, demand=demand, close=0, scale={"toll": 20}, **busy)
     before = assign(model, demand, **busy)
@@ -365,8 +365,8 @@ def test_a_what_if_with_given_weights_is_the_difference_of_two_assignments():
 
     # A tie among routes is not broken by the small step of a derivative.
     listed, time = Listed(network, demand, 3 * network.link_attributes["time"]), "time"
-    model = RouteModel.of(network, {time: -3.0}).over("efficient")
-    found = ul.analyse.elasticities(model, time, links=[1], demand=demand).places["elasticity"]
+    model = RouteModel.of(network, {time: -3.0}).with_routes("efficient")
+    found = ul.analyse.elasticities(model, time, by_link=[1], demand=demand).places["elasticity"]
     costs = [3 * network.link_attributes[time] * (1 + by * np.eye(32)[1]) for by in (1e-6, -1e-6)]
     more, less = (listed.flows(each) @ listed.uses for each in costs)
     used = less > 1

@@ -39,7 +39,8 @@ def test_any_projection_gives_the_same_metres(crs):
     own = reprojected(network.coordinates, None, crs)
     lines, plane = metric_lines(replace(network, coordinates=own, degrees=False, crs=crs))
     np.testing.assert_allclose(lengths_of(lines), metres, rtol=1e-5)
-    np.testing.assert_allclose(plane.to_own(plane.from_own(own)), own, atol=1e-4, rtol=0)
+    back = plane.to_degrees(plane.from_own(own))
+    np.testing.assert_allclose(back, network.coordinates, atol=1e-9, rtol=0)
 
 
 def test_units_and_places_are_never_guessed():

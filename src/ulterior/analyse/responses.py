@@ -17,12 +17,12 @@ from ulterior.analyse.forecasts import (
 )
 from ulterior.analyse.results import Analysis
 from ulterior.analyse.scenarios import (
-    listed,
     meaning_of,
     row_labels,
     rows_of,
     wording_of,
 )
+from ulterior.core.checks import as_list
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, interval_columns, n_rows
 from ulterior.core.text import listing, number
@@ -88,7 +88,7 @@ def elasticities(
     *,
     weights: str | Sequence[str] = (),
     by_action: bool = False,
-    links: Sequence[Any] = (),
+    by_link: Sequence[Any] = (),
     show: str | Sequence[str] | None = None,
     level: float = 0.95,
     **setting: Any,
@@ -102,7 +102,7 @@ def elasticities(
         to: Columns of a model file, features, or attributes of links.
         weights: Weights, by name.
         by_action: Change each of `to` for one action at a time: the own and cross elasticities.
-        links: Likewise, change each of `to` on each of these links in turn.
+        by_link: Likewise, change each of `to` on each of these links in turn.
         setting: The `over`, `steps`, `start` or `demand` of `what_if`.
     """
     if others := {key for key, value in setting.items() if value is not None} - _SETTINGS:
@@ -112,8 +112,8 @@ def elasticities(
     labels = row_labels(like, forecast.worlds)
     rows = np.flatnonzero(np.asarray(labels["quantity"]) != "value")  # Its origin is arbitrary.
     rows = rows[rows_of(np.asarray(labels["quantity"])[rows], show)]
-    scopes = _scopes(like, by_action, links)
-    causes = dict(_causes(forecast, listed(to), listed(weights), scopes, setting))
+    scopes = _scopes(like, by_action, by_link)
+    causes = dict(_causes(forecast, as_list(to), as_list(weights), scopes, setting))
     figures = _figures(forecast, like, causes, level)
 
     def table(labels: Mapping[str, Any], first: int, rows: Ints) -> dict[str, Any]:

@@ -16,8 +16,10 @@ from ulterior.analyse.forecasts import (
     within_bounds,
 )
 from ulterior.analyse.results import Analysis
+from ulterior.core.checks import as_list
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, interval_columns, n_rows
+from ulterior.core.intervals import fieller
 from ulterior.core.text import counted, listing, number, span, suggestion
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.fit import Fit
@@ -231,13 +233,9 @@ def compared(
     errors, sure = forecast.errors(all_three, here), forecast.critical_value(level)
     reach, notes = sure * errors.own, []
     ends = here[2] + np.outer([-1, 1], reach[2])
-    if (firmness := 1 - (sure * errors.of_divisor) ** 2) > 0:
-        # Fieller's interval for a ratio, which leans toward what a smaller divisor would give.
-        lean = sure**2 * errors.with_divisor[2, is_welfare]
-        width = np.sqrt(lean**2 + firmness * reach[2, is_welfare] ** 2)
-        ends[:, is_welfare] = here[2, is_welfare] + (np.outer([-1, 1], width) - lean) / firmness
-    elif firmness <= 0:
-        ends[:, is_welfare] = [[-np.inf], [np.inf]]
+    welfare, own, shared = (of[2, is_welfare] for of in (here, errors.own, errors.with_divisor))
+    ends[:, is_welfare] = fieller(welfare, own, shared, errors.of_divisor, sure)
+    if sure * errors.of_divisor >= 1:
         notes += [f"The weight of {forecast.per} might be zero, so welfare has no finite interval."]
     # What cannot change, such as the one decision of a one-shot choice, shows no rounding.
     is_still = (np.abs(ends) <= _ROUNDING * np.abs(here[0])).all(axis=0)
@@ -277,14 +275,9 @@ def wording_of(forecast: Forecast, like: Outcome, steps: int | None) -> dict[str
     return found | ({"welfare": f"change in welfare, in {forecast.per}"} if forecast.per else {})
 
 
-def listed(names: str | Sequence[str] | None) -> list[str]:
-    """Return a name, several or none as a list."""
-    return [names] if isinstance(names, str) else [] if names is None else list(names)
-
-
 def rows_of(quantities: Any, wanted: str | Sequence[str] | None) -> Ints:
     """Return the rows that hold the wanted quantities, by default all."""
-    if not (wanted := listed(wanted)):
+    if not (wanted := as_list(wanted)):
         return np.arange(len(quantities))
     known = [*map(str, dict.fromkeys(quantities))]
     if unknown := [name for name in wanted if name not in known]:
@@ -297,7 +290,7 @@ def rows_of(quantities: Any, wanted: str | Sequence[str] | None) -> Ints:
 
 def leading_in(table: Columns, show: str | Sequence[str] | None) -> tuple[str, ...]:
     """Return the quantities that were asked for, or else the share or total that moves most."""
-    return tuple(listed(show)) or (str(table["quantity"][_most_moved(table, by_curve=True)]),)
+    return tuple(as_list(show)) or (str(table["quantity"][_most_moved(table, by_curve=True)]),)
 
 
 def _most_moved(table: Columns, by_curve: bool) -> int:

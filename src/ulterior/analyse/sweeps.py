@@ -12,12 +12,12 @@ from ulterior.analyse.scenarios import (
     Comparison,
     compared,
     leading_in,
-    listed,
     meaning_of,
     rows_of,
     wording_of,
 )
 from ulterior.core.arrays import as_floats
+from ulterior.core.checks import as_list
 from ulterior.core.errors import InputError
 from ulterior.core.text import number, suggestion
 from ulterior.core.types import Floats, Ints
@@ -151,7 +151,7 @@ def _chosen(
     names = [*like.totals]
     for header, steps in worlds.steps.items():
         names += [f"{name} at {header} {step}" for name in like.curves for step in steps]
-    if {*listed(show)} - {*names}:
+    if {*as_list(show)} - {*names}:
         labels = [*worlds.places.values()][-1] if worlds.places else ()
         names += [f"{kind} of {label}" for kind in like.places for label in labels]
     rows = rows_of(names, show)

@@ -5,6 +5,7 @@ import numpy as np
 from ulterior.analyse.results import Analysis
 from ulterior.core.errors import InputError
 from ulterior.core.exports import interval_columns
+from ulterior.core.intervals import fieller
 from ulterior.core.text import listing, number, span
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit
@@ -43,16 +44,12 @@ def ratios(fit: Fit | RouteModel, per: str, level: float = 0.95) -> Analysis:
     notes = [f"The data do not fix: {listing(np.array(names)[is_loose])}."] * bool(is_loose.any())
     if fit.covariance is not None:
         axes = fit.error_axes()
-        own = axes[places]
-        gaps = slopes @ axes - ratio[:, None] * own  # The error in weight − ratio × divisor.
-        errors = np.linalg.norm(gaps, axis=1) / abs(divisors)
-        # The interval holds each r for which weight − r × divisor might be zero: a quadratic.
-        reach = fit.critical_value(level) ** 2
-        a, b = divisors**2 - reach * np.sum(own**2, axis=1), reach * np.sum(gaps * own, axis=1)
-        is_finite, a = a > 0, np.where(a > 0, a, np.nan)
-        root = np.sqrt(b**2 + a * reach * (errors * divisors) ** 2)
-        low, high = (ratio + np.where(is_finite, (s * root - b) / a, s * np.inf) for s in (-1, 1))
-        if not is_finite.all():
+        relative = axes[places] / divisors[:, None]  # The error in the log of each divisor.
+        moves = slopes @ axes / divisors[:, None] - ratio[:, None] * relative
+        errors, of_divisor = np.linalg.norm([moves, relative], axis=2)
+        sure = fit.critical_value(level)
+        low, high = fieller(ratio, errors, np.sum(moves * relative, axis=1), of_divisor, sure)
+        if (sure * of_divisor >= 1).any():
             notes.append(f"The weight of {per} might be zero, so no finite interval holds a ratio.")
     worth = (
         f"{name} as {number(r, 3)}" + f" ({span(*ends)})" * bool(np.isfinite(ends).all())

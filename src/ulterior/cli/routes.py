@@ -10,11 +10,10 @@ from cyclopts import App, Parameter
 import ulterior as ul
 from ulterior.cli import options
 from ulterior.cli.options import Json, Places, Renames, Routes, Scenario, Seed, expressions, renamed
+from ulterior.cli.outputs import check_outputs, is_map
 from ulterior.cli.terminal import check_out, deliver, print_json, print_text
-from ulterior.core.checks import check_choice
 from ulterior.core.cluster.parts import machines
 from ulterior.core.errors import InputError
-from ulterior.core.formats import format_to_write
 from ulterior.core.text import aligned, counted, number
 
 if TYPE_CHECKING:
@@ -287,38 +286,6 @@ def destinations(
     finish(table, _first_rows(table, len(table["trip_id"])) + dropped, content, out)
 
 
-def is_map(path: Path | None) -> bool:
-    return path is not None and path.suffix.lower() in (".geojson", ".json")
-
-
-def check_outputs(
-    inputs: Sequence[Path | None],
-    map_or_table: Path | None,
-    tables: Sequence[Path | None],
-    saved: Path | None = None,
-    picture: Path | None = None,
-) -> None:
-    """Raise before any work unless every output can be written."""
-    outputs = [out for out in (map_or_table, *tables, saved, picture) if out is not None]
-    for out in outputs:
-        check_out(out, *inputs)
-        if out is picture:
-            check_choice("The picture's suffix", out.suffix.lower(), (".png", ".svg", ".pdf"))
-        elif out is map_or_table and out.suffix.lower() in (".shp", ".gpkg", ".fgb", ".kml"):
-            raise InputError(
-                f"Cannot write {out}. End the name with .geojson, for a layer that any GIS opens; "
-                "or with .csv or .parquet, for a table to join on link_id."
-            )
-        elif not (is_map(out) or out is saved):
-            format_to_write(out)
-    if len({out.resolve() for out in outputs}) < len(outputs):
-        raise InputError(f"{outputs[0]} is named for two outputs. Give each its own file.")
-    if (wrong := next(filter(is_map, tables), None)) is not None:
-        raise InputError(
-            f"{wrong}: this result is a table and no map. Name a .csv or .parquet file."
-        )
-
-
 def load(
     path: Path,
     inputs: Sequence[Path | None],
@@ -358,7 +325,7 @@ def _between(path: Path, table: Path | None, pair: _Pair, out: Path | None) -> t
     if table and fit.needed_columns and "demand" not in renamed(pair.columns):
         pair = replace(pair, columns=(*pair.columns, "demand="))  # An income is no demand.
     changes, demand = pair.read(fit.network, table)
-    model = fit.model.changed(**changes).over(pair.routes)
+    model = fit.model.changed(**changes).with_routes(pair.routes)
     if demand is not None:
         return model.between(*demand.places), (demand.origins, demand.destinations), demand.columns
     model = model.between("link" if start[0] else "node", "link" if goal[0] else "node")

@@ -14,9 +14,9 @@ from ulterior.cli.options import (
     Terminal,
     renamed,
 )
-from ulterior.cli.terminal import check_out, deliver
+from ulterior.cli.outputs import check_outputs
+from ulterior.cli.terminal import deliver
 from ulterior.core.errors import InputError, UlteriorWarning
-from ulterior.core.formats import format_to_write
 
 
 def solve(
@@ -44,12 +44,7 @@ def solve(
         tol: The largest error allowed in any value.
         table: Write each state's action and value, at time 0, to a CSV or Parquet file.
     """
-    check_out(out, transitions, final_values)
-    check_out(table, transitions, final_values)
-    if table is not None:
-        format_to_write(table)
-    if out and table and out.resolve() == table.resolve():
-        raise InputError(f"--out and --table both name {out}. Give each its own file.")
+    check_outputs([transitions, final_values], tables=[table], saved=out)
     if average and (horizon is not None or discount not in (None, 1)):
         raise InputError("--average has no discount and no horizon. Leave them out.")
     mdp = ul.read_mdp(

@@ -5,7 +5,7 @@ from pathlib import Path
 import ulterior as ul
 from ulterior.cli import options
 from ulterior.cli.options import Json, Renames, renamed
-from ulterior.cli.routes import check_outputs, is_map
+from ulterior.cli.outputs import check_outputs, is_map
 from ulterior.cli.terminal import print_json, print_text
 from ulterior.core.errors import InputError
 

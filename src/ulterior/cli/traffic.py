@@ -9,7 +9,8 @@ from cyclopts import Parameter
 import ulterior as ul
 from ulterior.cli import options
 from ulterior.cli.options import Json, Renames, Routes, Scenario, expressions, listed, renamed
-from ulterior.cli.routes import MapOut, Saved, check_outputs, finish, is_map, load
+from ulterior.cli.outputs import check_outputs, is_map
+from ulterior.cli.routes import MapOut, Saved, finish, load
 from ulterior.cli.terminal import check_out, deliver
 from ulterior.core.errors import InputError
 

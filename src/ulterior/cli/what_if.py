@@ -9,7 +9,8 @@ import ulterior as ul
 from ulterior.cli import options
 from ulterior.cli.analyse import Saved
 from ulterior.cli.options import Level, Places, Renames, assignments, listed, renamed
-from ulterior.cli.terminal import check_out, delivering
+from ulterior.cli.outputs import check_outputs
+from ulterior.cli.terminal import delivering
 from ulterior.core.errors import InputError
 
 Over: TypeAlias = Annotated[
@@ -74,7 +75,7 @@ def what_if(
             column; or of a name that the changes use, as in --scale price=x --sweep x=0.5:2.
         per: Give the change in welfare too, in units of this feature.
     """
-    _check_picture(plot, fit, features, transitions, demand, *scenario.files)
+    check_outputs([fit, features, transitions, demand, *scenario.files], picture=plot)
     name, values = _swept(sweep) if sweep else (None, ())
     fitted = _load(fit)
     given = _read(fitted, features, transitions, demand, scenario)
@@ -99,7 +100,7 @@ def elasticities(
     to: tuple[str, ...] = (),
     weight: tuple[str, ...] = (),
     by_action: bool = False,
-    links: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True)] = (),
+    by_link: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True)] = (),
     demand: Travel = None,
     places: Places = None,
     columns: Renames = (),
@@ -115,16 +116,16 @@ def elasticities(
         to: Columns of a model file, features, or attributes of links: cost,time.
         weight: Weights: cost,time. With neither these nor --to, all of them.
         by_action: Change each of --to for one action at a time: own and cross elasticities.
-        links: Likewise for each of these links: 12,13.
+        by_link: Likewise for each of these links: 12,13.
     """
-    _check_picture(plot, fit, demand)
+    check_outputs([fit, demand], picture=plot)
     fitted, reading = _load(fit), options.Scenario(places=places, columns=columns)
     found = ul.analyse.elasticities(
         fitted,
         listed(to),
         weights=listed(weight),
         by_action=by_action,
-        links=listed(links),
+        by_link=listed(by_link),
         show=show,
         level=level,
         over=over,
@@ -139,12 +140,6 @@ def _load(path: Path) -> Any:
     from ulterior.routes.given import as_fit
 
     return Fit.checked(as_fit(ul.load(path)))
-
-
-def _check_picture(picture: Path | None, *inputs: Path | None) -> None:
-    check_out(picture, *inputs)
-    if picture and picture.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise InputError(f"--plot {picture}: give a .png, .svg or .pdf file.")
 
 
 def _drawn(result: Any, picture: Path | None) -> Any:
@@ -170,7 +165,7 @@ def _swept(text: str) -> tuple[str, Any]:
 
 def _numbers(option: str, texts: tuple[str, ...], swept: str | None) -> dict[str, Any]:
     """Return each weight's number, or the name that is `swept`."""
-    given = assignments(option, texts)
+    given = assignments(option, options.separated(texts))
     numeric = [f"{name}={value}" for name, value in given.items() if value != swept]
     return given | options.numeric_assignments(option, numeric)
 

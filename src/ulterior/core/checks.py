@@ -1,8 +1,8 @@
-"""Checks on single arguments: choices, counts, sizes, shares and the range of rewards."""
+"""Checks on single arguments: choices, names, counts, sizes, shares and the range of rewards."""
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from ulterior.core.arrays import as_floats
@@ -14,6 +14,11 @@ def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
     """Raise unless `value` is one of `choices`."""
     if value not in choices:
         raise InputError(f"{name} is {value!r}; choose from {listing(map(repr, choices), 20)}.")
+
+
+def as_list(names: str | Iterable[str] | None) -> list[str]:
+    """Return a name, several or none as a list."""
+    return [names] if isinstance(names, str) else [] if names is None else list(names)
 
 
 def _is_real(value: object) -> bool:

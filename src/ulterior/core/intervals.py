@@ -1,4 +1,4 @@
-"""Confidence intervals: critical values, and bounds on a mean with rare large values.
+"""Confidence intervals: critical values, ratios, and bounds on a mean with rare large values.
 
 Gaffke's bound (2005) adds one value at the largest that is possible, and takes a quantile of the
 mean under uniformly random (Dirichlet) weights. For values of 0 and 1 it is Clopper and Pearson's
@@ -7,6 +7,7 @@ exact bound, and in large samples it is the normal one.
 
 import math
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,22 @@ def critical_value(level: float, degrees_of_freedom: float | None = None) -> flo
     from scipy.special import stdtrit
 
     return float(stdtrit(degrees_of_freedom, below))
+
+
+def fieller(ratio: Floats, errors: Floats, covariance: Any, of_divisor: Any, sure: float) -> Floats:
+    """Return the ends, (2, n), of each r for which numerator − r × divisor might be zero.
+
+    They lean toward what a smaller divisor would give, and are infinite if it might be zero.
+
+    Args:
+        errors: Each ratio's standard error by the delta method.
+        covariance: Each one's with the log of its divisor, whose own error is `of_divisor`.
+        sure: The critical value.
+    """
+    sides, firmness = np.array([[-1.0], [1.0]]), 1 - (sure * of_divisor) ** 2
+    lean, firm = sure**2 * covariance, np.where(firmness > 0, firmness, np.nan)
+    ends = ratio + (sides * np.sqrt(lean**2 + firm * (sure * errors) ** 2) - lean) / firm
+    return np.asarray(np.where(firmness <= 0, sides * np.inf, ends))
 
 
 _LOG_GAPS = -45.0, 12.0

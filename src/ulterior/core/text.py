@@ -5,7 +5,7 @@ import math
 import re
 import textwrap
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import SupportsInt
 
@@ -80,3 +80,10 @@ def suggestion(text: str, known: Sequence[str]) -> str:
 def name_key(name: str) -> str:
     """Return the form in which the names of columns are compared: "Next State" is next_state."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name)).casefold()
+
+
+def spelling(name: str, known: Collection[str]) -> str | None:
+    """Return the one of `known` that `name` stands for, if any."""
+    if name in known:
+        return name
+    return next((other for other in known if name_key(other) == name_key(name)), None)

@@ -135,15 +135,15 @@ class Estimate(Saveable):
         unit, count = (units.unit, units.n_units) if units else (None, None)
         return replace(self, covariance=covariance, error_unit=unit, n_error_units=count)
 
-    def without_last(self) -> Self:
-        """Return it without its last weight, which is fixed."""
+    def first(self, count: int) -> Self:
+        """Return the estimate of the first `count` weights alone."""
         by_weight = "names weights flat_directions is_fixed is_unidentified is_unbounded l2"
         changes = {
-            name: values[:-1]
-            for name in [*by_weight.split(), "possible_bias"]
+            name: values[:count]
+            for name in [*by_weight.split(), "possible_bias", "covariance_root"]
             if (values := getattr(self, name)) is not None
         }
-        covariance = None if self.covariance is None else self.covariance[:-1, :-1]
+        covariance = None if self.covariance is None else self.covariance[:count, :count]
         return replace(self, **changes, covariance=covariance)
 
     def mapped(self, linear: Callable[[Floats], Floats]) -> Self:

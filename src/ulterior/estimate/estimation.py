@@ -173,7 +173,7 @@ def estimate(
             found = replace(found, omitted_z=_omitted(top, restricted.free, spread)[1])
     if not found.converged:
         _warn_unconverged(found.iterations)
-    return found.without_last() if omitted else found
+    return found.first(len(names) - 1) if omitted else found
 
 
 def _lead(rough: Objective | None, restricted: "Restricted", start: Floats) -> Lead | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ulterior.bandits.log import LOG_COLUMNS, Arms, Feature, Log, check_arms, check_contexts
 from ulterior.bandits.online.runs import BanditProblem
-from ulterior.core.checks import Range, check_range, reward_fault
+from ulterior.core.checks import Range, as_list, check_range, reward_fault
 from ulterior.core.database import write_table
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
@@ -143,9 +143,8 @@ def _context_columns(
     table: Table, context: Sequence[str], categorical: Collection[str], outcomes: Sequence[str]
 ) -> tuple[list[str], list[str]]:
     """Return the context's columns of numbers, and those of categories."""
-    names = [context] if isinstance(context, str) else context
-    coded = {table.header(name): name for name in categorical}
-    by_header = {table.header(name): name for name in names} | coded
+    coded = {table.header(name): name for name in as_list(categorical)}
+    by_header = {table.header(name): name for name in as_list(context)} | coded
     for outcome in outcomes:
         if (header := table.header(outcome)) in by_header:
             raise InputError(f"{header!r} is the {outcome}, so it cannot be part of the context.")

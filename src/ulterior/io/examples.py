@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ulterior.core.checks import as_list
 from ulterior.core.errors import InputError, UlteriorError
 from ulterior.core.text import listing, name_key
 from ulterior.imitate.cloning.examples import Examples
@@ -95,11 +96,6 @@ def _without_arrivals(read: Records, taken: Sequence[str]) -> Records:
     if wrong.any():
         raise read.fault(rows[wrong.argmax()], "the action is blank, and the episode goes on.")
     return read.select(np.flatnonzero(~blanks.any(axis=0)))
-
-
-def as_list(names: Collection[str]) -> list[str]:
-    """Return one name, or several, as a list."""
-    return [names] if isinstance(names, str) else list(names)
 
 
 def expanded(table: Table, patterns: Sequence[str], but: Sequence[str] = ()) -> list[str]:

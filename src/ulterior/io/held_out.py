@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import singledispatch
 from typing import Any
 
+from ulterior.core.checks import as_list
 from ulterior.core.errors import InputError
 from ulterior.estimate.fit import Fit
 from ulterior.imitate.maxent.irl import MaxEntFit
@@ -35,10 +36,7 @@ def read_like(
     choices in new choice sets come with a table of `features=`, and perhaps `fill_zero=`.
     """
     if needed := (fit := Fit.checked(as_fit(fit))).needed_columns:
-        asked = changes.get("groups") or ()
-        changes["groups"] = [
-            *dict.fromkeys([*([asked] if isinstance(asked, str) else asked), *needed])
-        ]
+        changes["groups"] = [*dict.fromkeys([*as_list(changes.get("groups")), *needed])]
     with shared_columns(columns):  # The fit's own entries may have been for its other tables.
         return read_for(fit.base, source, dict(columns or {}), changes)
 

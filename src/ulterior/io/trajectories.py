@@ -15,11 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.archive.file import load
+from ulterior.core.checks import as_list
 from ulterior.core.errors import InputError, UlteriorWarning
 from ulterior.core.text import listing, name_key
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.imitate.sampled.trajectories import Trajectories, from_minari, from_rollouts
-from ulterior.io.examples import as_list, expanded, is_minari, open_minari
+from ulterior.io.examples import expanded, is_minari, open_minari
 from ulterior.io.steps.timeline import timeline_of
 from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource, has_suffix, is_path, reading

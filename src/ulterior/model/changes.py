@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from ulterior.core.checks import as_list
 from ulterior.core.errors import InputError
 from ulterior.core.text import listing, name_key
 from ulterior.model.expressions import Expression, parse, quoted, split_outside
@@ -12,7 +13,8 @@ from ulterior.model.labels import Labels, label_key
 Changes: TypeAlias = Mapping[str, Any] | Sequence[str] | str
 """As {"cost": "cost * 1.1"}, "cost = cost * 1.1", or just "cost * 1.1"."""
 
-_IS = r"(?<![<>=!])=(?!=)"
+EQUALS = r"(?<![<>=!])=(?!=)"
+"""Matches the = that names something, and is no part of a comparison."""
 _PLACES = ("action", "state", "link_id")  # They say where a column changes, and not which.
 
 
@@ -20,7 +22,7 @@ def as_texts(given: Changes | None) -> list[str]:
     """Return each change as one piece of text."""
     if isinstance(given, Mapping):
         return [f"{quoted(name)} = {value}" for name, value in given.items()]
-    return [given] if isinstance(given, str) else list(given or ())
+    return as_list(given)
 
 
 def parse_changes(given: Changes) -> dict[str, Expression]:
@@ -29,7 +31,7 @@ def parse_changes(given: Changes) -> dict[str, Expression]:
         return {name: parse(str(value)) for name, value in given.items()}
     changes: dict[str, Expression] = {}
     for text in as_texts(given):
-        *written, value = split_outside(text, _IS)
+        *written, value = split_outside(text, EQUALS)
         expression = parse(value.strip())
         names = [name.strip().strip("`") for name in written]
         names = names or [name for name in expression.names if name not in _PLACES]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ulterior.core.archive.file import Saveable
 from ulterior.core.arrays import offsets_of
 from ulterior.core.errors import InputError
-from ulterior.core.text import listing, name_key, suggestion
+from ulterior.core.text import listing, spelling, suggestion
 from ulterior.core.types import Bools, Ints
 from ulterior.io.steps.logs import StepFormat, StepTable
 from ulterior.io.tables.records import Records
@@ -66,8 +66,7 @@ class ChoiceSets(Saveable):
         return replace(self, columns={name: joined(name) for name in shared}, labels=labels)
 
     def _column(self, name: str) -> Column:
-        alike = (each for each in self.columns if name_key(each) == name_key(name))
-        if (found := name if name in self.columns else next(alike, None)) is None:
+        if (found := spelling(name, self.columns)) is None:
             raise InputError(
                 f"The model uses no column {name!r}.{suggestion(name, list(self.columns))} It uses "
                 f"{listing(self.columns, 12)}."

@@ -9,8 +9,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from ulterior.analyse.responses import Elasticities
-from ulterior.analyse.scenarios import OF_WORTH, Comparison, listed
+from ulterior.analyse.scenarios import OF_WORTH, Comparison
 from ulterior.analyse.sweeps import Sweep
+from ulterior.core.checks import as_list
 from ulterior.core.errors import InputError
 from ulterior.report.plots import COLOURS, GREY, axes, literal
 
@@ -28,7 +29,7 @@ def plot_curves(
     """
     if not isinstance(result, Comparison) or result.along is None:
         raise InputError('Only a sweep, or a what-if with over="step", has curves to draw.')
-    names = listed(show) or list(result.leading)
+    names = as_list(show) or list(result.leading)
     if not (is_sweep := isinstance(result, Sweep)):  # The value has no steps.
         names = [name for name in names if name not in OF_WORTH]
     if not 0 < len(names) <= len(COLOURS):

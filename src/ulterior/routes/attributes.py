@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from ulterior.core.errors import InputError
-from ulterior.core.text import listing, name_key, suggestion
+from ulterior.core.text import listing, name_key, spelling, suggestion
 from ulterior.core.types import Floats
 from ulterior.model.expressions import Column, Rows, parse, quoted, take, text_column
 from ulterior.routes.geometry import turn_sides
 from ulterior.routes.network import Attribute, Network, by_attribute, is_blank
-from ulterior.routes.travellers import spelling
 
 LINK_SIZE = "link_size"
 _OF_TURNS = ("u_turn", "left_turn", "right_turn")

@@ -9,6 +9,7 @@ import numpy as np
 
 from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError
+from ulterior.core.text import spelling
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.outcomes import Amounts, Counterfactual, Member, Outcome, Over, World, named
 from ulterior.estimate.samples import UnansweredError
@@ -21,7 +22,7 @@ from ulterior.routes.network import Network
 from ulterior.routes.results import Demand, Flows
 from ulterior.routes.traffic.building import carried
 from ulterior.routes.traffic.traffic import Congestion, Traffic, changed_model
-from ulterior.routes.travellers import Travellers, spelling
+from ulterior.routes.travellers import Travellers
 
 WHAT_IF_GAP = 1e-6
 """Less than an assignment's, as a change is a small difference between two of them."""

@@ -13,8 +13,9 @@ from scipy import sparse
 from ulterior.core.arrays import as_floats
 from ulterior.core.checks import check_choice
 from ulterior.core.errors import InputError, UlteriorWarning
-from ulterior.core.text import listing
+from ulterior.core.text import listing, spelling
 from ulterior.core.types import Bools, Floats, Sparse
+from ulterior.model.changes import EQUALS
 from ulterior.model.expressions import (
     Column,
     Expression,
@@ -36,13 +37,12 @@ from ulterior.routes.attributes import (
 )
 from ulterior.routes.network import Network
 from ulterior.routes.stretches import Stretches
-from ulterior.routes.travellers import Travellers, spelling
+from ulterior.routes.travellers import Travellers
 
 Offsets: TypeAlias = Literal["link", "turn", "path"]
 _Products: TypeAlias = list[tuple[None, list[Factor]]]
 
 NEST = " [nest]"
-_IS = r"(?<![<>=!])=(?!=)"
 _WORDS = re.compile(r"(?!.*\b(and|or|not|in)\b)\s*[^\W\d][\w ]*")
 
 
@@ -350,7 +350,9 @@ def _factors(network: Network, text: str, others: Sequence[str]) -> list[Factor]
     for part in (
         [text] if attributes_called(network, text) else split_outside(text, r"(?<!\*)\*(?!\*)")
     ):
-        name, *category = [part] if attributes_called(network, part) else split_outside(part, _IS)
+        name, *category = (
+            [part] if attributes_called(network, part) else split_outside(part, EQUALS)
+        )
         if variables := _variables(
             network, [name.strip()], [] if name.strip()[:1] == "-" else others
         ):

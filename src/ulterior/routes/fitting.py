@@ -209,7 +209,7 @@ class RouteFit(LinearFit):
         gap: float = WHAT_IF_GAP,
         max_loadings: int = MAX_LOADINGS,
     ) -> Counterfactual:
-        fitted = self.model.changed(fill=fill).over(routes)
+        fitted = self.model.changed(fill=fill).with_routes(routes)
         congestion = Congestion(congested, capacity, gap, max_loadings) if congested else None
         return counterfactual(
             fitted,
@@ -519,7 +519,7 @@ class Specification(FitSpecification):
             destination_counts=tally.destination_counts,
         )
         return RouteFit(
-            **vars(_without_offsets(found, len(self.features.names))),
+            **vars(found.first(len(self.features.names))),
             log_likelihood=found.objective,
             n_observations=float(tally.destination_counts.sum()),
             model=model,
@@ -534,8 +534,3 @@ class Specification(FitSpecification):
 def _counted(trips: Trips) -> Trips:
     """One group's weights need not converge for the travellers of another."""
     return trips.select(trips.weights > 0) if trips.weights.any() else trips
-
-
-def _without_offsets(found: Estimate, n_named: int) -> Estimate:
-    by_weight = ("names", "weights", "is_fixed", "is_unidentified", "is_unbounded", "l2")
-    return replace(found, **{name: getattr(found, name)[:n_named] for name in by_weight})

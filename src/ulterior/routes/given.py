@@ -26,7 +26,9 @@ def given_model(
     if demand is not None:
         ends = Ends(*demand.places)
     model = RouteModel.of(network, weights, ends, columns=demand.columns if demand else None)
-    return model.over(routes or ("all" if fault_with_efficient(model.features) else "efficient"))
+    return model.with_routes(
+        routes or ("all" if fault_with_efficient(model.features) else "efficient")
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -57,7 +57,7 @@ class RouteModel(Exportable):
         closed: Links that cannot be entered.
         undetermined: Features whose weights the data did not fix.
         destination_counts: How many of the fitted trips went to each link, or node.
-        routes: Those that Z sums over; see `over`.
+        routes: Those that Z sums over; see `with_routes`.
     """
 
     network: Network
@@ -102,7 +102,7 @@ class RouteModel(Exportable):
         ends = Ends(origin, destination, self.ends.first_arrival)
         return replace(self, ends=ends, destination_counts=counts)
 
-    def over(self, routes: Routes | None) -> Self:
+    def with_routes(self, routes: Routes | None) -> Self:
         """Return the model over "all" routes, loops included; or over the "efficient" ones.
 
         Each step of an efficient route lowers the least cost to go, so their sum cannot diverge.

@@ -84,12 +84,6 @@ class Plane:
             return self.from_degrees(reprojected(points, system.crs, None))
         return self.from_own(points)
 
-    def to_own(self, metres: Floats) -> Floats:
-        """Return metres as points in the network's own coordinates."""
-        if self.middle is None:
-            return metres
-        return reprojected(self.to_degrees(metres), None, self.crs)
-
     def _constants(self) -> tuple[float, float, float]:
         """Return the middle's longitude, its place in the polar projection, and the scale."""
         if self.middle is None:

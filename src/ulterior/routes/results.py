@@ -10,12 +10,11 @@ from ulterior.core.arrays import positions_in, segment_of
 from ulterior.core.checks import check_choice, check_positive
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, Exportable, largest_rows
-from ulterior.core.text import counted, number
+from ulterior.core.text import counted, number, spelling
 from ulterior.core.types import ArrayColumns, Floats, Ints
 from ulterior.estimate.outcomes import Newcomers
 from ulterior.model.labels import LabelColumn
 from ulterior.routes.network import PAIR_KEYS, Place, as_attribute, is_blank
-from ulterior.routes.travellers import spelling
 from ulterior.routes.trips import Trips
 
 _LINKS_SHOWN = 10

@@ -58,8 +58,8 @@ class Travel:
         values, flows = self.journeys.flows(self.rewards(weights, extra), counts)
         return Loading(values, flows, flows @ self.design)
 
-    def parts(self, weights: Floats, extra: Floats | float = 0.0) -> Iterator[Part]:
-        journeys, rewards = self.journeys, self.rewards(weights, extra)
+    def parts(self, weights: Floats) -> Iterator[Part]:
+        journeys, rewards = self.journeys, self.rewards(weights)
         yield Part(np.arange(len(journeys.starts)), journeys, rewards, journeys.values(rewards))
 
     def forbids(self, trips: Trips) -> Bools:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ulterior.core.errors import InputError
 from ulterior.core.frames import columns_of, is_frame, is_pandas
-from ulterior.core.text import counted, listing, name_key
+from ulterior.core.text import counted, listing, spelling
 from ulterior.core.types import ArrayColumns, Ints
 from ulterior.model.expressions import Column, Rows, is_text, quoted, take, text_column
 from ulterior.model.labels import BLANK, LabelColumn
@@ -157,13 +157,6 @@ def named_columns(columns: Any) -> dict[str, Any]:
     if not (columns is None or is_pandas(columns)):
         raise InputError('Give columns as a frame, or by name: {"income": [1, 2]}.')
     return {} if columns is None else {str(name): value for name, value in columns.items()}
-
-
-def spelling(name: str, known: Sequence[str] | Mapping[str, Any]) -> str | None:
-    """Return the one of `known` that `name` stands for, if any."""
-    if name in known:
-        return name
-    return next((other for other in known if name_key(other) == name_key(name)), None)
 
 
 def _missing(name: str, places: tuple[Place, Place], own: Sequence[str], are_trips: bool) -> str:

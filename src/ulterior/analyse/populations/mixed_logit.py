@@ -18,7 +18,7 @@ from ulterior.analyse.populations.population import (
 from ulterior.analyse.populations.simulated_likelihood import FINER, Search
 from ulterior.analyse.populations.tastes import Draws, Tastes, normal_draws
 from ulterior.analyse.results import Analysis
-from ulterior.core.checks import check_count
+from ulterior.core.checks import as_list, check_count
 from ulterior.core.errors import InputError
 from ulterior.core.text import counted, listing, number
 from ulterior.core.types import Bools, Floats, Ints, Seed
@@ -229,7 +229,7 @@ def random_weights(
         log_normal: Features whose weights are random and keep one sign. The others are normal.
         correlated: Whether to fit the correlations among the random weights too.
     """
-    fit, logs = LinearFit.checked(fit), [log_normal] if isinstance(log_normal, str) else log_normal
+    fit, logs = LinearFit.checked(fit), as_list(log_normal)
     varies = varying(fit, vary) | (varying(fit, logs) if len(logs) else False)
     if (count := int(varies.sum())) > MOST_RANDOM:
         raise InputError(f"That makes {count:,} random weights, and the limit is {MOST_RANDOM}.")

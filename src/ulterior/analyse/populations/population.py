@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from ulterior.core.checks import as_list
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.estimate.conditioning import Design
@@ -186,7 +187,7 @@ def varying(fit: LinearFit, vary: str | Sequence[str] | None) -> Bools:
         fit.require_sound()
     varies = fit.variable()
     if vary is not None:
-        chosen = [fit.position(name) for name in ([vary] if isinstance(vary, str) else vary)]
+        chosen = [fit.position(name) for name in as_list(vary)]
         varies = np.isin(np.arange(len(fit.names)), chosen)
     if not varies.any() or (varies & fit.is_fixed).any():
         raise InputError("Name at least one weight to vary, and none that is held fixed.")

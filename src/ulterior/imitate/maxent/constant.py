@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ulterior.core.text import number
+from ulterior.core.text import p_value
 from ulterior.core.types import Floats
 from ulterior.estimate.conditioning import Design
 from ulterior.imitate.maxent.objective import design_of, sampled_rows
@@ -35,7 +35,7 @@ class ConstantTest(NamedTuple):
 
     def warning(self) -> str:
         """Return what a rejection means, and the remedy."""
-        chance = "p < 0.001" if self.p_value < 0.001 else f"p = {number(self.p_value, 2)}"
+        chance = p_value(self.p_value)
         return (
             f"A constant for each step seems to be missing ({chance}), so these weights may be far "
             f"out, even in sign. The choices {'prolong' if self.statistic > 0 else 'shorten'} "

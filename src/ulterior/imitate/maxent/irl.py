@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
-from ulterior.core.text import number
+from ulterior.core.text import number, p_value
 from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats
 from ulterior.estimate.conditioning import AS_GIVEN, Conditioning, Design
@@ -358,7 +358,7 @@ class MaxEntFit(StepFit, LinearFit):
             facts["Constant for each step"] = f"{verdict} (z = {missing.statistic:.2f})"
         if not (test := self.transition_test):
             return facts
-        fall = f"falls by {number(test.fall, 3)} (p = {number(test.p_value, 2)})"
+        fall = f"falls by {number(test.fall, 3)} ({p_value(test.p_value)})"
         above = {name: facts[name] for name in ("Model", "Data", "Transitions")}
         return above | {"Fitted to the choices": f"the counts' log-likelihood {fall}"} | facts
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ulterior.core.arrays import distinct, offsets_of
+from ulterior.core.checks import as_list
 from ulterior.core.errors import InputError
 from ulterior.core.text import listing, name_key
 from ulterior.core.types import Floats, Ints
@@ -68,7 +69,7 @@ def read_traces(
     """
     stated, kind = pick_weights(frequency_weights or None, sampling_weights or None)
     weighted_by = pick_weights(stated, weight or None)[0]
-    groups = [groups] if isinstance(groups, str) else list(groups)
+    groups = as_list(groups)
     table, drawn, system, left_out = _opened(source, columns)
     keys, times, (axes, are_degrees) = _keys(table), _times(table), axes_of(table)
     if drawn is not None and not any(map(table.is_mapped, axes)):

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.arrays import offsets_of, segment_of
+from ulterior.core.checks import as_list
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.text import listing
@@ -75,7 +76,7 @@ def read_trips(
     options = dict(zip(READING_OPTIONS, [*given, weight], strict=True))
     stated, kind = pick_weights(frequency_weights or None, sampling_weights or None)
     weight = pick_weights(stated, weight or None)[0]  # Of no kind, and refused beside the others.
-    groups, attributes = ([of] if isinstance(of, str) else [*of] for of in (groups, attributes))
+    groups, attributes = as_list(groups), as_list(attributes)
     groups += attributes
     try:
         table = Table(source, "trips", ["trip_id"], columns)

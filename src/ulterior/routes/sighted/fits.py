@@ -235,10 +235,8 @@ class SightedSpecification(Specification):
     ) -> tuple[Estimate, Floats]:
         """Return the weights, and the observer's parameters, for whose errors theirs allow."""
         found = self.estimate(objective, start, checkpoint, penalties)
-        parameters = found.weights[-len(penalties) :]
-        for _ in penalties:
-            found = found.without_last()
-        return found, parameters
+        count = len(start) - len(penalties)
+        return found.first(count), found.weights[count:]
 
     def sighted_result(
         self, found: Estimate, parameters: Floats, seen: Any, routes: Trips

@@ -25,12 +25,18 @@ from scipy import sparse
 from ulterior.core.arrays import first_largest, segment_of, sums_by
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.conditioning import Conditioning
-from ulterior.estimate.objective import MOST_WEIGHTS_FOR_MATRIX, Curvature, Point, Scores
+from ulterior.estimate.objective import Curvature, Point, Scores
 from ulterior.routes.engine.graph import DivergenceError, Graph
 from ulterior.routes.engine.journeys import Journeys
 from ulterior.routes.engine.sums import RouteSums, are_joined
 from ulterior.routes.features import FeatureMatrices, RouteFeatures
-from ulterior.routes.likelihood import ONE_SIDED_STEP, RouteLikelihood, positive, without_noise
+from ulterior.routes.likelihood import (
+    ONE_SIDED_STEP,
+    RouteLikelihood,
+    positive,
+    too_many_for_matrix,
+    without_noise,
+)
 from ulterior.routes.network import Place
 from ulterior.routes.sighted.trellis import Trellis, Weights, end_options, forward_backward
 from ulterior.routes.trips import Ends, TripRecords
@@ -175,7 +181,7 @@ class SightedLikelihood(RouteLikelihood):
             journeys.design,
             sparse.csr_array((len(counts), n_weights)),
             counts,
-            features.offsets is not None or n_weights > MOST_WEIGHTS_FOR_MATRIX,
+            too_many_for_matrix(features),
             observer=observer,
             trellis=trellis,
             crossings=Crossings(graph, pairs, n_paces),

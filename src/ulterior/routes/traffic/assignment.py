@@ -132,7 +132,7 @@ def assign(
     base, members = _population(as_fit(model), None if demand is None else Demand.checked(demand))
     demand = (base.demand if demand is None else demand).times(demand_factor)
     congestion = None if congested is None else Congestion(congested, capacity, gap, max_loadings)
-    loaded = changed_model(base.model, congestion, **changes).over(routes)
+    loaded = changed_model(base.model, congestion, **changes).with_routes(routes)
     base.require_fixed_flows(loaded, demand)
     offsets = loaded.weights[len(base.names) :]
     members = [Member(np.append(named, offsets), share) for named, share in members]

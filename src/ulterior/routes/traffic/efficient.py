@@ -77,10 +77,10 @@ class EfficientTravel(Travel):
                 totals += self.plain.loading(which[:1], values, own[:, None]).totals
         return Loading(values, flows, flows @ self.plain.design if self.is_uniform else totals)
 
-    def parts(self, weights: Floats, extra: Floats | float = 0.0) -> Iterator[Part]:
-        values = self.values(weights, extra)
+    def parts(self, weights: Floats) -> Iterator[Part]:
+        values = self.values(weights)
         for which, choices in zip(self._groups, self.choices, strict=True):
-            rewards = self._rewards(which, weights, extra)
+            rewards = self._rewards(which, weights, 0.0)
             for own, is_efficient in choices.by_destination():
                 offered = np.where(is_efficient, rewards, -np.inf)
                 yield Part(own, self.journeys.only(own), offered, values[own])

@@ -181,9 +181,9 @@ class SegmentedTravel(VariedTravel):
         size = 16 * int(journeys.graph.plan.tree.factor_start[-1])
         self._keeps_factors = size * len(self.batches) < _MOST_BYTES_KEPT / 4
 
-    def parts(self, weights: Floats, extra: Floats | float = 0.0) -> Iterator[Part]:
+    def parts(self, weights: Floats) -> Iterator[Part]:
         for which, journeys in zip(self.batches, self._own, strict=True):
-            self._at_fault, rewards = which[:1], self.shared_rewards(which[:1], weights, extra)
+            self._at_fault, rewards = which[:1], self.shared_rewards(which[:1], weights, 0.0)
             yield Part(which, journeys, rewards, journeys.values(rewards))
             journeys.sums.release()
 
@@ -250,12 +250,12 @@ class IteratedTravel(VariedTravel):
         attributes.resize(attributes.shape[0] + 1, journeys.design.shape[1])
         return attributes[links]
 
-    def parts(self, weights: Floats, extra: Floats | float = 0.0) -> Iterator[Part]:
+    def parts(self, weights: Floats) -> Iterator[Part]:
         """A part's rewards are the logs of its choice probabilities, all but that of stopping."""
         n_arcs = len(self.journeys.arc_links)
         for batch, which in enumerate(self.batches):
             self._at_fault = self.leaders[batch]
-            solution = self._solution(self.leaders[batch], weights, extra)
+            solution = self._solution(self.leaders[batch], weights, 0.0)
             for column in np.unique(self.column[which]).tolist():
                 own = which[self.column[which] == column]
                 logs = np.minimum(solution.log_chances(np.arange(n_arcs + WIDTH), column), 0)
