@@ -44,6 +44,9 @@ Places: TypeAlias = Annotated[
     Literal["link", "node", "zone"] | None,
     Parameter(help="What the table's origins and destinations are, if that is not clear."),
 ]
+Fill: TypeAlias = Annotated[
+    tuple[str, ...], Parameter(help="A value for an attribute's blanks: lanes=1. May be repeated.")
+]
 Routes: TypeAlias = Annotated[
     Literal["efficient", "all"] | None,
     Parameter(
@@ -101,7 +104,7 @@ class Map:
         crs: What the network's x and y are: degrees, planar, or a code such as EPSG:32632.
         layer: The layer of a GeoPackage or a zip archive that holds the links.
         mode: Whose streets to take from an OpenStreetMap extract. By default, drive.
-        fill: A value for an attribute's blanks: lanes=1. May be repeated.
+        define: A new attribute: "minutes = 0.06 * length_m / maxspeed". May be repeated.
     """
 
     links: Path | None = None
@@ -111,15 +114,17 @@ class Map:
     crs: str | None = None
     layer: str | None = None
     mode: Literal["drive", "bike", "walk"] | None = None
-    fill: tuple[str, ...] = ()
+    fill: Fill = ()
+    define: tuple[str, ...] = ()
 
     @property
     def files(self) -> tuple[Path | None, ...]:
         return self.links, self.turns, self.nodes, self.by_destination
 
     def read(self, columns: dict[str, str]) -> "ul.routes.Network":
-        fill: dict[str, Any] = {"fill": assignments("--fill", separated(self.fill))}
-        return ul.io.read_network(**vars(self) | fill, columns=columns)
+        parsed: dict[str, Any] = {"fill": assignments("--fill", separated(self.fill))}
+        parsed["define"] = assignments("--define", self.define, blank_ok=True)
+        return ul.io.read_network(**vars(self) | parsed, columns=columns)
 
 
 NO_MAP = Map()
@@ -134,17 +139,20 @@ class Scenario:
         close: Links to close: 12,13. One way of a two-way link is 12:forward or 12:reverse.
         changes: A network's new attributes, in a table by link_id or by from_link, to_link.
         add: New links, in a table of link_id, from_node, to_node and attributes.
+        zones: A map of the demand's zones, or a table of zone_id, lon and lat.
     """
 
     close: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True)] = ()
     changes: Path | None = None
     add: Path | None = None
+    fill: Fill = ()
+    zones: Path | None = None
     places: Places = None
     columns: Renames = ()
 
     @property
     def files(self) -> tuple[Path | None, ...]:
-        return self.changes, self.add
+        return self.changes, self.add, self.zones
 
     def read(self, network: Any, table: Path | None) -> tuple[dict[str, Any], Any]:
         """Return the arguments of `RouteModel.changed`, and the demand in any `table`."""
@@ -153,9 +161,14 @@ class Scenario:
                 f"--changes takes a table, and {self.changes} does not exist. For an expression, "
                 "write what-if --change."
             )
+        if self.zones and table is None:
+            raise InputError("--zones places a table of demand. Give one, or leave it out.")
         changes: dict[str, Any] = {"close": listed(self.close)}
+        changes["fill"] = assignments("--fill", separated(self.fill)) or None
         with ul.io.shared_columns(names := renamed(self.columns)):
-            demand = table and ul.io.read_demand(table, network, places=self.places, columns=names)
+            demand = table and ul.io.read_demand(
+                table, network, places=self.places, zones=self.zones, columns=names
+            )
             if self.add:
                 from ulterior.routes.traffic.building import with_links
 
@@ -181,17 +194,19 @@ class Congestion:
         gap: The most share of all link flow that may move, if it is loaded at its own delays. By
             default 1e-4, and far less for a what-if.
         max_loadings: The most that an equilibrium may take. By default, 1000.
+        demand_factor: Multiplies the demand: 50, if the trips are one in 50 of an hour's.
     """
 
     congested: str | None = None
     capacity: str | None = None
     gap: float | None = None
     max_loadings: int | None = None
+    demand_factor: float | None = None
 
     def chosen(self) -> dict[str, Any]:
         """Return those that were given, as arguments."""
         given = {name: value for name, value in vars(self).items() if value is not None}
-        if self.congested is None and given:
+        if self.congested is None and given.keys() - {"demand_factor"}:
             raise InputError("Name the attribute that rises with the flow: --congested time.")
         return given
 
