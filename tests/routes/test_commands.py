@@ -59,7 +59,7 @@ def test_flows_after_a_closure_as_tables_and_a_map(cli, fit):
     busiest = before.links["flow"].argmax()
     command = "routes", "flows", "fit.ul", "demand.csv", "--close", busiest
     outcome = cli(*command, "--out", "map.geojson", "--pairs-out", "pairs.csv")
-    assert "largest changes" in outcome.out
+    assert "The flow changes most on link" in outcome.out
     with Path("map.geojson").open() as file:
         line = json.load(file)["features"][busiest]
     assert line["properties"]["flow"] == 0

@@ -11,9 +11,9 @@ MODEL = RouteModel.of(random_network(0), WITH_TURNS)
 DEMAND = Demand(("link", "node"), np.array([0, 1]), np.array([4, 5]), np.array([2.5, 3.0]))
 RESULTS = {
     "u_turn": lambda: MODEL,
-    "A demand of 5.5 between 2 pairs": lambda: DEMAND,
-    "The busiest links": lambda: MODEL.flows(DEMAND),
-    "The largest changes": lambda: (
+    "The demand is 5.5, over 2 origin-destination pairs": lambda: DEMAND,
+    "The busiest link, ": lambda: MODEL.flows(DEMAND),
+    "The flow changes most on link": lambda: (
         MODEL.changed(close=9).flows(0, 3).compared_with(MODEL.flows(0, 3))
     ),
     "5 trips": lambda: MODEL.sample(0, 3, 5, seed=0),

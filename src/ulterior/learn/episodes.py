@@ -181,7 +181,8 @@ class Episodes(EndToEnd, Exportable):
         return "A policy's episodes"
 
     def finding(self) -> str:
-        return f"Mean return {number(self.returns.mean(), 5)} over {counted(len(self), 'episode')}."
+        episodes = counted(len(self), "episode")
+        return f"The mean return is {number(self.returns.mean(), 5)} over {episodes}."
 
     def __repr__(self) -> str:
         return f"Episodes({len(self):,} episodes, {len(self.rewards):,} steps)"

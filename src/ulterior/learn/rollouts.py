@@ -285,7 +285,8 @@ class Evaluation(Exportable):
     def finding(self) -> str:
         low, high = (number(end, 5) for end in self.interval)
         return (
-            f"Mean return {number(self.mean, 5)} over {counted(len(self.returns), 'episode')} "
+            f"The mean return is {number(self.mean, 5)} over "
+            f"{counted(len(self.returns), 'episode')} "
             f"({100 * self.level:g}% interval: {low} to {high})."
         )
 

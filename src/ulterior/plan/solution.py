@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from ulterior.core.exports import Columns, Exportable
-from ulterior.core.text import counted
+from ulterior.core.text import counted, number
 from ulterior.core.types import Floats
 from ulterior.model.mdp import MDP
 from ulterior.model.policies.tabular import TabularPolicy
@@ -68,11 +68,19 @@ class Solution(Exportable):
         return "Values and policy"
 
     def finding(self) -> str:
+        start, name = self.mdp.start, self._quantity
+        if start is None:
+            low, high = number(self.values.min()), number(self.values.max())
+            found = f"The {name}s run from {low} to {high}."
+        else:
+            found = (
+                f"The {name} at the start is {number(start[start > 0] @ self.values[start > 0])}."
+            )
         timing = f" at time 0 of {self.mdp.horizon:,}" if self.mdp.horizon else ""
-        return (
-            f"Every {self._quantity}{timing} is within {self.error_bound:.2g} of the true one "
-            f"({self.method}, {counted(self.iterations, 'iteration')})."
-        )
+        return f"{found} No state's {name}{timing} is off by more than {self.error_bound:.2g}."
+
+    def facts(self) -> dict[str, str]:
+        return {"Method": f"{self.method}, {counted(self.iterations, 'iteration')}"}
 
     def caveats(self) -> list[str]:
         return list(self.mdp.notes)

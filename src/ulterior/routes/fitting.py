@@ -298,6 +298,12 @@ class RouteFit(LinearFit):
             return "it has penalised offsets"
         return super().likelihood_fault()
 
+    @property
+    def leanings(self) -> tuple[str, str]:
+        if self.unrewarded:  # A nest's scale is no taste.
+            return super().leanings
+        return "Travellers favour {}.", "Travellers avoid {}."
+
     def title(self) -> str:
         return (
             f"Route choice by maximum entropy ({'nested ' * bool(self.unrewarded)}recursive logit)"

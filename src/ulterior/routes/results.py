@@ -140,11 +140,21 @@ class Flows(Exportable):
                 "The expected utility of those who still travel changes by "
                 f"{number(float(demand[served] @ change[served]))} in all."
             )
-        return " ".join([*said, "The largest changes:" if compared else "The busiest links:"])
+        flows = self.links["flow_change" if compared else "flow"]
+        if flows.any():
+            most = np.abs(flows).argmax()
+            link, flow = self.links["link_id"][most], number(flows[most], 4)
+            said.append(
+                f"The flow changes most on link {link}, by {flow}."
+                if compared
+                else f"The busiest link, {link}, carries {flow}."
+            )
+        return " ".join(said)
 
 
 def _total(demands: Floats) -> str:
-    return f"A demand of {np.sum(demands):,.10g} between {counted(len(demands), 'pair')}."
+    pairs = counted(len(demands), "origin-destination pair")
+    return f"The demand is {np.sum(demands):,.10g}, over {pairs}."
 
 
 def _same(ours: NDArray[Any], theirs: NDArray[Any]) -> bool:
@@ -213,6 +223,12 @@ class Score(Exportable):
 
     def table(self) -> ArrayColumns:
         return self.trips
+
+    def finding(self) -> str:
+        return (
+            f"{self.exact:.1%} of the trips took the most likely route. On average, "
+            f"{self.overlap:.1%} of a trip lies on it."
+        )
 
     def as_json(self) -> dict[str, Any]:
         means = {name: getattr(self, name) for name in ("log_probability", "exact", "overlap")}

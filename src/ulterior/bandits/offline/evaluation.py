@@ -22,7 +22,7 @@ from ulterior.core.checks import check_share
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, Exportable, interval_columns
 from ulterior.core.intervals import effective_count, lower_bound, upper_bound
-from ulterior.core.text import counted, listing
+from ulterior.core.text import counted, listing, number, span
 from ulterior.core.types import Floats, Ints
 from ulterior.model.checking.alignment import by_header
 from ulterior.model.labels import Labels
@@ -91,11 +91,19 @@ class OffPolicyValue(Exportable):
         return "A policy's mean reward, estimated from a log"
 
     def finding(self) -> str:
-        return (
-            f"{counted(self.n_rows, 'decision')}; effective sample size "
-            f"{self.effective_sample_size:,.0f}; largest weight {self.max_weight:.4g}. "
-            f"The logger's own mean reward was {self.logged_mean:.4g}."
-        )
+        value, low, high = astuple(self.doubly_robust)
+        interval = f"{100 * self.level:g}% interval: {span(low, high)}"
+        found = f"The policy would earn {value:.4g} for each decision (doubly robust; {interval})."
+        if np.isnan(value):
+            found = f"The log cannot fix what the policy would earn ({interval})."
+        return f"{found} The logging policy earned {number(self.logged_mean, 4)}."
+
+    def facts(self) -> dict[str, str]:
+        return {
+            "Decisions": f"{self.n_rows:,}",
+            "Effective sample size": f"{self.effective_sample_size:,.0f}",
+            "Largest weight": number(self.max_weight, 4),
+        }
 
     def caveats(self) -> list[str]:
         return list(self.notes)

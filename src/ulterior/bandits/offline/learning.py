@@ -135,8 +135,9 @@ class LearnedPolicy(Exportable):
 
     def finding(self) -> str:
         return (
-            f"It was learned from {counted(self.n_rows, 'decision')} with "
-            f"{counted(self.n_features, 'feature')}."
+            f"The policy chooses {self.arms[int(self.shares.argmax())]} most often, in "
+            f"{self.shares.max():.1%} of contexts. It was learned from "
+            f"{counted(self.n_rows, 'decision')} with {counted(self.n_features, 'feature')}."
         )
 
     def summary(self) -> str:

@@ -336,6 +336,16 @@ class Bandit(Exportable, ABC):
     def title(self) -> str:
         return repr(self)
 
+    def finding(self) -> str:
+        table = self.table()
+        if not table["rewards"].any():
+            return "No reward has arrived yet."
+        best = int(np.nanargmax(table["mean_reward"]))
+        return (
+            f"So far, arm {table['arm'][best]} has the highest mean reward: "
+            f"{table['mean_reward'][best]:.4g}, from {counted(table['rewards'][best], 'reward')}."
+        )
+
     def __repr__(self) -> str:
         sizes = counted(len(self.arms), "arm"), counted(self._n_decisions, "decision")
         return f"{type(self).__name__}({', '.join(sizes)})"

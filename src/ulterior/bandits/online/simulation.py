@@ -18,7 +18,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, Exportable, interval_columns
 from ulterior.core.intervals import critical_value, mean_interval
 from ulterior.core.resources import require_memory
-from ulterior.core.text import counted, listing
+from ulterior.core.text import counted, listing, number
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.model.labels import Labels, label_key
 
@@ -122,11 +122,18 @@ class Simulation(Exportable):
         return "Regret in a simulation"
 
     def finding(self) -> str:
+        table = self.table()
+        (best, *others), (least, *more) = table["bandit"], table["mean_regret"]
+        said = f"After {counted(self.horizon, 'simulated round')}, {best} has"
+        if not others:
+            return f"{said} a mean regret of {number(least, 3)}."
+        rivals = listing(map("{} for {}".format, (number(each, 3) for each in more), others))
+        return f"{said} the lowest mean regret: {number(least, 3)}, against {rivals}."
+
+    def facts(self) -> dict[str, str]:
         late = f", with rewards {counted(self.delay, 'round')} late" if self.delay else ""
-        return (
-            f"Simulated: {counted(len(self.arms), 'arm')}, {counted(self.horizon, 'round')}, "
-            f"{counted(self.n_seeds, 'seed')}{late}."
-        )
+        sizes = counted(len(self.arms), "arm"), counted(self.n_seeds, "seed")
+        return {"Simulated": f"{', '.join(sizes)}{late}"}
 
     def __repr__(self) -> str:
         return f"Simulation({listing(self.curves)}; {counted(self.horizon, 'round')})"

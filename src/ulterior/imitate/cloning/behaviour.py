@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from ulterior.core.arrays import distinct, spread_order
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, Exportable
-from ulterior.core.text import counted
+from ulterior.core.text import counted, number
 from ulterior.core.types import Bools, Floats, Seed
 from ulterior.estimate.estimation import estimate_network
 from ulterior.estimate.objective import Point
@@ -305,7 +305,18 @@ class Cloning(Exportable):
         return "Behaviour cloning"
 
     def finding(self) -> str:
-        return f"{self.policy!r}, cloned from {counted(self.n_decisions, 'decision')}."
+        error = self.held_out_error if self.n_held_out else self.training_error
+        rows = "held-out decisions" if self.n_held_out else "the decisions that it learned from"
+        if isinstance(self.policy.distribution, Categorical):
+            found = f"The clone takes the expert's action in {1 - error:.1%} of {rows}."
+            baseline = f"Always taking the commonest action scores {1 - self.baseline_error:.1%}."
+        else:
+            found = f"The clone's actions are off by {number(error, 3)} (RMS) on {rows}."
+            baseline = f"The mean action is off by {number(self.baseline_error, 3)}."
+        return f"{found} {baseline}" if self.n_held_out else found
+
+    def facts(self) -> dict[str, str]:
+        return {"Policy": repr(self.policy)}
 
     def caveats(self) -> list[str]:
         said = ["The policy's own mistakes lead to states that no row shows: evaluate it too."]

@@ -18,7 +18,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, Exportable
 from ulterior.core.files import FilePath, locked
 from ulterior.core.frames import BY_POSITION, is_frame, is_pandas
-from ulterior.core.text import counted
+from ulterior.core.text import counted, number
 from ulterior.core.types import Bools, Ints, Seed
 from ulterior.imitate.cloning.behaviour import (
     EstimatorPolicy,
@@ -215,6 +215,9 @@ class Aggregation(Exportable):
         said = f"The policy has learned from {counted(self.n_labels, 'label')}"
         if self.demonstrations:
             said += f", after {counted(len(self.demonstrations), 'demonstrated decision')}"
+        if len(self.rounds) > 1:
+            first, last = (number(self.rounds[at].mean_return, 4) for at in (0, -1))
+            said += f". Its mean return went from {first} to {last} in {len(self.rounds):,} rounds"
         return f"{said}."
 
     def caveats(self) -> list[str]:

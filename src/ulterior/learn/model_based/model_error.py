@@ -46,7 +46,10 @@ class ModelError(Exportable):
         return "The simulation lemma"
 
     def finding(self) -> str:
-        return f"The model's value of the policy is off by {self.difference:.4g}."
+        way = "overstates" if self.difference > 0 else "understates"
+        found = f"{way} the policy's value by {abs(self.difference):.4g}"
+        found = found if self.difference else "gives the policy's true value"
+        return f"The model {found}. The lemma allows an error of {self.bound:.4g}."
 
 
 def simulation_lemma(true: MDP, model: MDP, policy: Any, *, start: Any = None) -> ModelError:

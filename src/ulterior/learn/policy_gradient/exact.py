@@ -161,8 +161,9 @@ class ExactTraining(Exportable):
 
     def finding(self) -> str:
         steps = counted(len(self.curve) - 1, "step")
-        lines = [f"Expected return {number(self.value)} after {steps}."]
-        lines += [f"No policy earns {self.error_bound:.3g} more."] * (self.error_bound < math.inf)
+        lines = [f"The expected return is {number(self.value)} after {steps}."]
+        if self.error_bound < math.inf:
+            lines += [f"That is within {self.error_bound:.3g} of the best policy's."]
         return " ".join(lines + ["It was still rising."] * (not self.converged))
 
     def __repr__(self) -> str:

@@ -134,7 +134,7 @@ class Match(Exportable):
     def finding(self) -> str:
         traces = counted(len(self.traces) - len(self.unmatched), "trace")
         return (
-            f"{counted(len(self.trips), 'route')} for {traces}. On average, "
+            f"Matching found {counted(len(self.trips), 'route')} for {traces}. On average, "
             f"{self.trips.columns['confidence'].mean():.1%} of a route is expected to be right."
         )
 

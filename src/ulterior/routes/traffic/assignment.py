@@ -62,8 +62,11 @@ class Assignment(Flows):
         return "Stochastic user equilibrium" if self.congested else super().title()
 
     def finding(self) -> str:
-        """The facts come between it and the table."""
-        return super().finding().removesuffix(":") + " are listed below."
+        if not self.congested:
+            return super().finding()
+        over = np.count_nonzero(self.links["flow_to_capacity"] > 1)
+        where = counted(over, "link") if over else "no link"
+        return f"{super().finding()} The flow exceeds capacity on {where}."
 
     def facts(self) -> dict[str, str]:
         facts = {"Routes": self.model.routes + " (Dial)" * (self.model.routes == "efficient")}
