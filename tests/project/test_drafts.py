@@ -3,7 +3,6 @@
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -16,7 +15,6 @@ SAVING = """
 import signal, sys
 from ulterior.core.files import replacing
 signal.signal(signal.SIGINT, signal.default_int_handler)
-signal.signal(signal.SIGHUP, signal.SIG_DFL)
 with replacing(sys.argv[1]) as draft:
     draft.write_text("new")
     print(flush=True)
@@ -36,12 +34,11 @@ def contents(folder):
     return {path.name: path.read_text() for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
-def test_a_signal_ends_the_process_and_leaves_no_draft(name, tmp_path):
+def test_an_interrupted_save_leaves_no_draft(tmp_path):
     (tmp_path / "file").write_text("old")
     with saving(tmp_path / "file") as process:
-        process.send_signal(signal.Signals[name])
-        assert process.wait() == -signal.Signals[name]
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == -signal.SIGINT
     assert contents(tmp_path) == {"file": "old"}
 
 
@@ -57,22 +54,6 @@ def test_the_next_save_removes_a_killed_ones_draft_and_no_other(tmp_path):
         with replacing(tmp_path / "live") as draft:
             draft.write_text("mine")
     assert (live.returncode, contents(tmp_path)) == (0, {"live": "new"} | others)
-
-
-@pytest.mark.parametrize("handler", [signal.SIG_DFL, signal.SIG_IGN, print])
-def test_a_programs_handler_is_kept_and_any_thread_may_save(handler, tmp_path):
-    def save(name):
-        with replacing(tmp_path / name):
-            return signal.getsignal(signal.SIGTERM)
-
-    before = signal.signal(signal.SIGTERM, handler)
-    try:
-        assert (save("a") == handler) == (handler != signal.SIG_DFL)
-        with ThreadPoolExecutor() as pool:
-            assert pool.submit(save, "b").result() == handler
-    finally:
-        signal.signal(signal.SIGTERM, before)
-    assert contents(tmp_path) == {"a": "", "b": ""}
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.parquet"])

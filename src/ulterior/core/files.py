@@ -5,8 +5,6 @@ import platform
 import re
 import secrets
 import shutil
-import signal
-import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,8 +15,6 @@ from typing import TypeAlias
 from ulterior.core.errors import InputError
 
 FilePath: TypeAlias = str | os.PathLike[str]
-
-_ENDINGS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
 
 
 def check_writable(path: FilePath) -> None:
@@ -40,16 +36,17 @@ def replacing(path: FilePath) -> Iterator[Path]:
     _remove_orphans(target.parent)
     draft = target.with_name(f"{_prefix()}{os.getpid()}-{secrets.token_hex(4)}{target.suffix}")
     try:
-        with _removed_at_end(draft):
-            draft.touch(exist_ok=False)
-            if target.exists():
-                shutil.copymode(target, draft)
-            yield draft
-            with draft.open("rb+") as written:
-                os.fsync(written.fileno())
-            draft.replace(target)
+        draft.touch(exist_ok=False)
+        if target.exists():
+            shutil.copymode(target, draft)
+        yield draft
+        with draft.open("rb+") as written:
+            os.fsync(written.fileno())
+        draft.replace(target)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _prefix() -> str:
@@ -61,7 +58,7 @@ def _prefix() -> str:
 
 @cache  # Once will do, and a folder may hold many files.
 def _remove_orphans(folder: Path) -> None:
-    """Remove the drafts of processes that were killed outright."""
+    """Remove the drafts of processes that were killed."""
     import psutil
 
     named = re.compile(rf"{re.escape(_prefix())}([0-9]{{1,9}})-[0-9a-f]{{8}}(\.[^.]*)?")
@@ -70,30 +67,6 @@ def _remove_orphans(folder: Path) -> None:
             if (found := named.fullmatch(path.name)) and not psutil.pid_exists(int(found[1])):
                 with suppress(OSError):  # It may be another user's.
                     path.unlink()
-
-
-@contextmanager
-def _removed_at_end(draft: Path) -> Iterator[None]:
-    """Remove `draft` after the block, or before a signal that ends the process within it."""
-
-    def end(number: int, _: object) -> None:
-        with suppress(OSError):
-            draft.unlink()
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
-        raise SystemExit(128 + number)  # A container's first process survives that.
-
-    # A program's own handlers stay, and only the main thread may set any.
-    may_handle = threading.current_thread() is threading.main_thread()
-    taken = [each for each in _ENDINGS if may_handle and signal.getsignal(each) == signal.SIG_DFL]
-    try:
-        for each in taken:
-            signal.signal(each, end)
-        yield
-    finally:
-        draft.unlink(missing_ok=True)
-        for each in taken:
-            signal.signal(each, signal.SIG_DFL)
 
 
 @contextmanager
