@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -34,7 +35,7 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
 
 def check_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
     """Return `value` as a float, or raise unless it is finite and above (or at) zero."""
-    if not (_is_real(value) and 0 <= value < math.inf and (value or or_zero)):
+    if not (_is_real(value) and 0 <= value <= sys.float_info.max and (value or or_zero)):
         bound = "of 0 or more" if or_zero else "above 0"
         raise InputError(f"{name} is {value!r}; give a finite number {bound}.")
     return float(value)

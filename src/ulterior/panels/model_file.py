@@ -1,7 +1,7 @@
 """A model file, read and checked before any data are."""
 
-import math
 import numbers
+import sys
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -325,7 +325,7 @@ def _table(key: str, value: Any, keys: str = "") -> dict[str, Any]:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and math.isfinite(value)
+    return isinstance(value, numbers.Real) and -sys.float_info.max <= value <= sys.float_info.max
 
 
 def _expression(key: str, value: Any) -> Expression:

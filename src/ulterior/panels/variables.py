@@ -131,7 +131,14 @@ class Domain:
                 f"a width of {width:g} would need {count:,.0f} bins to reach {numbers.max():g}. "
                 "Give a greater width, or a number of bins."
             )
-        return np.round(low + width * np.arange(count), 11 - int(np.log10(width)))
+        with np.errstate(all="ignore"):
+            edges: Floats = np.round(low + width * np.arange(count), 11 - int(np.log10(width)))
+        if not (np.isfinite(edges).all() and (np.diff(edges) > 0).all()):
+            raise InputError(
+                f"bins of width {width:g} from {low:g} cannot be told apart, as numbers hold only "
+                "about 15 digits. Give a greater width, or a low nearer 0."
+            )
+        return edges
 
 
 def _distinct(numbers: Floats) -> tuple[Floats, Ints]:
