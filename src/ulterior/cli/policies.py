@@ -153,14 +153,14 @@ def _resumable(command: str, out: Path | None, is_new: bool) -> Iterator[None]:
         raise
 
 
-def _recipe_for(env_id: str, known: Any, options: Sequence[str]) -> Any:
+def _recipe_for(env: str, known: Any, options: Sequence[str]) -> Any:
     """Return the recipe for an id, with any arguments that are known of it, and then the user's."""
-    recipe = known.for_id(env_id) if known else ul.learn.Recipe(env_id)
+    recipe = known.for_id(env) if known else ul.learn.Recipe(env)
     return replace(recipe, options=recipe.options | _env_options(options))
 
 
 def train(
-    env_id: str | None = None,
+    env: str | None = None,
     *,
     algorithm: Literal["reinforce", "actor-critic", "npg"] | None = None,
     policy: Family = None,
@@ -186,7 +186,7 @@ def train(
     """Learn a policy in a Gymnasium environment, by policy gradients.
 
     Args:
-        env_id: Such as CartPole-v1.
+        env: Such as CartPole-v1.
         algorithm: By default npg, the natural policy gradient.
         steps: How many to learn from. By default 100,000, or 1,000,000 with a target.
         target_return: Stop once fresh episodes confirm this mean return.
@@ -218,13 +218,13 @@ def train(
             if reward is not None:
                 raise InputError("--resume goes on with the same reward, so leave out --reward.")
             saved = _earlier(resume, settings)
-            result = saved.resume(_same_environment(saved, env_id, arguments), **limits)
-        elif env_id is None:
+            result = saved.resume(_same_environment(saved, env, arguments), **limits)
+        elif env is None:
             raise InputError("Name an environment, such as CartPole-v1, or give --resume FILE.")
         else:
             settings |= _start(start_from, settings) if start_from else {}
             settings |= {"reward": _reward_in(reward)} if reward else {}
-            recipe = ul.learn.Recipe(env_id, arguments)
+            recipe = ul.learn.Recipe(env, arguments)
             result = ul.learn.train(recipe, **{"seed": 0, **settings}, **limits)
     deliver(result, json, None)
 
@@ -244,13 +244,13 @@ def _earlier(path: Path, settings: dict[str, Any]) -> "Training":
     return saved
 
 
-def _same_environment(saved: Any, env_id: str | None, arguments: dict[str, Any]) -> Any:
+def _same_environment(saved: Any, env: str | None, arguments: dict[str, Any]) -> Any:
     """Return the environment to resume in. Its id is needed again if it names a module."""
     if saved.recipe:
         if saved.recipe.options | arguments != saved.recipe.options:
             raise InputError("--resume goes on in the same environment, so leave out --option.")
         arguments = saved.recipe.options
-    return ul.learn.Recipe(env_id, arguments) if env_id else None
+    return ul.learn.Recipe(env, arguments) if env else None
 
 
 def _start(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
@@ -326,7 +326,7 @@ def clone(
 @delivering
 def evaluate(
     file: Path,
-    env_id: str | None = None,
+    env: str | None = None,
     *,
     episodes: int = 100,
     greedy: bool = False,
@@ -339,7 +339,7 @@ def evaluate(
 
     Args:
         file: Any saved result that has a policy.
-        env_id: By default the environment in which the policy was learned, with its arguments.
+        env: By default the environment in which the policy was learned, with its arguments.
         episodes: How many to run.
         greedy: Take the most probable action, and do not draw one.
     """
@@ -347,9 +347,9 @@ def evaluate(
     if not isinstance(policy := getattr(saved, "policy", saved), ul.Policy):
         raise InputError(f"{file} holds no policy.")
     known: Any = getattr(saved, "recipe", None)
-    if not (env_id := env_id or (known.id if known else getattr(saved, "env_id", None))):
+    if not (env := env or (known.id if known else getattr(saved, "env_id", None))):
         raise InputError(f"{file} does not say where its policy acts. Name the environment.")
-    recipe = _recipe_for(env_id, known, options)
+    recipe = _recipe_for(env, known, options)
     return ul.learn.evaluate(
         recipe, policy, episodes, greedy=greedy, level=level, seed=seed, ray=ray
     )

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ulterior.core.checks import check_choice, check_count
+from ulterior.core.checks import as_list, check_choice, check_count
 from ulterior.core.cluster.parts import RayAddress
 from ulterior.core.errors import ConvergenceWarning, InputError
 from ulterior.core.exports import Columns, Exportable
@@ -361,7 +361,7 @@ def sampled_irl(
             ample = max(_LEAST_LIMIT, _LIMIT_IN_DEMONSTRATIONS * int(expert.lengths.max()))
             simulator.step_limit = min(ample, simulator.step_limit)
         aimless = collect_episodes(simulator, start, _AIMLESS_EPISODES, reward=no_reward, seed=rng)
-        named = observation_names or expert.names
+        named = as_list(observation_names) or expert.names
         phi = features_for(features, expert, aimless, Encoder.for_space(space), named, rng)
         rules = {"has_constant": constant, "step_limit": simulator.step_limit, "said": episodes}
         iteration = Iteration.begun(Matching.of(expert, aimless, phi, **rules), training)
