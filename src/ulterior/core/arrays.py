@@ -1,6 +1,6 @@
 """Small array operations that several layers need."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -123,6 +123,22 @@ def renumber(keys: Ints, n_possible: int) -> tuple[Ints, Ints]:
     present = np.zeros(n_possible, np.bool_)
     present[keys] = True
     return np.flatnonzero(present), (np.cumsum(present, dtype=np.int32) - 1)[keys]
+
+
+def combined(columns: Sequence[Any], count: int) -> tuple[Ints, Ints]:
+    """Return a row that holds each distinct combination of values, in order, and each row's."""
+    keys: Ints = np.zeros(count, np.int64)
+    size = 1
+    for column in columns:
+        values, codes = distinct(column)
+        if size * len(values) >= 2**62:
+            found, keys = renumber(keys, size)
+            size = len(found)
+        keys, size = keys * np.int64(len(values)) + codes, size * len(values)
+    found, keys = renumber(keys, size)
+    examples = np.empty(len(found), np.int64)
+    examples[keys] = np.arange(count)
+    return examples, keys
 
 
 def spread_order(count: int, seed: Seed) -> Ints:

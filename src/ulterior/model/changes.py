@@ -59,8 +59,7 @@ def check_matches(changes: Mapping[str, Expression], column: str, labels: Labels
     for name, expression in changes.items():
         for tested, value in expression.matches():
             key = label_key(value)
-            spellings = [key, {"0": "false", "1": "true"}.get(key, key)]
-            if tested.value == column and labels.find(spellings).max() < 0:
+            if tested.value == column and labels.find_written([key])[0] < 0:
                 raise InputError(
                     f"{name} = {expression.text}: there is no {column} {key!r}."
                     f"{labels.suggest(key)} There are {listing(map(repr, labels), 8)}."

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -123,6 +123,11 @@ class Labels(Saveable):
         known = self._by_key
         keys = (label if label in known else label_key(label) for label in wanted.tolist())
         return np.array([known.get(key, -1) for key in keys], np.int64)
+
+    def find_written(self, keys: Sequence[str]) -> Ints:
+        """Like `find`, for labels in an expression or a model file, where true is 1."""
+        truths = [{"0": "false", "1": "true"}.get(key, key) for key in keys]
+        return np.maximum(self.find(keys), self.find(truths))
 
     def index(self, label: object, what: str) -> int:
         """Return the index of one label, or raise an error that suggests the nearest."""

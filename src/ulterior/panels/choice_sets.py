@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulterior.core.archive.file import Saveable
-from ulterior.core.arrays import offsets_of
+from ulterior.core.arrays import combined, offsets_of
 from ulterior.core.errors import InputError
 from ulterior.core.text import listing, spelling, suggestion
 from ulterior.core.types import Bools, Ints
@@ -21,7 +21,7 @@ from ulterior.model.mdp import MDP
 from ulterior.model.pairs import Pairs
 from ulterior.panels.features import Reading, actions_in, changed, offered, times_taken
 from ulterior.panels.model_file import ModelFile
-from ulterior.panels.reading import PanelRows, columns_of, combined, is_every_row, rows_for, some
+from ulterior.panels.reading import PanelRows, columns_of, is_every_row, rows_for, some
 from ulterior.panels.states import mdp_of
 
 

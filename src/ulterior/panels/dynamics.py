@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ulterior.core.arrays import distinct, members, offsets_of, segment_of
+from ulterior.core.arrays import combined, distinct, members, offsets_of, segment_of
 from ulterior.core.errors import InputError, TooLargeError
 from ulterior.core.resources import require_memory
 from ulterior.core.text import listing
@@ -26,7 +26,7 @@ from ulterior.model.labels import LabelColumn, Labels
 from ulterior.model.recipe import check_texts
 from ulterior.panels.features import offered
 from ulterior.panels.model_file import ModelFile, at_key
-from ulterior.panels.reading import combined, holds, rows_for
+from ulterior.panels.reading import holds, rows_for
 from ulterior.panels.variables import Counted, Domain, action_apart, texts_of, uncensored
 
 MOST_STATES = 5_000_000

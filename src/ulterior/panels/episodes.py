@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ulterior.core.arrays import combined
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Ints
 from ulterior.io.steps.timeline import Timeline, timeline_of
@@ -19,7 +20,7 @@ from ulterior.model.expressions import blanks, parse, quoted
 from ulterior.model.labels import BLANK, LabelColumn
 from ulterior.panels.dynamics import Dynamics
 from ulterior.panels.model_file import ModelFile, at_key
-from ulterior.panels.reading import PanelRows, columns_of, combined, table_rows
+from ulterior.panels.reading import PanelRows, columns_of, table_rows
 
 _LAST_PLAIN_STEP = 100_000  # A greater number may be a date, as 202601.
 _FEW_EPISODES = 16  # For fewer, looking each move up is quicker than evaluating a rule on arrays.

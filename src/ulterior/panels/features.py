@@ -53,7 +53,7 @@ def actions_in(read: Records, model: ModelFile) -> Labels:
             f"{read.place(row)}: the action {seen[codes[row]]!r} is taken nowhere else. If that is "
             "a slip, correct it: every decision is taken to have had it on offer."
         )
-    named = [action for action in model.available if _find(seen, [action])[0] < 0]
+    named = [action for action in model.available if seen.find_written([action])[0] < 0]
     for action in named:
         read.table.say(f"available.{action}: that action is never chosen.{seen.suggest(action)}")
     whole = [int(action) if action.lstrip("-").isdecimal() else action for action in named]
@@ -74,17 +74,11 @@ def _no_such_action(key: str, action: str, actions: Labels) -> InputError:
     )
 
 
-def _find(actions: Labels, keys: list[str]) -> Ints:
-    """In a key, as in an expression, true is 1."""
-    truths = [{"0": "false", "1": "true"}.get(key, key) for key in keys]
-    return np.maximum(actions.find(keys), actions.find(truths))
-
-
 def _action_codes(model: ModelFile, actions: Labels) -> Mapping[str | None, int]:
     """Return the index of each action that the model names, or say which is unknown."""
     named = [(f"available.{action}", action) for action in model.available]
     named += [(f"features.{n}.{a}", a) for n, of in model.features.items() for a in of if a]
-    found = _find(actions, [action for _, action in named])
+    found = actions.find_written([action for _, action in named])
     for (key, action), code in zip(named, found, strict=True):
         if code < 0:
             raise _no_such_action(key, action, actions)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulterior.core.arrays import distinct, renumber
 from ulterior.core.errors import InputError
 from ulterior.core.text import listing, suggestion
 from ulterior.core.types import Bools, Floats, Ints
@@ -247,19 +246,3 @@ def is_every_row(at: Ints, count: int) -> bool:
 def holds(condition: Expression, rows: Rows) -> Bools:
     """Return where a condition is true."""
     return np.asarray(condition.numbers(rows) != 0)
-
-
-def combined(columns: Sequence[Any], count: int) -> tuple[Ints, Ints]:
-    """Return a row that holds each distinct combination of values, in order, and each row's."""
-    keys: Ints = np.zeros(count, np.int64)
-    size = 1
-    for column in columns:
-        values, codes = distinct(column)
-        if size * len(values) >= 2**62:
-            found, keys = renumber(keys, size)
-            size = len(found)
-        keys, size = keys * np.int64(len(values)) + codes, size * len(values)
-    found, keys = renumber(keys, size)
-    examples = np.empty(len(found), np.int64)
-    examples[keys] = np.arange(count)
-    return examples, keys

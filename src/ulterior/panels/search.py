@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulterior.core.arrays import groups_of, offsets_of, positions_in
+from ulterior.core.arrays import combined, groups_of, offsets_of, positions_in
 from ulterior.core.errors import TooLargeError
 from ulterior.core.types import Bools, Ints
 from ulterior.model.pairs import END, Pairs
 from ulterior.panels.dynamics import Dynamics
-from ulterior.panels.reading import combined
 
 _MOST_NEW_VALUES = 1000  # That a rule without bins may add to those seen.
 _NONE: Ints = np.zeros(0, np.int64)

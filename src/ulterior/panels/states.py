@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from ulterior.core.archive.file import Saveable
-from ulterior.core.arrays import members, offsets_of, segment_of
+from ulterior.core.arrays import combined, members, offsets_of, segment_of
 from ulterior.core.errors import InputError
 from ulterior.core.resources import require_memory
 from ulterior.core.types import Bools, Ints
@@ -24,7 +24,7 @@ from ulterior.panels.dynamics import BYTES_FOR_A_TERM, ENDING, Dynamics, count_m
 from ulterior.panels.episodes import History, observed
 from ulterior.panels.features import Reading, actions_in, changed, times_taken
 from ulterior.panels.model_file import ModelFile, at_key
-from ulterior.panels.reading import PanelRows, combined
+from ulterior.panels.reading import PanelRows
 from ulterior.panels.search import Moves, Search
 from ulterior.panels.variables import Counted, Domain
 

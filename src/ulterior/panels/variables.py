@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 from scipy.special import chdtrc
 
 from ulterior.core.archive.file import Saveable
-from ulterior.core.arrays import distinct, offsets_of, positions_in, sums_by
+from ulterior.core.arrays import combined, distinct, offsets_of, positions_in, sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.model.expressions import Column, Expression, Rows, blanks, is_text
 from ulterior.model.labels import LabelColumn, Labels, label_key
 from ulterior.panels.model_file import MOST_BINS, Variable
-from ulterior.panels.reading import combined
 
 _SLACK = 1e-9  # Of a bin: 0.7 + 0.1 belongs in the bin that begins at 0.8.
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from ulterior.core.arrays import combined
 from ulterior.core.errors import InputError
 from ulterior.core.types import Floats, Ints, Sparse
 from ulterior.estimate.conditioning import Design
@@ -99,11 +100,7 @@ class Segments:
             else:
                 column = travellers.column(name)
                 keys.append(column.codes if isinstance(column, LabelColumn) else column)
-        found = np.zeros(len(travellers), np.int64)
-        for key in keys[1:]:
-            codes = np.unique(key, return_inverse=True)[1]
-            found = np.unique(found * len(found) + codes, return_inverse=True)[1]
-        return found
+        return combined(keys[1:], len(travellers))[1]
 
     def _pairs(self, by_turn: bool, journeys: Ints) -> Rows:
         """Return a row for each link, or turn, and each of these journeys."""
