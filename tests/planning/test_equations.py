@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given, settings, strategies
 from planning.oracles import small_mdps
 from scipy.special import logsumexp
 from worlds import differences, grid, mdp_of, small_worlds, trajectories
@@ -83,7 +83,8 @@ def test_soft_values_are_the_return_plus_the_entropy_which_no_other_policy_beats
     values, policies = eq.soft_value_iteration(arrays, world[3])
     close(values, sum(enumerated(world, policies)[:2]))
     nearby = 0.99 * policies + 0.01 * random_policies(arrays, world[3])
-    assert (sum(enumerated(world, nearby)[:2]) <= values + 1e-13).all()
+    close(earned := eq.soft_policy_evaluation(arrays, nearby), sum(enumerated(world, nearby)[:2]))
+    assert (earned <= values + 1e-13).all()
 
 
 def test_with_deterministic_moves_a_path_has_odds_of_exp_its_reward():
@@ -141,6 +142,22 @@ def test_the_gap_in_features_is_the_gradient_of_the_dual(world):
 
     learner = eq.occupancy(arrays, solved(weights)[1])
     close(eq.feature_matching_gradient(features, expert, learner), differences(dual, weights), 1e-7)
+    close(eq.lagrangian(arrays, features, expert, solved(weights)[1], weights), dual(weights))
+
+
+def test_an_array_that_lacks_an_axis_is_refused_and_not_broadcast():
+    mdp = ul.MDP(grid(2), horizon=4)  # S = A = H, so every wrong reading would broadcast.
+    arrays, square, cube = eq.arrays_of(mdp), np.full((4, 4), 0.25), np.full((4, 4, 4), 0.25)
+    for name, call in [
+        ("policies has shape", lambda: eq.occupancy(arrays, square)),
+        ("policies has shape", lambda: eq.soft_policy_evaluation(arrays, square)),
+        ("features has shape", lambda: eq.with_linear_reward(arrays, square, np.ones(4))),
+        ("features is a dict", lambda: list(eq.maxent_irl(arrays, {}, square, 4, 1.0, 1))),
+        ("expert has shape", lambda: list(eq.maxent_irl(arrays, cube, cube, 4, 1.0, 1))),
+    ]:
+        with pytest.raises(ul.InputError, match=name):
+            call()
+    close(eq.occupancy(arrays, ul.solve(mdp).policy), ul.occupancy(mdp, ul.solve(mdp).policy))
 
 
 def test_the_iteration_recovers_the_weights_of_an_exact_expert():
@@ -160,7 +177,10 @@ def everything(arrays, features):
     expert = eq.occupancy(arrays, policies)
     *_, (weights, fitted) = eq.maxent_irl(arrays, features, expert, 3, 0.5, 2)
     q = eq.expectation_backup(arrays, eq.policy_iteration(arrays, 2), eq.value_iteration(arrays, 2))
-    return expert, weights, eq.log_likelihood(fitted, policies), q
+    saddle = eq.lagrangian(
+        arrays, features, expert, eq.mixture(arrays, [fitted, policies]), weights
+    )
+    return expert, weights, eq.log_likelihood(fitted, policies), q, saddle
 
 
 def awkward_mdp():
@@ -290,6 +310,32 @@ def test_each_iterate_of_the_gradient_solver_and_their_mixture(timing):
     close(fit.iterates, weights)
     mixed = np.mean([eq.occupancy(arrays, each) for each in policies], axis=0)
     close(ul.occupancy(mdp, fit.policy), mixed)
+    close(eq.occupancy(arrays, eq.mixture(arrays, policies)), mixed)
+
+
+@settings(max_examples=25)
+@given(world=small_worlds(), records_arrivals=strategies.booleans())
+def test_every_trajectory_weighted_by_its_chance_has_the_policys_occupancy(world, records_arrivals):
+    *_, horizon, _, start = world
+    policies, states, actions, chances = random_policies(by_hand(world), horizon), [], [], []
+    for first in np.flatnonzero(start):
+        for chance, steps in trajectories(world, policies, first):
+            states.append([state for _, state, _ in steps])
+            actions.append([action or 0 for *_, action in steps])
+            if steps[-1][2] is None and len(steps) > 1 and not records_arrivals:
+                actions[-1].pop()
+            chances.append(chance * start[first])
+    shown, mdp = ul.Demonstrations(states, actions, sampling_weights=chances), mdp_of(world)
+    for kind in ("discounted", "average", "per-step"):
+        close(ul.occupancy(mdp, shown, kind), ul.occupancy(mdp, policies, kind))
+
+
+def test_with_no_horizon_an_episodes_visits_are_discounted_from_its_own_start():
+    mdp = ul.MDP(np.full((2, 1, 2), 0.5), discount=0.5)
+    shown = ul.Demonstrations([[0, 1, 1], [1]], [[0, 0, 0], [0]], first_step=[2020, 7])
+    close(ul.occupancy(mdp, shown), [[1 / 2], [(0.5 + 0.25 + 1) / 2]])
+    with pytest.raises(ul.InputError, match="no times"):
+        ul.occupancy(mdp, ul.Demonstrations.unordered([0], [0]))
 
 
 @pytest.mark.parametrize("horizon", [5, None])

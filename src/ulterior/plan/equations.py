@@ -2,8 +2,8 @@
 
 Start here. The engines in `plan.hard` and `plan.soft` compute the same things much faster, and are
 tested against this file. Every function is pure, and runs on NumPy's arrays or on JAX's, under
-`jit` and `grad` too, which is how a GPU runs them. Nothing is checked, and each loop runs as often
-as it is told to.
+`jit` and `grad` too, which is how a GPU runs them. Only axes are checked, and each loop runs as
+often as it is told to.
 
 There are S states, A actions, H steps and d features. A `policy` π(a|s) has the shape (S, A), and
 `policies` has one for each step. With no horizon take a long one: what lies beyond shrinks as γ^H.
@@ -16,7 +16,7 @@ Example:
     (array([1.0986]), array([[0.25, 0.75]]))
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -119,7 +119,7 @@ def next_states(mdp: ArrayMDP, visits: Array) -> Array:
 def visits_by_step(mdp: ArrayMDP, policies: Array) -> Array:
     """P_h(s, a) = P_h(s) π_h(a|s), from P_0(s) = μ(s); shape (H, S, A)."""
     states, visits = mdp.start, []
-    for policy in policies:
+    for policy in _with_axes("policies", policies, "H, S, A"):
         visits.append(states[:, None] * policy)
         states = next_states(mdp, visits[-1])
     return states.__array_namespace__().stack(visits)
@@ -137,21 +137,31 @@ def occupancy(mdp: ArrayMDP, policies: Array) -> Array:
 
 
 def with_linear_reward(mdp: ArrayMDP, features: Array, weights: Array) -> ArrayMDP:
-    """r(s, a) = w · φ(s, a) wherever a is available, for `features` φ of shape (S, A, d)."""
+    """r(s, a) = w · φ(s, a) wherever a is available, for `features` φ of shape (S, A, d).
+
+    Features of the state alone have the shape (S, 1, d).
+    """
+    features = _with_axes("features", features, "S, A or 1, d")
     xp = features.__array_namespace__()
     return mdp._replace(rewards=xp.where(mdp.rewards > -xp.inf, features @ weights, -xp.inf))
 
 
-def feature_matching_gradient(features: Array, expert: Array, learner: Array) -> Array:
-    """Σ_{s, a} (d^expert − d^π)(s, a) φ(s, a), given the two occupancies.
+def lagrangian(
+    mdp: ArrayMDP, features: Array, expert: Array, policies: Array, weights: Array
+) -> Array:
+    """L(π, w) = Σ d^π log π + w · (Σ d^expert φ − Σ d^π φ), given the `expert`'s occupancy.
 
-    The policy of most entropy that has the expert's features solves min_π max_w of the Lagrangian
-
-        L(π, w) = Σ d^π log π + w · (Σ d^expert φ − Σ d^π φ).
-
-    Soft value iteration minimises it, which leaves w · Σ d^expert φ − E_μ V_0, with this gradient.
+    The policy of most entropy that has the expert's features solves min_π max_w L. Soft value
+    iteration minimises it, which leaves the dual, w · Σ d^expert φ − E_μ V_0.
     """
-    return ((expert - learner)[..., None] * features).sum(axis=(0, 1))
+    values = soft_policy_evaluation(with_linear_reward(mdp, features, weights), policies)
+    return (expert * (features @ weights)).sum() - mdp.start @ values
+
+
+def feature_matching_gradient(features: Array, expert: Array, learner: Array) -> Array:
+    """∇_w L = Σ_{s, a} (d^expert − d^π)(s, a) φ(s, a), given the two occupancies."""
+    gap = _with_axes("expert", expert, "S, A") - learner
+    return (gap[..., None] * _with_axes("features", features, "S, A or 1, d")).sum(axis=(0, 1))
 
 
 def maxent_irl(
@@ -160,10 +170,10 @@ def maxent_irl(
     """Yield each w_t and its policies, from w_0 = 0, given the `expert`'s occupancy.
 
     π_t is the soft-optimal policy for w_t, and w_{t+1} = w_t + η (E_expert φ − E_{π_t} φ), where E
-    is the mean over steps. The answer is uniform(π_0, …, π_{T−1}), with one π_t drawn for a whole
-    episode. Its features are then the mean of theirs, which a mean of the π_t(a|s) would not give.
+    is the mean over steps. The answer is the `mixture` of the π_t. The occupancy is a sum over
+    steps, so multiply one that is their average by H.
     """
-    weights = features.__array_namespace__().zeros(features.shape[-1])
+    weights = mdp.rewards.__array_namespace__().zeros(np.shape(features)[-1:])
     for _ in range(iterations):
         _, policies = soft_value_iteration(with_linear_reward(mdp, features, weights), horizon)
         yield weights, policies
@@ -171,7 +181,28 @@ def maxent_irl(
         weights = weights + step_size * gradient / expert.sum()
 
 
+def mixture(mdp: ArrayMDP, each: Sequence[Array]) -> Array:
+    """π̄_h(a|s) ∝ Σ_t P_h^{π_t}(s, a), given `each` π_t: the visits of uniform(π_0, …, π_{T−1}).
+
+    That draws one π_t for a whole episode, so its features are the mean of theirs. A plain mean of
+    the π_t(a|s) would not give that. Where no π_t goes, the last one stands.
+    """
+    visits = sum(visits_by_step(mdp, policies) for policies in each)
+    xp, masses = visits.__array_namespace__(), visits.sum(axis=-1, keepdims=True)
+    return xp.where(masses > 0, visits / xp.where(masses > 0, masses, 1), each[-1])
+
+
 # 5. Soft value iteration (Ziebart, Bagnell and Dey, 2010), or the dynamic logit (Rust, 1987)
+
+
+def soft_policy_evaluation(mdp: ArrayMDP, policies: Array) -> Array:
+    """Return V_0 of any `policies`, by V_h(s) = E_{a ~ π_h} [Q_h(s, a) − log π_h(a|s)]."""
+    xp = mdp.rewards.__array_namespace__()
+    values = xp.zeros(len(mdp.rewards)) + mdp.final_values
+    for policy in _with_axes("policies", policies, "H, S, A")[::-1]:
+        entropy = -state_values(policy, xp.log(xp.where(policy > 0, policy, 1)))
+        values = state_values(policy, q_values(mdp, values)) + xp.where(mdp.terminal, 0, entropy)
+    return values
 
 
 def soft_choice(q: Array, terminal: Array = False) -> tuple[Array, Array]:
@@ -222,6 +253,16 @@ def soft_derivatives(policy: Array, masses: Array, q_gradients: Array) -> tuple[
     centred = q_gradients - means[..., None, :]
     weighted = (masses[..., None] * policy)[..., None] * centred
     return means, xp.einsum("...sai,...saj->...ij", weighted, centred)
+
+
+def _with_axes(name: str, given: Any, axes: str) -> Array:
+    """With an axis too few, broadcasting would often give numbers, and wrong ones."""
+    first = given[0] if isinstance(given, list) else given
+    array = getattr(first, "__array_namespace__", lambda: np)().asarray(given)
+    if array.ndim != len(axes.split(",")):
+        found = f"has shape {array.shape}" if array.ndim else f"is a {type(given).__name__}"
+        raise InputError(f"{name} {found}; the equations take an array of shape ({axes}).")
+    return array
 
 
 def arrays_of(mdp: MDP) -> ArrayMDP:

@@ -9,6 +9,8 @@ from ulterior.core.checks import check_choice, check_count
 from ulterior.core.errors import InputError, UnboundedError
 from ulterior.core.resources import require_memory
 from ulterior.core.types import Floats
+from ulterior.model.checking.binding import pairs_taken
+from ulterior.model.demonstrations import Demonstrations
 from ulterior.model.mdp import MDP
 from ulterior.model.policies.adapters import as_tabular
 from ulterior.model.policies.tabular import TabularPolicy
@@ -45,20 +47,25 @@ def occupancy(
     shared equally among the actions.
 
     Args:
+        policy: Any policy; or `Demonstrations`, for the visits of their average episode.
         start: In place of the MDP's own; with neither, uniform over the non-terminal states.
         steps: H, if not the MDP's horizon. With no horizon, "average" and "per-step" need it.
         by_pair: Return one entry for each available pair, in place of (S, A).
         device: "gpu" follows the policy on a GPU.
     """
     check_choice("kind", kind, ("discounted", "average", "per-step"))
-    is_on_gpu, tabular = uses_gpu(device), policy_in(mdp, policy)
-    first = mdp.start_distribution(start)
-    length = check_steps(mdp, steps)
+    if (length := check_steps(mdp, steps)) is None and kind != "discounted":
+        raise InputError(f"With no horizon, the {kind} occupancy needs steps=.")
     if length and kind == "per-step":
         require_memory(16.0 * length * len(mdp.pairs), "This occupancy", "Ask for the average.")
+    if isinstance(policy, Demonstrations):
+        if start is not None:
+            raise InputError("Demonstrations have their own starts, so leave out start=.")
+        masses = _observed(mdp, policy, kind, length)
+        return masses if by_pair else mdp.pairs.to_grid(masses, 0.0, share=True)
+    is_on_gpu, tabular = uses_gpu(device), policy_in(mdp, policy)
+    first = mdp.start_distribution(start)
     if length is None:
-        if kind != "discounted":
-            raise InputError(f"With no horizon, the {kind} occupancy needs steps=.")
         probabilities = tabular.pair_probabilities()
         if mdp.discount == 1:
             probabilities = require_ending(mdp, probabilities, first)
@@ -76,6 +83,27 @@ def occupancy(
         for step, flows in enumerate(_each_step(mdp, tabular, first, length)):
             masses += flows * (mdp.discount**step if kind == "discounted" else 1 / length)
     return masses if by_pair else mdp.pairs.to_grid(masses, 0.0, share=True)
+
+
+def _observed(mdp: MDP, shown: Demonstrations, kind: OccupancyKind, length: int | None) -> Floats:
+    """Return each pair's visits in an average episode, with its arrival in a terminal state."""
+    if not shown.ordered:
+        raise InputError("Unordered draws have no times or episodes. Give whole episodes.")
+    pairs, weights = pairs_taken(mdp, shown), shown.counted_weights(slice(None))
+    firsts, lasts = shown.offsets[:-1], shown.offsets[1:] - 1
+    times = shown.steps - (0 if mdp.horizon else shown.steps[firsts][shown.episode_of])
+    ahead = shown.next_states
+    ends = lasts[(ahead[lasts] >= 0) & mdp.terminal[ahead[lasts].clip(0)]]
+    ends = ends[~mdp.terminal[shown.states[ends]]]
+    pairs = np.append(pairs, mdp.pairs.offsets[ahead[ends]])
+    times = np.append(times, times[ends] + 1)
+    shares = np.append(weights, weights[ends]) / weights[firsts].sum()
+    pairs, times, shares = (each[times < (length or np.inf)] for each in (pairs, times, shares))
+    if length and kind == "per-step":
+        cells = times * np.int64(len(mdp.pairs)) + pairs
+        return np.bincount(cells, shares, length * len(mdp.pairs)).reshape(length, -1)
+    shares *= 1 / length if length and kind == "average" else mdp.discount**times
+    return np.bincount(pairs, shares, len(mdp.pairs))
 
 
 def policy_in(mdp: MDP, policy: Any) -> TabularPolicy:
