@@ -16,23 +16,6 @@ import pytest
 import ulterior as ul
 
 NUMBERS = [*"0123", "0.5", ".1", "1e-320", "1e18", "1e300", "1e999", str(2**53 + 1), "9" * 400]
-    *[
-        "0",
-        "1",
-        "2",
-        "3",
-        "0.5",
-        ".1",
-        "10",
-        "1e-3",
-        "1e-320",
-        "1e18",
-        "1e300",
-        "1e999",
-        "9007199254740993",
-    ],
-    "9" * 400,
-]
 TEXTS = ["'a'", '"b"', "''", "'renew'", "'keep'", "'1'", "'true'", "'nan'", "'é''s'", "'{}'"]
 OPERATORS = ["+", "-", "*", "*", "/", "**", "==", "==", "!=", "<", "<=", ">", ">=", "and", "or"]
 DEBRIS = [*"()()[]{},.'\"`=^&|!%:;\\\n\t\0 _e²٣é\ud800", " in ", " not ", "**", "(" * 40, "-" * 40]
@@ -178,7 +161,7 @@ def test_the_outcome_is_a_result_or_an_input_error(attempt, count):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"features": {"outlay": {"renew": "exp(price * 200)"}}}, r"reaches 5\.22147e\+173"),
+        ({"features": {"outlay": {"renew": "exp(price * 200)"}}}, r"is 5\.22147e\+173"),
         ({"states": STATES | {"wear": WEAR | {"low": -1e18}}}, "cannot be told apart"),
         ({"states": STATES | {"wear": WEAR | {"width": 1e-300}}}, "cannot be told apart"),
         ({"states": STATES | {"wear": WEAR | {"width": 10**400}}}, "give a finite number"),
@@ -188,3 +171,9 @@ def test_the_outcome_is_a_result_or_an_input_error(attempt, count):
 def test_numbers_beyond_a_float_are_refused(change, message):
     with pytest.raises(ul.InputError, match=message):
         ul.fit_panel(panel(), MODELS[0] | change)
+
+
+def test_a_huge_feature_is_refused_however_it_is_given():
+    mdp, shown = ul.MDP([[[1], [1]]], horizon=1), ul.Demonstrations([[0]] * 3, [[0], [1], [1]])
+    with pytest.raises(ul.InputError, match=r"reaches -1e\+200"):
+        ul.maxent_irl(mdp, [[[0], [-1e200]]], shown)

@@ -15,11 +15,11 @@ from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.objective import MOST_WEIGHTS_FOR_MATRIX
+from ulterior.model.expressions import LARGEST
 
 _ALIKE = 1e-2  # A feature is rewritten if the others give all but this share of its size.
 _ROUNDING = 1e-14
 _ROUNDS = 3  # A year, its square and its cube take one each.
-_LARGEST = 1e100  # A Hessian holds sums of squares, which must stay finite.
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,6 @@ class Conditioning:
                 neither fixed nor penalised.
         """
         (matrix, idle), watched = design, np.arange(len(usable))
-        values = matrix.data if sparse.issparse(matrix) else matrix
-        if abs(extreme := max(values.max(initial=0), values.min(initial=0), key=abs)) > _LARGEST:
-            raise InputError(
-                f"A feature reaches {extreme:g}, and a fit takes none beyond ±{_LARGEST:g}. Scale "
-                "it down; or if that value stands for a blank, fill it in."
-            )
         if len(watched) > MOST_WEIGHTS_FOR_MATRIX:
             filled = np.asarray((matrix != 0).sum(axis=0))
             watched = np.argsort(-filled, kind="stable")[:MOST_WEIGHTS_FOR_MATRIX]
@@ -127,6 +121,12 @@ class Design(NamedTuple):
     def products(self) -> Floats:
         """Return the inner products of the columns, with `idle` last."""
         matrix, idle = self
+        values = matrix.data if sparse.issparse(matrix) else matrix
+        if abs(extreme := max(values.max(initial=0), values.min(initial=0), key=abs)) > LARGEST:
+            raise InputError(
+                f"A feature reaches {extreme:g}, and a fit takes none beyond ±{LARGEST:g}. Scale "
+                "it down; or if that value stands for a blank, fill it in."
+            )
         inner = matrix.T @ matrix
         products = np.pad(inner.toarray() if sparse.issparse(inner) else inner, (0, 1))
         if idle is not None:

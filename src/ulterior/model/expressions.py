@@ -23,6 +23,8 @@ Column: TypeAlias = Floats | LabelColumn
 """Numbers, with NaN for a blank; or labels, which count as numbers if they all are."""
 
 MOST_CHARACTERS, MOST_DEPTH = 4000, 30
+LARGEST = 1e100
+"""Hessians and variances hold sums of squares, which must stay finite."""
 
 _EXACT = 2**53  # Below this, a float holds every whole number.
 _WORD = r"[^\W\d]\w*"
@@ -136,11 +138,17 @@ class Expression(NamedTuple):
         return np.broadcast_to(self._as_numbers(found), rows.count)
 
     def numbers(self, rows: Rows) -> Floats:
-        """Return each row's number, or name a row where it is blank or not finite."""
+        """Return each row's number, or name a row where it is blank, not finite or huge."""
         found: Floats = self._as_numbers(self.values(rows))
+        if found.min(initial=0) >= -LARGEST and found.max(initial=0) <= LARGEST:
+            return found
         if not np.isfinite(found).all():
             raise self.fault(rows, ~np.isfinite(found))
-        return found
+        huge = np.abs(found) > LARGEST
+        raise InputError(
+            f"{self.text} is {found[huge.argmax()]:g} {rows.places(huge)}, and the limit is "
+            f"±{LARGEST:g}. Scale it down; or if that value stands for a blank, fill it in."
+        )
 
     def fault(self, rows: Rows, faulty: Bools) -> InputError:
         """Return the error for rows that have no finite value, with the column to blame."""
