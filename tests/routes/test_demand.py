@@ -1,6 +1,7 @@
 """A planner's own inputs: a demand by zone or by coordinates, and a map with few attributes."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -125,3 +126,100 @@ def test_attributes_are_defined_after_the_blanks_are_filled():
     assert network.turn_attributes["delay"].tolist() == [6, 1]
     with pytest.raises(ul.InputError, match="already has 'km'"):
         ul.io.read_network(links, define={"KM": "2"})
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"columns": {"income": [1, 2]}},
+        {"columns": {"income": np.ones((40, 2))}},
+        {"columns": {"income": [[1], [1, 2]]}},
+        {"columns": [1, 2]},
+        {"weights": np.ones(3), "demands": np.ones(3)},
+        {"ids": np.arange(3), "origins": CITY.links.values[:3]},
+    ],
+)
+def test_trips_and_demands_need_a_value_for_each(fit, wrong):
+    for given in fit.trips, fit.demand:
+        with pytest.raises(ul.InputError, match=r"^Give columns|Give one value"):
+            replace(given, **{name: wrong[name] for name in wrong if name in vars(given)}).table()
+
+
+def test_one_value_serves_every_pair():
+    demand = ul.routes.Demand(("node", "node"), NODES[0], NODES[1:3], 5, {"hour": "peak"})
+    assert rows(demand) == [(NODES[0], NODES[1], 5), (NODES[0], NODES[2], 5)]
+    assert demand.table()["hour"].tolist() == ["peak", "peak"]
+
+
+def test_a_travellers_column_may_have_another_header(cli, fit, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trips = replace(fit.trips, columns={"income": np.arange(40) % 3})
+    (rich := ul.routes.fit(trips, "length_km,length_km*income")).save("rich")
+    for name, table in {"trips.csv": trips.table(), "od.csv": rich.demand.table()}.items():
+        ul.io.write_table(table | {"HHINC": table["income"], "income": 0 * table["income"]}, name)
+    named = "--column", "income=HHINC", "--json"
+    scored = cli("routes", "score", "rich", "trips.csv", *named).json
+    assert scored["log_probability"] == pytest.approx(rich.log_likelihood / 40)
+    loaded = cli("routes", "flows", "rich", "od.csv", *named).json
+    np.testing.assert_allclose(loaded["links"]["flow"], ul.routes.assign(rich).links["flow"])
+    assert cli("routes", "flows", "rich", "od.csv", "--column", "income=WAGE").code == 1
+    with pytest.raises(ul.InputError, match="no column 'WAGE'"):
+        ul.io.read_demand(fit.demand.table(), CITY, columns={"income": "WAGE"})
+
+
+def test_populations_are_scored(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    kind, truth = {"kind": np.arange(120) % 2}, {"length_km": -14, "left_turn*(kind - 0.2)": -3}
+    ends = np.random.default_rng(0).choice(CITY.links.values, (2, 120))
+    trips = ul.routes.RouteModel.of(CITY, truth, columns=kind).sample(*ends, columns=kind, seed=0)
+    ul.io.write_table(trips.table(), "trips.csv")
+    pooled = ul.routes.fit(trips, "length_km,left_turn")
+
+    def scored(population):
+        population.save("population")
+        return cli("routes", "score", "population", "trips.csv", "--json").json
+
+    found = scored(ul.analyse.by_group(pooled, "kind", vary="left_turn"))
+    interacted = ul.routes.fit(trips, "length_km,left_turn,left_turn*kind").score(trips)
+    assert found == pytest.approx(interacted.as_json(), 1e-5)
+    classes = ul.analyse.latent_classes(pooled, 2, seed=0)
+    assert scored(classes)["log_probability"] == pytest.approx(classes.log_likelihood / 120)
+
+
+def test_weights_that_a_short_loop_has_set_are_not_trusted():
+    # One in three takes a long detour, which length alone can match only by circling b-x-b.
+    links = {"length": [1, 100, 500, 500, 0.01, 0.01, 1]}
+    network = ul.routes.Network.of([*"abbcbxd"], [*"bdcdxbe"], links)
+    trips = ul.routes.Trips.of(network, [[0, 1, 6], [0, 1, 6], [0, 2, 3, 6]])
+    assert "the average trip takes link 4 " in " ".join(ul.routes.fit(trips, "length").caveats())
+    assert "loop" not in " ".join(ul.routes.fit(trips, "length,constant").caveats())
+    assert not ul.routes.fit(trips, "length,u_turn", fixed={"u_turn": -20}).caveats()
+
+
+def test_a_capacity_is_never_passed_over_in_silence(fit):
+    for ask in ul.routes.assign, ul.analyse.what_if:
+        with pytest.raises(ul.InputError, match="--congested"):
+            ask(fit, close=3, capacity="900")
+
+
+def test_the_command_takes_zones_blanks_and_new_attributes(cli, fit, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tables = {"links": fit.network.table(), "nodes": CITY.node_table()}
+    tables["zones"] = {"taz": [*"ab"], "lon": POINTS[[0, 20], 0], "lat": POINTS[[0, 20], 1]}
+    tables["od"] = {"from": [*"ab"], "a": [0, 3], "b": [5, 0]}
+    tables["new"] = {"link_id": [-1], "from_node": NODES[:1], "to_node": NODES[20:21]}
+    tables["new"] |= {"length_km": [0.2]}
+    for name, table in tables.items():
+        ul.io.write_table(table, f"{name}.csv")
+    fit.save("fit")
+    ask = "routes assign od.csv --zones zones.csv --demand-factor 20 --add new.csv --fill lanes=1"
+    ask += " --congested length_km --capacity 60*lanes --json"
+    given = f"--links links.csv --nodes nodes.csv --routes all --weights length_km={fit.weights[0]}"
+    found = [cli(*ask.split(), *how.split()).json["links"] for how in ("--fit fit", given)]
+    np.testing.assert_allclose(found[0]["flow"], found[1]["flow"], 1e-6)
+    assert found[0]["flow"][-1] == pytest.approx(60 * found[0]["flow_to_capacity"][-1])
+    assert 50 < found[0]["flow"][-1] < 101
+    model = "routes model --links links.csv --weights metres=-0.014 --out model --define"
+    cli(*model.split(), "metres = 1000 * length_km")
+    attributes = ul.load("model").network.link_attributes
+    np.testing.assert_allclose(attributes["metres"], 1000 * attributes["length_km"])

@@ -205,10 +205,7 @@ class Congestion:
 
     def chosen(self) -> dict[str, Any]:
         """Return those that were given, as arguments."""
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        if self.congested is None and given.keys() - {"demand_factor"}:
-            raise InputError("Name the attribute that rises with the flow: --congested time.")
-        return given
+        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 FREE_FLOW = Congestion()

@@ -206,8 +206,10 @@ def score(
         trips: Held-out trips, which are read as the fitted ones were.
         length: The attribute by which routes overlap. By default, every link counts alike.
     """
-    fitted = load(fit, [trips], tables=[out], predicts=False)
-    result = fitted.score(ul.io.read_like(fitted, trips, columns=renamed(columns)), length)
+    fitted = load(fit, [trips], tables=[out], predicts=False, several=True)
+    from ulterior.routes.populations import score_of
+
+    result = score_of(fitted, ul.io.read_like(fitted, trips, columns=renamed(columns)), length)
     finish(result.trips, result.summary(), result.as_json() if json else None, out)
 
 
@@ -305,7 +307,7 @@ def load(
     if base is not fit and not several:
         raise InputError(
             f"{path} holds several sets of weights, and this command takes one. For them all, "
-            "routes flows gives the flows, and check the score."
+            "there are routes score, routes flows, routes assign and what-if."
         )
     if predicts:
         fit.require_sound()

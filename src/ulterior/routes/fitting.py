@@ -25,14 +25,13 @@ from ulterior.estimate.outcomes import Counterfactual
 from ulterior.estimate.samples import Predictions, Sample
 from ulterior.routes.counterfactuals import WHAT_IF_GAP, counterfactual, quiet_flows
 from ulterior.routes.features import RouteFeatures
-from ulterior.routes.likelihood import RouteLikelihood, feasible_start
+from ulterior.routes.likelihood import COST_OF_A_LOOP, RouteLikelihood, feasible_start
 from ulterior.routes.model import RouteModel
 from ulterior.routes.network import Network
 from ulterior.routes.results import Demand, Score
 from ulterior.routes.samples import TripSample
 from ulterior.routes.shards import StoredTrips, Tally, fingerprint, fingerprints_match, sharded
 from ulterior.routes.traffic.building import carried
-from ulterior.routes.traffic.equilibrium import MAX_LOADINGS
 from ulterior.routes.traffic.traffic import Congestion, changed_model
 from ulterior.routes.trips import Ends, Trips, reads_sampling_weights
 from ulterior.routes.varied.likelihood import likelihood_of, named_design
@@ -205,12 +204,14 @@ class RouteFit(LinearFit):
         demand_factor: float = 1.0,
         routes: Any = None,
         congested: str | None = None,
-        capacity: str = "capacity",
-        gap: float = WHAT_IF_GAP,
-        max_loadings: int = MAX_LOADINGS,
+        capacity: str | None = None,
+        gap: float | None = None,
+        max_loadings: int | None = None,
     ) -> Counterfactual:
         fitted = self.model.changed(fill=fill).with_routes(routes)
-        congestion = Congestion(congested, capacity, gap, max_loadings) if congested else None
+        congestion = Congestion.of(
+            congested, WHAT_IF_GAP, capacity=capacity, gap=gap, max_loadings=max_loadings
+        )
         return counterfactual(
             fitted,
             changed_model(
@@ -352,7 +353,30 @@ class RouteFit(LinearFit):
                 "trips that were observed, the errors are smaller: give --frequency-weights "
                 '(frequency_weights=, or weighted(counts, "frequency"), in Python).'
             )
-        return said + self.model.features.remarks()
+        return said + self._circling + self.model.features.remarks()
+
+    @cached_property
+    def _circling(self) -> list[str]:
+        """Warn if the weights stopped at the edge of divergence, and not where the trips put them.
+
+        The model then makes up its totals by going round one short loop again and again. That
+        cannot be if it also matches the number of links, by a constant or by offsets.
+        """
+        features, trips = self.model.features, self.kept_trips
+        if trips is None or "constant" in self.names or features.offsets or self.is_fixed.all():
+            return []
+        if not (self.converged and self.is_quick("solve")):
+            return []
+        links, expected = self.network.links, quiet_flows(self.model, self.demand).links["flow"]
+        observed = sums_by(trips.links, trips.weights[segment_of(trips.start)], len(links))
+        link, total = int(np.argmax(expected - 2 * observed)), trips.weights.sum()
+        if expected[link] - 2 * observed[link] < total:
+            return []
+        return [
+            "Do not rely on these weights: a loop that costs next to nothing has set them. The "
+            f"model goes round it so often that the average trip takes link {links[link]!r} "
+            f"{number(expected[link] / total, 2)} times. {COST_OF_A_LOOP}"
+        ]
 
     def as_json(self) -> dict[str, Any]:
         more: dict[str, Any] = {"n_trips": self.n_trips, "n_dropped": self.n_dropped}

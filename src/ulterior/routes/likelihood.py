@@ -33,6 +33,8 @@ _SHARES_OF_TOLL = (0, 1 / 8, *(1 - 0.5 ** np.arange(1, 9)))
 _SMALLEST_TOLL, _MOST_ROUNDS, _STEPS_IN_A_ROUND = 1e-5, 60, 3
 _MARGIN, _LARGEST_TOLL = 1.25, 1e6
 
+COST_OF_A_LOOP = "Most maps have such short loops: the feature 'constant' gives each a cost."
+
 
 @dataclass(frozen=True, eq=False)
 class RouteLikelihood:
@@ -159,7 +161,7 @@ class RouteLikelihood:
         return UnboundedError(
             "The best weights lie where the sum over routes is about to diverge: going round "
             f"{worst_loop(self.journeys, self.rewards(weights))[0]} costs next to nothing. "
-            + MEND_A_FREE_LOOP
+            f"{COST_OF_A_LOOP} {MEND_A_FREE_LOOP}"
         )
 
     def _values(self, weights: Floats) -> Floats:

@@ -1,20 +1,23 @@
 """The demand for travel, the flows that it makes, and how well a model predicts trips."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ulterior.core.arrays import positions_in, segment_of
+from ulterior.core.arrays import as_floats, positions_in, segment_of
 from ulterior.core.checks import check_choice, check_positive
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, Exportable, largest_rows
 from ulterior.core.text import counted, number, spelling
 from ulterior.core.types import ArrayColumns, Floats, Ints
 from ulterior.estimate.outcomes import Newcomers
+from ulterior.model.checking.alignment import is_labelled
 from ulterior.model.labels import LabelColumn
 from ulterior.routes.network import PAIR_KEYS, Place, as_attribute, is_blank
+from ulterior.routes.travellers import named_columns
 from ulterior.routes.trips import Trips
 
 _LINKS_SHOWN = 10
@@ -39,6 +42,15 @@ class Demand(Exportable):
             raise InputError('Say what the origins and the destinations are: ("node", "node").')
         for place in self.places:
             check_choice("places", place, ("link", "node"))
+        count = max(math.prod(_shape(ends)) for ends in (self.origins, self.destinations))
+        rows = {name: vars(self)[name] for name in ("origins", "destinations", "demands")}
+        if not is_labelled(self.demands):
+            rows["demands"] = as_floats("demands", self.demands)
+        columns = named_columns(self.columns).items()
+        vars(self).update(
+            {name: _for_each(name, values, count) for name, values in rows.items()},
+            columns={name: _for_each(f"column {name!r}", of, count) for name, of in columns},
+        )
 
     @staticmethod
     def checked(demand: Any) -> "Demand":
@@ -76,6 +88,22 @@ class Demand(Exportable):
         if (blank := is_blank(as_attribute(self.columns[own]))).any():
             raise InputError(f"{own} is blank in row {blank.argmax() + 1:,} of the demand.")
         return LabelColumn.of(self.columns[own])
+
+
+def _shape(values: Any) -> tuple[int, ...]:
+    return np.shape(values if hasattr(values, "shape") else np.array(values, object))
+
+
+def _for_each(name: str, values: Any, count: int) -> Any:
+    """Return a value for each of a demand's pairs. Labelled ones are matched when they are used."""
+    if (shape := _shape(values)) == (count,) or is_labelled(values):
+        return values
+    if shape not in [(), (1,)]:
+        raise InputError(
+            f"The demand has {counted(count, 'pair')}, but its {name} has shape {shape}. Give one "
+            "value, or one for each."
+        )
+    return np.repeat(values, count)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

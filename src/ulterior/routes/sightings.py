@@ -26,7 +26,6 @@ class Sightings(TripRecords):
         is_open: Which are two-way links that may have been taken in either direction.
     """
 
-    start: Ints
     places: Ints
     is_open: Bools
     given_as: Place = "link"

@@ -24,6 +24,7 @@ from ulterior.model.labels import LabelColumn, Labels, label_array
 from ulterior.routes.attributes import link_numbers
 from ulterior.routes.features import FeatureMatrices
 from ulterior.routes.network import Network, Place, as_attribute, is_blank
+from ulterior.routes.travellers import named_columns
 from ulterior.routes.two_way import BOTH_WAYS, orient
 
 _DROP = "To leave out such trips: --drop-broken (drop_broken=True in Python)."
@@ -36,6 +37,7 @@ class TripRecords(Exportable):
 
     Attributes:
         ids: Each trip's label.
+        start: Where each trip's links, sightings or fixes begin, and then where the last's end.
         weights: How many trips each counts as; and `weight_kind`, if stated, says why.
         columns: Anything else that is known about each trip, by name.
         n_dropped: How many broken trips were left out when these were read.
@@ -44,14 +46,22 @@ class TripRecords(Exportable):
 
     network: Network
     ids: NDArray[Any]
+    start: Ints
     weights: Floats
     weight_kind: WeightKind | None = None
     columns: dict[str, NDArray[Any]] = field(default_factory=dict)
     n_dropped: int = 0
     reading: dict[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        for name in "ids", "weights":
+            if (shape := np.shape(vars(self)[name])) != (len(self),):
+                raise _not_one_each(name, shape, len(self))
+        if not isinstance(self.columns, dict):
+            vars(self)["columns"] = named_columns(self.columns)
+
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self.start) - 1
 
     def select(self, which: ArrayLike | slice) -> Self:
         """Return some trips, by a mask, a slice or positions, which may repeat."""
@@ -101,7 +111,10 @@ class TripRecords(Exportable):
         """Return an array with a value for each trip. Any labels are matched with the `ids`."""
         if is_labelled(values):
             values = by_label(name, values, {"trip": Labels(len(self), self.ids)})
-        array = plain_array(values)
+        try:
+            array = plain_array(values)
+        except ValueError as error:
+            raise InputError(f"{name} holds lists. Give one value for each trip.") from error
         return as_attribute(array) if array.dtype.hasobject else array
 
     def column(self, name: str) -> NDArray[Any]:
@@ -113,10 +126,7 @@ class TripRecords(Exportable):
             )
         values = self.in_order(name, self.columns[name])
         if values.shape != (len(self),):
-            raise InputError(
-                f"The trips' column {name!r} has shape {values.shape}. Give one value for each of "
-                f"the {len(self):,} trips."
-            )
+            raise _not_one_each(f"column {name!r}", values.shape, len(self))
         return values
 
     def groups(self, name: str) -> LabelColumn:
@@ -140,6 +150,12 @@ class TripRecords(Exportable):
         )
 
 
+def _not_one_each(what: str, shape: tuple[int, ...], count: int) -> InputError:
+    return InputError(
+        f"The trips' {what} has shape {shape}. Give one value for each of the {count:,} trips."
+    )
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Trips(TripRecords):
     """Unbroken trips on a network. Make them with `read_trips` or `Trips.of`.
@@ -149,7 +165,6 @@ class Trips(TripRecords):
         given_as: Whether they were written as links or as nodes.
     """
 
-    start: Ints
     links: Ints
     given_as: Place = "link"
 

@@ -2,12 +2,16 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
 from ulterior.core.errors import InputError
+from ulterior.core.text import name_key
 from ulterior.core.types import Bools, Floats, Ints
+from ulterior.io.tables.columns import family_of, shared_columns
 from ulterior.io.tables.records import Records
+from ulterior.io.tables.sources import TableSource
 from ulterior.io.tables.table import Table
 from ulterior.model.labels import Labels, label_key
 from ulterior.routes.network import Attribute, Network
@@ -24,6 +28,29 @@ _SIGNED = re.compile(
 def first_of(table: Table, names: Sequence[str]) -> str | None:
     """Return, of several names for one column, that which the user mapped, or else the first."""
     return max(filter(table.has, names), key=table.is_mapped, default=None)
+
+
+def table_of_travellers(
+    source: TableSource,
+    role: str,
+    columns: Mapping[str, str] | None,
+    names: Sequence[str],
+    required: Sequence[str] = (),
+) -> Table:
+    """Return trips or a demand, whose `columns` may also map these `names`: {"income": "HHINC"}."""
+    keys = {*map(name_key, names)}
+    own = {name: of for name, of in (columns or {}).items() if name_key(str(name)) in keys}
+    with shared_columns(columns) if own else nullcontext():
+        if own:  # A role of its own has no list of ours to check them against.
+            Table(source, f"{role}'s travellers", [*own], own)
+        return Table(source, role, required, columns)
+
+
+def beyond_ours(columns: Mapping[str, str] | None) -> list[str]:
+    """Return the names in a mapping that must be a traveller's, as no route table has such."""
+    ours = {*map(name_key, " ".join(family_of("demand").values()).split())}
+    entries = [(str(name), str(header)) for name, header in (columns or {}).items() if header]
+    return [entry[0] for entry in entries if ours.isdisjoint(map(name_key, entry))]
 
 
 def axes_of(table: Table) -> tuple[list[str], bool]:

@@ -129,7 +129,7 @@ def write_geojson(
     An assignment's links carry its flows, and any delays.
     """
     given: Any = {} if properties is None else properties
-    columns = dict(columns_of(given) if is_frame(given) else given)
+    columns: dict[str, Any] = dict(columns_of(given) if is_frame(given) else given)
     if isinstance(shapes, Assignment):
         shapes, columns = shapes.network, shapes.links | columns
     if not isinstance(shapes, Network | Trips):

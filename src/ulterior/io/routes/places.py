@@ -84,7 +84,7 @@ def nearest_nodes(read: Records, points: Floats, system: System, network: Networ
             f"{read.place(row)}: the nearest junction is {apart[row] / 1000:.1f} km away. It is "
             f"more than {_FAR / 1000:g} km for {counted(n_far, 'place')}."
         )
-    return nodes[nearest]
+    return np.asarray(nodes[nearest])
 
 
 def _connected(network: Network) -> Ints:

@@ -16,7 +16,15 @@ from ulterior.core.errors import InputError
 from ulterior.core.frames import is_pandas
 from ulterior.core.text import name_key
 from ulterior.core.types import Bools, Floats, Ints
-from ulterior.io.routes.columns import AXES, first_of, links_in, points_of, read_attributes
+from ulterior.io.routes.columns import (
+    AXES,
+    beyond_ours,
+    first_of,
+    links_in,
+    points_of,
+    read_attributes,
+    table_of_travellers,
+)
 from ulterior.io.routes.places import Zones, nearest_nodes, read_zones
 from ulterior.io.routes.tntp import read_tntp_demand
 from ulterior.io.tables.columns import shared_columns
@@ -70,7 +78,7 @@ def read_demand(
         source = frame.rename_axis(frame.index.name or "origin")
     with nullcontext() if zones is None else shared_columns(columns):
         mapped = None if zones is None else read_zones(zones, network, columns)
-        table = Table(source, "demand", columns=columns)
+        table = table_of_travellers(source, "demand", columns, own := beyond_ours(columns))
     ends = [_column_for(table, role)[0] for role in _ROLES]
     is_listed = any(map(table.has, ends))
     if not is_listed and all(axes := [_axes_for(table, role) for role in _ROLES]):
@@ -82,7 +90,8 @@ def read_demand(
     else:
         found = _read_places(table, network, [*_ROLES], "demand", places, mapped)
         kinds, (origins, goals), demands = found
-    names = table.others(*ends, first_of(table, _AMOUNTS["demand"]) or "demand")
+    own = [*filter(table.is_mapped, own)]
+    names = [*table.others(*ends, *own, first_of(table, _AMOUNTS["demand"]) or "demand"), *own]
     others, faults = read_attributes(table, names)
     others |= read_attributes(table, list(faults), dict.fromkeys(faults, True))[0]
     return Demand((kinds[0], kinds[1]), origins, goals, demands, others)

@@ -17,7 +17,7 @@ from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.text import listing
 from ulterior.core.types import Ints
-from ulterior.io.routes.columns import first_of, read_attributes
+from ulterior.io.routes.columns import first_of, read_attributes, table_of_travellers
 from ulterior.io.steps.timeline import sort_rows
 from ulterior.io.tables.columns import shared_columns
 from ulterior.io.tables.parquet import RowRange, sampled_values
@@ -79,13 +79,14 @@ def read_trips(
     groups, attributes = as_list(groups), as_list(attributes)
     groups += attributes
     try:
-        table = Table(source, "trips", ["trip_id"], columns)
+        table = table_of_travellers(source, "trips", columns, groups, ["trip_id"])
     except InputError:  # Trips with one row each need no ids.
-        table = Table(source, "trips", columns=columns)
+        table = table_of_travellers(source, "trips", columns, groups)
     if absent := [name for name in attributes if not table.has(name)]:
         raise InputError(
             f"{table.name} has no column {absent[0]!r}, which the features use. Its columns are "
-            f"{listing(map(repr, table.headers), 12)}."
+            f"{listing(map(repr, table.headers), 12)}. To use one of those: --column "
+            f"{absent[0]}=YOURS (columns= in Python)."
         )
     layout, numbers = _layout_of(table, network), [] if weight is None else [weight]
     if layout.separator is None:

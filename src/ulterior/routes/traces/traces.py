@@ -29,7 +29,6 @@ class Traces(TripRecords):
         left_out: How many fixes have been left out so far, by reason, such as "blank".
     """
 
-    start: Ints
     times: Floats | None
     points: Floats
     left_out: dict[str, int] = field(default_factory=dict)

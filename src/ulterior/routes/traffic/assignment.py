@@ -19,7 +19,6 @@ from ulterior.routes.model import RouteModel
 from ulterior.routes.network import Network
 from ulterior.routes.results import Demand, Flows
 from ulterior.routes.traffic.efficient import Routes
-from ulterior.routes.traffic.equilibrium import GAP, MAX_LOADINGS
 from ulterior.routes.traffic.traffic import Congestion, Traffic, changed_model
 from ulterior.routes.travellers import Travellers
 
@@ -100,9 +99,9 @@ def assign(
     weights: Mapping[str, float] | None = None,
     routes: Routes | None = None,
     congested: str | None = None,
-    capacity: str = "capacity",
-    gap: float = GAP,
-    max_loadings: int = MAX_LOADINGS,
+    capacity: str | None = None,
+    gap: float | None = None,
+    max_loadings: int | None = None,
     skims: bool | str | Sequence[str] = False,
     turns: bool = False,
     select: Any = (),
@@ -119,8 +118,9 @@ def assign(
             or "all". By default a network's are efficient, and a model or a fit keeps its own.
         congested: An attribute t, which becomes t × (1 + b × (flow / capacity)^power). The flows
             are then the stochastic user equilibrium. b and power are columns, or 0.15 and 4.
-        capacity: The column or the expression that gives it.
+        capacity: The column or the expression that gives it, if not the column `capacity`.
         gap: The most share of all link flow that may move, if it is loaded at its own delays.
+            By default 1e-4, within `max_loadings` of 1,000.
         skims: Attributes or expressions whose expected totals are wanted for each pair; or True,
             for those of the model's features that are the same for every traveller.
         turns: Whether to find the flow on each turn.
@@ -134,7 +134,7 @@ def assign(
         model = given_model(model, weights or {}, routes, Demand.checked(demand))
     base, members = _population(as_fit(model), None if demand is None else Demand.checked(demand))
     demand = (base.demand if demand is None else demand).times(demand_factor)
-    congestion = None if congested is None else Congestion(congested, capacity, gap, max_loadings)
+    congestion = Congestion.of(congested, capacity=capacity, gap=gap, max_loadings=max_loadings)
     loaded = changed_model(base.model, congestion, **changes).with_routes(routes)
     base.require_fixed_flows(loaded, demand)
     offsets = loaded.weights[len(base.names) :]

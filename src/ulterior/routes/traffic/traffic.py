@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -48,6 +48,17 @@ class Congestion:
     def __post_init__(self) -> None:
         check_share("gap", self.gap)
         check_count("max_loadings", self.max_loadings)
+
+    @classmethod
+    def of(cls, attribute: str | None, usual_gap: float = GAP, **options: Any) -> Self | None:
+        """Return it, or None if there is no `attribute`. Options that are None are left out."""
+        given = {name: value for name, value in options.items() if value is not None}
+        if attribute is None and given:
+            raise InputError(
+                "Name the attribute that rises with the flow: --congested time (congested= in "
+                "Python)."
+            )
+        return None if attribute is None else cls(attribute, **{"gap": usual_gap} | given)
 
     def columns(self, network: Network) -> set[str]:
         """Return the attributes that shape the links' curves."""
