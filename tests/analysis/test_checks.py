@@ -23,6 +23,23 @@ def test_mice_in_a_maze_are_predicted_as_the_reference_says(real_data, cli, tmp_
     assert found["bits"][2] == pytest.approx(-2)
 
 
+def test_given_weights_are_scored_as_a_fit_with_them_is(drivers, drive_fit):
+    given = ul.routes.RouteModel.of(
+        drivers.city, dict(zip(drive_fit.names, drive_fit.weights, strict=True))
+    )
+    trips = drivers.trips(-12, -0.5, 30, seed=3)
+    found = analyse.check(given, trips)
+    assert found["model"].tolist() == ["fitted reward", "chance"]
+    assert found["bits"] == pytest.approx(analyse.check(drive_fit, trips)["bits"][::2])
+    for counts in analyse.feature_counts, analyse.action_shares:
+        assert counts(given, trips)["expected"] == pytest.approx(
+            counts(drive_fit, trips)["expected"]
+        )
+    for refused in lambda: analyse.check(given), lambda: analyse.compare([given, drive_fit]):
+        with pytest.raises(ul.InputError, match="Given weights"):
+            refused()
+
+
 def test_held_out_scores_equal_a_loop_over_the_decisions(walkers, walk_fit):
     unseen = walkers.episodes([1.0, -1.0, 0.5], 30, seed=5)
     found = analyse.check(walk_fit, shown(unseen))

@@ -46,6 +46,19 @@ def test_own_and_cross_elasticities_are_the_logit_s(shop, logit):
     assert by_weight == pytest.approx(closed_form(logit.weights)[::3].sum(), rel=1e-4)
 
 
+@pytest.mark.parametrize("horizon", [None, 6])
+def test_closing_an_action_is_the_limit_of_a_cost_on_it(horizon):
+    rng = np.random.default_rng(0)
+    world = ul.MDP(rng.dirichlet(np.ones(4), (4, 3)), discount=0.9, horizon=horizon)
+    features = {"level": rng.normal(size=(4, 3)), "last": np.tile([0.0, 0, 1], (4, 1))}
+    expert = ul.soft_value_iteration(world.replace(rewards=features["level"])).policy
+    log = ul.simulate(world, expert, 200, steps=6, start=0, seed=0)
+    fit = ul.maxent_irl(ul.count_mdp(log, discount=0.9, horizon=horizon), features, log)
+    closed, costly = analyse.what_if(fit, close=2), analyse.what_if(fit, shift={"last": -40})
+    for column in "after", "low_95", "after_high_95":
+        np.testing.assert_allclose(closed[column], costly[column], atol=1e-5)
+
+
 def test_a_column_that_makes_the_choices_jump_has_no_elasticity(shop):
     table = shop.table() | {"level": np.tile([0, 1, 1], len(shop.price))}
     model = shop.model | {"features": {"price": "price", "high": "level >= 1"}}

@@ -121,6 +121,17 @@ def test_visits_that_were_counted_in_another_way_are_refused():
             ul.maxent_irl(mdp, features, wrong)
 
 
+def test_an_occupancy_must_be_one_episode_s_where_it_cannot_show_their_length():
+    lake = ul.from_gymnasium("FrozenLake-v1", horizon=6)
+    features = {"row": np.arange(16) // 4, "column": np.arange(16) % 4}
+    true = lake.replace(rewards=features["row"] - 0.5 * features["column"])
+    average = ul.occupancy(lake, ul.soft_value_iteration(true).policy, "average")
+    assert ul.maxent_irl(lake, features, 6 * average).weights == pytest.approx([1, -0.5])
+    for wrong in average, 600 * average:
+        with pytest.raises(ul.InputError, match="not those of one episode"):
+            ul.maxent_irl(lake, features, wrong)
+
+
 def test_sampled_and_rounded_visits_by_step_are_taken():
     mdp, features, visits = expert(0.9, 8, ["f"])
     log, counts = ul.simulate(mdp, ul.soft_value_iteration(mdp).policy, 200_000, seed=0), 0 * visits

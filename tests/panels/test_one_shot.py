@@ -77,6 +77,24 @@ def test_fits_predictions_and_scores_are_the_logits(shape, model, tmp_path):
     np.testing.assert_allclose(
         found["probability"], expected[new.index if shape == "long" else ...]
     )
+    assert (found["person"] == new["person"].to_numpy()[found["row"]]).all()
+    assert ul.analyse.check(fit, by="person").bits == ul.analyse.check(fit).bits
+
+
+def test_closing_an_option_costs_its_part_of_the_logsum():
+    survey = Survey(300, 0)
+    fit = ul.fit_panel(survey.long(), LONG | {"horizon": None, "discount": 0})
+    chances, found = (
+        np.exp(survey.logs(fit.weights)),
+        ul.analyse.what_if(fit, close="car", per="cost"),
+    )
+    assert found.change("welfare") == pytest.approx(
+        np.log1p(-chances[:, 1]).mean() / -fit.weights[0]
+    )
+    bus = np.mean(chances[:, 0] / (1 - chances[:, 1]))
+    assert found.curve("share of bus")["after"] == pytest.approx([bus])
+    with pytest.raises(ul.InputError, match="offers nothing"):
+        ul.analyse.what_if(fit, close=["bus", "walk"])
 
 
 def test_a_change_to_a_column_may_take_an_option_away():

@@ -15,8 +15,10 @@ from ulterior.core.text import counted
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit
 from ulterior.estimate.samples import UnansweredError
+from ulterior.routes.model import RouteModel
 
 _NO_GAIN = 1e-4
+_MANY_TERMS = 25
 _ROUNDING, _ROUNDING_OF_JOINT_FITS, _ERROR_OF_SIMULATION = 1e-6, 1e-2, 1.0
 
 
@@ -57,8 +59,11 @@ def compare(fits: Mapping[str, Fit] | Sequence[Fit]) -> Analysis:
     ranked = {name: fit for name, fit in named.items() if not faults[name]}
     notes = [f"{name} has no AIC or BIC, as {why}." for name, why in faults.items() if why]
     notes += [f"{name}: {said}" for name, fit in named.items() for said in fit.misfits()]
+    scores_of = "log-likelihood {:,.2f}, {:.0f} parameters, AIC {:,.1f}, BIC {:,.1f}".format
+    is_long = len(features) > _MANY_TERMS  # A summary then stops short of the last rows.
     return Analysis(
         heading="Which model?",
+        about={name: scores_of(*columns[name][-4:]) for name in ranked if is_long},
         statement=_preference(ranked),
         columns=columns,
         notes=tuple(notes),
@@ -204,6 +209,11 @@ def _contains_by_name(full: LinearFit, simple: LinearFit) -> bool:
 
 def _of_same_data(given: Mapping[str, Fit]) -> dict[str, LinearFit]:
     """Return the fits, or raise unless their likelihoods compare."""
+    if any(isinstance(fit, RouteModel) for fit in given.values()):
+        raise InputError(
+            "Given weights were fitted to no trips. Score them on some with check; or to compare "
+            "or test them, fit with every weight held (--fix, or fixed= in Python)."
+        )
     fits = {name: LinearFit.checked(fit) for name, fit in given.items()}
     (first, reference), *others = fits.items()
     for name, fit in others:

@@ -11,12 +11,15 @@ from ulterior.core import text
 from ulterior.core.arrays import sums_by
 from ulterior.core.checks import check_count
 from ulterior.core.cluster.parts import RayAddress, map_parts
+from ulterior.core.errors import InputError
 from ulterior.core.progress import report
 from ulterior.core.text import counted, listing
 from ulterior.core.types import Floats, Seed
 from ulterior.estimate.estimation import quietly
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.samples import Sample
+from ulterior.routes.given import as_fit
+from ulterior.routes.model import RouteModel
 
 _MODELS = ("fitted reward", "behaviour cloning", "chance")
 
@@ -48,7 +51,7 @@ class _Fold(NamedTuple):
 
 
 def check(
-    fit: Fit,
+    fit: Fit | RouteModel,
     held_out: Any = None,
     *,
     folds: int = 5,
@@ -59,19 +62,22 @@ def check(
     """Score a fit on `held_out` steps or trips, or else by cross-validation on its own.
 
     Beside it stand chance, and behaviour cloning: the smoothed shares of the choices in each state
-    (for trips, on each link toward each destination), from the same training data.
+    (for trips, on each link toward each destination), from the same training data. Given weights
+    have no such data, and stand beside chance alone.
 
     Args:
         folds: How many parts to split the episodes, or the trips, into.
         by: A kept column, such as the person, whose observations stay in one part.
         ray: The address of a Ray cluster, which then shares the folds.
     """
-    fit = Fit.checked(fit).covering(held_out)
-    own = fit.sample_of(by=by)
+    fit = _covering(fit, held_out)
     if held_out is not None:
         other = fit.sample_of(held_out)
+        own = fit.sample_of(by=by) if fit.has_sample else other
         sums = _sums(fit, own, own.weights, other, other.weights)
+        sums = sums if fit.has_sample else sums[::2]  # Cloning has nothing to learn from.
         return _result(other, sums, "held out from the fit", [])
+    own = fit.sample_of(by=by)
     own.units.require(check_count("folds", folds, 2), f"Cross-validation in {folds} folds")
     parts, done = _split(own.units.copies, folds, np.random.default_rng(seed)), []
     for fold in map_parts(_fold, (fit, own), parts, ray):
@@ -84,6 +90,12 @@ def check(
     ] * bool(loose)
     sums = np.sum([fold.sums for fold in done], axis=0)
     return _result(own, sums, f"{folds}-fold cross-validation by {own.units.name}", notes)
+
+
+def _covering(fit: Fit | RouteModel, data: Any) -> Fit:
+    if isinstance(fit, RouteModel) and data is None:
+        raise InputError("Given weights come with no trips. Give some to score them on.")
+    return Fit.checked(as_fit(fit)).covering(data)
 
 
 def _split(copies: Floats, folds: int, rng: np.random.Generator) -> list[Floats]:
@@ -107,7 +119,7 @@ def _fold(whole: tuple[Fit, Sample], held_out: Floats) -> _Fold:
 def _sums(fit: Fit, seen: Sample, training: Floats, unseen: Sample, testing: Floats) -> Floats:
     """Return each model's total log-probability and its right guesses, shape (3, 2)."""
     rivals, used = unseen.plain.rivals(seen.plain, training, testing), testing > 0
-    found = [fit.predict(unseen, testing), *rivals]
+    found = [fit.score_each(unseen, testing), *rivals]
     return np.array([[np.sum(testing[used] * part[used]) for part in each] for each in found])
 
 
@@ -115,8 +127,12 @@ def _result(sample: Sample, sums: Floats, how: str, notes: list[str]) -> Check:
     total, each = sample.weights.sum(), sample.observation
     nats, accuracy = sums.T / total
     bits = nats / math.log(2)
-    verdict = "better than" if nats[0] > nats[1] else "worse than"
-    verdict = f"{verdict} behaviour cloning" if nats[0] > nats[2] else "no better than chance"
+    models = _MODELS if len(sums) == len(_MODELS) else _MODELS[::2]
+    verdict = f"{'better' if nats[0] > nats[1] else 'worse'} than {models[1]}"
+    verdict = verdict if nats[0] > nats[-1] else "no better than chance"
+    rivals = listing(
+        f"{score:.4g} for {name}" for score, name in zip(bits[1:], models[1:], strict=True)
+    )
     if math.isinf(nats[0]):
         notes.append(f"The fit holds at least one {each} to be impossible.")
     return Check(
@@ -124,11 +140,11 @@ def _result(sample: Sample, sums: Floats, how: str, notes: list[str]) -> Check:
         statement=(
             f"On unseen {each}s the fit predicts {verdict}. Its best guess is right for "
             f"{accuracy[0]:.1%} of them. It scores {bits[0]:.4g} bits for each, against "
-            f"{bits[1]:.4g} for cloning and {bits[2]:.4g} for chance; nearer zero is better."
+            f"{rivals}; nearer zero is better."
         ),
         about={"Scored on": f"{counted(round(total), each)}, {how}"},
         columns={
-            "model": _MODELS,
+            "model": models,
             "bits": bits,
             "accuracy": accuracy,
             "log_likelihood": sums[:, 0],
@@ -151,14 +167,14 @@ class ChoiceRates(Analysis):
     action_name: str = ""
 
 
-def feature_counts(fit: Fit, data: Any = None) -> Analysis:
+def feature_counts(fit: Fit | RouteModel, data: Any = None) -> Analysis:
     """Return each feature's total over the fit's own data, or over `data`, and its expectation.
 
     The expectation is given where each trip began and ended, or where each episode began and was
     cut. On its own data a fit matches the totals closely by construction, and for trips exactly,
     unless they are nested.
     """
-    fit = Fit.checked(fit).covering(data)
+    fit = _covering(fit, data)
     observed, expected = fit.feature_counts(fit.sample_of(data))
     names = fit.base.names[: len(fit.base.names) - len(fit.base.unrewarded)]
     observed, expected = observed[: len(names)], expected[: len(names)]
@@ -178,12 +194,12 @@ def feature_counts(fit: Fit, data: Any = None) -> Analysis:
     )
 
 
-def action_shares(fit: Fit, data: Any = None) -> Analysis:
+def action_shares(fit: Fit | RouteModel, data: Any = None) -> Analysis:
     """Return each action's share of the decisions, observed and expected in the same states.
 
     For trips the actions are links, and the table gives how often each is travelled.
     """
-    fit = Fit.checked(fit).covering(data)
+    fit = _covering(fit, data)
     kind, labels, observed, expected = fit.uses(fit.sample_of(data))
     if kind == "link":
         misplaced = np.abs(observed - expected).sum() / observed.sum()

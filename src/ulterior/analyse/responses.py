@@ -229,7 +229,8 @@ def _largest(table: Columns, wording: Mapping[str, str]) -> str:
     size, along = table["elasticity"][at], [*table][1]
     when = f" at {along} {table[along][at]}" * (along != "to")
     name = wording.get(table["quantity"][at], table["quantity"][at])
+    cause = "the " * (" " in table["to"][at]) + table["to"][at]
     return (
-        f"A 1% rise in the {table['to'][at]} {'raises' if size > 0 else 'lowers'} the {name} by "
+        f"A 1% rise in {cause} {'raises' if size > 0 else 'lowers'} the {name} by "
         f"{number(abs(size), 3)}%{when}. That is the strongest response."
     )

@@ -160,7 +160,8 @@ def what_if(
         features: For steps: new values of some features by name, or of all as an array.
         transitions: For steps: an `MDP` with the same states, or an array laid out likewise.
         start: For steps: the start distribution, if not the MDP's or the episodes'.
-        close, attributes, add: For trips: as for `RouteModel.changed`.
+        close: Actions that are no longer on offer; or for trips, links.
+        attributes, add: For trips: as for `RouteModel.changed`.
         routes, congested, capacity, gap: For trips: as for `routes.assign`. With congestion, the
             equilibrium is found before the change and after it.
         demand: For trips: who travels where, if not the fitted trips.
@@ -237,7 +238,7 @@ def compared(
     ends[:, is_welfare] = fieller(welfare, own, shared, errors.of_divisor, sure)
     if sure * errors.of_divisor >= 1:
         notes += [f"The weight of {forecast.per} might be zero, so welfare has no finite interval."]
-    # What cannot change, such as the one decision of a one-shot choice, shows no rounding.
+    # What cannot change, such as the share of an action that is always taken, shows no rounding.
     is_still = (np.abs(ends) <= _ROUNDING * np.abs(here[0])).all(axis=0)
     is_still &= np.abs(here[2]) <= _ROUNDING**1.5 * np.abs(here[0])
     here[2, is_still] = ends[:, is_still] = 0
@@ -257,7 +258,10 @@ def meaning_of(forecast: Forecast, steps: int | None) -> dict[str, str]:
         "long-run": f"long-run rates, with totals and counts for {steps} decisions",
         "episode": f"expected in the first {steps} steps, with none discounted",
     }
-    facts = {"Shares and totals": (limited if steps else {}).get(over, _MEANINGS[over])}
+    said = (limited if steps else {}).get(over, _MEANINGS[over])
+    if forecast.worlds.is_one_shot and over == "episode":
+        said = "for one choice, as a mean over the fitted ones"
+    facts = {"Shares and totals": said}
     return facts | ({"Welfare": f"in units of {forecast.per}"} if forecast.per else {})
 
 

@@ -52,13 +52,16 @@ def ratios(fit: Fit | RouteModel, per: str, level: float = 0.95) -> Analysis:
         if (sure * of_divisor >= 1).any():
             notes.append(f"The weight of {per} might be zero, so no finite interval holds a ratio.")
     worth = (
-        f"{name} as {number(r, 3)}" + f" ({span(*ends)})" * bool(np.isfinite(ends).all())
-        for name, r, *ends in zip(names, ratio, np.maximum(low, least), high, strict=True)
-        if r == r
+        f"{name} counts as {number(abs(r), 3)} {'less' if r < 0 else 'more'} {per}"
+        + f" ({span(*sorted(np.sign(r) * np.array(ends)))})" * bool(np.isfinite(ends).all())
+        for name, r, *ends in zip(names, ratio, low, high, strict=True)
+        if r == r and not name.endswith(" [sd]")
     )
+    if (divisors < 0).all():
+        notes.append(f"With {per} as the cost, the willingness to pay is minus the ratio.")
     return Analysis(
         heading=f"Weights in units of {per}",
-        statement=f"In units of {per}, people count one unit of {listing(worth)}.",
+        statement=f"One more unit of {listing(worth, 4)}.",
         columns={"feature": np.array(names), "ratio": ratio, "std_error": errors}
         | interval_columns(np.maximum(low, least), high, level),
         notes=(*notes, *fit.caveats()),

@@ -197,7 +197,7 @@ def drift(
     """Let weights be smooth functions of time.
 
     Args:
-        along: The step, or a kept column of numbers, such as the day.
+        along: The step, or a kept column of numbers or dates.
         knots: How many values each curve passes through. Two give a straight line.
         unforeseen: Though there is a horizon, the decider takes the present weights to last.
     """

@@ -136,7 +136,8 @@ class Scenario:
     """What is changed in a network for a prediction, and how the tables are read.
 
     Args:
-        close: Links to close: 12,13. One way of a two-way link is 12:forward or 12:reverse.
+        close: Links to close: 12,13. One way of a two-way link is 12:forward or 12:reverse. For a
+            what-if on decisions, actions to withdraw.
         changes: A network's new attributes, in a table by link_id or by from_link, to_link.
         add: New links, in a table of link_id, from_node, to_node and attributes.
         zones: A map of the demand's zones, or a table of zone_id, lon and lat.

@@ -143,7 +143,7 @@ class Fit(Exportable):
         """Return the probability of each entry of the sample's menus."""
         raise self.refusal("give the chance of each option")
 
-    def predict(self, sample: Sample, wanted: Floats) -> Predictions:
+    def score_each(self, sample: Sample, wanted: Floats) -> Predictions:
         """Return how it predicts the observations: at least those whose `wanted` is not 0."""
         return sample.choices.predictions(self.chances(sample))
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
@@ -34,6 +34,9 @@ _FEW_UNITS = 30
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class LinearFit(Estimate, Fit):
     """A `Fit` with named weights. Build one from an estimate as `Kind(**vars(estimate), ...)`."""
+
+    opens_with_finding: ClassVar[bool] = False
+    """Whether its summary does, since its table alone would not say what it found."""
 
     @property
     def n_classes(self) -> int:
@@ -164,18 +167,16 @@ class LinearFit(Estimate, Fit):
             figures = (f"{number(self.weights[at], 3)} ± {number(reach[at], 2)}" for at in order)
             return listing(map("{} ({})".format, np.array(self.names)[order], figures))
 
-        reach, (up, down) = (high - low) / 2, self.leanings
-        clauses = {up: low > 0, down: high < 0}
+        reach = (high - low) / 2
+        clauses = {
+            "The weight is positive for {}.": low > 0,
+            "The weight is negative for {}.": high < 0,
+        }
         clauses["The data do not show the sign of {}."] = has_error & (low <= 0) & (high >= 0)
         said = [words.format(those(mask)) for words, mask in clauses.items() if mask.any()]
         if loose := self.undetermined:
             said.append(f"The data cannot fix the weight of {listing(loose)}.")
         return " ".join([*doubt, *said, "Each ± spans a 95% interval."])
-
-    @property
-    def leanings(self) -> tuple[str, str]:
-        """How a finding speaks of the features whose weights are above 0, and below."""
-        return "The weight is positive for {}.", "The weight is negative for {}."
 
     def table(self) -> Columns:
         low, high = self.intervals().T
@@ -276,7 +277,8 @@ class LinearFit(Estimate, Fit):
 
     def summary(self, level: float = 0.95) -> str:
         """Return the facts of the fit, the table of weights, and then any caveat."""
-        parts = [fact_lines(self.facts()), self._table(level), paragraphs(self.caveats())]
+        parts = [paragraphs([self.finding()]) if self.opens_with_finding else ""]
+        parts += [fact_lines(self.facts()), self._table(level), paragraphs(self.caveats())]
         return "\n\n".join(filter(None, [self.title(), *parts]))
 
     def status(self, index: int) -> str:

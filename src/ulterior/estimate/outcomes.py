@@ -107,3 +107,4 @@ class Counterfactual(NamedTuple):
     newcomers: Newcomers | None = ANYONE
     nudged: Callable[[float], Iterable[Floats]] | None = None
     uncertain: str = "the weights"
+    is_one_shot: bool = False

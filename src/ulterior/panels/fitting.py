@@ -90,8 +90,9 @@ def predict(
     """Return the probability of each option on offer in new rows of a panel.
 
     The rows need no choices, and may hold states or fixed values that the fit never saw. The
-    columns are `row` (in the table, from 0), `action` and `probability`. Under latent classes or
-    random weights it is the mean over the population; under groups or drift, the row's own.
+    columns are `row` (in the table, from 0); the table's own for the episode, step and choice set;
+    `action`; and `probability`. Under latent classes or random weights it is the mean over the
+    population; under groups or drift, the row's own.
 
     Args:
         columns: Names for columns, where they differ from those of the model.
@@ -103,42 +104,55 @@ def predict(
     form = record.form.with_changes(columns or {}, unweighted)
     with shared_columns(columns):  # The model's own entries may name columns that are not needed.
         found = record.read(base, rows, form, False)
-        members = _members(fit, rows, form, (records := found.asked[0]))
-    _, pairs, steps = found.asked
+        records, pairs, steps = found.asked
+        table = Table(rows, "panel", [], form.columns)
+        keys = [*filter(table.has, ["episode", "step", *["state"] * record.model.is_long])]
+        named = {table.header(k): _written(v) for k, v in _labels_of(table, keys, records).items()}
+        members = _members(fit, table, records)
     features, chances = base.extended(record.features.of(record.model, found)), np.zeros(len(pairs))
     sweeps = sweeps_for(found.mdp.replace(discount=base.mdp.discount))
     for parameters, share in members:
         solved = solve_or_raise(sweeps, features.rewards(parameters[: len(features)]))
         chances += share * solved.sweeps.policy_of(steps, pairs)
     actions = found.mdp.pairs.actions[pairs]
-    shares, labels = sums_by(actions, chances) / chances.sum(), found.mdp.actions
-    largest = (f"{labels[at]} {shares[at]:.1%}" for at in np.argsort(-shares))
+    shares, names = sums_by(actions, chances) / chances.sum(), found.mdp.actions
+    largest = (f"{shares[at]:.1%} for {fit.action_name(names[at])}" for at in np.argsort(-shares))
     return Analysis(
         heading="Choice probabilities",
         statement=f"The expected shares of these rows' choices are {listing(largest, 8)}.",
-        columns={"row": records, "action": labels.values[actions], "probability": chances},
+        columns={"row": records}
+        | named
+        | {"row": records, "action": names.values[actions], "probability": chances},
         notes=tuple(fit.caveats()),
     )
 
 
-def _members(fit: LinearFit, rows: TableSource, form: StepFormat, records: Ints) -> list[Member]:
-    """Return the kinds of decider, each with its share of all, or of each of these rows."""
+def _labels_of(table: Table, names: list[str], records: Ints) -> dict[str, LabelColumn]:
+    """Return some columns at these records."""
+    if not names:
+        return {}
+    read = table.read(names, blank_ok=names, may_go_unused=True)
+    at = np.searchsorted(read.records(np.arange(read.n_rows)), records)
+    return {name: LabelColumn(codes[at], labels) for name, (codes, labels) in read.labels.items()}
+
+
+def _written(column: LabelColumn) -> Any:
+    values = column.labels.values
+    return (np.append(values.astype(str), "") if column.codes.min() < 0 else values)[column.codes]
+
+
+def _members(fit: LinearFit, table: Table, records: Ints) -> list[Member]:
+    """Return the kinds of decider, each with its share of all, or of each of these records."""
 
     @cache
     def column(name: str) -> LabelColumn:
-        read = Table(rows, "panel", [], form.columns).read([name], [], blank_ok=[name])
-        codes, labels = read.labels[name]
-        codes = codes[np.searchsorted(read.records(np.arange(read.n_rows)), records)]
-        if (codes < 0).any():
-            raise InputError(f"{name} is blank in some of these rows, and the weights go by it.")
-        return LabelColumn(codes, labels)
-
-    def kept(name: str) -> LabelColumn:
         if name not in fit.needed_columns:
             raise InputError(
                 f"This fit's weights go by the {name} of each episode, which these rows are not "
                 "read for. To score rows that show their choices, use check."
             )
-        return column(name)
+        if (found := _labels_of(table, [name], records)[name]).codes.min() < 0:
+            raise InputError(f"{name} is blank in some of these rows, and the weights go by it.")
+        return found
 
-    return list(fit.members_among(Newcomers(np.ones(len(records)), kept), fit.weights))
+    return list(fit.members_among(Newcomers(np.ones(len(records)), column), fit.weights))

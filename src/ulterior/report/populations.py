@@ -68,6 +68,7 @@ def plot_drift(fit: DriftFit | ForeseenDriftFit, ax: Axes | None = None) -> Axes
             curve[column][curve["feature"] == name]
             for column in ("time", "weight", "low_95", "high_95")
         )
+        times = times.astype("M8[s]") if times.dtype.kind == "U" else times
         panel.fill_between(times, band[0], band[1], color=BLUE, alpha=0.2, linewidth=0)
         panel.plot(times, weights, color=BLUE)
         pooled = fit.pooled.weights[fit.pooled.position(name)]

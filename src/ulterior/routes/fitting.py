@@ -175,7 +175,7 @@ class RouteFit(LinearFit):
     def with_parameters(self, parameters: Floats) -> Self:
         return replace(self, weights=parameters, model=replace(self.model, weights=parameters))
 
-    def predict(self, sample: Any, wanted: Floats) -> Predictions:
+    def score_each(self, sample: Any, wanted: Floats) -> Predictions:
         found, chosen = Predictions(*np.zeros((2, len(wanted)))), wanted > 0
         scored = self.model.score(sample.trips.select(chosen)).trips
         found.logs[chosen], found.hits[chosen] = scored["log_probability"], scored["exact"]

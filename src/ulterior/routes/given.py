@@ -39,6 +39,8 @@ class GivenWeights(RouteFit):
 
     @property
     def trips(self) -> Trips:
+        if self.kept_trips is not None:  # Those that it is being scored on.
+            return self.kept_trips
         raise InputError(
             "Given weights come with no trips. Give a table of demand (--demand for a what-if, or "
             "demand= in Python)."

@@ -1,13 +1,16 @@
-"""Weights that drift: each is a natural cubic spline in the step, or in another kept number.
+"""Weights that drift: each is a natural cubic spline in the step, or in a kept number or date.
 
 The fitted weights are the spline's values at its knots, which stand at quantiles of the data.
 """
 
+import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 
 from ulterior.analyse.populations.groups import GroupFit, differences_in, fit_stack, verdicts
@@ -30,6 +33,7 @@ from ulterior.model.labels import LabelColumn, Labels
 
 _MOST_TIMES = 64  # Each takes a solve.
 _POINTS_OF_A_CURVE = 101
+_DAY = 86_400
 
 
 class _Drifting(LinearFit):
@@ -40,14 +44,17 @@ class _Drifting(LinearFit):
     index: Ints
     column: str
 
+    opens_with_finding = True
+
     @property
     def vary(self) -> list[str]:
         """The features whose weights drift."""
         return Stack(self.names, self.index).varying(self.pooled.names)
 
-    def weights_at(self, time: float) -> dict[str, float]:
-        """Return each feature's weight at a time. Beyond the knots, it stays as it was."""
-        blend = _splines(self.labels, np.array([time]))[0]
+    def weights_at(self, time: Any) -> dict[str, float]:
+        """Return each feature's weight at a time or a date. Beyond the knots, it is constant."""
+        at = np.array([str(time) if _are_dates(self.labels.values) else time])
+        blend = _splines(self.labels, _as_numbers(at, self.column, self.labels))[0]
         return dict(
             zip(self.pooled.names, (blend @ self.weights[self.index]).tolist(), strict=True)
         )
@@ -59,8 +66,11 @@ class _Drifting(LinearFit):
     @property
     def curve(self) -> Analysis:
         """A table of each drifting weight over time, with its interval at each time."""
-        times = np.linspace(self.labels[0], self.labels[len(self.labels) - 1], _POINTS_OF_A_CURVE)
+        times = np.linspace(*_as_numbers(self.labels.values[[0, -1]]), _POINTS_OF_A_CURVE)
         blends = _splines(self.labels, times)
+        if _are_dates(self.labels.values):
+            is_short = np.ptp(times) < _POINTS_OF_A_CURVE * _DAY
+            times = np.datetime_as_string(times.astype("M8[s]"), "s" if is_short else "D")
         places = self.index.T[[self.pooled.position(name) for name in self.vary]]
         weights = (self.weights[places] @ blends.T).ravel()
         reach = np.full(len(weights), np.nan)
@@ -90,13 +100,14 @@ class DriftFit(_Drifting, GroupFit):
 
     Attributes:
         labels: The knots.
-        times: Those at which the model is solved. Each observation takes the nearest.
+        times: Those at which the model is solved, with dates in seconds from 1970. Each
+            observation takes the nearest.
     """
 
     times: Floats
 
     def sorted_out(self, sample: Sample | Newcomers) -> tuple[Floats, Ints]:
-        seen = _times_in(self._column_in(sample), self.column)
+        seen = _times_in(self._column_in(sample), self.column, self.labels)
         return _sorted_out(self.labels, self.times, seen)
 
     def refitted(self, pooled: LinearFit, with_errors: bool) -> Self:
@@ -147,20 +158,20 @@ def drift(
 
     Args:
         vary: The features whose weights drift, by default all. The rest are constant.
-        along: The step, or a kept column of numbers, such as the day.
+        along: The step, or a kept column of numbers or dates.
         knots: How many values each curve passes through. Two give a straight line.
         foreseen: Whether the decider plans for the weights to come, or takes the present ones to
             last. By default it plans where it can: along the step, toward a horizon.
     """
     fit = LinearFit.checked(fit)
     varies, sample = varying(fit, vary), fit.sample_of()
-    times, shares = (
-        _times_in(sample.column(along), along),
-        np.linspace(0, 1, check_count("knots", knots, 2)),
-    )
+    seen, shares = sample.column(along), np.linspace(0, 1, check_count("knots", knots, 2))
+    times = _times_in(seen, along)
     at = np.unique(np.quantile(times, shares, weights=sample.weights, method="inverted_cdf"))
     if len(at) < 2:
         raise InputError(f"Every {sample.observation} has the same {along}, so nothing can drift.")
+    if _are_dates(written := seen.labels.values):
+        at = written[seen.codes[[(times == knot).argmax() for knot in at]]]
     labels = Labels(len(at), at)
     can_plan = along == "step" and isinstance(fit, MaxEntFit) and bool(fit.horizon and fit.discount)
     if foreseen and not can_plan:
@@ -182,10 +193,12 @@ def _unforeseen(
 ) -> DriftFit:
     stack = _stack(fit, varying(fit, vary), column, knots)
     inner = stack.conditioned(fit, fit.sample_of())
-    seen = _times_in(inner.column(column), column)
+    seen = _times_in(inner.column(column), column, knots)
     times, codes = np.unique(seen, return_inverse=True)
     if len(times) > _MOST_TIMES:  # Equally many between each two knots, each at its mean time.
-        ranks = np.interp(seen, knots.values, np.linspace(0, _MOST_TIMES - 1, len(knots)))
+        ranks = np.interp(
+            seen, _as_numbers(knots.values), np.linspace(0, _MOST_TIMES - 1, len(knots))
+        )
         codes = np.unique(ranks.round(), return_inverse=True)[1]
         times = sums_by(codes, seen) / np.bincount(codes)
     sample = StackedSample.of(inner, stack, *_sorted_out(knots, times, seen))
@@ -199,21 +212,38 @@ def _foreseen(wide: MaxEntFit, pooled: LinearFit, knots: Labels, index: Ints) ->
 
 
 def _stack(fit: LinearFit, varies: Any, column: str, knots: Labels) -> Stack:
-    return Stack.of(fit.names, [f"{column} {knot:.10g}" for knot in knots], varies)
+    written = knots if _are_dates(knots.values) else (f"{knot:.10g}" for knot in knots)
+    return Stack.of(fit.names, [f"{column} {knot}" for knot in written], varies)
 
 
-def _times_in(seen: LabelColumn, column: str) -> Floats:
-    codes, labels = seen
-    if labels.values.dtype.kind not in "iuf":
-        raise InputError(f"A drift is along numbers, and {column} holds {labels[0]!r}.")
-    return np.asarray(labels.values[codes], np.float64)
+def _times_in(seen: LabelColumn, column: str, knots: Labels | None = None) -> Floats:
+    return _as_numbers(seen.labels.values, column, knots)[seen.codes]
+
+
+def _are_dates(times: NDArray[Any]) -> bool:
+    return re.match(r"\d{4}-\d\d", str(times[0])) is not None
+
+
+def _as_numbers(times: NDArray[Any], column: str = "", knots: Labels | None = None) -> Floats:
+    """Return numbers as they are, and dates in seconds. They must be of any `knots`' kind."""
+    are_dates = _are_dates(times if knots is None else knots.values)
+    try:
+        if are_dates != _are_dates(times):
+            raise ValueError(f"{times[0]} is unlike the fitted times")
+        with warnings.catch_warnings(action="ignore"):  # That a time zone becomes UTC.
+            found = times.astype("M8[ms]") - np.datetime64(0, "ms") if are_dates else times
+        return np.asarray(found / np.timedelta64(1, "s") if are_dates else found, np.float64)
+    except ValueError as error:
+        raise InputError(
+            f"A drift is along numbers, or dates written as 2026-01-31 08:30. In {column}: {error}."
+        ) from None
 
 
 def _splines(knots: Labels, times: Floats) -> Floats:
     """Return each knot's part in the curve at each time, shape (times, knots)."""
     from scipy.interpolate import CubicSpline
 
-    splines = CubicSpline(at := knots.values, np.eye(len(at)), bc_type="natural")
+    splines = CubicSpline(at := _as_numbers(knots.values), np.eye(len(at)), bc_type="natural")
     return np.asarray(splines(times.clip(at[0], at[-1])))
 
 

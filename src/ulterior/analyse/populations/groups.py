@@ -109,11 +109,11 @@ class GroupFit(StackedFit):
         )
         return np.asarray(sum(parts))
 
-    def predict(self, sample: Sample, wanted: Floats) -> Predictions:
+    def score_each(self, sample: Sample, wanted: Floats) -> Predictions:
         found = np.zeros((2, len(wanted)))
         for member, share in self.member_fits(sample):
             if (own := share * wanted > 0).any():
-                found[:, own] = np.array(member.predict(sample.plain, share * wanted))[:, own]
+                found[:, own] = np.array(member.score_each(sample.plain, share * wanted))[:, own]
         return Predictions(*found)
 
     def resampled(self, sample: Any, counts: Floats) -> Self:

@@ -324,13 +324,13 @@ class MixtureFit(PopulationFit):
         sizes = units.totals(units.within)
         return np.asarray((self.person_logs(people) / np.where(sizes > 0, sizes, 1))[units.codes])
 
-    def predict(self, sample: Sample, wanted: Floats) -> Predictions:
+    def score_each(self, sample: Sample, wanted: Floats) -> Predictions:
         """The best guess is that of someone with the mean weights."""
         sets, shares = self.mixed(self.weights)
         mean = self.pooled.with_parameters(
             np.append(shares @ sets, self.parameters[len(self.names) :])
         )
-        return Predictions(self.log_probabilities(sample), mean.predict(sample, wanted).hits)
+        return Predictions(self.log_probabilities(sample), mean.score_each(sample, wanted).hits)
 
     def resampled(self, sample: Sample, counts: Floats) -> Self:
         """One who is drawn twice is two people, and not one with twice the choices."""

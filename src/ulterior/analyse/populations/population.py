@@ -31,6 +31,8 @@ class PopulationFit(LinearFit):
 
     pooled: LinearFit
 
+    opens_with_finding = True
+
     def kinds(self, parameters: Floats, sample: Sample | None) -> Iterator[Member]:
         """Yield parameters for `pooled`, with their shares: of each observation, if given some."""
         raise NotImplementedError

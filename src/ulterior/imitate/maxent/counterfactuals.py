@@ -46,6 +46,7 @@ def counterfactual(
     transitions: Any,
     start: Any,
     change: Changes | None,
+    close: Any,
     over: Over | None,
     steps: int | None,
 ) -> Counterfactual:
@@ -64,9 +65,13 @@ def counterfactual(
         raise InputError("The observed states leave no start or steps to choose.")
     begin = observed_states(old, shown) if over == "observed" else start_of(old, shown, start)
     new, order, new_begin = _changed_mdp(old, transitions, begin)
+    features = _changed_features(fitted, old.offered, new, order.argsort(), features)
+    if np.size(close):
+        offered, new = new.offered, _without(new, np.ravel(close).tolist())
+        features = _changed_features(features, offered, new, np.arange(new.n_states), None)
     endless = begin.never_ends(can_finish(old)) or new_begin.never_ends(can_finish(new))
     over, span = _checked_over(fit, begin, endless, over, steps)
-    can_end = (old.can_end or new.can_end) and not endless
+    can_end = (old.can_end or new.can_end) and not (endless or old.is_one_shot)
     before = StepWorld(
         mdp=old,
         features=fitted,
@@ -84,14 +89,18 @@ def counterfactual(
     after = replace(
         before,
         mdp=new,
-        features=_changed_features(fitted, old.offered, new, order.argsort(), features),
+        features=features,
         start=new_begin,
         order=order,
-        carried=None if transitions is None else _carried_over(old, new, order),
+        carried=_carried_over(old, new, order)
+        if np.size(close) or transitions is not None
+        else None,
     )
     places = {**fit.variables, "state": old.states.values}
     clock = _clock(fit, span) if span and over == "step" else {}
-    return Counterfactual(before, after, over, weights, places, clock, newcomers=None)
+    return Counterfactual(
+        before, after, over, weights, places, clock, newcomers=None, is_one_shot=old.is_one_shot
+    )
 
 
 def _checked_over(
@@ -263,6 +272,29 @@ def _changed_mdp(old: MDP, transitions: Any, start: Start) -> tuple[MDP, Ints, S
     if new.final_values is None and old.final_values is not None:
         new = new.replace(final_values=old.final_values[order.argsort()])
     return new, order, start
+
+
+def _without(mdp: MDP, closed: list[Any]) -> MDP:
+    """Return the MDP in which these actions are on offer nowhere."""
+    pairs = mdp.pairs
+    is_kept = ~np.isin(pairs.actions, [mdp.actions.index(each, "action") for each in closed])
+    offered = np.atleast_2d(np.ones(len(pairs), np.bool_) if mdp.offered is None else mdp.offered)
+    for row in offered:
+        if (bare := pairs.any_by_state(row) & ~pairs.any_by_state(row & is_kept)).any():
+            raise InputError(
+                f"Without {listing(closed)}, state {mdp.states[bare.argmax()]!r} offers nothing. "
+                "Close fewer actions."
+            )
+    kept = np.flatnonzero(is_kept)
+    rows = np.add.outer(np.arange(len(mdp.by_layer)) * len(pairs), kept).ravel()
+    return MDP.of_pairs(
+        replace(pairs, offsets=np.searchsorted(kept, pairs.offsets), actions=pairs.actions[kept]),
+        mdp.pair_transitions[rows],
+        mdp.discount,
+        mdp.horizon,
+        offered=None if mdp.offered is None else mdp.offered[:, kept],
+        **{name: getattr(mdp, name) for name in ("start", "final_values", "layers", "built_from")},
+    )
 
 
 def _changed_features(

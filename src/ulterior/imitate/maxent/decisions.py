@@ -79,7 +79,9 @@ class Decisions:
                 f"At step {bad[0, 0]}, {mdp.pairs.describe(bad[0, 1])} is unavailable, so its "
                 "occupancy then must be 0."
             )
-        masses /= _episodes_in(masses, mdp) or 1
+        if (n_episodes := _episodes_in(masses, mdp)) is None:
+            _check_one_episode(mdp.pairs.sum_by_state(masses), mdp)
+        masses /= n_episodes or 1
         if timed:
             masses[..., mdp.terminal[mdp.pairs.states]] = 0
         keys = np.flatnonzero(masses)
@@ -99,14 +101,9 @@ class Decisions:
             n_episodes = _episodes_in(masses, mdp)
         if visits.ndim == 1:
             _check_discounted(visits, mdp)
-        total, ended = visits.sum(), visits[..., mdp.terminal].sum()
-        if not n_episodes and (total < 1 + 1e-6 or max(ended, total / _longest(mdp)) > 1 + 1e-6):
-            raise InputError(
-                f"These visits add up to {total:g}, with {ended:g} in terminal states, so they are "
-                "not those of one episode. In this MDP they do not show how long an episode lasts: "
-                "divide the discounted counts by the number of episodes."
-            )
-        if visits.ndim == 1 and not ended:
+        if not n_episodes:
+            _check_one_episode(visits, mdp)
+        if visits.ndim == 1 and not visits[mdp.terminal].any():
             _check_none_need_end(visits / (n_episodes or 1), mdp)
         keys = np.flatnonzero(masses)
         return cls(mdp, keys, masses.ravel()[keys] / (n_episodes or 1), False, states_only=True)
@@ -226,6 +223,17 @@ def _check_episodes_go_on(visits: Floats, mdp: MDP) -> None:
             f"{step - 1} and {visits[step].sum():.3g} at step {step}, which no policy gives. Count "
             "each episode once at every step until it ends, with no discount, and once in the "
             "terminal state that it reaches."
+        )
+
+
+def _check_one_episode(visits: Floats, mdp: MDP) -> None:
+    total, ended = visits.sum(), visits[mdp.terminal].sum()
+    too_few = total < 1 + 1e-6 and _longest(mdp) > 1
+    if too_few or max(ended, total / _longest(mdp)) > 1 + 1e-6:
+        raise InputError(
+            f"These visits add up to {total:g}, with {ended:g} in terminal states, so they are not "
+            "those of one episode. In this MDP they do not show how long an episode lasts. Divide "
+            "discounted counts by the number of episodes; or multiply an average over H steps by H."
         )
 
 

@@ -284,10 +284,11 @@ class MaxEntFit(StepFit, LinearFit):
         transitions: Any = None,
         start: Any = None,
         change: Changes | None = None,
+        close: Any = (),
         over: Over | None = None,
         steps: int | None = None,
     ) -> Counterfactual:
-        changes = {"features": features, "transitions": transitions, "start": start}
+        changes = {"features": features, "transitions": transitions, "start": start, "close": close}
         found = counterfactual(
             self, Features.rewards, self.weights, **changes, change=change, over=over, steps=steps
         )
@@ -340,7 +341,7 @@ class MaxEntFit(StepFit, LinearFit):
     def title(self) -> str:
         by = "maximum likelihood" if self.estimator == "likelihood" else "matching feature counts"
         if self.mdp.is_one_shot:
-            return f"Multinomial logit, by {by}"
+            return f"Multinomial (conditional) logit, by {by}"
         name = "Dynamic discrete choice (MaxEnt IRL)" if self.variables else None
         return f"{name or 'Maximum Entropy inverse RL'}, by {by}"
 
@@ -358,9 +359,10 @@ class MaxEntFit(StepFit, LinearFit):
             facts["Constant for each step"] = f"{verdict} (z = {missing.statistic:.2f})"
         if not (test := self.transition_test):
             return facts
-        fall = f"falls by {number(test.fall, 3)} ({p_value(test.p_value)})"
+        verdict = "DISAGREE" if test.p_value < 0.05 else "agree"
+        said = f"the choices {verdict} with the counts ({p_value(test.p_value)})"
         above = {name: facts[name] for name in ("Model", "Data", "Transitions")}
-        return above | {"Fitted to the choices": f"the counts' log-likelihood {fall}"} | facts
+        return above | {"Test of transitions": said} | facts
 
     def misfits(self) -> list[str]:
         said = self._on_constant()

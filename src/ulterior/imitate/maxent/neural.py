@@ -94,13 +94,14 @@ class NeuralReward(StepFit):
         transitions: Any = None,
         start: Any = None,
         change: Changes | None = None,
+        close: Any = (),
         over: Over | None = None,
         steps: int | None = None,
     ) -> Counterfactual:
         def rewards(of: Features, _: Floats) -> Floats:
             return of.for_pairs(self.reward(_dense(of)))
 
-        changes = {"features": features, "transitions": transitions, "start": start}
+        changes = {"features": features, "transitions": transitions, "start": start, "close": close}
         return counterfactual(
             self, rewards, np.zeros(0), **changes, change=change, over=over, steps=steps
         )

@@ -303,18 +303,19 @@ class StepFit(Fit):
         return self.features
 
     def sample_of(self, data: Any = None, by: str | None = None) -> StepSample:
-        features = self._kept_features
-        if not isinstance(shown := self.demonstrations if data is None else data, Demonstrations):
-            raise InputError(
-                f"This needs a sample of decisions, and has a {type(shown).__name__}. Give "
-                "Demonstrations, or what read_like returns."
-            )
+        features, shown = self._kept_features, self.demonstrations if data is None else data
+        if not isinstance(shown, Demonstrations):
+            raise _no_sample(shown)
+        if by not in shown.groups and by == self._columns.get("episode", "episode"):
+            by = "episode"
         decisions = Decisions.of(self.mdp, shown)
         units = decisions.units(by or (self.cluster if data is None else None))
         return StepSample(units=units, shown=shown, decisions=decisions, features=features)
 
     def log_likelihood_of(self, demonstrations: Demonstrations) -> float:
         """Return the log-likelihood of other demonstrations, such as some that were held out."""
+        if not isinstance(demonstrations, Demonstrations | Occupancy):
+            raise _no_sample(demonstrations)
         fit = self.covering(demonstrations)
         return Decisions.of(fit.mdp, demonstrations).log_likelihood(fit.policy)
 
@@ -323,8 +324,13 @@ class StepFit(Fit):
         named = getattr(self.step_format, "variables", {})
         return {name: values for name, values in named.items() if len(values) == self.mdp.n_states}
 
+    @property
+    def _columns(self) -> dict[str, str]:
+        """The user's own names for columns."""
+        return getattr(self.step_format, "columns", {})
+
     def action_name(self, action: Any) -> str:
-        column = getattr(self.step_format, "columns", {}).get("action")
+        column = self._columns.get("action")
         return f"{column} = {action}" if column and not isinstance(action, str) else str(action)
 
     def difference_from(self, other: Fit) -> str:
@@ -423,6 +429,13 @@ class StepFit(Fit):
                 f"from {counted(len(mdp.factors.starts) - 1, 'distribution')}, counted from the log"
             )
         return facts | super().facts()
+
+
+def _no_sample(given: Any) -> InputError:
+    return InputError(
+        f"This needs a sample of decisions, and has a {type(given).__name__}. Give Demonstrations; "
+        "or for a table, ul.io.read_like(fit, table)."
+    )
 
 
 def _described(name: str, values: Any) -> str:

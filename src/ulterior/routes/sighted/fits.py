@@ -107,7 +107,7 @@ class SightedFit(RouteFit):
             replace(chosen.sighted_result(found, parameters, seen, routes), bias=self.bias)
         )
 
-    def predict(self, sample: Any, wanted: Floats) -> Predictions:
+    def score_each(self, sample: Any, wanted: Floats) -> Predictions:
         return predictions(sample.likelihood, self.model.weights)
 
     def uses(self, sample: Any) -> Uses:
