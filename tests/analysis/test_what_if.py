@@ -100,7 +100,7 @@ def test_dearer_engines_are_replaced_less(buses):
 
 
 def test_a_change_must_suit_the_fit(walk_fit, drive_fit):
-    for fit, change in [(walk_fit, {"close": [1]}), (drive_fit, {"transitions": grid(4)})]:
+    for fit, change in [(walk_fit, {"routes": "all"}), (drive_fit, {"transitions": grid(4)})]:
         with pytest.raises(ul.InputError, match="A what-if on this fit cannot change"):
             analyse.what_if(fit, **change)
     with pytest.raises(ul.InputError, match="Did you mean 'goal'"):
