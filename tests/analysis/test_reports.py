@@ -173,5 +173,5 @@ def test_a_browser_shows_the_page_whole_at_the_width_of_a_phone(awkward_fit, tmp
     shown = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
     seen = json.loads(html.unescape(re.search(r"<body>(.*)</body>", shown)[1]))
     assert (seen["spill"], seen["scripts"], seen["labels"][:4]) == (0, 0, AWKWARD)
-    assert len(seen["pictures"]) == 3
+    assert len(seen["pictures"]) == 2
     assert min(seen["pictures"]) > 0

@@ -26,6 +26,8 @@ Kind: TypeAlias = Literal[
     "learning",
     "regret",
     "discount",
+    "visits",
+    "shares",
     "curves",
     "elasticities",
 ]
@@ -44,7 +46,7 @@ def report(
     grid: Grid = None,
     columns: Renames = (),
 ) -> None:
-    """Write one self-contained page: the finding, then the checks and the caveats.
+    """Write one self-contained page: the finding and its picture, then the checks and the caveats.
 
     Args:
         out: The page, an .html file.

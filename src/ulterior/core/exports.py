@@ -117,6 +117,8 @@ class Exportable(Saveable):
 
 
 _NO_NUMBER = "–"
+_FIGURE = r"-?(\d+(\.\d+)?(e[-+]\d+)?|inf)"
+_WORDED_FIGURES = re.compile(rf"-?|{_FIGURE}( (to|±) {_FIGURE})?")
 # An underscore inside a word is no emphasis, and names are full of them.
 _MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]|$~]|(?<![^\W_])_|_(?![^\W_])")
 _LATEX_SIGNS = str.maketrans(
@@ -180,9 +182,23 @@ def latex_table(columns: Columns, digits: int = 6) -> str:
 
 
 def html_table(columns: Columns, digits: int = 6) -> str:
-    """Return a `<table>`, which is safe to place in a page as it is."""
-    written = _written(columns, digits, html.escape, _typeset)
-    kinds = [("number", "right") if column.is_numeric else ("label", "left") for column in written]
+    """Return a `<table>`, which is safe to place in a page as it is.
+
+    A column of intervals, such as "change, 95%", stands under its figures, to fit a phone.
+    """
+    kept: list[_Column] = []
+    for (header, *cells), is_numeric in _written(columns, digits, html.escape, _typeset):
+        if kept and any(cells) and all(map(_WORDED_FIGURES.fullmatch, cells)):
+            cells, is_numeric = [*map(_typeset, cells)], True
+        if (
+            kept
+            and is_numeric
+            and re.fullmatch(rf"{re.escape(kept[-1].cells[0])}, [\d.]+%", header)
+        ):
+            above, under = kept.pop().cells, [f"{header.rpartition(' ')[2]} interval", *cells]
+            header, *cells = map("{}<br><small>{}</small>".format, above, under)
+        kept.append(_Column([header, *cells], is_numeric))
+    kinds = [("number", "right") if column.is_numeric else ("label", "left") for column in kept]
 
     def line(tag: str, row: tuple[str, ...]) -> str:
         cells = (
@@ -191,7 +207,7 @@ def html_table(columns: Columns, digits: int = 6) -> str:
         )
         return f"<tr>{''.join(cells)}</tr>\n"
 
-    header, *rows = _rows(written)
+    header, *rows = _rows(kept)
     body = "".join(line("td", row) for row in rows)
     return f"<table>\n<thead>{line('th', header)}</thead>\n<tbody>\n{body}</tbody>\n</table>"
 

@@ -1,5 +1,6 @@
 from .curves import plot_curves as plot_curves
 from .curves import plot_elasticities as plot_elasticities
+from .curves import plot_shares as plot_shares
 from .page import save_plot as save_plot
 from .page import write_page as write_page
 from .plots import plot_choice_rates as plot_choice_rates
@@ -10,6 +11,7 @@ from .plots import plot_flows as plot_flows
 from .plots import plot_grid as plot_grid
 from .plots import plot_learning as plot_learning
 from .plots import plot_regret as plot_regret
+from .plots import plot_visits as plot_visits
 from .plots import plot_weights as plot_weights
 from .populations import plot_drift as plot_drift
 from .populations import plot_tastes as plot_tastes

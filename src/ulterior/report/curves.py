@@ -1,4 +1,4 @@
-"""Plots of counterfactuals: a sweep or the steps as curves with their bands, and elasticities."""
+"""Plots of counterfactuals: changes in shares, curves with their bands, and elasticities."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,14 +9,31 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from ulterior.analyse.responses import Elasticities
-from ulterior.analyse.scenarios import OF_WORTH, Comparison
+from ulterior.analyse.scenarios import OF_WORTH, Comparison, WhatIf
 from ulterior.analyse.sweeps import Sweep
 from ulterior.core.checks import as_list
 from ulterior.core.errors import InputError
-from ulterior.report.plots import COLOURS, GREY, axes, literal
+from ulterior.report.plots import ABOVE, COLOURS, GREY, axes, draw_intervals, literal
 
 _MOST_ROWS = 30
-_ABOVE: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0}
+
+
+def plot_shares(result: WhatIf, ax: Axes | None = None) -> Axes:
+    """Draw the change in each action's share, with its interval; at most the 30 largest."""
+    if not len(shown := changed_shares(result)):
+        raise InputError("This needs a what-if with shares of actions, and not by step.")
+    low, high = (header for header in result.columns if header.startswith(("low_", "high_")))
+    ax = axes(ax, f"change, in points ({low.removeprefix('low_')}% interval)")
+    labels = [literal(result.wording.get(name, name)) for name in result["quantity"][shown]]
+    change, *ends = (100 * result[header][shown] for header in ("change", low, high))
+    return draw_intervals(ax, labels, change, ends)
+
+
+def changed_shares(result: Any) -> Any:
+    """Return the rows that `plot_shares` draws."""
+    if not isinstance(result, WhatIf) or result.along:
+        return []
+    return _largest(result["change"], np.char.startswith(result["quantity"], "share of"))
 
 
 def plot_curves(
@@ -56,7 +73,7 @@ def plot_curves(
     has_band = np.isfinite(result[low]).any()
     title = f"with {low.removeprefix('low_')}% bands" if has_band else None
     handles, labels = list(keys.values()), [words.get(key, key) for key in keys]
-    ax.legend(handles, labels, title=title, frameon=False, ncols=2, alignment="left", **_ABOVE)
+    ax.legend(handles, labels, title=title, frameon=False, ncols=2, alignment="left", **ABOVE)
     ax.xaxis.set_major_locator(MaxNLocator(7, integer=not is_sweep, steps=[1, 2, 5, 10]))
     return ax
 
@@ -80,23 +97,22 @@ def plot_elasticities(result: Elasticities, ax: Axes | None = None) -> Axes:
             x, *ends = (result[header][rows] for header in (labels[1], low, high))
             lines += ax.plot(x, figures[rows], color=colour)
             ax.fill_between(x, *ends, color=colour, alpha=0.2, linewidth=0)
-        ax.legend(lines, [f"to {literal(c)}" for c in causes], frameon=False, ncols=2, **_ABOVE)
+        ax.legend(lines, [f"to {literal(c)}" for c in causes], frameon=False, ncols=2, **ABOVE)
         return ax
     shown = largest(result)
-    ax, rows = axes(ax, f"elasticity ({low.removeprefix('low_')}% interval)"), np.arange(len(shown))
-    ax.axvline(0, color=GREY, linewidth=0.8)
-    ax.hlines(rows, result[low][shown], result[high][shown], color=COLOURS[0], linewidth=2)
-    ax.scatter(figures[shown], rows, s=24, color=COLOURS[0], zorder=3)
-    ax.set_yticks(rows, [f"{literal(names[at])} to {literal(result['to'][at])}" for at in shown])
-    ax.set_ylim(len(shown) - 0.4, -0.6)
-    ax.grid(axis="y", color="#e8e8e8")
-    ax.set_axisbelow(True)
-    return ax
+    ax = axes(ax, f"elasticity ({low.removeprefix('low_')}% interval)")
+    rows = [f"{literal(names[at])}\nto {literal(result['to'][at])}" for at in shown]
+    return draw_intervals(ax, rows, figures[shown], (result[low][shown], result[high][shown]))
 
 
 def largest(result: Elasticities) -> Any:
-    """Return the rows that `plot_elasticities` draws: the 30 largest, in the table's order."""
+    """Return the rows that `plot_elasticities` draws."""
     is_share = np.char.startswith(result["quantity"], "share of")
-    rows = np.flatnonzero(is_share if is_share.any() else ~is_share)
-    sizes = np.nan_to_num(np.abs(result["elasticity"][rows]))
+    return _largest(result["elasticity"], is_share if is_share.any() else ~is_share)
+
+
+def _largest(figures: Any, is_wanted: Any) -> Any:
+    """Return the 30 largest of the wanted rows, in the table's order."""
+    rows = np.flatnonzero(is_wanted)
+    sizes = np.nan_to_num(np.abs(figures[rows]))
     return np.sort(rows[np.argsort(-sizes, kind="stable")[:_MOST_ROWS]])

@@ -1,7 +1,7 @@
 """Every plot: of weights and choices, of curves along the way, on a grid and on a map."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -40,17 +40,23 @@ SIZE = (5.6, 3.3)
 BLUE, ORANGE, GREY = "#1f63a8", "#d1600f", "#8a8f98"
 COLOURS = (BLUE, ORANGE, "#2a8c62", "#9a4fa3", "#b08a00", "#c23b55", "#3aa0b5", "#555555")
 MOST_VECTOR_MARKS = 1500
+MOST_ARROWS = 1700
+ABOVE: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0}
+"""Where a legend hides nothing."""
 
 _LONGEST_LABEL = 32
 _MOST_BINS = 18
 _FEWEST_STATES_FOR_A_CURVE = 8
 _MOST_POINTS = 500
 _ROW_AND_COLUMN = re.compile(r"\D*(\d{1,6})\D+(\d{1,6})\D*")
-_MOST_ARROWS = 1700
 _MOST_CELLS_FOR_A_STATE = 20
 _FLOWS = LinearSegmentedColormap.from_list("flows", ["#b9d3ea", BLUE, "#08203f"])
-_CHANGES = LinearSegmentedColormap.from_list("changes", [BLUE, "#dddddd", ORANGE])
+_CHANGES = LinearSegmentedColormap.from_list(
+    "changes", [(0, BLUE), (0.42, "#a6c4e2"), (0.5, "#e6e6e6"), (0.58, "#f0bd96"), (1, ORANGE)]
+)
 _SHADES = 48
+_LINKS_FOR_AN_OUTLIER = 200
+_FEWEST_POINTS_IN_VIEW = 200
 _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
@@ -68,8 +74,26 @@ def axes(ax: Axes | None, x: str = "", y: str = "") -> Axes:
 def literal(label: object) -> str:
     """Return a user's label in a form that is drawn as written, and never as mathematics."""
     text = printable(str(label))
-    shortened = text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
-    return shortened.replace("$", r"\$")
+    if len(text) > _LONGEST_LABEL:  # Its end often tells it from its neighbours: "… [class 2]".
+        text = f"{text[: _LONGEST_LABEL - 13]}…{text[-12:]}"
+    return text.replace("$", r"\$")
+
+
+def draw_intervals(
+    ax: Axes, labels: Sequence[str], points: Floats, ends: Any, faces: Any = BLUE
+) -> Axes:
+    """Draw a row for each label: its point, on the interval between its two `ends`."""
+    rows = np.arange(len(labels))
+    ax.axvline(0, color=GREY, linewidth=0.8)
+    ax.hlines(rows, *ends, color=BLUE, linewidth=2)
+    ax.scatter(points, rows, s=24, facecolors=faces, edgecolors=BLUE, zorder=3)
+    ax.set_yticks(rows, labels)
+    ax.set_ylim(len(rows) - 0.4, -0.6)
+    if ax.get_xscale() == "linear":  # Long labels leave little room for numbers.
+        ax.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    ax.grid(axis="y", color="#e8e8e8")
+    ax.set_axisbelow(True)
+    return ax
 
 
 MOST_WEIGHTS = 30
@@ -81,23 +105,18 @@ def plot_weights(fit: LinearFit, level: float = 0.95, ax: Axes | None = None) ->
     A hollow mark is a weight that was held fixed, or that the data do not fix.
     """
     shown = np.sort(np.argsort(-np.abs(fit.weights), kind="stable")[:MOST_WEIGHTS])
-    some = f"; the largest {len(shown)} of {len(fit.names):,}" * (len(shown) < len(fit.names))
+    some = f"\nthe largest {len(shown)} of {len(fit.names):,}" * (len(shown) < len(fit.names))
     intervals = f" ({100 * level:g}% interval)" * (fit.covariance is not None)
-    ax, rows = axes(ax, f"weight{intervals}{some}"), np.arange(len(shown))
+    ax = axes(ax, f"weight{intervals}{some}")
     sizes = np.abs(fit.weights[shown][np.abs(np.nan_to_num(fit.statistics[shown])) > 2])
     if len(sizes) and sizes.max() > 50 * sizes.min():  # Else a weight for each metre looks like 0.
         ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(sizes.min())))
         ax.xaxis.set_major_formatter("{x:g}")
-        ax.set_xlabel(f"{ax.get_xlabel()}, log scale")
-    ax.axvline(0, color=GREY, linewidth=0.8)
-    ax.hlines(rows, *fit.intervals(level)[shown].T, color=BLUE, linewidth=2)
+        ax.tick_params("x", labelrotation=45 * (max(map(len, fit.names)) > 16))  # Or they collide.
+        ax.set_xlabel(f"weight{intervals}, log scale{some}")
     faces = ["white" if fit.status(at) else BLUE for at in shown]
-    ax.scatter(fit.weights[shown], rows, s=24, facecolors=faces, edgecolors=BLUE, zorder=3)
-    ax.set_yticks(rows, [literal(fit.names[at]) for at in shown])
-    ax.set_ylim(len(shown) - 0.4, -0.6)
-    ax.grid(axis="y", color="#e8e8e8")
-    ax.set_axisbelow(True)
-    return ax
+    labels = [literal(fit.names[at]) for at in shown]
+    return draw_intervals(ax, labels, fit.weights[shown], fit.intervals(level)[shown].T, faces)
 
 
 def plot_choice_rates(
@@ -119,7 +138,7 @@ def plot_choice_rates(
     rates = fit if isinstance(fit, ChoiceRates) else choice_rates(fit, action, data)
     visits, observed, fitted = rates["decisions"], rates["observed"], rates["fitted"]
     name = f"rate of {literal(rates.action_name or rates.action)}"
-    if (along := _scale_of(rates, along)) is not None:
+    if (along := scale_of(rates, along)) is not None:
         ax, place = axes(ax, literal(along), name), rates[along].astype(np.float64)
         ranks = np.unique(place, return_inverse=True)[1]
         bins = _evenly(ranks, _MOST_BINS)
@@ -140,11 +159,11 @@ def plot_choice_rates(
     reaches = np.abs(_wilson(seen, counts) - seen)
     style: dict[str, Any] = {"color": ORANGE, "markersize": 4, "elinewidth": 1}
     ax.errorbar(where, seen, reaches, fmt="o", label="observed (95% interval)", **style)
-    ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0)
+    ax.legend(frameon=False, ncols=2, **ABOVE)
     return ax
 
 
-def _scale_of(rates: ChoiceRates, wanted: str | None) -> str | None:
+def scale_of(rates: ChoiceRates, wanted: str | None = None) -> str | None:
     """Return the column to draw the rates along, if there is one."""
     scales = [name for name in rates.variables if _is_numeric(rates[name])]
     if wanted is not None:
@@ -246,7 +265,7 @@ def plot_feature_gap(fit: SampledFit, ax: Axes | None = None) -> Axes:
     if fit.trial:
         for name, gap, colour in zip(fit.trial.policies, fit.trial.gaps, COLOURS, strict=False):
             ax.axhline(gap, color=colour, linestyle="--", linewidth=1, label=name)
-        ax.legend(frameon=False)
+        ax.legend(frameon=False, ncols=3, columnspacing=1, **ABOVE)
     ax.set_ylim(bottom=0)
     _count_along(ax)
     return ax
@@ -314,12 +333,37 @@ def plot_grid(
             colours += share * solved.values
     if variables or cells is None:
         return _draw_by_variables(variables, colours, what, ax)
+    ax = _draw_cells(axes(ax), cells, colours, what, cmap="viridis")
+    if arrows and mdp.n_states <= MOST_ARROWS:
+        _draw_moves(ax, mdp.at(0), chances, cells, colours)
+    return ax
+
+
+def plot_visits(
+    result: WhatIf, shape: tuple[int, int] | None = None, ax: Axes | None = None
+) -> Axes:
+    """Colour each state of a grid by the change in its occupancy. `shape` is as for `plot_grid`."""
+    if (cells := visited_cells(result, shape)) is None:
+        raise InputError("This needs a what-if on states that form a grid. Give the grid's shape.")
+    changes = result.places["occupancy_change"]
+    most = float(np.abs(changes).max()) or 1.0
+    style = {"cmap": _CHANGES, "vmin": -most, "vmax": most}
+    return _draw_cells(axes(ax), cells, changes, "change in occupancy", **style)
+
+
+def visited_cells(result: Any, shape: tuple[int, int] | None) -> Ints | None:
+    """Return the cells of a what-if's states, unless a panel's variables name them."""
+    if not isinstance(result, WhatIf) or "occupancy_change" not in result.places.columns:
+        return None
+    if shape is None and "state" in result.places.unshown:
+        return None
+    return cells_of(Labels(len(states := result.places["state"]), states), shape)
+
+
+def _draw_cells(ax: Axes, cells: Ints, colours: Floats, label: str, **style: Any) -> Axes:
     image = np.full(cells.max(axis=0) + 1, np.nan)
     image[*cells.T] = colours
-    ax = axes(ax)
-    ax.figure.colorbar(ax.imshow(image, cmap="viridis"), ax=ax, label=what, shrink=0.85)
-    if arrows and mdp.n_states <= _MOST_ARROWS:
-        _draw_moves(ax, mdp.at(0), chances, cells, colours)
+    ax.figure.colorbar(ax.imshow(image, **style), ax=ax, label=label, shrink=0.85)
     ax.set_axis_off()
     return ax
 
@@ -406,17 +450,25 @@ def plot_flows(
 ) -> Axes:
     """Draw each link as wide and as dark as its flow, or as its change in flow.
 
+    A few links far busier than the rest do not set the scale. A local change is drawn close up.
+
     Args:
         result: A fit, for the flows that it expects of its own trips; a what-if; an assignment; or
             `Flows`, which need their `network`. A street shows the larger of its two directions.
     """
     network, values, is_change = _flows_of(result, network)
     start, points = link_lines(network, "A map")
-    largest = float(np.abs(values).max()) or 1.0
+    sizes = np.sort(np.abs(values))
+    usual = 0 if is_change else sizes[-1 - len(sizes) // _LINKS_FOR_AN_OUTLIER]
+    is_capped = 0 < usual < sizes[-1] / 2
+    largest = float(usual if is_capped else sizes[-1]) or 1.0
     colours = ScalarMappable(
         Normalize(-largest * is_change, largest), _CHANGES if is_change else _FLOWS
     )
-    widest, ax = float(np.clip(250 / np.sqrt(len(values)), 1.5, 5)), axes(ax)
+    ax, share = axes(ax), 1.0
+    if is_change and len(moved := np.flatnonzero(np.abs(values) > largest / 10)):
+        share = _close_in(ax, points[members(start, moved)[1]], points)
+    widest = float(np.clip(250 / np.sqrt(len(values)) / share, 1.5, 5))
 
     def draw(links: Ints, **style: Any) -> None:
         """As one line with a gap after each link: a line for each would take minutes in a city."""
@@ -424,15 +476,44 @@ def plot_flows(
         ax.plot(*np.insert(points[chosen], offsets[1:], np.nan, axis=0).T, rasterized=True, **style)
 
     draw(np.arange(len(values)), color="#d8d8d8", linewidth=widest / 8)
-    shades = np.round(values / largest * _SHADES).astype(int)
+    shades = np.round(np.minimum(values / largest, 1) * _SHADES).astype(int)
     for shade in sorted(np.unique(shades[shades != 0]).tolist(), key=abs):
         colour = colours.to_rgba(np.array(shade / _SHADES * largest))
         width = widest * (0.15 + 0.85 * abs(shade) / _SHADES)
         draw(np.flatnonzero(shades == shade), color=colour, linewidth=width, solid_capstyle="round")
-    ax.set_aspect(1 / np.cos(np.radians(points[:, 1].mean())) if network.degrees else 1)
-    ax.figure.colorbar(colours, ax=ax, shrink=0.7, label="change in flow" if is_change else "flow")
+    ax.set_aspect(_stretch(network))
+    label, extend = "change in flow" if is_change else "flow", "max" if is_capped else "neither"
+    style: dict[str, Any] = {"location": "bottom", "shrink": 0.6, "aspect": 30, "pad": 0.01}
+    ax.figure.colorbar(colours, ax=ax, label=label, extend=extend, **style)
+    ax.margins(0.01)
     ax.set_axis_off()
     return ax
+
+
+def _close_in(ax: Axes, wanted: Floats, points: Floats) -> float:
+    """Show the wanted points with their surroundings, and return that share of the map's width."""
+    low, whole = points.min(axis=0), np.ptp(points, axis=0)
+    if not whole.all():
+        return 1.0
+    fewest = np.sqrt(_FEWEST_POINTS_IN_VIEW / len(points))
+    if (share := float(max(2 * (np.ptp(wanted, axis=0) / whole).max(), fewest))) > 0.7:
+        return 1.0
+    size, middle = whole * share, (wanted.min(axis=0) + wanted.max(axis=0)) / 2
+    x, y = np.clip(middle - size / 2, low, low + whole - size)
+    ax.set(xlim=(x, x + size[0]), ylim=(y, y + size[1]))
+    return share
+
+
+def _stretch(network: Network) -> float:
+    """Return the length of a unit northward, in units eastward."""
+    coordinates: Any = network.coordinates
+    return float(1 / np.cos(np.radians(coordinates[:, 1].mean()))) if network.degrees else 1.0
+
+
+def map_height(network: Network) -> float:
+    """Return the inches that a map needs to fill a plot's width."""
+    across, up = np.ptp(np.asarray(network.coordinates), axis=0)
+    return 0.8 + float(np.clip(SIZE[0] * _stretch(network) * up / (across or 1e-300), 2, 5))
 
 
 def _flows_of(result: Any, network: Network | None) -> tuple[Network, Floats, bool]:
