@@ -20,7 +20,9 @@ def every_job(timed: Clock, shape: Shape, *, with_refits: bool) -> None:
     timed(analyse.check, fit, shown, note="held out")
     for question in (analyse.feature_counts, analyse.action_shares, analyse.choice_rates):
         timed(question, fit)
-    timed(analyse.what_if, fit, scale={"x0": 2})
+    if changed := timed(analyse.what_if, fit, scale={"x0": 2}):
+        timed(report.plot_shares, changed, ax=Figure().add_subplot())
+        timed(report.plot_visits, changed, (1, fit.mdp.n_states), ax=Figure().add_subplot())
     timed(analyse.ratios, fit, "x0")
     timed(ul.behavior_cloning, shown, seed=0)
     timed(fit.save, timed.folder / "saved")

@@ -195,7 +195,8 @@ def test_the_commands_save_and_draw(logit, cli, tmp_path):
         assert "share of" in (tmp_path / "a.svg").read_text()
         assert ul.load(tmp_path / "out")["quantity"].tolist() == shown["quantity"]
     assert "LOW:HIGH" in cli("what-if", fit, "--sweep", "price=1:two").err
-    assert "--sweep" in cli("what-if", fit, "--plot", tmp_path / "b.png").err
+    cli("what-if", fit, "--scale", "price=2", "--plot", tmp_path / "b.svg")
+    assert "change, in points" in (tmp_path / "b.svg").read_text()
 
 
 def test_one_command_draws_the_demand_for_bus_engines(real_data, cli, tmp_path):

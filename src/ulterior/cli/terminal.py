@@ -37,7 +37,7 @@ class _Display:
 
     def __init__(self) -> None:
         self._is_live = sys.stderr.isatty()
-        self._began = time.monotonic()
+        self._began = self._due = time.monotonic()
         self._status: Status | None = None
         self.clear()
 

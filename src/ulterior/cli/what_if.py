@@ -87,8 +87,6 @@ def what_if(
         return _drawn(ul.analyse.sweep(fitted, name, values, **given), plot)
     if plot and isinstance(base := fitted.base, ul.routes.RouteFit):
         ul.routes.link_lines(base.network, "A map")
-    elif plot and over != "step":
-        raise InputError("--plot draws curves or a map. Give --sweep, or --over step.")
     return _drawn(ul.analyse.what_if(fitted, **given), plot)
 
 

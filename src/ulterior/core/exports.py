@@ -207,9 +207,9 @@ def html_table(columns: Columns, digits: int = 6) -> str:
         )
         return f"<tr>{''.join(cells)}</tr>\n"
 
-    header, *rows = _rows(kept)
+    headers, *rows = _rows(kept)
     body = "".join(line("td", row) for row in rows)
-    return f"<table>\n<thead>{line('th', header)}</thead>\n<tbody>\n{body}</tbody>\n</table>"
+    return f"<table>\n<thead>{line('th', headers)}</thead>\n<tbody>\n{body}</tbody>\n</table>"
 
 
 def _typeset(figure: str) -> str:

@@ -73,9 +73,8 @@ class Solution(Exportable):
             low, high = number(self.values.min()), number(self.values.max())
             found = f"The {name}s run from {low} to {high}."
         else:
-            found = (
-                f"The {name} at the start is {number(start[start > 0] @ self.values[start > 0])}."
-            )
+            value = float(start[start > 0] @ self.values[start > 0])
+            found = f"The {name} at the start is {number(value)}."
         timing = f" at time 0 of {self.mdp.horizon:,}" if self.mdp.horizon else ""
         return f"{found} No state's {name}{timing} is off by more than {self.error_bound:.2g}."
 
