@@ -105,7 +105,7 @@ def model_of(network, name, ends):
 def name(request, monkeypatch):
     """A model's name, under each solver that can take it."""
     most = 0 if request.param[1] == "eliminated" else np.inf
-    monkeypatch.setattr("ulterior.routes.varied.travel._SOLVES_FOR_AN_ELIMINATION", most)
+    monkeypatch.setattr("ulterior.routes.varied.methods._SOLVES_FOR_AN_ELIMINATION", most)
     return request.param[0]
 
 

@@ -41,7 +41,8 @@ from ulterior.routes.travel import Loading, Part, Travel
 from ulterior.routes.travellers import Travellers
 from ulterior.routes.trips import Ends, Trips
 from ulterior.routes.two_way import with_changes
-from ulterior.routes.varied.travel import IteratedTravel, travel_of
+from ulterior.routes.varied.methods import travel_of
+from ulterior.routes.varied.travel import IteratedTravel
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

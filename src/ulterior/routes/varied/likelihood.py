@@ -26,8 +26,9 @@ from ulterior.routes.network import Network
 from ulterior.routes.travel import Loading
 from ulterior.routes.travellers import Travellers
 from ulterior.routes.trips import Ends, Trips
+from ulterior.routes.varied.methods import travel_of
 from ulterior.routes.varied.segments import across_travellers
-from ulterior.routes.varied.travel import IteratedTravel, VariedTravel, travel_of
+from ulterior.routes.varied.travel import IteratedTravel, VariedTravel
 
 _FAINT = 1e-9  # Curvature below this share of a feature's sum of squares may be rounding.
 

@@ -58,7 +58,7 @@ class Segments:
             if term
         }
         self.design, self.owners = self._spread(journeys)
-        self.of = self._keys()
+        self.of = self._keys(self._factors)
 
     def multipliers(self, journeys: Ints) -> Floats:
         """Return those of each column of the design, in the segment of each of these journeys."""
@@ -70,6 +70,12 @@ class Segments:
             for at, by_turn in self._by_turn.items()
         ]
         return np.vstack([factors[self._factor_of], *blocks])
+
+    def but_for_one_number(self) -> tuple[Ints, Floats]:
+        """Return the segments without the travellers' part that has most values; and that part."""
+        at = np.argmax([len(np.unique(factor)) for factor in self._factors.T])
+        others = np.where(np.arange(self._factors.shape[1]) == at, 1, self._factors)
+        return self._keys(others), self._factors[:, at]
 
     def _spread(self, journeys: Journeys) -> tuple[Sparse, Ints]:
         design, network = journeys.design, journeys.network
@@ -87,9 +93,9 @@ class Segments:
         design.eliminate_zeros()
         return design, np.concatenate(owners)
 
-    def _keys(self) -> Ints:
+    def _keys(self, factors: Floats) -> Ints:
         travellers, features = self._travellers, self._features
-        keys: list[Any] = [*self._factors.T]
+        keys: list[Any] = [*factors.T]
         names = {features.variable(name) for name in self._joint.uses()}
         if LINK_SIZE in names and features.reference is not None:
             names |= {*features.reference.variables}

@@ -1,10 +1,10 @@
 """Travel with features of the traveller or the destination, with link size, or with nests.
 
 A segment with many destinations has its own elimination. Where segments are many and small, or the
-model is nested, `engine.iteration` solves for each destination in each segment.
+model is nested, `engine.iteration` solves for each destination in each segment. `methods` chooses.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
@@ -22,51 +22,18 @@ from ulterior.routes.engine.graph import DivergenceError
 from ulterior.routes.engine.iteration import Solution, sweep_order
 from ulterior.routes.engine.journeys import NONE, Journeys, divergence
 from ulterior.routes.engine.walks import Walks
-from ulterior.routes.features import FeatureMatrices, RouteFeatures
+from ulterior.routes.features import RouteFeatures
 from ulterior.routes.travel import Loading, Part, Travel
-from ulterior.routes.travellers import Travellers
-from ulterior.routes.trips import Ends, Trips
+from ulterior.routes.trips import Trips
 from ulterior.routes.varied.choices import Choices
 from ulterior.routes.varied.segments import Segments
 
 MOST_WORK = 2e10
 """The most solves × arcs in one pass of the iteration, which is then some ten minutes of a core."""
 
-_SOLVES_FOR_AN_ELIMINATION = 16
 _MOST_BYTES_KEPT = 1 << 30
 _MOST_SHARES = 64  # Of a pass, for threads to take.
 _LARGEST_LOG_SCALE = 30
-
-
-def travel_of(
-    features: RouteFeatures,
-    ends: Ends,
-    travellers: Travellers,
-    closed: Sequence[int] = (),
-    matrices: FeatureMatrices | None = None,
-    *,
-    iterate: bool = False,
-) -> Travel:
-    """Return the travellers' journeys, as the quickest `Travel` that serves the features."""
-    network = travellers.network
-    journeys = Journeys(network, matrices or features.matrices(network), ends, *travellers.ends)
-    base = np.where(np.isin(journeys.arc_links, closed), -np.inf, 0) if len(closed) else 0.0
-    if not (features.varies or iterate):
-        return Travel(journeys, journeys.design, base)
-    sizes = None
-    if features.reference is not None:
-        reference = travel_of(features.reference, ends, travellers, closed, iterate=True)
-        assert isinstance(reference, IteratedTravel)
-        sizes = partial(reference.link_sizes, np.array(features.reference_weights))
-    segments = Segments(features, journeys, travellers, sizes)
-    iterated = IteratedTravel(journeys, segments, base, features)
-    n_segments = int(segments.of.max()) + 1
-    is_shared = max(iterated.n_solves / n_segments, 256 / n_segments) >= _SOLVES_FOR_AN_ELIMINATION
-    return (
-        SegmentedTravel(journeys, segments, base)
-        if is_shared and not (features.n_nests or iterate)
-        else iterated
-    )
 
 
 class VariedTravel(Travel):
@@ -101,10 +68,13 @@ class VariedTravel(Travel):
 
     def earned(self, walks: Walks) -> Sparse:
         """Return the features that each journey earns on its walk."""
+        return self._earned(walks, self.column)
+
+    def _earned(self, walks: Walks, column: Ints) -> Sparse:
         taken, owners = walks.matrix(self.design.shape[0]) @ self.design, self.segments.owners
         for which, leaders in zip(self.batches, self.leaders, strict=True):
             start, entries = members(taken.indptr, which)
-            places = taken.indices[entries], self.column[which][segment_of(start)]
+            places = taken.indices[entries], column[which][segment_of(start)]
             taken.data[entries] *= self._multipliers(leaders)[places]
         return taken @ sparse.eye_array(self.journeys.design.shape[1], format="csr")[owners]
 
@@ -172,9 +142,11 @@ class VariedTravel(Travel):
 class SegmentedTravel(VariedTravel):
     """A batch is a segment, and is eliminated."""
 
-    def __init__(self, journeys: Journeys, segments: Segments, base: Floats | float) -> None:
+    def __init__(
+        self, journeys: Journeys, segments: Segments, base: Floats | float, batch_of: Ints
+    ) -> None:
         super().__init__(journeys, segments, base)
-        start, order = grouped(segments.of, 0)
+        start, order = grouped(batch_of, 0)
         self.batches, self.column = np.split(order, start[1:-1]), np.zeros(len(order), np.int64)
         self.leaders = [which[:1] for which in self.batches]
         self._own = [journeys.only(which) for which in self.batches]
