@@ -36,6 +36,11 @@ def as_floats(name: str, values: Any) -> Floats:
         raise InputError(f"{name} must be a rectangular array of numbers ({error}).") from error
 
 
+def dense(matrix: Any) -> Floats:
+    """Return a sparse array as a dense one, and a dense one as it is."""
+    return np.asarray(matrix.toarray() if hasattr(matrix, "toarray") else matrix)
+
+
 def frozen(array: A) -> A:
     """Return a read-only view of `array`."""
     view = array.view()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
+from ulterior.core.arrays import dense
 from ulterior.core.errors import InputError
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.estimate.estimates import Estimate
@@ -128,7 +129,7 @@ class Design(NamedTuple):
                 "it down; or if that value stands for a blank, fill it in."
             )
         inner = matrix.T @ matrix
-        products = np.pad(inner.toarray() if sparse.issparse(inner) else inner, (0, 1))
+        products = np.pad(dense(inner), (0, 1))
         if idle is not None:
             products[-1] = products[:, -1] = np.append(idle @ matrix, idle @ idle)
         return products

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
+from ulterior.core.arrays import dense
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns
 from ulterior.core.progress import report
@@ -395,8 +396,7 @@ class Unseen(NamedTuple):
 
 def largest_sizes(matrix: Any) -> Floats:
     """Return each feature's largest size, or else 1."""
-    largest = abs(matrix).max(axis=0)
-    sizes = largest.toarray() if sparse.issparse(largest) else largest
+    sizes = dense(abs(matrix).max(axis=0))
     return np.where(sizes > 0, sizes, 1)
 
 

@@ -22,6 +22,7 @@ from ulterior.core.types import Bools, Floats, Ints
 from ulterior.imitate.sampled.trajectories import Trajectories, from_minari, from_rollouts
 from ulterior.io.examples import expanded, is_minari, open_minari
 from ulterior.io.steps.timeline import timeline_of
+from ulterior.io.tables.frames import pyarrow_for
 from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource, has_suffix, is_path, reading
 from ulterior.io.tables.table import Table
@@ -161,11 +162,7 @@ def _from_npz(path: Path) -> Trajectories:
 
 def _from_hugging_face(folder: Path) -> Trajectories:
     """imitation's later format: Arrow streams with a row for each episode."""
-    try:
-        import pyarrow as pa  # type: ignore[import-untyped]
-    except ImportError as error:
-        raise InputError(f"To read the data set {folder}: pip install pyarrow.") from error
-
+    pa = pyarrow_for(f"{folder} is a Hugging Face data set")
     rows = []
     try:
         for part in json.loads((folder / "state.json").read_text("utf-8"))["_data_files"]:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from ulterior.core.archive.file import Saveable
-from ulterior.core.arrays import as_floats, segment_of
+from ulterior.core.arrays import as_floats, dense, segment_of
 from ulterior.core.errors import InputError
 from ulterior.core.text import listing
 from ulterior.core.types import Floats, Ints, Sparse
@@ -155,7 +155,7 @@ class Features(Saveable):
         """Return `matrix` as a dense array; or if they vary, each step's below the one before."""
         if self.n_steps:
             return np.concatenate([self.at(step).dense() for step in range(self.n_steps)])
-        return np.asarray(self.matrix.toarray() if sparse.issparse(self.matrix) else self.matrix)  # type: ignore[union-attr]
+        return dense(self.matrix)
 
     def of_pairs(self, pairs: Ints | slice, steps: Ints | int = 0) -> Any:
         """Return a row of features for each of these pairs, at the matching one of `steps`."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ulterior.core.arrays import renumber, sums_by
+from ulterior.core.arrays import dense, renumber, sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.resources import require_memory
 from ulterior.core.types import Bools, Floats, Ints, Sparse
@@ -129,8 +129,7 @@ class Contrast:
             return np.asarray(by_unit(q, of_q) @ (grad_q - grad_v))
         times, pairs = self.decisions.split(rewards.keys)
         owned = pairs if features.by_pair else mdp.pairs.states[pairs]
-        rows = by_unit(rewards, owned, features.matrix.shape[0]) @ features.matrix
-        rows = rows.toarray() if sparse.issparse(rows) else rows
+        rows = dense(by_unit(rewards, owned, features.matrix.shape[0]) @ features.matrix)
         for at, added in features.by_step.items():
             earned = rewards.weights * added[times, owned]
             rows[:, at] += sums_by(units.codes[rewards.owners], earned, len(units))

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from ulterior.core.arrays import as_floats
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
-from ulterior.core.text import number, p_value
+from ulterior.core.text import p_value
 from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats
 from ulterior.estimate.conditioning import AS_GIVEN, Conditioning, Design
@@ -368,8 +368,8 @@ class MaxEntFit(StepFit, LinearFit):
         said = self._on_constant()
         if (test := self.transition_test) and test.p_value < 0.05:
             said.append(
-                "The transitions had to move further from their counts than chance explains (p < "
-                f"{number(max(test.p_value, 0.001), 2)}). The reward lacks a feature, or the "
+                "The transitions had to move further from their counts than chance explains "
+                f"({p_value(test.p_value)}). The reward lacks a feature, or the "
                 "discount is wrong, or the decider expects other moves than those that happen."
             )
         return said

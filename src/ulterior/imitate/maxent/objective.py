@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple, Self, TypeAlias
 import numpy as np
 from scipy import sparse
 
+from ulterior.core.arrays import dense
 from ulterior.core.native.simd import WIDTH, padded
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.conditioning import Conditioning, Design
@@ -142,8 +143,7 @@ class WeightObjective:
         short = short.widened(self.features)
         # Its curvature is the yardstick by which weights are seen to run off, and is none for a
         # feature that is nearly out of sight. So it must fix each feature's reward to about ±1.
-        sizes = abs(self.features.matrix).max(axis=0)
-        short._least_noise = (sizes.toarray().ravel() if sparse.issparse(sizes) else sizes) ** 2
+        short._least_noise = dense(abs(self.features.matrix).max(axis=0)).ravel() ** 2
         return short
 
     def at(self, weights: Floats) -> Point | None:

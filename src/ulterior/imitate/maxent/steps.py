@@ -6,10 +6,9 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
-from scipy import sparse
 
 from ulterior.core.archive.file import Saveable
-from ulterior.core.arrays import distinct, members, renumber, sums_by
+from ulterior.core.arrays import dense, distinct, members, renumber, sums_by
 from ulterior.core.checks import check_choice, check_positive
 from ulterior.core.errors import InputError
 from ulterior.core.resources import require_memory
@@ -194,8 +193,7 @@ class StepSample(Sample):
         offsets, entries = members(choices.offsets, choices.menu_of[choices.taken])
         require_memory(24.0 * len(entries) * len(self.features), "The options", "Use fewer rows.")
         taken = np.repeat(choices.taken, np.diff(offsets))
-        rows = self._conditioned.of_pairs(pairs, times)
-        rows = rows.toarray() if sparse.issparse(rows) else rows
+        rows = dense(self._conditioned.of_pairs(pairs, times))
         others = entries != taken
         return offsets - np.arange(len(offsets)), rows[entries[others]] - rows[taken[others]]
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
-from ulterior.core.arrays import sums_by
+from ulterior.core.arrays import dense, sums_by
 from ulterior.core.resources import require_memory
 from ulterior.core.types import Floats, Ints
 from ulterior.model.features import Features
@@ -82,8 +82,7 @@ class MyopicSweeps(Sweeps):
         marks = np.arange(0, len(pairs), max(_NUMBERS_AT_A_TIME // count, 1024))
         for first, stop in pairwise([*np.unique(pairs.states[marks]), pairs.n_states]):
             low, high = pairs.offsets[[first, stop]]
-            rows = features.of_pairs(slice(low, high))
-            rows = rows.toarray() if sparse.issparse(rows) else rows
+            rows = dense(features.of_pairs(slice(low, high)))
             policy, owners = self._policy[low:high], self._states[low:high] - first
             shares = policy, np.arange(high - low), pairs.offsets[first : stop + 1] - low
             means = sparse.csr_array(shares, (stop - first, high - low)) @ rows
