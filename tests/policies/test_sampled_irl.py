@@ -1,6 +1,7 @@
 """Inverse RL from a simulator alone, against the exact fit and against hidden true rewards."""
 
 import dataclasses
+import re
 
 import gymnasium as gym
 import numpy as np
@@ -358,6 +359,7 @@ def test_an_expert_who_cannot_be_matched_gets_no_confident_answer():
     fit = sampled_irl(corridor, [beyond], policy="linear", steps=60_000, seed=0)
     assert not fit.converged
     assert "still unlike the expert's" in fit.summary()
+    assert "A linear policy may be too simple" in fit.caveats()[0]
 
 
 def test_the_trial_tells_a_reward_that_teaches_from_one_that_does_not(pendulum):
@@ -368,6 +370,25 @@ def test_the_trial_tells_a_reward_that_teaches_from_one_that_does_not(pendulum):
         .tested(steps=20_000)
         .trial.teaches
     )
+
+
+def test_a_trial_may_run_in_a_changed_environment(pendulum):
+    heavy = learn.Recipe("Pendulum-v1", {"g": 100.0})  # No policy can lift it.
+    trial = pendulum.tested(heavy, steps=1).trial
+    assert (trial.fresh.recipe, trial.facts()["Options"]) == (heavy, "g=100.0")
+    assert trial.closed["fitted"] < 0.5
+    with pytest.raises(ul.InputError, match="reward is for observations"):
+        pendulum.tested("CartPole-v1")
+
+
+def test_the_finding_says_where_the_reward_is_highest_in_the_observations_units(pendulum):
+    aims = re.findall(r"x(\d) near (-?\d+\.?\d*)", pendulum.finding())
+    assert len(aims) == 3
+    for at, value in aims:
+        seen = np.zeros((2001, 3))
+        seen[:, int(at)] = np.linspace(-2, 2, len(seen))
+        best = seen[pendulum.reward(seen, None, seen).argmax(), int(at)]
+        assert float(value) == pytest.approx(best, abs=0.06)
 
 
 def test_the_commands_from_a_table_to_a_page(cli, tmp_path):
@@ -390,5 +411,14 @@ def test_the_commands_from_a_table_to_a_page(cli, tmp_path):
     run = tmp_path / "run"
     assert cli("train", "CartPole-v1", "--reward", out, "--steps", 30_000, "--out", run).code == 0
     assert cli("evaluate", run, "--episodes", 10, "--json").json["mean_return"] > 400
+    short = "--option", "max_episode_steps=3"
+    assert cli("irl", log, *options, *short, "--steps", 1, "--no-test", "--out", out).code == 0
+    changed = "--option", "sutton_barto_reward=True"
+    assert cli("train", "--reward", out, *changed, "--steps", 1, "--out", run).code == 0
+    saved = ul.load(run)
+    assert saved.recipe.options == {"max_episode_steps": 3, "sutton_barto_reward": True}
+    expected = learn.evaluate(saved.recipe, saved.policy, 5, reward=saved.reward, seed=0).mean
+    found = cli("evaluate", run, "--reward", out, "--episodes", 5, "--json").json
+    assert found["mean_return"] == expected != 0
     assert "Name the simulator" in cli("irl", log).err
     assert "shape" in cli("train", "Pendulum-v1", "--reward", out).err

@@ -186,7 +186,7 @@ def train(
     """Learn a policy in a Gymnasium environment, by policy gradients.
 
     Args:
-        env: Such as CartPole-v1.
+        env: Such as CartPole-v1. By default that of --reward, which --option can change.
         algorithm: By default npg, the natural policy gradient.
         steps: How many to learn from. By default 100,000, or 1,000,000 with a target.
         target_return: Stop once fresh episodes confirm this mean return.
@@ -219,12 +219,12 @@ def train(
                 raise InputError("--resume goes on with the same reward, so leave out --reward.")
             saved = _earlier(resume, settings)
             result = saved.resume(_same_environment(saved, env, arguments), **limits)
-        elif env is None:
-            raise InputError("Name an environment, such as CartPole-v1, or give --resume FILE.")
         else:
+            settings["reward"], known = _reward_in(reward)
+            if not (env := env or (known.id if known else None)):
+                raise InputError("Name an environment, such as CartPole-v1, or give --resume FILE.")
             settings |= _start(start_from, settings) if start_from else {}
-            settings |= {"reward": _reward_in(reward)} if reward else {}
-            recipe = ul.learn.Recipe(env, arguments)
+            recipe = _recipe_for(env, known, options)
             result = ul.learn.train(recipe, **{"seed": 0, **settings}, **limits)
     deliver(result, json, None)
 
@@ -261,11 +261,14 @@ def _start(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
     return {"policy": policy}
 
 
-def _reward_in(path: Path) -> Any:
+def _reward_in(path: Path | None) -> tuple[Any, Any]:
+    """Return a file's reward, and the recipe of the environment in which it was used."""
+    if path is None:
+        return None, None
     saved = ul.load(path)
     if not isinstance(reward := getattr(saved, "reward", saved), ul.imitate.LearnedReward):
         raise InputError(f"{path} holds no reward for a simulator. `ulterior irl` finds one.")
-    return reward
+    return reward, getattr(saved, "recipe", None)
 
 
 def _is_unfinished(path: Path | None) -> bool:
@@ -330,6 +333,7 @@ def evaluate(
     *,
     episodes: int = 100,
     greedy: bool = False,
+    reward: Path | None = None,
     level: Level = 0.95,
     options: EnvOptions = (),
     seed: Seed = 0,
@@ -342,6 +346,7 @@ def evaluate(
         env: By default the environment in which the policy was learned, with its arguments.
         episodes: How many to run.
         greedy: Take the most probable action, and do not draw one.
+        reward: A file from `ulterior irl`, whose reward replaces the environment's.
     """
     saved = ul.load(file)
     if not isinstance(policy := getattr(saved, "policy", saved), ul.Policy):
@@ -349,9 +354,9 @@ def evaluate(
     known: Any = getattr(saved, "recipe", None)
     if not (env := env or (known.id if known else getattr(saved, "env_id", None))):
         raise InputError(f"{file} does not say where its policy acts. Name the environment.")
-    recipe = _recipe_for(env, known, options)
+    recipe, learned = _recipe_for(env, known, options), _reward_in(reward)[0]
     return ul.learn.evaluate(
-        recipe, policy, episodes, greedy=greedy, level=level, seed=seed, ray=ray
+        recipe, policy, episodes, greedy=greedy, reward=learned, level=level, seed=seed, ray=ray
     )
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import textwrap
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
@@ -124,6 +125,11 @@ class Recipe(Saveable):
         except _REFUSALS as error:
             cause = str(error).partition(" was raised from")[0].rstrip(".")
             raise InputError(f"Cannot make the environment {self.id!r}: {cause}.") from error
+
+    def facts(self) -> dict[str, str]:
+        """Return its options, for a summary, if it has any."""
+        options = ", ".join(f"{name}={value}" for name, value in self.options.items())
+        return {"Options": textwrap.shorten(options, 70)} if options else {}
 
     def require_same(self, other: Self) -> None:
         """Raise if work that began in this environment is about to go on in another."""

@@ -1,8 +1,7 @@
 """MaxEnt IRL from a simulator alone: the call, and its result."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -19,7 +18,7 @@ from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats, Seed
 from ulterior.imitate.sampled.iteration import Iteration, no_reward
 from ulterior.imitate.sampled.matching import ENDING, Matching
-from ulterior.imitate.sampled.rewards import LearnedReward, default_units, features_for
+from ulterior.imitate.sampled.rewards import LearnedReward, aims_of, default_units, features_for
 from ulterior.imitate.sampled.trajectories import Trajectories
 from ulterior.imitate.sampled.trial import RewardTrial, played, teaches, try_reward
 from ulterior.learn.episodes import OfSteps
@@ -31,6 +30,7 @@ from ulterior.model.policies.encoding import Encoder
 from ulterior.model.policies.parametric import HIDDEN, ParametricPolicy
 
 _MOST_STEPS = 3_000_000
+_MOST_STEPS_TO_TEST = 1_000_000
 _AIMLESS_EPISODES = 8
 _MOST_STEPS_TO_REHEARSE, _REHEARSALS, _IN_A_ROW = 300_000, 9, 3
 _CORRECTION = 0.5  # Its length, as a share of the weights'.
@@ -131,7 +131,8 @@ class SampledFit(Exportable):
             start = replace(start, budget=budget, stops_early=False)
         elif self.finished and self.shortfall is not None:
             start = replace(start, budget=self.steps + _MOST_STEPS, stops_early=True)
-        with self._reopened(env, ray) as simulator:
+        with reopened(self.recipe, env, ray) as simulator:
+            self._limit_steps(simulator)
             fit = run_until_finished(start, simulator, checkpoint)._concluded(simulator)
             if fit.stops_early and fit.converged and fit.steps <= _MOST_STEPS_TO_REHEARSE:
                 fit = fit._rehearsed(simulator)
@@ -153,20 +154,21 @@ class SampledFit(Exportable):
         """Return this fit with a `trial`: a fresh policy trained on its reward, and a clone.
 
         Args:
-            steps: For the fresh policy. By default as many as the fit took.
+            env: By default the fit's own. Give one with other dynamics to test whether the reward
+                transfers there.
+            steps: For the fresh policy. By default as many as the fit took, up to a million.
             seed: By default, one that follows from the fit's. The rest are as for `resume`.
         """
-        fit, steps = self._with_features(features), self.steps if steps is None else steps
+        fit = self._with_features(features)
+        steps = min(self.steps, _MOST_STEPS_TO_TEST) if steps is None else steps
         rng = np.random.default_rng([self.iteration.training.seed, 4] if seed is None else seed)
-        with self._reopened(env, ray) as simulator:
+        with reopened(self.recipe if env is None else None, env, ray) as simulator:
+            self._limit_steps(simulator)
             trial = try_reward(fit.iteration, fit.reward, fit.policy, simulator, steps, rng)
         return replace(fit, trial=trial)
 
-    @contextmanager
-    def _reopened(self, env: Environment | None, ray: RayAddress) -> Iterator[Simulator]:
-        with reopened(self.recipe, env, ray) as simulator:
-            simulator.step_limit = min(simulator.step_limit, self.iteration.matching.step_limit)
-            yield simulator
+    def _limit_steps(self, simulator: Simulator) -> None:
+        simulator.step_limit = min(simulator.step_limit, self.iteration.matching.step_limit)
 
     def _with_features(self, function: OfSteps | None) -> Self:
         if function is None:
@@ -226,10 +228,13 @@ class SampledFit(Exportable):
     def _doubt(self) -> str:
         if self.iteration.is_close:
             return "The feature gap may still be shrinking. Resume to let it settle."
+        remedy = "Resume with more steps"
+        if self.policy.family == "linear":
+            remedy = "A linear policy may be too simple: try a neural one (the extra `neural`)"
         return (
             f"After {self.steps:,} steps the policy's features are still unlike the expert's, so "
-            "the reward does not yet explain them. Resume with more steps, or check that the "
-            "demonstrations come from this environment."
+            f"the reward does not yet explain them. {remedy}, or check that the demonstrations "
+            "come from this environment."
         )
 
     def curve(self) -> Columns:
@@ -249,9 +254,8 @@ class SampledFit(Exportable):
 
     def finding(self) -> str:
         matching = self.iteration.matching
-        pulls = (self.weights * matching.scale)[: matching.n_named]
-        order = np.argsort(-np.abs(pulls), kind="stable")[: min(3, np.count_nonzero(pulls))]
-        most = listing(f"{'high' if pulls[at] > 0 else 'low'} {self.names[at]}" for at in order)
+        aims = aims_of(matching.features, self.weights * matching.scale)
+        most = listing(sorted(filter(aims.get, aims), key=aims.__getitem__, reverse=True)[:3])
         seeks = f"Above all, the expert seeks {most}." if most else "No feature has any weight."
         return (
             f"{seeks} In {counted(self.steps, 'step')}, the feature "
@@ -264,6 +268,7 @@ class SampledFit(Exportable):
         facts = {"Demonstrations": shown, **self.reward.facts(), "Policy": self.policy.family}
         if np.any(self.correction):
             facts["Weights"] = "corrected, as fresh policies stalled on the plain average"
+        facts |= self.recipe.facts() if self.recipe else {}
         return facts | {"Seed": str(self.iteration.training.seed)}
 
     def caveats(self) -> list[str]:

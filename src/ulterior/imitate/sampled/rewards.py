@@ -26,6 +26,7 @@ from ulterior.model.recipe import FeatureRecipe
 _NETWORK_WIDTH = 32
 _NETWORK_RATE = 0.02
 _GIVE_AGAIN = "Give it again: to a fit as features=, or to a reward by with_features."
+_FURTHEST_AIM = 2.0  # In z. A peak beyond it is reported as a direction.
 _LEAST_DEVIATION = 0.1  # As a share of an aimless policy's distance from the expert.
 
 
@@ -70,6 +71,12 @@ class ExpertUnits(Saveable):
         """Return each z, and then the indicators."""
         plain, n_numbers = self.encoder.features(observations), self.encoder.n_numbers
         return np.hstack([2 * np.arcsinh(plain[:, :n_numbers] / 3), plain[:, n_numbers:]])
+
+    def text(self, at: int, z: float) -> str:
+        """Return the x that gives this z, to about a tenth of the expert's deviation."""
+        mean, deviation = np.asarray(self.encoder.mean)[at], self.encoder.scale[at]
+        digits = 1 - int(np.floor(np.log10(deviation)))
+        return number(round(float(mean + 3 * deviation * np.sinh(z / 2)), digits) + 0.0, 6)
 
     def __call__(self, observations: Any, actions: Any, next_observations: Any) -> Floats:
         encoded = self.encoded(next_observations)
@@ -232,6 +239,23 @@ def default_units(features: StepFeatures) -> ExpertUnits | None:
     """Return the default features among `features`, unless they are the user's own."""
     inputs = features.inputs if isinstance(features, NetworkFeatures) else features
     return inputs if isinstance(inputs, ExpertUnits) else None
+
+
+def aims_of(features: StepFeatures, pulls: Floats) -> dict[str, float]:
+    """Return what standardised weights ask for, in words, and how strongly.
+
+    A default feature and its square are read together, in the observation's own units.
+    """
+    units = default_units(features)
+    names, n_numbers = (units or features).names, units.encoder.n_numbers if units else 0
+    n_plain, aims = len(names) - n_numbers, {}
+    for at, (name, slope) in enumerate(zip(names[:n_plain], pulls, strict=False)):
+        bend = pulls[n_plain + at] if at < n_numbers else 0.0
+        aim = f"{'high' if slope > 0 else 'low'} {name}"
+        if units and abs(slope) < 2 * _FURTHEST_AIM * abs(bend):
+            aim = f"{name} {'near' if bend < 0 else 'far from'} {units.text(at, -slope / 2 / bend)}"
+        aims[aim] = float(np.hypot(slope, bend))
+    return aims
 
 
 def _variables(encoder: Encoder, names: Sequence[str]) -> list[tuple[str, Any, int]]:

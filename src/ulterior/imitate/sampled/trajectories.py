@@ -403,7 +403,10 @@ class _Check:
     def _misshapen(self, space: Any, shape: tuple[int, ...]) -> InputError:
         remedy = f"Give a row for each step, with the {self.kind} as the environment has it."
         if self.names:
-            remedy = f"The columns read are {listing(self.names, 12)}: choose with observations=."
+            remedy = (
+                f"The columns read are {listing(self.names, 12)}. Choose with --observations, and "
+                "name the action's with --actions (observations= and actions= in Python)."
+            )
         return InputError(
             f"{self.place(0)}: the {self.kind} has shape {shape}, but the environment's has "
             f"{counted(_size(space), 'number')}: {space}. {remedy}"

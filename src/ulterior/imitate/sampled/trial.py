@@ -67,7 +67,8 @@ class RewardTrial(Exportable):
         )
 
     def facts(self) -> dict[str, str]:
-        return {"The expert's mean length": number(self.expert_length, 4)}
+        where = self.fresh.recipe.facts() if self.fresh.recipe else {}
+        return where | {"The expert's mean length": number(self.expert_length, 4)}
 
     def caveats(self) -> list[str]:
         said = ["The demonstrations have no actions, so there is no clone to compare with."]
@@ -101,18 +102,20 @@ def try_reward(
 ) -> RewardTrial:
     """Train a fresh policy on `reward`, and set it beside the fitted one, a clone and chance."""
     matching, expert = iteration.matching, iteration.matching.expert
+    reward.check_space(simulator.observation_space)
+    runs = [played(iteration, simulator, fitted, 1)]  # First, in case its actions do not suit.
     form: dict[str, Any] = {"hidden": fitted.hidden, "seed": rng}
     fresh = train(simulator, policy=fitted.family, reward=reward, steps=steps, **form)
-    policies: dict[str, Any] = {_FITTED: fitted, _FRESH: fresh.policy}
+    policies: dict[str, Any] = {_FRESH: fresh.policy}
     if expert.actions is not None:
         clone = behavior_cloning(expert, policy=fitted.family, holdout=0, env=simulator, **form)
         policies[_CLONE] = clone.policy
     policies[_RANDOM] = make_policy(
         simulator.observation_space, simulator.action_space, fitted.family, **form
     )
-    runs = [played(iteration, simulator, policy, 1) for policy in policies.values()]
+    runs += [played(iteration, simulator, policy, 1) for policy in policies.values()]
     gaps = [matching.size(matching.target - matching.mean_totals(run)) for run in runs]
     lengths = [run.lengths.mean() for run in runs]
     return RewardTrial(
-        tuple(policies), np.array(gaps), np.array(lengths), matching.mean_length, fresh
+        (_FITTED, *policies), np.array(gaps), np.array(lengths), matching.mean_length, fresh
     )

@@ -335,6 +335,7 @@ class Training(Exportable):
     def facts(self) -> dict[str, str]:
         episodes = f"{self.curve.episodes.sum():,}, in {len(self.batches):,} batches"
         facts = {"Policy": self.policy.family, "Episodes": episodes, "Seed": str(self.seed)}
+        facts |= self.recipe.facts() if self.recipe else {}
         return facts | ({} if self.reward is None else {"Reward": "given, not the environment's"})
 
     def caveats(self) -> list[str]:

@@ -317,7 +317,8 @@ def _function(family: str, encoder: Encoder, n_outputs: int, hidden: Sequence[in
         return Lookup(n_states, n_outputs)
     if family == "auto" and not has_jax():
         warnings.warn(
-            'Using a linear policy. For a neural one: pip install "ulterior[neural]"',
+            "Using a linear policy, which is too simple for many tasks. For a neural one: "
+            'pip install "ulterior[neural]"',
             UlteriorWarning,
             stacklevel=2,
         )
