@@ -165,7 +165,7 @@ def test_the_outcome_is_a_result_or_an_input_error(attempt, count):
         ({"states": STATES | {"wear": WEAR | {"low": -1e18}}}, "cannot be told apart"),
         ({"states": STATES | {"wear": WEAR | {"width": 1e-300}}}, "cannot be told apart"),
         ({"states": STATES | {"wear": WEAR | {"width": 10**400}}}, "give a finite number"),
-        ({"first_step": 10**400}, "give a whole number"),
+        ({"first_step": 2**63, "horizon": 8}, "give a whole number"),
     ],
 )
 def test_numbers_beyond_a_float_are_refused(change, message):

@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import pkgutil
+import re
 import subprocess
 import sys
 import zipfile
@@ -46,6 +47,12 @@ def test_an_earlier_file_gives_the_same_table(path, tmp_path):
     for found in (result, ul.load(tmp_path / "again")):
         had_no_table = isinstance(KNOWN[path][0], str)
         assert ([repr(found)] if had_no_table else contents(found)) == KNOWN[path]
+
+
+def test_every_kind_is_in_a_sample():
+    manifests = "".join(zipfile.Path(path, "ulterior.json").read_text() for path in KNOWN)
+    sampled = re.findall(r'"object": \[\d+, "(\w+)"', manifests)
+    assert not SCHEMAS.keys() - sampled, "Add these to write_samples.py, and run it."
 
 
 @pytest.mark.parametrize(

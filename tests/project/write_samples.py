@@ -8,16 +8,19 @@
 import json
 import sys
 import tempfile
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 
 import ulterior as ul
-from ulterior import analyse, bandits, imitate, learn
+from ulterior import analyse, bandits, estimate, imitate, learn
 
 
 def contents(result):
     """Plain values that a later release must still find in the file."""
+    if type(result) is estimate.Estimate:
+        return [result.weights.round(6).tolist()]
     if not hasattr(result, "table"):
         return [repr(result)]
     columns = map(np.asarray, result.table().values())
@@ -40,6 +43,8 @@ def of_steps():
     yield from (analyse.bootstrap(fit, 3), analyse.profile_discount(fit))
     yield from (analyse.by_group(fit, "side"), analyse.latent_classes(fit, vary="x0", starts=1))
     yield from (analyse.drift(fit, "x0", knots=2, foreseen=each) for each in (True, False))
+    parts = {field.name: getattr(fit, field.name) for field in fields(estimate.Estimate)}
+    yield from (estimate.Estimate(**parts), estimate.FitSpecification(fixed={"x0": 1.0}))
     yield analyse.random_weights(fit, "x0", draws=8)
     yield analyse.what_if(fit, scale={"x0": 2})
     yield from (analyse.sweep(fit, "x0", [0.5, 1.0]), analyse.elasticities(fit))
@@ -96,6 +101,7 @@ def of_trips():
     yield traces
     yield model.flows(city.links.values[:2], city.links.values[10:12])
     demand = ul.routes.Demand(("node", "node"), np.array([0, 2]), np.array([8, 6]), np.ones(2))
+    yield demand
     asked = {"congested": "length_km", "capacity": "2", "turns": True, "skims": True}
     yield ul.routes.assign(city, demand, weights={"length_km": -15.0}, **asked)
 
@@ -144,7 +150,10 @@ def of_simulators():
     fit = fitted()
     yield "", [shown, fit, fit.reward]
     yield "-tabular", [learn.train("FrozenLake-v1", steps=1, seed=0)]
-    yield "-tested", [fit.tested(steps=1)]
+    yield "-tested", [tested := fit.tested(steps=1)]
+    yield "", [tested.trial]
+    fallen = learn.collect_episodes(env, lambda seen: int(seen[2] > 0), 2, seed=0)
+    yield "-with-endings", [imitate.sampled_irl(env, fallen, hidden=(2,), steps=200, seed=0)]
     yield "-of-expressions", [fitted({"tilt": "next_x2**2", "push": "action"}).reward]
     yield "-of-a-function", [fitted(lambda seen, *_: {"tilt": seen[:, 2] ** 2}).reward]
     yield "-of-a-network", [fitted("neural").reward]

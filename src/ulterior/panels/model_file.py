@@ -136,8 +136,9 @@ class ModelFile:
             raise InputError("The model has no discount. Give a discount, a horizon, or both.")
         if "episodes" in found:
             check_choice("episodes", found["episodes"], ("cut", "ended"))
-        if not (_is_number(first := found.get("first_step", 0)) and first % 1 == 0):
-            raise InputError(f"first_step is {first!r}; give a whole number.")
+        first = found.get("first_step", 0)
+        if not (_is_number(first) and first % 1 == 0 and abs(first) < 1e15):
+            raise InputError(f"first_step is {first!r}; give a whole number of up to 15 digits.")
         columns = _table("columns", found.get("columns", {}), " ".join(columns_in("panel")))
         for ours, theirs in columns.items():
             if not isinstance(theirs, str):
