@@ -7,6 +7,8 @@ import sys
 
 import numpy as np
 import pytest
+from analysis.test_every_question import POPULATIONS, plain
+from project.write_samples import of_panels, of_travellers
 
 import ulterior as ul
 from benchmarks.cluster.nodes import ADDRESS, cluster, kill
@@ -78,16 +80,40 @@ def test_a_fault_in_a_shard_is_the_usual_message(alone, tmp_path):
         ul.routes.fit(stored, FEATURES, ray=ADDRESS)
 
 
-def test_refits_are_the_same(alone):
-    mdp = ul.MDP(np.random.default_rng(0).dirichlet(np.ones(4), (4, 2)), horizon=5)
-    steps = ul.maxent_irl(
-        mdp, np.eye(4)[:, :2], ul.simulate(mdp, np.full((4, 2), 0.5), 200, seed=0)
-    )
-    for fit in (alone, steps):
-        here, there = (ul.analyse.bootstrap(fit, 6, ray=ray) for ray in (None, ADDRESS))
-        np.testing.assert_allclose(there.draws, here.draws, rtol=1e-8)
-        here, there = (ul.analyse.check(fit, ray=ray) for ray in (None, ADDRESS))
-        np.testing.assert_allclose(there["bits"], here["bits"], rtol=1e-9)
+FITS = {
+    "panel": lambda: next(of_panels())[1][0],
+    "random weights": lambda: POPULATIONS["random"](plain("one-shot")),
+    "drift": lambda: POPULATIONS["drift by step"](plain("horizon")),
+    "classes": lambda: POPULATIONS["classes"](plain("endless")),
+    "groups": lambda: POPULATIONS["groups"](plain("routes")),
+    "travellers": lambda: next(of_travellers()),
+    "gaps": lambda: plain("gaps"),
+    "gps": lambda: plain("gps"),
+}
+
+
+@pytest.mark.parametrize("kind", FITS)
+def test_refits_are_the_same(kind):
+    fit = FITS[kind]()
+    here, there = (ul.analyse.bootstrap(fit, 2, ray=ray) for ray in (None, ADDRESS))
+    assert np.isfinite(here.draws).any()
+    np.testing.assert_allclose(there.draws, here.draws, rtol=1e-8)
+    here, there = (ul.analyse.check(fit, folds=2, ray=ray) for ray in (None, ADDRESS))
+    np.testing.assert_allclose(there["bits"], here["bits"], rtol=1e-9)
+
+
+def test_a_reward_is_learned_and_earned_alike():
+    env = ul.learn.Recipe("CartPole-v1", {"max_episode_steps": 60})
+    shown = ul.learn.collect_episodes(env, lambda seen: int(3 * seen[2] + seen[3] > 0), 2, seed=0)
+
+    def learned(ray):
+        fit = ul.imitate.sampled_irl(env, shown, hidden=(2,), steps=1500, seed=0, ray=ray)
+        earned = ul.learn.evaluate(env, fit.policy, 8, reward=fit.reward, seed=0, ray=ray)
+        return fit.reward.weights, earned.returns
+
+    for here, there in zip(learned(None), learned(ADDRESS), strict=True):
+        assert here.any()
+        np.testing.assert_allclose(there, here, rtol=1e-9)
 
 
 def test_episodes_and_draws_are_the_same():

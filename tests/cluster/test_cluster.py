@@ -22,7 +22,8 @@ needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray 
 def test_on_a_real_cluster_of_two_nodes():
     inner = [sys.executable, "-m", "pytest", "-xq", Path(__file__).with_name("on_two_nodes.py")]
     with tempfile.TemporaryDirectory() as home:  # Short, as the paths of Ray's sockets must be.
-        environment = quiet_environment(Path(home))
+        # Ray's workers would otherwise give way to whatever other tests are running.
+        environment = quiet_environment(Path(home)) | {"RAY_worker_niceness": "0"}
         done = subprocess.run(
             isolated(inner), env=environment, capture_output=True, text=True, timeout=600
         )
