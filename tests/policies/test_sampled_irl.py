@@ -286,6 +286,35 @@ def test_a_network_reward_imitates(swing):
     assert score("Pendulum-v1", fit.policy, swing_up) > 0.9
 
 
+def test_many_demonstrations_are_averaged_whole_and_sampled_for_a_network(swing, monkeypatch):
+    monkeypatch.setattr("ulterior.imitate.sampled.matching._NUMBERS_IN_A_BLOCK", 10_000)
+    shown = [swing[0] + shift for shift in np.linspace(-0.5, 0.5, 30)]  # 6,000 steps, in order.
+    matching = sampled_irl("Pendulum-v1", shown, "neural", steps=1, seed=0).iteration.matching
+    whole = matching.features(*matching.expert.transitions)
+    assert matching.expert_means[:6] == pytest.approx(whole.mean(axis=0)[:6])
+    errors = (matching.expert_means - whole.mean(axis=0)) / whole.std(axis=0) * 4096**0.5
+    assert 0 < np.abs(errors[6:]).max() < 4
+
+
+def test_the_mean_totals_are_the_mean_of_each_episodes():
+    fit = sampled_irl("FrozenLake-v1", [[0, 4, 8, 9, 13, 14, 15]], steps=1, seed=0)
+    matching = fit.iteration.matching
+    episodes = learn.collect_episodes("FrozenLake-v1", fit.policy, 9, seed=0)
+    rows = matching.standardised(episodes, matching.features(*episodes.transitions))
+    expected = matching.totals(episodes, rows).mean(axis=0)
+    assert expected[-2] > 0  # Some end in a hole.
+    assert matching.mean_totals(episodes) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("features", [None, "neural"])
+def test_the_default_features_of_an_image_are_refused_before_any_step(features):
+    camera = gym.Env()
+    camera.observation_space = gym.spaces.Box(0, 255, (84, 84, 3), np.uint8)
+    camera.action_space = gym.spaces.Discrete(2)
+    with pytest.raises(ul.InputError, match="42,336 default features, and the limit is 4,096"):
+        sampled_irl(camera, [], features)
+
+
 def test_a_networks_step_follows_the_gradient_of_the_gap_in_reward(swing):
     features = sampled_irl("Pendulum-v1", swing, "neural", steps=1, seed=0).reward.features
     features = dataclasses.replace(features, adam=learn.Adam())

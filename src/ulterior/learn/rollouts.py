@@ -327,7 +327,7 @@ def evaluate(
     check_share("level", level)
     returns: list[float] = []
     lengths: list[int] = []
-    n_cut, usual = 0, 0.0
+    n_cut, usual, total = 0, 0.0, 0.0
     rewards: list[Floats] = []
     with simulating(env, ray) as simulator:
         for batch in roll_out(simulator, policy, episodes, seed, greedy, reward):
@@ -339,7 +339,8 @@ def evaluate(
             while len(rewards) >= (1 if len(returns) == episodes else simulator.width):
                 usual = min(usual, float(np.median(np.concatenate(rewards[: simulator.width]))))
                 del rewards[: simulator.width]
-            progress.report("Evaluating", f"mean {np.mean(returns):.5g}", len(returns) / episodes)
+            total, done = total + batch.rewards.sum(), len(returns)
+            progress.report("Evaluating", f"mean {total / done:.5g}", done / episodes)
     n_cut, stalled = (0, usual * simulator.step_limit) if simulator.has_limit else (n_cut, 0.0)
     return Evaluation(np.array(returns), np.array(lengths), level, n_cut, stalled)
 

@@ -153,7 +153,7 @@ sampled_fit ulterior.imitate.sampled.irl.SampledFit policy iteration at_random b
     shortfall trial correction
 sampled_iteration ulterior.imitate.sampled.iteration.Iteration matching training averaged closest
     iterates gaps by_chance gradient_squares
-sampled_matching ulterior.imitate.sampled.matching.Matching expert features expert_features scale
+sampled_matching ulterior.imitate.sampled.matching.Matching expert features expert_means scale
     has_constant step_limit said can_end endings
 reward_trial ulterior.imitate.sampled.trial.RewardTrial policies gaps lengths expert_length fresh
 learned_reward ulterior.imitate.sampled.rewards.LearnedReward features weights constant discount

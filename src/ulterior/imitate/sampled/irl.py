@@ -18,7 +18,13 @@ from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats, Seed
 from ulterior.imitate.sampled.iteration import Iteration, no_reward
 from ulterior.imitate.sampled.matching import ENDING, Matching
-from ulterior.imitate.sampled.rewards import LearnedReward, aims_of, default_units, features_for
+from ulterior.imitate.sampled.rewards import (
+    LearnedReward,
+    aims_of,
+    check_size,
+    default_units,
+    features_for,
+)
 from ulterior.imitate.sampled.trajectories import Trajectories
 from ulterior.imitate.sampled.trial import RewardTrial, played, teaches, try_reward
 from ulterior.learn.episodes import OfSteps
@@ -359,6 +365,7 @@ def sampled_irl(
     chosen = Settings(**settings, entropy=1.0)
     with simulating(env, ray) as simulator, one_blas_thread():
         space = simulator.observation_space
+        check_size(features, encoder := Encoder.for_space(space))
         expert = Trajectories.of(demonstrations, space, simulator.action_space)
         training = Training.begun(simulator, policy, hidden, chosen, seed)
         rng, start = np.random.default_rng([training.seed, 3]), training.policy
@@ -367,7 +374,7 @@ def sampled_irl(
             simulator.step_limit = min(ample, simulator.step_limit)
         aimless = collect_episodes(simulator, start, _AIMLESS_EPISODES, reward=no_reward, seed=rng)
         named = as_list(observation_names) or expert.names
-        phi = features_for(features, expert, aimless, Encoder.for_space(space), named, rng)
+        phi = features_for(features, expert, aimless, encoder, named, rng)
         rules = {"has_constant": constant, "step_limit": simulator.step_limit, "said": episodes}
         iteration = Iteration.begun(Matching.of(expert, aimless, phi, **rules), training)
         at_random = phi(*aimless.transitions).mean(axis=0)

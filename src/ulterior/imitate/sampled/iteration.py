@@ -87,7 +87,7 @@ class Iteration(Saveable):
         gaps = np.append(self.gaps, matching.size(gap))
         return replace(
             self,
-            matching=matching.with_network_ascended(episodes, features, weights),
+            matching=matching.with_network_ascended(episodes, features, weights, rng),
             training=training,
             averaged=_averaged_with(self.averaged, training.learner, episodes),
             closest=self.averaged if _is_closest(gaps) else self.closest,

@@ -12,10 +12,12 @@ from ulterior.core.text import counted
 from ulterior.core.types import Bools, Floats
 from ulterior.imitate.sampled.rewards import Endings, NetworkFeatures, StepFeatures, default_units
 from ulterior.imitate.sampled.trajectories import Trajectories
-from ulterior.learn.episodes import Episodes
+from ulterior.learn.episodes import EndToEnd, Episodes
 
 _SHORT_LIMIT = 10
 _CONSTANT = 1.5  # Lasting as long as the expert counts for a little more than any one feature.
+_NUMBERS_IN_A_BLOCK = 1 << 20
+_NETWORK_ROWS = 4096  # The most of the expert's steps that one step of a network reads.
 ENDING, LENGTH = -2, -1  # The two columns that follow φ's, in a gap and in the weights.
 
 
@@ -27,6 +29,7 @@ class Matching(Saveable):
     and the reward must answer for it.
 
     Attributes:
+        expert_means: Each feature's mean over the expert's steps within `step_limit`.
         scale: Each feature's unit in the comparison.
         has_constant: Whether a last feature counts the steps.
         said: "ended" or "cut", if the user said why demonstrations stop before `step_limit`.
@@ -36,7 +39,7 @@ class Matching(Saveable):
 
     expert: Trajectories
     features: StepFeatures
-    expert_features: Floats
+    expert_means: Floats
     scale: Floats
     has_constant: bool
     step_limit: int
@@ -49,8 +52,8 @@ class Matching(Saveable):
         cls, expert: Trajectories, aimless: Episodes, features: StepFeatures, **rest: Any
     ) -> Self:
         """The user's features go into the expert's deviations, with a tenth of `aimless`'s."""
-        shown = features(*expert.transitions)
-        plain = cls(expert, features, shown, np.ones(len(features.names)), **rest)
+        means = _mean(features, expert, 1.0 * (expert.times < rest["step_limit"]))
+        plain = cls(expert, features, means, np.ones(len(features.names)), **rest)
         if aimless.terminated.any() and plain.guesses_ends and plain._looks_cut:
             raise InputError(
                 f"Every demonstration has {counted(expert.lengths[0], 'step')}, so they may have "
@@ -59,6 +62,7 @@ class Matching(Saveable):
             )
         matching = plain.having_seen(aimless)
         if (units := default_units(features)) is None:
+            shown = features(*expert.transitions)
             distances = (features(*aimless.transitions) - shown.mean(axis=0)) ** 2
             scale = np.sqrt(shown.var(axis=0) + 0.01 * distances.mean(axis=0))
             varies = scale > 1e-9 * np.abs(shown).max(axis=0)
@@ -118,27 +122,30 @@ class Matching(Saveable):
         """Return what each step counts for. A policy is watched only as long as the expert was."""
         return self._watched[np.minimum(episodes.times, self.step_limit)] / self.mean_length
 
-    @cached_property
-    def _expert_shares(self) -> Floats:
-        return np.asarray((self.expert.times < self.step_limit) / self.mean_length)
-
-    @cached_property
+    @property
     def _centre(self) -> Floats:
         # Uncentred, every feature would stand in for the constant while episodes end too soon.
-        mean = np.average(self.expert_features, axis=0, weights=self._expert_shares)
-        return np.asarray(mean * self.has_constant)
+        return self.expert_means * self.has_constant
 
     def _with_columns(self, features: Floats) -> Floats:
-        last_two = np.tile([0, _CONSTANT * self.has_constant], (len(features), 1))
-        return np.hstack([(features - self._centre) / self.scale, last_two])
+        rows = np.empty((*features.shape[:-1], features.shape[-1] + 2))
+        np.subtract(features, self._centre, out=rows[..., :ENDING])
+        rows[..., :ENDING] /= self.scale
+        rows[..., ENDING:] = 0, _CONSTANT * self.has_constant
+        return rows
+
+    def _ending_column(self, episodes: Episodes) -> Floats:
+        column = np.zeros(len(episodes.observations))
+        if self.endings and (ended := episodes.terminated).any():
+            unlikeness = self.endings.unlikeness(episodes.last_observations[ended])
+            # An ending counts for as much as all the steps before it.
+            column[episodes.last_rows[ended]] = unlikeness * self.mean_length
+        return column
 
     def standardised(self, episodes: Episodes, features: Floats) -> Floats:
         """Return a policy's φ in the units of the comparison, and then `ENDING` and `LENGTH`."""
         rows = self._with_columns(features)
-        if self.endings and (ended := episodes.terminated).any():
-            unlikeness = self.endings.unlikeness(episodes.last_observations[ended])
-            # An ending counts for as much as all the steps before it.
-            rows[episodes.last_rows[ended], ENDING] = unlikeness * self.mean_length
+        rows[:, ENDING] = self._ending_column(episodes)
         return rows
 
     def in_own_units(self, weights: Floats) -> tuple[Floats, float, float]:
@@ -153,13 +160,15 @@ class Matching(Saveable):
         return np.add.reduceat(watched, episodes.offsets[:-1])
 
     def mean_totals(self, episodes: Episodes) -> Floats:
-        rows = self.standardised(episodes, self.features(*episodes.transitions))
-        return np.asarray(self.totals(episodes, rows).mean(axis=0))
+        shares = self._shares(episodes) / len(episodes)
+        totals = self._with_columns(_mean(self.features, episodes, shares)) * shares.sum()
+        totals[ENDING] = shares @ self._ending_column(episodes)
+        return np.asarray(totals)
 
     @cached_property
     def target(self) -> Floats:
         """The expert's mean totals."""
-        return self._expert_shares @ self._with_columns(self.expert_features) / len(self.expert)
+        return self._with_columns(self.expert_means)
 
     @property
     def n_named(self) -> int:
@@ -182,13 +191,26 @@ class Matching(Saveable):
     def _typical(self, gap: Floats) -> float:
         return float(np.linalg.norm([*gap[: self.n_named], gap[ENDING]]) / np.sqrt(self.n_named))
 
-    def with_network_ascended(self, episodes: Episodes, features: Floats, weights: Floats) -> Self:
+    def with_network_ascended(
+        self, episodes: Episodes, features: Floats, weights: Floats, rng: np.random.Generator
+    ) -> Self:
         """Return this with any network's hidden layers moved to widen the gap in reward."""
-        if not isinstance(self.features, NetworkFeatures):
+        if not isinstance(network := self.features, NetworkFeatures):
             return self
-        expert, rows = self.expert, np.vstack([self.expert_features, features])
-        shares = np.append(
-            self._expert_shares / len(expert), -self._shares(episodes) / len(episodes)
-        )
-        moved = replace(self, features=self.features.ascended(rows, shares, weights[:ENDING]))
-        return replace(moved, expert_features=moved.features(*expert.transitions))
+        if len(rows := np.flatnonzero(self.expert.times < self.step_limit)) > _NETWORK_ROWS:
+            rows = rng.choice(rows, _NETWORK_ROWS)
+        shown = None, None, self.expert.next_observations[rows]
+        shares = np.append(np.ones(len(rows)) / len(rows), -self._shares(episodes) / len(episodes))
+        moved = network.ascended(np.vstack([network(*shown), features]), shares, weights[:ENDING])
+        means = self.expert_means[: self.n_named], moved(*shown).mean(axis=0)[self.n_named :]
+        return replace(self, features=moved, expert_means=np.concatenate(means))
+
+
+def _mean(features: StepFeatures, steps: EndToEnd, weights: Floats) -> Floats:
+    """Return the weighted mean of φ, without holding it for every step at once."""
+    total, size = np.zeros(len(features.names)), _NUMBERS_IN_A_BLOCK // len(features.names) + 1
+    for first in range(0, len(weights), size):
+        rows = slice(first, first + size)
+        block = (None if each is None else each[rows] for each in steps.transitions)
+        total += weights[rows] @ features(*block)
+    return np.asarray(total / weights.sum())

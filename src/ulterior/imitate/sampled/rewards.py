@@ -23,6 +23,7 @@ from ulterior.model.policies.approximators import MLP
 from ulterior.model.policies.encoding import Encoder, as_batch
 from ulterior.model.recipe import FeatureRecipe
 
+_MOST_DEFAULT_FEATURES = 4096
 _NETWORK_WIDTH = 32
 _NETWORK_RATE = 0.02
 _GIVE_AGAIN = "Give it again: to a fit as features=, or to a reward by with_features."
@@ -214,6 +215,21 @@ def _named_columns(given: Any) -> dict[str, Floats]:
     return {f"x{at}": column for at, column in enumerate(table.reshape(len(table), -1).T)}
 
 
+def check_size(given: Any, encoder: Encoder) -> None:
+    """Refuse the default features of an image or of very many states: each step holds them all."""
+    count = encoder.width + encoder.n_numbers
+    if count > _MOST_DEFAULT_FEATURES and (given is None or _is_neural(given)):
+        raise InputError(
+            f"These observations would have {count:,} default features, and the limit is "
+            f"{_MOST_DEFAULT_FEATURES:,}. Give features of your own, or wrap the environment so "
+            "that it shows fewer numbers."
+        )
+
+
+def _is_neural(given: Any) -> bool:
+    return isinstance(given, str) and given == "neural"
+
+
 def features_for(
     given: Any,
     expert: Trajectories,
@@ -225,7 +241,7 @@ def features_for(
     """Return the features that `sampled_irl` was asked for."""
     if given is None:
         return ExpertUnits.of(expert, aimless, encoder, names)
-    if isinstance(given, str) and given == "neural":
+    if _is_neural(given):
         return NetworkFeatures.untrained(ExpertUnits.of(expert, aimless, encoder, names), rng)
     if callable(given):
         return FunctionFeatures.found(given, expert)
