@@ -95,8 +95,10 @@ def equilibrate(
             response.learn(delays.at(y) - delays.at(x), y, again)
             needed = 0.7 * own * gap / reached
         reached = own * gap / needed if needed else reached
+    load_ratio = (y / delays.capacity)[delays.at(y).argmax()]
     raise ConvergenceError(
         f"The equilibrium's gap is still about {reached:.2g} after {counted(loadings, 'loading')}. "
+        f"The most delayed link carries {load_ratio:.2g} times its capacity. "
         "Check that the demand and the capacities are for the same period, and that delay has a "
         "negative weight; or allow a larger --gap, or more --max-loadings (gap= and max_loadings= "
         "in Python)."
