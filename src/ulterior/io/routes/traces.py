@@ -19,6 +19,7 @@ from ulterior.io.routes.maps import points_in
 from ulterior.io.routes.trips import WEIGHTS, one_for_each, values_of
 from ulterior.io.tables.numerals import DAY
 from ulterior.io.tables.records import Records
+from ulterior.io.tables.stamps import seconds_of_digits, unix_ticks
 from ulterior.io.tables.table import Table
 from ulterior.model.demonstrations import pick_weights
 from ulterior.model.labels import BLANK, LabelColumn, Labels
@@ -197,29 +198,19 @@ def _seconds(read: Records, names: list[str]) -> Floats:
     values = read.numbers[name := names[-1]]
     if len(names) == 2:
         if "date" not in read.dated:
-            return _from_digits(read.numbers["date"] * 1e6) + values
+            return seconds_of_digits(read.numbers["date"] * 1e6) + values
         return read.numbers["date"] // DAY * DAY + values
     sample = values[:: len(values) // 1000 + 1]
     if name in read.dated or not len(sample := sample[~np.isnan(sample)]):
         return values
     if 1.9e13 < (usual := np.median(sample)) < 2.2e13:
-        return _from_digits(values)
-    for per_second in 1e3, 1e6, 1e9:  # Unix times, from 1985 to 2096.
-        if 5e8 < usual / per_second < 4e9:
-            return values / per_second
+        return seconds_of_digits(values)
+    if (ticks := unix_ticks(usual, usual) or 1) > 1:
+        return values / ticks
     steps = np.abs(np.diff(values[:1000]))
     if 3e4 < usual < 6e4 and (steps > 0).any() and np.median(steps[steps > 0]) < 0.009:
         return np.round((values - 25_569) * DAY, 3)  # A spreadsheet's days, from 1900.
     return values / 1000 if re.search(r"(?i)[\W_]ms\W?$", read.table.header(name)) else values
-
-
-def _from_digits(stamps: Floats) -> Floats:
-    """Return seconds for numbers such as 20260131083000, and NaN for any other."""
-    is_known = (stamps > 1.9e13) & (stamps < 2.2e13)
-    whole = np.where(is_known, stamps, 0).astype(np.int64)
-    year, month, day, *clock = np.unravel_index(whole, (10_000, *[100] * 5))
-    days = (12 * (year - 1970) + month - 1).astype("M8[M]").astype("M8[D]").astype(float) + day - 1
-    return np.where(is_known, days * DAY + np.dot([3600, 60, 1], clock) + stamps % 1, np.nan)
 
 
 def _usable(

@@ -15,6 +15,7 @@ from ulterior.core.text import counted, name_key
 from ulterior.core.types import Bools, Floats, Ints
 from ulterior.io.tables.numerals import DAY
 from ulterior.io.tables.records import Records
+from ulterior.io.tables.stamps import seconds_of_stamps
 from ulterior.model.labels import Labels
 
 _SLACK = 0.15  # Of a step: months differ in length, clocks change for summer, and loggers drift.
@@ -110,25 +111,9 @@ def timeline_of(
 def _as_seconds(read: Records) -> Floats | None:
     """Return numbers that are times and no count. A fraction under the header `step` is a slip."""
     numbers = read.numbers["step"]
-    seconds = _timestamps(numbers)
+    seconds = seconds_of_stamps(numbers)
     is_clock = name_key(read.table.header("step")) != "step" and (numbers[:1000] % 1).any()
     return numbers if seconds is None and is_clock else seconds
-
-
-def _timestamps(numbers: Floats) -> Floats | None:
-    """Return numbers in seconds if all are Unix times, or dates such as 202601 or 20260131."""
-    if (low := numbers.min()) < 180_001:
-        return None
-    high = numbers.max()
-    for per_second in 1, 1e3, 1e6, 1e9:
-        if low >= 1e9 * per_second and high < 4e9 * per_second:
-            return numbers / per_second
-    stamps = (numbers * 100 + 1 if high < 1e6 else numbers).clip(0, 1e8)
-    years, months, days = np.unravel_index(stamps.astype(int), (10_001, 100, 100))
-    first = (12 * (years - 1970) + months - 1).astype("M8[M]")
-    found = first.astype("M8[D]") + (days - 1)
-    is_date = (abs(years - 2000) <= 200) & (months >= 1) & (months <= 12) & (numbers % 1 == 0)
-    return found.astype(float) * DAY if (is_date & (found.astype("M8[M]") == first)).all() else None
 
 
 def _steps_from_dates(read: Records, episodes: Ints, first_step: int | None) -> Floats:
