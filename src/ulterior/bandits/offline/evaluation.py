@@ -219,7 +219,7 @@ def _notes(overlap: Overlap, effective: float) -> tuple[str, ...]:
     return tuple(notes)
 
 
-class Estimate(NamedTuple):
+class MeanOfTerms(NamedTuple):
     """A `value`, whose error is that of the mean of `terms` = `expected` + w (r − `logged`).
 
     Those are a prediction of each row's reward: under the policy, and for the arm that was logged.
@@ -231,13 +231,13 @@ class Estimate(NamedTuple):
     logged: Floats
 
 
-def importance_weighted(log: Log, overlap: Overlap) -> Estimate:
+def importance_weighted(log: Log, overlap: Overlap) -> MeanOfTerms:
     """Return the mean of w r (Horvitz and Thompson, 1952), which is unbiased."""
     zero = log.reward_range[0] / np.subtract(*log.reward_range)  # A reward of 0, scaled.
     return _corrected(log, overlap, zero * (1 - overlap.missed), np.full(len(log), zero))
 
 
-def self_normalized(log: Log, overlap: Overlap) -> Estimate:
+def self_normalized(log: Log, overlap: Overlap) -> MeanOfTerms:
     """Return Σ w r / Σ w (Swaminathan and Joachims, 2015), or NaN if every weight is 0."""
     weights = overlap.weights
     value = float(weights @ log.scaled_rewards / (weights.sum() or 1.0))
@@ -245,14 +245,14 @@ def self_normalized(log: Log, overlap: Overlap) -> Estimate:
     return estimate._replace(value=value if weights.any() else math.nan)
 
 
-def doubly_robust(log: Log, overlap: Overlap, model: Any) -> Estimate:
+def doubly_robust(log: Log, overlap: Overlap, model: Any) -> MeanOfTerms:
     """Return the mean of Σ_b π(b|x) r̂(x, b) + w (r − r̂(x, a)) (Dudík, Langford and Li, 2011)."""
     return _corrected(log, overlap, *_predictions(log, overlap.covered, model))
 
 
-def _corrected(log: Log, overlap: Overlap, expected: Floats, logged: Floats) -> Estimate:
+def _corrected(log: Log, overlap: Overlap, expected: Floats, logged: Floats) -> MeanOfTerms:
     terms = expected + overlap.weights * (log.scaled_rewards - logged)
-    return Estimate(terms.mean(), terms, expected, logged)
+    return MeanOfTerms(terms.mean(), terms, expected, logged)
 
 
 def estimates(log: Log, overlap: Overlap, reward_model: Any, risk: float) -> Floats:
