@@ -155,7 +155,7 @@ def test_single_precision_falls_in_the_bins_that_its_decimals_do():
     [
         {"available": {"1": "site != 'suoth'"}},
         {"terminal": "site == 'suoth'"},
-        {"final_value": "site == 'suoth'", "horizon": 12},
+        {"final_values": "site == 'suoth'", "horizon": 12},
     ],
 )
 def test_a_condition_on_text_that_never_occurs_is_a_slip(keys):

@@ -152,7 +152,7 @@ def test_features_moves_and_options_may_vary_with_the_step_and_end_in_given_valu
         "coin": {"given": "step >= 2"},
     }
     model = {"horizon": 4, "discount": 0.9, "first_step": 20, "columns": {"step": "age"}}
-    model |= {"states": states, "available": {"1": "step != 1"}, "final_value": "sqrt(x) * coin"}
+    model |= {"states": states, "available": {"1": "step != 1"}, "final_values": "sqrt(x) * coin"}
     fit = ul.fit_panel(
         table, model | {"features": {"save": "action", "late": {"0": "x", "1": "step"}}}
     )

@@ -96,7 +96,7 @@ KEYS = {
     "horizon": [1, 2, 8, 20],
     "first_step": [0, -2, 1],
     "episodes": ["cut", "ended"],
-    **dict.fromkeys(["where", "terminal", "ends_given", "final_value", "features.new"]),
+    **dict.fromkeys(["where", "terminal", "ends_given", "final_values", "features.new"]),
     **dict.fromkeys(["features.outlay", "features.upkeep.renew", "available.renew"]),
     **dict.fromkeys(["columns", "states", "features", "available", "states.wear"], ({},)),
     **{f"columns.{key}": ["", *NAMES, *LONG.values()] for key in ("episode", *LONG)},

@@ -222,7 +222,7 @@ class MDP(Saveable):
             raise InputError(
                 "This MDP holds only the states and moves that its model file needed, so it cannot "
                 "look further ahead. Fit the panel again, with the horizon, discount or "
-                "final_value that you want."
+                "final_values that you want."
             )
 
     def _with(self, **attributes: Any) -> Self:

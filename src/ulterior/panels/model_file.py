@@ -26,7 +26,7 @@ MOST_BINS = _LONGEST_HORIZON = 1_000_000
 TIMES = ("step", "written step")
 """What the time from 0 means, and the step's column under its own name; see `meaning`."""
 
-_SETTINGS = "discount horizon first_step where episodes ends_given terminal final_value"
+_SETTINGS = "discount horizon first_step where episodes ends_given terminal final_values"
 _SECTIONS = "columns states features available"
 _OF_A_VARIABLE = "width low bins moves given reset next initial"
 
@@ -121,7 +121,7 @@ class ModelFile:
     episodes: Stopping | None
     ends_given: tuple[Expression, ...] | None
     terminal: tuple[Expression, ...]
-    final_value: Expression | None
+    final_values: Expression | None
     columns: dict[str, str]
     variables: tuple[Variable, ...]
     features: dict[str, dict[str | None, Expression]]
@@ -158,7 +158,7 @@ class ModelFile:
             found.get("episodes"),
             _expressions("ends_given", found["ends_given"]) if "ends_given" in found else None,
             tuple(_as_condition(each, variables) for each in terminal),
-            _optional(found, "final_value"),
+            _optional(found, "final_values"),
             columns,
             variables,
             {
@@ -177,7 +177,7 @@ class ModelFile:
     @property
     def is_one_shot(self) -> bool:
         """Whether nothing that follows a choice bears on it."""
-        return self.discount == 0 or (self.horizon == 1 and self.final_value is None)
+        return self.discount == 0 or (self.horizon == 1 and self.final_values is None)
 
     @property
     def is_long(self) -> bool:
@@ -232,7 +232,7 @@ class ModelFile:
     def of_states(self) -> Iterator[tuple[str, Expression]]:
         """Yield the expressions that describe a state alone, each with its key."""
         yield from (("terminal", each) for each in self.terminal)
-        yield from [("final_value", self.final_value)] if self.final_value else []
+        yield from [("final_values", self.final_values)] if self.final_values else []
 
     def _check_kind(self, found: Mapping[str, Any]) -> None:
         if self.horizon and self.horizon > _LONGEST_HORIZON:
@@ -257,7 +257,10 @@ class ModelFile:
                 'episodes = "ended"',
             ),
             "terminal": (not self.terminal or self.variables, "[states]"),
-            "final_value": (not self.final_value or (self.horizon and self.variables), "a horizon"),
+            "final_values": (
+                not self.final_values or (self.horizon and self.variables),
+                "a horizon",
+            ),
         }
         for key, (is_met, need) in needs.items():
             if not is_met:
@@ -275,7 +278,7 @@ class ModelFile:
         for key, expression in [*self.of_choices(), *self.of_moves(), *self.of_states()] * bool(
             declared
         ):
-            of_state = key in ("terminal", "final_value")
+            of_state = key in ("terminal", "final_values")
             known = declared + ["action"] * (not of_state)
             known += [*TIMES] * (not of_state)
             for name in expression.names:

@@ -116,7 +116,7 @@ class Search:
     def _explore(self) -> tuple[Ints, dict[int, Ints], dict[int, Ints]]:
         """Return every state's key in order; and by step, those that move then, and the new."""
         model = self._dynamics.model
-        last = 0 if model.is_one_shot else (model.horizon or math.inf) - (not model.final_value)
+        last = 0 if model.is_one_shot else (model.horizon or math.inf) - (not model.final_values)
         arriving = {time: self._seeds[rows] for time, rows in groups_of(self._times)}
         known, frontier, step, moving = _NONE, _NONE, 0, {}
         found = {}

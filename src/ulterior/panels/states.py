@@ -143,8 +143,8 @@ def read_states(
     )
     renamed = np.full(len(seen) + 1, UNKNOWN, np.int32)
     renamed[states[examples]] = places[-len(examples) :]
-    with at_key("final_value"):
-        final = model.final_value and model.final_value.numbers(dynamics.rows(codes)).copy()
+    with at_key("final_values"):
+        final = model.final_values and model.final_values.numbers(dynamics.rows(codes)).copy()
     values = tuple(each.values for each in dynamics.domains)
     found = Reading(
         StateSpace(values, codes, dynamics.counted, dynamics.is_sure),
