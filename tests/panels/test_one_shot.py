@@ -81,6 +81,27 @@ def test_fits_predictions_and_scores_are_the_logits(shape, model, tmp_path):
     assert ul.analyse.check(fit, by="person").bits == ul.analyse.check(fit).bits
 
 
+def test_many_groups_are_fitted_and_changed_as_each_alone_would_be():
+    survey, region = Survey(1200, 0), np.arange(1200) % 10
+    table, model = (
+        survey.wide().assign(region=region),
+        WIDE | {"features": {"cost": WIDE["features"]["cost"]}},
+    )
+    fit = ul.analyse.by_group(ul.fit_panel(table, model, groups="region"), "region")
+    alone = [ul.fit_panel(table[region == each], model) for each in range(10)]
+    np.testing.assert_allclose(fit.weights, [each.weights[0] for each in alone], atol=1e-7)
+    whole, *parts = (ul.analyse.what_if(each, change="cost_car + 1") for each in [fit, *alone])
+    assert whole.title() == "What if cost_car becomes cost_car + 1?"
+    np.testing.assert_allclose(
+        whole["change"], np.mean([of["change"] for of in parts], axis=0), 1e-6
+    )
+    reaches = [of["high_95"] - of["change"] for of in [whole, *parts]]
+    np.testing.assert_allclose(reaches[0], np.linalg.norm(reaches[1:], axis=0) / 10, 1e-2)
+    np.testing.assert_allclose(
+        whole.places["value_after"][::10], parts[0].places["value_after"], atol=1e-6
+    )
+
+
 def test_closing_an_option_costs_its_part_of_the_logsum():
     survey = Survey(300, 0)
     fit = ul.fit_panel(survey.long(), LONG | {"horizon": None, "discount": 0})

@@ -22,7 +22,7 @@ from ulterior.core.text import listing
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import NUDGE, LinearFit, Unseen
-from ulterior.estimate.outcomes import Amounts, Counterfactual, Member, Outcome, World
+from ulterior.estimate.outcomes import Counterfactual, Member, Outcome, World
 from ulterior.estimate.samples import UnansweredError
 
 Numbers: TypeAlias = Callable[[Floats], Floats]
@@ -145,19 +145,22 @@ class Forecast:
 
     def outcome(self, world: World, at: Floats, changed: Reweighting = UNCHANGED) -> Outcome:
         """Return the population's outcome. Any "welfare" follows the value."""
-        sums: Amounts = {}
-        welfare = 0.0
+        divisors = []
+
+        def members() -> Iterator[Member]:
+            for done, (own, share) in enumerate(self.members(at), 1):
+                # A change to the weight does not change what a unit is worth.
+                divisors.append(1 if self.per is None else abs(own[self._per]))
+                yield Member(changed(own), share)
+                if done % 50 == 0:
+                    report("Adding up the population", f"member {done:,}")
+
         world.settle(Member(changed(own), share) for own, share in self.members(at))
-        for done, (parameters, share) in enumerate(self.members(at), 1):
-            amounts = world.amounts(Member(changed(parameters), share))
-            sums = {name: sums[name] + amounts[name] for name in sums} if sums else amounts
-            if self.per is not None:  # A change to the weight does not change what a unit is worth.
-                welfare += amounts["value"] / abs(parameters[self._per])
-            if done % 50 == 0:
-                report("Adding up the population", f"member {done:,}")
+        sums, values = world.added_up(members())
         found = world.outcome(sums)
         if self.per is None:
             return found
+        welfare = np.divide(values, divisors).sum()
         totals = {"value": found.totals["value"], "welfare": float(welfare)} | found.totals
         return found._replace(totals=totals)
 
@@ -195,10 +198,8 @@ class Forecast:
         divisor, its_variance = self._log_divisor(self.parameters), 0.0
         for done, at in enumerate(self._nudged(step), 1):
             report("Finding intervals", f"direction {done}")
-            slopes, its_slope = (
-                (numbers(at) - here) / step,
-                (self._log_divisor(at) - divisor) / step,
-            )
+            slopes = (numbers(at) - here) / step
+            its_slope = (self._log_divisor(at) - divisor) / step
             variances += slopes**2
             covariances += slopes * its_slope
             its_variance += its_slope**2

@@ -26,6 +26,7 @@ from ulterior.core.checks import as_list
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, interval_columns, n_rows
 from ulterior.core.text import listing, number
+from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit
@@ -82,6 +83,7 @@ class Elasticities(Analysis):
         return super().as_json() | {"over": self.over, "places": self.places.table()}
 
 
+@one_blas_thread()
 def elasticities(
     fit: Fit | RouteModel,
     to: str | Sequence[str] = (),

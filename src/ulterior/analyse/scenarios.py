@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ulterior.analyse.forecasts import (
+    ByName,
     Forecast,
     Numbers,
     Reweighting,
@@ -21,9 +22,12 @@ from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, interval_columns, n_rows
 from ulterior.core.intervals import fieller
 from ulterior.core.text import counted, listing, number, span, suggestion
+from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.outcomes import Counterfactual, Outcome, Over
+from ulterior.model.changes import parse_changes
+from ulterior.routes.fitting import RouteFit
 from ulterior.routes.given import as_fit
 from ulterior.routes.model import RouteModel
 from ulterior.routes.network import Network
@@ -42,6 +46,12 @@ _MEANINGS = {
     "step": "expected at each step; shares and means are among those who decide then",
     "observed": "for each observed decision in its own state, or over the observed trips",
     "demand": "over all the demand",
+}
+_IN_TABLES = {
+    "features": "the features change",
+    "transitions": "the transitions change",
+    "attributes": "links change",
+    "add": "links are added",
 }
 OF_WORTH = ("value", "welfare")
 
@@ -126,6 +136,7 @@ class WhatIf(Comparison):
         return super().as_json() | {"places": self.places.table()}
 
 
+@one_blas_thread()
 def what_if(
     fit: Fit | RouteModel,
     *,
@@ -183,13 +194,13 @@ def what_if(
     by_place = {header: values[count:] for header, values in columns.items()}
     table |= {header: values[:count] for header, values in columns.items()}
     wording = wording_of(forecast, like, changes.get("steps"))
-    places = _by_place(worlds.places, list(like.places), by_place)
+    places = _by_place(worlds, list(like.places), by_place)
     statement = _statement(table, kept, worlds.over, along, per, level, wording)
     if "flow_change" in places.columns and places["flow_change"].any():
         statement = f"{places.finding()} {statement}"
     table = {header: np.asarray(values)[kept] for header, values in table.items()}
     return WhatIf(
-        heading="What if?",
+        heading=_heading(forecast, weights, scale, shift, changes),
         statement=statement,
         about=meaning_of(forecast, changes.get("steps")),
         columns=table,
@@ -201,6 +212,27 @@ def what_if(
         places=places,
         **forecast.behaviour(changed),
     )
+
+
+def _heading(
+    forecast: Forecast, weights: ByName, scale: ByName, shift: ByName, changes: Mapping[str, Any]
+) -> str:
+    """Return the question that was asked: "What if price becomes price * 1.2?"."""
+    texts = parse_changes(changes.get("change") or ())
+    said = [f"{name} becomes {new.text}" for name, new in texts.items()]
+    for verb, given in {"is": weights, "is scaled by": scale, "is shifted by": shift}.items():
+        pairs = () if given is None else given.items()
+        said += [f"the weight of {name} {verb} {number(float(value))}" for name, value in pairs]
+    if (close := changes.get("close")) is not None and (closed := np.ravel(close).tolist()):
+        are_many, fit = len(closed) > 1, forecast.fit.base
+        kind = f"link{'s' * are_many} " if isinstance(fit, RouteFit) else ""
+        said += [
+            f"{kind}{listing(map(fit.action_name, closed), 3)} {'are' if are_many else 'is'} closed"
+        ]
+    said += [words for key, words in _IN_TABLES.items() if changes.get(key) is not None]
+    if (factor := changes.get("demand_factor")) not in (None, 1):
+        said += [f"the demand is scaled by {number(factor)}"]
+    return f"What if {listing(said, 3)}?" if said else "What if nothing changes?"
 
 
 def row_labels(like: Outcome, worlds: Counterfactual) -> dict[str, Any]:
@@ -312,7 +344,7 @@ def _most_moved(table: Columns, by_curve: bool) -> int:
     return int(moves.argmax())
 
 
-def _by_place(labels: Mapping[str, Any], kinds: list[str], columns: dict[str, Floats]) -> Analysis:
+def _by_place(worlds: Counterfactual, kinds: list[str], columns: dict[str, Floats]) -> Analysis:
     """Return a row for each state or link, from columns in which the `kinds` lie end to end."""
     places = {
         f"{kind}_{header}": values.reshape(len(kinds), -1)[at]
@@ -321,9 +353,10 @@ def _by_place(labels: Mapping[str, Any], kinds: list[str], columns: dict[str, Fl
     }
     # A state's variables, if it has any, say what its label does.
     unshown = [header for header in places if "_before_" in header or "_after_" in header]
-    statement = ""
+    statement, labels = "", worlds.places
+    kinds = kinds[::-1] if worlds.is_one_shot else kinds  # No one moves between choice sets.
     if kinds:
-        change, (header, names) = places[f"{kinds[0]}_change"], next(iter(labels.items()))
+        change, (header, names) = places[f"{kinds[0]}_change"], [*labels.items()][-1]
         noun = header.removesuffix("_id")
         ends = {"rises": change.argmax(), "falls": change.argmin()}
         moves = listing(

@@ -1,6 +1,6 @@
 """A what-if at each of many values of a weight or a column: a curve, with its band."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from ulterior.core.arrays import as_floats
 from ulterior.core.checks import as_list
 from ulterior.core.errors import InputError
 from ulterior.core.text import number, suggestion
+from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit
@@ -31,6 +32,7 @@ from ulterior.routes.model import RouteModel
 
 MOST_VALUES = 1000
 
+_AT_ONCE = 11  # Each value may need a model of its own, so only so many are held in memory.
 _OF_WEIGHTS = ("weights", "scale", "shift")
 
 
@@ -39,6 +41,7 @@ class Sweep(Comparison):
     """A what-if at each of many values, which are in the column `along`."""
 
 
+@one_blas_thread()
 def sweep(
     fit: Fit | RouteModel,
     name: str,
@@ -62,39 +65,34 @@ def sweep(
     values = as_floats("values", values)
     if values.ndim != 1 or not 2 <= len(values) <= MOST_VALUES or not np.isfinite(values).all():
         raise InputError(f"A sweep takes a list of 2 to {MOST_VALUES:,} finite numbers.")
-    forecast, variants = _swept(Fit.checked(as_fit(fit)), name, values, changes, per)
+    forecast, variant_at = _swept(Fit.checked(as_fit(fit)), name, values, changes, per)
     like = forecast.outcome(forecast.worlds.before, forecast.parameters)
     quantities, rows = _chosen(like, forecast.worlds, show)
 
-    def numbers(at: Floats) -> Floats:
-        before = forecast.outcome(forecast.worlds.before, at).numbers()[rows]
-        after = []
-        for world, changed in variants:
-            after.append((found := forecast.outcome(world, at, changed)).numbers()[rows])
-            said.update(dict.fromkeys(found.caveats))
-        return np.array([np.repeat(before, len(values)), np.ravel(after, "F")])
-
-    said, sizes = dict.fromkeys(like.caveats), [(each, len(values)) for each in quantities]
-    here, notes = numbers(forecast.parameters), list(said)
-    columns, caveats = compared(forecast, numbers, here, sizes, level)
+    said, parts = dict.fromkeys(like.caveats), []
+    for first in range(0, len(values), _AT_ONCE):
+        variants = map(variant_at, values[first : first + _AT_ONCE].tolist())
+        part, caveats = _compared_in(forecast, list(variants), quantities, rows, level)
+        said, parts = said | dict.fromkeys(caveats), [*parts, part]
+    columns = {header: np.hstack([part[header] for part in parts]).ravel() for header in parts[0]}
     along = f"value of {name}" if name in ("quantity", *columns) else name
     table = {"quantity": np.repeat(quantities, len(values)), along: np.tile(values, len(rows))}
     table |= columns
     leading = leading_in(table, show)
     curve = rows_of(table["quantity"], leading[0])
     has_level = not np.isnan(table["after"][curve]).all()
-    first, *_, last = table["after" if has_level else "change"][curve]
+    start, *_, end = table["after" if has_level else "change"][curve]
     wording = wording_of(forecast, like, changes.get("steps"))
     return Sweep(
         heading=f"What if {name} varies?",
         statement=(
             f"As {name} goes from {number(values[0])} to {number(values[-1])}, the "
             f"{'change in ' * (not has_level)}{wording.get(leading[0], leading[0])} goes from "
-            f"{number(first, 3)} to {number(last, 3)}."
+            f"{number(start, 3)} to {number(end, 3)}."
         ),
         about=meaning_of(forecast, changes.get("steps")),
         columns=table,
-        notes=(*notes, *caveats),
+        notes=tuple(said),
         over=forecast.worlds.over,
         along=along,
         leading=leading,
@@ -102,10 +100,32 @@ def sweep(
     )
 
 
+def _compared_in(
+    forecast: Forecast, variants: list[Variant], quantities: list[str], rows: Ints, level: float
+) -> tuple[dict[str, Floats], list[str]]:
+    """Return each column of a `Comparison`, shape (quantities, variants), and the caveats."""
+
+    def outcomes(at: Floats) -> Iterator[Outcome]:
+        worlds = [Variant(forecast.worlds.before), *variants]
+        return (forecast.outcome(world, at, changed) for world, changed in worlds)
+
+    def arranged(found: Iterable[Outcome]) -> Floats:
+        before, *after = (each.numbers()[rows] for each in found)
+        return np.array([np.repeat(before, len(after)), np.ravel(after, "F")])
+
+    fitted = list(outcomes(forecast.parameters))
+    sizes = [(each, len(variants)) for each in quantities]
+    columns, caveats = compared(
+        forecast, lambda at: arranged(outcomes(at)), arranged(fitted), sizes, level
+    )
+    shaped = {header: values.reshape(len(rows), -1) for header, values in columns.items()}
+    return shaped, [*(said for each in fitted for said in each.caveats), *caveats]
+
+
 def _swept(
     fit: Fit, name: str, values: Floats, changes: dict[str, Any], per: str | None
-) -> tuple[Forecast, list[Variant]]:
-    """Return the forecast at the first value, and the world and the weights at each."""
+) -> tuple[Forecast, Callable[[float], Variant]]:
+    """Return the forecast at the first value, and what gives the world and the weights at any."""
     of_weights = {
         key: dict(given.items()) for key in _OF_WEIGHTS if (given := changes.get(key)) is not None
     }
@@ -136,12 +156,13 @@ def _swept(
             raise
         hint = suggestion(name, names)
         raise InputError(f"{name!r} is no weight, and no change uses it.{hint} {error}") from error
-    variants = [Variant(forecast.worlds.after, reweighting(values[0]))]
-    for value in values[1:].tolist():
-        is_same = is_used and not in_columns
+
+    def variant_at(value: float) -> Variant:
+        is_same = (is_used and not in_columns) or value == values[0]
         worlds = forecast.worlds if is_same else worlds_of(fit, other_changes(value))
-        variants.append(Variant(worlds.after, reweighting(value)))
-    return forecast, variants
+        return Variant(worlds.after, reweighting(value))
+
+    return forecast, variant_at
 
 
 def _chosen(

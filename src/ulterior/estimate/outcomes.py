@@ -73,6 +73,15 @@ class World(ABC):
     def amounts(self, member: Member) -> Amounts:
         """Return what this member adds to the population's sums, in proportion to its share."""
 
+    def added_up(self, members: Iterable[Member]) -> tuple[Amounts, list[float]]:
+        """Return the sums of the members' `amounts`, and each one's part of the value."""
+        sums: Amounts = {}
+        values = []
+        for amounts in map(self.amounts, members):
+            sums = {name: sums[name] + amounts[name] for name in sums} if sums else amounts
+            values.append(amounts["value"])
+        return sums, values
+
     def settle(self, members: Iterable[Member]) -> None:  # noqa: B027
         """Hear who they all are before their `amounts`, in case they crowd each other."""
 

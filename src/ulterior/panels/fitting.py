@@ -12,6 +12,7 @@ from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.files import FilePath
 from ulterior.core.text import listing
+from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Ints
 from ulterior.estimate.linear_fit import LinearFit
 from ulterior.estimate.outcomes import Member, Newcomers
@@ -84,6 +85,7 @@ def fit_panel(panel: TableSource, model: FilePath | Mapping[str, Any], **options
     return replace(fit, step_format=record, notes=(*fit.notes, *notes))
 
 
+@one_blas_thread()
 def predict(
     fit: LinearFit, rows: TableSource, *, columns: Mapping[str, str] | None = None
 ) -> Analysis:

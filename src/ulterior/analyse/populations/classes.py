@@ -29,6 +29,7 @@ from ulterior.analyse.results import Analysis
 from ulterior.core.checks import check_count
 from ulterior.core.progress import report
 from ulterior.core.text import counted, listing, number
+from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats, Ints, Seed
 from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.estimation import FitSpecification, estimate, quietly
@@ -98,6 +99,7 @@ class ClassFit(MixtureFit, StackedFit):
         return super().as_json() | {"shares": self.shares, "membership": self.membership.table()}
 
 
+@one_blas_thread()
 def latent_classes(
     fit: Fit,
     n_classes: int = 2,

@@ -18,6 +18,7 @@ from ulterior.analyse.populations.stack import Stack, StackedFit, StackedSample
 from ulterior.core.arrays import sums_by
 from ulterior.core.errors import InputError
 from ulterior.core.text import listing, number, p_value
+from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.estimation import estimate
@@ -164,6 +165,7 @@ def _by_group(
     )
 
 
+@one_blas_thread()
 def fit_stack(fit: LinearFit, sample: StackedSample, with_errors: bool) -> Estimate:
     """Maximise the sample's likelihood, from where every set is like the pooled `fit`."""
     origin, nuisance = sample.stack.origin, sample.nuisance

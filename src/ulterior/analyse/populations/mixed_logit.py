@@ -21,6 +21,7 @@ from ulterior.analyse.results import Analysis
 from ulterior.core.checks import as_list, check_count
 from ulterior.core.errors import InputError
 from ulterior.core.text import counted, listing, number
+from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Bools, Floats, Ints, Seed
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit, Quotients
@@ -209,6 +210,7 @@ class RandomFit(MixtureFit):
         return super().as_json() | own | {"people": self.people.table()}
 
 
+@one_blas_thread()
 def random_weights(
     fit: Fit,
     vary: str | Sequence[str] | None = None,

@@ -157,12 +157,15 @@ class Mixture:
         sizes = posterior @ units.factors
         gradient = (pulls[:, parts.rows] * parts.slopes).sum(axis=0) + sizes @ parts.share_slopes
         bend = partial(parts.bend, pulls, sizes)
+        derivatives = cache(partial(self._derivatives, weights, posterior, live, part, bend))
+        # Among many components most information is lost, and Fisher's misjudges what is left.
+        is_many = len(joint) > _MANY
         return point_of(
             weights,
             float(units.factors @ logsumexp(joint, axis=0)),
             np.append(gradient, shared.sum(axis=0)),
             units,
-            cache(partial(self._derivatives, weights, posterior, live, part, bend)),
+            lambda exact: derivatives(exact if exact is None else exact or is_many),
             curvature_cost=2.0,
         )
 

@@ -6,8 +6,9 @@ it. One-shot choices need none, and have an engine of their own.
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -23,20 +24,21 @@ from ulterior.analyse.populations.simulated_logit import SimulatedLogit
 from ulterior.analyse.populations.stack import whole
 from ulterior.analyse.populations.tastes import Tastes, normal_draws
 from ulterior.analyse.results import Analysis
-from ulterior.core.errors import ConvergenceWarning, UnboundedError
+from ulterior.core.errors import ConvergenceWarning, InputError, UnboundedError
 from ulterior.core.progress import report
 from ulterior.core.threads import one_blas_thread
 from ulterior.core.types import Bools, Floats
 from ulterior.estimate.estimates import Estimate
 from ulterior.estimate.estimation import FitSpecification, estimate, quietly
 from ulterior.estimate.linear_fit import LinearFit
-from ulterior.estimate.objective import finite_at
+from ulterior.estimate.objective import Point, finite_at
 from ulterior.estimate.samples import Sample
 
 FINER = 4
 """Simulation error is measured against this many times the draws."""
 
 _ENOUGH = 0.06  # In standard errors. It is under the promised tenth, as the finer draws err too.
+_NEAR = 0.5  # Likewise.
 _MOST_OWN_DRAWS, _MOST_SHARED_DRAWS = 1 << 14, 1 << 11
 _FEWEST_MEMBERS = 256
 _MOST_STEPS, _MOST_ROUNDS, _STEPS_IN_A_ROUND, _GAIN_OF_A_ROUND = 100, 40, 3, 1.0
@@ -128,24 +130,35 @@ class Search:
 
     def fit(self, draws: int | None) -> dict[str, Any]:
         """Return the fields of a `RandomFit`. The draws are doubled until enough, unless given."""
+        if not (draws or self._own or self.pooled.base.is_quick("solve")):
+            raise InputError(
+                "Each draw needs a solve, and this model is so large that hundreds would take "
+                "hours. Fit latent classes, or coarsen the model. To go on all the same, say how "
+                "many draws: --draws 64 (draws= in Python)."
+            )
         most = draws or (_MOST_OWN_DRAWS if self._own else _MOST_SHARED_DRAWS)
         count, at, steps = draws or self._first_count, self.approached(self._start()), 0
         plain = replace(self.chosen, errors="hessian", max_iterations=_MOST_STEPS)
+        is_far = True
         while True:
             report("Random weights", f"with {count:,} draws")
-            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                found = self._estimate(count, at, plain)
-            at, steps = found.weights, steps + found.iterations
-            self._require_convergent(count, at)
-            error, move = self._simulation_error(found, count)
+            if is_far:
+                with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                    found = self._estimate(count, at, plain)
+                steps, point_with = steps + found.iterations, cache(partial(self._point, found))
+                self._require_convergent(count, found.weights)
+            error, at, finer = self._simulation_error(found, count, point_with, is_far)
             # Too few draws can leave the likelihood with no clear top, so try once more.
             is_enough = error <= _ENOUGH or (math.isnan(error) and count > self._first_count)
             if is_enough or count >= most:
                 break
             count = min(count * (2 if error < 4 * _ENOUGH else 4), most)
-            at = at + move * (error < 1)
-        if self.sample.nuisance or self.chosen.errors == "robust" or not found.converged:
+            # Where draws need solves, Newton's step from a near top stands in for a fit.
+            at, is_far = finer if error < 1 else at, bool(self._own) or not error < _NEAR
+        is_final = is_far and found.converged and self.chosen.errors != "robust"
+        if self.sample.nuisance or not is_final:
             found = self.maximum(count, at)
+            self._require_convergent(count, found.weights)
         names = np.array(self.tastes.features)[self.tastes.random]
         n_members = max(count, _FEWEST_MEMBERS) if self._own else count
         return dict(
@@ -193,21 +206,30 @@ class Search:
                 break
         return at
 
-    def _simulation_error(self, found: Estimate, count: int) -> tuple[float, Floats]:
-        """Return the largest move that finer draws ask for, in errors; and Newton's step."""
-        if found.covariance is None or not found.converged:
-            return math.nan, 0 * found.weights
-        finer, at = self.likelihood(FINER * count), found.weights
-        point, covariance = finite_at(finer, at), found.covariance
-        move = covariance @ (point.gradient - found.l2 * at)
-        here, there = self.reported(found), self.reported(replace(found, weights=at + move))
+    def _point(self, found: Estimate, count: int) -> Point:
+        return finite_at(self.likelihood(count), found.weights)
+
+    def _simulation_error(
+        self, found: Estimate, count: int, point_with: Callable[[int], Point], is_top: bool
+    ) -> tuple[float, Floats, Floats]:
+        """Return the largest move that finer draws ask for, in errors; and the top with each.
+
+        Those are a Newton's step from `found`, unless it `is_top` with this `count` already.
+        """
+        at, covariance = found.weights, found.covariance
+        if covariance is None or not found.converged:
+            return math.nan, at, at
+        point = point_with(FINER * count)
+        coarse = at if is_top else at + covariance @ (point_with(count).gradient - found.l2 * at)
+        fine = at + covariance @ (point.gradient - found.l2 * at)
+        here, there = (self.reported(replace(found, weights=each)) for each in (coarse, fine))
         sizes = np.abs(there.weights - here.weights) / here.std_errors
         sizes /= math.sqrt(self.sample.units.overstatement)
         if self._own:  # Its Hessian comes free, so see that the intervals' widths are settled too.
             again = covariance @ (point.information().matrix + np.diag(found.l2)) @ covariance
             widths = self.reported(replace(found, covariance=again)).std_errors / here.std_errors
             sizes = np.maximum(sizes, 2 * np.abs(widths - 1))
-        return float(np.max(sizes, where=np.isfinite(sizes), initial=0)), move
+        return float(np.max(sizes, where=np.isfinite(sizes), initial=0)), coarse, fine
 
     def _diverging(self, count: int, at: Floats, stretch: float = 1.0) -> Bools:
         points = normal_draws(count, len(self.tastes.random), self.seed).points

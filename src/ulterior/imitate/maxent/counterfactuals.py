@@ -19,6 +19,7 @@ from ulterior.estimate.linear_fit import LinearFit
 from ulterior.estimate.outcomes import Counterfactual, Over
 from ulterior.estimate.samples import UnansweredError
 from ulterior.imitate.maxent.counted_moves import CountedMoves
+from ulterior.imitate.maxent.logit_world import LogitWorld
 from ulterior.imitate.maxent.objective import WeightObjective
 from ulterior.imitate.maxent.steps import StepFit
 from ulterior.imitate.maxent.worlds import Start, StepWorld, observed_states, start_of
@@ -72,7 +73,7 @@ def counterfactual(
     endless = begin.never_ends(can_finish(old)) or new_begin.never_ends(can_finish(new))
     over, span = _checked_over(fit, begin, endless, over, steps)
     can_end = (old.can_end or new.can_end) and not (endless or old.is_one_shot)
-    before = StepWorld(
+    before = (LogitWorld if rewards is Features.rewards else StepWorld)(
         mdp=old,
         features=fitted,
         rewards=rewards,

@@ -64,6 +64,7 @@ class RewardObjective:
             else contrasts.matching(decisions)
         )
         self.sweeps = sweeps or sweeps_for(self.mdp)  # First, as it refuses too large a job.
+        self._is_shared = sweeps is not None
         self.totals, self.sources = self.contrast.collected()
         self.final_part = self.contrast.final_part()
 
@@ -74,6 +75,8 @@ class RewardObjective:
     def at(self, pair_rewards: Floats, probabilities: Floats | None = None) -> RewardPoint | None:
         """Return None if V diverges. Only a likelihood takes the transitions' `probabilities`."""
         if probabilities is not None:
+            if self._is_shared:  # A rough solve only corrects the last, which must then be near.
+                self.sweeps, self._is_shared = sweeps_for(self.mdp), False
             if not (solved := self.sweeps.solve(pair_rewards, NO_KEYS, probabilities, "rough")):
                 return None
             seen, factors = self.decisions.tallied, solved.sweeps.mdp.factors

@@ -156,9 +156,13 @@ class StepSample(Sample):
         keys, index = self._distinct  # A mixture asks often, and they need sorting only once.
         totals = sums_by(index, self.weights if weights is None else weights, len(keys))
         decisions = Decisions(self.timed.mdp.as_counted(), keys, totals)
-        # Where transitions are fitted, a solve only corrects the last, which must then be near.
-        is_apart = weights is None or has_counted_moves(decisions.mdp)
-        sweeps = None if is_apart else self._whole.rewards.sweeps
+        if (
+            self.is_exogenous
+            and self.features.by_pair
+            and 0 < 2 * np.count_nonzero(totals) < len(keys)
+        ):
+            return _among_those_seen(decisions.tallied, self._conditioned)
+        sweeps = None if weights is None else self._whole.rewards.sweeps
         return WeightObjective(RewardObjective(decisions, sweeps=sweeps), self._conditioned)
 
     def log_probabilities(self, at: Floats) -> Floats | None:
@@ -256,6 +260,17 @@ class StepSample(Sample):
                 "draws do not give."
             )
         return self.decisions
+
+
+def _among_those_seen(seen: Decisions, features: Features) -> WeightObjective:
+    """Return the likelihood of a few one-shot choices, such as a group's, in their own sets."""
+    pairs = seen.mdp.pairs
+    states = np.unique(pairs.states[seen.keys])
+    offsets, kept = members(pairs.offsets, states)
+    own = Pairs(offsets, pairs.actions[kept], Labels(len(states)), pairs.action_labels)
+    decisions = Decisions(MDP.one_shot(own), np.searchsorted(kept, seen.keys), seen.weights)
+    features = replace(features, pairs=own, matrix=features.matrix[kept])
+    return WeightObjective(RewardObjective(decisions), features)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -121,16 +121,14 @@ class StepWorld(World):
     carried: Callable[[Floats], Floats] | None = None
 
     def amounts(self, member: Member) -> Amounts:
-        solved, (keys, index, chances, found) = self._solved(member.parameters), self._sources
-        if isinstance(share := member.share, np.ndarray):
-            share = self.start.sharing(share)
-        if isinstance(share, np.ndarray):
-            chances, share = sums_by(index, self.start.chances * share, len(keys)), 1.0
-        sources = Cells(keys, share * chances)
+        solved, (keys, _, chances, found) = self._solved(member.parameters), self._sources
+        share = self._shared(member.share)
+        sources = Cells(keys, share if isinstance(share, np.ndarray) else share * chances)
         weight = sources.values.sum()
+        presence = sources.values / chances if self._is_seen_whole else weight
         return self._visits(solved.sweeps, sources, weight) | {
             "value": np.einsum("i,i", sources.values, solved.values[found]),
-            "values": weight * solved.values[: self.mdp.n_states],
+            "values": presence * solved.values[: self.mdp.n_states],
         }
 
     def outcome(self, amounts: Amounts) -> Outcome:
@@ -154,6 +152,19 @@ class StepWorld(World):
     def behaviour(self, parameters: Floats) -> dict[str, Any]:
         solved, rewards = self._solved(parameters), self._rewards(parameters)
         return {"policy": soft_policy(solved.sweeps.mdp.replace(pair_rewards=rewards), solved)}
+
+    def _shared(self, share: Floats | float) -> Floats | float:
+        """Return a member's share of all; or if that differs, its part of each source's chance."""
+        share = self.start.sharing(share) if isinstance(share, np.ndarray) else share
+        if not isinstance(share, np.ndarray):
+            return share
+        return sums_by(self._sources[1], self.start.chances * share, len(self._sources[0]))
+
+    @cached_property
+    def _is_seen_whole(self) -> bool:
+        """Whether the states are choice sets, and it is known who faces each."""
+        chances = self._sources[2]
+        return self.mdp.is_one_shot and np.count_nonzero(chances) == self.mdp.n_states
 
     def _rewards(self, parameters: Floats) -> Floats:
         return self.rewards(self.features, parameters[: self.n_weights])
