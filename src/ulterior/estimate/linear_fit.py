@@ -168,16 +168,18 @@ class LinearFit(Estimate, Fit):
             figures = (f"{number(self.weights[at], 3)} ± {number(reach[at], 2)}" for at in order)
             return listing(map("{} ({})".format, np.array(self.names)[order], figures))
 
-        reach = (high - low) / 2
-        clauses = {
-            "The weight is positive for {}.": low > 0,
-            "The weight is negative for {}.": high < 0,
-        }
+        reach, (up, down) = (high - low) / 2, self.leanings
+        clauses = {up: low > 0, down: high < 0}
         clauses["The data do not show the sign of {}."] = has_error & (low <= 0) & (high >= 0)
         said = [words.format(those(mask)) for words, mask in clauses.items() if mask.any()]
         if loose := self.undetermined:
             said.append(f"The data cannot fix the weight of {listing(loose)}.")
         return " ".join([*doubt, *said, "Each ± spans a 95% interval."])
+
+    @property
+    def leanings(self) -> tuple[str, str]:
+        """How a finding speaks of the features whose weights are above 0, and below."""
+        return "The weight is positive for {}.", "The weight is negative for {}."
 
     def table(self) -> Columns:
         low, high = self.intervals().T
