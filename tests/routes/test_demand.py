@@ -74,6 +74,29 @@ def test_a_matrix_between_the_zones_of_a_map(tmp_path, name):
         ul.io.read_demand(listed | {"destination": [9]}, CITY, zones=zones)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",2,1\n1,4,0\n2,1,6\n",
+        ";2;1;Total\r\n1;4;;4\r\n2;1;6;7\r\nTotal;5;6;11\r\n",
+        '"","2","1"\n"1",4,0\n"2",1,6\n',
+        "from,2,1,\n1,4,0,\n2,1,6,\n",
+        ",2,1,\n1,4,0,\n2,1,6,\n",
+    ],
+)
+def test_a_matrix_as_spreadsheets_write_it(tmp_path, text):
+    (path := tmp_path / "od.csv").write_text(text)
+    assert rows(ul.io.read_demand(path, CITY, places="node")) == [(1, 2, 4), (2, 1, 6), (2, 2, 1)]
+
+
+def test_zones_are_not_taken_for_the_links_of_the_same_numbers():
+    network = ul.routes.Network.of([*"abc"], [*"bca"], links=[1, 2, 3])
+    matrix = {"O/D": [1, 2], "1": [0, 3], "2": [5, 0]}
+    with pytest.raises(ul.InputError, match="--zones"):
+        ul.io.read_demand(matrix, network)
+    assert rows(ul.io.read_demand(matrix, network, places="link")) == [(1, 2, 5), (2, 1, 3)]
+
+
 def test_a_frame_is_a_matrix_by_its_labels():
     a, b = NODES[[3, 9]]
     matrix = pd.DataFrame([[1, 0], [0, 2]], index=[a, b], columns=[b, a])

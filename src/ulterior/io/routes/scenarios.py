@@ -24,10 +24,11 @@ from ulterior.io.routes.columns import (
     points_of,
     read_attributes,
     table_of_travellers,
+    texts_of,
 )
 from ulterior.io.routes.places import Zones, nearest_nodes, read_zones
 from ulterior.io.routes.tntp import read_tntp_demand
-from ulterior.io.tables.columns import shared_columns
+from ulterior.io.tables.columns import FIRST_COLUMN, shared_columns
 from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource, has_suffix
 from ulterior.io.tables.table import Table
@@ -85,8 +86,8 @@ def read_demand(
         read, demands = _read_amounts(table, [], ends := [*axes[0], *axes[1]], "demand")
         origins, goals = (_nodes_near(read, each, network) for each in axes)
         kinds: list[Place] = ["node", "node"]
-    elif not table.has(ends[1]) and _is_matrix(table):
-        return _read_matrix(table, network, places, mapped)
+    elif not table.has(ends[1]) and (headers := _destinations_across(table)):
+        return _read_matrix(table, headers, network, places, mapped)
     else:
         found = _read_places(table, network, [*_ROLES], "demand", places, mapped)
         kinds, (origins, goals), demands = found
@@ -193,22 +194,30 @@ def _nodes_near(read: Records, axes: list[str], network: Network) -> NDArray[Any
     return network.labels("node").values[nodes]
 
 
-def _is_matrix(table: Table) -> bool:
-    """Return whether most headers after the first are labels in the first column."""
-    rows = {*map(label_key, table.texts(table.headers[0]))}
-    return 2 * sum(label_key(header) in rows for header in table.headers[1:]) >= len(table.headers)
+def _destinations_across(table: Table) -> list[str]:
+    """Return a matrix's headers; or none, unless most of them are labels in the first column."""
+    others = table.headers[bool(table.header(FIRST_COLUMN)) :]
+    headers = [header for header in others if header.casefold() not in _MARGINS]
+    rows = {*map(label_key, table.texts(FIRST_COLUMN))}
+    return headers if 2 * sum(label_key(each) in rows for each in headers) > len(headers) else []
 
 
 def _read_matrix(
-    table: Table, network: Network, places: Kind | None, zones: Zones | None
+    table: Table, headers: list[str], network: Network, places: Kind | None, zones: Zones | None
 ) -> Demand:
     """Read a row for each origin and a column for each destination. A blank has no trips."""
-    corner, *headers = (name for name in table.headers if name.casefold() not in _MARGINS)
-    read = table.read([corner], headers, blank_ok=headers)
+    read = table.read([corner := FIRST_COLUMN], headers, blank_ok=headers)
+    is_margin = np.isin(np.char.lower(texts_of(read, corner)), _MARGINS)
+    read = read.select(np.flatnonzero(~is_margin)) if is_margin.any() else read
     read.distinct_order(read.labels[corner].codes, "origin")
     across = Table({"destination": headers}, "demand", name=f"The header of {table.name}")
-    stated = "zone" if zones else places or _kind_in(corner)
+    stated = "zone" if zones else places or _kind_in(table.header(corner))
     kind = stated or _only_kind(read, network, [corner])
+    if kind == "link" and not stated:  # Zones and links are both numbered from 0 or 1.
+        raise InputError(
+            f"{table.name} is a matrix, but not between the network's nodes. Give a map of its "
+            "zones: --zones FILE (zones= in Python). If it is between links: --places link."
+        )
     place, origins = _places_in(read, corner, kind, network, zones)
     goals = _places_in(across.read(["destination"]), "destination", kind, network, zones)[1]
     for header in headers:

@@ -125,6 +125,7 @@ _PLAINLY = {
 }
 _WHO = "(user|person|subject|participant|individual|agent|customer|unit|panel)(id)?|id|pid"
 _MISTYPED = 0.84
+FIRST_COLUMN = "<first>"  # Finds it even without a header, as in the corner of a matrix.
 
 
 class Header:
@@ -139,7 +140,7 @@ class Header:
         self.name, self._written = name, list(written)
         self.headers = [header for header in written if header]
         self._renames = {name_key(ours): theirs for ours, theirs in columns.items()}
-        self._positions: dict[str, list[int]] = {}
+        self._positions: dict[str, list[int]] = {FIRST_COLUMN: [0]}
         for position, header in enumerate(written):
             self._positions.setdefault(name_key(header), []).append(position)
 

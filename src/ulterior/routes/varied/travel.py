@@ -29,7 +29,7 @@ from ulterior.routes.varied.choices import Choices
 from ulterior.routes.varied.segments import Segments
 
 MOST_WORK = 2e10
-"""The most solves × arcs in one pass of the iteration, which is then some ten minutes of a core."""
+"""The most solves × arcs in one pass of the iteration, which is then an hour or more of a core."""
 
 _MOST_BYTES_KEPT = 1 << 30
 _MOST_SHARES = 64  # Of a pass, for threads to take.
