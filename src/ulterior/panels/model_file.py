@@ -329,7 +329,8 @@ def _table(key: str, value: Any, keys: str = "") -> dict[str, Any]:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and -sys.float_info.max <= value <= sys.float_info.max
+    largest: Any = sys.float_info.max  # A whole number may be larger, and yet finite.
+    return isinstance(value, numbers.Real) and bool(abs(value) <= largest)
 
 
 def _expression(key: str, value: Any) -> Expression:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ulterior.core.arrays import combined, groups_of, offsets_of, positions_in
 from ulterior.core.errors import TooLargeError
+from ulterior.core.progress import report
 from ulterior.core.types import Bools, Ints
 from ulterior.model.pairs import END, Pairs
 from ulterior.panels.dynamics import Dynamics
@@ -125,6 +126,7 @@ class Search:
             new = found[step] = frontier[positions_in(known, frontier) < 0]
             known = np.insert(known, np.searchsorted(known, new), new)
             self._dynamics.require_room(0, len(known))
+            report("Finding the states", f"{len(known):,} so far")  # Slow along a chain of bins.
             if model.moves_vary and last <= step < (model.horizon or 0):
                 self._dynamics.options(self._codes(frontier), [step])  # Each must offer something.
             moving[step] = _NONE if step >= last else frontier if model.moves_vary else new
