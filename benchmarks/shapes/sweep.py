@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.shapes import (
     acting,
+    choices,
     counterfactuals,
     maps,
     matching,
@@ -32,6 +33,10 @@ OTHERS = {
         acting.arms,
         acting.environments,
         panels.fleet,
+        choices.survey,
+        choices.catalogue,
+        choices.diaries,
+        choices.pantry,
         counterfactuals.responses,
         traffic.assignment,
     )

@@ -69,7 +69,7 @@ def sweep(
     like = forecast.outcome(forecast.worlds.before, forecast.parameters)
     quantities, rows = _chosen(like, forecast.worlds, show)
 
-    said, parts = dict.fromkeys(like.caveats), []
+    said, parts = dict.fromkeys(like.caveats), list[dict[str, Floats]]()
     for first in range(0, len(values), _AT_ONCE):
         variants = map(variant_at, values[first : first + _AT_ONCE].tolist())
         part, caveats = _compared_in(forecast, list(variants), quantities, rows, level)

@@ -66,7 +66,8 @@ class _Drifting(LinearFit):
     @property
     def curve(self) -> Analysis:
         """A table of each drifting weight over time, with its interval at each time."""
-        times = np.linspace(*_as_numbers(self.labels.values[[0, -1]]), _POINTS_OF_A_CURVE)
+        knots = _as_numbers(self.labels.values)
+        times: NDArray[Any] = np.linspace(knots[0], knots[-1], _POINTS_OF_A_CURVE)
         blends = _splines(self.labels, times)
         if _are_dates(self.labels.values):
             is_short = np.ptp(times) < _POINTS_OF_A_CURVE * _DAY
