@@ -234,6 +234,14 @@ def test_a_normal_cost_that_would_diverge_names_the_distribution_that_does_not()
     assert not fit.diverging.any()
 
 
+def test_a_model_too_large_to_solve_for_each_draw_needs_their_number(walkers, monkeypatch):
+    fit = walkers.fit(walkers.episodes([1.0, -1.0, 0.5], 30))
+    monkeypatch.setattr("ulterior.imitate.maxent.steps._MOST_SWEPT", 1000)
+    with pytest.raises(ul.InputError, match="--draws"):
+        analyse.random_weights(fit, "mud")
+    assert analyse.random_weights(fit, "mud", draws=4).draws == 4
+
+
 def test_a_weight_that_ran_off_is_still_unbounded():
     table = shoppers()[0].table
     never = (table["taken"] == 0) & (table["set"] % 7 == 0)

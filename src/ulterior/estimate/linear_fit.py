@@ -390,9 +390,12 @@ class Unseen(NamedTuple):
     def refusal(self, found: Estimate) -> InputError:
         """Return the error for an answer that changes along it."""
         loose = found.undetermined or np.array(found.names)[self.moved]
+        remedy = "Hold them at values that you can defend (--fix, or fixed= in Python)"
+        if set(loose) - set(getattr(found, "base", found).names):  # No option holds a group's own.
+            remedy = "Let fewer weights vary, or use fewer groups, classes or knots"
         return InputError(
-            f"The answer depends on weights that the data did not fix: {listing(loose)}. Hold them "
-            "at values that you can defend (--fix, or fixed= in Python), and fit again."
+            f"The answer depends on weights that the data did not fix: {listing(loose)}. {remedy}, "
+            "and fit again."
         )
 
 
