@@ -237,7 +237,7 @@ def choice_rates(fit: Fit, action: Any = None, data: Any = None) -> ChoiceRates:
     rarest = int(np.where(totals > 0, totals, np.inf).argmin())
     chosen = rarest if action is None else actions.labels.index(action, "action")
     is_chosen, visits = actions.codes == chosen, sums_by(states.codes, observed)
-    seen = np.intersect1d(states.codes[is_chosen], np.flatnonzero(visits))
+    seen = np.flatnonzero(visits * sums_by(states.codes, 1.0 * is_chosen))
     columns = {"state": states.labels.values[seen], "decisions": visits[seen]}
     for header, counts in (("observed", observed), ("fitted", expected)):
         columns[header] = sums_by(states.codes, counts * is_chosen)[seen] / visits[seen]

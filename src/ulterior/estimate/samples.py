@@ -349,10 +349,11 @@ class Choices:
 
 def _best_strength(taken: Floats, counts: Floats, totals: Floats, prior: Floats) -> float:
     """Return how many made-up choices from the prior best predict each real one from the others."""
-    used = taken > 0
+    used = (taken > 0) & (totals > 1)  # A lone choice has the prior's chance at any strength.
     others, all_others = (np.maximum(each[used] - 1, 0) for each in (counts, totals))
+    taken, prior = taken[used], prior[used]
     scores = [
-        np.sum(taken[used] * np.log((others + strength * prior[used]) / (all_others + strength)))
+        np.sum(taken * np.log((others + strength * prior) / (all_others + strength)))
         for strength in _STRENGTHS
     ]
     return float(_STRENGTHS[np.argmax(scores)])
