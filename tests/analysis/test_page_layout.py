@@ -128,7 +128,7 @@ def test_a_map_is_not_scaled_by_one_link_and_closes_in_on_a_local_change():
         flows = ul.routes.Flows({"link_id": city.links.values, **links}, {}, {})
         return ul.report.plot_flows(flows, city, ax=new_axes())
 
-    whole = drawn(flow=usual + 1000 * one)
-    assert whole.figure.axes[1].get_xlim() == (0, 10)
+    assert drawn(flow=usual + 70 * one).figure.axes[1].get_xlim() == (0, 10)
+    assert drawn(flow=1e-9 * usual + 70 * one).figure.axes[1].get_xlim() == pytest.approx((0, 7))
     (left, right), x = drawn(flow=usual, flow_change=-5.0 * one).get_xlim(), city.coordinates[:, 0]
     assert left <= x[city.tails[100]] <= right < left + np.ptp(x) / 2

@@ -459,8 +459,9 @@ def plot_flows(
     network, values, is_change = _flows_of(result, network)
     start, points = link_lines(network, "A map")
     sizes = np.sort(np.abs(values))
-    usual = 0 if is_change else sizes[-1 - len(sizes) // _LINKS_FOR_AN_OUTLIER]
-    is_capped = 0 < usual < sizes[-1] / 2
+    # The floor is for a few routes in a great network, whose other links carry next to nothing.
+    usual = max(sizes[-1 - len(sizes) // _LINKS_FOR_AN_OUTLIER], sizes[-1] / 10)
+    is_capped = not is_change and usual < sizes[-1] / 2
     largest = float(usual if is_capped else sizes[-1]) or 1.0
     colours = ScalarMappable(
         Normalize(-largest * is_change, largest), _CHANGES if is_change else _FLOWS
