@@ -187,7 +187,7 @@ def mixture(mdp: ArrayMDP, each: Sequence[Array]) -> Array:
     That draws one π_t for a whole episode, so its features are the mean of theirs. A plain mean of
     the π_t(a|s) would not give that. Where no π_t goes, the last one stands.
     """
-    visits = sum(visits_by_step(mdp, policies) for policies in each)
+    visits: Array = sum(visits_by_step(mdp, policies) for policies in each)
     xp, masses = visits.__array_namespace__(), visits.sum(axis=-1, keepdims=True)
     return xp.where(masses > 0, visits / xp.where(masses > 0, masses, 1), each[-1])
 

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ulterior.core.arrays import sums_by
 from ulterior.core.checks import check_choice, check_count
 from ulterior.core.errors import InputError, UnboundedError
 from ulterior.core.resources import require_memory
@@ -98,12 +99,13 @@ def _observed(mdp: MDP, shown: Demonstrations, kind: OccupancyKind, length: int 
     pairs = np.append(pairs, mdp.pairs.offsets[ahead[ends]])
     times = np.append(times, times[ends] + 1)
     shares = np.append(weights, weights[ends]) / weights[firsts].sum()
-    pairs, times, shares = (each[times < (length or np.inf)] for each in (pairs, times, shares))
+    kept = times < (length or np.inf)
+    pairs, times, shares = pairs[kept], times[kept], shares[kept]
     if length and kind == "per-step":
         cells = times * np.int64(len(mdp.pairs)) + pairs
-        return np.bincount(cells, shares, length * len(mdp.pairs)).reshape(length, -1)
+        return sums_by(cells, shares, length * len(mdp.pairs)).reshape(length, -1)
     shares *= 1 / length if length and kind == "average" else mdp.discount**times
-    return np.bincount(pairs, shares, len(mdp.pairs))
+    return sums_by(pairs, shares, len(mdp.pairs))
 
 
 def policy_in(mdp: MDP, policy: Any) -> TabularPolicy:
