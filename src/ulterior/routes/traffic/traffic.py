@@ -58,7 +58,8 @@ class Congestion:
                 "Name the attribute that rises with the flow: --congested time (congested= in "
                 "Python)."
             )
-        return None if attribute is None else cls(attribute, **{"gap": usual_gap} | given)
+        given.setdefault("gap", usual_gap)
+        return None if attribute is None else cls(attribute, **given)
 
     def columns(self, network: Network) -> set[str]:
         """Return the attributes that shape the links' curves."""

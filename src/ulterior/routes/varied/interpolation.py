@@ -111,4 +111,4 @@ def _chebyshev(n_points: int) -> tuple[Floats, Floats]:
     """Return each point as a blend of the two ends, and the matrix from values there to terms."""
     points = chebyshev.chebpts2(n_points)
     blends = np.column_stack([1 - points, 1 + points]) / 2
-    return blends, np.linalg.inv(chebyshev.chebvander(points, n_points - 1))
+    return blends, np.linalg.inv(chebyshev.chebvander(points, n_points - 1)).astype(np.float64)
