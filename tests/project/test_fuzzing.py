@@ -177,3 +177,18 @@ def test_a_huge_feature_is_refused_however_it_is_given():
     mdp, shown = ul.MDP([[[1], [1]]], horizon=1), ul.Demonstrations([[0]] * 3, [[0], [1], [1]])
     with pytest.raises(ul.InputError, match=r"reaches -1e\+200"):
         ul.maxent_irl(mdp, [[[0], [-1e200]]], shown)
+
+
+@pytest.mark.parametrize(
+    ("capacity", "error", "message"),
+    [
+        ("1 + left_turn", ul.InputError, "left_turn belongs to turns"),
+        ("length_km ** 3", ul.ConvergenceError, "times its capacity"),
+    ],
+)
+def test_a_capacity_that_cannot_serve_gets_a_message(capacity, error, message):
+    city = ul.routes.generate_city(3, kept=1.0, seed=0)
+    demand = ul.routes.Demand(("node", "node"), np.array([0, 2]), np.array([8, 6]), np.ones(2))
+    options = {"congested": "length_km", "capacity": capacity, "max_loadings": 200}
+    with pytest.raises(error, match=message):
+        ul.routes.assign(city, demand, weights={"length_km": -15.0}, **options)

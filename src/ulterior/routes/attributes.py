@@ -21,8 +21,6 @@ _FILL = ", or give a value: --fill {}=VALUE (fill= in Python)"
 
 def link_numbers(network: Network, name: str) -> Floats:
     """Return a link attribute that must be a number for every link."""
-    if needs_turns(network, [name]):
-        raise InputError(f"{name} belongs to turns; give an attribute of links.")
     return parse(quoted(name)).numbers(network_rows(network, False))
 
 
@@ -105,6 +103,8 @@ def network_rows(network: Network, of_turns: bool) -> Rows:
     @cache
     def column(name: str) -> Column:
         values = _attribute(network, attribute_name(network, name))
+        if needs_turns(network, [name]) and not of_turns:
+            raise InputError(f"{name} belongs to turns; give an attribute of links.")
         found = text_column(values) if values.dtype.kind == "U" else values
         return found if needs_turns(network, [name]) == of_turns else take(found, network.turns[1])
 

@@ -146,7 +146,11 @@ class _Response:
             for _ in range(_NEWTON_STEPS):
                 damping = 1 / (1 + h * (slopes := delays.slopes(z)))
                 weighted = u * (slopes * damping)
-                mix = np.linalg.solve(np.diag(signs) + weighted @ u.T, weighted @ left)
+                try:
+                    mix = np.linalg.solve(np.diag(signs) + weighted @ u.T, weighted @ left)
+                except np.linalg.LinAlgError:  # Huge delays can make the secants dependent.
+                    self._secants.clear()
+                    break
                 move, size = damping * (left - mix @ u), np.linalg.norm(left)
                 while np.linalg.norm(left := residual(z + move)) > size and (z + move != z).any():
                     move /= 2
