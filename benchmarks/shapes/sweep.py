@@ -27,6 +27,7 @@ OTHERS = {
     for each in (
         trips.city,
         trips.richer,
+        trips.incomes,
         matching.matching,
         sightings.sighted,
         maps.maps,

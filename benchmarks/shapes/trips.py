@@ -80,3 +80,16 @@ def richer(timed: Clock, size: float) -> None:
         fit = timed.needed(routes.fit, trips, names, nest=nest, note=term)
         timed(fit.model.score, trips, note=term)
         timed(analyse.what_if, fit, close=network.links[0], note=term)
+
+
+def incomes(timed: Clock, size: float) -> None:
+    """The same city and 2,000 trips, each with an income of its own."""
+    network = routes.generate_city(round(39 * size**0.5), kept=0.85, seed=0)
+    rng, weights = np.random.default_rng(0), WEIGHTS | {"length_km*income": -3.0}
+    ends = rng.choice(network.links.values, (2, round(2000 * size)))
+    # Routes are drawn at rounded incomes, since each exact one would take a solve of its own.
+    rounded = {"income": (income := rng.uniform(0.5, 1.5, ends.shape[1])).round(1)}
+    truth = routes.RouteModel.of(network, weights, columns=rounded)
+    trips = replace(truth.sample(*ends, columns=rounded, seed=0), columns={"income": income})
+    fit = timed.needed(routes.fit, trips, list(weights), note="an income each")
+    timed(routes.assign, fit, note="an income each")
