@@ -69,6 +69,11 @@ def test_a_groups_weights_need_not_converge_for_the_travellers_of_another():
     assert groups.log_probabilities(groups.sample_of()).sum() == pytest.approx(total)
     counts = ul.analyse.feature_counts(groups)
     np.testing.assert_allclose(counts["observed"], counts["expected"], rtol=1e-6)
+    whole, *parts = (ul.analyse.what_if(fit, change="length_km * 1.1") for fit in [groups, *alone])
+    flows = sum(part.places["flow_after"] for part in parts)
+    np.testing.assert_allclose(whole.places["flow_after"], flows, atol=1e-4)
+    values = [part.change("value") for part in parts]
+    assert whole.change("value") == pytest.approx(np.average(values, weights=np.bincount(is_rich)))
 
 
 def test_an_attribute_of_the_destination_is_as_a_column_of_the_trips():

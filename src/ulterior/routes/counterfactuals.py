@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -173,6 +173,7 @@ class _World(World):
     n_links: int
     congestion: Congestion | None
     is_exact: bool
+    parts: dict[bytes, Traffic] = field(default_factory=dict)
 
     def settle(self, members: Iterable[Member]) -> None:
         if self.congestion is None and not (self.is_exact and self.model.routes == "efficient"):
@@ -187,12 +188,16 @@ class _World(World):
                 self.traffic.equilibrate(members, self.congestion)
 
     def amounts(self, member: Member) -> Amounts:
-        traffic, served = self.traffic, self.served
+        traffic, served, share = self.traffic, self.served, member.share
+        everybody = traffic.counts[served].sum()
+        is_apart = self.model.routes == "all" and not (traffic.travel.is_uniform or self.congestion)
+        if is_apart and isinstance(share, np.ndarray) and 0 < (own := share > 0).mean() < 1:
+            traffic, served, share = self._traffic_of(own), served[own], share[own]
         with traffic.diverging():
-            loading = traffic.load([Member(self._weights(member.parameters), member.share)])
-        flows, counts = traffic.link_flows(loading, member.share), traffic.counts[served]
+            loading = traffic.load([Member(self._weights(member.parameters), share)])
+        flows = traffic.link_flows(loading, share)
         return {
-            "value": loading.values[served] @ counts / counts.sum(),
+            "value": loading.values[served] @ traffic.counts[served] / everybody,
             "totals": loading.totals[: len(self.model.features.rewarded)],
             "flow": np.pad(flows, (0, self.n_links - len(flows))),
         }
@@ -216,6 +221,12 @@ class _World(World):
 
     def behaviour(self, parameters: Floats) -> dict[str, Any]:
         return {"model": replace(self.model, weights=self._weights(parameters))}
+
+    def _traffic_of(self, own: Bools) -> Traffic:
+        """One group's weights need not even converge for the travellers of another."""
+        if (key := own.tobytes()) not in self.parts:
+            self.parts[key] = Traffic(self.model, self.demand.select(own))
+        return self.parts[key]
 
     def _weights(self, parameters: Floats) -> Floats:
         """A member of a population has the pooled fit's offsets."""

@@ -11,8 +11,9 @@ from ulterior.core.arrays import as_floats, positions_in, segment_of
 from ulterior.core.checks import check_choice, check_positive
 from ulterior.core.errors import InputError
 from ulterior.core.exports import Columns, Exportable, largest_rows
+from ulterior.core.frames import plain_array
 from ulterior.core.text import counted, number, spelling
-from ulterior.core.types import ArrayColumns, Floats, Ints
+from ulterior.core.types import ArrayColumns, Bools, Floats, Ints
 from ulterior.estimate.outcomes import Newcomers
 from ulterior.model.checking.alignment import is_labelled
 from ulterior.model.labels import LabelColumn
@@ -59,6 +60,13 @@ class Demand(Exportable):
                 "Give a Demand, which read_demand makes of a file, a frame or columns."
             )
         return demand
+
+    def select(self, which: Bools) -> Self:
+        """Return some of its rows."""
+        rows = self.origins, self.destinations, self.demands
+        columns = {name: plain_array(values)[which] for name, values in self.columns.items()}
+        origins, goals, demands = (plain_array(values)[which] for values in rows)
+        return type(self)(self.places, origins, goals, demands, columns)
 
     def times(self, factor: float) -> Self:
         """Return it multiplied: from a sample to everybody, or from a day to an hour."""

@@ -131,7 +131,8 @@ def write_geojson(
     given: Any = {} if properties is None else properties
     columns: dict[str, Any] = dict(columns_of(given) if is_frame(given) else given)
     if isinstance(shapes, Assignment):
-        shapes, columns = shapes.network, shapes.links | columns
+        columns = shapes.links | columns
+        shapes = shapes.network
     if not isinstance(shapes, Network | Trips):
         raise InputError(
             f"Give a network, trips or an assignment to draw, not a {type(shapes).__name__}. For "

@@ -346,10 +346,11 @@ def _only_kind(read: Records, network: Network, headers: Sequence[str]) -> Kind:
         found |= {} if np.array_equal(zones, found["node"]) else {"zone": zones}
     unknown = {kind: np.sum(indices == -1) for kind, indices in found.items()}
     if len(possible := [kind for kind, count in unknown.items() if not count]) > 1:
+        name = "origin" if headers[0] == FIRST_COLUMN else headers[0]
         raise InputError(
-            f"{read.table.name}: the labels under {headers[0]} could be "
+            f"{read.table.name}: the labels under {name} could be "
             f"{' or '.join(f'{kind}s' for kind in possible)}. Call the column "
-            f"{' or '.join(f'{headers[0]}_{kind}' for kind in possible)}, or give --places "
-            "(places= in Python)."
+            f"{' or '.join(f'{name}_{kind}' for kind in possible)}, or give --places "
+            "(places= in Python). For zones that the network lacks, give a map: --zones FILE."
         )
     return min(unknown, key=unknown.__getitem__)

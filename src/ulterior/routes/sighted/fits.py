@@ -181,7 +181,8 @@ class SightedSpecification(Specification):
         report("Filling in the likeliest routes")
         start, links = filled_in(likelihood, weights)
         records = {name: vars(seen)[name] for name in TripRecords.__dataclass_fields__}
-        return Trips(**records | {"start": start}, links=links, given_as=seen.given_as)
+        records["start"] = start
+        return Trips(**records, links=links, given_as=seen.given_as)
 
     def first_guess(self, seen: Any) -> Floats | None:
         """Return weights from which to start, if any are known to be near the best."""
