@@ -10,7 +10,7 @@ import numpy as np
 from ulterior.core.arrays import segment_of, sums_by
 from ulterior.core.checks import check_positive
 from ulterior.core.cluster.parts import RayAddress
-from ulterior.core.errors import InputError
+from ulterior.core.errors import InputError, UnboundedError
 from ulterior.core.files import FilePath
 from ulterior.core.text import counted, number
 from ulterior.core.types import Bools, Floats
@@ -367,7 +367,10 @@ class RouteFit(LinearFit):
             return []
         if not (self.converged and self.is_quick("solve")):
             return []
-        links, expected = self.network.links, quiet_flows(self.model, self.demand).links["flow"]
+        try:
+            links, expected = self.network.links, quiet_flows(self.model, self.demand).links["flow"]
+        except UnboundedError:  # Matched routes were not fitted, and may reach a further loop.
+            return []
         observed = sums_by(trips.links, trips.weights[segment_of(trips.start)], len(links))
         link, total = int(np.argmax(expected - 2 * observed)), trips.weights.sum()
         if expected[link] - 2 * observed[link] < total:
