@@ -42,7 +42,7 @@ class LogitWorld(StepWorld):
         values, everywhere = [], {}
         for at, (weights, share) in enumerate(chain(first, members)):
             if isinstance(share := self._shared(share), np.ndarray):  # A group has its own states.
-                own = np.flatnonzero(share)
+                own = np.flatnonzero(share > 0)
                 values.append(self._add([Member(weights, 1.0)], own, share[own], *sums)[0])
             else:
                 everywhere[at] = Member(weights, share)
