@@ -227,7 +227,7 @@ def _heading(
         are_many, fit = len(closed) > 1, forecast.fit.base
         kind = f"link{'s' * are_many} " if isinstance(fit, RouteFit) else ""
         said += [
-            f"{kind}{listing(map(fit.action_name, closed), 3)} {'are' if are_many else 'is'} closed"
+            f"{kind}{listing((_action_name(fit, str(each)) for each in closed), 3)} {'are' if are_many else 'is'} closed"
         ]
     said += [words for key, words in _IN_TABLES.items() if changes.get(key) is not None]
     if (factor := changes.get("demand_factor")) not in (None, 1):
@@ -297,6 +297,10 @@ def meaning_of(forecast: Forecast, steps: int | None) -> dict[str, str]:
     return facts | ({"Welfare": f"in units of {forecast.per}"} if forecast.per else {})
 
 
+def _action_name(fit: Fit, label: str) -> str:
+    return fit.action_name(int(label) if label.isdecimal() else label)
+
+
 def wording_of(forecast: Forecast, like: Outcome, steps: int | None) -> dict[str, str]:
     """Return fuller names for quantities: "count of replace = 1 in 12 steps"."""
     fit, found = forecast.fit.base, {}
@@ -304,8 +308,7 @@ def wording_of(forecast: Forecast, like: Outcome, steps: int | None) -> dict[str
     for name in [*like.totals, *like.curves]:
         kind, _, action = name.partition(" of ")
         if kind in ("share", "count"):
-            own = fit.action_name(int(action) if action.isdecimal() else action)
-            found[name] = f"{kind} of {own}" + period * (kind == "count")
+            found[name] = f"{kind} of {_action_name(fit, action)}" + period * (kind == "count")
         elif name.startswith("total "):
             found[name] = name + period
     return found | ({"welfare": f"change in welfare, in {forecast.per}"} if forecast.per else {})
