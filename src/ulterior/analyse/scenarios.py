@@ -226,9 +226,8 @@ def _heading(
     if (close := changes.get("close")) is not None and (closed := np.ravel(close).tolist()):
         are_many, fit = len(closed) > 1, forecast.fit.base
         kind = f"link{'s' * are_many} " if isinstance(fit, RouteFit) else ""
-        said += [
-            f"{kind}{listing((_action_name(fit, str(each)) for each in closed), 3)} {'are' if are_many else 'is'} closed"
-        ]
+        names = listing((_action_name(fit, str(each)) for each in closed), 3)
+        said += [f"{kind}{names} {'are' if are_many else 'is'} closed"]
     said += [words for key, words in _IN_TABLES.items() if changes.get(key) is not None]
     if (factor := changes.get("demand_factor")) not in (None, 1):
         said += [f"the demand is scaled by {number(factor)}"]
