@@ -55,6 +55,14 @@ def test_values_flows_and_totals(both_ways, ends, weights, is_sharp):
     assert found.features == pytest.approx(exact.features, 1e-9)
 
 
+def test_one_absurd_number_leaves_the_others_exact(both_ways):
+    people = PEOPLE | {"income": np.append(1e-9, PEOPLE["income"][1:])}
+    model = RouteModel.of(CITY, WEIGHTS, columns=people)
+    found, _, exact = both_ways(lambda: model.flows(*pairs(model.ends), columns=people))
+    values = (each.pairs["expected_utility"] for each in (found, exact))
+    np.testing.assert_allclose(*values, atol=1e-8)
+
+
 def test_a_fit_and_its_errors(both_ways):
     truth = RouteModel.of(CITY, WEIGHTS, columns=PEOPLE)
     trips = truth.sample(*pairs(truth.ends), columns=PEOPLE, seed=0)

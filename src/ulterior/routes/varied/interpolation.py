@@ -22,6 +22,7 @@ from ulterior.routes.varied.travel import IteratedTravel, SegmentedTravel
 _POINTS = np.array([6, 9, 12, 16, 20, 26, 34, 46, 64, 92, 140, 220])
 _FIRST_POINTS = 16
 _PRECISION = 1e-11  # The last terms of the series, as a share of the largest value.
+_WIDEST = 100  # One extreme traveller's values may loosen that so far beyond the median's.
 _LAST_TERMS = 2  # A series may have only odd terms, or only even ones.
 
 
@@ -100,9 +101,10 @@ class InterpolatedTravel(SegmentedTravel):
             journeys.sums.release()
         has_route = np.isfinite(values).all(axis=0)
         values[:, ~has_route] = 0
-        terms = np.abs(to_series @ values).max(axis=1)
-        n_terms = np.flatnonzero(terms > _PRECISION * (1 + terms[0])).max(initial=0) + 1
-        found = np.where(has_route, np.einsum("ij,ij->j", shares, values), -np.inf)
+        terms, found = np.abs(to_series @ values).max(axis=1), np.einsum("ij,ij->j", shares, values)
+        size = min(1 + terms[0], _WIDEST * (1 + np.median(np.abs(found))))
+        n_terms = np.flatnonzero(terms > _PRECISION * size).max(initial=0) + 1
+        found[~has_route] = -np.inf
         return self.loading(leaders, found, flows.T), int(n_terms)
 
 
