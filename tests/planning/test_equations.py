@@ -334,6 +334,8 @@ def test_with_no_horizon_an_episodes_visits_are_discounted_from_its_own_start():
     mdp = ul.MDP(np.full((2, 1, 2), 0.5), discount=0.5)
     shown = ul.Demonstrations([[0, 1, 1], [1]], [[0, 0, 0], [0]], first_step=[2020, 7])
     close(ul.occupancy(mdp, shown), [[1 / 2], [(0.5 + 0.25 + 1) / 2]])
+    with_empty = ul.Demonstrations([[0], [0, 1, 1], [1], [0]], [[], [0, 0, 0], [0], []])
+    close(ul.occupancy(mdp, with_empty), ul.occupancy(mdp, shown))
     with pytest.raises(ul.InputError, match="no times"):
         ul.occupancy(mdp, ul.Demonstrations.unordered([0], [0]))
 

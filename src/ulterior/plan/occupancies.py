@@ -91,8 +91,9 @@ def _observed(mdp: MDP, shown: Demonstrations, kind: OccupancyKind, length: int 
     if not shown.ordered:
         raise InputError("Unordered draws have no times or episodes. Give whole episodes.")
     pairs, weights = pairs_taken(mdp, shown), shown.counted_weights(slice(None))
-    firsts, lasts = shown.offsets[:-1], shown.offsets[1:] - 1
-    times = shown.steps - (0 if mdp.horizon else shown.steps[firsts][shown.episode_of])
+    offsets = np.unique(shown.offsets)  # An episode with no decision does not count.
+    firsts, lasts = offsets[:-1], offsets[1:] - 1
+    times = shown.steps - (0 if mdp.horizon else shown.steps[firsts].repeat(np.diff(offsets)))
     ahead = shown.next_states
     ends = lasts[(ahead[lasts] >= 0) & mdp.terminal[ahead[lasts].clip(0)]]
     ends = ends[~mdp.terminal[shown.states[ends]]]
