@@ -61,3 +61,17 @@ def test_a_private_table_stays_private(name, tmp_path):
     (tmp_path / name).touch(0o600)
     ul.io.write_table({"x": [1]}, tmp_path / name)
     assert {each.name: each.stat().st_mode & 0o777 for each in tmp_path.iterdir()} == {name: 0o600}
+
+
+@pytest.mark.parametrize("elsewhere", ["another machine of the same name", "another user"])
+def test_a_live_draft_stays_though_its_process_cannot_be_seen(elsewhere, tmp_path, monkeypatch):
+    (boot := tmp_path / "boot").write_text("another")
+    with saving(tmp_path / "live") as live:
+        if elsewhere == "another user":
+            monkeypatch.setattr("os.getuid", lambda: -1)
+        else:
+            monkeypatch.setattr("ulterior.core.files._BOOT", boot)
+        monkeypatch.setattr("psutil.pid_exists", lambda _: False)
+        with replacing(tmp_path / "mine"):
+            pass
+    assert live.returncode == 0

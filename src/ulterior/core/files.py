@@ -16,6 +16,8 @@ from ulterior.core.errors import InputError
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
+_PROCESS_IDS, _BOOT = Path("/proc/self/ns/pid"), Path("/proc/sys/kernel/random/boot_id")
+
 
 def check_writable(path: FilePath) -> None:
     """Raise now, before any long work, if `path` could not be written afterwards."""
@@ -50,9 +52,13 @@ def replacing(path: FilePath) -> Iterator[Path]:
 
 
 def _prefix() -> str:
-    """Return how drafts begin on this machine or container, where a process's id has meaning."""
-    ids = Path("/proc/self/ns/pid")
-    place = f"{platform.node()} {ids.exists() and ids.stat().st_ino}"
+    """Return how drafts begin among the processes that are sure to see each other's ids.
+
+    Machines that share a folder may share a name too, and a cluster may hide other users' jobs.
+    """
+    place = f"{platform.node()} {getattr(os, 'getuid', int)()}"
+    with suppress(OSError):
+        place += f" {_PROCESS_IDS.stat().st_ino} {_BOOT.read_text('ascii')}"
     return f".draft-{zlib.crc32(place.encode()):08x}-"
 
 
@@ -65,7 +71,7 @@ def _remove_orphans(folder: Path) -> None:
     with suppress(OSError):
         for path in folder.glob(".draft-*"):
             if (found := named.fullmatch(path.name)) and not psutil.pid_exists(int(found[1])):
-                with suppress(OSError):  # It may be another user's.
+                with suppress(OSError):  # Another process may be removing it too.
                     path.unlink()
 
 
