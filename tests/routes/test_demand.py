@@ -97,6 +97,20 @@ def test_zones_are_not_taken_for_the_links_of_the_same_numbers():
     assert rows(ul.io.read_demand(matrix, network, places="link")) == [(1, 2, 5), (2, 1, 3)]
 
 
+def test_a_matrix_s_amounts_are_never_taken_for_its_origins(tmp_path):
+    (path := tmp_path / "od.csv").write_text(",1,2,3\n1,2,5,0\n2,3,0,7\n")
+    expected, frame = [(1, 1, 2), (1, 2, 5), (2, 1, 3), (2, 3, 7)], pd.read_csv(path, index_col=0)
+    for matrix in frame, frame.assign(Total=[7, 10]), frame.rename(columns=int), pd.read_csv(path):
+        assert rows(ul.io.read_demand(matrix, CITY, places="node")) == expected
+    with pytest.raises(ul.InputError, match="list the pairs"):
+        ul.io.read_demand(pd.DataFrame([[1, 2, 3], [2, 1, 4], [3, 1, 9], [4, 1, 2]]), CITY)
+    for text in "1,2,3\n2,5,0\n3,0,7\n", "to\\from,1,2\n1,0,9\n2,5,0\n":
+        path.write_text(text)
+        for matrix in path, pd.read_csv(path):
+            with pytest.raises(ul.InputError, match="a row for each origin"):
+                ul.io.read_demand(matrix, CITY, places="node")
+
+
 def test_a_frame_is_a_matrix_by_its_labels():
     a, b = NODES[[3, 9]]
     matrix = pd.DataFrame([[1, 0], [0, 2]], index=[a, b], columns=[b, a])
@@ -217,6 +231,12 @@ def test_weights_that_a_short_loop_has_set_are_not_trusted():
     assert "the average trip takes link 4 " in " ".join(ul.routes.fit(trips, "length").caveats())
     assert "loop" not in " ".join(ul.routes.fit(trips, "length,constant").caveats())
     assert not ul.routes.fit(trips, "length,u_turn", fixed={"u_turn": -20}).caveats()
+
+
+def test_a_capacity_may_be_a_number(fit):
+    flows = (ul.routes.assign(fit, congested="length_km", capacity=c).links for c in (5, "5"))
+    for links in flows:
+        np.testing.assert_allclose(links["flow_to_capacity"], links["flow"] / 5)
 
 
 def test_a_capacity_is_never_passed_over_in_silence(fit):

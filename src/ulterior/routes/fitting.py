@@ -204,7 +204,7 @@ class RouteFit(LinearFit):
         demand_factor: float = 1.0,
         routes: Any = None,
         congested: str | None = None,
-        capacity: str | None = None,
+        capacity: str | float | None = None,
         gap: float | None = None,
         max_loadings: int | None = None,
     ) -> Counterfactual:

@@ -75,7 +75,7 @@ def read_demand(
     if zones is not None and places not in (None, "zone"):
         raise InputError(f"A demand between {places}s needs no zones. Leave out one of the two.")
     source = read_tntp_demand(Path(source)) if has_suffix(source, ".tntp") else source
-    if is_pandas(frame := source) and frame.ndim == 2 and frame.columns.isin(frame.index).all():
+    if is_pandas(frame := source) and frame.ndim == 2 and _is_indexed_by_origin(frame):
         source = frame.rename_axis(frame.index.name or "origin")
     with nullcontext() if zones is None else shared_columns(columns):
         mapped = None if zones is None else read_zones(zones, network, columns)
@@ -194,6 +194,20 @@ def _nodes_near(read: Records, axes: list[str], network: Network) -> NDArray[Any
     return network.labels("node").values[nodes]
 
 
+def _is_indexed_by_origin(frame: Any) -> bool:
+    """Return whether a frame's first column is a destination's, so that its index has the origins.
+
+    Labels that count from 0 may be no labels at all, unless both axes have the same.
+    """
+    if frame.empty or frame.index.nlevels > 1:
+        return False
+    if not (label_key(first := frame.columns[0]).isdecimal() or first in frame.index):
+        return False
+    if any(np.array_equal(axis, np.arange(len(axis))) for axis in frame.axes):
+        return {*map(label_key, frame.index)} == {*map(label_key, frame.columns)}
+    return True
+
+
 def _destinations_across(table: Table) -> list[str]:
     """Return a matrix's headers; or none, unless most of them are labels in the first column."""
     others = table.headers[bool(table.header(FIRST_COLUMN)) :]
@@ -206,12 +220,19 @@ def _read_matrix(
     table: Table, headers: list[str], network: Network, places: Kind | None, zones: Zones | None
 ) -> Demand:
     """Read a row for each origin and a column for each destination. A blank has no trips."""
-    read = table.read([corner := FIRST_COLUMN], headers, blank_ok=headers)
+    written, toward = table.header(corner := FIRST_COLUMN), _ROLES["destination"]
+    if label_key(written).isdecimal() or re.split(r"[\W_]", written.lower())[0] in toward:
+        raise InputError(
+            f"{table.name} looks like a matrix, but its first column is called {written!r}. Give "
+            "a row for each origin, with its label in a first column called origin; or list the "
+            "pairs, under the headers origin, destination and demand."
+        )
+    read = table.read([corner], headers, blank_ok=headers)
     is_margin = np.isin(np.char.lower(texts_of(read, corner)), _MARGINS)
     read = read.select(np.flatnonzero(~is_margin)) if is_margin.any() else read
     read.distinct_order(read.labels[corner].codes, "origin")
     across = Table({"destination": headers}, "demand", name=f"The header of {table.name}")
-    stated = "zone" if zones else places or _kind_in(table.header(corner))
+    stated = "zone" if zones else places or _kind_in(written)
     kind = stated or _only_kind(read, network, [corner])
     if kind == "link" and not stated:  # Zones and links are both numbered from 0 or 1.
         raise InputError(

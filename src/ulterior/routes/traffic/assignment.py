@@ -99,7 +99,7 @@ def assign(
     weights: Mapping[str, float] | None = None,
     routes: Routes | None = None,
     congested: str | None = None,
-    capacity: str | None = None,
+    capacity: str | float | None = None,
     gap: float | None = None,
     max_loadings: int | None = None,
     skims: bool | str | Sequence[str] = False,

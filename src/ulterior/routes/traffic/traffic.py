@@ -59,6 +59,7 @@ class Congestion:
                 "Python)."
             )
         given.setdefault("gap", usual_gap)
+        given["capacity"] = str(given.get("capacity", cls.capacity))  # A number is an expression.
         return None if attribute is None else cls(attribute, **given)
 
     def columns(self, network: Network) -> set[str]:
