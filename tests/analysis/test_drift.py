@@ -64,10 +64,12 @@ def test_with_a_horizon_a_drift_is_foreseen():
     assert middle["high_95"] == pytest.approx(by_hand.weights[:2].mean() + reach, abs=1e-4)
 
 
-def test_a_drift_along_dates_is_that_along_the_day_s_number(tmp_path):
+@pytest.mark.parametrize("written", [str, lambda date: int(date.replace("-", ""))])
+def test_a_drift_along_dates_is_that_along_the_day_s_number(tmp_path, written):
     rng = np.random.default_rng(0)
     days = rng.integers(400, size=600)
-    table = {"day": days, "date": (np.datetime64("2020-01-01") + days).astype(str)}
+    dates = (np.datetime64("2020-01-01") + days).astype(str)
+    table = {"day": days, "date": list(map(written, dates))}
     table |= {"action": 1 * (rng.random(600) < 0.2 + days / 800), "name": np.tile(["a", "b"], 300)}
     model = {"discount": 0, "features": {"go": "action"}}
     plain = ul.fit_panel(table, model, groups=["day", "date", "name"])
@@ -76,7 +78,8 @@ def test_a_drift_along_dates_is_that_along_the_day_s_number(tmp_path):
     fit = ul.load(tmp_path / "fit")
     assert fit.names[0] == "go [date 2020-01-01]"
     np.testing.assert_allclose(fit.weights, by_day.weights, atol=1e-6)
-    assert fit.weights_at("2020-02-01") == pytest.approx(by_day.weights_at(31), abs=1e-6)
+    for date in "2020-02-01", 20200201, np.datetime64("2020-02-01"):
+        assert fit.weights_at(date) == pytest.approx(by_day.weights_at(31), abs=1e-6)
     chances = (ul.panels.predict(each, table)["probability"] for each in (fit, by_day))
     np.testing.assert_allclose(*chances, atol=1e-6)
     assert fit.curve["time"][0] == "2020-01-01"

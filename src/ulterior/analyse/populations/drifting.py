@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +23,7 @@ from ulterior.core.checks import check_count
 from ulterior.core.errors import InputError
 from ulterior.core.exports import interval_columns
 from ulterior.core.resources import require_memory
+from ulterior.core.stamps import DAY, seconds_of_dates
 from ulterior.core.types import Floats, Ints
 from ulterior.estimate.fit import Fit
 from ulterior.estimate.linear_fit import LinearFit
@@ -33,7 +35,6 @@ from ulterior.model.labels import LabelColumn, Labels
 
 _MOST_TIMES = 64  # Each takes a solve.
 _POINTS_OF_A_CURVE = 101
-_DAY = 86_400
 
 
 class _Drifting(LinearFit):
@@ -53,7 +54,7 @@ class _Drifting(LinearFit):
 
     def weights_at(self, time: Any) -> dict[str, float]:
         """Return each feature's weight at a time or a date. Beyond the knots, it is constant."""
-        at = np.array([str(time) if _are_dates(self.labels.values) else time])
+        at = np.array([time if isinstance(time, Real) else str(time)])
         blend = _splines(self.labels, _as_numbers(at, self.column, self.labels))[0]
         return dict(
             zip(self.pooled.names, (blend @ self.weights[self.index]).tolist(), strict=True)
@@ -70,7 +71,7 @@ class _Drifting(LinearFit):
         times: NDArray[Any] = np.linspace(knots[0], knots[-1], _POINTS_OF_A_CURVE)
         blends = _splines(self.labels, times)
         if _are_dates(self.labels.values):
-            is_short = np.ptp(times) < _POINTS_OF_A_CURVE * _DAY
+            is_short = np.ptp(times) < _POINTS_OF_A_CURVE * DAY
             times = np.datetime_as_string(times.astype("M8[s]"), "s" if is_short else "D")
         places = self.index.T[[self.pooled.position(name) for name in self.vary]]
         weights = (self.weights[places] @ blends.T).ravel()
@@ -171,7 +172,7 @@ def drift(
     at = np.unique(np.quantile(times, shares, weights=sample.weights, method="inverted_cdf"))
     if len(at) < 2:
         raise InputError(f"Every {sample.observation} has the same {along}, so nothing can drift.")
-    if _are_dates(written := seen.labels.values):
+    if _are_dates(written := _spelled_out(seen.labels.values)):
         at = written[seen.codes[[(times == knot).argmax() for knot in at]]]
     labels = Labels(len(at), at)
     can_plan = along == "step" and isinstance(fit, MaxEntFit) and bool(fit.horizon and fit.discount)
@@ -225,8 +226,17 @@ def _are_dates(times: NDArray[Any]) -> bool:
     return re.match(r"\d{4}-\d\d", str(times[0])) is not None
 
 
+def _spelled_out(times: NDArray[Any]) -> NDArray[Any]:
+    """Return dates such as 20260131 as text. As numbers, they would leap at each month's end."""
+    if times.dtype.kind not in "iuf" or (seconds := seconds_of_dates(1.0 * times)) is None:
+        return times
+    return np.datetime_as_string(seconds.astype("M8[s]"), "s" if (seconds % DAY).any() else "D")
+
+
 def _as_numbers(times: NDArray[Any], column: str = "", knots: Labels | None = None) -> Floats:
     """Return numbers as they are, and dates in seconds. They must be of any `knots`' kind."""
+    if knots is None or _are_dates(knots.values):
+        times = _spelled_out(times)
     are_dates = _are_dates(times if knots is None else knots.values)
     try:
         if are_dates != _are_dates(times):

@@ -9,6 +9,7 @@ import numpy as np
 from ulterior.core.arrays import distinct, offsets_of
 from ulterior.core.checks import as_list
 from ulterior.core.errors import InputError
+from ulterior.core.stamps import DAY, seconds_of_digits, unix_ticks
 from ulterior.core.text import listing, name_key
 from ulterior.core.types import Floats, Ints
 from ulterior.io.routes.columns import GEOMETRY, axes_of, first_of, points_of
@@ -17,9 +18,7 @@ from ulterior.io.routes.gpx import gpx_files, gpx_table
 from ulterior.io.routes.layers import open_layer
 from ulterior.io.routes.maps import points_in
 from ulterior.io.routes.trips import WEIGHTS, one_for_each, values_of
-from ulterior.io.tables.numerals import DAY
 from ulterior.io.tables.records import Records
-from ulterior.io.tables.stamps import seconds_of_digits, unix_ticks
 from ulterior.io.tables.table import Table
 from ulterior.model.demonstrations import pick_weights
 from ulterior.model.labels import BLANK, LabelColumn, Labels

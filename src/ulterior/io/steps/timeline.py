@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 
 from ulterior.core.arrays import offsets_of, segment_of
 from ulterior.core.errors import InputError
+from ulterior.core.stamps import DAY, seconds_of_stamps
 from ulterior.core.text import counted, name_key
 from ulterior.core.types import Bools, Floats, Ints
-from ulterior.io.tables.numerals import DAY
 from ulterior.io.tables.records import Records
-from ulterior.io.tables.stamps import seconds_of_stamps
 from ulterior.model.labels import Labels
 
 _SLACK = 0.15  # Of a step: months differ in length, clocks change for summer, and loggers drift.

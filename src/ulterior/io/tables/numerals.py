@@ -181,7 +181,6 @@ def are_words(texts: Sequence[str], read: Numerals, *, units: bool) -> bool:
     return bool(2 * np.sum(is_word & counts) > np.sum(counts))
 
 
-DAY = 86_400.0
 TIME_OF_DAY = "a time of day"
 # Forms are tried in turn, so the usual one in a long table comes first.
 _CLOCKS = [" %H:%M:%S", " %H:%M", "", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p"]

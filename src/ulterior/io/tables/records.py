@@ -9,6 +9,7 @@ import numpy as np
 
 from ulterior.core.arrays import distinct
 from ulterior.core.errors import InputError
+from ulterior.core.stamps import DAY
 from ulterior.core.text import counted
 from ulterior.core.types import Floats, Ints
 from ulterior.io.tables import cells, numerals
@@ -209,14 +210,10 @@ class Rereader:
                 f"in the {header} {read.cell(row, name)!r}, the day or the month could come "
                 "first. Write dates with the year first, as 2026-01-31.",
             )
-        if (
-            kinds[0] == numerals.TIME_OF_DAY
-            and seconds.max() < numerals.DAY
-            and "date" not in read.numbers
-        ):
+        if kinds[0] == numerals.TIME_OF_DAY and seconds.max() < DAY and "date" not in read.numbers:
             owners = read.labels[within].codes if within else np.zeros(read.n_rows, np.int32)
             order = np.lexsort((seconds, owners))
-            leaps = (np.diff(seconds[order]) > numerals.DAY / 2) & (np.diff(owners[order]) == 0)
+            leaps = (np.diff(seconds[order]) > DAY / 2) & (np.diff(owners[order]) == 0)
             if leaps.any():
                 raise read.fault(
                     late := order[leaps.argmax()],

@@ -3,7 +3,8 @@
 import numpy as np
 
 from ulterior.core.types import Floats
-from ulterior.io.tables.numerals import DAY
+
+DAY = 86_400.0
 
 
 def unix_ticks(low: float, high: float) -> float | None:
@@ -24,9 +25,9 @@ def seconds_of_digits(stamps: Floats) -> Floats:
     return np.where(is_time, seconds, np.nan)
 
 
-def seconds_of_stamps(numbers: Floats) -> Floats | None:
-    """Return seconds if all are Unix times, or all are like one of 202601 to 20260131083000."""
-    low, high = numbers.min(), numbers.max()
+def seconds_of_dates(numbers: Floats) -> Floats | None:
+    """Return seconds if all are like one of 202601 to 20260131083000."""
+    low = numbers.min()
     for n_digits in 6, 8, 10, 12, 14:
         first_year = 1900 if n_digits == 10 else 1800  # Before that, ten digits are a Unix time.
         if first_year <= low // 10 ** (n_digits - 4) <= 2200 and not (numbers % 1).any():
@@ -34,5 +35,12 @@ def seconds_of_stamps(numbers: Floats) -> Floats | None:
             seconds = seconds_of_digits(numbers * 10.0 ** (14 - n_digits) + first_day)
             if not np.isnan(seconds).any():
                 return seconds
-    ticks = unix_ticks(low, high)
+    return None
+
+
+def seconds_of_stamps(numbers: Floats) -> Floats | None:
+    """Return seconds if all are dates in digits, or all are Unix times."""
+    if (seconds := seconds_of_dates(numbers)) is not None:
+        return seconds
+    ticks = unix_ticks(numbers.min(), numbers.max())
     return None if ticks is None else numbers / ticks
