@@ -7,8 +7,10 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/ulterior demo
 
+# Many tests start a new Python, which should not have to compile the source again.
 test: .venv/.installed-dev
-	$(BIN)/pytest -n auto
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -n auto --dist worksteal
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -32,5 +34,6 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python .venv --compile-bytecode --editable ".[dev]"
 	touch $@ .venv/.installed

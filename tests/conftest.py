@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -17,6 +18,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("ulterior")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks all the imported libraries and collected tests.
 
 
 @pytest.fixture(scope="session")
