@@ -2,15 +2,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint wheels lowest bench
+.PHONY: demo test cluster bytecode lint wheels lowest bench
 
 demo: .venv/.installed
 	$(BIN)/ulterior demo
 
+test: bytecode
+	$(BIN)/pytest -n auto --dist worksteal -m "not cluster"
+
+cluster: bytecode
+	$(BIN)/pytest tests/cluster -m cluster
+
 # Many tests start a new Python, which should not have to compile the source again.
-test: .venv/.installed-dev
+bytecode: .venv/.installed-dev
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n auto --dist worksteal
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -47,7 +47,8 @@ def test_bands_cover_the_closed_form_regret_of_explore_then_commit():
     mistake = worse.pmf(wins) @ (better.cdf(wins - 1) + better.pmf(wins) / 2)
     truth, bandit = 0.2 * (10 + 80 * mistake), ExploreThenCommit(2, n_explore=10)
     results = [simulate(bandit, [0.4, 0.6], 100, n_seeds=200, seed=seed) for seed in range(300)]
-    low, high = np.transpose([result["ExploreThenCommit"].band[:, -1] for result in results])
+    low, high = np.transpose([result["ExploreThenCommit"].interval_at(-1) for result in results])
+    assert results[0]["ExploreThenCommit"].band[:, -1].tolist() == [low[0], high[0]]
     assert np.mean((low <= truth) & (truth <= high)) == pytest.approx(0.95, abs=0.035)
 
 

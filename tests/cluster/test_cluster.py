@@ -18,6 +18,7 @@ needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray 
 
 
 @needs_ray
+@pytest.mark.cluster
 @pytest.mark.skipif(not can_isolate(), reason="cannot make a network namespace (unshare, ip)")
 def test_on_a_real_cluster_of_two_nodes():
     inner = [sys.executable, "-m", "pytest", "-xq", Path(__file__).with_name("on_two_nodes.py")]
