@@ -88,11 +88,16 @@ class ChainSystem:
         """From the next policy on, use an MDP whose transitions have the same entries."""
         self._mdp = mdp
 
-    def solve(self, rhs: Floats, *, transposed: bool = False, slack: float = 0.0) -> Floats:
-        """Solve for a vector or for each column. The residual may be `slack` times `rhs`."""
+    def solve(
+        self, rhs: Floats, *, transposed: bool = False, slack: float = 0.0, gain: float = 0.0
+    ) -> Floats:
+        """Solve for a vector or for each column.
+
+        The residual may be `slack` times `rhs`, and an iteration starts from `gain` times it.
+        """
         if self._iterative:
             with one_blas_thread():  # Waking threads takes longer than a dot product does.
-                found = _iterated(self._matrix.T if transposed else self._matrix, rhs, slack)
+                found = _iterated(self._matrix.T if transposed else self._matrix, rhs, slack, gain)
             if found is not None:
                 return found
             self._iterative = False
@@ -102,9 +107,10 @@ class ChainSystem:
             self._factored = self._factor_dense() if self._dense else self._factor_sparse()
         return self._factored(rhs, transposed)
 
-    def visits(self, start: Floats) -> Floats:
+    def visits(self, start: Floats, *, is_nearly_stationary: bool = False) -> Floats:
         """Return each state's discounted visits from `start`: none below 0, despite rounding."""
-        return np.maximum(self.solve(start, transposed=True), 0)
+        gain = 1 / (1 - self._mdp.discount) if is_nearly_stationary else 0.0
+        return np.maximum(self.solve(start, transposed=True, gain=gain), 0)
 
     @cached_property
     def _entries(self) -> tuple[Ints, Ints]:
@@ -175,7 +181,7 @@ def _no_solution(rhs: Floats, _transposed: bool) -> Floats:
     return np.full(rhs.shape, np.nan)
 
 
-def _iterated(matrix: Sparse, rhs: Floats, slack: float) -> Floats | None:
+def _iterated(matrix: Sparse, rhs: Floats, slack: float, gain: float) -> Floats | None:
     """Return the solution for a vector or each column, or None if factoring would be quicker."""
     from scipy.sparse.linalg import LinearOperator
 
@@ -186,7 +192,8 @@ def _iterated(matrix: Sparse, rhs: Floats, slack: float) -> Floats | None:
         for product in (matrix.__matmul__, stays.__mul__)
     )
     for column in np.atleast_2d(rhs.T):
-        if (solution := _iterate(system, scaling, np.ascontiguousarray(column), slack)) is None:
+        solution = _iterate(system, scaling, np.ascontiguousarray(column), slack, gain)
+        if solution is None:
             return None
         columns.append(solution)
     return np.array(columns).T.reshape(rhs.shape)
@@ -198,11 +205,11 @@ def _noise(size: int) -> Floats:
     return np.random.default_rng(0).normal(size=size) * (1e-3 / math.sqrt(size))
 
 
-def _iterate(matrix: Any, scaling: Any, rhs: Floats, slack: float) -> Floats | None:
+def _iterate(matrix: Any, scaling: Any, rhs: Floats, slack: float, gain: float) -> Floats | None:
     """Return the solution by restarted BiCGSTAB, or None if that drags."""
     from scipy.sparse.linalg import bicgstab
 
-    solution, size, guess = np.zeros_like(rhs), np.linalg.norm(rhs), _noise(len(rhs))
+    solution, size, guess = gain * rhs, np.linalg.norm(rhs), _noise(len(rhs))
     for _ in range(3 + math.isqrt(len(rhs)) // _RESTART_AFTER):
         residual = rhs - matrix @ solution
         allowed = max(slack * size, BACKWARD_ERROR * (size + np.linalg.norm(solution)))

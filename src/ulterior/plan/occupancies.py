@@ -208,8 +208,8 @@ class LongRun:
 
 def _averaged(system: ChainSystem, masses: Floats) -> tuple[Floats, float]:
     """Return the masses after a few averages over time, and how much the last one moved them."""
-    for _ in range(_AVERAGES):
-        earlier, masses = masses, system.visits(masses)
+    for done in range(_AVERAGES):
+        earlier, masses = masses, system.visits(masses, is_nearly_stationary=done > 0)
         masses /= masses.sum()
         if (change := float(np.abs(masses - earlier).sum())) < _SETTLED**2:
             break
