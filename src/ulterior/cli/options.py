@@ -226,9 +226,9 @@ def held_out_like(
 
 def expressions(texts: Sequence[str]) -> list[str]:
     """Like `listed`, for items that may hold commas within brackets or quotes."""
-    from ulterior.model.expressions import split_outside
+    from ulterior.model.expressions import expressions_in
 
-    return [part.strip() for text in texts for part in split_outside(text) if part.strip()]
+    return [part for text in texts for part in expressions_in(text) if part]
 
 
 def listed(values: Sequence[str]) -> list[str]:

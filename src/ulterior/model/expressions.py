@@ -393,6 +393,11 @@ def split_outside(text: str, separator: str = ",") -> list[str]:
     return re.split(separator, text) if depth else [*pieces, text[start:]]
 
 
+def expressions_in(text: str) -> list[str]:
+    """Return the items of a list such as "time, max(cost, toll)"."""
+    return [each.strip() for each in split_outside(text)]
+
+
 def text_column(texts: Any) -> LabelColumn:
     """Return an array of text, in which "" is a blank, as a column."""
     codes, labels = LabelColumn.of(texts)

@@ -103,10 +103,10 @@ def network_rows(network: Network, of_turns: bool) -> Rows:
     @cache
     def column(name: str) -> Column:
         values = _attribute(network, attribute_name(network, name))
-        if needs_turns(network, [name]) and not of_turns:
+        if (is_of_turns := needs_turns(network, [name])) and not of_turns:
             raise InputError(f"{name} belongs to turns; give an attribute of links.")
         found = text_column(values) if values.dtype.kind == "U" else values
-        return found if needs_turns(network, [name]) == of_turns else take(found, network.turns[1])
+        return found if is_of_turns == of_turns else take(found, network.turns[1])
 
     def place(row: Any) -> str:
         if not of_turns:

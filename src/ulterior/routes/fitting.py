@@ -182,10 +182,12 @@ class RouteFit(LinearFit):
         return found
 
     def uses(self, sample: Any) -> Uses:
-        trips, links = _counted(sample.trips), self.network.links
-        observed = sums_by(trips.links, trips.weights[segment_of(trips.start)], len(links))
+        trips = _counted(sample.trips)
         expected = self.model.flows(replace(self, kept_trips=trips).demand).links["flow"]
-        return Uses("link", links, observed, expected)
+        return Uses("link", self.network.links, self._observed_flows(trips), expected)
+
+    def _observed_flows(self, trips: Trips) -> Floats:
+        return sums_by(trips.links, trips.weights[segment_of(trips.start)], len(self.network.links))
 
     def feature_counts(self, sample: Any) -> tuple[Floats, Floats]:
         whole = likelihood_of(_counted(sample.trips), self.model.features, self.model.ends)
@@ -371,9 +373,8 @@ class RouteFit(LinearFit):
             links, expected = self.network.links, quiet_flows(self.model, self.demand).links["flow"]
         except UnboundedError:  # Matched routes were not fitted, and may reach a further loop.
             return []
-        observed = sums_by(trips.links, trips.weights[segment_of(trips.start)], len(links))
-        link, total = int(np.argmax(expected - 2 * observed)), trips.weights.sum()
-        if expected[link] - 2 * observed[link] < total:
+        excess, total = expected - 2 * self._observed_flows(trips), trips.weights.sum()
+        if excess[link := int(excess.argmax())] < total:
             return []
         return [
             "Do not rely on these weights: a loop that costs next to nothing has set them. The "

@@ -18,7 +18,7 @@ from ulterior.core.types import Floats
 from ulterior.imitate.sampled.trajectories import Trajectories
 from ulterior.learn.adam import Adam
 from ulterior.learn.episodes import Episodes, OfSteps, UserFunction, WholeReward
-from ulterior.model.expressions import Column, Rows, quoted, split_outside
+from ulterior.model.expressions import Column, Rows, expressions_in, quoted
 from ulterior.model.policies.approximators import MLP
 from ulterior.model.policies.encoding import Encoder, as_batch
 from ulterior.model.recipe import FeatureRecipe
@@ -246,7 +246,7 @@ def features_for(
     if callable(given):
         return FunctionFeatures.found(given, expert)
     if isinstance(given, str):
-        given = [text.strip() for text in split_outside(given)]
+        given = expressions_in(given)
     listed = given if isinstance(given, Iterable) else [given]
     return ExpressionFeatures.found(listed, expert, aimless, encoder, names)
 

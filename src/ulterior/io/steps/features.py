@@ -15,7 +15,7 @@ from ulterior.io.tables.records import Records
 from ulterior.io.tables.sources import TableSource
 from ulterior.io.tables.table import Table
 from ulterior.model.checking.binding import listed_in
-from ulterior.model.expressions import Rows, parse, quoted, split_outside
+from ulterior.model.expressions import Rows, expressions_in, parse, quoted
 from ulterior.model.features import Features, differing_at_terminal
 from ulterior.model.labels import BLANK, LabelColumn
 from ulterior.model.mdp import MDP
@@ -47,7 +47,7 @@ def read_features(
         first_step: The value of `step` that means time 0.
         columns: Your own names for the columns, as {"state": "zone"}.
     """
-    use = [each.strip() for each in split_outside(use)] if isinstance(use, str) else use
+    use = expressions_in(use) if isinstance(use, str) else use
     known = [mdp.states, mdp.actions] if mdp else []
     table = Table(source, "features", ["state"] if mdp else ["state", "action"], columns, known)
     keys = ["state", "action"] if table.has("action") else ["state"]

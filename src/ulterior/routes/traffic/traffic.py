@@ -58,9 +58,11 @@ class Congestion:
                 "Name the attribute that rises with the flow: --congested time (congested= in "
                 "Python)."
             )
+        if attribute is None:
+            return None
         given.setdefault("gap", usual_gap)
         given["capacity"] = str(given.get("capacity", cls.capacity))  # A number is an expression.
-        return None if attribute is None else cls(attribute, **given)
+        return cls(attribute, **given)
 
     def columns(self, network: Network) -> set[str]:
         """Return the attributes that shape the links' curves."""
