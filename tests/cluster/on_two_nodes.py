@@ -92,14 +92,26 @@ FITS = {
 }
 
 
-@pytest.mark.parametrize("kind", FITS)
-def test_refits_are_the_same(kind):
-    fit = FITS[kind]()
-    here, there = (ul.analyse.bootstrap(fit, 2, ray=ray) for ray in (None, ADDRESS))
+def assert_refits_alike(fit, replicates, folds):
+    here, there = (ul.analyse.bootstrap(fit, replicates, ray=ray) for ray in (None, ADDRESS))
     assert np.isfinite(here.draws).any()
     np.testing.assert_allclose(there.draws, here.draws, rtol=1e-8)
-    here, there = (ul.analyse.check(fit, folds=2, ray=ray) for ray in (None, ADDRESS))
+    here, there = (ul.analyse.check(fit, folds=folds, ray=ray) for ray in (None, ADDRESS))
     np.testing.assert_allclose(there["bits"], here["bits"], rtol=1e-9)
+
+
+def test_refits_are_the_same(alone):
+    mdp = ul.MDP(np.random.default_rng(0).dirichlet(np.ones(4), (4, 2)), horizon=5)
+    steps = ul.maxent_irl(
+        mdp, np.eye(4)[:, :2], ul.simulate(mdp, np.full((4, 2), 0.5), 200, seed=0)
+    )
+    for fit in (alone, steps):
+        assert_refits_alike(fit, 6, 5)
+
+
+@pytest.mark.parametrize("kind", FITS)
+def test_so_are_those_of_every_other_kind(kind):
+    assert_refits_alike(FITS[kind](), 2, 2)
 
 
 def test_a_reward_is_learned_and_earned_alike():
